@@ -1,0 +1,124 @@
+//! Vector code for the checksum on x86-64.
+//!
+//! Each 32-bit lane holds two words. One accumulator adds whole lanes and may wrap; another adds
+//! the high words alone. The low words' sum is their difference, so a vector costs three steps.
+
+use std::{arch::x86_64::*, ops::RangeInclusive, ptr};
+
+use super::Sum;
+
+/// The lengths that vector code takes: a whole vector, and too few words to overflow 32 bits.
+pub(super) const LENGTHS: RangeInclusive<usize> = 32..=65_536;
+
+/// An instruction set that this CPU has.
+#[derive(Clone, Copy)]
+pub(super) struct Level {
+    avx2: bool,
+}
+
+impl Level {
+    #[cfg(test)]
+    pub(super) const SSE2: Self = Self { avx2: false };
+
+    #[inline]
+    pub(super) fn best() -> Self {
+        Self { avx2: is_x86_feature_detected!("avx2") }
+    }
+}
+
+/// Sums `source` and copies it to `target`, if its length is in [`LENGTHS`].
+#[inline]
+pub(super) fn sum(level: Level, source: &[u8], target: Option<&mut [u8]>) -> Option<Sum> {
+    if !LENGTHS.contains(&source.len()) {
+        return None;
+    }
+    let target = target.map(|target| {
+        assert_eq!(target.len(), source.len(), "the slices differ in length");
+        target.as_mut_ptr()
+    });
+    // SAFETY: `Level` proves AVX2, and SSE2 is part of x86-64. The length is in `LENGTHS`, and
+    // `target` is an exclusive slice of the same length.
+    Some(unsafe {
+        match (level.avx2, target) {
+            (true, Some(target)) => avx2::<true>(source, target),
+            (true, None) => avx2::<false>(source, ptr::null_mut()),
+            (false, Some(target)) => sse2::<true>(source, target),
+            (false, None) => sse2::<false>(source, ptr::null_mut()),
+        }
+    })
+}
+
+/// A window into this keeps the last bytes of a vector and clears the rest.
+static TAIL_MASK: [[u8; 32]; 2] = [[0; 32], [0xff; 32]];
+
+macro_rules! vector_sum {
+    ($name:ident, $feature:literal, $vector:ty, $zero:ident, $load:ident, $store:ident,
+     $add:ident, $sub:ident, $and:ident, $right:ident, $left:ident) => {
+        /// # Safety
+        ///
+        /// The CPU has the feature and `source.len()` is in [`LENGTHS`]. With `COPY`, `target` is
+        /// valid for that many writes and does not overlap `source`.
+        #[target_feature(enable = $feature)]
+        unsafe fn $name<const COPY: bool>(source: &[u8], target: *mut u8) -> Sum {
+            const WIDTH: usize = size_of::<$vector>();
+            let even = source.len() & !1;
+            let fetch = |at: usize| {
+                // SAFETY: every call below keeps `at + WIDTH` within `even`.
+                unsafe {
+                    let vector = $load(source.as_ptr().add(at).cast());
+                    if COPY {
+                        $store(target.add(at).cast(), vector);
+                    }
+                    vector
+                }
+            };
+
+            let (mut lanes, mut high) = ($zero(), $zero());
+            let mut at = 0;
+            while at + 4 * WIDTH <= even {
+                let (a, b) = (fetch(at), fetch(at + WIDTH));
+                let (c, d) = (fetch(at + 2 * WIDTH), fetch(at + 3 * WIDTH));
+                lanes = $add(lanes, $add($add(a, b), $add(c, d)));
+                let first = $add($right::<16>(a), $right::<16>(b));
+                high = $add(high, $add(first, $add($right::<16>(c), $right::<16>(d))));
+                at += 4 * WIDTH;
+            }
+            while at + WIDTH <= even {
+                let vector = fetch(at);
+                lanes = $add(lanes, vector);
+                high = $add(high, $right::<16>(vector));
+                at += WIDTH;
+            }
+            // The last vector overlaps the one before it, and the mask clears the overlap.
+            let mask = &TAIL_MASK.as_flattened()[32 - WIDTH + (even - at)..][..WIDTH];
+            // SAFETY: `mask` is `WIDTH` bytes long.
+            let tail = $and(fetch(even - WIDTH), unsafe { $load(mask.as_ptr().cast()) });
+            lanes = $add(lanes, tail);
+            high = $add(high, $right::<16>(tail));
+
+            let words = $add($sub(lanes, $left::<16>(high)), high);
+            // SAFETY: the sizes match, and every bit pattern is valid for both types.
+            let words = unsafe { std::mem::transmute::<$vector, [u32; WIDTH / 4]>(words) };
+            let mut sum = words.into_iter().fold(0, u32::wrapping_add);
+            if let Some(&last) = source.get(even) {
+                sum += u32::from(last);
+                if COPY {
+                    // SAFETY: `even` is an index of `source`, so also of `target`.
+                    unsafe { target.add(even).write(last) };
+                }
+            }
+            Sum(sum.into())
+        }
+    };
+}
+
+#[rustfmt::skip]
+vector_sum!(
+    avx2, "avx2", __m256i, _mm256_setzero_si256, _mm256_loadu_si256, _mm256_storeu_si256,
+    _mm256_add_epi32, _mm256_sub_epi32, _mm256_and_si256, _mm256_srli_epi32, _mm256_slli_epi32
+);
+#[rustfmt::skip]
+vector_sum!(
+    sse2, "sse2", __m128i, _mm_setzero_si128, _mm_loadu_si128, _mm_storeu_si128,
+    _mm_add_epi32, _mm_sub_epi32, _mm_and_si128, _mm_srli_epi32, _mm_slli_epi32
+);

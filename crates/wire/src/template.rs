@@ -1,0 +1,241 @@
+//! Prebuilt headers for the frames of one flow.
+
+use std::net::{IpAddr, SocketAddr};
+
+use etherparse::{
+    EtherType, Ethernet2Header, IpDscp, IpNumber, Ipv4Header, Ipv6Header, SingleVlanHeader,
+    UdpHeader, VlanId,
+};
+
+use crate::{
+    Ecn,
+    checksum::{self, Sum},
+};
+
+const MAX_HEADERS: usize =
+    Ethernet2Header::LEN + SingleVlanHeader::LEN + Ipv6Header::LEN + UdpHeader::LEN;
+
+/// Everything that the frames of one flow have in common.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Flow {
+    /// Our address and port.
+    pub source: SocketAddr,
+    /// The peer's address and port.
+    pub destination: SocketAddr,
+    /// The MAC address of the sending device.
+    pub source_mac: [u8; 6],
+    /// The MAC address of the next hop.
+    pub destination_mac: [u8; 6],
+    /// An 802.1Q tag to add.
+    pub vlan: Option<u16>,
+    /// The IPv4 time to live or the IPv6 hop limit.
+    pub hop_limit: u8,
+    /// The differentiated services code point, below 64.
+    pub dscp: u8,
+    /// Whether to compute UDP checksums. IPv6 always has them.
+    pub checksum: bool,
+}
+
+impl Flow {
+    /// A flow with zero MAC addresses, no tag, a hop limit of 64 and checksums.
+    pub fn new(source: SocketAddr, destination: SocketAddr) -> Self {
+        Self {
+            source,
+            destination,
+            source_mac: [0; 6],
+            destination_mac: [0; 6],
+            vlan: None,
+            hop_limit: 64,
+            dscp: 0,
+            checksum: true,
+        }
+    }
+}
+
+/// The headers of a [`Flow`], lacking only lengths, ECN and checksums.
+///
+/// IPv4 packets carry don't-fragment and an identification of 0, as RFC 6864 allows.
+#[derive(Clone, Copy, Debug)]
+pub struct Template {
+    bytes: [u8; MAX_HEADERS],
+    ip_offset: u8,
+    len: u8,
+    ipv4: bool,
+    checksum: bool,
+    ip_sum: u16,
+    udp_sum: u16,
+}
+
+impl Template {
+    /// Builds the headers. `None` if the address families differ, or a field is out of range.
+    pub fn new(flow: &Flow) -> Option<Self> {
+        let ipv4 = flow.source.is_ipv4();
+        let mut template = Self {
+            bytes: [0; MAX_HEADERS],
+            ip_offset: 0,
+            len: 0,
+            ipv4,
+            checksum: flow.checksum || !ipv4,
+            ip_sum: 0,
+            udp_sum: 0,
+        };
+        template.push_link(flow)?;
+        template.ip_offset = template.len;
+        let addresses = template.push_ip(flow)?;
+        let udp = UdpHeader {
+            source_port: flow.source.port(),
+            destination_port: flow.destination.port(),
+            length: 0,
+            checksum: 0,
+        };
+        let ports = template.push(&udp.to_bytes());
+        template.udp_sum = (addresses + Sum::word(IpNumber::UDP.0.into()) + ports).fold();
+        Some(template)
+    }
+
+    /// The offset of the payload in a frame.
+    #[inline]
+    pub fn header_len(&self) -> usize {
+        self.len.into()
+    }
+
+    /// The bytes of IP and UDP headers, which count against the MTU.
+    #[inline]
+    pub fn overhead(&self) -> usize {
+        (self.len - self.ip_offset).into()
+    }
+
+    /// Points the frames at another next hop.
+    #[inline]
+    pub fn set_destination_mac(&mut self, mac: [u8; 6]) {
+        self.bytes[..6].copy_from_slice(&mac);
+    }
+
+    /// Writes a whole frame and returns its length, or `None` if it does not fit.
+    #[inline]
+    pub fn emit(&self, frame: &mut [u8], payload: &[u8], ecn: Ecn) -> Option<usize> {
+        let (headers, body) = self.split(frame, payload.len())?;
+        let sum = if self.checksum {
+            Some(checksum::copy_and_sum(body, payload))
+        } else {
+            body.copy_from_slice(payload);
+            None
+        };
+        Some(self.write_headers(headers, payload.len(), sum, ecn))
+    }
+
+    /// Like [`emit`](Self::emit), but `fill` writes the `len` payload bytes, which start as zeroes.
+    #[inline]
+    pub fn emit_with(
+        &self,
+        frame: &mut [u8],
+        len: usize,
+        ecn: Ecn,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Option<usize> {
+        let (headers, body) = self.split(frame, len)?;
+        body.fill(0);
+        fill(body);
+        let sum = self.checksum.then(|| checksum::sum(body));
+        Some(self.write_headers(headers, len, sum, ecn))
+    }
+
+    #[inline]
+    fn split<'a>(&self, frame: &'a mut [u8], len: usize) -> Option<(&'a mut [u8], &'a mut [u8])> {
+        let counted = if self.ipv4 { self.overhead() } else { UdpHeader::LEN };
+        if len > usize::from(u16::MAX) - counted {
+            return None;
+        }
+        let (headers, rest) = frame.split_at_mut_checked(self.header_len())?;
+        Some((headers, rest.get_mut(..len)?))
+    }
+
+    #[inline]
+    fn write_headers(&self, headers: &mut [u8], len: usize, sum: Option<Sum>, ecn: Ecn) -> usize {
+        headers.copy_from_slice(&self.bytes[..self.header_len()]);
+        let (ip, udp) = headers[self.ip_offset.into()..].split_at_mut(self.overhead() - 8);
+        let udp_len = (UdpHeader::LEN + len) as u16;
+        if self.ipv4 {
+            let total = udp_len + Ipv4Header::MIN_LEN_U16;
+            let sum = Sum::word(self.ip_sum) + Sum::word(ecn as u16) + Sum::word(total);
+            ip[1] |= ecn as u8;
+            ip[2..4].copy_from_slice(&total.to_be_bytes());
+            ip[10..12].copy_from_slice(&sum.finish().to_be_bytes());
+        } else {
+            ip[1] |= (ecn as u8) << 4;
+            ip[4..6].copy_from_slice(&udp_len.to_be_bytes());
+        }
+        udp[4..6].copy_from_slice(&udp_len.to_be_bytes());
+        if let Some(payload) = sum {
+            // The length counts twice: in the pseudo-header and in the header.
+            let sum = Sum::word(self.udp_sum) + Sum::word(udp_len) + Sum::word(udp_len) + payload;
+            let field = match sum.finish() {
+                0 => 0xffff,
+                field => field,
+            };
+            udp[6..8].copy_from_slice(&field.to_be_bytes());
+        }
+        self.header_len() + len
+    }
+
+    fn push_link(&mut self, flow: &Flow) -> Option<()> {
+        let ether_type = if self.ipv4 { EtherType::IPV4 } else { EtherType::IPV6 };
+        let ethernet = Ethernet2Header {
+            source: flow.source_mac,
+            destination: flow.destination_mac,
+            ether_type: flow.vlan.map_or(ether_type, |_| EtherType::VLAN_TAGGED_FRAME),
+        };
+        self.push(&ethernet.to_bytes());
+        if let Some(vlan) = flow.vlan {
+            let tag = SingleVlanHeader {
+                vlan_id: VlanId::try_new(vlan).ok()?,
+                ether_type,
+                ..SingleVlanHeader::default()
+            };
+            self.push(&tag.to_bytes());
+        }
+        Some(())
+    }
+
+    /// Returns the sum of the two addresses.
+    fn push_ip(&mut self, flow: &Flow) -> Option<Sum> {
+        let dscp = IpDscp::try_new(flow.dscp).ok()?;
+        match (flow.source.ip(), flow.destination.ip()) {
+            (IpAddr::V4(source), IpAddr::V4(destination)) => {
+                let header = Ipv4Header {
+                    dscp,
+                    total_len: 0,
+                    dont_fragment: true,
+                    time_to_live: flow.hop_limit,
+                    protocol: IpNumber::UDP,
+                    source: source.octets(),
+                    destination: destination.octets(),
+                    ..Ipv4Header::default()
+                };
+                self.ip_sum = self.push(&header.to_bytes()).fold();
+                Some(checksum::portable(&header.source) + checksum::portable(&header.destination))
+            }
+            (IpAddr::V6(source), IpAddr::V6(destination)) => {
+                let mut header = Ipv6Header {
+                    next_header: IpNumber::UDP,
+                    hop_limit: flow.hop_limit,
+                    source: source.octets(),
+                    destination: destination.octets(),
+                    ..Ipv6Header::default()
+                };
+                header.set_dscp(dscp);
+                self.push(&header.to_bytes());
+                Some(checksum::portable(&header.source) + checksum::portable(&header.destination))
+            }
+            _ => None,
+        }
+    }
+
+    /// Appends a header and returns its sum.
+    fn push(&mut self, header: &[u8]) -> Sum {
+        self.bytes[self.len.into()..][..header.len()].copy_from_slice(header);
+        self.len += header.len() as u8;
+        checksum::portable(header)
+    }
+}
