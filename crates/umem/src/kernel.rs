@@ -1,0 +1,135 @@
+//! Opening an AF_XDP socket through xsk-rs.
+
+mod rings;
+mod socket;
+
+use std::{error::Error, ffi::CString, io, num::NonZeroU32, ptr::NonNull, sync::Arc};
+
+use xsk_rs::{
+    FrameDesc, Umem,
+    config::{BindFlags, FrameSize, Interface, LibxdpFlags, QueueSize, SocketConfig, UmemConfig},
+};
+
+use crate::{Layout, LayoutError, Queue, Rx, Tx, memory::Memory};
+pub use socket::{KernelStats, Socket};
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Where and how to bind a queue.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Bind<'a> {
+    /// The device's name.
+    pub device: &'a str,
+    /// The queue's number.
+    pub queue: u32,
+    /// Insist on zero-copy. Otherwise the kernel copies.
+    pub zero_copy: bool,
+    /// Make system calls only when the driver asks for them.
+    pub need_wakeup: bool,
+    /// Use huge pages if the system has some free, and the memory rounded up to whole pages is
+    /// within this many bytes.
+    pub huge_page_limit: usize,
+}
+
+impl<'a> Bind<'a> {
+    /// Copy mode with need-wakeup, on ordinary pages.
+    pub fn new(device: &'a str, queue: u32) -> Self {
+        Self { device, queue, zero_copy: false, need_wakeup: true, huge_page_limit: 0 }
+    }
+}
+
+/// Why [`Queue::open`] failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum OpenError {
+    /// A size is not possible.
+    #[error(transparent)]
+    Layout(#[from] LayoutError),
+    /// The socket could not be made, or its memory not locked. `ENOBUFS` means `RLIMIT_MEMLOCK`.
+    #[error("cannot register memory with an AF_XDP socket: {0}")]
+    Memory(io::Error),
+    /// The queue could not be bound. `EBUSY` means that another socket has it.
+    #[error("cannot bind an AF_XDP socket: {0}")]
+    Bind(io::Error),
+}
+
+pub(crate) fn open(bind: &Bind<'_>, layout: Layout) -> Result<(Queue, Socket), OpenError> {
+    let (umem, descs, huge_pages) = map(bind, layout).map_err(OpenError::Memory)?;
+    let config = socket_config(bind, layout).map_err(OpenError::Bind)?;
+    let device = CString::new(bind.device).map_err(|error| OpenError::Bind(error.into()))?;
+    // SAFETY: the memory is new, so no other socket shares it, and no program is loaded.
+    let opened = unsafe { xsk_rs::Socket::new(config, &umem, &Interface::new(device), bind.queue) };
+    let (tx, rx, rest) = opened.map_err(|error| OpenError::Bind(os_error(&error)))?;
+    let (fill, completion) = rest.ok_or(OpenError::Bind(io::ErrorKind::AddrInUse.into()))?;
+    let socket = Socket::new(rx.fd(), huge_pages, layout.tx_ring).map_err(OpenError::Bind)?;
+
+    // SAFETY: the descriptor is this memory's, and no ring has it yet.
+    let first = unsafe { umem.data(&descs[0]) }.contents().as_ptr().addr();
+    // The mapping comes from `mmap`, so its provenance counts as exposed.
+    let base = std::ptr::with_exposed_provenance_mut(first - descs[0].addr());
+    let base = NonNull::new(base).ok_or(OpenError::Memory(io::ErrorKind::OutOfMemory.into()))?;
+    let owner = Box::new(umem.clone());
+    // SAFETY: the mapping is zeroed, writable and at least this long, and `owner` keeps it.
+    let memory = Arc::new(unsafe { Memory::new(base, layout.bytes(), layout.frame_size, owner) });
+
+    let descs: Arc<[FrameDesc]> = descs.into();
+    let receiver = rings::Receiver::new(rx, fill, descs.clone(), layout);
+    let sender = rings::Sender::new(tx, completion, umem, descs, layout, bind.need_wakeup);
+    let queue = Queue {
+        rx: Rx::new(Box::new(receiver), memory.clone(), layout.rx_range()),
+        tx: Tx::new(Box::new(sender), memory, layout.tx_range(), layout.tx_ring),
+    };
+    Ok((queue, socket))
+}
+
+/// Maps and registers the memory, and says whether it is on huge pages.
+fn map(bind: &Bind<'_>, layout: Layout) -> io::Result<(Umem, Vec<FrameDesc>, bool)> {
+    let config = UmemConfig::builder()
+        .frame_size(FrameSize::new(layout.frame_size).map_err(io::Error::other)?)
+        // The kernel publishes its position in the fill ring late, so leave slack.
+        .fill_queue_size(ring(2 * layout.rx_ring)?)
+        .comp_queue_size(ring(layout.tx_ring)?)
+        .build()
+        .map_err(io::Error::other)?;
+    let create = |bytes: usize, huge: bool| {
+        let frames = NonZeroU32::new((bytes / layout.frame_size as usize) as u32);
+        let frames = frames.ok_or(io::ErrorKind::InvalidInput)?;
+        let (umem, descs) = Umem::new(config, frames, huge).map_err(|error| os_error(&error))?;
+        Ok((umem, descs, huge))
+    };
+    let rounded = layout.bytes().next_multiple_of(HUGE_PAGE);
+    if rounded <= bind.huge_page_limit
+        && let Ok(mapped) = create(rounded, true)
+    {
+        return Ok(mapped);
+    }
+    create(layout.bytes(), false)
+}
+
+fn socket_config(bind: &Bind<'_>, layout: Layout) -> io::Result<SocketConfig> {
+    let mut flags = match bind.zero_copy {
+        true => BindFlags::XDP_ZEROCOPY,
+        false => BindFlags::XDP_COPY,
+    };
+    flags.set(BindFlags::XDP_USE_NEED_WAKEUP, bind.need_wakeup);
+    Ok(SocketConfig::builder()
+        .rx_queue_size(ring(layout.rx_ring)?)
+        .tx_queue_size(ring(layout.tx_ring)?)
+        .libxdp_flags(LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD)
+        .bind_flags(flags)
+        .build())
+}
+
+fn ring(size: u32) -> io::Result<QueueSize> {
+    QueueSize::new(size).map_err(io::Error::other)
+}
+
+/// Digs the error number out of an xsk-rs error.
+fn os_error(error: &dyn Error) -> io::Error {
+    let source = error.source().and_then(|source| source.downcast_ref::<io::Error>());
+    match source.and_then(io::Error::raw_os_error) {
+        Some(code) => io::Error::from_raw_os_error(code),
+        None => io::Error::other(error.to_string()),
+    }
+}

@@ -1,0 +1,141 @@
+//! The receive and fill rings.
+
+use std::{fmt, ops::Range, sync::Arc};
+
+use crate::memory::{Loans, Memory, Span};
+
+/// The receiving half of a queue.
+pub struct Rx {
+    // Declared first, so that the socket closes before its memory is unmapped.
+    ring: Box<dyn RxRing>,
+    memory: Arc<Memory>,
+    loans: Loans,
+    /// The frames of the current batch.
+    held: Vec<Span>,
+    /// Frames on their way to the fill ring.
+    spare: Vec<u32>,
+    total: usize,
+}
+
+impl Rx {
+    pub(crate) fn new(ring: Box<dyn RxRing>, memory: Arc<Memory>, frames: Range<u32>) -> Self {
+        let mut rx = Self {
+            ring,
+            memory,
+            loans: Loans::new(frames.clone()),
+            held: Vec::with_capacity(frames.len()),
+            total: frames.len(),
+            spare: frames.collect(),
+        };
+        rx.refill();
+        rx
+    }
+
+    /// Borrows up to `max` received frames, oldest first.
+    #[inline]
+    pub fn receive(&mut self, max: usize) -> Batch<'_> {
+        // A forgotten batch leaves its frames here.
+        self.recycle();
+        self.ring.consume(max.min(self.total), &mut self.held);
+        let (memory, loans) = (&self.memory, &mut self.loans);
+        self.held.retain_mut(|span| {
+            if !memory.within_a_frame(*span) {
+                span.len = 0;
+            }
+            loans.end(memory.index_of(span.offset))
+        });
+        Batch { rx: self }
+    }
+
+    /// Whether a frame is waiting. This only reads memory.
+    #[inline]
+    pub fn is_ready(&mut self) -> bool {
+        self.ring.is_ready()
+    }
+
+    /// Wakes a driver that ran out of frames and asked for it. Call this before sleeping.
+    #[inline]
+    pub fn wake_driver(&mut self) {
+        self.ring.wake();
+    }
+
+    /// All frames, wherever they are.
+    pub fn total(&self) -> usize {
+        self.total
+    }
+
+    /// Frames that are with the kernel or on their way there: all of them, between batches.
+    pub fn in_service(&self) -> usize {
+        self.loans.count() + self.spare.len()
+    }
+
+    #[inline]
+    fn recycle(&mut self) {
+        if self.held.is_empty() && self.spare.is_empty() {
+            return;
+        }
+        let indexes = self.held.drain(..).map(|span| self.memory.index_of(span.offset));
+        self.spare.extend(indexes);
+        self.refill();
+    }
+
+    fn refill(&mut self) {
+        let filled = self.ring.fill(&self.spare);
+        for index in self.spare.drain(..filled) {
+            self.loans.lend(index);
+        }
+        self.ring.wake();
+    }
+}
+
+impl fmt::Debug for Rx {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Rx({} frames)", self.total)
+    }
+}
+
+/// Received frames, lent until the batch is dropped.
+#[derive(Debug)]
+pub struct Batch<'a> {
+    rx: &'a mut Rx,
+}
+
+impl Batch<'_> {
+    /// The bytes of each frame.
+    #[inline]
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        // SAFETY: the kernel gave these frames back, and gets them again only after this borrow.
+        let bytes = |span: &Span| unsafe { self.rx.memory.get(*span) };
+        self.rx.held.iter().map(bytes)
+    }
+
+    /// The number of frames.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.rx.held.len()
+    }
+
+    /// Whether nothing had arrived.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.rx.held.is_empty()
+    }
+}
+
+impl Drop for Batch<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.rx.recycle();
+    }
+}
+
+/// The far side of an [`Rx`]. It writes a frame from `fill` until `consume` returns it.
+pub(crate) trait RxRing: Send {
+    /// Puts the first of these frames on the fill ring, and returns how many.
+    fn fill(&mut self, indexes: &[u32]) -> usize;
+    /// Appends up to `max` received frames.
+    fn consume(&mut self, max: usize, spans: &mut Vec<Span>);
+    fn is_ready(&mut self) -> bool;
+    /// Answers the fill ring's need-wakeup flag.
+    fn wake(&mut self);
+}

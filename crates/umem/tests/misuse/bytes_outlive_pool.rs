@@ -1,0 +1,7 @@
+fn main() {
+    let (mut queue, _far) = qxdp_umem::Queue::pair(Default::default()).unwrap();
+    let frame = queue.tx.take().unwrap();
+    let bytes = queue.tx.pool().bytes(&frame).unwrap();
+    drop(queue);
+    assert!(bytes.is_empty());
+}
