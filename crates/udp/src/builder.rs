@@ -1,0 +1,245 @@
+//! The options of an interface.
+
+use std::{fmt, time::Duration};
+
+use qxdp_umem::Layout;
+
+use crate::{Direction, Error, Interface, Rules, tap::Tap};
+
+/// Options for an [`Interface`]. The defaults suit most hosts.
+///
+/// ```no_run
+/// use qxdp_udp::{Interface, Wait};
+///
+/// let nic = Interface::builder("eth0").wait(Wait::Block).fallback(true).open()?;
+/// println!("using {}", nic.datapath());
+/// # Ok::<(), qxdp_udp::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    pub(crate) name: String,
+    pub(crate) mode: XdpMode,
+    pub(crate) fallback: bool,
+    pub(crate) wait: Wait,
+    pub(crate) spin_time: Duration,
+    pub(crate) need_wakeup: bool,
+    pub(crate) rx_ring: Option<u32>,
+    pub(crate) tx_ring: Option<u32>,
+    pub(crate) frame_size: Option<u32>,
+    pub(crate) batch_size: usize,
+    pub(crate) memory_budget: Option<usize>,
+    pub(crate) ipv4_checksum: bool,
+    pub(crate) workers: usize,
+    pub(crate) max_rate: Option<u64>,
+    pub(crate) rules: Option<Rules>,
+    pub(crate) tap: Option<Tap>,
+}
+
+impl Builder {
+    pub(crate) fn new(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            mode: XdpMode::Auto,
+            fallback: false,
+            wait: Wait::Adaptive,
+            spin_time: Duration::from_micros(50),
+            need_wakeup: true,
+            rx_ring: None,
+            tx_ring: None,
+            frame_size: None,
+            batch_size: 32,
+            memory_budget: None,
+            ipv4_checksum: true,
+            workers: 1,
+            max_rate: None,
+            rules: None,
+            tap: None,
+        }
+    }
+
+    /// How to attach. The default is [`XdpMode::Auto`].
+    pub fn mode(mut self, mode: XdpMode) -> Self {
+        self.mode = mode;
+        self
+    }
+
+    /// Use kernel sockets, and log why, if AF_XDP cannot be had. Off by default.
+    pub fn fallback(mut self, fallback: bool) -> Self {
+        self.fallback = fallback;
+        self
+    }
+
+    /// How sockets wait for packets. The default is [`Wait::Adaptive`].
+    pub fn wait(mut self, wait: Wait) -> Self {
+        self.wait = wait;
+        self
+    }
+
+    /// How long [`Wait::Adaptive`] spins after traffic: 50 µs by default, and at most a second.
+    pub fn spin_time(mut self, time: Duration) -> Self {
+        self.spin_time = time;
+        self
+    }
+
+    /// Make system calls only when the driver asks for them. On by default.
+    pub fn need_wakeup(mut self, need_wakeup: bool) -> Self {
+        self.need_wakeup = need_wakeup;
+        self
+    }
+
+    /// Entries in each receive ring: a power of two up to 65,536.
+    ///
+    /// The default is 2,048, or less where the memory budget demands it.
+    pub fn rx_ring(mut self, entries: u32) -> Self {
+        self.rx_ring = Some(entries);
+        self
+    }
+
+    /// Entries in each transmit ring: a power of two up to 65,536.
+    ///
+    /// The default is 256, or less where the memory budget demands it.
+    pub fn tx_ring(mut self, entries: u32) -> Self {
+        self.tx_ring = Some(entries);
+        self
+    }
+
+    /// Bytes in a frame: 2,048 or 4,096. Packets that do not fit go through the kernel.
+    ///
+    /// The default is 4,096 for zero-copy or a large MTU, and otherwise 2,048.
+    pub fn frame_size(mut self, bytes: u32) -> Self {
+        self.frame_size = Some(bytes);
+        self
+    }
+
+    /// Frames that are gathered for one system call under load: 1 to 4,096, and 32 by default.
+    pub fn batch_size(mut self, frames: usize) -> Self {
+        self.batch_size = frames;
+        self
+    }
+
+    /// The most memory to lock for the frames of all queues together.
+    ///
+    /// The default is 64 MiB, or `RLIMIT_MEMLOCK` if that is less and applies.
+    pub fn memory_budget(mut self, bytes: usize) -> Self {
+        self.memory_budget = Some(bytes);
+        self
+    }
+
+    /// Whether IPv4 packets on AF_XDP carry a UDP checksum. On by default; IPv6 always has one.
+    pub fn ipv4_checksum(mut self, checksum: bool) -> Self {
+        self.ipv4_checksum = checksum;
+        self
+    }
+
+    /// Divides the queues among this many workers, from 1 (the default) to 256.
+    pub fn workers(mut self, workers: usize) -> Self {
+        self.workers = workers;
+        self
+    }
+
+    /// Caps what all sockets send together, in bits of IP packets a second: at least 8,000.
+    ///
+    /// Flows share the rate equally, and sparse flows go first.
+    pub fn max_rate(mut self, bits_per_second: u64) -> Self {
+        self.max_rate = Some(bits_per_second);
+        self
+    }
+
+    /// Filters what the sockets receive. [`Interface::set_rules`] changes the rules later.
+    pub fn rules(mut self, rules: Rules) -> Self {
+        self.rules = Some(rules);
+        self
+    }
+
+    /// Shows `tap` every Ethernet frame that the sockets send or receive, which tcpdump cannot.
+    ///
+    /// Datagrams that go through the kernel get made-up headers with zero MAC addresses. `tap`
+    /// runs on the packet path: it must be quick, and must not use the interface or its sockets.
+    pub fn tap(mut self, tap: impl Fn(Direction, &[u8]) + Send + Sync + 'static) -> Self {
+        self.tap = Some(Tap::new(tap));
+        self
+    }
+
+    /// Attaches to the interface. Many drivers reset the link for a moment.
+    pub fn open(self) -> Result<Interface, Error> {
+        self.check()?;
+        Interface::new(self)
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        let mut layout = Layout::default();
+        layout.frame_size = self.frame_size.unwrap_or(layout.frame_size);
+        layout.rx_ring = self.rx_ring.unwrap_or(layout.rx_ring);
+        layout.tx_ring = self.tx_ring.unwrap_or(layout.tx_ring);
+        let problem = if let Err(error) = layout.check() {
+            error.to_string()
+        } else if !(1..=4096).contains(&self.batch_size) {
+            format!("a batch size of {} is not possible: use 1 to 4096", self.batch_size)
+        } else if !(1..=256).contains(&self.workers) {
+            format!("{} workers are not possible: use 1 to 256", self.workers)
+        } else if self.spin_time > Duration::from_secs(1) {
+            "the spin time is over a second: shorten it, or use the wait mode `spin`".into()
+        } else if let Some(rate @ ..8000) = self.max_rate {
+            format!("a rate of {rate} bit/s is too low: use at least 8000")
+        } else {
+            return Ok(());
+        };
+        Err(Error::Option(problem))
+    }
+}
+
+/// How to attach to an interface.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum XdpMode {
+    /// The first of zero-copy, native and generic that works.
+    #[default]
+    Auto,
+    /// The device reads and writes our frames itself.
+    ZeroCopy,
+    /// The driver runs the program, and the kernel copies each frame.
+    Native,
+    /// The kernel runs the program after the driver. Every Ethernet device can do this.
+    Generic,
+    /// Do not attach: use kernel sockets, and ignore the interface's name.
+    Off,
+}
+
+impl fmt::Display for XdpMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::ZeroCopy => "zero-copy",
+            Self::Native => "native",
+            Self::Generic => "generic",
+            Self::Off => "off",
+        })
+    }
+}
+
+/// How a socket waits for packets. Other tasks keep running in every mode.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Wait {
+    /// Spin briefly after traffic, then sleep.
+    #[default]
+    Adaptive,
+    /// Sleep at once. This uses the least CPU.
+    Block,
+    /// Never sleep. This takes a whole core.
+    Spin,
+    /// Never sleep, and run the driver's poll on this core. Spins where the driver cannot.
+    BusyPoll,
+}
+
+impl fmt::Display for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Adaptive => "adaptive",
+            Self::Block => "block",
+            Self::Spin => "spin",
+            Self::BusyPoll => "busy-poll",
+        })
+    }
+}

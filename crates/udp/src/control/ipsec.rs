@@ -1,0 +1,174 @@
+//! The kernel's IPsec policies. Traffic that one might cover goes through the kernel.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    net::{IpAddr, SocketAddr},
+    os::fd::{AsFd, BorrowedFd},
+};
+
+use ipnet::IpNet;
+use netlink_sys::protocols::NETLINK_XFRM;
+
+use super::netlink::{Attributes, Netlink, ip_from, u16_at, u32_at};
+
+const GROUP_EXPIRE: u32 = 2;
+const GROUP_POLICY: u32 = 4;
+
+const NEW_POLICY: u16 = 0x13;
+const DELETE_POLICY: u16 = 0x14;
+const GET_POLICY: u16 = 0x15;
+const UPDATE_POLICY: u16 = 0x19;
+const POLICY_EXPIRED: u16 = 0x1b;
+const FLUSH_POLICIES: u16 = 0x1d;
+const GET_DEFAULT: u16 = 0x28;
+const XFRMA_POLICY: u16 = 7;
+const XFRMA_POLICY_TYPE: u16 = 16;
+
+/// The sizes of `xfrm_userpolicy_id` and `xfrm_userpolicy_info`.
+const ID_LEN: usize = 64;
+const INFO_LEN: usize = 168;
+const INBOUND: u8 = 0;
+const OUTBOUND: u8 = 1;
+const BLOCK: u8 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Policies {
+    by_index: BTreeMap<u32, Selector>,
+    /// The default is to block.
+    closed: bool,
+    /// Events were lost, so any traffic might be covered.
+    unknown: bool,
+}
+
+impl Policies {
+    /// Whether a policy might cover packets to `local`, from anyone.
+    pub(crate) fn cover_inbound(&self, local: SocketAddr) -> bool {
+        self.any(|policy| policy.direction == INBOUND && policy.destination.matches(local))
+    }
+
+    pub(crate) fn cover_outbound(&self, local: SocketAddr, peer: SocketAddr) -> bool {
+        self.any(|policy| {
+            policy.direction == OUTBOUND
+                && policy.source.matches(local)
+                && policy.destination.matches(peer)
+        })
+    }
+
+    fn any(&self, covers: impl Fn(&Selector) -> bool) -> bool {
+        self.closed || self.unknown || self.by_index.values().any(covers)
+    }
+
+    fn apply(&mut self, kind: u16, payload: &[u8]) {
+        let index = |info: &[u8]| u32_at(info, 156).unwrap_or(0);
+        match kind {
+            NEW_POLICY | UPDATE_POLICY => {
+                self.by_index
+                    .extend(Selector::parse(payload).map(|selector| (index(payload), selector)));
+            }
+            DELETE_POLICY => {
+                let info = Attributes::after(ID_LEN, payload).bytes(XFRMA_POLICY);
+                self.by_index.remove(&index(info.unwrap_or_default()));
+            }
+            POLICY_EXPIRED if payload.get(INFO_LEN).is_some_and(|&hard| hard != 0) => {
+                self.by_index.remove(&index(payload));
+            }
+            FLUSH_POLICIES => {
+                let flushed = policy_type(0, payload);
+                self.by_index.retain(|_, policy| policy.policy_type != flushed);
+            }
+            GET_DEFAULT => self.closed = matches!(payload, [BLOCK, ..] | [_, _, BLOCK, ..]),
+            _ => {}
+        }
+    }
+}
+
+/// Follows policy events. Asking again would need `CAP_NET_ADMIN`, which we do not keep.
+pub(crate) struct Watcher {
+    events: Netlink,
+    pub(crate) policies: Policies,
+}
+
+impl Watcher {
+    /// `None` if the kernel has no IPsec.
+    pub(crate) fn open() -> io::Result<Option<Self>> {
+        let events = match Netlink::open(NETLINK_XFRM, &[GROUP_EXPIRE, GROUP_POLICY]) {
+            Err(error) if error.raw_os_error() == Some(libc::EPROTONOSUPPORT) => return Ok(None),
+            events => events?,
+        };
+        let mut requests = Netlink::open(NETLINK_XFRM, &[])?;
+        let mut policies = Policies::default();
+        requests.dump(GET_POLICY, &[], |info| policies.apply(NEW_POLICY, info))?;
+        if let Ok(defaults) = requests.get(GET_DEFAULT, &[0; 4], &[]) {
+            policies.apply(GET_DEFAULT, &defaults);
+        }
+        Ok(Some(Self { events, policies }))
+    }
+
+    /// Reads waiting events, and says whether the policies changed.
+    pub(crate) fn update(&mut self) -> bool {
+        let before = self.policies.clone();
+        let lost = self.events.events(|kind, payload| self.policies.apply(kind, payload));
+        if lost && !self.policies.unknown {
+            tracing::warn!(
+                "IPsec events were lost, so all traffic uses the kernel until a restart"
+            );
+            self.policies.unknown = true;
+        }
+        self.policies != before
+    }
+}
+
+impl AsFd for Watcher {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Selector {
+    source: End,
+    destination: End,
+    direction: u8,
+    policy_type: u8,
+}
+
+impl Selector {
+    /// Reads an `xfrm_userpolicy_info`. `None` if the policy cannot apply to UDP.
+    fn parse(info: &[u8]) -> Option<Self> {
+        let address_len = if u16_at(info, 40)? == libc::AF_INET as u16 { 4 } else { 16 };
+        let end = |address: usize, port: usize, prefix: usize| {
+            let ip: IpAddr = ip_from(info.get(address..address + address_len)?)?;
+            Some(End {
+                net: IpNet::new(ip, *info.get(prefix)?).ok()?,
+                port: u16::from_be(u16_at(info, port)?),
+                port_mask: u16::from_be(u16_at(info, port + 2)?),
+            })
+        };
+        [0, libc::IPPROTO_UDP as u8].contains(info.get(44)?).then_some(Self {
+            destination: end(0, 32, 42)?,
+            source: end(16, 36, 43)?,
+            direction: *info.get(160)?,
+            policy_type: policy_type(INFO_LEN, info),
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct End {
+    net: IpNet,
+    port: u16,
+    port_mask: u16,
+}
+
+impl End {
+    fn matches(&self, address: SocketAddr) -> bool {
+        self.net.contains(&address.ip()) && (address.port() ^ self.port) & self.port_mask == 0
+    }
+}
+
+/// 0 for a main policy, and 1 for a sub-policy.
+fn policy_type(header_len: usize, payload: &[u8]) -> u8 {
+    let attribute = Attributes::after(header_len, payload).bytes(XFRMA_POLICY_TYPE);
+    attribute.and_then(<[u8]>::first).copied().unwrap_or(0)
+}

@@ -1,0 +1,91 @@
+//! The filter in user space, for what the companions receive.
+//!
+//! It mirrors the XDP program's, so that fragments and other interfaces do not get round it.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    net::IpAddr,
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use crate::{
+    Nanos, Rules, lock,
+    program::layout::{MAX_SOURCES, charge, rate_group},
+    stats::Counters,
+    widen,
+};
+
+#[derive(Default)]
+pub(crate) struct Filter {
+    active: AtomicBool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    rules: Rules,
+    /// Each source has one slot, and takes it over from whoever had it.
+    sources: Vec<([u8; 16], Nanos)>,
+    hasher: RandomState,
+}
+
+impl Filter {
+    pub(crate) fn set(&self, rules: Rules) {
+        let mut state = lock(&self.state);
+        self.active.store(!rules.is_empty(), Ordering::Relaxed);
+        let slots = if rules.rate().packet_cost == 0 { 0 } else { MAX_SOURCES };
+        state.sources.resize(slots as usize, Default::default());
+        state.rules = rules;
+    }
+
+    pub(crate) fn admits(&self, source: IpAddr, now: Nanos, counters: &Counters) -> bool {
+        if !self.active.load(Ordering::Relaxed) {
+            return true;
+        }
+        let source = source.to_canonical();
+        let state = &mut *lock(&self.state);
+        match state.rules.verdict(source) {
+            Some(false) => {
+                counters.rx_dropped_denied.add(1);
+                return false;
+            }
+            Some(true) => counters.rx_allowed.add(1),
+            None => {}
+        }
+        if state.sources.is_empty() {
+            return true;
+        }
+        let group = rate_group(widen(source).octets(), source.is_ipv4());
+        let slot = state.hasher.hash_one(group) as usize % state.sources.len();
+        let (owner, paid_until) = &mut state.sources[slot];
+        let spent = if *owner == group { *paid_until } else { 0 };
+        let Some(time) = charge(&state.rules.rate(), spent, now) else {
+            counters.rx_dropped_source_rate.add(1);
+            return false;
+        };
+        (*owner, *paid_until) = (group, time);
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{MILLISECOND, SECOND};
+
+    #[test]
+    fn a_source_gets_its_burst_and_then_its_rate() {
+        let (filter, counters) = (Filter::default(), Counters::default());
+        filter.set(Rules::new().source_rate(200).unwrap().clone());
+        let admits = |source: &str, now| filter.admits(source.parse().unwrap(), now, &counters);
+
+        assert_eq!((0..100).filter(|_| admits("2001:db8::1", SECOND)).count(), 20);
+        assert!(!admits("2001:db8::2", SECOND), "the /64 shares one limit");
+        let later = (1..=1000).filter(|ms| admits("2001:db8::1", SECOND + ms * MILLISECOND));
+        assert_eq!(later.count(), 200);
+        assert!(admits("2001:db8:0:1::1", 2 * SECOND));
+    }
+}

@@ -1,0 +1,83 @@
+//! The layout of the XDP program's maps.
+//!
+//! The program includes this file too, so it depends on nothing. No type here has padding.
+
+/// The most entries in `BINDINGS`: one for each local address, and one for each of its ports.
+pub(crate) const MAX_BINDINGS: u32 = 8192;
+/// The most prefixes in one set of rules. `RULES` has room for two sets, so that they can swap.
+pub(crate) const MAX_RULES: u32 = 250_000;
+/// The most sources whose packet rate is tracked at once.
+pub(crate) const MAX_SOURCES: u32 = 32_768;
+
+/// The key of `BINDINGS`. Port 0 marks an address as local without steering anything to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(C)]
+pub(crate) struct Binding {
+    /// IPv4 addresses are mapped into IPv6.
+    pub(crate) address: [u8; 16],
+    /// In network byte order.
+    pub(crate) port: [u8; 2],
+    /// 0 for untagged frames.
+    pub(crate) vlan: u16,
+}
+
+/// The value of `BINDINGS`: what a frame must satisfy to be steered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) struct Admission {
+    pub(crate) mac: [u8; 6],
+    /// A longer IP packet is a merged batch or does not fit a frame. The kernel handles both.
+    pub(crate) max_packet: u16,
+}
+
+/// The only value of `FILTER`. All zeroes turn filtering off.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub(crate) struct FilterState {
+    /// Nanoseconds that one packet costs its source, or 0 for no limit.
+    pub(crate) packet_cost: u64,
+    /// How far ahead of the clock a source may spend, in nanoseconds.
+    pub(crate) burst: u64,
+    /// The [`RuleKey::set`] in force, or 0 for no rules.
+    pub(crate) rule_set: u64,
+}
+
+/// The key of `RULES`, after its prefix length. The value is [`ALLOWED`] or [`DENIED`].
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub(crate) struct RuleKey {
+    pub(crate) set: u8,
+    /// 1 for IPv4, so that `::/0` does not cover mapped addresses.
+    pub(crate) ipv4: u8,
+    pub(crate) zero: [u8; 2],
+    pub(crate) address: [u8; 16],
+}
+
+/// Bits of a [`RuleKey`] that come before its address.
+pub(crate) const RULE_KEY_HEAD_BITS: u32 = 32;
+
+/// Indexes of `VERDICTS`, which counts packets.
+pub(crate) const ALLOWED: u32 = 0;
+pub(crate) const DENIED: u32 = 1;
+pub(crate) const RATE_LIMITED: u32 = 2;
+
+/// Charges one packet to a source whose credit runs out at `paid_until`.
+///
+/// Returns the new `paid_until`, or `None` if the source is over its rate.
+#[inline(always)]
+pub(crate) fn charge(state: &FilterState, paid_until: u64, now: u64) -> Option<u64> {
+    let start = if paid_until > now { paid_until } else { now };
+    if start - now > state.burst {
+        return None;
+    }
+    Some(start + state.packet_cost)
+}
+
+/// The part of an address that shares one rate limit: all of IPv4, and the /64 of IPv6.
+#[inline(always)]
+pub(crate) fn rate_group(mut address: [u8; 16], ipv4: bool) -> [u8; 16] {
+    if !ipv4 {
+        address[8..].fill(0);
+    }
+    address
+}

@@ -1,0 +1,148 @@
+//! The XDP program's verdicts, through the kernel's `test_run`.
+
+use aya::programs::{TestRun, TestRunOptions};
+use qxdp_lab::Lab;
+use qxdp_umem::{Bind, Layout, Queue, Socket};
+use qxdp_wire::{Ecn, Flow, Template};
+
+use super::*;
+
+const DROP: u32 = 1;
+const PASS: u32 = 2;
+const REDIRECT: u32 = 4;
+const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
+
+/// The program with port 7 bound on 192.0.2.1, 2001:db8::1, and 192.0.2.1 in VLAN 5.
+struct Rig {
+    program: Program,
+    _queue: (Queue, Socket),
+    _lab: Lab,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let lab = Lab::pair();
+        let queue =
+            lab.server.within(|| Queue::open(&Bind::new("eth0", 0), Layout::default())).unwrap();
+        let mut program = Program::load(1).unwrap();
+        program.set_socket(0, &queue.1).unwrap();
+        let entry = |(ip, port, vlan): (&str, u16, u16)| {
+            let address = widen(ip.parse().unwrap()).octets();
+            let binding = Binding { address, port: port.to_be_bytes(), vlan };
+            (binding, Admission { mac: MAC, max_packet: 1500 })
+        };
+        let bound =
+            [("192.0.2.1", 7, 0), ("2001:db8::1", 7, 0), ("192.0.2.1", 7, 5), ("192.0.2.1", 0, 0)];
+        program.bindings.replace(&bound.into_iter().map(entry).collect());
+        Self { program, _queue: queue, _lab: lab }
+    }
+
+    fn run(&self, frame: &[u8]) -> u32 {
+        let program: &Xdp = self.program.ebpf.program(NAME).unwrap().try_into().unwrap();
+        let options = TestRunOptions { data_in: Some(frame), ..TestRunOptions::new() };
+        program.test_run(options).unwrap().return_value
+    }
+
+    fn from(&self, source: &str) -> u32 {
+        let destination = if source.contains(':') { "[2001:db8::1]:7" } else { "192.0.2.1:7" };
+        self.run(&frame(source, destination, None, 10))
+    }
+}
+
+fn frame(source: &str, destination: &str, vlan: Option<u16>, len: usize) -> Vec<u8> {
+    let source = std::net::SocketAddr::new(source.parse().unwrap(), 9);
+    let mut flow = Flow::new(source, destination.parse().unwrap());
+    (flow.destination_mac, flow.vlan) = (MAC, vlan);
+    let mut frame = vec![0; 2048];
+    let len = Template::new(&flow).unwrap().emit_with(&mut frame, len, Ecn::NotEct, |_| {});
+    frame[..len.unwrap()].to_vec()
+}
+
+#[test]
+#[ignore = "needs root"]
+fn only_udp_for_a_bound_address_and_port_is_steered() {
+    let rig = Rig::new();
+    for (source, destination, vlan, len, verdict) in [
+        ("192.0.2.2", "192.0.2.1:7", None, 0, REDIRECT),
+        ("192.0.2.2", "192.0.2.1:7", None, 1472, REDIRECT),
+        ("192.0.2.2", "192.0.2.1:7", Some(5), 1472, REDIRECT),
+        ("2001:db8::2", "[2001:db8::1]:7", None, 1452, REDIRECT),
+        ("192.0.2.2", "192.0.2.1:7", None, 1473, PASS),
+        ("192.0.2.2", "192.0.2.1:7", Some(6), 10, PASS),
+        ("192.0.2.2", "192.0.2.1:8", None, 10, PASS),
+        ("192.0.2.2", "192.0.2.1:0", None, 10, PASS),
+        ("192.0.2.2", "192.0.2.3:7", None, 10, PASS),
+        ("2001:db8::2", "[2001:db8::3]:7", None, 10, PASS),
+        ("2001:db8::2", "[::ffff:192.0.2.1]:7", None, 10, PASS),
+    ] {
+        assert_eq!(
+            rig.run(&frame(source, destination, vlan, len)),
+            verdict,
+            "{destination} {vlan:?} {len}"
+        );
+    }
+    for martian in ["0.0.0.0", "127.0.0.1", "224.0.0.1", "192.0.2.1", "::", "::1", "ff02::1"] {
+        assert_eq!(rig.from(martian), PASS, "{martian}");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn everything_unusual_is_passed_to_the_kernel() {
+    let rig = Rig::new();
+    let v4 = frame("192.0.2.2", "192.0.2.1:7", None, 10);
+    let v6 = frame("2001:db8::2", "[2001:db8::1]:7", None, 10);
+    for (what, frame, offset, value) in [
+        ("another host's MAC", &v4, 5, 2),
+        ("ARP", &v4, 13, 0x06),
+        ("IP options", &v4, 14, 0x46),
+        ("a first fragment", &v4, 20, 0x20),
+        ("a later fragment", &v4, 21, 0x01),
+        ("TCP", &v4, 23, 6),
+        ("ICMP", &v4, 23, 1),
+        ("an extension header", &v6, 20, 60),
+        ("ICMPv6", &v6, 20, 58),
+    ] {
+        let mut frame = frame.clone();
+        frame[offset] = value;
+        assert_eq!(rig.run(&frame), PASS, "{what}");
+    }
+    for len in 14..42 {
+        assert_eq!(rig.run(&v4[..len]), PASS, "cut to {len}");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_filter_agrees_with_user_space_and_guards_only_our_port() {
+    let mut rig = Rig::new();
+    let mut rules = Rules::new();
+    rules.deny("198.51.100.0/24").unwrap().allow("198.51.100.128/25").unwrap();
+    rules.deny("198.51.100.200").unwrap().deny("::/0").unwrap().allow("2001:db8:1::/48").unwrap();
+    rig.program.filter.replace(&rules).unwrap();
+    for source in [
+        "198.51.100.1",
+        "198.51.100.129",
+        "198.51.100.200",
+        "203.0.113.1",
+        "2001:db8::2",
+        "2001:db8:1::2",
+    ] {
+        let expected = if rules.admits(source.parse().unwrap()) { REDIRECT } else { DROP };
+        assert_eq!(rig.from(source), expected, "{source}");
+    }
+    assert_eq!(rig.run(&frame("198.51.100.1", "192.0.2.1:8", None, 10)), PASS);
+
+    rig.program.filter.replace(Rules::new().source_rate(1).unwrap()).unwrap();
+    assert_eq!(rig.program.filter.rules.keys().count(), 0);
+    let admitted = |source| (0..20).filter(|_| rig.from(source) == REDIRECT).count();
+    let sources = ["198.51.100.1", "198.51.100.2", "2001:db8::2", "2001:db8::3", "2001:db8:0:1::2"];
+    assert_eq!(sources.map(admitted), [10, 10, 10, 0, 10]);
+
+    let mut stats = Stats::default();
+    rig.program.filter.add_to(&mut stats);
+    assert_eq!(
+        (stats.rx_allowed, stats.rx_dropped_denied, stats.rx_dropped_source_rate),
+        (2, 3, 60)
+    );
+}

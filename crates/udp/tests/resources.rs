@@ -1,0 +1,40 @@
+//! Descriptors, mappings and threads. Alone in its program, so that the counts are its own.
+
+use std::{fs, process::Command};
+
+use qxdp_lab::{Lab, Process};
+use qxdp_udp::Interface;
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_hundred_opens_work_and_leak_nothing_even_to_a_child() {
+    let lab = Lab::with_queues(2);
+    let open = || {
+        lab.server.within(|| {
+            let nic = Interface::open("eth0").unwrap();
+            nic.bind("[::]:7000".parse().unwrap()).unwrap()
+        })
+    };
+    let held = || {
+        let shared = fs::read_to_string("/proc/self/maps")
+            .unwrap()
+            .lines()
+            .filter(|line| line.contains(" rw-s "))
+            .count();
+        let [descriptors, threads] =
+            ["fd", "task"].map(|kind| fs::read_dir(format!("/proc/self/{kind}")).unwrap().count());
+        (descriptors, threads, shared)
+    };
+    let socket = open();
+    let _child = Process::spawn(Command::new("sleep").arg("600"));
+    drop(socket);
+
+    let before = held();
+    for _ in 0..100 {
+        drop(open());
+        tokio::task::yield_now().await;
+    }
+    qxdp_lab::eventually("everything is released", || held() <= before);
+    assert_eq!((held().0, held().2), (before.0, 0));
+    assert_eq!(lab.server.xdp_program("eth0"), None);
+}

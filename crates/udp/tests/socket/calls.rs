@@ -1,0 +1,263 @@
+//! The socket's calls, its wait modes, and several sockets on one interface.
+
+use std::{
+    io::{ErrorKind, IoSliceMut},
+    sync::Arc,
+    time::Duration,
+};
+
+use qxdp_lab::Lab;
+use qxdp_udp::{Datapath, Ecn, Error, Interface, RecvMeta, Transmit, Wait, XdpMode};
+use tokio::task::JoinSet;
+
+use crate::rig::{
+    Rig, Route, V4, V6, bind, cpu_share, echo, kernel_socket, open, patiently, until,
+};
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn both_families_echo_through_af_xdp_in_each_copy_mode() {
+    for (mode, datapath) in
+        [(XdpMode::Auto, Datapath::Native), (XdpMode::Generic, Datapath::Generic)]
+    {
+        for need_wakeup in [true, false] {
+            let rig = Rig::with(Lab::pair(), |builder| builder.mode(mode).need_wakeup(need_wakeup));
+            assert_eq!(rig.nic.datapath(), datapath);
+            for (address, most) in [(V4, 1472), (V6, 1452)] {
+                rig.warm(address).await;
+                for len in [0, 1, 31, 32, 1200, most] {
+                    assert_eq!(
+                        rig.echo(address, &qxdp_lab::random_bytes(len, 1)).await.1,
+                        Route::XDP,
+                        "{len}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn batched_and_in_place_calls_keep_boundaries_and_marks() {
+    let rig = Rig::new(Lab::pair());
+    let nic = open(&rig.lab.client);
+    let client = bind(&rig.lab.client, &nic, "[::]:0");
+    for address in [V4, V6] {
+        let sent = nic.stats().tx_xdp_packets;
+        while nic.stats().tx_xdp_packets == sent {
+            client.send_to(b"warm", address).await.unwrap();
+            rig.receive().await;
+        }
+        let mut segmented = Transmit::new(address, b"onetwo3");
+        (segmented.segment_size, segmented.ecn) = (Some(3), Ecn::Ce);
+        assert_eq!(
+            client.send_batch(&[segmented, Transmit::new(address, b"too long")]).await.unwrap(),
+            2
+        );
+        client
+            .send_in_place(address, 2, 3, |index, payload| payload[1] = index as u8 + 1)
+            .await
+            .unwrap();
+        assert_eq!(nic.stats().tx_xdp_packets, sent + 7);
+
+        let (mut memory, mut meta, mut filled) = ([[0; 4]; 4], [RecvMeta::default(); 4], 0);
+        let mut buffers = memory.each_mut().map(|buffer| IoSliceMut::new(buffer));
+        while filled < 4 {
+            filled += patiently(rig.socket.recv_batch(&mut buffers[filled..], &mut meta[filled..]))
+                .await
+                .unwrap();
+        }
+        let received: Vec<_> =
+            meta.iter().zip(&memory).map(|(meta, bytes)| (&bytes[..meta.len], meta.ecn)).collect();
+        assert_eq!(
+            received,
+            [(&b"one"[..], Ecn::Ce), (b"two", Ecn::Ce), (b"3", Ecn::Ce), (b"too ", Ecn::NotEct)]
+        );
+        assert_eq!(meta[0].destination.to_canonical(), address.ip());
+        let mut lent = Vec::new();
+        while lent.len() < 6 {
+            patiently(
+                rig.socket.recv_in_place(8, |datagram| lent.extend_from_slice(datagram.payload)),
+            )
+            .await
+            .unwrap();
+        }
+        assert_eq!(lent, [0, 1, 0, 0, 2, 0]);
+    }
+    assert_eq!(rig.socket.try_recv_from(&mut [0; 4]).unwrap_err().kind(), ErrorKind::WouldBlock);
+    assert_eq!(rig.nic.stats().rx_kernel_packets, 0);
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_burst_and_a_lone_packet_all_leave_in_every_wait_mode() {
+    for wait in [Wait::Block, Wait::Adaptive, Wait::Spin, Wait::BusyPoll] {
+        let rig = Rig::with(Lab::pair(), |builder| builder.wait(wait).tx_ring(16));
+        let peer = rig.warm(V4).await;
+        let sent = rig.nic.stats().tx_xdp_packets;
+        for count in [200, 1] {
+            let serials: Vec<[u8; 1]> = (0..count).map(|serial| [serial]).collect();
+            let mut transmits: Vec<_> =
+                serials.iter().map(|serial| Transmit::new(peer, serial)).collect();
+            while !transmits.is_empty() {
+                let taken = patiently(rig.socket.send_batch(&transmits)).await.unwrap();
+                transmits.drain(..taken);
+            }
+            for serial in &serials {
+                let mut received = [0];
+                patiently(rig.peer.recv(&mut received)).await.unwrap();
+                assert_eq!(received, *serial, "{wait}");
+            }
+        }
+        assert_eq!(rig.nic.stats().tx_xdp_packets, sent + 201);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn an_idle_socket_sleeps_unless_told_to_spin() {
+    for wait in [Wait::Block, Wait::Adaptive, Wait::Spin] {
+        let rig = Rig::with(Lab::pair(), |builder| builder.wait(wait));
+        rig.warm(V4).await;
+        let share = tokio::select! {
+            share = cpu_share() => share,
+            _ = rig.receive() => panic!("nothing was sent"),
+        };
+        assert_eq!(share < 0.01, wait != Wait::Spin, "{wait} used {share} of a core");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_socket_that_nobody_reads_stalls_no_other() {
+    let rig = Rig::with(Lab::pair(), |builder| builder.rx_ring(256));
+    let unread = bind(&rig.lab.server, &rig.nic, "192.0.2.1:7001");
+    rig.warm(V4).await;
+    for round in 1..=50 {
+        let before = rig.nic.stats().rx_xdp_packets;
+        for _ in 0..100 {
+            rig.peer.send_to(&[round; 1000], "192.0.2.1:7001").await.unwrap();
+        }
+        // Nobody is reading either socket here, and the ring still empties.
+        until(|| rig.nic.stats().rx_xdp_packets == before + 100).await;
+        assert!(rig.echo(V4, b"still served").await.1.inbound);
+    }
+    let stats = rig.nic.stats();
+    assert!(stats.rx_dropped_inbox_full > 0 && stats.xdp_rx_dropped == 0, "{stats:?}");
+    let mut oldest = [0];
+    unread.try_recv_from(&mut oldest).unwrap();
+    assert_eq!(oldest, [1]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+#[ignore = "needs root"]
+async fn many_tasks_share_sockets_on_a_multi_thread_runtime() {
+    let lab = Lab::with_queues(2);
+    let nics = [&lab.server, &lab.client].map(open);
+    let server = Arc::new(bind(&lab.server, &nics[0], "[::]:7000"));
+    let (mut servers, mut clients) = (JoinSet::new(), JoinSet::new());
+    for _ in 0..4 {
+        let server = server.clone();
+        servers.spawn(async move {
+            let mut buffer = [0; 8];
+            while let Ok((len, peer)) = server.recv_from(&mut buffer).await {
+                server.send_to(&buffer[..len], peer).await.unwrap();
+            }
+        });
+    }
+    for _ in 0..8 {
+        let client = bind(&lab.client, &nics[1], "0.0.0.0:0");
+        clients.spawn(async move {
+            for serial in (0..1000u32).map(u32::to_be_bytes) {
+                let mut reply = [0; 4];
+                client.send_to(&serial, V4).await.unwrap();
+                patiently(client.recv_from(&mut reply)).await.unwrap();
+                assert_eq!(reply, serial);
+            }
+        });
+    }
+    clients.join_all().await;
+    for stats in nics.map(|nic| nic.stats()) {
+        assert!(
+            stats.rx_xdp_packets == 8000 && stats.tx_xdp_packets > 4000 && stats.frames_lost == 0,
+            "{stats:?}"
+        );
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn errors_are_those_of_a_kernel_socket() {
+    let rig = Rig::new(Lab::pair());
+    let (ours, oracle) =
+        (bind(&rig.lab.server, &rig.nic, "0.0.0.0:1"), kernel_socket(&rig.lab.server, "0.0.0.0:2"));
+    for (len, target) in [
+        (1, "203.0.113.1:1"),
+        (1, "192.0.2.255:1"),
+        (1, "192.0.2.2:0"),
+        (65_508, "192.0.2.2:1"),
+        (70_000, "192.0.2.2:1"),
+        (1, "[2001:db8::2]:1"),
+    ] {
+        for _ in 0..3 {
+            let (payload, target) = (vec![0; len], target.parse().unwrap());
+            let expected = oracle.send_to(&payload, target).await.unwrap_err().raw_os_error();
+            assert_eq!(
+                ours.send_to(&payload, target).await.unwrap_err().raw_os_error(),
+                expected,
+                "{target}"
+            );
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+    let too_many = ours.send_in_place(V4, 65, 1, |_, _| {}).await;
+    assert_eq!(too_many.unwrap_err().kind(), ErrorKind::InvalidInput);
+    assert_eq!(rig.nic.stats().tx_xdp_packets, 0);
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn an_adopted_socket_keeps_its_options() {
+    let (lab, frames) = (Lab::pair(), Arc::new(std::sync::Mutex::new(Vec::new())));
+    let seen = frames.clone();
+    let rig = Rig::with(lab, |builder| {
+        builder.ipv4_checksum(false).tap(move |_, frame| seen.lock().unwrap().push(frame.to_vec()))
+    });
+    let socket = crate::rig::large_socket(&rig.lab.server, "192.0.2.1:7001");
+    socket.set_ttl(9).unwrap();
+    socket2::SockRef::from(&socket).set_tos_v4(0xb8).unwrap();
+    let socket = rig.lab.server.within(|| rig.nic.adopt(socket)).unwrap();
+    while rig.nic.stats().tx_xdp_packets == 0 {
+        echo(&socket, &rig.peer, "192.0.2.1:7001".parse().unwrap(), b"x").await;
+    }
+    let last = frames.lock().unwrap().pop().unwrap();
+    assert_eq!(
+        (last[15], last[22], &last[40..42]),
+        (0xb8, 9, &[0, 0][..]),
+        "class, TTL and UDP checksum"
+    );
+}
+
+#[test]
+fn a_socket_says_when_its_runtime_is_missing_or_gone() {
+    let nic = Interface::builder("").mode(XdpMode::Off).open().unwrap();
+    let bind = || nic.bind("127.0.0.1:0".parse().unwrap());
+    assert!(matches!(bind(), Err(Error::NoRuntime)));
+
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let socket = runtime().block_on(async { bind() }).unwrap();
+    let error =
+        runtime().block_on(async { patiently(socket.recv_from(&mut [0])).await }).unwrap_err();
+    assert!(error.to_string().contains("has shut down"), "{error}");
+}
+
+#[tokio::test]
+async fn fallback_gives_a_working_kernel_socket() {
+    let nic = Interface::builder("no such nic").fallback(true).open().unwrap();
+    assert_eq!(nic.datapath(), Datapath::Kernel);
+    let socket = nic.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let peer = tokio::net::UdpSocket::bind("127.0.0.1:0").await.unwrap();
+    echo(&socket, &peer, socket.local_addr().unwrap(), b"hello").await;
+    assert_eq!((nic.stats().rx_kernel_packets, nic.stats().tx_kernel_packets), (1, 1));
+}

@@ -1,0 +1,10 @@
+//! The socket on real links. The oracle is a kernel UDP socket in the same place.
+
+mod calls;
+mod devices;
+mod differential;
+mod filter;
+mod frames;
+mod packets;
+mod paths;
+mod rig;

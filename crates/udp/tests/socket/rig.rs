@@ -1,0 +1,178 @@
+//! Our socket on a lab's server, and a kernel socket on its client.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::{Duration, Instant},
+};
+
+use qxdp_lab::{Host, Lab};
+use qxdp_udp::{Builder, Interface, Stats, UdpSocket};
+use tokio::time::{sleep, timeout};
+
+pub(crate) const PORT: u16 = 7000;
+pub(crate) const V4: SocketAddr = SocketAddr::new(qxdp_lab::SERVER_V4, PORT);
+pub(crate) const V6: SocketAddr = SocketAddr::new(qxdp_lab::SERVER_V6, PORT);
+/// Long enough for a packet that was going to arrive.
+pub(crate) const QUIET: Duration = Duration::from_millis(300);
+
+pub(crate) struct Rig {
+    pub(crate) socket: UdpSocket,
+    pub(crate) peer: tokio::net::UdpSocket,
+    pub(crate) nic: Interface,
+    pub(crate) lab: Lab,
+}
+
+impl Rig {
+    pub(crate) fn new(lab: Lab) -> Self {
+        Self::with(lab, |builder| builder)
+    }
+
+    pub(crate) fn with(lab: Lab, configure: impl FnOnce(Builder) -> Builder) -> Self {
+        let nic = lab.server.within(|| configure(Interface::builder("eth0")).open()).unwrap();
+        Self {
+            socket: bind(&lab.server, &nic, "[::]:7000"),
+            peer: kernel_socket(&lab.client, "[::]:0"),
+            nic,
+            lab,
+        }
+    }
+
+    /// One datagram to `address` and back. Returns the peer as we see it, and what was counted.
+    pub(crate) async fn echo(&self, address: SocketAddr, payload: &[u8]) -> (SocketAddr, Route) {
+        let before = self.nic.stats();
+        let source = echo(&self.socket, &self.peer, address, payload).await;
+        (source, Route::between(&before, &self.nic.stats()))
+    }
+
+    /// Echoes until both directions take AF_XDP, and returns the peer as we see it.
+    pub(crate) async fn warm(&self, address: SocketAddr) -> SocketAddr {
+        self.settle(address, Route::XDP).await
+    }
+
+    /// Echoes, and puts up with loss, until `route` has been taken three times in a row.
+    pub(crate) async fn settle(&self, address: SocketAddr, route: Route) -> SocketAddr {
+        let (mut streak, mut buffer) = (0, [0; 8]);
+        patiently(async {
+            loop {
+                let before = self.nic.stats();
+                let exchange = async {
+                    self.peer.send_to(b"warm", address).await.ok()?;
+                    let (_, source) = self.socket.recv_from(&mut buffer).await.ok()?;
+                    self.socket.send_to(b"warm", source).await.ok()?;
+                    self.peer.recv_from(&mut buffer).await.ok().map(|_| source)
+                };
+                let source = timeout(QUIET, exchange).await.ok().flatten();
+                streak = if source.is_some() && Route::between(&before, &self.nic.stats()) == route
+                {
+                    streak + 1
+                } else {
+                    0
+                };
+                sleep(Duration::from_millis(5)).await;
+                while self.socket.try_recv_from(&mut buffer).is_ok()
+                    || self.peer.try_recv_from(&mut buffer).is_ok()
+                {}
+                if let (Some(source), 3) = (source, streak) {
+                    return source;
+                }
+            }
+        })
+        .await
+    }
+
+    pub(crate) async fn receive(&self) -> (Vec<u8>, SocketAddr) {
+        let mut buffer = vec![0; 1 << 16];
+        let (len, source) = patiently(self.socket.recv_from(&mut buffer)).await.unwrap();
+        (buffer[..len].into(), source)
+    }
+
+    pub(crate) async fn receives_nothing(&self) -> bool {
+        timeout(QUIET, self.socket.recv_from(&mut [0; 8])).await.is_err()
+    }
+}
+
+/// Whether each direction of an echo took AF_XDP.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Route {
+    pub(crate) inbound: bool,
+    pub(crate) outbound: bool,
+}
+
+impl Route {
+    pub(crate) const XDP: Self = Self { inbound: true, outbound: true };
+    pub(crate) const KERNEL: Self = Self { inbound: false, outbound: false };
+
+    fn between(before: &Stats, after: &Stats) -> Self {
+        Self {
+            inbound: after.rx_xdp_packets > before.rx_xdp_packets,
+            outbound: after.tx_xdp_packets > before.tx_xdp_packets,
+        }
+    }
+}
+
+pub(crate) async fn echo(
+    socket: &UdpSocket,
+    peer: &tokio::net::UdpSocket,
+    address: SocketAddr,
+    payload: &[u8],
+) -> SocketAddr {
+    let mut buffer = vec![0; 1 << 16];
+    peer.send_to(payload, address).await.unwrap();
+    let (len, source) = patiently(socket.recv_from(&mut buffer)).await.unwrap();
+    assert!(buffer[..len] == *payload);
+    socket.send_to(payload, source).await.unwrap();
+    let (len, replier) = patiently(peer.recv_from(&mut buffer)).await.unwrap();
+    assert!(buffer[..len] == *payload);
+    assert_eq!((replier.ip().to_canonical(), replier.port()), (address.ip(), address.port()));
+    source
+}
+
+pub(crate) fn open(host: &Host) -> Interface {
+    host.within(|| Interface::open("eth0")).unwrap()
+}
+
+pub(crate) fn bind(host: &Host, nic: &Interface, address: &str) -> UdpSocket {
+    host.within(|| nic.bind(address.parse().unwrap())).unwrap()
+}
+
+pub(crate) fn kernel_socket(host: &Host, address: &str) -> tokio::net::UdpSocket {
+    tokio::net::UdpSocket::from_std(large_socket(host, address)).unwrap()
+}
+
+/// A socket whose buffer holds any burst of these tests.
+pub(crate) fn large_socket(host: &Host, address: &str) -> std::net::UdpSocket {
+    let socket = host.within(|| std::net::UdpSocket::bind(address)).unwrap();
+    rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, 16 << 20).unwrap();
+    socket.set_nonblocking(true).unwrap();
+    socket
+}
+
+pub(crate) fn at(ip: &str) -> SocketAddr {
+    SocketAddr::new(ip.parse::<IpAddr>().unwrap(), PORT)
+}
+
+/// Fails a test that would otherwise hang.
+pub(crate) async fn patiently<T>(future: impl Future<Output = T>) -> T {
+    timeout(Duration::from_secs(30), future).await.expect("timed out")
+}
+
+pub(crate) async fn until(mut condition: impl FnMut() -> bool) {
+    patiently(async {
+        while !condition() {
+            sleep(Duration::from_millis(5)).await;
+        }
+    })
+    .await;
+}
+
+/// The share of a core that this thread, which runs the test's tasks, uses in the next second.
+pub(crate) async fn cpu_share() -> f64 {
+    let used = || {
+        Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime))
+            .unwrap()
+    };
+    sleep(QUIET).await;
+    let (before, started) = (used(), Instant::now());
+    sleep(Duration::from_secs(1)).await;
+    (used() - before).div_duration_f64(started.elapsed())
+}

@@ -1,0 +1,73 @@
+//! Prefix rules and the rate limit per source.
+
+use aya_ebpf::{
+    helpers::bpf_ktime_get_ns,
+    macros::map,
+    maps::{Array, LpmTrie, LruHashMap, PerCpuArray, lpm_trie::Key},
+};
+
+use crate::layout::{
+    ALLOWED, DENIED, FilterState, MAX_RULES, MAX_SOURCES, RATE_LIMITED, RULE_KEY_HEAD_BITS,
+    RuleKey, charge, rate_group,
+};
+
+#[map]
+static FILTER: Array<FilterState> = Array::with_max_entries(1, 0);
+
+#[map]
+static RULES: LpmTrie<RuleKey, u32> = LpmTrie::with_max_entries(2 * MAX_RULES, 0);
+
+/// For each source, the time up to which it has spent its credit.
+#[map]
+static SOURCES: LruHashMap<[u8; 16], u64> = LruHashMap::with_max_entries(MAX_SOURCES, 0);
+
+#[map]
+static VERDICTS: PerCpuArray<u64> = PerCpuArray::with_max_entries(RATE_LIMITED + 1, 0);
+
+#[inline(always)]
+pub(crate) fn admits(source: [u8; 16], ipv4: bool) -> bool {
+    let Some(state) = FILTER.get(0) else {
+        return true;
+    };
+    if state.rule_set != 0 {
+        let key =
+            RuleKey { set: state.rule_set as u8, ipv4: ipv4.into(), zero: [0; 2], address: source };
+        match RULES.get(Key::new(RULE_KEY_HEAD_BITS + 128, key)) {
+            Some(&DENIED) => {
+                count(DENIED);
+                return false;
+            }
+            Some(_) => count(ALLOWED),
+            None => {}
+        }
+    }
+    if state.packet_cost != 0 && !within_rate(state, rate_group(source, ipv4)) {
+        count(RATE_LIMITED);
+        return false;
+    }
+    true
+}
+
+#[inline(always)]
+fn within_rate(state: &FilterState, group: [u8; 16]) -> bool {
+    // SAFETY: the helper takes no argument and only reads the clock.
+    let now = unsafe { bpf_ktime_get_ns() };
+    let Some(entry) = SOURCES.get_ptr_mut(group) else {
+        _ = SOURCES.insert(group, now + state.packet_cost, 0);
+        return true;
+    };
+    // SAFETY: the map's values are aligned and stay mapped. When two cores race, one packet goes
+    // uncharged, which is cheaper than a lock.
+    unsafe {
+        let paid_until = charge(state, entry.read_volatile(), now);
+        paid_until.map(|time| entry.write_volatile(time)).is_some()
+    }
+}
+
+#[inline(always)]
+fn count(verdict: u32) {
+    if let Some(counter) = VERDICTS.get_ptr_mut(verdict) {
+        // SAFETY: each core has its own counter, and XDP programs do not nest.
+        unsafe { *counter += 1 };
+    }
+}
