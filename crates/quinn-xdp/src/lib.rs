@@ -1,0 +1,88 @@
+//! Run [quinn] on AF_XDP by changing one line.
+//!
+//! ```no_run
+//! # async fn run(server_config: quinn::ServerConfig) -> Result<(), Box<dyn std::error::Error>> {
+//! let nic = quinn_xdp::Interface::open("eth0")?;
+//! let endpoint = quinn_xdp::server(&nic, server_config, "[::]:4433".parse()?)?;
+//! # Ok(()) }
+//! ```
+//!
+//! The endpoint keeps what a kernel socket gave it: IPv6, routing, ECN, loopback and other
+//! interfaces. Traffic that AF_XDP cannot carry goes through the kernel. The host's firewall and
+//! qdiscs do not see the rest, so [`Rules`] and [`Builder::max_rate`] stand in for them.
+//!
+//! - [`Interface::builder`] has the options, and [`Interface::stats`] the counters.
+//! - [`XdpSocket`] is for an endpoint with its own `EndpointConfig`.
+//! - [`Workers`] runs one endpoint on each core.
+//!
+//! This crate owns only the adapter to quinn, and imports `qxdp-udp` for everything beneath it.
+//! It turns on none of quinn's crypto features.
+
+mod connection_ids;
+mod reset_key;
+mod slots;
+mod socket;
+mod workers;
+
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+use quinn::{AckFrequencyConfig, Endpoint, ServerConfig, TokioRuntime, TransportConfig};
+
+pub use connection_ids::ConnectionIds;
+pub use qxdp_udp::{
+    Builder, Datapath, Direction, Error, Interface, Metric, Rules, RulesError, Stats, Wait, XdpMode,
+};
+pub use socket::XdpSocket;
+pub use workers::Workers;
+
+/// Makes an endpoint that accepts connections, like `quinn::Endpoint::server`.
+///
+/// Call it inside a tokio runtime. An error holds an [`Error`].
+pub fn server(nic: &Interface, config: ServerConfig, address: SocketAddr) -> io::Result<Endpoint> {
+    endpoint(nic, Some(config), address)
+}
+
+/// Makes an endpoint for outgoing connections, like `quinn::Endpoint::client`.
+///
+/// Call it inside a tokio runtime. An error holds an [`Error`].
+///
+/// ```no_run
+/// # async fn run(config: quinn::ClientConfig) -> Result<(), Box<dyn std::error::Error>> {
+/// let nic = quinn_xdp::Interface::open("eth0")?;
+/// let endpoint = quinn_xdp::client(&nic, "[::]:0".parse()?)?;
+/// let connection = endpoint.connect_with(config, "192.0.2.1:4433".parse()?, "example.com")?.await?;
+/// # Ok(()) }
+/// ```
+pub fn client(nic: &Interface, address: SocketAddr) -> io::Result<Endpoint> {
+    endpoint(nic, None, address)
+}
+
+/// The QUIC settings that did best in this project's benchmarks. They help kernel sockets too.
+///
+/// ```
+/// # fn configure(server_config: &mut quinn::ServerConfig) {
+/// server_config.transport_config(std::sync::Arc::new(quinn_xdp::transport_preset()));
+/// # }
+/// ```
+pub fn transport_preset() -> TransportConfig {
+    // Each acknowledgement costs the sender about as much as a packet of data.
+    let mut acks = AckFrequencyConfig::default();
+    acks.ack_eliciting_threshold(63u32.into()).max_ack_delay(Some(Duration::from_millis(1)));
+    let mut transport = TransportConfig::default();
+    transport.ack_frequency_config(Some(acks));
+    transport
+}
+
+fn endpoint(
+    nic: &Interface,
+    config: Option<ServerConfig>,
+    address: SocketAddr,
+) -> io::Result<Endpoint> {
+    let socket = Arc::new(XdpSocket::bind(nic, address)?);
+    Endpoint::new_with_abstract_socket(
+        reset_key::endpoint_config()?,
+        config,
+        socket,
+        Arc::new(TokioRuntime),
+    )
+}

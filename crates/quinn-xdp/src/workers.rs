@@ -1,0 +1,191 @@
+//! One endpoint on each core, all on one port.
+
+mod handover;
+
+use std::{
+    fs, io,
+    net::{self, SocketAddr},
+    path::Path,
+    sync::Arc,
+    thread::{self, JoinHandle},
+};
+
+use quinn::{AsyncUdpSocket, Endpoint, EndpointConfig, ServerConfig, TokioRuntime};
+use qxdp_udp::{Interface, quic};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use crate::{ConnectionIds, XdpSocket, reset_key};
+use handover::{Group, Steered};
+
+/// Runs one `quinn::Endpoint` for each of an interface's [workers](crate::Builder::workers).
+///
+/// Each has a pinned thread, a current-thread runtime and its share of the queues. A connection
+/// stays with its worker when its client's address changes, because its IDs name the worker.
+///
+/// ```no_run
+/// # fn run(config: quinn::ServerConfig) -> Result<(), Box<dyn std::error::Error>> {
+/// let nic = quinn_xdp::Interface::builder("eth0").workers(4).open()?;
+/// let workers = quinn_xdp::Workers::bind(&nic, "[::]:4433".parse()?)?;
+/// let threads = workers.spawn(config, |_worker, endpoint| async move {
+///     while let Some(incoming) = endpoint.accept().await {
+///         tokio::spawn(async move { incoming.await });
+///     }
+/// })?;
+/// # Ok(()) }
+/// ```
+#[derive(Debug)]
+#[must_use]
+pub struct Workers {
+    nic: Interface,
+    sockets: Vec<net::UdpSocket>,
+    ids: ConnectionIds,
+    config: EndpointConfig,
+    cores: Vec<usize>,
+}
+
+impl Workers {
+    /// Binds the port. This needs no runtime, and is the last step that can need a capability.
+    pub fn bind(nic: &Interface, address: SocketAddr) -> io::Result<Self> {
+        let allowed = sched_getaffinity(None)?;
+        Ok(Self {
+            nic: nic.clone(),
+            sockets: quic::bind_workers(nic, address)?,
+            ids: ConnectionIds::random()?,
+            config: reset_key::endpoint_config()?,
+            cores: (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect(),
+        })
+    }
+
+    /// The address and port that were bound.
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.sockets[0].local_addr()
+    }
+
+    /// Sets the connection IDs, for a load balancer. By default they have a random key.
+    pub fn connection_ids(mut self, ids: ConnectionIds) -> Self {
+        self.ids = ids;
+        self
+    }
+
+    /// Sets each endpoint's configuration, apart from its connection ID generator.
+    pub fn endpoint_config(mut self, config: EndpointConfig) -> Self {
+        self.config = config;
+        self
+    }
+
+    /// Deals the workers to these cores in turn. With none, they are not pinned.
+    ///
+    /// The default is the cores that this thread may run on.
+    pub fn cores(mut self, cores: impl IntoIterator<Item = usize>) -> Self {
+        self.cores = cores.into_iter().collect();
+        self
+    }
+
+    /// Starts the threads. Each runs `work`, with its number and endpoint, to its end.
+    ///
+    /// Call it outside any tokio runtime.
+    pub fn spawn<F, W>(
+        self,
+        config: ServerConfig,
+        work: F,
+    ) -> io::Result<Vec<JoinHandle<W::Output>>>
+    where
+        F: Fn(usize, Endpoint) -> W + Send + Sync + 'static,
+        W: Future<Output: Send + 'static>,
+    {
+        let allowed = sched_getaffinity(None)?;
+        if let Some(core) =
+            self.cores.iter().find(|&&core| core >= CpuSet::MAX_CPU || !allowed.is_set(core))
+        {
+            let problem =
+                format!("this process may not run on core {core}: choose from its CPU affinity");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
+        }
+        let count = self.sockets.len();
+        let group = Arc::new(Group::new(&self.nic, self.ids.clone(), count));
+        let prepare = |(worker, socket)| {
+            let runtime = tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                // Threads for blocking work would otherwise inherit their worker's core.
+                .on_thread_start(move || _ = sched_setaffinity(None, &allowed))
+                .build()?;
+            let entered = runtime.enter();
+            let socket = Arc::new(XdpSocket::new(&self.nic, socket, Some(worker))?);
+            let socket: Arc<dyn AsyncUdpSocket> = match count {
+                1 => socket,
+                _ => Arc::new(Steered::new(socket, group.clone(), worker)),
+            };
+            let (mut endpoint_config, generator) =
+                (self.config.clone(), self.ids.generator(worker as u8)?);
+            endpoint_config.cid_generator(move || Box::new(generator.clone()));
+            let config = Some(config.clone());
+            let endpoint = Endpoint::new_with_abstract_socket(
+                endpoint_config,
+                config,
+                socket,
+                Arc::new(TokioRuntime),
+            )?;
+            drop(entered);
+            Ok((runtime, endpoint))
+        };
+        let prepared: Vec<_> =
+            self.sockets.into_iter().enumerate().map(prepare).collect::<io::Result<_>>()?;
+
+        let work = Arc::new(work);
+        let start = |(worker, (runtime, endpoint)): (usize, (tokio::runtime::Runtime, _))| {
+            let (work, core) = (work.clone(), self.cores.iter().cycle().nth(worker).copied());
+            if let Some((core, node)) = core
+                .zip(core.and_then(|core| distant_node(Path::new("/sys"), self.nic.name(), core)))
+            {
+                tracing::warn!(
+                    worker,
+                    core,
+                    node,
+                    "this worker is not on the NIC's NUMA node: choose cores on that node"
+                );
+            }
+            thread::Builder::new().name(format!("qxdp-worker-{worker}")).spawn(move || {
+                if let Some(core) = core {
+                    pin(core);
+                }
+                runtime.block_on(async { work(worker, endpoint).await })
+            })
+        };
+        prepared.into_iter().enumerate().map(start).collect()
+    }
+}
+
+fn pin(core: usize) {
+    let mut cores = CpuSet::new();
+    cores.set(core);
+    if let Err(error) = sched_setaffinity(None, &cores) {
+        tracing::warn!(core, %error, "cannot pin a worker");
+    }
+}
+
+/// The NIC's NUMA node, if `core` is on another.
+fn distant_node(sysfs: &Path, interface: &str, core: usize) -> Option<u32> {
+    let node =
+        fs::read_to_string(sysfs.join(format!("class/net/{interface}/device/numa_node"))).ok()?;
+    // A machine with one node says -1.
+    let node: u32 = node.trim().parse().ok()?;
+    (!sysfs.join(format!("devices/system/cpu/cpu{core}/node{node}")).exists()).then_some(node)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_core_on_another_node_than_the_nic_is_noticed() {
+        let sysfs = tempfile::tempdir().unwrap();
+        let device = sysfs.path().join("class/net/eth0/device");
+        for folder in [device.clone(), sysfs.path().join("devices/system/cpu/cpu4/node1")] {
+            fs::create_dir_all(folder).unwrap();
+        }
+        for (node, core, expected) in [("1\n", 4, None), ("0\n", 4, Some(0)), ("-1\n", 4, None)] {
+            fs::write(device.join("numa_node"), node).unwrap();
+            assert_eq!(distant_node(sysfs.path(), "eth0", core), expected);
+        }
+    }
+}

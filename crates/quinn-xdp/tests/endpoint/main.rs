@@ -1,0 +1,7 @@
+//! quinn endpoints on real links.
+
+mod disruptions;
+mod features;
+#[path = "../support/mod.rs"]
+mod support;
+mod workers;
