@@ -1,0 +1,145 @@
+//! The flags that `serve` and `get` share: where packets go, and their capture.
+
+use std::{
+    fs::File,
+    io::Write,
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+use quinn_xdp::{Builder, Datapath, Interface, Wait, XdpMode};
+
+use crate::background::Pending;
+
+#[derive(Args)]
+#[command(next_help_heading = "Datapath")]
+pub(crate) struct Flags {
+    /// Attach AF_XDP to this interface. Without it, a kernel socket is used
+    #[arg(long, short, value_name = "IF")]
+    interface: Option<String>,
+    /// How to attach
+    #[arg(long, value_enum, default_value = "auto")]
+    xdp_mode: ModeFlag,
+    /// How to wait for packets
+    #[arg(long, value_enum, default_value = "adaptive")]
+    wait: WaitFlag,
+    /// Use a kernel socket if AF_XDP cannot be had
+    #[arg(long)]
+    fallback: bool,
+    /// Write the packets of both directions to a pcap file
+    #[arg(long, value_name = "FILE")]
+    capture: Option<PathBuf>,
+    /// Entries in each receive ring, a power of two [default: 2048, or what fits]
+    #[arg(long, value_name = "N")]
+    rx_ring: Option<u32>,
+    /// Entries in each transmit ring, a power of two [default: 256, or what fits]
+    #[arg(long, value_name = "N")]
+    tx_ring: Option<u32>,
+    /// Bytes in a frame, 2048 or 4096 [default: what the mode needs]
+    #[arg(long, value_name = "BYTES")]
+    frame_size: Option<u32>,
+    /// Frames gathered for one system call under load [default: 32]
+    #[arg(long, value_name = "N")]
+    batch_size: Option<usize>,
+    /// The most memory to lock for frames [default: 64]
+    #[arg(long, value_name = "MIB")]
+    memory_budget: Option<u16>,
+    /// Make a system call for every batch, whether or not the driver asks
+    #[arg(long)]
+    no_need_wakeup: bool,
+    /// Send IPv4 without UDP checksums
+    #[arg(long)]
+    no_ipv4_checksum: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum ModeFlag {
+    Auto,
+    ZeroCopy,
+    Native,
+    Generic,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum WaitFlag {
+    Adaptive,
+    Block,
+    Spin,
+    BusyPoll,
+}
+
+impl Flags {
+    /// Opens the interface with the further options of `configure`, and the capture file if any.
+    pub(crate) fn open(
+        &self,
+        configure: impl FnOnce(Builder) -> Builder,
+    ) -> Result<(Interface, Option<Pending>)> {
+        let mode = match (&self.interface, self.xdp_mode) {
+            (None, ModeFlag::Auto) => XdpMode::Off,
+            (None, _) => {
+                anyhow::bail!("--xdp-mode needs an interface to attach to: add --interface IF")
+            }
+            (_, ModeFlag::Auto) => XdpMode::Auto,
+            (_, ModeFlag::ZeroCopy) => XdpMode::ZeroCopy,
+            (_, ModeFlag::Native) => XdpMode::Native,
+            (_, ModeFlag::Generic) => XdpMode::Generic,
+        };
+        let wait = match self.wait {
+            WaitFlag::Adaptive => Wait::Adaptive,
+            WaitFlag::Block => Wait::Block,
+            WaitFlag::Spin => Wait::Spin,
+            WaitFlag::BusyPoll => Wait::BusyPoll,
+        };
+        let mut builder = Interface::builder(self.interface.as_deref().unwrap_or_default())
+            .mode(mode)
+            .wait(wait)
+            .fallback(self.fallback)
+            .need_wakeup(!self.no_need_wakeup)
+            .ipv4_checksum(!self.no_ipv4_checksum);
+        builder = self.rx_ring.into_iter().fold(builder, Builder::rx_ring);
+        builder = self.tx_ring.into_iter().fold(builder, Builder::tx_ring);
+        builder = self.frame_size.into_iter().fold(builder, Builder::frame_size);
+        builder = self.batch_size.into_iter().fold(builder, Builder::batch_size);
+        builder = self
+            .memory_budget
+            .map(|mib| usize::from(mib) << 20)
+            .into_iter()
+            .fold(builder, Builder::memory_budget);
+
+        let capture = self.capture.as_deref().map(create_capture).transpose()?;
+        if let Some(records) = capture.as_ref().map(Pending::records) {
+            builder = builder.tap(move |_, frame| records.push(pcap_record(frame)));
+        }
+        Ok((configure(builder).open()?, capture))
+    }
+
+    /// Says which path is in use.
+    pub(crate) fn describe(&self, nic: &Interface) -> String {
+        match nic.datapath() {
+            Datapath::Kernel if self.interface.is_none() => {
+                "a kernel socket (--interface IF turns on AF_XDP)".into()
+            }
+            Datapath::Kernel => "a kernel socket".into(),
+            mode => format!("AF_XDP on {} in {mode} mode", nic.name()),
+        }
+    }
+}
+
+fn create_capture(path: &Path) -> Result<Pending> {
+    // Microseconds, version 2.4, no time zone, the longest frame, and Ethernet.
+    let header = [0xa1b2_c3d4, 0x0004_0002, 0, 0, 1 << 18, 1].map(u32::to_le_bytes);
+    let create = || {
+        File::create(path).and_then(|mut file| file.write_all(header.as_flattened()).map(|()| file))
+    };
+    let file = create().with_context(|| format!("cannot create the capture file {path:?}"))?;
+    Ok(Pending::new("the capture", file))
+}
+
+fn pcap_record(frame: &[u8]) -> Vec<u8> {
+    let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let header =
+        [time.as_secs() as u32, time.subsec_micros(), frame.len() as u32, frame.len() as u32];
+    [header.map(u32::to_le_bytes).as_flattened(), frame].concat()
+}

@@ -1,0 +1,180 @@
+//! `qxdp get`.
+
+mod fetch;
+mod output;
+mod partial;
+mod report;
+
+use std::{
+    net::{Ipv4Addr, Ipv6Addr},
+    path::PathBuf,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, value_parser};
+use qxdp_h3::{Client, ClientError, Trust};
+use tokio::time::timeout;
+use url::Url;
+
+use crate::{background::Pending, datapath, units};
+use fetch::Fetcher;
+use output::Destination;
+use report::Report;
+
+/// Download a URL over HTTP/3
+///
+/// Redirects are followed, up to 10. A file gets its name only once it is whole.
+#[derive(Args)]
+#[command(after_help = "Example:
+  qxdp get https://example.com/big.iso -o big.iso --interface eth0 --continue
+
+Exit codes, as curl's:
+   6 unknown host    7 refused          18 short body    22 HTTP error    23 cannot write
+  28 time-out       47 redirect loop    60 certificate    2 bad flags      1 anything else")]
+pub(crate) struct Options {
+    /// An https URL
+    #[arg(value_parser = parse_url)]
+    url: Url,
+    /// Where the body goes [default: standard output, or nowhere with --json or --repeat]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Trust the certificates in this file in place of the system's
+    #[arg(long, value_name = "FILE", conflicts_with = "insecure")]
+    cacert: Option<PathBuf>,
+    /// Do not verify the server
+    #[arg(long, short = 'k')]
+    insecure: bool,
+    /// Resume an interrupted download, if the file has not changed since
+    #[arg(long = "continue", short = 'c', requires = "output")]
+    resume: bool,
+    /// Fetch this many times in turn, and report the mean and deviation
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=1_000_000))]
+    repeat: u32,
+    /// Make a new connection for each fetch
+    #[arg(long)]
+    reconnect: bool,
+    /// Print the timings as one JSON object
+    #[arg(long)]
+    json: bool,
+    /// The time allowed to resolve and connect
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = units::seconds)]
+    connect_timeout: Duration,
+    /// Give up after this long without data
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = units::seconds)]
+    timeout: Duration,
+    /// Give up after this long in all
+    #[arg(long, value_name = "SECONDS", value_parser = units::seconds)]
+    max_time: Option<Duration>,
+    #[command(flatten)]
+    datapath: datapath::Flags,
+}
+
+pub(crate) fn run(options: Options) -> Result<()> {
+    let trust = match &options.cacert {
+        Some(path) => Trust::file(path).context(Exit::Certificate)?,
+        None if options.insecure => Trust::insecure(),
+        None => Trust::system(),
+    };
+    let destination =
+        Destination::new(options.output.as_deref(), options.json || options.repeat > 1)
+            .context(Exit::Write)?;
+    ensure!(
+        !(options.json && matches!(destination, Destination::Stdout)),
+        "--json needs standard output: give -o a file"
+    );
+    let (nic, capture) = options.datapath.open(|builder| builder)?;
+    let _capture = capture.map(Pending::start).transpose()?;
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let endpoint = runtime.block_on(async {
+        let bind = |any| quinn_xdp::client(&nic, std::net::SocketAddr::new(any, 0));
+        bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into()))
+    })?;
+    tracing::info!("fetching through {}", options.datapath.describe(&nic));
+    let mut transport = quinn_xdp::transport_preset();
+    // Silence is timed by --timeout, and a slow consumer must not let the connection lapse.
+    transport.max_idle_timeout(None).keep_alive_interval(Some(Duration::from_secs(5)));
+    let client =
+        Client::new(endpoint.clone(), &trust, transport)?.connect_timeout(options.connect_timeout);
+
+    let json = options.json;
+    // tokio polls the future of `block_on` only when its tasks pause, so this is a task too.
+    let outcome = runtime.block_on(runtime.spawn(async move {
+        let limit = options.max_time.unwrap_or(Duration::MAX);
+        let outcome = timeout(limit, fetch_all(&options, client, &destination)).await;
+        // The server hears of the close at once. Waiting out the draining period gains nothing.
+        endpoint.close(0x100u32.into(), b"");
+        _ = timeout(Duration::from_millis(5), endpoint.wait_idle()).await;
+        outcome.unwrap_or_else(|_| {
+            Err(anyhow::anyhow!("--max-time is over: raise it, or resume with --continue")
+                .context(Exit::TimedOut))
+        })
+    }));
+    // A name lookup that timed out may still be running.
+    runtime.shutdown_background();
+    outcome?.map_err(advise)?.print(json, &nic)
+}
+
+async fn fetch_all(options: &Options, client: Client, destination: &Destination) -> Result<Report> {
+    let mut fetcher = Fetcher::new(client, options.timeout, options.repeat == 1);
+    for _ in 0..options.repeat {
+        if options.reconnect {
+            fetcher.disconnect();
+        }
+        fetcher.fetch(&options.url, destination, options.resume).await?;
+    }
+    Ok(fetcher.into_report())
+}
+
+/// The failures with an exit code of their own, beside those of [`ClientError`].
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+enum Exit {
+    #[error("the server refused")]
+    Http = 22,
+    #[error("cannot save the body")]
+    Write = 23,
+    #[error("timed out")]
+    TimedOut = 28,
+    #[error("too many redirects")]
+    Redirects = 47,
+    #[error("cannot use --cacert")]
+    Certificate = 60,
+}
+
+pub(crate) fn exit_code(error: &anyhow::Error) -> u8 {
+    match error.downcast_ref() {
+        Some(ClientError::Resolve(_)) => 6,
+        Some(ClientError::Connect(_)) => 7,
+        Some(ClientError::ShortBody(_)) => 18,
+        Some(ClientError::TimedOut(_)) => Exit::TimedOut as u8,
+        Some(ClientError::Certificate(_)) => Exit::Certificate as u8,
+        _ => error.downcast_ref::<Exit>().map_or(1, |&exit| exit as u8),
+    }
+}
+
+fn advise(error: anyhow::Error) -> anyhow::Error {
+    match error.downcast_ref() {
+        Some(ClientError::Certificate(_)) => {
+            error.context("cannot verify the server (use a name on its certificate, and trust it with --cacert FILE)")
+        }
+        _ => error,
+    }
+}
+
+fn parse_url(text: &str) -> Result<Url> {
+    let text = if text.contains("://") { text.into() } else { format!("https://{text}") };
+    check_url(Url::parse(&text)?)
+}
+
+fn check_url(mut url: Url) -> Result<Url> {
+    if url.scheme() != "https" {
+        bail!("HTTP/3 needs an https:// URL");
+    }
+    ensure!(
+        url.username().is_empty() && url.password().is_none(),
+        "logging in is not supported: remove the user name"
+    );
+    url.set_fragment(None);
+    Ok(url)
+}

@@ -1,0 +1,74 @@
+//! `qxdp`: an HTTP/3 file server and client on AF_XDP, and a check of the host.
+//!
+//! This crate owns flags, files, signals and exit codes. The work is in `quinn-xdp` and `qxdp-h3`.
+
+mod background;
+mod datapath;
+mod doctor;
+mod get;
+mod serve;
+mod units;
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use clap::{CommandFactory, Parser, Subcommand};
+use tracing_subscriber::{filter::Targets, prelude::*};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// An HTTP/3 file server and client on AF_XDP.
+///
+/// Results go to standard output, and logs to standard error. RUST_LOG=debug logs more, and
+/// SSLKEYLOGFILE names a file for TLS secrets.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Serve(Box<serve::Options>),
+    Get(Box<get::Options>),
+    Doctor(doctor::Options),
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  qxdp completions bash > /etc/bash_completion.d/qxdp")]
+    Completions {
+        shell: clap_complete::Shell,
+    },
+}
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let default = || "info,quinn=error,quinn_xdp=info".parse().unwrap_or_default();
+    let chosen = std::env::var("RUST_LOG").ok().filter(|targets| !targets.is_empty());
+    let targets: Targets = chosen.and_then(|targets| targets.parse().ok()).unwrap_or_else(default);
+    let log = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    tracing_subscriber::registry().with(log).with(targets).init();
+
+    let outcome = match arguments.command {
+        Command::Serve(options) => serve::run(*options),
+        Command::Get(options) => get::run(*options),
+        Command::Doctor(options) => doctor::run(&options),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "qxdp", &mut script);
+            io::stdout().write_all(&script).map_err(Into::into)
+        }
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            _ = writeln!(io::stderr(), "qxdp: {error:#}");
+            get::exit_code(&error).into()
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! Validators, conditional requests and ranges (RFC 9110, sections 13 and 14).
+
+use std::{
+    cell::RefCell,
+    fs::Metadata,
+    os::unix::fs::MetadataExt,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use headers::{
+    Date, ETag, Header, HeaderMapExt, IfMatch, IfModifiedSince, IfNoneMatch, IfUnmodifiedSince,
+    LastModified,
+};
+use http::{HeaderMap, HeaderValue, Method, Request, header};
+
+pub(super) struct Validators {
+    tag: Option<ETag>,
+    modified: SystemTime,
+}
+
+impl Validators {
+    pub(super) fn of(file: &Metadata) -> Self {
+        // Tools restore a file's size and modification time, but nothing can set its change time.
+        let tag = format!(
+            "\"{:x}-{:x}-{:x}.{:x}\"",
+            file.ino(),
+            file.len(),
+            file.ctime(),
+            file.ctime_nsec()
+        );
+        let modified = UNIX_EPOCH + Duration::from_secs(u64::try_from(file.mtime()).unwrap_or(0));
+        Self { tag: tag.parse().ok(), modified: modified.min(SystemTime::now()) }
+    }
+
+    pub(super) fn write(&self, headers: &mut HeaderMap) {
+        headers.typed_insert(LastModified::from(self.modified));
+        if let Some(tag) = &self.tag {
+            headers.typed_insert(tag.clone());
+        }
+    }
+
+    /// `If-Range` needs an exact match, and a date is exact only once its second is over.
+    fn are_exactly(&self, value: &HeaderValue) -> bool {
+        let settled = self.modified.elapsed().is_ok_and(|age| age >= Duration::from_secs(1));
+        self.tag.as_ref().is_some_and(|tag| encode(tag) == value)
+            || settled && encode(&Date::from(self.modified)) == value
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Selection {
+    Whole,
+    Part { start: u64, last: u64 },
+    NotModified,
+    PreconditionFailed,
+    Unsatisfiable,
+}
+
+pub(super) fn select(
+    request: &Request<()>,
+    len: u64,
+    validators: Option<&Validators>,
+) -> Selection {
+    let headers = request.headers();
+    if let Some(Validators { tag: Some(tag), modified }) = validators {
+        let unchanged = match headers.typed_get::<IfMatch>() {
+            Some(condition) => condition.precondition_passes(tag),
+            None => headers
+                .typed_get::<IfUnmodifiedSince>()
+                .is_none_or(|since| since.precondition_passes(*modified)),
+        };
+        let changed = match headers.typed_get::<IfNoneMatch>() {
+            Some(condition) => condition.precondition_passes(tag),
+            None => headers
+                .typed_get::<IfModifiedSince>()
+                .is_none_or(|since| since.is_modified(*modified)),
+        };
+        if !unchanged {
+            return Selection::PreconditionFailed;
+        } else if !changed {
+            return Selection::NotModified;
+        }
+    }
+    let current = |value| validators.is_some_and(|validators| validators.are_exactly(value));
+    let wanted =
+        request.method() == Method::GET && headers.get(header::IF_RANGE).is_none_or(current);
+    let range = headers.get(header::RANGE).filter(|_| wanted);
+    range.and_then(|range| parse_range(range.to_str().ok()?, len)).unwrap_or(Selection::Whole)
+}
+
+/// The `Date` header, which is formatted once a second.
+pub(super) fn date_now() -> HeaderValue {
+    thread_local! {
+        static LATEST: RefCell<Option<(Date, HeaderValue)>> = const { RefCell::new(None) };
+    }
+    let now = Date::from(SystemTime::now());
+    LATEST.with_borrow_mut(|latest| {
+        latest.take_if(|(date, _)| *date != now);
+        latest.get_or_insert_with(|| (now, encode(&now))).1.clone()
+    })
+}
+
+/// `None` ignores the header, as RFC 9110 allows for several ranges and for bad syntax.
+fn parse_range(range: &str, len: u64) -> Option<Selection> {
+    let (unit, range) = range.split_once('=')?;
+    let (start, last) =
+        range.trim().split_once('-').filter(|_| unit.eq_ignore_ascii_case("bytes"))?;
+    let number = |text: &str| {
+        let digits = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
+        digits.then(|| text.parse().unwrap_or(u64::MAX))
+    };
+    let (start, last) = match (start, last) {
+        // No range can describe an empty file, which a suffix does select.
+        ("", suffix) if len == 0 && number(suffix)? > 0 => return None,
+        ("", suffix) => (len.saturating_sub(number(suffix)?), u64::MAX),
+        (start, "") => (number(start)?, u64::MAX),
+        (start, last) => (number(start)?, number(last)?),
+    };
+    match start < len {
+        _ if last < start => None,
+        true => Some(Selection::Part { start, last: last.min(len - 1) }),
+        false => Some(Selection::Unsatisfiable),
+    }
+}
+
+fn encode(header: &impl Header) -> HeaderValue {
+    let mut values = Vec::new();
+    header.encode(&mut values);
+    values.pop().unwrap_or(HeaderValue::from_static(""))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranges_follow_rfc_9110() {
+        let part = |start, last| Some(Selection::Part { start, last });
+        for (range, len, expected) in [
+            ("bytes=0-0", 10, part(0, 0)),
+            ("bytes=4-", 10, part(4, 9)),
+            ("Bytes= 4-99999999999999999999999", 10, part(4, 9)),
+            ("bytes=-3", 10, part(7, 9)),
+            ("bytes=-30", 10, part(0, 9)),
+            ("bytes=10-", 10, Some(Selection::Unsatisfiable)),
+            ("bytes=-0", 10, Some(Selection::Unsatisfiable)),
+            ("bytes=0-", 0, Some(Selection::Unsatisfiable)),
+            ("bytes=-1", 0, None),
+            ("bytes=5-4", 10, None),
+            ("bytes=0-1,3-4", 10, None),
+            ("bytes=+1-2", 10, None),
+            ("bytes=-", 10, None),
+            ("lines=0-1", 10, None),
+        ] {
+            assert_eq!(parse_range(range, len), expected, "{range} of {len}");
+        }
+    }
+}

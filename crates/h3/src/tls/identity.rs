@@ -1,0 +1,167 @@
+//! A server's certificate chain and key.
+
+use std::{
+    fmt,
+    path::Path,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use rustls::{
+    KeyLogFile,
+    pki_types::{CertificateDer, PrivateKeyDer},
+    sign::{CertifiedKey, SingleCertAndKey},
+};
+use sha2::{Digest, Sha256};
+use x509_cert::{Certificate, der::Decode};
+
+use super::{TlsError, pem::Contents, provider};
+
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// A certificate chain with its private key.
+///
+/// ```
+/// let identity = qxdp_h3::Identity::self_signed(["localhost", "192.0.2.1"])?;
+/// assert!(identity.certificate_pem().starts_with("-----BEGIN CERTIFICATE-----"));
+/// # Ok::<(), qxdp_h3::TlsError>(())
+/// ```
+#[derive(Clone)]
+pub struct Identity(Arc<CertifiedKey>);
+
+impl Identity {
+    /// Loads PEM or DER files, which may be one and the same.
+    ///
+    /// The key is RSA, P-256, P-384, P-521 or Ed25519, in PKCS#1, PKCS#8 or SEC1 form, and not encrypted.
+    pub fn load(certificate: impl AsRef<Path>, key: impl AsRef<Path>) -> Result<Self, TlsError> {
+        let (chain_path, key_path) = (certificate.as_ref(), key.as_ref());
+        let chain_file = Contents::read(chain_path)?;
+        // A pipe can be read only once.
+        let separate = (chain_path != key_path).then(|| Contents::read(key_path)).transpose()?;
+        let key_file = separate.as_ref().unwrap_or(&chain_file);
+
+        if chain_file.certificates.is_empty() {
+            return Err(match key_file.certificates.is_empty() {
+                false => TlsError::at(
+                    chain_path,
+                    format_args!("holds no certificate, but {key_path:?} does: swap the two files"),
+                ),
+                true => TlsError::at(
+                    chain_path,
+                    format_args!(
+                        "holds no certificate{}: name a PEM or DER certificate",
+                        chain_file.instead()
+                    ),
+                ),
+            });
+        }
+        let key = match key_file.keys.first() {
+            Some(key) => key.clone_key(),
+            None if key_file.has_encrypted_key => {
+                let fix = format_args!(
+                    "holds an encrypted key: decrypt it with `openssl pkey -in {key_path:?} -out plain.key`"
+                );
+                return Err(TlsError::at(key_path, fix));
+            }
+            None => {
+                return Err(TlsError::at(
+                    key_path,
+                    format_args!(
+                        "holds no private key{}: name the certificate's key file",
+                        key_file.instead()
+                    ),
+                ));
+            }
+        };
+        let key = provider().key_provider.load_private_key(key).map_err(|_| {
+            TlsError::at(key_path, "holds a damaged or unsupported key: use RSA of 2048 to 8192 bits, P-256, P-384, P-521 or Ed25519")
+        })?;
+
+        // The key's own certificate goes first, wherever the file has it.
+        let mut chain = chain_file.certificates;
+        let matches = |certificate: &CertificateDer<'static>| {
+            CertifiedKey::new(vec![certificate.clone()], key.clone()).keys_match()
+        };
+        let Some(leaf) = chain.iter().position(|certificate| matches(certificate).is_ok()) else {
+            return Err(match matches(&chain[0]) {
+                Err(rustls::Error::InvalidCertificate(error)) => TlsError::at(
+                    chain_path,
+                    format_args!(
+                        "holds a damaged or version 1 certificate ({error}): issue it again with a subjectAltName"
+                    ),
+                ),
+                _ => TlsError::at(
+                    key_path,
+                    format_args!(
+                        "does not match the certificate in {chain_path:?}: name the key that it was issued for"
+                    ),
+                ),
+            });
+        };
+        chain[..=leaf].rotate_right(1);
+        let expiry =
+            Certificate::from_der(&chain[0]).map(|leaf| leaf.tbs_certificate.validity.not_after);
+        if let Ok(expiry) = expiry
+            && expiry.to_system_time() < SystemTime::now()
+        {
+            tracing::warn!(
+                "the certificate in {chain_path:?} expired at {expiry}, so clients will refuse it: renew it"
+            );
+        }
+        Ok(Self(Arc::new(CertifiedKey::new(chain, key))))
+    }
+
+    /// Makes a key, and a certificate for these host names and addresses that lasts a year.
+    pub fn self_signed(
+        names: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<Self, TlsError> {
+        let make = || {
+            let mut params = rcgen::CertificateParams::new(
+                names.into_iter().map(Into::into).collect::<Vec<_>>(),
+            )?;
+            params.distinguished_name.push(rcgen::DnType::CommonName, "qxdp self-signed");
+            params.not_before = (SystemTime::now() - DAY).into();
+            params.not_after = (SystemTime::now() + 365 * DAY).into();
+            let key = rcgen::KeyPair::generate()?;
+            Ok::<_, rcgen::Error>((params.self_signed(&key)?, key))
+        };
+        let (certificate, key) = make().map_err(TlsError::other)?;
+        let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
+        let certified = CertifiedKey::from_der(vec![certificate.into()], key, &provider());
+        Ok(Self(Arc::new(certified.map_err(TlsError::other)?)))
+    }
+
+    /// The server's own certificate, for a client to trust.
+    pub fn certificate_pem(&self) -> String {
+        let lines: Vec<_> = self.0.cert[0].chunks(48).map(|line| STANDARD.encode(line)).collect();
+        format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"))
+    }
+
+    /// The SHA-256 of the public key in base64, as `--ignore-certificate-errors-spki-list` takes it.
+    pub fn public_key_hash(&self) -> String {
+        let key = self.0.key.public_key();
+        STANDARD.encode(Sha256::digest(key.as_deref().unwrap_or_default()))
+    }
+
+    pub(crate) fn certificate(&self) -> CertificateDer<'static> {
+        self.0.cert[0].clone()
+    }
+
+    pub(crate) fn server_config(&self, protocol: &[u8]) -> Result<rustls::ServerConfig, TlsError> {
+        let mut config = rustls::ServerConfig::builder_with_provider(provider())
+            .with_protocol_versions(&[&rustls::version::TLS13])
+            .map_err(TlsError::other)?
+            .with_no_client_auth()
+            .with_cert_resolver(Arc::new(SingleCertAndKey::from(self.0.clone())));
+        config.alpn_protocols = vec![protocol.into()];
+        config.key_log = Arc::new(KeyLogFile::new());
+        Ok(config)
+    }
+}
+
+impl fmt::Debug for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Identity({})", self.public_key_hash())
+    }
+}

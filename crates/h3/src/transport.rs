@@ -1,0 +1,170 @@
+//! h3 on quinn.
+//!
+//! This stands in for the h3-quinn crate, which copies every body, panics if a stream is stopped
+//! while a read is pending, and lets a peer make h3 buffer a frame of any length.
+
+mod frames;
+mod stream;
+
+use std::{
+    pin::Pin,
+    sync::{Arc, Mutex, PoisonError},
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use h3::{
+    error::Code,
+    quic::{self, ConnectionErrorIncoming, StreamErrorIncoming},
+};
+use quinn::{ConnectionError, VarInt};
+
+use frames::FrameLimit;
+pub(crate) use stream::{BidiStream, Writer};
+use stream::{RecvStream, SendStream};
+
+type Pending<T> = Option<Pin<Box<dyn Future<Output = Result<T, ConnectionError>> + Send + Sync>>>;
+type Bidi = (quinn::SendStream, quinn::RecvStream);
+
+/// Holds the [`Writer`] of the request that was accepted last, which h3 does not hand out.
+#[derive(Clone, Default)]
+pub(crate) struct LatestWriter(Arc<Mutex<Option<Writer>>>);
+
+impl LatestWriter {
+    pub(crate) fn replace(&self, writer: Option<Writer>) -> Option<Writer> {
+        std::mem::replace(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner), writer)
+    }
+}
+
+pub(crate) struct Transport {
+    connection: quinn::Connection,
+    max_frame: u64,
+    latest: LatestWriter,
+    accept_bi: Pending<Bidi>,
+    accept_uni: Pending<quinn::RecvStream>,
+    open_bi: Pending<Bidi>,
+    open_uni: Pending<quinn::SendStream>,
+}
+
+impl Transport {
+    /// A frame other than `DATA` that is longer than `max_frame` ends its stream.
+    pub(crate) fn new(connection: quinn::Connection, max_frame: u64) -> Self {
+        Self {
+            connection,
+            max_frame,
+            latest: LatestWriter::default(),
+            accept_bi: None,
+            accept_uni: None,
+            open_bi: None,
+            open_uni: None,
+        }
+    }
+
+    pub(crate) fn latest_writer(&self) -> LatestWriter {
+        self.latest.clone()
+    }
+
+    fn bidi(&self, (send, recv): Bidi) -> BidiStream {
+        BidiStream {
+            send: SendStream::new(send),
+            recv: RecvStream::new(recv, FrameLimit::request(self.max_frame)),
+        }
+    }
+}
+
+impl Clone for Transport {
+    fn clone(&self) -> Self {
+        Self::new(self.connection.clone(), self.max_frame)
+    }
+}
+
+impl quic::Connection<Bytes> for Transport {
+    type RecvStream = RecvStream;
+    type OpenStreams = Self;
+
+    fn poll_accept_recv(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<RecvStream, ConnectionErrorIncoming>> {
+        let start = async |connection: quinn::Connection| connection.accept_uni().await;
+        let stream = ready!(poll(&mut self.accept_uni, &self.connection, start, cx))
+            .map_err(connection_error)?;
+        Poll::Ready(Ok(RecvStream::new(stream, FrameLimit::unidirectional(self.max_frame))))
+    }
+
+    fn poll_accept_bidi(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<BidiStream, ConnectionErrorIncoming>> {
+        let start = async |connection: quinn::Connection| connection.accept_bi().await;
+        let streams = ready!(poll(&mut self.accept_bi, &self.connection, start, cx))
+            .map_err(connection_error)?;
+        let stream = self.bidi(streams);
+        self.latest.replace(Some(stream.send.writer()));
+        Poll::Ready(Ok(stream))
+    }
+
+    fn opener(&self) -> Self {
+        self.clone()
+    }
+}
+
+impl quic::OpenStreams<Bytes> for Transport {
+    type BidiStream = BidiStream;
+    type SendStream = SendStream;
+
+    fn poll_open_bidi(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<BidiStream, StreamErrorIncoming>> {
+        let start = async |connection: quinn::Connection| connection.open_bi().await;
+        let streams = ready!(poll(&mut self.open_bi, &self.connection, start, cx)).map_err(lost)?;
+        Poll::Ready(Ok(self.bidi(streams)))
+    }
+
+    fn poll_open_send(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<SendStream, StreamErrorIncoming>> {
+        let start = async |connection: quinn::Connection| connection.open_uni().await;
+        poll(&mut self.open_uni, &self.connection, start, cx).map_ok(SendStream::new).map_err(lost)
+    }
+
+    fn close(&mut self, code: Code, reason: &[u8]) {
+        self.connection.close(code_of(code.value()), reason);
+    }
+}
+
+pub(crate) fn code_of(code: u64) -> VarInt {
+    VarInt::from_u64(code).unwrap_or(VarInt::MAX)
+}
+
+/// Polls one of quinn's futures, which must be kept in order to be woken.
+fn poll<T, F>(
+    pending: &mut Pending<T>,
+    connection: &quinn::Connection,
+    start: impl FnOnce(quinn::Connection) -> F,
+    cx: &mut Context<'_>,
+) -> Poll<Result<T, ConnectionError>>
+where
+    F: Future<Output = Result<T, ConnectionError>> + Send + Sync + 'static,
+{
+    let future = pending.get_or_insert_with(|| Box::pin(start(connection.clone())));
+    let result = ready!(future.as_mut().poll(cx));
+    *pending = None;
+    Poll::Ready(result)
+}
+
+fn connection_error(error: ConnectionError) -> ConnectionErrorIncoming {
+    match error {
+        ConnectionError::ApplicationClosed(close) => {
+            ConnectionErrorIncoming::ApplicationClose { error_code: close.error_code.into() }
+        }
+        ConnectionError::TimedOut => ConnectionErrorIncoming::Timeout,
+        other => ConnectionErrorIncoming::Undefined(Arc::new(other)),
+    }
+}
+
+fn lost(error: ConnectionError) -> StreamErrorIncoming {
+    StreamErrorIncoming::ConnectionErrorIncoming { connection_error: connection_error(error) }
+}

@@ -1,0 +1,226 @@
+//! quinn's streams, as h3 wants them.
+
+use std::{
+    future::poll_fn,
+    pin::{Pin, pin},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    task::{Context, Poll, Waker, ready},
+};
+
+use bytes::{Buf, Bytes};
+use h3::{
+    error::Code,
+    quic::{self, StreamErrorIncoming, StreamId, WriteBuf},
+};
+use quinn::{ReadError, WriteError};
+
+use super::{code_of, frames::FrameLimit, lost};
+
+/// `HEADERS` frames with nothing but a status: 400 from QPACK's static table, and a literal 431.
+const BAD_REQUEST: &[u8] = &[0x01, 4, 0, 0, 0xff, 0x04];
+const HEADERS_TOO_LARGE: &[u8] = &[0x01, 8, 0, 0, 0x5f, 0x09, 3, b'4', b'3', b'1'];
+
+/// Direct access to a request's sending side, so that quinn can keep body bytes uncopied.
+#[derive(Clone)]
+pub(crate) struct Writer(Arc<Mutex<quinn::SendStream>>);
+
+impl Writer {
+    /// Announces a `DATA` frame. If fewer bytes follow, no client takes the body for complete.
+    pub(crate) async fn start_data(&self, len: u64) -> Result<(), WriteError> {
+        let header = [&[0x00][..], &(len | 0b11 << 62).to_be_bytes()].concat();
+        self.write(header.into()).await
+    }
+
+    pub(crate) async fn write(&self, bytes: Bytes) -> Result<(), WriteError> {
+        let mut chunks = [bytes];
+        while !chunks[0].is_empty() {
+            // quinn keeps the waker itself, so its future need not outlive the poll.
+            poll_fn(|cx| pin!(self.lock().write_chunks(&mut chunks)).poll(cx)).await?;
+        }
+        Ok(())
+    }
+
+    /// Ends the stream, and returns a future that waits until the peer has all of it.
+    pub(crate) fn finish(&self) -> impl Future<Output = ()> + use<> {
+        let mut stream = self.lock();
+        _ = stream.finish();
+        let acknowledged = stream.stopped();
+        async move { _ = acknowledged.await }
+    }
+
+    pub(crate) fn reset(&self, code: Code) {
+        _ = self.lock().reset(code_of(code.value()));
+    }
+
+    /// Answers a request that h3 could not read. Returns false if there is no room to.
+    pub(crate) fn refuse(&self, too_large: bool) -> bool {
+        let frame = if too_large { HEADERS_TOO_LARGE } else { BAD_REQUEST };
+        let mut stream = self.lock();
+        let written =
+            Pin::new(&mut *stream).poll_write(&mut Context::from_waker(Waker::noop()), frame);
+        written == Poll::Ready(Ok(frame.len())) && stream.finish().is_ok()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, quinn::SendStream> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(crate) struct SendStream {
+    writer: Writer,
+    id: StreamId,
+    pending: Option<WriteBuf<Bytes>>,
+    untouched: bool,
+}
+
+impl SendStream {
+    pub(super) fn new(stream: quinn::SendStream) -> Self {
+        Self {
+            id: stream_id(stream.id()),
+            writer: Writer(Arc::new(Mutex::new(stream))),
+            pending: None,
+            untouched: true,
+        }
+    }
+
+    pub(super) fn writer(&self) -> Writer {
+        self.writer.clone()
+    }
+}
+
+impl quic::SendStream<Bytes> for SendStream {
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), StreamErrorIncoming>> {
+        while let Some(frame) = self.pending.as_mut().filter(|frame| frame.has_remaining()) {
+            let written = ready!(Pin::new(&mut *self.writer.lock()).poll_write(cx, frame.chunk()));
+            frame.advance(written.map_err(|error| match error {
+                WriteError::Stopped(code) => {
+                    StreamErrorIncoming::StreamTerminated { error_code: code.into() }
+                }
+                WriteError::ConnectionLost(error) => lost(error),
+                other => StreamErrorIncoming::Unknown(other.into()),
+            })?);
+        }
+        self.pending = None;
+        Poll::Ready(Ok(()))
+    }
+
+    fn send_data<T: Into<WriteBuf<Bytes>>>(&mut self, data: T) -> Result<(), StreamErrorIncoming> {
+        if self.pending.is_some() {
+            return Err(StreamErrorIncoming::Unknown(
+                "an earlier frame is still being written".into(),
+            ));
+        }
+        (self.pending, self.untouched) = (Some(data.into()), false);
+        Ok(())
+    }
+
+    fn poll_finish(&mut self, _: &mut Context<'_>) -> Poll<Result<(), StreamErrorIncoming>> {
+        Poll::Ready(
+            self.writer.lock().finish().map_err(|error| StreamErrorIncoming::Unknown(error.into())),
+        )
+    }
+
+    fn reset(&mut self, code: u64) {
+        // h3 only resets a malformed request. RFC 9114 allows a response, which tells more.
+        if !(self.untouched && code == Code::H3_MESSAGE_ERROR.value() && self.writer.refuse(false))
+        {
+            _ = self.writer.lock().reset(code_of(code));
+        }
+    }
+
+    fn send_id(&self) -> StreamId {
+        self.id
+    }
+}
+
+pub(crate) struct RecvStream {
+    stream: quinn::RecvStream,
+    limit: FrameLimit,
+}
+
+impl RecvStream {
+    pub(super) fn new(stream: quinn::RecvStream, limit: FrameLimit) -> Self {
+        Self { stream, limit }
+    }
+}
+
+impl quic::RecvStream for RecvStream {
+    type Buf = Bytes;
+
+    fn poll_data(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Option<Bytes>, StreamErrorIncoming>> {
+        let chunk = ready!(pin!(self.stream.read_chunk(usize::MAX, true)).poll(cx));
+        Poll::Ready(match chunk {
+            Ok(Some(chunk)) if !self.limit.admits(&chunk.bytes) => {
+                _ = self.stream.stop(code_of(Code::H3_EXCESSIVE_LOAD.value()));
+                Err(StreamErrorIncoming::Unknown("a header frame is too long".into()))
+            }
+            Ok(chunk) => Ok(chunk.map(|chunk| chunk.bytes)),
+            Err(ReadError::Reset(code)) => {
+                Err(StreamErrorIncoming::StreamTerminated { error_code: code.into() })
+            }
+            Err(ReadError::ConnectionLost(error)) => Err(lost(error)),
+            Err(other) => Err(StreamErrorIncoming::Unknown(other.into())),
+        })
+    }
+
+    fn stop_sending(&mut self, code: u64) {
+        _ = self.stream.stop(code_of(code));
+    }
+
+    fn recv_id(&self) -> StreamId {
+        stream_id(self.stream.id())
+    }
+}
+
+pub(crate) struct BidiStream {
+    pub(super) send: SendStream,
+    pub(super) recv: RecvStream,
+}
+
+impl quic::SendStream<Bytes> for BidiStream {
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), StreamErrorIncoming>> {
+        self.send.poll_ready(cx)
+    }
+
+    fn send_data<T: Into<WriteBuf<Bytes>>>(&mut self, data: T) -> Result<(), StreamErrorIncoming> {
+        self.send.send_data(data)
+    }
+
+    fn poll_finish(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), StreamErrorIncoming>> {
+        self.send.poll_finish(cx)
+    }
+
+    fn reset(&mut self, code: u64) {
+        self.send.reset(code);
+    }
+
+    fn send_id(&self) -> StreamId {
+        self.send.send_id()
+    }
+}
+
+impl quic::RecvStream for BidiStream {
+    type Buf = Bytes;
+
+    fn poll_data(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Option<Bytes>, StreamErrorIncoming>> {
+        self.recv.poll_data(cx)
+    }
+
+    fn stop_sending(&mut self, code: u64) {
+        self.recv.stop_sending(code);
+    }
+
+    fn recv_id(&self) -> StreamId {
+        self.recv.recv_id()
+    }
+}
+
+fn stream_id(id: quinn::StreamId) -> StreamId {
+    u64::from(id).try_into().expect("both crates hold a stream ID to 62 bits")
+}
