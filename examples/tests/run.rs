@@ -1,0 +1,79 @@
+//! Runs each example against a peer in another namespace.
+
+use std::{fs, net::UdpSocket, sync::Arc, time::Duration};
+
+use quinn::rustls::RootCertStore;
+use qxdp_lab::{Lab, Process, random_bytes};
+
+#[test]
+#[ignore = "needs root"]
+fn udp_echo_answers_through_af_xdp() {
+    let lab = Lab::pair();
+    let mut echo = Process::spawn(
+        lab.server.command(env!("CARGO_BIN_EXE_udp_echo")).args(["eth0", "[::]:7000"]),
+    );
+    echo.wait_for("native mode");
+    let socket = lab.client.within(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
+    socket.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+    for serial in 0..100 {
+        let mut reply = [0; 8];
+        socket.send_to(&[serial; 5], "192.0.2.1:7000").unwrap();
+        assert_eq!(socket.recv(&mut reply).unwrap(), 5);
+        assert_eq!(reply[..5], [serial; 5]);
+    }
+    assert_eq!(lab.server.kernel_udp_datagrams().0, 0);
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn quic_echo_answers_a_stock_client() {
+    let (lab, folder) = (Lab::pair(), tempfile::tempdir().unwrap());
+    let certificate = folder.path().join("cert.der");
+    let mut command = lab.server.command(env!("CARGO_BIN_EXE_quic_echo"));
+    let mut echo = Process::spawn(command.args(["eth0", "[::]:4433"]).arg(&certificate));
+    echo.wait_for("native mode");
+
+    let mut roots = RootCertStore::empty();
+    roots.add(fs::read(certificate).unwrap().into()).unwrap();
+    let config = quinn::ClientConfig::with_root_certificates(Arc::new(roots)).unwrap();
+    let endpoint =
+        lab.client.within(|| quinn::Endpoint::client("[::]:0".parse().unwrap())).unwrap();
+    let connecting =
+        endpoint.connect_with(config, "[2001:db8::1]:4433".parse().unwrap(), "localhost");
+    let (mut send, mut recv) = connecting.unwrap().await.unwrap().open_bi().await.unwrap();
+    let sent = random_bytes(500_000, 1);
+    send.write_all(&sent).await.unwrap();
+    send.finish().unwrap();
+    assert!(recv.read_to_end(1 << 20).await.unwrap() == sent);
+    assert_eq!(lab.server.kernel_udp_datagrams().0, 0);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn h3_client_downloads_from_h3_server() {
+    let (lab, folder) = (Lab::pair(), tempfile::tempdir().unwrap());
+    let made = rcgen::generate_simple_self_signed(["192.0.2.1".into()]).unwrap();
+    let (contents, path) = (random_bytes(20 << 20, 2), |name| folder.path().join(name));
+    fs::write(path("cert"), made.cert.pem()).unwrap();
+    fs::write(path("key"), made.signing_key.serialize_pem()).unwrap();
+    fs::write(path("file"), &contents).unwrap();
+
+    let mut command = lab.server.command(env!("CARGO_BIN_EXE_h3_server"));
+    let mut server = Process::spawn(command.current_dir(&folder).args([
+        "eth0",
+        "[::]:4433",
+        ".",
+        "cert",
+        "key",
+    ]));
+    server.wait_for("native mode");
+    let mut command = lab.client.command(env!("CARGO_BIN_EXE_h3_client"));
+    let client = Process::run(command.current_dir(&folder).args([
+        "eth0",
+        "https://192.0.2.1:4433/file",
+        "cert",
+        "copy",
+    ]));
+    assert_eq!(client.success().stdout, "100% of packets took AF_XDP\n");
+    assert!(fs::read(path("copy")).unwrap() == contents);
+}

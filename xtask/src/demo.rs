@@ -1,0 +1,103 @@
+//! Downloads one file over AF_XDP and then over the kernel, and compares.
+
+use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Command, time::Duration};
+
+use anyhow::{Context, Result, bail, ensure};
+use qxdp_lab::{Lab, Process, same_contents, write_random_file};
+use serde_json::Value;
+
+use crate::{
+    shell::{Run, as_root, build_release, has_program, is_root},
+    system,
+};
+
+/// The part of the demo that runs as root.
+pub(crate) const IN_NAMESPACES: &str = "demo-in-namespaces";
+const SIZE: u64 = 512 << 20;
+/// Left in the folder when bytes differ, which falling back must not hide.
+const DAMAGED: &str = "damaged";
+
+pub(crate) fn run() -> Result<()> {
+    system::install(system::BUILD)?;
+    let [qxdp] = build_release(["qxdp"])?;
+    let folder = tempfile::tempdir()?;
+    // The server drops its capabilities, after which even root needs permission.
+    fs::set_permissions(&folder, fs::Permissions::from_mode(0o755))?;
+    write_random_file(&folder.path().join("file"), SIZE)?;
+    fs::set_permissions(folder.path().join("file"), fs::Permissions::from_mode(0o644))?;
+
+    let attempt = || {
+        ensure!(
+            is_root() || has_program("sudo"),
+            "making namespaces needs root, and there is no sudo"
+        );
+        system::install(system::LAB)?;
+        as_root(std::env::current_exe()?, []).arg(IN_NAMESPACES).arg(&qxdp).arg(folder.path()).run()
+    };
+    let Err(error) = attempt() else {
+        return Ok(());
+    };
+    ensure!(!folder.path().join(DAMAGED).exists(), "the file did not arrive whole");
+    eprintln!("AF_XDP cannot be had here ({error:#}), so the transfer runs over loopback");
+    let rate =
+        download([Command::new(&qxdp), Command::new(&qxdp)], &[], "127.0.0.1:0", folder.path())?;
+    println!("kernel, over loopback: {rate}");
+    Ok(())
+}
+
+pub(crate) fn in_namespaces(qxdp: &Path, folder: &Path) -> Result<()> {
+    let mut rates = Vec::new();
+    for (name, flags) in [("AF_XDP", &["--interface", "eth0"][..]), ("kernel", &[])] {
+        let lab = Lab::try_pair(1)?;
+        for host in [&lab.server, &lab.client] {
+            host.try_run("ethtool -K eth0 tx-udp-segmentation off tso off gro on")?;
+        }
+        let commands = [&lab.server, &lab.client].map(|host| host.command(qxdp));
+        rates.push(format!("{name}: {}", download(commands, flags, "192.0.2.1:4433", folder)?));
+    }
+    println!("{}", rates.join("\n"));
+    println!(
+        "One run each, on a veth pair without segmentation offload. `cargo xtask bench bulk` measures properly."
+    );
+    Ok(())
+}
+
+/// Serves `folder/file`, downloads it, compares the bytes, and describes the rate.
+fn download(
+    [mut server, mut client]: [Command; 2],
+    flags: &[&str],
+    listen: &str,
+    folder: &Path,
+) -> Result<String> {
+    let mut server =
+        Process::spawn(server.arg("serve").arg(folder).args(["--listen", listen]).args(flags));
+    while !server.output().contains("listening on") {
+        ensure!(server.is_running(), "{}", server.finish().stderr.trim());
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    let advice = server.wait_for("qxdp get --cacert");
+    let [_, _, _, certificate, origin] = advice.split_whitespace().collect::<Vec<_>>()[..] else {
+        bail!("cannot read the server's advice: {advice}");
+    };
+    let downloads = tempfile::tempdir()?;
+    let copy = downloads.path().join("copy");
+    client
+        .args(["get", &format!("{origin}file"), "--json", "--cacert", certificate, "-o"])
+        .arg(&copy)
+        .args(flags);
+    let report = client.read();
+    server.signal("TERM");
+    server.finish();
+
+    if report.is_err() || !same_contents(&folder.join("file"), &copy)? {
+        fs::write(folder.join(DAMAGED), "")?;
+        bail!("the download failed, or differs from the file");
+    }
+    let report: Value = serde_json::from_str(&report?)?;
+    let number = |name| report[name].as_f64().context("the client's report lacks a field");
+    let (rate, share) = (number("goodput_mbps")?, 100.0 * number("xdp_share")?);
+    Ok(format!(
+        "{rate:.0} Mbit/s; all {} MiB match, and {share:.1}% of packets took AF_XDP",
+        SIZE >> 20
+    ))
+}

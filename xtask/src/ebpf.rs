@@ -1,0 +1,109 @@
+//! Builds the XDP program, on the stable toolchain.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{
+    shell::{Run, cached, cargo, has_program, path_with, workspace},
+    system,
+};
+
+const OBJECT: &str = "crates/udp/src/program/quinn_xdp.o";
+const TARGET: &str = "bpfel-unknown-none";
+/// Its LLVM must be the one that the pinned rustc has.
+const LINKER_VERSION: &str = "0.13.0";
+const LLVM: &str = "/usr/lib/llvm-22";
+
+pub(crate) fn rebuild() -> Result<()> {
+    Ok(fs::write(workspace().join(OBJECT), build()?)?)
+}
+
+pub(crate) fn check() -> Result<()> {
+    ebpf_cargo("clippy")?.args(["--", "-D", "warnings"]).run()?;
+    let same = build()? == fs::read(workspace().join(OBJECT))?;
+    ensure!(same, "{OBJECT} differs from its source: run `cargo xtask build-ebpf`, and commit it");
+    println!("{OBJECT} matches its source");
+    Ok(())
+}
+
+fn build() -> Result<Vec<u8>> {
+    ebpf_cargo("build")?.run()?;
+    let built = workspace().join(format!("target/ebpf/{TARGET}/release/xdp-ebpf"));
+    Ok(fs::read(built)?)
+}
+
+fn ebpf_cargo(subcommand: &str) -> Result<Command> {
+    let mut command = cargo();
+    command
+        .current_dir(workspace().join("xdp-ebpf"))
+        .args([
+            subcommand,
+            "--locked",
+            "--release",
+            "--target",
+            TARGET,
+            "-Z",
+            "build-std=core",
+            "--target-dir",
+        ])
+        .arg(workspace().join("target/ebpf"))
+        .env("PATH", path_with(&[&linker()?]))
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("__CARGO_TESTS_ONLY_SRC_ROOT", library_source()?)
+        // The program uses nothing that depends on the host's architecture.
+        .env("CARGO_ENCODED_RUSTFLAGS", "--cfg=bpf_target_arch=\"x86_64\"");
+    Ok(command)
+}
+
+/// The folder that holds `bpf-linker`.
+fn linker() -> Result<PathBuf> {
+    let packages = [
+        ("llvm-22-dev", "/usr/lib/llvm-22/include/llvm"),
+        ("libpolly-22-dev", "/usr/lib/llvm-22/lib/libPolly.a"),
+    ];
+    system::install(&packages)?;
+    let root = cached(&format!("bpf-linker-{LINKER_VERSION}"), |root| {
+        cargo()
+            .args(["install", "bpf-linker", "--locked", "--debug", "--version", LINKER_VERSION])
+            .args(["--no-default-features", "--features", "llvm-22", "--root"])
+            .arg(root)
+            .env("PATH", path_with(&[&Path::new(LLVM).join("bin")]))
+            .env("LLVM_PREFIX", LLVM)
+            .run()
+    })?;
+    Ok(root.join("bin"))
+}
+
+/// The source of `core`: from rustup where it can be had, and else from conda-forge.
+fn library_source() -> Result<PathBuf> {
+    const LIBRARY: &str = "lib/rustlib/src/rust/library";
+    let rustc = |argument| Command::new("rustc").current_dir(workspace()).arg(argument).read();
+    let own = Path::new(rustc("--print=sysroot")?.trim()).join(LIBRARY);
+    let version =
+        rustc("--version")?.split(' ').nth(1).context("rustc names no version")?.to_owned();
+    if own.exists() {
+        return Ok(own);
+    }
+    let prefix = cached(&format!("rust-src-{version}"), |prefix| {
+        let mut rustup = Command::new("rustup");
+        rustup.current_dir(workspace()).args(["component", "add", "rust-src"]);
+        if rustup.output().is_ok_and(|output| output.status.success()) {
+            return Ok(());
+        }
+        ensure!(
+            has_program("micromamba"),
+            "`rustup component add rust-src` failed: fix that, or install micromamba"
+        );
+        let package = format!("rust-src={version}");
+        Command::new("micromamba")
+            .args(["create", "--yes", "--quiet", "--channel", "conda-forge", &package, "--prefix"])
+            .arg(prefix)
+            .run_aside()
+    })?;
+    Ok(if own.exists() { own } else { prefix.join(LIBRARY) })
+}

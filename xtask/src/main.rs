@@ -1,0 +1,68 @@
+//! `cargo xtask`: sets up, tests and measures the workspace. It builds with nothing but Rust.
+
+mod consumer;
+mod demo;
+mod ebpf;
+mod fuzz;
+mod shell;
+mod system;
+mod test;
+mod vm;
+
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+
+use shell::{Run, as_root};
+
+const USAGE: &str = "\
+usage: cargo xtask COMMAND
+
+  demo                   download a file over AF_XDP between two namespaces
+  test                   format check, linters and every test
+  test-vm [GUEST..]      the tests that need real drivers or other kernels, under QEMU
+  test-dependents        build and run crates that depend on this project
+  bench NAME [--json]    one comparison or experiment; `bench --help` lists them
+  soak [--seconds N]     transfers under churn, link flaps and loss (600 s by default)
+  fuzz [SECONDS]         run each fuzz target (600 s by default)
+  build-ebpf [--check]   rebuild the committed XDP object, or compare it with its source
+
+Each installs the system packages that it lacks, and uses sudo only where it must.";
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match run(&arguments.iter().map(String::as_str).collect::<Vec<_>>()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(arguments: &[&str]) -> Result<()> {
+    match arguments {
+        ["demo"] => demo::run(),
+        [demo::IN_NAMESPACES, qxdp, folder] => demo::in_namespaces(qxdp.as_ref(), folder.as_ref()),
+        ["test"] => test::run(),
+        ["test-vm", guests @ ..] => vm::run(guests),
+        ["test-dependents"] => consumer::run(),
+        ["bench" | "soak", ..] => {
+            system::install(&[system::BUILD, system::LAB, system::BENCH].concat())?;
+            let [perf, _] = shell::build_release(["qxdp-perf", "qxdp"])?;
+            let peers = arguments.contains(&"peers").then(system::caddy).transpose()?;
+            as_root(perf, peers.iter().map(|caddy| ("QXDP_CADDY", caddy.as_os_str())))
+                .args(arguments)
+                .run()
+        }
+        ["fuzz"] => fuzz::run("600"),
+        ["fuzz", seconds] => fuzz::run(seconds),
+        ["build-ebpf"] => ebpf::rebuild(),
+        ["build-ebpf", "--check"] => ebpf::check(),
+        [] | ["help" | "--help" | "-h"] => {
+            println!("{USAGE}");
+            Ok(())
+        }
+        _ => bail!("unknown command {arguments:?}\n\n{USAGE}"),
+    }
+}

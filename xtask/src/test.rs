@@ -1,0 +1,89 @@
+//! Every check, quickest first.
+
+use std::{process::Command, time::Instant};
+
+use anyhow::Result;
+
+use crate::{
+    consumer, ebpf,
+    shell::{Run, cargo, root_prefix, workspace},
+    system, vm,
+};
+
+/// Workspaces beside the main one.
+const APART: [&str; 2] = ["xdp-ebpf/Cargo.toml", "fuzz/Cargo.toml"];
+
+pub(crate) fn run() -> Result<()> {
+    type Step = fn() -> Result<()>;
+    let steps: [(&str, Step); 7] = [
+        ("system packages", || {
+            system::install(&[system::BUILD, system::LAB, system::BENCH, system::TEST].concat())
+        }),
+        ("format and lints", lint),
+        ("tests without root", || cargo().args(["test", "--workspace", "--locked"]).run()),
+        ("tests with root", with_root),
+        ("the XDP object", ebpf::check),
+        ("virtual machines", || vm::run(&[])),
+        ("dependent crates", consumer::run),
+    ];
+    for (name, step) in steps {
+        let started = Instant::now();
+        eprintln!("== {name}");
+        step()?;
+        eprintln!("== {name}: passed in {:.0?}", started.elapsed());
+    }
+    Ok(())
+}
+
+fn lint() -> Result<()> {
+    for manifest in APART.into_iter().chain(["Cargo.toml"]) {
+        cargo().args(["fmt", "--all", "--check", "--manifest-path", manifest]).run()?;
+    }
+    let clippy = |selection: &[&str]| {
+        cargo().args(["clippy", "--locked"]).args(selection).args(["--", "-D", "warnings"]).run()
+    };
+    clippy(&["--workspace", "--all-targets"])?;
+    clippy(&["--workspace", "--test", vm::GUEST_TESTS])?;
+    clippy(&["--manifest-path", APART[1], "--target-dir", "target/fuzz"])?;
+    cargo()
+        .args(["doc", "--workspace", "--lib", "--no-deps", "--locked"])
+        .env("RUSTDOCFLAGS", "-D warnings")
+        .run()?;
+
+    Command::new("shellcheck")
+        .current_dir(workspace())
+        .args([".ci/run", "xtask/src/vm/init.sh"])
+        .run()?;
+    for arguments in [&["check"][..], &["format", "--check"]] {
+        Command::new(system::python()?.join("ruff"))
+            .current_dir(workspace())
+            .args(arguments)
+            .args(["--no-cache", "crates"])
+            .run()?;
+    }
+    Ok(())
+}
+
+/// Only the test programs run as root. Cargo does not.
+fn with_root() -> Result<()> {
+    let (python, caddy) = (system::python()?.join("python"), system::caddy()?);
+    let prefix =
+        root_prefix([("QXDP_PYTHON", python.as_os_str()), ("QXDP_CADDY", caddy.as_os_str())]);
+    let runner = serde_json::to_string(
+        &prefix.iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>(),
+    )?;
+    let config = format!("target.'cfg(all())'.runner={runner}");
+    cargo()
+        .args([
+            "test",
+            "--workspace",
+            "--locked",
+            "--tests",
+            "--no-fail-fast",
+            "--config",
+            &config,
+            "--",
+            "--ignored",
+        ])
+        .run()
+}

@@ -1,0 +1,5 @@
+//! x
+pub(crate) const GUEST_TESTS: &str = "guest";
+pub(crate) fn run(_: &[&str]) -> anyhow::Result<()> {
+    Ok(())
+}
