@@ -22,7 +22,7 @@ usage: cargo xtask COMMAND
   test                   format check, linters and every test
   test-vm [GUEST..]      the tests that need real drivers or other kernels, under QEMU
   test-dependents        build and run crates that depend on this project
-  bench NAME [--json]    one comparison or experiment; `bench --help` lists them
+  bench NAME [--json]    one benchmark; `bench --help` lists them
   soak [--seconds N]     transfers under churn, link flaps and loss (600 s by default)
   fuzz [SECONDS]         run each fuzz target (600 s by default)
   build-ebpf [--check]   rebuild the committed XDP object, or compare it with its source
@@ -48,12 +48,9 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["test-vm", guests @ ..] => vm::run(guests),
         ["test-dependents"] => consumer::run(),
         ["bench" | "soak", ..] => {
-            system::install(&[system::BUILD, system::LAB, system::BENCH].concat())?;
+            system::install(&[system::BUILD, system::LAB].concat())?;
             let [perf, _] = shell::build_release(["qxdp-perf", "qxdp"])?;
-            let peers = arguments.contains(&"peers").then(system::caddy).transpose()?;
-            as_root(perf, peers.iter().map(|caddy| ("QXDP_CADDY", caddy.as_os_str())))
-                .args(arguments)
-                .run()
+            as_root(perf, []).args(arguments).run()
         }
         ["fuzz"] => fuzz::run("600"),
         ["fuzz", seconds] => fuzz::run(seconds),

@@ -23,18 +23,15 @@ pub(crate) const BUILD: &[Package] = &[
     ("pkg-config", "pkg-config"),
     ("zlib1g-dev", "/usr/include/zlib.h"),
 ];
-pub(crate) const LAB: &[Package] = &[("ethtool", "ethtool"), ("iproute2", "ip")];
-pub(crate) const BENCH: &[Package] = &[
-    ("linux-perf", "perf"),
-    ("nftables", "nft"),
-    ("ngtcp2-client", "gtlsclient"),
-    ("ngtcp2-server", "gtlsserver"),
-];
+pub(crate) const LAB: &[Package] =
+    &[("ethtool", "ethtool"), ("iproute2", "ip"), ("nftables", "nft")];
 pub(crate) const TEST: &[Package] = &[
     ("chromium", "chromium"),
     ("curl", "curl"),
     ("git", "git"),
     ("iputils-ping", "ping"),
+    ("ngtcp2-client", "gtlsclient"),
+    ("ngtcp2-server", "gtlsserver"),
     ("openssl", "openssl"),
     ("shellcheck", "shellcheck"),
     ("tshark", "tshark"),

@@ -1,2 +1,43 @@
-//! x
-fn main() {}
+//! `qxdp-perf`: measures the stack against the kernel. `cargo xtask bench` builds and runs it.
+//!
+//! The runner makes namespaces and starts *roles* in them, which are plain commands of this same
+//! program. It imports every other crate of the project.
+
+mod bench;
+mod role;
+mod soak;
+mod testbed;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Measures quinn-xdp. `bench` and `soak` need root, and use only namespaces of their own.
+#[derive(Parser)]
+enum Command {
+    Bench(bench::Options),
+    Soak(soak::Options),
+    Server(role::server::Options),
+    Client(role::client::Options),
+    Flood(role::flood::Options),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Bench(options) => bench::run(&options),
+        Command::Soak(options) => soak::run(&options),
+        Command::Server(options) => role::server::run(&options),
+        Command::Client(options) => role::client::run(options),
+        Command::Flood(options) => role::flood::run(&options),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("qxdp-perf: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -160,7 +160,7 @@ async fn ecn_marks_go_out_and_congestion_marks_reach_quinn() {
         let before = connection.stats().path;
 
         lab.router().run("nft 'add table inet t; add chain inet t c { type filter hook forward priority 0; }; \
-                          add rule inet t c ip ecn ect0 ip ecn set ce; add rule inet t c ip6 ecn ect0 ip6 ecn set ce'");
+                          add rule inet t c ip ecn ect0 ip ecn set ce; add rule inet t c ip6 ecn ect0 meta l4proto udp @nh,0,16 set 0x6030'");
         exchange(&connection, MIB / 8).await;
         let after = connection.stats().path;
         assert!(
@@ -183,8 +183,12 @@ async fn a_stock_clients_segmented_upload_is_whole_in_generic_mode() {
     exchange(&connection, 16 * MIB).await;
     let sent = connection.stats().udp_tx;
     assert!(sent.datagrams > 2 * sent.ios, "the client did not use GSO: {sent:?}");
-    assert!(connection.stats().path.lost_packets < sent.datagrams / 20);
-    assert!(server.nic.stats().tx_xdp_packets > 10_000);
+    let stats = server.nic.stats();
+    assert!(
+        stats.rx_xdp_packets + stats.rx_kernel_packets > sent.datagrams * 95 / 100,
+        "{stats:?}"
+    );
+    assert!(stats.tx_xdp_packets > 10_000);
 }
 
 #[tokio::test]

@@ -155,7 +155,7 @@ async fn addresses_and_marks_look_the_same_on_both_paths() {
     let rig = Rig::new(Lab::routed());
     rig.lab.router().run(
         "nft 'add table inet t; add chain inet t c { type filter hook forward priority 0; }; \
-                          add rule inet t c ip ecn set ce; add rule inet t c ip6 ecn set ce'",
+                          add rule inet t c ip ecn set ce; add rule inet t c meta nfproto ipv6 meta l4proto udp @nh,0,16 set 0x6030'",
     );
     for (address, source, destination) in
         [(V4, "::ffff:198.51.100.2", "::ffff:192.0.2.1"), (V6, "2001:db8:1::2", "2001:db8::1")]

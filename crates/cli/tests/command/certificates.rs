@@ -1,0 +1,149 @@
+//! Certificates and keys in the forms that people have.
+
+use std::fs;
+
+use crate::site::{Site, assert_fails};
+
+const REQUEST: &str = "openssl req -x509 -subj /CN=lab -addext subjectAltName=IP:127.0.0.1";
+
+fn assert_serves(site: &Site, flags: &str, authority: &str) {
+    let (_server, origin) = site.serve_locally(&format!("--synthetic {flags}"));
+    assert_eq!(
+        site.run(None, &format!("qxdp get --cacert {authority} {origin}/synthetic/3"))
+            .success()
+            .stdout,
+        "\0\x01\x02"
+    );
+}
+
+#[test]
+fn each_key_format_loads() {
+    let site = Site::new();
+    for make in [
+        "genrsa -traditional",
+        "genpkey -algorithm RSA",
+        "ecparam -genkey -name prime256v1",
+        "ecparam -genkey -name secp384r1",
+        "genpkey -algorithm ed25519",
+    ] {
+        site.shell(&format!("openssl {make} > k; {REQUEST} -key k -out c; openssl pkey -in k -outform DER > k.der; openssl x509 -in c -outform DER > c.der"));
+        assert_serves(&site, "--cert c --key k", "c");
+        assert_serves(&site, "--cert c.der --key k.der", "c.der");
+    }
+}
+
+#[test]
+fn chains_load_in_any_order_and_from_one_file() {
+    let site = Site::new();
+    site.shell(
+        "new='openssl req -x509 -newkey ed25519 -nodes'
+         $new -subj /CN=root -keyout root.key -out root
+         $new -subj /CN=middle -keyout middle.key -out middle -CA root -CAkey root.key
+         $new -subj /CN=leaf -keyout leaf.key -out leaf -CA middle -CAkey middle.key \
+              -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1
+         cat leaf middle > chain; cat middle leaf.key leaf > combined
+         openssl pkcs12 -export -in chain -inkey leaf.key -passout pass: | openssl pkcs12 -nodes -passin pass: > exported",
+    );
+    for flags in
+        ["--cert chain --key leaf.key", "--cert combined", "--cert exported --key exported"]
+    {
+        assert_serves(&site, flags, "root");
+    }
+}
+
+#[test]
+fn what_editors_leave_around_pem_is_ignored() {
+    let site = Site::new();
+    let [cert, key] = [site.shell("openssl x509 -in cert.pem -text"), site.shell("cat key.pem")];
+    let both = format!("{key}{cert}");
+    let utf16 = format!("\u{feff}{both}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let edits = [
+        format!("\u{feff}{}", both.replace('\n', "\r\n")),
+        both.replace('\n', "  \n\t"),
+        both.replace('\n', " "),
+        format!("{}{}", key.trim(), site.shell("cat cert.pem").trim()),
+    ];
+    for contents in edits.map(String::into_bytes).into_iter().chain([utf16]) {
+        fs::write(site.path("edited"), contents).unwrap();
+        assert_serves(&site, "--cert edited", "edited");
+    }
+}
+
+#[test]
+fn an_unusable_file_is_refused_with_its_name_and_the_fix() {
+    let site = Site::new();
+    site.shell(
+        "openssl pkey -in key.pem -aes128 -passout pass:secret -out locked
+         openssl ec -in key.pem -aes128 -passout pass:secret -out legacy
+         openssl genpkey -algorithm ed25519 -out other; openssl genrsa -out weak 1024
+         openssl req -new -key key.pem -subj /CN=x -out request; head -n 3 cert.pem > cut; touch empty",
+    );
+    for (flags, text) in [
+        (
+            "--cert cert.pem --key locked",
+            "\"locked\" holds an encrypted key: decrypt it with `openssl pkey",
+        ),
+        ("--cert cert.pem --key legacy", "\"legacy\" holds an encrypted key"),
+        ("--cert cert.pem --key other", "\"other\" does not match the certificate in \"cert.pem\""),
+        (
+            "--cert cert.pem --key weak",
+            "\"weak\" holds a damaged or unsupported key: use RSA of 2048",
+        ),
+        (
+            "--cert key.pem --key cert.pem",
+            "\"key.pem\" holds no certificate, but \"cert.pem\" does: swap",
+        ),
+        ("--cert cert.pem", "\"cert.pem\" holds no private key"),
+        ("--cert request --key key.pem", "but a \"CERTIFICATE REQUEST\" section"),
+        ("--cert cut --key key.pem", "\"cut\" has a damaged or incomplete"),
+        ("--cert empty --key key.pem", "\"empty\" holds no certificate"),
+        ("--cert missing --key key.pem", "\"missing\" cannot be read"),
+        ("--cert /dev/zero", "is over 4 MiB"),
+    ] {
+        assert_fails(
+            &site.run(None, &format!("qxdp serve www --listen 127.0.0.1:0 {flags}")),
+            1,
+            text,
+        );
+    }
+}
+
+#[test]
+fn a_self_made_certificate_is_refused_until_trusted_as_the_server_says() {
+    let site = Site::new();
+    fs::write(site.path("www/index.html"), "hello").unwrap();
+    let (mut server, origin) = site.serve_locally("");
+    for flags in ["", "--cacert cert.pem"] {
+        assert_fails(
+            &site.run(None, &format!("qxdp get {origin} {flags}")),
+            60,
+            "trust it with --cacert",
+        );
+    }
+    let advice = server.wait_for("qxdp get --cacert");
+    assert_eq!(site.run(None, &advice).success().stdout, "hello");
+    let roots = advice.split_whitespace().nth(3).unwrap();
+    site.run(None, &format!("env SSL_CERT_FILE={roots} qxdp get {origin}")).success();
+}
+
+#[test]
+fn a_plain_openssl_certificate_is_trusted_for_its_own_name_only() {
+    let site = Site::new();
+    site.shell("openssl req -x509 -newkey rsa:2048 -nodes -keyout k -out c -subj /CN=localhost");
+    let (_server, origin) = site.serve_locally("--synthetic --cert c --key k");
+    site.run(
+        None,
+        &format!("qxdp get --cacert c {}/synthetic/1", origin.replace("127.0.0.1", "localhost")),
+    )
+    .success();
+    assert_fails(
+        &site.run(None, &format!("qxdp get --cacert c {origin}/synthetic/1")),
+        60,
+        "not valid for name",
+    );
+    assert_fails(
+        &site.run(None, &format!("qxdp get --cacert k {origin}/synthetic/1")),
+        60,
+        "\"k\" holds no usable certificate",
+    );
+}

@@ -1,0 +1,316 @@
+//! Privileges, the doctor, captures, metrics, the filter and signals.
+
+use std::{fs, process::Command, thread, time::Duration};
+
+use qxdp_lab::{Host, Lab, Process, eventually};
+use serde_json::Value;
+
+use crate::site::{QXDP, Site, assert_fails, stop_fast};
+
+const CAPABILITIES: [&str; 3] = ["net_raw", "net_admin", "bpf"];
+
+/// A copy of `qxdp`, run by an ordinary user with these capabilities and this much locked memory.
+fn as_user(
+    site: &Site,
+    host: &Host,
+    uid: u32,
+    capabilities: &[&str],
+    memlock: usize,
+    arguments: &str,
+) -> Command {
+    if !site.path("program").exists() {
+        site.shell(&format!("cp '{QXDP}' program; chmod a+rx program"));
+    }
+    let set: String = capabilities.iter().map(|name| format!(",+{name}")).collect();
+    let user = format!(
+        "--reuid {uid} --regid {uid} --clear-groups --inh-caps -all{set} --ambient-caps -all{set} --pdeathsig keep"
+    );
+    site.command(
+        Some(host),
+        &format!("prlimit --memlock={memlock} setpriv {user} ./program {arguments}"),
+    )
+}
+
+fn metric(host: &Host, name: &str) -> u64 {
+    let page = host.run("curl --silent --fail --noproxy '*' http://127.0.0.1:9100/metrics");
+    page.lines()
+        .find_map(|line| line.strip_prefix(&format!("qxdp_{name} "))?.parse().ok())
+        .unwrap_or_else(|| panic!("no {name} in {page}"))
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_missing_capability_or_memory_limit_is_named_with_its_fix() {
+    let (lab, site) = (Lab::pair(), Site::new());
+    let serve = |held: &[&str], memlock| {
+        Process::run(&mut as_user(
+            &site,
+            &lab.server,
+            64_001,
+            held,
+            memlock,
+            "serve www --listen [::]:4433 -i eth0",
+        ))
+    };
+    for missing in CAPABILITIES {
+        let held: Vec<_> = CAPABILITIES.into_iter().filter(|name| *name != missing).collect();
+        let text = format!(
+            "needs CAP_{}, which this process lacks: run it as root, or run `sudo setcap",
+            missing.to_uppercase()
+        );
+        assert_fails(&serve(&held, 8 << 20), 1, &text);
+    }
+    assert_fails(&serve(&CAPABILITIES, 64 << 10), 1, "RLIMIT_MEMLOCK is 64 KiB");
+    assert_eq!(lab.server.xdp_program("eth0"), None);
+
+    let mut fallback = Process::spawn(&mut as_user(
+        &site,
+        &lab.server,
+        64_001,
+        &[],
+        0,
+        "serve www --listen [::]:4433 -i eth0 --fallback",
+    ));
+    fallback.wait_for("using a kernel socket, because AF_XDP needs CAP_NET_RAW");
+    fallback.wait_for("through a kernel socket");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_ordinary_user_serves_with_no_capability_left_and_follows_changes() {
+    let (lab, site) = (Lab::routed(), Site::new());
+    site.shell("touch deny; chmod a+r deny");
+    let flags = "serve www --listen [::]:4433 -i eth0 --synthetic --cert cert.pem --key key.pem --workers 2 --deny-file deny --access-log - --capture /dev/null";
+    let mut server =
+        Process::spawn(&mut as_user(&site, &lab.server, 64_002, &CAPABILITIES, 8 << 20, flags));
+    server.wait_for("through AF_XDP on eth0 in native mode");
+    site.get(&lab.client, "https://192.0.2.1:4433/synthetic/16M");
+
+    let threads: Vec<_> = fs::read_dir(format!("/proc/{}/task", server.id())).unwrap().collect();
+    assert!(threads.len() >= 6);
+    for thread in threads {
+        let status = fs::read_to_string(thread.unwrap().path().join("status")).unwrap();
+        for set in ["CapInh", "CapPrm", "CapEff", "CapAmb"] {
+            assert!(status.contains(&format!("{set}:\t0000000000000000")), "{status}");
+        }
+    }
+
+    lab.router().run("ip link set to-server address 02:00:00:00:00:09; ip address add 192.0.2.253/24 dev to-server");
+    lab.server.run("ip route replace default via 192.0.2.253; ip -6 neighbour flush all; ip address add 192.0.2.9/24 dev eth0");
+    let report =
+        site.run(Some(&lab.client), "qxdp get -k https://192.0.2.9:4433/synthetic/16M --json");
+    report.success();
+    site.shell("echo 203.0.113.0/24 > deny");
+    server.signal("HUP");
+    server.wait_for("loaded 1 prefixes");
+    assert_eq!(lab.server.kernel_udp_datagrams().0, 0);
+    stop_fast(server);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_idle_server_uses_under_one_percent_of_a_core() {
+    let (lab, site) = (Lab::pair(), Site::new());
+    let server = site.serve(&lab.server, "--synthetic");
+    site.get(&lab.client, "https://192.0.2.1:4433/synthetic/16M");
+    let used = || -> u64 {
+        let threads = fs::read_dir(format!("/proc/{}/task", server.id())).unwrap();
+        let times = threads
+            .filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
+        times.map(|times| times.split(' ').next().unwrap().parse::<u64>().unwrap()).sum()
+    };
+    thread::sleep(Duration::from_secs(1));
+    let before = used();
+    thread::sleep(Duration::from_secs(3));
+    assert!(before > 0 && used() - before < 30_000_000, "{} ns", used() - before);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_doctor_changes_nothing_and_its_fixes_work() {
+    let (lab, site) = (Lab::with_queues(4), Site::new());
+    lab.server.run("ip link set eth0 down mtu 9000");
+    let examine = |command: &mut Command| {
+        let finished = Process::run(command);
+        let report: Value = serde_json::from_str(&finished.stdout).unwrap();
+        let check = move |name: &str| {
+            report["checks"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .find(|check| check["name"] == name)
+                .unwrap()
+                .clone()
+        };
+        (finished.code, check)
+    };
+    let doctor = || site.command(Some(&lab.server), "qxdp doctor eth0 --json");
+
+    let before = lab.server.run("ip -d link; ethtool -k eth0");
+    let (code, check) = examine(&mut doctor());
+    assert_eq!((code, lab.server.run("ip -d link; ethtool -k eth0")), (Some(0), before));
+    assert!(
+        check("driver")["value"] == "veth"
+            && check("queues")["value"]["rx"] == 4
+            && check("mtu")["value"] == 9000
+    );
+    assert_eq!(check("xdp_modes")["value"], serde_json::json!(["native", "generic"]));
+    assert!(check("firewall")["summary"].as_str().unwrap().contains("do not apply"));
+    for name in
+        ["kernel", "offloads", "numa", "interrupts", "busy_polling", "program", "capabilities"]
+    {
+        assert_eq!(check(name)["status"], "ok", "{name}");
+    }
+    for name in ["link", "mtu"] {
+        lab.server.run(check(name)["fix"].as_str().unwrap());
+        assert_eq!(examine(&mut doctor()).1(name)["status"], "ok");
+    }
+
+    let _server = site.serve(&lab.server, "");
+    let (code, check) =
+        examine(&mut as_user(&site, &lab.server, 64_003, &[], 4096, "doctor eth0 --json"));
+    assert_eq!(code, Some(1));
+    for name in ["program", "capabilities", "locked_memory"] {
+        assert!(check(name)["status"] == "problem" && check(name)["fix"].is_string(), "{name}");
+    }
+    assert!(site.run(Some(&lab.server), "qxdp doctor eth0").stdout.contains("\"quinn_xdp\" (id"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn tshark_decrypts_captures_of_both_directions() {
+    let (lab, site) = (Lab::pair(), Site::new());
+    fs::write(site.path("www/note.txt"), "a secret sentence").unwrap();
+    let serve = "env SSLKEYLOGFILE=server.keys qxdp serve www --listen [::]:4433 -i eth0 --capture server.pcap";
+    let mut server = Process::spawn(&mut site.command(Some(&lab.server), serve));
+    server.wait_for("through AF_XDP");
+    for (name, flags) in [("xdp", "-i eth0"), ("kernel", "")] {
+        let get = format!(
+            "env SSLKEYLOGFILE={name}.keys qxdp get -k https://192.0.2.1:4433/note.txt --capture {name}.pcap {flags}"
+        );
+        assert_eq!(site.run(Some(&lab.client), &get).success().stdout, "a secret sentence");
+    }
+    server.signal("TERM");
+    server.finish().success();
+
+    let secret: String = "a secret sentence".bytes().map(|byte| format!("{byte:02x}")).collect();
+    for name in ["server", "xdp", "kernel"] {
+        let read = |keys: &str| {
+            site.shell(&format!("tshark -r {name}.pcap {keys} -Y quic.stream_data -T fields -e ip.src -e quic.stream_data"))
+        };
+        let plain = read(&format!("-o tls.keylog_file:{name}.keys"));
+        assert!(
+            plain.contains(&secret) && plain.contains("192.0.2.1") && plain.contains("192.0.2.2"),
+            "{name}: {plain}"
+        );
+        assert!(!read("").contains(&secret));
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_deny_file_is_reloaded_and_a_bad_one_keeps_the_old_rules() {
+    let (lab, site) = (Lab::pair(), Site::new());
+    fs::write(site.path("deny"), "\u{feff}# none yet\r\n").unwrap();
+    let mut server =
+        site.serve(&lab.server, "--synthetic --deny-file deny --metrics 127.0.0.1:9100");
+    let denied = || {
+        site.run(
+            Some(&lab.client),
+            "qxdp get -k https://192.0.2.1:4433/synthetic/1 --connect-timeout 0.5",
+        )
+        .code
+            == Some(28)
+    };
+    site.get(&lab.client, "https://192.0.2.1:4433/synthetic/16M");
+
+    let many: String = (0..99_999)
+        .map(|n| format!("2001:db8:{:x}:{:x}::/64\n", 16 + (n >> 16), n & 0xffff))
+        .collect();
+    fs::write(site.path("deny"), many + "192.0.2.2 ; the client").unwrap();
+    server.signal("HUP");
+    server.wait_for("loaded 100000 prefixes");
+    assert!(denied());
+    fs::write(site.path("deny"), "198.51.100.0/24\n\n192.0.2.300\n").unwrap();
+    server.signal("HUP");
+    server.wait_for("keeping the old rules: cannot use \"deny\": line 3: \"192.0.2.300\"");
+    assert!(denied());
+    site.get(&lab.client, "https://[2001:db8::1]:4433/synthetic/16M");
+
+    assert!(
+        metric(&lab.server, "rx_dropped_denied_total") >= 2
+            && metric(&lab.server, "tx_xdp_packets_total") > 20_000
+    );
+    for counter in quinn_xdp::Stats::default().metrics() {
+        metric(
+            &lab.server,
+            &format!("{}{}", counter.name, if counter.is_gauge { "" } else { "_total" }),
+        );
+    }
+}
+
+#[test]
+fn allow_alone_denies_everyone_else_even_on_a_kernel_socket() {
+    let site = Site::new();
+    for (flags, code) in [
+        ("--allow 192.0.2.0/24", 28),
+        ("--allow 127.0.0.1", 0),
+        ("--allow 0.0.0.0/0", 0),
+        ("--deny 127.0.0.0/8 --allow 127.0.0.1", 0),
+    ] {
+        let (_server, origin) = site.serve_locally(&format!("--synthetic {flags}"));
+        let patience = if code == 0 { 30.0 } else { 0.3 };
+        assert_eq!(
+            site.run(
+                None,
+                &format!("qxdp get -k {origin}/synthetic/1 --connect-timeout {patience}")
+            )
+            .code,
+            Some(code),
+            "{flags}"
+        );
+    }
+}
+
+#[test]
+fn sigterm_finishes_a_download_within_the_deadline_and_cuts_one_past_it() {
+    for (deadline, code, logged) in [(60.0, 0, "200 4194304"), (0.05, 18, "cut")] {
+        let site = Site::new();
+        let contents = site.add("file", 4 << 20);
+        let (mut server, origin) = site.serve_locally(&format!(
+            "--max-rate 16mbit --drain-timeout {deadline} --access-log log"
+        ));
+        let client =
+            Process::spawn(&mut site.command(None, &format!("qxdp get -k {origin}/file -o copy")));
+        eventually("the download runs", || {
+            site.path("copy.qxdp-part").metadata().is_ok_and(|part| part.len() > 0)
+        });
+        server.signal("TERM");
+        assert_eq!(client.finish().code, Some(code));
+        server.finish().success();
+        assert_eq!(fs::read(site.path("copy")).ok() == Some(contents), code == 0);
+        let log = String::from_utf8(site.read("log")).unwrap();
+        assert!(log.contains("\"GET /file HTTP/3.0\"") && log.contains(logged), "{log}");
+    }
+}
+
+#[test]
+fn every_command_has_an_example_and_completions_name_the_flags() {
+    let site = Site::new();
+    for command in ["serve", "get", "doctor", "completions"] {
+        assert!(
+            site.run(None, &format!("qxdp {command} --help"))
+                .success()
+                .stdout
+                .contains(&format!("Example:\n  qxdp {command}"))
+        );
+    }
+    for shell in ["bash", "zsh", "fish"] {
+        assert!(
+            site.run(None, &format!("qxdp completions {shell}"))
+                .success()
+                .stdout
+                .contains("xdp-mode")
+        );
+    }
+}

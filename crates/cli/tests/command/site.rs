@@ -1,0 +1,131 @@
+//! A folder with a certificate, and the commands that serve and fetch it.
+
+use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf, process::Command};
+
+use qxdp_lab::{Finished, Host, Process, random_bytes};
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub(crate) const QXDP: &str = env!("CARGO_BIN_EXE_qxdp");
+
+/// Holds `www/`, `cert.pem` and `key.pem`. Commands run in it.
+pub(crate) struct Site(TempDir);
+
+impl Site {
+    pub(crate) fn new() -> Self {
+        let site = Self(tempfile::tempdir().unwrap());
+        site.shell(
+            "mkdir www; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem \
+             -subj /CN=lab -addext subjectAltName=DNS:localhost,DNS:files.example,IP:127.0.0.1,IP:192.0.2.1,IP:2001:db8::1; \
+             chmod -R a+rX .",
+        );
+        site
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub(crate) fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap_or_else(|error| panic!("{name}: {error}"))
+    }
+
+    /// Puts a file of random bytes in `www`, and returns them.
+    pub(crate) fn add(&self, name: &str, len: usize) -> Vec<u8> {
+        let (contents, path) = (random_bytes(len, len as u64), self.path("www").join(name));
+        fs::write(&path, &contents).unwrap();
+        fs::set_permissions(path, fs::Permissions::from_mode(0o644)).unwrap();
+        contents
+    }
+
+    /// The names in the folder that start with `prefix`.
+    pub(crate) fn names(&self, prefix: &str) -> Vec<String> {
+        let names = fs::read_dir(&self.0)
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name().into_string().unwrap());
+        let mut names: Vec<_> = names.filter(|name| name.starts_with(prefix)).collect();
+        names.sort();
+        names
+    }
+
+    pub(crate) fn shell(&self, script: &str) -> String {
+        Process::run(Command::new("sh").args(["-ec", script]).current_dir(&self.0)).success().stdout
+    }
+
+    /// `line` is split at spaces. Without a host, the command may use only loopback.
+    pub(crate) fn command(&self, host: Option<&Host>, line: &str) -> Command {
+        let mut words =
+            line.split_whitespace().map(|word| if word == "qxdp" { QXDP } else { word });
+        let program = words.next().unwrap();
+        let mut command = host.map_or_else(|| Command::new(program), |host| host.command(program));
+        command
+            .args(words)
+            .current_dir(&self.0)
+            .env_remove("RUST_LOG")
+            .env("TMPDIR", self.0.path());
+        command
+    }
+
+    pub(crate) fn run(&self, host: Option<&Host>, line: &str) -> Finished {
+        Process::run(&mut self.command(host, line))
+    }
+
+    /// Serves `www` on port 4433 through AF_XDP.
+    pub(crate) fn serve(&self, host: &Host, flags: &str) -> Process {
+        let line = format!(
+            "qxdp serve www --listen [::]:4433 --interface eth0 --cert cert.pem --key key.pem {flags}"
+        );
+        let mut server = Process::spawn(&mut self.command(Some(host), &line));
+        server.wait_for("through AF_XDP on eth0");
+        server
+    }
+
+    /// Serves `www` on loopback, and returns the server with its origin.
+    pub(crate) fn serve_locally(&self, flags: &str) -> (Process, String) {
+        let mut server = Process::spawn(
+            &mut self.command(None, &format!("qxdp serve www --listen 127.0.0.1:0 {flags}")),
+        );
+        let line = server.wait_for("through a kernel socket");
+        let address = line.split(' ').find(|word| word.starts_with("127.0.0.1:")).unwrap();
+        (server, format!("https://{address}"))
+    }
+
+    /// Fetches through AF_XDP, checks that it did, and returns the report.
+    pub(crate) fn get(&self, host: &Host, arguments: &str) -> (Value, Finished) {
+        let finished = self
+            .run(
+                Some(host),
+                &format!("qxdp get --interface eth0 --cacert cert.pem --json {arguments}"),
+            )
+            .success();
+        let report: Value = serde_json::from_str(&finished.stdout).unwrap();
+        assert!(
+            report["datapath"] == "native" && report["xdp_share"].as_f64().unwrap() >= 0.99,
+            "{report}"
+        );
+        (report, finished)
+    }
+}
+
+/// Stops a server, and checks that at least 99% of its packets took AF_XDP.
+pub(crate) fn stop_fast(mut server: Process) -> Finished {
+    server.signal("TERM");
+    let finished = server.finish().success();
+    let share = finished
+        .stderr
+        .rsplit_once("stopped; ")
+        .and_then(|(_, rest)| rest.split_once('%')?.0.parse().ok());
+    assert!(share >= Some(99.0), "{}", finished.stderr);
+    finished
+}
+
+/// Checks for one message that holds `text`.
+#[track_caller]
+pub(crate) fn assert_fails(finished: &Finished, code: i32, text: &str) {
+    let messages: Vec<_> =
+        finished.stderr.lines().filter(|line| !line.contains(" INFO ")).collect();
+    assert!(
+        finished.code == Some(code) && matches!(messages[..], [message] if message.contains(text)),
+        "{finished:?}"
+    );
+}

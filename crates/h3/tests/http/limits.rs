@@ -1,0 +1,139 @@
+//! Limits, slow clients and shutting down.
+
+use std::{net::UdpSocket, time::Duration};
+
+use qxdp_h3::ClientError;
+use tokio::time::{sleep, timeout};
+
+use crate::rig::{Rig, read, request, start};
+
+const LONG: Duration = Duration::from_secs(30);
+
+/// A request stream that h3 has no say in, with these bytes on it.
+async fn raw(rig: &Rig, bytes: &[u8]) -> Vec<u8> {
+    let connection = rig.connect().await.unwrap();
+    let (mut send, mut recv) = connection.quic().open_bi().await.unwrap();
+    _ = send.write_all(bytes).await;
+    timeout(LONG, recv.read_to_end(1000)).await.unwrap().unwrap()
+}
+
+#[tokio::test]
+async fn a_connection_past_the_limit_is_refused_and_an_idle_one_makes_room() {
+    let rig =
+        Rig::with(false, |limits| (limits.connections, limits.idle) = (1, Duration::from_secs(2)));
+    let idle = rig.connect().await.unwrap();
+    let error = rig.connect().await.unwrap_err();
+    assert!(matches!(&error, ClientError::Connect(why) if why.contains("refused")), "{error}");
+
+    // Packets alone do not keep a connection open.
+    let chatter = async {
+        loop {
+            idle.quic().set_max_concurrent_uni_streams(
+                (9 + idle.quic().stats().udp_tx.datagrams as u32).into(),
+            );
+            sleep(Duration::from_millis(200)).await;
+        }
+    };
+    let reason = tokio::select! { reason = timeout(LONG, idle.quic().closed()) => reason.unwrap(), () = chatter => unreachable!() };
+    assert!(
+        matches!(reason, quinn::ConnectionError::ApplicationClosed(close) if close.error_code == 0x100u32.into())
+    );
+    assert_eq!(rig.get("/synthetic/1").await.status, 200);
+}
+
+#[tokio::test]
+async fn large_headers_get_a_431_and_are_not_buffered() {
+    let rig = Rig::with(false, |limits| limits.header_bytes = 1024);
+    // 400 fields from the static table: a short frame that expands past the limit.
+    let expanding = [&[0x01, 0x41, 0x92, 0, 0][..], &[0xd1; 400]].concat();
+    assert!(
+        raw(&rig, &expanding).await.ends_with(&[0x5f, 0x09, 0x83, 0x69, 0x90, 0xff]),
+        "431 in Huffman code"
+    );
+    // A frame that claims a gigabyte is answered before any of it has come.
+    assert!(raw(&rig, &[0x01, 0xbf, 0xff, 0xff, 0xff]).await.ends_with(b"431"));
+    assert_eq!(rig.ask("GET", "/synthetic/1", &[("x", &"y".repeat(500))]).await.status, 200);
+}
+
+#[tokio::test]
+async fn a_reader_that_stops_holds_up_only_itself() {
+    let rig = Rig::with(false, |limits| limits.streams = 2);
+    let mut connection = rig.connect().await.unwrap();
+    let first = start(&mut connection, "/synthetic/1G").await;
+    let _second = start(&mut connection, "/synthetic/1G").await;
+    assert_eq!(rig.get("/synthetic/8M").await.body.len(), 8 << 20);
+
+    let mut third =
+        tokio::spawn(async move { start(&mut connection, "/synthetic/1").await.status() });
+    assert!(
+        timeout(Duration::from_millis(300), &mut third).await.is_err(),
+        "a third stream is over the limit"
+    );
+    drop(first);
+    assert_eq!(timeout(LONG, third).await.unwrap().unwrap(), 200);
+}
+
+#[test]
+fn a_slow_disk_holds_up_only_requests_for_files() {
+    // Taking the one blocking thread makes every file operation wait, as a slow disk would.
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .max_blocking_threads(1)
+        .enable_all()
+        .build()
+        .unwrap();
+    runtime.block_on(async {
+        let (rig, (release, released)) = (Rig::new(), std::sync::mpsc::channel::<()>());
+        std::fs::write(rig.path("file"), "late").unwrap();
+        tokio::task::spawn_blocking(move || released.recv());
+        let mut file = std::pin::pin!(rig.get("/file"));
+        tokio::select! {
+            _ = &mut file => panic!("the file was opened on the network's thread"),
+            other = rig.get("/synthetic/8M") => assert_eq!(other.status, 200),
+        }
+        drop(release);
+        assert_eq!(file.await.body, b"late");
+    });
+}
+
+#[tokio::test]
+async fn handshakes_that_never_finish_bring_on_retry() {
+    const RETRY: u8 = 0xb0;
+    let rig = Rig::with(false, |limits| limits.handshakes = 2);
+    let relay = UdpSocket::bind("127.0.0.1:0").unwrap();
+    relay.set_nonblocking(true).unwrap();
+    let (relay, mut packet) = (tokio::net::UdpSocket::from_std(relay).unwrap(), [0; 1500]);
+    let (client, port) = (rig.client.clone(), relay.local_addr().unwrap().port());
+    for _ in 0..4 {
+        let client = client.clone();
+        tokio::spawn(async move { client.connect("127.0.0.1", port).await });
+    }
+    // The relay passes Initials on and keeps the replies, so no handshake ends.
+    let retried = async {
+        loop {
+            match relay.recv_from(&mut packet).await.unwrap() {
+                (len, from) if from != rig.address => {
+                    _ = relay.send_to(&packet[..len], rig.address).await
+                }
+                _ if packet[0] & RETRY == RETRY => break,
+                _ => {}
+            }
+        }
+    };
+    timeout(LONG, retried).await.unwrap();
+    assert_eq!(rig.get("/synthetic/1").await.status, 200);
+}
+
+#[tokio::test]
+async fn shutdown_sends_goaway_and_finishes_open_responses() {
+    let rig = Rig::with(false, |limits| limits.drain = 2 * LONG);
+    let (mut busy, idle) = (rig.connect().await.unwrap(), rig.connect().await.unwrap());
+    let mut response = start(&mut busy, "/synthetic/64M").await;
+    rig.server.shutdown();
+    timeout(LONG, idle.quic().closed()).await.unwrap();
+    assert!(matches!(rig.connect().await, Err(ClientError::Connect(_))));
+    let error = busy.send(request("/synthetic/1").body(()).unwrap()).await.unwrap_err();
+    assert!(error.to_string().contains("closing"), "{error}");
+
+    assert_eq!(read(&mut response).await.unwrap().len(), 64 << 20);
+    timeout(LONG, rig.serving).await.unwrap().unwrap();
+}

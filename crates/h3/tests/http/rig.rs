@@ -1,0 +1,102 @@
+//! A server for a temporary folder, and a connection to it.
+
+use std::{fs, net::SocketAddr, path::PathBuf};
+
+use http::{HeaderMap, Request};
+use qxdp_h3::{Client, ClientError, Connection, Identity, Limits, Response, Server, Site, Trust};
+use tempfile::TempDir;
+use tokio::task::JoinHandle;
+
+pub(crate) struct Rig {
+    pub(crate) server: Server,
+    pub(crate) serving: JoinHandle<()>,
+    pub(crate) client: Client,
+    pub(crate) address: SocketAddr,
+    folder: TempDir,
+}
+
+pub(crate) struct Answer {
+    pub(crate) status: u16,
+    pub(crate) headers: HeaderMap,
+    pub(crate) body: Vec<u8>,
+}
+
+impl Rig {
+    pub(crate) fn new() -> Self {
+        Self::with(false, |_| {})
+    }
+
+    pub(crate) fn with(listings: bool, limit: impl FnOnce(&mut Limits)) -> Self {
+        let (folder, mut limits) = (tempfile::tempdir().unwrap(), Limits::default());
+        limit(&mut limits);
+        fs::create_dir(folder.path().join("www")).unwrap();
+        fs::write(folder.path().join("secret"), "outside").unwrap();
+        let site =
+            Site::open(folder.path().join("www")).unwrap().listings(listings).synthetic(true);
+        let (server, identity) =
+            (Server::new(site, limits), Identity::self_signed(["127.0.0.1"]).unwrap());
+
+        let loopback = "127.0.0.1:0".parse().unwrap();
+        let endpoint = quinn::Endpoint::server(
+            server.quic_config(&identity, Default::default()).unwrap(),
+            loopback,
+        )
+        .unwrap();
+        let client = Client::new(
+            quinn::Endpoint::client(loopback).unwrap(),
+            &Trust::identity(&identity),
+            Default::default(),
+        );
+        let (address, shared) = (endpoint.local_addr().unwrap(), server.clone());
+        let serving = tokio::spawn(async move { shared.serve(endpoint).await });
+        Self { server, serving, client: client.unwrap(), address, folder }
+    }
+
+    pub(crate) fn path(&self, name: impl AsRef<std::path::Path>) -> PathBuf {
+        self.folder.path().join("www").join(name)
+    }
+
+    pub(crate) async fn connect(&self) -> Result<Connection, ClientError> {
+        self.client.connect("127.0.0.1", self.address.port()).await
+    }
+
+    pub(crate) async fn get(&self, path: &str) -> Answer {
+        self.ask("GET", path, &[]).await
+    }
+
+    pub(crate) async fn ask(&self, method: &str, path: &str, headers: &[(&str, &str)]) -> Answer {
+        let request =
+            headers.iter().fold(request(path).method(method), |request, (name, value)| {
+                request.header(*name, *value)
+            });
+        let mut response =
+            self.connect().await.unwrap().send(request.body(()).unwrap()).await.unwrap();
+        Answer {
+            status: response.status().as_u16(),
+            headers: response.headers().clone(),
+            body: read(&mut response).await.unwrap(),
+        }
+    }
+}
+
+impl Answer {
+    pub(crate) fn header(&self, name: &str) -> &str {
+        self.headers.get(name).map_or("", |value| value.to_str().unwrap())
+    }
+}
+
+pub(crate) fn request(path: &str) -> http::request::Builder {
+    Request::get(format!("https://127.0.0.1{path}"))
+}
+
+pub(crate) async fn start(connection: &mut Connection, path: &str) -> Response {
+    connection.send(request(path).body(()).unwrap()).await.unwrap()
+}
+
+pub(crate) async fn read(response: &mut Response) -> Result<Vec<u8>, ClientError> {
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await? {
+        body.extend_from_slice(&chunk);
+    }
+    Ok(body)
+}

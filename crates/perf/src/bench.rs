@@ -1,0 +1,145 @@
+//! The benchmarks, and how their results are summed up.
+//!
+//! Machines are noisy, so a result is a ratio within one run: contestants take turns, and the
+//! median and the range of the rounds' ratios are reported.
+
+mod compare;
+mod scenarios;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum, value_parser};
+use indicatif::ProgressBar;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+/// Run one benchmark
+#[derive(Args)]
+pub(crate) struct Options {
+    name: Name,
+    /// Print one JSON object, with every run and the settings that took effect
+    #[arg(long)]
+    json: bool,
+    /// Turns for each contestant
+    #[arg(long, default_value_t = 7, value_parser = value_parser!(u32).range(1..=1000))]
+    rounds: u32,
+    /// The length of one run
+    #[arg(long, default_value_t = 1500, value_parser = value_parser!(u64).range(100..=30_000))]
+    milliseconds: u64,
+    /// Further role flags for both ends of `xdp` in a comparison, such as '--batch-size 64'
+    #[arg(long, default_value = "", allow_hyphen_values = true)]
+    xdp_flags: String,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Name {
+    /// Goodput of one download, on `wire`
+    Bulk,
+    /// The same on a default veth pair
+    BulkVeth,
+    /// Requests a second, with 200 connections that fetch 1 KiB in turn, on `wire`
+    Requests,
+    /// The median time of one 64-byte request at a time, on `veth`
+    Latency,
+    /// The same with the wait mode `spin`
+    LatencySpin,
+    /// Goodput under a flood, with and without the filter
+    Flood,
+    /// Eight downloads and a ninth connection's small requests, under a cap of 200 Mbit/s
+    Fairness,
+    /// Goodput and requests a second with one worker and with two
+    Workers,
+    /// The memory of `qxdp serve` when 100 and 1,000 clients each fetch 1 MiB at once
+    Clients,
+    /// The time to load 100,000 prefixes into the filter
+    Rules,
+}
+
+/// A benchmark's result, for people and for programs.
+struct Report {
+    lines: Vec<String>,
+    json: Value,
+}
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    let mut report = match options.name {
+        Name::Bulk => compare::BULK.run(options),
+        Name::BulkVeth => compare::BULK_VETH.run(options),
+        Name::Requests => compare::REQUESTS.run(options),
+        Name::Latency => compare::LATENCY.run(options),
+        Name::LatencySpin => compare::LATENCY_SPIN.run(options),
+        Name::Flood => scenarios::flood(options),
+        Name::Fairness => scenarios::fairness(options),
+        Name::Workers => scenarios::workers(options),
+        Name::Clients => scenarios::clients(),
+        Name::Rules => scenarios::rules(options),
+    }?;
+    report.json["name"] =
+        json!(options.name.to_possible_value().map(|name| name.get_name().to_owned()));
+    report.json["kernel_release"] = json!(rustix::system::uname().release().to_string_lossy());
+    println!("{}", if options.json { report.json.to_string() } else { report.lines.join("\n") });
+    Ok(())
+}
+
+/// Measures each of `count` contestants once a round, and returns the results by contestant.
+fn in_turns<T>(
+    options: &Options,
+    count: usize,
+    mut measure: impl FnMut(usize) -> Result<T>,
+) -> Result<Vec<Vec<T>>> {
+    let progress = ProgressBar::new(u64::from(options.rounds) * count as u64);
+    let mut results: Vec<Vec<T>> = (0..count).map(|_| Vec::new()).collect();
+    for round in 0..options.rounds {
+        for turn in 0..count {
+            // Every other round runs backwards, so that drift favours nobody.
+            let contestant = if round % 2 == 0 { turn } else { count - 1 - turn };
+            results[contestant].push(measure(contestant)?);
+            progress.inc(1);
+        }
+    }
+    progress.finish_and_clear();
+    Ok(results)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+struct Spread {
+    median: f64,
+    min: f64,
+    max: f64,
+}
+
+impl Spread {
+    fn of<T>(items: impl IntoIterator<Item = T>, value: impl FnMut(T) -> f64) -> Self {
+        let mut values: Vec<f64> = items.into_iter().map(value).collect();
+        values.sort_by(f64::total_cmp);
+        let last = values.len() - 1;
+        Self {
+            median: values[last / 2].midpoint(values[last.div_ceil(2)]),
+            min: values[0],
+            max: values[last],
+        }
+    }
+
+    /// Each round's ratio, so that a slow moment touches both sides alike.
+    fn of_ratios<T>(above: &[T], below: &[T], value: impl Fn(&T) -> f64) -> Self {
+        Self::of(above.iter().zip(below), |(above, below)| value(above) / value(below))
+    }
+}
+
+impl std::fmt::Display for Spread {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let digits = f.precision().unwrap_or(2);
+        write!(f, "{:.digits$} ({:.digits$}-{:.digits$})", self.median, self.min, self.max)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ratio_is_the_median_of_the_rounds() {
+        let spread =
+            Spread::of_ratios(&[2.0, 30.0, 4.0, 8.0], &[1.0, 10.0, 4.0, 1.0], |&value| value);
+        assert_eq!(spread, Spread { median: 2.5, min: 1.0, max: 8.0 });
+    }
+}

@@ -1,0 +1,197 @@
+//! Fetches one path again and again, on many connections at once.
+
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, value_parser};
+use hdrhistogram::Histogram;
+use quinn_xdp::Interface;
+use qxdp_h3::{Client, Connection, Trust};
+use serde::{Deserialize, Serialize};
+use tokio::{task::JoinSet, time::sleep};
+
+use super::{
+    Setup, Stack, await_runner, keep_polling, pin, stock,
+    usage::{Meter, Usage},
+};
+
+/// Congestion windows open and paths are cached before the clock starts.
+const WARM_UP: Duration = Duration::from_millis(300);
+
+/// Fetch from a server, once a line of input has come
+#[derive(Args)]
+pub(crate) struct Options {
+    #[arg(long)]
+    target: SocketAddr,
+    #[arg(long)]
+    path: String,
+    #[arg(long, default_value_t = 1000, value_parser = value_parser!(u64).range(1..=3_600_000))]
+    milliseconds: u64,
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=10_000))]
+    connections: u32,
+    /// Give each connection a socket and a port of its own
+    #[arg(long)]
+    own_sockets: bool,
+    /// Fetch once on each connection, all at the same moment, in place of running for a time
+    #[arg(long)]
+    once: bool,
+    /// Time only a further connection, which fetches 64 bytes every millisecond or so
+    #[arg(long)]
+    probe: bool,
+    /// The server's certificate, for `stock`
+    #[arg(long, default_value = "")]
+    certificate: String,
+    #[command(flatten)]
+    setup: Setup,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Outcome {
+    /// The body bytes that each connection received.
+    pub(crate) bytes: Vec<u64>,
+    pub(crate) requests: u64,
+    pub(crate) median_us: f64,
+    pub(crate) p99_us: f64,
+    pub(crate) usage: Usage,
+}
+
+/// What the connections have done so far.
+pub(super) struct Tally {
+    pub(super) bytes: Vec<AtomicU64>,
+    nanoseconds: Mutex<Histogram<u64>>,
+}
+
+pub(crate) fn run(options: Options) -> Result<()> {
+    pin(&options.setup.cores)?;
+    let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    _ = rustix::process::setrlimit(
+        rustix::process::Resource::Nofile,
+        rustix::process::Rlimit { current: files.maximum, ..files },
+    );
+    let nic = options.setup.builder().open()?;
+    let runtime = match options.setup.stack {
+        Stack::Stock => tokio::runtime::Runtime::new()?,
+        _ => tokio::runtime::Builder::new_current_thread().enable_all().build()?,
+    };
+    println!("{{}}");
+    await_runner();
+    let outcome = runtime.block_on(runtime.spawn(measure(options, nic)))??;
+    println!("{}", serde_json::to_string(&outcome)?);
+    Ok(())
+}
+
+async fn measure(options: Options, nic: Interface) -> Result<Outcome> {
+    let tally = Arc::new(Tally {
+        bytes: (0..=options.connections).map(|_| AtomicU64::new(0)).collect(),
+        nanoseconds: Mutex::new(Histogram::new_with_max(600_000_000_000, 3)?),
+    });
+    let mut fetchers = match options.setup.stack {
+        Stack::Stock => JoinSet::from_iter([stock::download(
+            options.target,
+            options.certificate.clone(),
+            options.path.clone(),
+            tally.clone(),
+        )]),
+        _ => start(&options, &nic, &tally).await?,
+    };
+    if !options.once {
+        sleep(WARM_UP).await;
+        tally.bytes.iter().for_each(|bytes| bytes.store(0, Relaxed));
+        tally.nanoseconds.lock().expect("never poisoned").reset();
+    }
+    // The runner starts the server's meter on this line.
+    println!("{{}}");
+    let meter = Meter::start(&nic, &options.setup.cores);
+    let fetched = async {
+        while let Some(fetched) = fetchers.join_next().await {
+            fetched??;
+        }
+        anyhow::Ok(())
+    };
+    match tokio::time::timeout(Duration::from_millis(options.milliseconds), fetched).await {
+        Ok(fetched) => fetched?,
+        Err(_) => ensure!(!options.once, "the fetches did not finish in time"),
+    }
+
+    let nanoseconds = tally.nanoseconds.lock().expect("never poisoned");
+    Ok(Outcome {
+        usage: meter.stop(),
+        bytes: tally.bytes[..options.connections as usize]
+            .iter()
+            .map(|bytes| bytes.load(Relaxed))
+            .collect(),
+        requests: nanoseconds.len(),
+        median_us: nanoseconds.value_at_quantile(0.5) as f64 / 1e3,
+        p99_us: nanoseconds.value_at_quantile(0.99) as f64 / 1e3,
+    })
+}
+
+async fn start(
+    options: &Options,
+    nic: &Interface,
+    tally: &Arc<Tally>,
+) -> Result<JoinSet<Result<()>>> {
+    let any = if options.target.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }.parse()?;
+    let new_client = || {
+        anyhow::Ok(Client::new(
+            quinn_xdp::client(nic, any)?,
+            &Trust::insecure(),
+            options.setup.transport(),
+        )?)
+    };
+    let (shared, target) = (new_client()?, options.target);
+    let mut connecting = JoinSet::new();
+    for _ in 0..options.connections + u32::from(options.probe) {
+        let client = if options.own_sockets { new_client()? } else { shared.clone() };
+        connecting
+            .spawn(async move { client.connect(&target.ip().to_string(), target.port()).await });
+    }
+
+    let mut fetchers = JoinSet::new();
+    for (index, connection) in connecting.join_all().await.into_iter().enumerate() {
+        let is_probe = index == options.connections as usize;
+        let uri: http::Uri =
+            format!("https://localhost{}", if is_probe { "/synthetic/64" } else { &options.path })
+                .parse()?;
+        let (mut connection, tally, once, timed) =
+            (connection?, tally.clone(), options.once, is_probe == options.probe);
+        fetchers.spawn(async move {
+            loop {
+                let started = Instant::now();
+                fetch(&mut connection, uri.clone(), &tally.bytes[index])
+                    .await
+                    .context("a fetch failed")?;
+                if timed {
+                    tally
+                        .nanoseconds
+                        .lock()
+                        .expect("never poisoned")
+                        .saturating_record(started.elapsed().as_nanos() as u64);
+                }
+                if once {
+                    return Ok(());
+                } else if is_probe {
+                    sleep(Duration::from_millis(1)).await;
+                }
+            }
+        });
+    }
+    _ = options.setup.spins_on_kernel().then(|| tokio::spawn(keep_polling()));
+    Ok(fetchers)
+}
+
+async fn fetch(connection: &mut Connection, uri: http::Uri, bytes: &AtomicU64) -> Result<()> {
+    let mut response = connection.send(http::Request::get(uri).body(())?).await?;
+    ensure!(response.status().is_success(), "HTTP {}", response.status());
+    while let Some(chunk) = response.chunk().await? {
+        bytes.fetch_add(chunk.len() as u64, Relaxed);
+    }
+    Ok(())
+}

@@ -1,0 +1,88 @@
+//! quinn, h3 and tokio with every default, as a user would first write them.
+
+use std::{
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use anyhow::{Result, bail};
+use bytes::{Buf, Bytes};
+use quinn::{
+    crypto::rustls::{QuicClientConfig, QuicServerConfig},
+    rustls::{self, pki_types::PrivatePkcs8KeyDer},
+};
+use tokio::runtime::Runtime;
+
+use super::client::Tally;
+
+static CHUNK: [u8; 64 << 10] = [0x55; 64 << 10];
+
+/// Answers every request with an endless body. Returns the certificate, as JSON.
+pub(super) fn serve(address: SocketAddr) -> Result<(Runtime, String)> {
+    let made = rcgen::generate_simple_self_signed(["localhost".into()])?;
+    let certificate = serde_json::to_string(&made.cert.der()[..])?;
+    let key = PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
+    let mut tls = rustls::ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(vec![made.cert.into()], key.into())?;
+    tls.alpn_protocols = vec![b"h3".into()];
+    let config = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
+
+    let runtime = Runtime::new()?;
+    let endpoint = runtime.block_on(async { quinn::Endpoint::server(config, address) })?;
+    runtime.spawn(async move {
+        while let Some(incoming) = endpoint.accept().await {
+            tokio::spawn(answer(incoming));
+        }
+    });
+    Ok((runtime, certificate))
+}
+
+pub(super) async fn download(
+    target: SocketAddr,
+    certificate: String,
+    path: String,
+    tally: Arc<Tally>,
+) -> Result<()> {
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(serde_json::from_str::<Vec<u8>>(&certificate)?.into())?;
+    let mut tls = rustls::ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    tls.alpn_protocols = vec![b"h3".into()];
+    let config = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?));
+
+    let endpoint = quinn::Endpoint::client("[::]:0".parse()?)?;
+    let connection = endpoint.connect_with(config, target, "localhost")?.await?;
+    let (mut control, mut requests) =
+        h3::client::new(h3_quinn::Connection::new(connection)).await?;
+    tokio::spawn(async move { control.wait_idle().await });
+    let mut stream = requests
+        .send_request(http::Request::get(format!("https://localhost{path}")).body(())?)
+        .await?;
+    stream.finish().await?;
+    stream.recv_response().await?;
+    while let Some(chunk) = stream.recv_data().await? {
+        tally.bytes[0].fetch_add(chunk.remaining() as u64, Relaxed);
+    }
+    bail!("the endless body ended")
+}
+
+async fn answer(incoming: quinn::Incoming) -> Result<()> {
+    let mut connection =
+        h3::server::Connection::new(h3_quinn::Connection::new(incoming.await?)).await?;
+    let Some(request) = connection.accept().await? else {
+        return Ok(());
+    };
+    let (_, mut stream) = request.resolve_request().await?;
+    stream.send_response(http::Response::new(())).await?;
+    loop {
+        stream.send_data(Bytes::from_static(&CHUNK)).await?;
+    }
+}
+
+fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+}
