@@ -47,6 +47,7 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["test"] => test::run(),
         ["test-vm", guests @ ..] => vm::run(guests),
         ["test-dependents"] => consumer::run(),
+        [consumer::IN_NAMESPACES, dependent, qxdp] => consumer::in_namespaces(dependent, qxdp),
         ["bench" | "soak", ..] => {
             system::install(&[system::BUILD, system::LAB].concat())?;
             let [perf, _] = shell::build_release(["qxdp-perf", "qxdp"])?;

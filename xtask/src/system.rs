@@ -93,7 +93,7 @@ pub(crate) fn unpack(download: &mut Command, folder: &Path) -> Result<()> {
 }
 
 /// One source that fails does not matter, as long as the packages are in another.
-fn update_lists() {
+pub(crate) fn update_lists() {
     static UPDATED: OnceLock<()> = OnceLock::new();
     UPDATED.get_or_init(|| _ = apt().arg("update").run_aside());
 }

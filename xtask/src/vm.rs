@@ -1,5 +1,272 @@
-//! x
+//! Runs tests inside QEMU, for real drivers and other kernels. It needs neither KVM nor root.
+//!
+//! A guest sees the host's files read-only and has no link to any network. Its NICs come in
+//! pairs that are joined only to each other.
+
+mod debian;
+
+use std::{
+    fs::{self, File},
+    io::{BufRead, BufReader},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    sync::mpsc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::{
+    shell::{Run, cargo, executables, path_with},
+    system,
+};
+use debian::Kernel;
+
+/// The test program that runs only in a guest.
 pub(crate) const GUEST_TESTS: &str = "guest";
-pub(crate) fn run(_: &[&str]) -> anyhow::Result<()> {
+const SOCKET_TESTS: &str = "socket";
+/// A guest that prints nothing for this long has hung.
+const SILENCE: Duration = Duration::from_secs(240);
+const TIME_LIMIT: Duration = Duration::from_secs(20 * 60);
+
+/// A million packets take minutes under emulation, and test nothing of the kernel's.
+const OLDER: &[(&str, &str)] =
+    &[(GUEST_TESTS, "stepping_down"), (SOCKET_TESTS, "--skip a_million")];
+const GUESTS: [Guest; 3] = [
+    Guest {
+        name: "newest",
+        suite: "trixie-backports",
+        series: "",
+        tests: &[(GUEST_TESTS, "--skip stepping_down")],
+    },
+    Guest { name: "6.12", suite: "bookworm-backports", series: "6.12.", tests: OLDER },
+    Guest { name: "6.1", suite: "bookworm", series: "6.1.", tests: OLDER },
+];
+
+/// Kernel warnings that say nothing of our code.
+const HARMLESS: [&str; 4] = [
+    "enabling UDP RSS",
+    "will operate in a slower locked tx mode",
+    "hrtimer: interrupt took",
+    "clocksource",
+];
+
+struct Guest {
+    name: &'static str,
+    suite: &'static str,
+    /// How the kernel's version starts.
+    series: &'static str,
+    /// Test programs, with their arguments.
+    tests: &'static [(&'static str, &'static str)],
+}
+
+/// Runs the named guests, or all. `QXDP_VM_FILTER` replaces the arguments of their test programs.
+pub(crate) fn run(names: &[&str]) -> Result<()> {
+    if let Some(name) = names.iter().find(|name| GUESTS.iter().all(|guest| guest.name != **name)) {
+        bail!("there is no guest {name:?}: use newest, 6.12 or 6.1");
+    }
+    system::install(
+        &[system::BUILD, system::LAB, &[("kmod", "depmod"), ("xz-utils", "xz")]].concat(),
+    )?;
+    let built = executables(cargo().args([
+        "test",
+        "--workspace",
+        "--no-run",
+        "--test",
+        GUEST_TESTS,
+        "--test",
+        SOCKET_TESTS,
+    ]))?;
+    let tools = debian::tools()?;
+
+    let mut prepared = Vec::new();
+    for guest in GUESTS.iter().filter(|guest| names.is_empty() || names.contains(&guest.name)) {
+        let Some(kernel) = debian::kernel(guest.suite, guest.series)? else {
+            eprintln!(
+                "\n!!! SKIPPED the guest {:?}: its kernel cannot be downloaded, so its tests DID NOT RUN !!!\n",
+                guest.name
+            );
+            continue;
+        };
+        let mut script = String::new();
+        for (program, arguments) in guest.tests {
+            let built = built
+                .iter()
+                .find(|built| built["target"]["name"] == *program)
+                .context("a test program is missing")?;
+            let path = quote(built["executable"].as_str().unwrap_or_default());
+            let arguments = std::env::var("QXDP_VM_FILTER").unwrap_or(arguments.to_string());
+            script += &format!("run {path} {arguments}\n");
+        }
+        prepared.push((guest.name, kernel, script));
+    }
+    // Guests mostly wait on emulated timers, so they run side by side.
+    let failures: Vec<String> = thread::scope(|scope| {
+        let start = |(name, kernel, script): &'_ (&'static str, Kernel, String)| {
+            boot(name, &tools, kernel, script).err().map(|error| format!("{name}: {error:#}"))
+        };
+        let running: Vec<_> =
+            prepared.iter().map(|guest| scope.spawn(move || start(guest))).collect();
+        running
+            .into_iter()
+            .filter_map(|guest| guest.join().unwrap_or(Some("xtask panicked".into())))
+            .collect()
+    });
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
     Ok(())
+}
+
+fn boot(name: &str, tools: &Path, kernel: &Kernel, script: &str) -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let initramfs = initramfs(scratch.path(), tools, kernel, script)?;
+    let mut qemu =
+        qemu(tools).arg("-kernel").arg(kernel.image()?).arg("-initrd").arg(initramfs).spawn()?;
+    let (sender, lines) = mpsc::channel();
+    let console = BufReader::new(qemu.stdout.take().context("no console")?);
+    thread::spawn(move || {
+        console.split(b'\n').map_while(Result::ok).try_for_each(|line| sender.send(line))
+    });
+
+    let mut verdict = Verdict::default();
+    let deadline = Instant::now() + TIME_LIMIT;
+    while let Ok(line) =
+        lines.recv_timeout(SILENCE.min(deadline.saturating_duration_since(Instant::now())))
+    {
+        let line = String::from_utf8_lossy(&line);
+        println!("[{name}] {}", line.trim_end());
+        verdict.read(line.trim_end());
+    }
+    _ = qemu.kill();
+    qemu.wait()?;
+    verdict.check()
+}
+
+/// QEMU does not return the guest's exit status, so the console decides.
+#[derive(Default)]
+struct Verdict {
+    passed: bool,
+    finished: bool,
+    warning: Option<String>,
+}
+
+impl Verdict {
+    fn read(&mut self, line: &str) {
+        let splat = ["WARNING: CPU", "BUG:", "Call Trace:", "Kernel panic"]
+            .iter()
+            .any(|mark| line.contains(mark));
+        let logged = line.starts_with("kernel warning: ")
+            && !HARMLESS.iter().any(|text| line.contains(text));
+        if splat || logged {
+            self.warning.get_or_insert(line.into());
+        }
+        if let Some(status) = line.strip_prefix("guest finished with status ") {
+            (self.finished, self.passed) = (true, status == "0");
+        }
+    }
+
+    fn check(self) -> Result<()> {
+        if let Some(warning) = self.warning {
+            bail!("the kernel logged a warning: {warning}");
+        }
+        ensure!(self.finished, "the guest hung or died before its tests ended");
+        ensure!(self.passed, "a test failed");
+        Ok(())
+    }
+}
+
+fn qemu(tools: &Path) -> Command {
+    let libraries = std::env::join_paths(
+        ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"].map(|folder| tools.join(folder)),
+    );
+    let mut command = Command::new(tools.join("usr/bin/qemu-system-x86_64"));
+    command
+        .env("LD_LIBRARY_PATH", libraries.unwrap_or_default())
+        .env("QEMU_MODULE_DIR", tools.join("usr/lib/x86_64-linux-gnu/qemu"))
+        .args(["share/qemu", "share/seabios"].iter().flat_map(|folder| ["-L".into(), tools.join("usr").join(folder)]))
+        .args("-nodefaults -no-reboot -display none -serial stdio -M q35 -accel tcg -cpu max -smp 2 -m 1536".split(' '))
+        .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off nokaslr"])
+        .args(["-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"])
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped());
+    // Without the IOMMU flag, virtio-net does not use the DMA interface that zero-copy needs.
+    for (pair, model) in
+        ["virtio-net-pci,disable-legacy=on,iommu_platform=on", "igb"].into_iter().enumerate()
+    {
+        for end in 0..2 {
+            let id = 2 * pair + end;
+            command.args(["-netdev", &format!("hubport,id=net{id},hubid={pair}")]);
+            command.args(["-device", &format!("pcie-root-port,id=port{id},chassis={}", id + 1)]);
+            command.args([
+                "-device",
+                &format!(
+                    "{model},netdev=net{id},bus=port{id},romfile=,mac=02:00:00:00:0{pair}:0{end}"
+                ),
+            ]);
+        }
+    }
+    command
+}
+
+/// Busybox, the modules that reach the host's files, and the scripts.
+fn initramfs(scratch: &Path, tools: &Path, kernel: &Kernel, script: &str) -> Result<PathBuf> {
+    let root = scratch.join("root");
+    fs::create_dir_all(root.join("early"))?;
+    fs::copy(tools.join("bin/busybox"), root.join("busybox"))?;
+    fs::write(root.join("init"), include_str!("vm/init.sh"))?;
+    fs::set_permissions(root.join("init"), fs::Permissions::from_mode(0o755))?;
+    fs::write(root.join("tests"), script)?;
+    fs::write(root.join("kernel"), kernel.root.as_os_str().as_encoded_bytes())?;
+
+    let mut modprobe = Command::new("modprobe");
+    modprobe
+        .env("PATH", path_with(&[]))
+        .arg("--dirname")
+        .arg(&kernel.root)
+        .args(["--set-version", &kernel.version]);
+    let order = modprobe
+        .args(["--config=/dev/null", "--show-depends", "--all", "virtio_pci", "9pnet_virtio", "9p"])
+        .read()?;
+    for (index, module) in order.lines().filter_map(|line| line.strip_prefix("insmod ")).enumerate()
+    {
+        let unpacked = File::create(root.join(format!("early/{index:02}.ko")))?;
+        Command::new("xz")
+            .args(["--decompress", "--stdout", "--force", module.trim()])
+            .stdout(unpacked)
+            .run()?;
+    }
+    let pack = "./busybox find . | ./busybox cpio -o -H newc > ../initramfs 2> /dev/null";
+    Command::new("sh").args(["-ec", pack]).current_dir(root).run()?;
+    Ok(scratch.join("initramfs"))
+}
+
+fn quote(word: &str) -> String {
+    format!("'{}'", word.replace('\'', r"'\''"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failed_test_a_hang_and_a_warning_each_fail_the_run() {
+        let judge = |console: &str| {
+            let mut verdict = Verdict::default();
+            console.lines().for_each(|line| verdict.read(line));
+            verdict.check().map_err(|error| error.to_string()).err().unwrap_or_default()
+        };
+        assert_eq!(
+            judge("kernel warning: hrtimer: interrupt took 5 ns\nguest finished with status 0"),
+            ""
+        );
+        assert_eq!(judge("guest finished with status 1"), "a test failed");
+        assert!(judge("running 5 tests").contains("hung"));
+        for warning in [
+            "[ 3.1] WARNING: CPU: 0 PID: 1 at net/xdp/xsk.c",
+            "kernel warning: igb: Detected Tx Unit Hang",
+        ] {
+            assert!(judge(&format!("{warning}\nguest finished with status 0")).contains(warning));
+        }
+    }
 }

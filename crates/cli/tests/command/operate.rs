@@ -127,6 +127,20 @@ fn an_idle_server_uses_under_one_percent_of_a_core() {
 
 #[test]
 #[ignore = "needs root"]
+fn busy_polling_works_or_says_that_it_spins_instead() {
+    let (lab, site) = (Lab::pair(), Site::new());
+    let _server = site.serve(&lab.server, "--synthetic");
+    let (report, client) =
+        site.get(&lab.client, "https://192.0.2.1:4433/synthetic/16M --wait busy-poll");
+    // Whether veth has a NAPI id depends on the kernel.
+    let expected =
+        if client.stderr.contains("has no NAPI id, so it spins") { "spin" } else { "busy-poll" };
+    assert_eq!(report["wait"], expected);
+    assert!(expected == "spin" || lab.client.kernel_counter("TcpExtBusyPollRxPackets") > 0);
+}
+
+#[test]
+#[ignore = "needs root"]
 fn the_doctor_changes_nothing_and_its_fixes_work() {
     let (lab, site) = (Lab::with_queues(4), Site::new());
     lab.server.run("ip link set eth0 down mtu 9000");

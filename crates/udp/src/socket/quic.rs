@@ -98,6 +98,9 @@ impl Socket {
         mut each: impl FnMut(&Datagram<'_>),
     ) -> Poll<io::Result<usize>> {
         let socket = &*self.0.0;
+        if max == 0 {
+            return Poll::Ready(Ok(0));
+        }
         for registered in [false, true] {
             // Only a connected companion reports errors, and they are ICMP's, which QUIC ignores.
             let drained = socket.receive(max, &mut each);

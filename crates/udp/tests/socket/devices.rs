@@ -98,7 +98,7 @@ async fn auto_steps_down_where_a_forced_mode_says_why_not() {
     let (jumbo, bridged) = (Lab::pair(), Lab::pair());
     jumbo.server.run("ip link set eth0 mtu 9000");
     jumbo.client.run("ip link set eth0 mtu 9000");
-    bridged.server.run("ip address flush eth0; ip link set eth0 down name port; ip link add eth0 type bridge; ip link set port master eth0 up");
+    bridged.server.run("ip address flush eth0; ip link set eth0 down; ip link set eth0 name port; ip link add eth0 type bridge; ip link set port master eth0 up");
     bridged.server.configure("eth0", &["192.0.2.1/24"]).unwrap();
     bridged.wait_for_carrier().unwrap();
 

@@ -1,0 +1,26 @@
+//! Tests for a virtual machine. `cargo xtask test-vm` runs them, one at a time.
+
+mod devices;
+mod nics;
+#[path = "../support/mod.rs"]
+mod support;
+mod zero_copy;
+
+use quinn_xdp::{Datapath, XdpMode};
+
+use support::{MIB, V4, both, eth0, exchange};
+
+/// For kernels before 6.13, where neither driver has zero-copy.
+#[tokio::test]
+async fn stepping_down_finds_native_mode() {
+    for driver in [nics::VIRTIO, nics::IGB] {
+        let lab = driver.lab();
+        let error = lab.server.within(|| eth0().mode(XdpMode::ZeroCopy).open()).unwrap_err();
+        assert!(error.to_string().contains("offers no zero-copy"), "{error}");
+        let (server, client) = both(&lab);
+        assert_eq!([server.nic.datapath(), client.nic.datapath()], [Datapath::Native; 2]);
+        lab.wait_for_carrier().unwrap();
+        exchange(&client.connect(V4).await, 2 * MIB).await;
+        server.assert_fast(0.95);
+    }
+}
