@@ -25,6 +25,9 @@ pub(crate) struct Options {
     /// The length of one run
     #[arg(long, default_value_t = 1500, value_parser = value_parser!(u64).range(100..=30_000))]
     milliseconds: u64,
+    /// Packets a second in `flood`
+    #[arg(long, default_value_t = 200_000, value_parser = value_parser!(u32).range(1..=1_000_000))]
+    flood_rate: u32,
     /// Further role flags for both ends of `xdp` in a comparison, such as '--batch-size 64'
     #[arg(long, default_value = "", allow_hyphen_values = true)]
     xdp_flags: String,

@@ -14,7 +14,6 @@ use crate::{
 };
 
 const FLOODER: &str = "192.0.2.66";
-const FLOOD_RATE: u32 = 100_000;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Flood {
@@ -42,7 +41,7 @@ pub(super) fn flood(options: &Options) -> Result<Report> {
     let goodput = |(run, _): &(Run, Value)| run.goodput_mbps();
     let mut report = Report {
         lines: Vec::new(),
-        json: json!({ "link": Link::Wire, "unit": "Mbit/s", "flood_packets_per_second": FLOOD_RATE }),
+        json: json!({ "link": Link::Wire, "unit": "Mbit/s", "flood_packets_per_second": options.flood_rate }),
     };
     for ((stack, name, _), runs) in cases.iter().zip(&runs) {
         let (value, key) = (Spread::of(runs, goodput), format!("{stack}-{name}"));
@@ -90,7 +89,8 @@ fn flooded(options: &Options, stack: &str, flood: Flood) -> Result<(Run, Value)>
         _ => {}
     }
     let line = format!(
-        "flood --target {target} --source {FLOODER} --rate {FLOOD_RATE} --milliseconds {} --cores {}",
+        "flood --target {target} --source {FLOODER} --rate {} --milliseconds {} --cores {}",
+        options.flood_rate,
         options.milliseconds + 600,
         testbed.cores[1]
     );

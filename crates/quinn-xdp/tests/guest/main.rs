@@ -10,7 +10,7 @@ use quinn_xdp::{Datapath, XdpMode};
 
 use support::{MIB, V4, both, eth0, exchange};
 
-/// For kernels before 6.13, where neither driver has zero-copy.
+/// For Linux 6.1 and 6.12, where neither driver has zero-copy.
 #[tokio::test]
 async fn stepping_down_finds_native_mode() {
     for driver in [nics::VIRTIO, nics::IGB] {

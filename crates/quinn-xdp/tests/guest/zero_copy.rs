@@ -224,6 +224,25 @@ async fn forced_copy_modes_work(driver: Driver) {
     server.assert_fast(0.95);
 }
 
+/// Reserving huge pages changes the whole machine, so only a guest may.
+#[tokio::test]
+async fn huge_pages_are_used_once_some_are_reserved() {
+    for (reserved, huge) in [(32, true), (0, false)] {
+        std::fs::write("/proc/sys/vm/nr_hugepages", reserved.to_string()).unwrap();
+        let lab = VIRTIO.lab();
+        let (server, client) = ends(&lab, eth0());
+        exchange(&client.connect(V4).await, MIB).await;
+        let stats = server.nic.stats();
+        assert_eq!(stats.huge_page_bytes, if huge { stats.frame_memory_bytes } else { 0 });
+        server.assert_fast(0.95);
+        drop((server, client));
+        // The endpoints' tasks hold the NICs until they have drained.
+        while [&lab.server, &lab.client].iter().any(|host| host.xdp_program("eth0").is_some()) {
+            sleep(Duration::from_millis(200)).await;
+        }
+    }
+}
+
 #[tokio::test]
 async fn igb_serves_every_queue() {
     let lab = IGB.lab_with_queues(4);
