@@ -196,7 +196,11 @@ impl Receiver {
         };
         let verified = own.map_or(Verify::Headers, |own| own.claim.verify);
         let mut datagram = Datagram::parse(frame, verified).map_err(count).ok()?;
-        let takers = mailboxes.iter().filter(|mailbox| mailbox.claim.accepts(datagram.destination));
+        let takers = mailboxes.iter().filter(|mailbox| {
+            let claim = &mailbox.claim;
+            claim.accepts(datagram.destination)
+                && claim.device.is_none_or(|index| index == self.ifindex)
+        });
         let rank = |mailbox: &&Arc<Mailbox>| {
             (
                 !mailbox.claim.local.ip().is_unspecified(),

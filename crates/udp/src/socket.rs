@@ -18,6 +18,7 @@ use std::{
     },
 };
 
+use qxdp_umem::Layout;
 use qxdp_wire::{Datagram, Ecn};
 use tokio::task::coop;
 
@@ -30,7 +31,7 @@ use crate::{
     sys,
 };
 use companion::Companion;
-use driver::Driver;
+use driver::{Driver, Lease};
 use send::{Burst, Envelope, Generated, Refusal};
 pub use transmit::{RecvMeta, Transmit};
 
@@ -40,7 +41,7 @@ pub use transmit::{RecvMeta, Transmit};
 /// to cancel. It needs the tokio runtime that it was bound on to keep running.
 ///
 /// Datagrams keep their order on each of the two paths, but not between them.
-pub struct UdpSocket(Arc<Shared>);
+pub struct UdpSocket(Arc<Shared>, Lease);
 
 impl UdpSocket {
     /// The address and port that the socket is bound to.
@@ -114,7 +115,14 @@ impl UdpSocket {
     /// Like [`recv_from`](Self::recv_from), but fails with `WouldBlock` rather than wait.
     pub fn try_recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
         let mut meta = None;
-        self.0.receive(1, &mut |datagram| meta = Some(RecvMeta::copy(datagram, buffer)))?;
+        // Frames for other sockets may be ahead of ours, but no more than a ring holds.
+        for _ in 0..=Layout::MAX_RING {
+            let drained =
+                self.0.receive(1, &mut |datagram| meta = Some(RecvMeta::copy(datagram, buffer)))?;
+            if drained.delivered > 0 || !drained.more {
+                break;
+            }
+        }
         meta.map(|meta| (meta.len, meta.source)).ok_or(io::ErrorKind::WouldBlock.into())
     }
 
@@ -176,8 +184,9 @@ impl UdpSocket {
         let shared =
             Shared::new(interface, socket, role).map_err(Error::system("set up a socket"))?;
         let shared = Arc::new(shared);
-        runtime.spawn(Driver::new(Arc::downgrade(&shared)));
-        Ok(Self(shared))
+        let lease = Lease::new(Some(shared.clone()).into());
+        runtime.spawn(Driver::new(lease.clone()));
+        Ok(Self(shared, lease))
     }
 
     async fn send<T>(
@@ -194,6 +203,12 @@ impl UdpSocket {
                 }
             }
         }
+    }
+}
+
+impl Drop for UdpSocket {
+    fn drop(&mut self) {
+        lock(&self.1).take();
     }
 }
 
@@ -294,7 +309,7 @@ impl Shared {
                     Drained { delivered: self.mailbox.collect(max, each), more: true }
                 }
                 Some(receiver) => receiver.drain(Some(&self.mailbox), max, self.counters(), each),
-                None if self.companion.readable.load(Ordering::SeqCst) => {
+                None if self.companion.may_be_readable() => {
                     self.companion.drain(max, self.interface.common(), self.counters(), each)?
                 }
                 None => continue,

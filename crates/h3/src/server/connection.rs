@@ -23,6 +23,9 @@ const MAX_WINDOW: u64 = 16 << 20;
 /// The most of a request's body that is read, only to be discarded.
 const MAX_REQUEST_BODY: usize = 64 << 10;
 
+/// Requests that end before their headers. h3 remembers each for the life of the connection.
+const MAX_UNREAD: usize = 1000;
+
 type Stream = h3::server::RequestStream<BidiStream, Bytes>;
 
 pub(super) async fn serve(server: Server, connection: quinn::Connection) {
@@ -51,11 +54,15 @@ async fn run(
 
     let mut requests = JoinSet::new();
     let (mut stopped, mut idle) = (pin!(server.stopped()), pin!(sleep(limits.idle)));
-    let mut last_active = Instant::now();
+    let (mut last_active, mut unread) = (Instant::now(), 0);
     loop {
         tokio::select! {
             biased;
-            Some(_) = requests.join_next() => last_active = Instant::now(),
+            Some(answered) = requests.join_next() => match answered {
+                Ok(true) => last_active = Instant::now(),
+                _ if unread == MAX_UNREAD => break,
+                _ => unread += 1,
+            },
             accepted = h3.accept() => match accepted?.zip(latest.replace(None)) {
                 Some((request, writer)) => {
                     requests.spawn(answer(server.clone(), connection.clone(), request, writer));
@@ -76,7 +83,11 @@ async fn run(
         sent?;
     }
     // Closing discards what is unsent, so the frame needs a moment to leave.
-    requests.spawn(sleep(connection.rtt()));
+    let moment = sleep(connection.rtt());
+    requests.spawn(async move {
+        moment.await;
+        true
+    });
     let mut accepting = true;
     while !requests.is_empty() {
         tokio::select! {
@@ -91,12 +102,14 @@ async fn run(
 }
 
 /// Ends when the client has the whole response, since closing earlier would discard the rest.
+///
+/// Returns whether the request could be read.
 async fn answer(
     server: Server,
     connection: quinn::Connection,
     request: RequestResolver<Transport, Bytes>,
     writer: Writer,
-) {
+) -> bool {
     let mut guard = ResetOnDrop(Some(&writer));
     let stream = match timeout(PATIENCE, request.resolve_request()).await {
         Ok(Ok((request, mut stream))) => {
@@ -104,7 +117,8 @@ async fn answer(
             if let Err(error) =
                 respond(&server, &connection, &mut record, &mut stream, &writer).await
             {
-                return tracing::debug!(error = ?error.to_string(), "a response was cut short");
+                tracing::debug!(error = ?error.to_string(), "a response was cut short");
+                return true;
             }
             Some(stream)
         }
@@ -112,14 +126,15 @@ async fn answer(
         Ok(Err(StreamError::HeaderTooBig { .. })) => None,
         Ok(Err(StreamError::StreamError { code, .. })) if code == Code::H3_MESSAGE_ERROR => None,
         Ok(Err(StreamError::Undefined { .. })) if writer.refuse(true) => None,
-        _ => return,
+        _ => return false,
     };
     guard.0 = None;
-    let acknowledged = writer.finish();
+    let (acknowledged, read) = (writer.finish(), stream.is_some());
     if let Some(stream) = stream {
         discard_request_body(stream).await;
     }
     acknowledged.await;
+    read
 }
 
 async fn respond(

@@ -56,6 +56,18 @@ async fn large_headers_get_a_431_and_are_not_buffered() {
 }
 
 #[tokio::test]
+async fn a_connection_that_only_abandons_requests_is_closed() {
+    let rig = Rig::new();
+    let (connection, mut abandoned) = (rig.connect().await.unwrap(), 0);
+    while let Ok((mut send, _)) = timeout(LONG, connection.quic().open_bi()).await.unwrap() {
+        _ = send.reset(0u32.into());
+        abandoned += 1;
+        assert!(abandoned < 5000);
+    }
+    assert!(abandoned > 1000);
+}
+
+#[tokio::test]
 async fn a_reader_that_stops_holds_up_only_itself() {
     let rig = Rig::with(false, |limits| limits.streams = 2);
     let mut connection = rig.connect().await.unwrap();

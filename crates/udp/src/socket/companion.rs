@@ -5,7 +5,7 @@ use std::{
     net::{self, IpAddr, SocketAddr},
     sync::{
         Mutex,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicU64, Ordering},
     },
 };
 
@@ -69,8 +69,10 @@ pub(super) struct Companion {
     pub(super) options: SocketOptions,
     /// The kernel then drops other senders' datagrams, which we do not imitate.
     pub(super) connected: bool,
-    /// Set by the driver, so that an idle companion costs no system call.
-    pub(super) readable: AtomicBool,
+    /// The times that the driver has seen it become readable, and that count as of the last read
+    /// that found it empty. While they are equal, it costs no system call.
+    signals: AtomicU64,
+    emptied: AtomicU64,
     reader: Mutex<Reader>,
 }
 
@@ -93,7 +95,8 @@ impl Companion {
             },
             options,
             connected: socket.peer_addr().is_ok(),
-            readable: AtomicBool::new(true),
+            signals: AtomicU64::new(1),
+            emptied: AtomicU64::new(0),
             reader: Mutex::new(Reader { buffer: vec![0; 1 << 16].into(), drops: 0 }),
             socket: sys::register(socket, Interest::READABLE | Interest::WRITABLE)?,
         })
@@ -110,6 +113,15 @@ impl Companion {
         sys::send(self.socket.get_ref(), payload, destination, source, class)
     }
 
+    pub(super) fn signal(&self) {
+        self.signals.fetch_add(1, Ordering::SeqCst);
+    }
+
+    #[inline]
+    pub(super) fn may_be_readable(&self) -> bool {
+        self.signals.load(Ordering::SeqCst) != self.emptied.load(Ordering::SeqCst)
+    }
+
     #[cold]
     pub(super) fn drain(
         &self,
@@ -121,16 +133,13 @@ impl Companion {
         let reader = &mut *lock(&self.reader);
         let mut delivered = 0;
         for _ in 0..MAX_READS {
-            // Cleared before the read, so that the driver's news of a later arrival is kept.
-            self.readable.store(false, Ordering::SeqCst);
+            // Taken before the read, so that the driver's news of a later arrival is kept.
+            let signals = self.signals.load(Ordering::SeqCst);
             let received = match sys::receive(self.socket.get_ref(), &mut reader.buffer) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    self.emptied.store(signals, Ordering::SeqCst);
                     return Ok(Drained { delivered, more: false });
                 }
-                received => received,
-            };
-            self.readable.store(true, Ordering::SeqCst);
-            let received = match received {
                 Err(_) if delivered > 0 => break,
                 received => received?,
             };

@@ -7,7 +7,7 @@ use std::{
     os::fd::{AsRawFd, OwnedFd},
     pin::{Pin, pin},
     sync::{
-        Mutex, Weak,
+        Arc, Mutex,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
     task::{Context, Poll, Waker},
@@ -133,9 +133,17 @@ impl Drop for Handle {
     }
 }
 
-/// Holds its socket weakly, so that dropping the socket frees the port at once.
+/// The driver's hold on its socket. Closing waits for the current turn and takes it away, so that
+/// the port is free at once.
+pub(super) type Lease = Arc<Mutex<Option<Arc<Shared>>>>;
+
 pub(super) struct Driver {
-    socket: Weak<Shared>,
+    lease: Lease,
+    state: State,
+}
+
+#[derive(Default)]
+struct State {
     started: bool,
     /// The sender's count of transmits at the last look.
     accepted: u64,
@@ -147,18 +155,12 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    pub(super) fn new(socket: Weak<Shared>) -> Self {
-        Self {
-            socket,
-            started: false,
-            accepted: 0,
-            timer_at: None,
-            spin_until: 0,
-            leftovers: false,
-            busy_poll_checked: false,
-        }
+    pub(super) fn new(lease: Lease) -> Self {
+        Self { lease, state: State::default() }
     }
+}
 
+impl State {
     fn turn(&mut self, socket: &Shared, cx: &mut Context<'_>) {
         let handle = &socket.driver;
         if !std::mem::replace(&mut self.started, true) {
@@ -170,7 +172,7 @@ impl Driver {
             self.timer_at = None;
         }
         if fired(&socket.companion.socket, cx) {
-            socket.companion.readable.store(true, Ordering::SeqCst);
+            socket.companion.signal();
             socket.mailbox.wake();
         }
         if handle.kernel_blocked.load(Ordering::SeqCst) {
@@ -299,17 +301,18 @@ impl Future for Driver {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        let Some(socket) = self.socket.upgrade() else {
+        let Self { lease, state } = &mut *self;
+        let Some(socket) = &*lock(lease) else {
             return Poll::Ready(());
         };
-        self.turn(&socket, cx);
+        state.turn(socket, cx);
         Poll::Pending
     }
 }
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        if let Some(socket) = self.socket.upgrade() {
+        if let Some(socket) = &*lock(&self.lease) {
             socket.driver.orphaned.store(true, Ordering::SeqCst);
             socket.driver.pass_kernel_turn();
             socket.mailbox.wake();

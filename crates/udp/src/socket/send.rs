@@ -162,7 +162,8 @@ impl<'a> Burst<'a> {
         self.send(&envelope, &mut Segments(transmit.contents, longest))
     }
 
-    /// Takes all of the datagrams or none, and never splits them between the paths.
+    /// Takes all of the datagrams or none, and never splits them between the paths. Should the
+    /// companion fill up part of the way through, the rest are dropped and counted.
     #[inline]
     pub(super) fn send(
         &mut self,

@@ -19,6 +19,8 @@ const ESTABLISHED: u8 = 8;
 const IDLE: Nanos = 10 * SECOND;
 /// Path MTUs, redirects and settings change without an event, so answers are renewed.
 const RENEW: Nanos = SECOND;
+/// After a route change, only a flow that sent this recently goes on with its old header.
+const BUSY: Nanos = 100 * MILLISECOND;
 /// While routes churn, a flow asks no more often than this.
 const SETTLE: Nanos = 10 * MILLISECOND;
 
@@ -37,7 +39,7 @@ pub(crate) struct FlowKey {
 pub(crate) struct Generation {
     /// Devices, addresses and IPsec. A change voids every answer at once.
     pub(crate) devices: u32,
-    /// Routes and rules. An answer serves until its successor comes, so churn costs little.
+    /// Routes and rules. A busy flow keeps its answer until the next, so churn costs little.
     pub(crate) routes: u32,
 }
 
@@ -97,10 +99,13 @@ impl PathCache {
             return None;
         };
         let entry = self.entries[slot].as_mut()?;
+        let busy = now < entry.used_at + BUSY;
         (entry.uses, entry.used_at) = (entry.uses.saturating_add(1), now);
 
-        let answered =
-            entry.answered.filter(|(answered, _)| answered.devices == generation.devices);
+        entry.answered.take_if(|(answered, _)| {
+            answered.devices != generation.devices || answered.routes != generation.routes && !busy
+        });
+        let answered = entry.answered;
         let allowance = match answered {
             Some((_, at)) if now < at + SETTLE => None,
             Some((answered, at)) if answered == generation => {
@@ -241,12 +246,14 @@ mod tests {
     }
 
     #[test]
-    fn a_device_change_voids_an_answer_but_a_route_change_only_renews_it() {
-        for (devices, routes, usable) in [(1, 0, false), (0, 1, true)] {
+    fn a_change_voids_an_answer_unless_it_is_of_routes_and_the_flow_is_busy() {
+        for (devices, routes, now, usable) in
+            [(1, 0, SETTLE, false), (0, 1, SETTLE, true), (0, 1, BUSY, false)]
+        {
             let mut cache = PathCache::new();
             look(&mut cache, 1, FIRST, 0);
             answer(&mut cache, 1, FIRST, 0);
-            assert_eq!(look(&mut cache, 1, Generation { devices, routes }, SETTLE), (usable, true));
+            assert_eq!(look(&mut cache, 1, Generation { devices, routes }, now), (usable, true));
         }
     }
 

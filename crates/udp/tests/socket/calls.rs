@@ -239,6 +239,59 @@ async fn an_adopted_socket_keeps_its_options() {
     );
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs root"]
+async fn a_dropped_socket_frees_its_port_while_its_driver_spins() {
+    let rig = Rig::with(Lab::pair(), |builder| builder.wait(Wait::Spin));
+    for _ in 0..100 {
+        let _socket = bind(&rig.lab.server, &rig.nic, "[::]:1");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    assert_eq!(rig.nic.stats().frames_lost, 0);
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn trying_to_receive_looks_past_other_sockets_frames() {
+    let rig = Rig::new(Lab::pair());
+    let other = crate::rig::large_socket(&rig.lab.client, "0.0.0.0:0");
+    // The kernel lets two sockets share a port if each is tied to its own device.
+    let [elsewhere, here] = [&b"lo"[..], b"eth0"].map(|device| {
+        rig.lab.server.within(|| {
+            let socket =
+                socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::DGRAM, None).unwrap();
+            socket.bind_device(Some(device)).unwrap();
+            socket.bind(&std::net::SocketAddr::from(([0; 4], 1)).into()).unwrap();
+            rig.nic.adopt(socket.into()).unwrap()
+        })
+    });
+    rig.warm(V4).await;
+    // Nothing is awaited from here on, so no driver sorts the ring first.
+    for port in [1, 1, 7000] {
+        other.send_to(b"x", (V4.ip(), port)).unwrap();
+    }
+    std::thread::sleep(crate::rig::QUIET);
+    assert!(rig.socket.try_recv_from(&mut [0]).is_ok());
+    assert!(elsewhere.try_recv_from(&mut [0]).is_err() && here.try_recv_from(&mut [0]).is_ok());
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn two_readers_of_the_companion_each_get_their_datagram() {
+    let nic = Interface::builder("").mode(XdpMode::Off).open().unwrap();
+    let socket = Arc::new(nic.bind("127.0.0.1:0".parse().unwrap()).unwrap());
+    let peer = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+    for _ in 0..2000 {
+        let read = |socket: Arc<qxdp_udp::UdpSocket>| async move {
+            socket.recv_from(&mut [0]).await.unwrap().0
+        };
+        let readers: JoinSet<_> = [socket.clone(), socket.clone()].map(read).into_iter().collect();
+        for _ in 0..2 {
+            peer.send_to(b"x", socket.local_addr().unwrap()).unwrap();
+        }
+        assert_eq!(patiently(readers.join_all()).await, [1, 1]);
+    }
+}
+
 #[test]
 fn a_socket_says_when_its_runtime_is_missing_or_gone() {
     let nic = Interface::builder("").mode(XdpMode::Off).open().unwrap();
