@@ -49,7 +49,7 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["test-dependents"] => consumer::run(),
         [consumer::IN_NAMESPACES, dependent, qxdp] => consumer::in_namespaces(dependent, qxdp),
         ["bench" | "soak", ..] => {
-            system::install(&[system::BUILD, system::LAB].concat())?;
+            system::install(&[system::BUILD, system::LAB, &[("linux-perf", "perf")]].concat())?;
             let [perf, _] = shell::build_release(["qxdp-perf", "qxdp"])?;
             as_root(perf, []).args(arguments).run()
         }

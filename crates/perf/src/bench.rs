@@ -4,7 +4,13 @@
 //! median and the range of the rounds' ratios are reported.
 
 mod compare;
+mod experiments;
+mod profile;
+mod report;
 mod scenarios;
+mod tune;
+
+use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum, value_parser};
@@ -12,8 +18,13 @@ use indicatif::ProgressBar;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use crate::{
+    chart::Chart,
+    testbed::{Hosts, Link, Testbed, Unavailable},
+};
+
 /// Run one benchmark
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub(crate) struct Options {
     name: Name,
     /// Print one JSON object, with every run and the settings that took effect
@@ -23,7 +34,7 @@ pub(crate) struct Options {
     #[arg(long, default_value_t = 7, value_parser = value_parser!(u32).range(1..=1000))]
     rounds: u32,
     /// The length of one run
-    #[arg(long, default_value_t = 1500, value_parser = value_parser!(u64).range(100..=30_000))]
+    #[arg(long, default_value_t = 1000, value_parser = value_parser!(u64).range(100..=30_000))]
     milliseconds: u64,
     /// Packets a second in `flood`
     #[arg(long, default_value_t = 200_000, value_parser = value_parser!(u32).range(1..=1_000_000))]
@@ -31,10 +42,19 @@ pub(crate) struct Options {
     /// Further role flags for both ends of `xdp` in a comparison, such as '--batch-size 64'
     #[arg(long, default_value = "", allow_hyphen_values = true)]
     xdp_flags: String,
+    /// The folder for `report`
+    #[arg(long, default_value = "report")]
+    output: PathBuf,
+    #[command(flatten)]
+    hosts: Hosts,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Name {
+    /// The comparisons and the experiments, as JSON and as a page with plots
+    Report,
+    /// `kernel` against itself, which shows how far a ratio strays by chance
+    Noise,
     /// Goodput of one download, on `wire`
     Bulk,
     /// The same on a default veth pair
@@ -45,6 +65,26 @@ enum Name {
     Latency,
     /// The same with the wait mode `spin`
     LatencySpin,
+    /// 64-byte datagrams delivered a second, on `wire`
+    Udp,
+    /// Goodput for each mode of the client with each mode of the server
+    Matrix,
+    /// Goodput against batch size
+    Batch,
+    /// Goodput against ring size
+    Ring,
+    /// Goodput with and without UDP checksums
+    Checksum,
+    /// The application and its interrupts on one core and on two
+    Interrupts,
+    /// The server's CPU time by category, from perf
+    Profile,
+    /// Round-trip latency against offered load, for each wait mode of the reflector
+    Load,
+    /// Goodput, memory and fairness with 1 to 1,000 connections
+    Connections,
+    /// Request latency over wait mode, need-wakeup, XDP mode and batch size, grouped by k-means
+    Tune,
     /// Goodput under a flood, with and without the filter
     Flood,
     /// Eight downloads and a ninth connection's small requests, under a cap of 200 Mbit/s
@@ -57,30 +97,79 @@ enum Name {
     Rules,
 }
 
+impl Name {
+    fn label(self) -> String {
+        self.to_possible_value().map(|name| name.get_name().into()).unwrap_or_default()
+    }
+}
+
 /// A benchmark's result, for people and for programs.
 struct Report {
     lines: Vec<String>,
     json: Value,
+    charts: Vec<Chart>,
+}
+
+impl Report {
+    fn new(options: &Options, link: Link) -> Self {
+        Self {
+            lines: Vec::new(),
+            json: json!({ "link": options.hosts.describe(link) }),
+            charts: Vec::new(),
+        }
+    }
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let mut report = match options.name {
-        Name::Bulk => compare::BULK.run(options),
-        Name::BulkVeth => compare::BULK_VETH.run(options),
-        Name::Requests => compare::REQUESTS.run(options),
-        Name::Latency => compare::LATENCY.run(options),
-        Name::LatencySpin => compare::LATENCY_SPIN.run(options),
-        Name::Flood => scenarios::flood(options),
-        Name::Fairness => scenarios::fairness(options),
-        Name::Workers => scenarios::workers(options),
-        Name::Clients => scenarios::clients(),
-        Name::Rules => scenarios::rules(options),
-    }?;
-    report.json["name"] =
-        json!(options.name.to_possible_value().map(|name| name.get_name().to_owned()));
-    report.json["kernel_release"] = json!(rustix::system::uname().release().to_string_lossy());
+    let report = options.measure()?;
     println!("{}", if options.json { report.json.to_string() } else { report.lines.join("\n") });
     Ok(())
+}
+
+impl Options {
+    fn measure(&self) -> Result<Report> {
+        let report = available(match self.name {
+            Name::Report => report::run(self),
+            Name::Noise => compare::NOISE.run(self),
+            Name::Bulk => compare::BULK.run(self),
+            Name::BulkVeth => compare::BULK_VETH.run(self),
+            Name::Requests => compare::REQUESTS.run(self),
+            Name::Latency => compare::LATENCY.run(self),
+            Name::LatencySpin => compare::LATENCY_SPIN.run(self),
+            Name::Udp => compare::UDP.run(self),
+            Name::Matrix => experiments::matrix(self),
+            Name::Batch => experiments::batch(self),
+            Name::Ring => experiments::ring(self),
+            Name::Checksum => experiments::checksum(self),
+            Name::Interrupts => experiments::interrupts(self),
+            Name::Profile => profile::run(self),
+            Name::Load => experiments::load(self),
+            Name::Connections => experiments::connections(self),
+            Name::Tune => tune::run(self),
+            Name::Flood => scenarios::flood(self),
+            Name::Fairness => scenarios::fairness(self),
+            Name::Workers => scenarios::workers(self),
+            Name::Clients => scenarios::clients(self),
+            Name::Rules => scenarios::rules(self),
+        })?;
+        let mut report = report.unwrap_or_else(|reason| Report {
+            lines: vec![format!("unavailable: {reason}")],
+            json: json!({ "unavailable": reason }),
+            charts: Vec::new(),
+        });
+        report.json["name"] = json!(self.name.label());
+        report.json["runner_kernel"] = json!(rustix::system::uname().release().to_string_lossy());
+        Ok(report)
+    }
+
+    fn testbed(&self, link: Link) -> Result<Testbed<'_>> {
+        Testbed::new(&self.hosts, link, 1)
+    }
+}
+
+/// Tells what the machine lacks, with the reason, from a failure.
+fn available<T>(outcome: Result<T>) -> Result<Result<T, String>> {
+    outcome.map(Ok).or_else(|error| error.downcast().map(|Unavailable(reason)| Err(reason)))
 }
 
 /// Measures each of `count` contestants once a round, and returns the results by contestant.
@@ -125,6 +214,10 @@ impl Spread {
     /// Each round's ratio, so that a slow moment touches both sides alike.
     fn of_ratios<T>(above: &[T], below: &[T], value: impl Fn(&T) -> f64) -> Self {
         Self::of(above.iter().zip(below), |(above, below)| value(above) / value(below))
+    }
+
+    fn bar(self, label: &str) -> (String, [f64; 3]) {
+        (label.into(), [self.median, self.min, self.max])
     }
 }
 

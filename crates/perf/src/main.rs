@@ -4,8 +4,11 @@
 //! program. It imports every other crate of the project.
 
 mod bench;
+mod chart;
 mod role;
 mod soak;
+#[allow(unsafe_code)]
+mod sys;
 mod testbed;
 
 use std::process::ExitCode;
@@ -22,6 +25,8 @@ enum Command {
     Soak(soak::Options),
     Server(role::server::Options),
     Client(role::client::Options),
+    Generate(role::generate::Options),
+    Reflect(role::reflect::Options),
     Flood(role::flood::Options),
 }
 
@@ -31,10 +36,16 @@ fn main() -> ExitCode {
         Command::Soak(options) => soak::run(&options),
         Command::Server(options) => role::server::run(&options),
         Command::Client(options) => role::client::run(options),
+        Command::Generate(options) => role::generate::run(options),
+        Command::Reflect(options) => role::reflect::run(&options),
         Command::Flood(options) => role::flood::run(&options),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if matches!(error.downcast_ref(), Some(quinn_xdp::Error::Mode { .. })) => {
+            println!("{}", serde_json::json!({ "unavailable": error.to_string() }));
+            ExitCode::FAILURE
+        }
         Err(error) => {
             eprintln!("qxdp-perf: {error:#}");
             ExitCode::FAILURE

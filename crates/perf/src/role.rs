@@ -5,6 +5,10 @@
 
 pub(crate) mod client;
 pub(crate) mod flood;
+pub(crate) mod generate;
+mod memory;
+mod port;
+pub(crate) mod reflect;
 pub(crate) mod server;
 mod stock;
 pub(crate) mod usage;
@@ -27,6 +31,16 @@ pub(crate) enum Stack {
     KernelPlain,
     /// quinn, h3 and tokio with every default
     Stock,
+    /// quinn on in-memory rings, with the server inside the client's process
+    Memory,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Mode {
+    Auto,
+    ZeroCopy,
+    Native,
+    Generic,
 }
 
 /// How one end sends and receives.
@@ -34,11 +48,19 @@ pub(crate) enum Stack {
 pub(crate) struct Setup {
     #[arg(long, value_enum)]
     stack: Stack,
-    #[arg(long, default_value = "eth0")]
+    #[arg(long, default_value = "")]
     interface: String,
     /// The cores to run on [default: any]
     #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(u16).range(..1024))]
     cores: Vec<u16>,
+    #[arg(long, value_enum, default_value = "auto")]
+    xdp_mode: Mode,
+    #[arg(long)]
+    busy_poll: bool,
+    #[arg(long)]
+    no_need_wakeup: bool,
+    #[arg(long)]
+    no_ipv4_checksum: bool,
     /// Never sleep. On a kernel socket, this polls epoll without pause
     #[arg(long)]
     spin: bool,
@@ -55,13 +77,21 @@ pub(crate) struct Setup {
 
 impl Setup {
     fn builder(&self) -> Builder {
-        let mode = if self.stack == Stack::Xdp { XdpMode::Auto } else { XdpMode::Off };
+        let mode = match self.xdp_mode {
+            _ if self.stack != Stack::Xdp => XdpMode::Off,
+            Mode::Auto => XdpMode::Auto,
+            Mode::ZeroCopy => XdpMode::ZeroCopy,
+            Mode::Native => XdpMode::Native,
+            Mode::Generic => XdpMode::Generic,
+        };
         let wait = match self.spin_time {
+            _ if self.busy_poll => Wait::BusyPoll,
             _ if self.spin => Wait::Spin,
             Some(0) => Wait::Block,
             _ => Wait::Adaptive,
         };
         let mut builder = Interface::builder(&self.interface).mode(mode).wait(wait);
+        builder = builder.need_wakeup(!self.no_need_wakeup).ipv4_checksum(!self.no_ipv4_checksum);
         builder =
             self.spin_time.map(Duration::from_micros).into_iter().fold(builder, Builder::spin_time);
         builder = self.batch_size.into_iter().fold(builder, Builder::batch_size);
@@ -90,9 +120,27 @@ fn pin(cores: &[u16]) -> Result<()> {
     Ok(())
 }
 
-/// Waits for a line from the runner. False once standard input has ended.
-fn await_runner() -> bool {
-    std::io::stdin().read_line(&mut String::new()).is_ok_and(|len| len > 0)
+/// Waits for a line from the runner, or for the end of standard input.
+fn await_runner() {
+    _ = std::io::stdin().read_line(&mut String::new());
+}
+
+/// The main thread of a serving role: says that it is ready, and measures between two lines.
+fn meter_for_runner(
+    nic: &Interface,
+    setup: &Setup,
+    client_flags: &str,
+    packets: impl Fn() -> u64,
+) -> Result<()> {
+    println!("{}", serde_json::json!({ "client_flags": client_flags }));
+    await_runner();
+    let (meter, before) = (usage::Meter::start(nic, &setup.cores), packets());
+    await_runner();
+    println!(
+        "{}",
+        serde_json::to_string(&usage::Usage { packets: packets() - before, ..meter.stop() })?
+    );
+    Ok(())
 }
 
 async fn keep_polling() {

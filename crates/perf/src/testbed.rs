@@ -1,22 +1,71 @@
 //! Two hosts, the link between them, and the roles that run on them.
 
+mod process;
+
 use std::{
-    io::{BufRead, BufReader, Write},
-    process::{Child, ChildStdout, Stdio},
+    fs,
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    process::Command,
 };
 
 use anyhow::{Context, Result, ensure};
-use qxdp_lab::{Host, Lab};
+use clap::Args;
+use qxdp_lab::Lab;
 use rustix::thread::{CpuSet, sched_getaffinity};
-use serde::{Serialize, de::DeserializeOwned};
+use serde::Serialize;
 use serde_json::Value;
 
 use crate::role::{client::Outcome, usage::Usage};
+pub(crate) use process::Role;
 
-pub(crate) const TARGET: &str = "192.0.2.1:4433";
+/// The server's address in a lab.
+pub(crate) const TARGET: SocketAddr = SocketAddr::new(qxdp_lab::SERVER_V4, 4433);
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
+/// Where the two ends run.
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Two real hosts, in place of namespaces")]
+pub(crate) struct Hosts {
+    /// A command that runs its arguments as root on the server, such as 'ssh root@a'
+    #[arg(long, requires_all = ["client_prefix", "server_address", "server_interface", "client_interface"])]
+    server_prefix: Option<String>,
+    /// The same for the client
+    #[arg(long, requires = "server_prefix")]
+    client_prefix: Option<String>,
+    /// The server's address on the link to measure. UDP port 4433 is used
+    #[arg(long, requires = "server_prefix")]
+    server_address: Option<IpAddr>,
+    #[arg(long, requires = "server_prefix")]
+    server_interface: Option<String>,
+    #[arg(long, requires = "server_prefix")]
+    client_interface: Option<String>,
+    /// The path of qxdp-perf on both hosts [default: the same as here]
+    #[arg(long)]
+    program: Option<PathBuf>,
+    /// The server's core [default: the first of this machine]
+    #[arg(long)]
+    server_core: Option<usize>,
+    /// The client's core [default: the last of this machine]
+    #[arg(long)]
+    client_core: Option<usize>,
+}
+
+impl Hosts {
+    pub(crate) fn are_real(&self) -> bool {
+        self.server_prefix.is_some()
+    }
+
+    /// The name of the link that is really used.
+    pub(crate) fn describe(&self, link: Link) -> &'static str {
+        match link {
+            _ if self.are_real() => "real hosts",
+            Link::Wire => "wire",
+            Link::Veth => "veth",
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Link {
     /// Two hosts and a cable: packets cross one by one, and each end pays for its own receiving.
     Wire,
@@ -24,11 +73,25 @@ pub(crate) enum Link {
     Veth,
 }
 
-pub(crate) struct Testbed {
-    pub(crate) lab: Lab,
+#[derive(Clone, Copy)]
+pub(crate) enum End {
+    Server,
+    Client,
+}
+
+/// What a machine cannot measure. It is shown as such, and never as a number.
+#[derive(Debug, thiserror::Error)]
+#[error("unavailable: {0}")]
+pub(crate) struct Unavailable(pub(crate) String);
+
+pub(crate) struct Testbed<'a> {
+    hosts: &'a Hosts,
+    lab: Option<Lab>,
     link: Link,
     /// The server's core and the client's.
     pub(crate) cores: [usize; 2],
+    /// Where each end's receiving runs on `wire`.
+    pub(crate) napi_cores: [usize; 2],
 }
 
 /// One measurement, as both ends saw it.
@@ -36,6 +99,8 @@ pub(crate) struct Testbed {
 pub(crate) struct Run {
     pub(crate) server: Usage,
     pub(crate) client: Outcome,
+    /// The share of a core that the server's NAPI threads took, and the client's.
+    pub(crate) napi_shares: Option<[f64; 2]>,
 }
 
 impl Run {
@@ -50,51 +115,115 @@ impl Run {
     pub(crate) fn requests_per_second(&self) -> f64 {
         self.client.requests as f64 / self.client.usage.seconds
     }
+
+    /// 1 if all connections got the same, and 1/n if one got everything.
+    pub(crate) fn jain_index(&self) -> f64 {
+        let squares: f64 = self.client.bytes.iter().map(|&bytes| (bytes as f64).powi(2)).sum();
+        self.bytes().powi(2) / (self.client.bytes.len() as f64 * squares)
+    }
 }
 
-impl Testbed {
-    pub(crate) fn new(link: Link, queues: u32) -> Result<Self> {
+impl<'a> Testbed<'a> {
+    pub(crate) fn new(hosts: &'a Hosts, link: Link, queues: u32) -> Result<Self> {
         let allowed = sched_getaffinity(None)?;
-        let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
-        let cores =
-            cores.next().zip(cores.next_back()).context("benchmarks need two cores")?.into();
-        let lab = Lab::try_pair(queues)?;
-        if link == Link::Wire {
-            for host in [&lab.server, &lab.client] {
-                host.try_run("ethtool -K eth0 tx-udp-segmentation off tso off gro on")?;
-            }
+        let mut own = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
+        let cores = hosts
+            .server_core
+            .or_else(|| own.next())
+            .zip(hosts.client_core.or_else(|| own.next_back()));
+        let cores: [usize; 2] = cores.context("benchmarks need two cores")?.into();
+        ensure!(cores.iter().all(|&core| core < CpuSet::MAX_CPU), "there is no such core");
+        let lab = (!hosts.are_real()).then(|| Lab::try_pair(queues)).transpose()?;
+        for host in
+            lab.iter().filter(|_| link == Link::Wire).flat_map(|lab| [&lab.server, &lab.client])
+        {
+            host.try_run("ethtool -K eth0 tx-udp-segmentation off tso off gro on")?;
         }
-        Ok(Self { lab, link, cores })
+        Ok(Self { hosts, lab, link, cores, napi_cores: cores })
     }
 
-    /// Starts both roles with these flags, calls `before` as the client starts, and measures.
-    pub(crate) fn measure(
+    /// For whatever changes devices or looks inside a host, which is never done to real ones.
+    pub(crate) fn lab(&self) -> Result<&Lab> {
+        Ok(self.lab.as_ref().ok_or(Unavailable("this needs namespaces of its own".into()))?)
+    }
+
+    /// Starts a role, such as `server --stack xdp`, and returns what it says once it is ready.
+    pub(crate) fn start(&self, end: End, line: &str) -> Result<(Role, Value)> {
+        let Hosts { server_prefix, client_prefix, server_interface, client_interface, .. } =
+            self.hosts;
+        let program = self.hosts.program.clone().map_or_else(std::env::current_exe, Ok)?;
+        let mut command = match &self.lab {
+            Some(lab) => [&lab.server, &lab.client][end as usize].command(program),
+            None => {
+                let mut prefix = [server_prefix, client_prefix][end as usize]
+                    .as_deref()
+                    .unwrap_or_default()
+                    .split_whitespace();
+                let mut command = Command::new(prefix.next().unwrap_or("env"));
+                command.args(prefix).arg(program);
+                command
+            }
+        };
+        let address =
+            SocketAddr::new(self.hosts.server_address.unwrap_or(TARGET.ip()), TARGET.port());
+        command
+            .args(line.split_whitespace())
+            .arg(format!("--{}={address}", ["listen", "target"][end as usize]));
+        command.arg(format!(
+            "--interface={}",
+            [server_interface, client_interface][end as usize].as_deref().unwrap_or("eth0")
+        ));
+        Role::start(command.arg(format!("--cores={}", self.cores[end as usize])))
+    }
+
+    pub(crate) fn measure(&self, server: &str, client: &str) -> Result<Run> {
+        self.measure_with(server, client, || Ok(()))
+    }
+
+    /// Starts both roles, calls `before` as the client begins to warm up, and measures.
+    pub(crate) fn measure_with(
         &self,
         server: &str,
         client: &str,
         before: impl FnOnce() -> Result<()>,
     ) -> Result<Run> {
-        // A later `--cores` adds to the list.
-        let (mut server, ready) = Role::start(
-            &self.lab.server,
-            &format!("server --listen {TARGET} --cores {} {server}", self.cores[0]),
+        let (mut server, ready) = self.start(End::Server, server)?;
+        let (mut client, _) = self.start(
+            End::Client,
+            &format!("{client} {}", ready["client_flags"].as_str().unwrap_or_default()),
         )?;
-        let certificate = ready["certificate"].as_str().unwrap_or_default();
-        let (mut client, _) = Role::start(
-            &self.lab.client,
-            &format!("{} --certificate={certificate}", self.client_line(client)),
-        )?;
-        if self.link == Link::Wire {
-            self.lab.server.pin_napi("eth0", self.cores[0])?;
-            self.lab.client.pin_napi("eth0", self.cores[1])?;
-        }
+        let napi = match &self.lab {
+            Some(lab) if self.link == Link::Wire => Some([
+                lab.server.pin_napi("eth0", self.napi_cores[0])?,
+                lab.client.pin_napi("eth0", self.napi_cores[1])?,
+            ]),
+            _ => None,
+        };
+        let napi_seconds = || {
+            napi.as_ref().map(|ends| {
+                ends.each_ref()
+                    .map(|threads| threads.iter().map(|&thread| cpu_seconds(thread)).sum::<f64>())
+            })
+        };
         before()?;
         client.go()?;
         client.read::<Value>()?;
         server.go()?;
+        let napi_before = napi_seconds();
         let client: Outcome = client.read()?;
         server.go()?;
-        let run = Run { server: server.read()?, client };
+        let share = |(before, after): ([f64; 2], [f64; 2])| {
+            [0, 1].map(|end| (after[end] - before[end]) / client.usage.seconds)
+        };
+        let mut run = Run {
+            napi_shares: napi_before.zip(napi_seconds()).map(share),
+            server: server.read()?,
+            client,
+        };
+        if run.client.traffic.is_none() {
+            // Only the client can ask quinn, and both ends handle the same packets.
+            run.server.packets = run.client.usage.packets;
+        }
         for end in [&run.server, &run.client.usage] {
             let share = end.xdp_share;
             ensure!(
@@ -105,55 +234,10 @@ impl Testbed {
         }
         Ok(run)
     }
-
-    pub(crate) fn client_line(&self, flags: &str) -> String {
-        format!("client --target {TARGET} --cores {} {flags}", self.cores[1])
-    }
 }
 
-/// A running role. Dropping it ends it.
-pub(crate) struct Role {
-    child: Child,
-    output: BufReader<ChildStdout>,
-}
-
-impl Role {
-    /// Starts this program with `line`, and returns what it says once it is ready.
-    pub(crate) fn start(host: &Host, line: &str) -> Result<(Self, Value)> {
-        let mut command = host.command(std::env::current_exe()?);
-        let mut child = command
-            .args(line.split_whitespace())
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()?;
-        let mut role =
-            Self { output: BufReader::new(child.stdout.take().context("no pipe")?), child };
-        let ready = role.read()?;
-        Ok((role, ready))
-    }
-
-    pub(crate) fn go(&mut self) -> Result<()> {
-        Ok(self.child.stdin.as_mut().context("no pipe")?.write_all(b"\n")?)
-    }
-
-    pub(crate) fn read<T: DeserializeOwned>(&mut self) -> Result<T> {
-        let mut line = String::new();
-        ensure!(self.output.read_line(&mut line)? > 0, "a role failed, for the reason above");
-        Ok(serde_json::from_str(&line)?)
-    }
-}
-
-impl Drop for Role {
-    fn drop(&mut self) {
-        // With its input closed, a role that has reported ends by itself and removes its files.
-        drop(self.child.stdin.take());
-        for _ in 0..100 {
-            if !matches!(self.child.try_wait(), Ok(None)) {
-                return;
-            }
-            std::thread::sleep(std::time::Duration::from_millis(5));
-        }
-        _ = self.child.kill();
-        _ = self.child.wait();
-    }
+fn cpu_seconds(thread: u32) -> f64 {
+    let times = fs::read_to_string(format!("/proc/{thread}/schedstat")).unwrap_or_default();
+    times.split(' ').next().and_then(|nanoseconds| nanoseconds.parse::<f64>().ok()).unwrap_or(0.0)
+        / 1e9
 }

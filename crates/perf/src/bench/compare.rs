@@ -1,22 +1,28 @@
 //! The same work on `xdp` and on its baselines.
 
 use anyhow::Result;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Options, Report, Spread, in_turns};
-use crate::testbed::{Link, Run, Testbed};
+use crate::{
+    chart::{Chart, Shape, number},
+    role::usage::Usage,
+    testbed::{Link, Run},
+};
 
 const KERNEL: Contestant = ("kernel", "--stack kernel");
 const SPINNING: Contestant = ("kernel-spin", "--stack kernel --spin");
 
 pub(super) const BULK: Comparison = Comparison {
     link: Link::Wire,
-    work: "--path /synthetic/1T",
+    server: "server",
+    work: "client --path /synthetic/1T",
     contestants: &[
         ("xdp", "--stack xdp"),
         KERNEL,
         ("kernel-plain", "--stack kernel-plain"),
         ("stock", "--stack stock"),
+        ("memory", "--stack memory"),
     ],
     unit: "Mbit/s",
     value: Run::goodput_mbps,
@@ -26,30 +32,42 @@ pub(super) const BULK_VETH: Comparison =
     Comparison { link: Link::Veth, contestants: &[("xdp", "--stack xdp"), KERNEL], ..BULK };
 pub(super) const REQUESTS: Comparison = Comparison {
     link: Link::Wire,
-    work: "--path /synthetic/1K --connections 200",
+    work: "client --path /synthetic/1K --connections 200",
     unit: "requests/s",
     value: Run::requests_per_second,
     ..BULK_VETH
 };
 pub(super) const LATENCY: Comparison = Comparison {
     link: Link::Veth,
-    work: "--path /synthetic/64",
+    server: "server",
+    work: "client --path /synthetic/64",
     contestants: &[("xdp", "--stack xdp"), KERNEL, SPINNING],
     unit: "us",
-    value: |run| run.client.median_us,
+    value: |run| run.client.latency.p50_us,
     less_is_better: true,
 };
 pub(super) const LATENCY_SPIN: Comparison =
     Comparison { contestants: &[("xdp", "--stack xdp --spin"), KERNEL, SPINNING], ..LATENCY };
+
+pub(super) const UDP: Comparison = Comparison {
+    server: "reflect --sink",
+    work: "generate --len 64",
+    unit: "datagrams/s",
+    value: |run| run.server.packets as f64 / run.server.seconds,
+    ..REQUESTS
+};
+pub(super) const NOISE: Comparison =
+    Comparison { contestants: &[("kernel-again", KERNEL.1), KERNEL], ..BULK };
 
 /// A name, and the flags for both ends.
 type Contestant = (&'static str, &'static str);
 
 pub(super) struct Comparison {
     link: Link,
-    /// The client's flags.
+    /// The server's role and the client's, with their flags.
+    server: &'static str,
     work: &'static str,
-    /// `xdp` comes first.
+    /// The ratios say how good the first is.
     contestants: &'static [Contestant],
     unit: &'static str,
     value: fn(&Run) -> f64,
@@ -64,40 +82,63 @@ impl Comparison {
                 self.contestants[index].1,
                 if index == 0 { &options.xdp_flags } else { "" }
             );
-            let client = format!("{flags} {} --milliseconds {}", self.work, options.milliseconds);
-            Testbed::new(self.link, 1)?.measure(&flags, &client, || Ok(()))
+            let client = format!("{} {flags} --milliseconds {}", self.work, options.milliseconds);
+            options.testbed(self.link)?.measure(&format!("{} {flags}", self.server), &client)
         })?;
 
-        let mut report = Report {
-            lines: Vec::new(),
-            json: json!({ "link": self.link, "unit": self.unit, "work": self.work }),
-        };
+        let (mut report, mut bars) = (Report::new(options, self.link), Vec::new());
+        (report.json["unit"], report.json["work"]) = (json!(self.unit), json!(self.work));
         for (index, ((name, _), theirs)) in self.contestants.iter().zip(&runs).enumerate() {
             let value = Spread::of(theirs, self.value);
-            let server =
-                Spread::of(theirs, |run| run.server.core_seconds / run.server.seconds).median;
-            let client =
-                Spread::of(theirs, |run| run.client.usage.core_seconds / run.client.usage.seconds)
-                    .median;
-            let mut line = format!(
-                "{name:<13} {value:.1} {}, cores {:.0}% + {:.0}% busy",
-                self.unit,
-                100.0 * server,
-                100.0 * client
-            );
-            report.json["results"][name] =
-                json!({ "value": value, "server_core_share": server, "client_core_share": client });
-            report.json["runs"][name] = json!(theirs);
+            let mut line = format!("{name:<13} {value:.1} {}", self.unit);
             if index > 0 {
                 let (above, below) =
                     if self.less_is_better { (theirs, &runs[0]) } else { (&runs[0], theirs) };
                 let ratio = Spread::of_ratios(above, below, self.value);
-                line += &format!("; xdp is {ratio} times as good");
+                line += &format!("; {} is {ratio} times as good", self.contestants[0].0);
                 report.json["ratios"][name] = json!(ratio.median);
                 report.json["ranges"][name] = json!([ratio.min, ratio.max]);
             }
             report.lines.push(line);
+            (report.json["results"][name]["value"], report.json["runs"][name]) =
+                (json!(value), json!(theirs));
+            for (end, usage) in [
+                ("server", (|run| &run.server) as fn(&Run) -> &Usage),
+                ("client", |run| &run.client.usage),
+            ] {
+                let costs = costs(theirs, usage);
+                let show = |name: &str| costs[name].as_f64().map_or("-".into(), number);
+                report.lines.push(format!(
+                    "    {end}: {} of a core; {} us and {} system calls a packet; {} CPU s/GiB; {} packets a wake-up",
+                    show("core_share"), show("cpu_us_per_packet"), show("system_calls_per_packet"), show("cpu_seconds_per_gib"), show("packets_per_wake_up")
+                ));
+                report.json["results"][name][end] = costs;
+            }
+            bars.push(value.bar(name));
         }
+        let better = if self.less_is_better { "less" } else { "more" };
+        report.charts.push(Chart {
+            title: format!("{}: {} ({better} is better)", options.name.label(), self.unit),
+            shape: Shape::Bars(bars),
+        });
         Ok(report)
     }
+}
+
+/// The medians of what one end paid. What is unknown, or divides by zero, is null.
+fn costs(runs: &[Run], usage: fn(&Run) -> &Usage) -> Value {
+    let median =
+        |cost: &dyn Fn(&Run, &Usage) -> f64| Spread::of(runs, |run| cost(run, usage(run))).median;
+    let per_packet = |count: fn(&Usage) -> Option<u64>| {
+        median(&|_, end| count(end).map_or(f64::NAN, |count| count as f64 / end.packets as f64))
+    };
+    json!({
+        "core_share": median(&|_, end| end.core_share()),
+        "cpu_us_per_packet": median(&|_, end| 1e6 * end.core_seconds / end.packets as f64),
+        "cpu_seconds_per_gib": median(&|run, end| end.core_seconds * f64::from(1 << 30) / run.bytes()),
+        "packets_per_wake_up": median(&|_, end| end.packets as f64 / end.wake_ups as f64),
+        "system_calls_per_packet": per_packet(|end| Some(end.system_calls)),
+        "cycles_per_packet": per_packet(|end| end.cycles),
+        "instructions_per_packet": per_packet(|end| end.instructions),
+    })
 }

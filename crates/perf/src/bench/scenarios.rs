@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{Options, Report, Spread, in_turns};
 use crate::{
     role::client::Outcome,
-    testbed::{Link, Role, Run, TARGET, Testbed},
+    testbed::{End, Link, Role, Run, TARGET, Testbed},
 };
 
 const FLOODER: &str = "192.0.2.66";
@@ -41,7 +41,8 @@ pub(super) fn flood(options: &Options) -> Result<Report> {
     let goodput = |(run, _): &(Run, Value)| run.goodput_mbps();
     let mut report = Report {
         lines: Vec::new(),
-        json: json!({ "link": Link::Wire, "unit": "Mbit/s", "flood_packets_per_second": options.flood_rate }),
+        charts: Vec::new(),
+        json: json!({ "link": options.hosts.describe(Link::Wire), "unit": "Mbit/s", "flood_packets_per_second": options.flood_rate }),
     };
     for ((stack, name, _), runs) in cases.iter().zip(&runs) {
         let (value, key) = (Spread::of(runs, goodput), format!("{stack}-{name}"));
@@ -68,10 +69,10 @@ pub(super) fn flood(options: &Options) -> Result<Report> {
 }
 
 fn flooded(options: &Options, stack: &str, flood: Flood) -> Result<(Run, Value)> {
-    let (testbed, sink) = (Testbed::new(Link::Wire, 1)?, Host::new()?);
-    let Lab { server, client, .. } = &testbed.lab;
+    let (testbed, sink) = (options.testbed(Link::Wire)?, Host::new()?);
+    let Lab { server, client, .. } = testbed.lab()?;
     client.configure("eth0", &[&format!("{FLOODER}/24")])?;
-    let (mut server_flags, mut target) = (format!("--stack {stack}"), TARGET);
+    let (mut server_flags, mut target) = (format!("server --stack {stack}"), TARGET.to_string());
     match (flood, stack) {
         (Flood::Filtered, "xdp") => server_flags += &format!(" --deny {FLOODER}"),
         // The earliest hook that nftables has.
@@ -84,7 +85,7 @@ fn flooded(options: &Options, stack: &str, flood: Flood) -> Result<(Run, Value)>
             client.configure("eth1", &["203.0.113.2/24"])?;
             sink.configure("eth0", &[])?;
             client.try_run("ethtool -K eth1 tx-udp-segmentation off; ip neighbour add 203.0.113.1 lladdr 02:00:00:00:00:01 dev eth1")?;
-            target = "203.0.113.1:4433";
+            target = "203.0.113.1:4433".into();
         }
         _ => {}
     }
@@ -94,10 +95,15 @@ fn flooded(options: &Options, stack: &str, flood: Flood) -> Result<(Run, Value)>
         options.milliseconds + 600,
         testbed.cores[1]
     );
-    let mut flooder = (flood != Flood::None).then(|| Role::start(client, &line)).transpose()?;
-    let work =
-        format!("--stack {stack} --path /synthetic/1T --milliseconds {}", options.milliseconds);
-    let run = testbed.measure(&server_flags, &work, || {
+    let program = std::env::current_exe()?;
+    let mut flooder = (flood != Flood::None)
+        .then(|| Role::start(client.command(program).args(line.split(' '))))
+        .transpose()?;
+    let work = format!(
+        "client --stack {stack} --path /synthetic/1T --milliseconds {}",
+        options.milliseconds
+    );
+    let run = testbed.measure_with(&server_flags, &work, || {
         flooder.as_mut().map_or(Ok(()), |(flooder, _)| flooder.go())
     })?;
     Ok((run, flooder.map_or(Ok(Value::Null), |(mut flooder, _)| flooder.read())?))
@@ -105,15 +111,13 @@ fn flooded(options: &Options, stack: &str, flood: Flood) -> Result<(Run, Value)>
 
 pub(super) fn fairness(options: &Options) -> Result<Report> {
     const CAP_MBPS: u64 = 200;
-    let server = format!("--stack xdp --max-rate {CAP_MBPS}000000");
+    let server = format!("server --stack xdp --max-rate {CAP_MBPS}000000");
     let client = format!(
-        "--stack xdp --path /synthetic/1T --connections 8 --own-sockets --probe --milliseconds {}",
+        "client --stack xdp --path /synthetic/1T --connections 8 --own-sockets --probe --milliseconds {}",
         2 * options.milliseconds
     );
-    let runs = in_turns(options, 1, |_| {
-        Testbed::new(Link::Wire, 1)?.measure(&server, &client, || Ok(()))
-    })?
-    .remove(0);
+    let runs =
+        in_turns(options, 1, |_| options.testbed(Link::Wire)?.measure(&server, &client))?.remove(0);
 
     let total = Spread::of(&runs, |run| {
         let counter = |name: &str| run.server.counters.get(name).copied().unwrap_or(0) as f64;
@@ -121,13 +125,13 @@ pub(super) fn fairness(options: &Options) -> Result<Report> {
             / 1e6
             / run.server.seconds
     });
-    let jain = Spread::of(&runs, |run| {
-        let squares: f64 = run.client.bytes.iter().map(|&bytes| (bytes as f64).powi(2)).sum();
-        run.bytes().powi(2) / (run.client.bytes.len() as f64 * squares)
-    });
-    let (goodput, p99) =
-        (Spread::of(&runs, Run::goodput_mbps), Spread::of(&runs, |run| run.client.p99_us / 1e3));
+    let jain = Spread::of(&runs, Run::jain_index);
+    let (goodput, p99) = (
+        Spread::of(&runs, Run::goodput_mbps),
+        Spread::of(&runs, |run| run.client.latency.p99_us / 1e3),
+    );
     Ok(Report {
+        charts: Vec::new(),
         lines: vec![
             format!("total        {total:.1} Mbit/s of IP packets, under a cap of {CAP_MBPS}"),
             format!("goodput      {goodput:.1} Mbit/s over eight downloads"),
@@ -141,14 +145,16 @@ pub(super) fn fairness(options: &Options) -> Result<Report> {
 pub(super) fn workers(options: &Options) -> Result<Report> {
     let mut report = Report {
         lines: Vec::new(),
-        json: json!({ "link": Link::Wire, "queues": 4, "clients": 64 }),
+        charts: Vec::new(),
+        json: json!({ "link": options.hosts.describe(Link::Wire), "queues": 4, "clients": 64 }),
     };
     for (name, size, value) in [
         ("goodput_mbps", "1T", Run::goodput_mbps as fn(&Run) -> f64),
         ("requests_per_second", "1K", Run::requests_per_second),
     ] {
         let runs = in_turns(options, 2, |extra| {
-            let testbed = Testbed::new(Link::Wire, 4)?;
+            let testbed = Testbed::new(&options.hosts, Link::Wire, 4)?;
+            testbed.lab()?;
             let second = if extra == 1 {
                 format!("--workers 2 --cores {}", testbed.cores[1])
             } else {
@@ -156,10 +162,10 @@ pub(super) fn workers(options: &Options) -> Result<Report> {
             };
             // Kernel sockets spread over veth's queues by port. AF_XDP would use only one.
             let client = format!(
-                "--stack kernel --path /synthetic/{size} --connections 64 --own-sockets --milliseconds {}",
+                "client --stack kernel --path /synthetic/{size} --connections 64 --own-sockets --milliseconds {}",
                 options.milliseconds
             );
-            testbed.measure(&format!("--stack xdp {second}"), &client, || Ok(()))
+            testbed.measure(&format!("server --stack xdp {second}"), &client)
         })?;
         for (count, runs) in [1, 2].into_iter().zip(&runs) {
             let share =
@@ -179,28 +185,28 @@ pub(super) fn workers(options: &Options) -> Result<Report> {
     Ok(report)
 }
 
-pub(super) fn clients() -> Result<Report> {
+pub(super) fn clients(options: &Options) -> Result<Report> {
     let folder = tempfile::tempdir()?;
     qxdp_lab::write_random_file(&folder.path().join("file"), 1 << 20)?;
     let qxdp = std::env::current_exe()?.with_file_name("qxdp");
     ensure!(qxdp.exists(), "{qxdp:?} is missing: run this through `cargo xtask bench`");
 
-    let mut report = Report { lines: Vec::new(), json: json!({}) };
+    let mut report = Report { lines: Vec::new(), charts: Vec::new(), json: json!({}) };
     for count in [1, 100, 1000] {
-        let testbed = Testbed::new(Link::Wire, 1)?;
+        let testbed = options.testbed(Link::Wire)?;
         let mut server = Process::spawn(
-            testbed.lab.server.command(&qxdp).arg("serve").arg(folder.path()).args([
+            testbed.lab()?.server.command(&qxdp).arg("serve").arg(folder.path()).args([
                 "--listen",
-                TARGET,
+                &TARGET.to_string(),
                 "--interface",
                 "eth0",
             ]),
         );
         server.wait_for("through AF_XDP");
         let flags = format!(
-            "--stack kernel --path /file --once --own-sockets --connections {count} --milliseconds 120000"
+            "client --stack kernel --path /file --once --own-sockets --connections {count} --milliseconds 120000"
         );
-        let (mut client, _) = Role::start(&testbed.lab.client, &testbed.client_line(&flags))?;
+        let (mut client, _) = testbed.start(End::Client, &flags)?;
         client.go()?;
         client.read::<Value>()?;
         let outcome: Outcome = client.read()?;
@@ -232,6 +238,7 @@ pub(super) fn rules(options: &Options) -> Result<Report> {
     })?;
     let seconds = Spread::of(&seconds[0], |&seconds| seconds);
     Ok(Report {
+        charts: Vec::new(),
         lines: vec![format!("100,000 prefixes are read and loaded in {seconds} s")],
         json: json!({ "seconds": seconds }),
     })

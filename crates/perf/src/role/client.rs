@@ -18,7 +18,9 @@ use serde::{Deserialize, Serialize};
 use tokio::{task::JoinSet, time::sleep};
 
 use super::{
-    Setup, Stack, await_runner, keep_polling, pin, stock,
+    Setup, Stack, await_runner,
+    generate::Traffic,
+    keep_polling, memory, pin, stock,
     usage::{Meter, Usage},
 };
 
@@ -48,6 +50,9 @@ pub(crate) struct Options {
     /// The server's certificate, for `stock`
     #[arg(long, default_value = "")]
     certificate: String,
+    /// The core of the server, for `memory`
+    #[arg(long, value_parser = value_parser!(u16).range(..1024))]
+    server_core: Option<u16>,
     #[command(flatten)]
     setup: Setup,
 }
@@ -57,15 +62,66 @@ pub(crate) struct Outcome {
     /// The body bytes that each connection received.
     pub(crate) bytes: Vec<u64>,
     pub(crate) requests: u64,
-    pub(crate) median_us: f64,
-    pub(crate) p99_us: f64,
+    pub(crate) latency: Latency,
     pub(crate) usage: Usage,
+    /// Only from the generator.
+    pub(crate) traffic: Option<Traffic>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub(crate) struct Latency {
+    pub(crate) mean_us: f64,
+    pub(crate) deviation_us: f64,
+    pub(crate) p25_us: f64,
+    pub(crate) p50_us: f64,
+    pub(crate) p75_us: f64,
+    pub(crate) p90_us: f64,
+    pub(crate) p99_us: f64,
+    pub(crate) p999_us: f64,
+}
+
+impl Latency {
+    /// For nanoseconds, up to ten minutes.
+    pub(super) fn histogram() -> Result<Histogram<u64>> {
+        Ok(Histogram::new_with_max(600_000_000_000, 3)?)
+    }
+
+    pub(super) fn of(nanoseconds: &Histogram<u64>) -> Self {
+        let [p25_us, p50_us, p75_us, p90_us, p99_us, p999_us] = [0.25, 0.5, 0.75, 0.9, 0.99, 0.999]
+            .map(|quantile| nanoseconds.value_at_quantile(quantile) as f64 / 1e3);
+        Self {
+            mean_us: nanoseconds.mean() / 1e3,
+            deviation_us: nanoseconds.stdev() / 1e3,
+            p25_us,
+            p50_us,
+            p75_us,
+            p90_us,
+            p99_us,
+            p999_us,
+        }
+    }
 }
 
 /// What the connections have done so far.
 pub(super) struct Tally {
     pub(super) bytes: Vec<AtomicU64>,
     nanoseconds: Mutex<Histogram<u64>>,
+    connections: Mutex<Vec<quinn::Connection>>,
+}
+
+impl Tally {
+    pub(super) fn watch(&self, connection: &quinn::Connection) {
+        self.connections.lock().expect("never poisoned").push(connection.clone());
+    }
+
+    fn packets(&self) -> u64 {
+        let connections = self.connections.lock().expect("never poisoned");
+        connections
+            .iter()
+            .map(quinn::Connection::stats)
+            .map(|stats| stats.udp_rx.datagrams + stats.udp_tx.datagrams)
+            .sum()
+    }
 }
 
 pub(crate) fn run(options: Options) -> Result<()> {
@@ -90,7 +146,8 @@ pub(crate) fn run(options: Options) -> Result<()> {
 async fn measure(options: Options, nic: Interface) -> Result<Outcome> {
     let tally = Arc::new(Tally {
         bytes: (0..=options.connections).map(|_| AtomicU64::new(0)).collect(),
-        nanoseconds: Mutex::new(Histogram::new_with_max(600_000_000_000, 3)?),
+        nanoseconds: Mutex::new(Latency::histogram()?),
+        connections: Mutex::default(),
     });
     let mut fetchers = match options.setup.stack {
         Stack::Stock => JoinSet::from_iter([stock::download(
@@ -108,7 +165,7 @@ async fn measure(options: Options, nic: Interface) -> Result<Outcome> {
     }
     // The runner starts the server's meter on this line.
     println!("{{}}");
-    let meter = Meter::start(&nic, &options.setup.cores);
+    let (packets, meter) = (tally.packets(), Meter::start(&nic, &options.setup.cores));
     let fetched = async {
         while let Some(fetched) = fetchers.join_next().await {
             fetched??;
@@ -122,14 +179,14 @@ async fn measure(options: Options, nic: Interface) -> Result<Outcome> {
 
     let nanoseconds = tally.nanoseconds.lock().expect("never poisoned");
     Ok(Outcome {
-        usage: meter.stop(),
+        usage: Usage { packets: tally.packets() - packets, ..meter.stop() },
         bytes: tally.bytes[..options.connections as usize]
             .iter()
             .map(|bytes| bytes.load(Relaxed))
             .collect(),
         requests: nanoseconds.len(),
-        median_us: nanoseconds.value_at_quantile(0.5) as f64 / 1e3,
-        p99_us: nanoseconds.value_at_quantile(0.99) as f64 / 1e3,
+        latency: Latency::of(&nanoseconds),
+        traffic: None,
     })
 }
 
@@ -140,11 +197,17 @@ async fn start(
 ) -> Result<JoinSet<Result<()>>> {
     let any = if options.target.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }.parse()?;
     let new_client = || {
-        anyhow::Ok(Client::new(
-            quinn_xdp::client(nic, any)?,
-            &Trust::insecure(),
-            options.setup.transport(),
-        )?)
+        let endpoint = match options.setup.stack {
+            Stack::Memory => {
+                ensure!(
+                    options.connections == 1 && !options.probe,
+                    "`memory` carries one connection"
+                );
+                memory::endpoint(options.target, options.server_core)?
+            }
+            _ => quinn_xdp::client(nic, any)?,
+        };
+        anyhow::Ok(Client::new(endpoint, &Trust::insecure(), options.setup.transport())?)
     };
     let (shared, target) = (new_client()?, options.target);
     let mut connecting = JoinSet::new();
@@ -162,6 +225,7 @@ async fn start(
                 .parse()?;
         let (mut connection, tally, once, timed) =
             (connection?, tally.clone(), options.once, is_probe == options.probe);
+        tally.watch(connection.quic());
         fetchers.spawn(async move {
             loop {
                 let started = Instant::now();

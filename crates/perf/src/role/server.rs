@@ -6,9 +6,8 @@ use anyhow::Result;
 use clap::Args;
 use quinn_xdp::{Builder, Rules, Workers};
 use qxdp_h3::{Identity, Limits, Server, Site};
-use serde_json::json;
 
-use super::{Setup, Stack, await_runner, keep_polling, pin, stock, usage::Meter};
+use super::{Setup, Stack, keep_polling, meter_for_runner, pin, stock};
 
 /// Serve /synthetic/SIZE. One line of input starts the measurement, and the next ends it
 #[derive(Args)]
@@ -22,6 +21,9 @@ pub(crate) struct Options {
     max_rate: Option<u64>,
     #[arg(long)]
     deny: Option<String>,
+    /// Also serve /file, of this size
+    #[arg(long)]
+    file_mib: Option<u16>,
     #[command(flatten)]
     setup: Setup,
 }
@@ -34,14 +36,22 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     if let Some(prefix) = &options.deny {
         builder = builder.rules(Rules::new().deny(prefix)?.clone());
     }
-    let (nic, empty) = (builder.open()?, tempfile::tempdir()?);
+    let (nic, folder) = (builder.open()?, tempfile::tempdir()?);
 
-    let (_runtime, certificate) = match setup.stack {
-        Stack::Stock => {
-            stock::serve(*listen).map(|(runtime, certificate)| (Some(runtime), certificate))?
+    if let Some(mib) = options.file_mib {
+        qxdp_lab::write_random_file(&folder.path().join("file"), u64::from(mib) << 20)?;
+    }
+
+    let (_runtime, client_flags) = match setup.stack {
+        // The client runs the server, and this role only meters its core.
+        Stack::Memory => {
+            (None, setup.cores.iter().take(1).map(|core| format!("--server-core={core}")).collect())
         }
+        Stack::Stock => stock::serve(*listen).map(|(runtime, certificate)| {
+            (Some(runtime), format!("--certificate={certificate}"))
+        })?,
         _ => {
-            let server = Server::new(Site::open(&empty)?.synthetic(true), Limits::default());
+            let server = Server::new(Site::open(&folder)?.synthetic(true), Limits::default());
             let identity = Identity::self_signed(["localhost"])?;
             let (config, spin) =
                 (server.quic_config(&identity, setup.transport())?, setup.spins_on_kernel());
@@ -55,11 +65,5 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             (None, String::new())
         }
     };
-    println!("{}", json!({ "certificate": certificate }));
-
-    await_runner();
-    let meter = Meter::start(&nic, &setup.cores);
-    await_runner();
-    println!("{}", json!(meter.stop()));
-    Ok(())
+    meter_for_runner(&nic, setup, &client_flags, || 0)
 }

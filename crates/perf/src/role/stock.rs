@@ -17,10 +17,10 @@ use super::client::Tally;
 
 static CHUNK: [u8; 64 << 10] = [0x55; 64 << 10];
 
-/// Answers every request with an endless body. Returns the certificate, as JSON.
+/// Answers every request with an endless body. Returns the certificate, as a list of bytes.
 pub(super) fn serve(address: SocketAddr) -> Result<(Runtime, String)> {
     let made = rcgen::generate_simple_self_signed(["localhost".into()])?;
-    let certificate = serde_json::to_string(&made.cert.der()[..])?;
+    let certificate = serde_json::to_string(&made.cert.der()[..])?.replace(['[', ']'], "");
     let key = PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
     let mut tls = rustls::ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
@@ -46,7 +46,7 @@ pub(super) async fn download(
     tally: Arc<Tally>,
 ) -> Result<()> {
     let mut roots = rustls::RootCertStore::empty();
-    roots.add(serde_json::from_str::<Vec<u8>>(&certificate)?.into())?;
+    roots.add(serde_json::from_str::<Vec<u8>>(&format!("[{certificate}]"))?.into())?;
     let mut tls = rustls::ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots)
@@ -56,6 +56,7 @@ pub(super) async fn download(
 
     let endpoint = quinn::Endpoint::client("[::]:0".parse()?)?;
     let connection = endpoint.connect_with(config, target, "localhost")?.await?;
+    tally.watch(&connection);
     let (mut control, mut requests) =
         h3::client::new(h3_quinn::Connection::new(connection)).await?;
     tokio::spawn(async move { control.wait_idle().await });

@@ -6,6 +6,8 @@ use quinn_xdp::Interface;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
+use crate::sys::{self, CoreCounter};
+
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub(crate) struct Usage {
     pub(crate) seconds: f64,
@@ -13,6 +15,15 @@ pub(crate) struct Usage {
     pub(crate) process_cpu_seconds: f64,
     /// The time that its cores were not idle, so softirq and NAPI threads count too.
     pub(crate) core_seconds: f64,
+    /// Sent and received. A reflector counts only what it received.
+    pub(crate) packets: u64,
+    /// To send, receive or wait for packets.
+    pub(crate) system_calls: u64,
+    pub(crate) wake_ups: u64,
+    /// On its cores, where the machine has counters.
+    pub(crate) cycles: Option<u64>,
+    pub(crate) instructions: Option<u64>,
+    pub(crate) peak_resident_mib: f64,
     /// The modes that really took effect.
     pub(crate) datapath: String,
     pub(crate) wait: String,
@@ -21,7 +32,16 @@ pub(crate) struct Usage {
     pub(crate) counters: BTreeMap<String, u64>,
 }
 
+impl Usage {
+    pub(crate) fn core_share(&self) -> f64 {
+        self.core_seconds / self.seconds
+    }
+}
+
 pub(super) struct Meter {
+    system_calls: u64,
+    sleeps: u64,
+    hardware: [Option<Vec<CoreCounter>>; 2],
     nic: Interface,
     cores: Vec<u16>,
     stats: quinn_xdp::Stats,
@@ -32,7 +52,17 @@ pub(super) struct Meter {
 
 impl Meter {
     pub(super) fn start(nic: &Interface, cores: &[u16]) -> Self {
+        let open = |event| {
+            cores
+                .iter()
+                .map(|&core| CoreCounter::open(event, core))
+                .collect::<Option<_>>()
+                .filter(|_| !cores.is_empty())
+        };
         Self {
+            system_calls: sys::system_calls(),
+            sleeps: sys::sleeps_and_peak_memory().0,
+            hardware: [CoreCounter::CYCLES, CoreCounter::INSTRUCTIONS].map(open),
             nic: nic.clone(),
             cores: cores.into(),
             stats: nic.stats(),
@@ -58,8 +88,19 @@ impl Meter {
                 .filter_map(|way| counters.get(&format!("{way}_{path}_packets")))
                 .sum::<u64>() as f64
         };
+        let (sleeps, peak_kib) = sys::sleeps_and_peak_memory();
+        let [cycles, instructions] = self
+            .hardware
+            .each_ref()
+            .map(|cores| cores.as_ref()?.iter().map(CoreCounter::read).sum());
         Usage {
             seconds,
+            packets: 0,
+            system_calls: sys::system_calls() - self.system_calls,
+            wake_ups: sleeps - self.sleeps,
+            cycles,
+            instructions,
+            peak_resident_mib: peak_kib as f64 / 1024.0,
             process_cpu_seconds: process_seconds() - self.process,
             core_seconds: (seconds * self.cores.len() as f64
                 - (idle_seconds(&self.cores) - self.idle))

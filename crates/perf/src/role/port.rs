@@ -1,0 +1,78 @@
+//! Plain UDP in batches of 32: on AF_XDP, or with `sendmmsg` and `recvmmsg`.
+
+use std::{
+    io::{self, ErrorKind},
+    net::{self, SocketAddr},
+    pin::pin,
+    task::{Context, Poll, Waker},
+};
+
+use anyhow::Result;
+use quinn_xdp::{Datapath, Interface};
+use qxdp_udp::{Transmit, UdpSocket};
+
+use crate::sys::{self, BATCH};
+
+pub(super) enum Port {
+    Xdp(UdpSocket),
+    Kernel(net::UdpSocket, Box<[[u8; 2048]; BATCH]>),
+}
+
+impl Port {
+    pub(super) fn bind(nic: &Interface, address: SocketAddr) -> Result<Self> {
+        Ok(match nic.datapath() {
+            Datapath::Kernel => {
+                Self::Kernel(qxdp_udp::quic::bind(address)?, Box::new([[0; 2048]; BATCH]))
+            }
+            _ => Self::Xdp(nic.bind(address)?),
+        })
+    }
+
+    /// Sends the first of `datagrams`, and returns how many.
+    pub(super) async fn send(&self, datagrams: &[(&[u8], SocketAddr)]) -> io::Result<usize> {
+        match self {
+            Self::Kernel(socket, _) => sys::send_batch(socket, datagrams),
+            Self::Xdp(socket) => {
+                let transmit = |index| datagrams.get(index).unwrap_or(&datagrams[0]);
+                let transmits: [_; BATCH] = std::array::from_fn(|index| {
+                    Transmit::new(transmit(index).1, transmit(index).0)
+                });
+                socket.send_batch(&transmits[..datagrams.len().min(BATCH)]).await
+            }
+        }
+    }
+
+    /// Shows up to a batch to `each`. Without `wait`, it may be none.
+    pub(super) async fn receive(
+        &mut self,
+        wait: bool,
+        mut each: impl FnMut(&[u8], SocketAddr),
+    ) -> io::Result<usize> {
+        match self {
+            Self::Kernel(socket, buffers) => {
+                match sys::receive_batch(socket, buffers, wait, each) {
+                    Err(error)
+                        if [ErrorKind::WouldBlock, ErrorKind::Interrupted]
+                            .contains(&error.kind()) =>
+                    {
+                        Ok(0)
+                    }
+                    received => received,
+                }
+            }
+            Self::Xdp(socket) => {
+                let receive =
+                    socket.recv_in_place(BATCH, |datagram| each(datagram.payload, datagram.source));
+                if wait {
+                    return receive.await;
+                }
+                match pin!(tokio::task::unconstrained(receive))
+                    .poll(&mut Context::from_waker(Waker::noop()))
+                {
+                    Poll::Ready(received) => received,
+                    Poll::Pending => Ok(0),
+                }
+            }
+        }
+    }
+}
