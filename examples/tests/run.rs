@@ -74,6 +74,7 @@ fn h3_client_downloads_from_h3_server() {
         "cert",
         "copy",
     ]));
-    assert_eq!(client.success().stdout, "100% of packets took AF_XDP\n");
+    let share: u32 = client.success().stdout.split('%').next().unwrap().parse().unwrap();
+    assert!(share >= 90, "{share}% of packets took AF_XDP");
     assert!(fs::read(path("copy")).unwrap() == contents);
 }

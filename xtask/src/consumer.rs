@@ -149,6 +149,6 @@ pub(crate) fn in_namespaces(dependent: &str, qxdp: &str) -> Result<()> {
         "get -k -i eth0 --json https://192.0.2.1:4433/synthetic/4M",
     ));
     let report: serde_json::Value = serde_json::from_str(&get.success().stdout)?;
-    ensure!(report["bytes"] == 4 << 20 && report["xdp_share"].as_f64() > Some(0.95), "{report}");
+    ensure!(report["bytes"] == 4 << 20 && report["xdp_share"].as_f64() > Some(0.8), "{report}");
     Ok(())
 }

@@ -18,8 +18,8 @@ use qxdp_lab::{Host, Lab};
 use tokio::{task::JoinSet, time::sleep};
 
 const CLIENTS: usize = 16;
-/// What the allocator may keep beyond the first half's high-water mark.
-const MEMORY_SLACK: f64 = 1.05;
+/// How far the last quarter's mean memory may exceed the second's, since the load is random.
+const MEMORY_SLACK: f64 = 1.1;
 
 /// Run transfers under churn, and check bytes, frames, memory and descriptors
 #[derive(Args)]
@@ -80,14 +80,15 @@ async fn soak(lab: &Lab, duration: Duration, progress: &Arc<Progress>) -> Result
             progress.clone(),
         ));
     }
-    let (started, mut peaks) = (Instant::now(), [0.0f64; 2]);
+    let (started, mut quarters) = (Instant::now(), [(0.0, 0.0); 4]);
     while started.elapsed() < duration {
         tokio::select! {
             Some(failed) = clients.join_next() => failed??,
             () = sleep(Duration::from_millis(250)) => {}
         }
-        let half = usize::from(started.elapsed() > duration / 2);
-        peaks[half] = peaks[half].max(resident_mib()?);
+        let (sum, count) =
+            &mut quarters[((4.0 * started.elapsed().div_duration_f64(duration)) as usize).min(3)];
+        (*sum, *count) = (*sum + resident_mib()?, *count + 1.0);
     }
     progress.stop.store(true, Relaxed);
     clients.join_all().await.into_iter().collect::<Result<()>>()?;
@@ -108,10 +109,8 @@ async fn soak(lab: &Lab, duration: Duration, progress: &Arc<Progress>) -> Result
         "{transfers} connections carried {:.1} GiB in {duration:?}, with no failure and no wrong byte",
         bytes as f64 / f64::from(1 << 30)
     );
-    println!(
-        "resident memory peaked at {:.1} MiB in the first half and {:.1} in the second",
-        peaks[0], peaks[1]
-    );
+    let memory = quarters.map(|(sum, count): (f64, f64)| sum / count);
+    println!("mean resident MiB in each quarter: {memory:.1?}");
     println!("descriptors: {descriptors} before and {} after", open_descriptors()?);
     for (name, stats) in ["server", "client"].into_iter().zip(nics.each_ref().map(Interface::stats))
     {
@@ -123,7 +122,7 @@ async fn soak(lab: &Lab, duration: Duration, progress: &Arc<Progress>) -> Result
         ensure!(lost == 0 && share > 90.0, "the {name} lost frames or left the fast path");
     }
     ensure!(settled()?, "descriptors or frames did not come back");
-    ensure!(peaks[1] <= peaks[0] * MEMORY_SLACK, "memory grew");
+    ensure!(memory[3] <= memory[1] * MEMORY_SLACK, "memory grew");
     Ok(())
 }
 

@@ -19,7 +19,10 @@ fn two_gibibytes_arrive_whole_over_both_families_in_bounded_memory() {
     for host in ["192.0.2.1", "[2001:db8::1]"] {
         let (report, client) = site.get(&lab.client, &format!("https://{host}:4433/big -o copy"));
         assert!(same_contents(&site.path("www/big"), &site.path("copy")).unwrap());
-        assert_eq!(report["bytes"], 2u64 << 30);
+        assert!(
+            report["bytes"] == 2u64 << 30 && report["xdp_share"].as_f64() >= Some(0.99),
+            "{report}"
+        );
         println!(
             "{host}: {} of packets on AF_XDP; client {} and server {} bytes resident",
             report["xdp_share"],
@@ -29,7 +32,8 @@ fn two_gibibytes_arrive_whole_over_both_families_in_bounded_memory() {
         assert!(client.peak_resident < 128 << 20 && server.peak_resident() < 128 << 20);
         std::fs::remove_file(site.path("copy")).unwrap();
     }
-    stop_fast(server);
+    let log = stop_fast(server).stderr;
+    assert!(log.contains("stopped; 99.") || log.contains("stopped; 100."), "{log}");
 }
 
 #[test]

@@ -176,11 +176,11 @@ pub(super) fn load(options: &Options) -> Result<Report> {
 
     type Measure = (&'static str, fn(&Run) -> f64);
     let measures: [Measure; 5] = [
-        ("p50, us", |run| run.client.latency.p50_us),
-        ("p90, us", |run| run.client.latency.p90_us),
-        ("p99, us", |run| run.client.latency.p99_us),
-        ("p99.9, us", |run| run.client.latency.p999_us),
-        ("CPU, %", |run| 100.0 * run.server.core_share()),
+        ("p50 (us)", |run| run.client.latency.p50_us),
+        ("p90 (us)", |run| run.client.latency.p90_us),
+        ("p99 (us)", |run| run.client.latency.p99_us),
+        ("p99.9 (us)", |run| run.client.latency.p999_us),
+        ("CPU (%)", |run| 100.0 * run.server.core_share()),
     ];
     let (mut report, mut measured) = (Report::new(options, Link::Veth), Vec::new());
     for ((mode, _), by_rate) in modes.iter().zip(runs.chunks(RATES.len())) {
@@ -190,9 +190,8 @@ pub(super) fn load(options: &Options) -> Result<Report> {
             continue;
         }
         for (rate, runs) in RATES.iter().zip(by_rate) {
-            let values = measures.map(|(name, value)| {
-                format!("{name} {}", number(Spread::of(runs, value).median)).replace(',', " in")
-            });
+            let values = measures
+                .map(|(name, value)| format!("{name} {}", number(Spread::of(runs, value).median)));
             let lost: u64 =
                 runs.iter().filter_map(|run| Some(run.client.traffic.as_ref()?.lost)).sum();
             report.lines.push(format!("{mode:<9} {rate:>6}/s: {}; {lost} lost", values.join("; ")));
@@ -210,7 +209,7 @@ pub(super) fn load(options: &Options) -> Result<Report> {
             axis: "packets a second offered",
             settings,
             series,
-            logarithmic: name.ends_with("us"),
+            logarithmic: name.ends_with("(us)"),
         };
         report.charts.push(Chart { title: format!("The reflector's wait mode: {name}"), shape });
     }

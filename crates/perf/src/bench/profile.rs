@@ -105,7 +105,7 @@ fn record(options: &Options, stack: &str) -> Result<String> {
     let mut recorder = None;
     testbed.measure_with(&format!("server --stack {stack} --file-mib 64"), &client, || {
         let spawned = perf(format!(
-            "record -q -g -F 2000 -D 500 -C {} sleep {}",
+            "record -o perf.data -q -g -F 2000 -D 500 -C {} sleep {}",
             testbed.cores[0],
             seconds + 0.5
         ))
@@ -117,8 +117,10 @@ fn record(options: &Options, stack: &str) -> Result<String> {
         recorder.map(|mut perf| perf.wait()).transpose()?.is_some_and(|status| status.success()),
         Unavailable("perf cannot record here".into())
     );
-    Ok(String::from_utf8_lossy(&perf("script --no-inline -F ip,sym,dso".into()).output()?.stdout)
-        .into())
+    Ok(String::from_utf8_lossy(
+        &perf("script -i perf.data --no-inline -F ip,sym,dso".into()).output()?.stdout,
+    )
+    .into())
 }
 
 /// `sample` has one frame on each line, the innermost first.

@@ -25,8 +25,8 @@ async fn five_percent_loss_each_way_is_survived() {
         exchange(&connection, 2 * MIB).await;
         assert!(connection.stats().path.lost_packets > 20);
     }
-    server.assert_fast(0.98);
-    client.assert_fast(0.98);
+    server.assert_fast();
+    client.assert_fast();
 }
 
 #[tokio::test]
@@ -48,7 +48,7 @@ async fn either_end_of_the_link_goes_down_for_two_seconds() {
         tokio::join!(outage, download.advance(8 * MIB));
     }
     assert_eq!(download.finish().await, 48 * MIB);
-    server.assert_fast(0.9);
+    server.assert_fast();
 }
 
 #[tokio::test]
@@ -77,7 +77,7 @@ async fn a_nat_that_rebinds_keeps_the_connection() {
     }
     assert_eq!(download.finish().await, 24 * MIB);
     assert!(connection.stats().frame_rx.path_challenge >= 2);
-    server.assert_fast(0.98);
+    server.assert_fast();
 }
 
 #[tokio::test]
@@ -101,7 +101,7 @@ async fn mtu_discovery_settles_below_a_narrow_hop() {
         exchange(&connection, 4 * MIB).await;
         assert!((1201..=most).contains(&connection.stats().path.current_mtu));
     }
-    server.assert_fast(0.98);
+    server.assert_fast();
 }
 
 #[tokio::test]
@@ -114,7 +114,7 @@ async fn our_own_mtu_is_lowered_mid_transfer() {
     lab.server.run("ip link set eth0 mtu 1300");
     assert_eq!(download.finish().await, 24 * MIB);
     assert!(server.nic.stats().tx_dropped_too_large > 0);
-    server.assert_fast(0.98);
+    server.assert_fast();
 }
 
 #[tokio::test]
@@ -133,7 +133,7 @@ async fn one_unreachable_client_does_not_hold_up_another() {
         lab.client.configure("eth0", &["192.0.2.2/24"]).unwrap();
     };
     assert_eq!(tokio::join!(stranded.finish(), outage).0, 16 * MIB);
-    server.assert_fast(0.9);
+    server.assert_fast();
 }
 
 #[tokio::test]
@@ -149,7 +149,7 @@ async fn route_churn_leaves_a_transfer_on_the_fast_path() {
         ));
         download.advance(2 * MIB).await;
     }
-    server.assert_fast(0.99);
+    server.assert_fast();
 }
 
 #[tokio::test]

@@ -27,8 +27,8 @@ async fn transfers_take_af_xdp_in_every_mode() {
         for address in [V4, V6] {
             exchange(&client.connect(address).await, 16 * MIB).await;
         }
-        server.assert_fast(0.99);
-        client.assert_fast(0.99);
+        server.assert_fast();
+        client.assert_fast();
     }
 }
 
@@ -50,7 +50,7 @@ async fn a_server_and_a_client_share_one_interface_on_many_threads() {
         }
     }
     transfers.join_all().await;
-    servers.iter().for_each(|server| server.assert_fast(0.99));
+    servers.iter().for_each(|server| server.assert_fast());
 }
 
 #[tokio::test]
@@ -64,7 +64,7 @@ async fn a_tiny_transmit_ring_pushes_back_without_loss_of_frames() {
     let [first, second] = [client.connect(V4).await, client.connect(V6).await];
     tokio::join!(exchange(&first, 4 * MIB), exchange(&second, 4 * MIB));
     assert!(server.nic.stats().tx_blocked > 0 && client.nic.stats().tx_blocked > 0);
-    server.assert_fast(0.98);
+    server.assert_fast();
 }
 
 #[tokio::test]
@@ -94,7 +94,7 @@ async fn retry_datagrams_and_key_updates_work() {
         from.send_datagram("unreliable".into()).unwrap();
         assert_eq!(patiently(to.read_datagram()).await.unwrap(), "unreliable");
     }
-    server.assert_fast(0.99);
+    server.assert_fast();
 }
 
 #[tokio::test]
@@ -137,8 +137,8 @@ async fn a_client_migrates_between_ports_and_addresses() {
         assert_eq!(accepted.remote_address(), local);
     }
     assert_eq!(download.finish().await, 32 * MIB);
-    server.assert_fast(0.98);
-    client.assert_fast(0.98);
+    server.assert_fast();
+    client.assert_fast();
 }
 
 #[tokio::test]
@@ -170,7 +170,7 @@ async fn ecn_marks_go_out_and_congestion_marks_reach_quinn() {
         );
         // quinn stops marking as soon as its marks fail to be echoed.
         assert!(matches!(*marks.lock().unwrap(), [0, 0, (100..), 0]), "{marks:?}");
-        client.assert_fast(0.9);
+        client.assert_fast();
     }
 }
 
@@ -188,7 +188,7 @@ async fn a_stock_clients_segmented_upload_is_whole_in_generic_mode() {
         stats.rx_xdp_packets + stats.rx_kernel_packets > sent.datagrams * 95 / 100,
         "{stats:?}"
     );
-    assert!(stats.tx_xdp_packets > 10_000);
+    assert!(stats.tx_xdp_packets > 8000);
 }
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 use quinn_xdp::{Datapath, XdpMode};
 use qxdp_lab::{Host, Lab};
 
-use crate::support::{Download, End, MIB, V4, both, connect, eth0, exchange, stock_client};
+use crate::support::{Download, End, FAST, MIB, V4, both, connect, eth0, exchange, stock_client};
 
 #[tokio::test]
 async fn a_vlan_takes_the_fast_path_where_its_tag_is_visible() {
@@ -71,7 +71,7 @@ async fn a_bond_fails_over_mid_transfer() {
         switch.run(&format!("ip link set {port} down"));
         assert_eq!(download.finish().await, 5 * MIB);
         assert!(active() != before && nic.datapath() == datapath);
-        assert_eq!(nic.stats().xdp_share() > 0.95, fast, "{:?}", nic.stats());
+        assert_eq!(nic.stats().xdp_share() > FAST, fast, "{:?}", nic.stats());
 
         switch.run(&format!("ip link set {port} up"));
         endpoint.close(0u32.into(), b"");
@@ -95,5 +95,5 @@ async fn delay_reordering_and_loss_are_survived() {
     exchange(&connection, MIB).await;
     let path = connection.stats().path;
     assert!(path.rtt.as_millis() >= 20 && path.lost_packets > 0, "{path:?}");
-    server.assert_fast(0.95);
+    server.assert_fast();
 }

@@ -21,6 +21,6 @@ async fn stepping_down_finds_native_mode() {
         assert_eq!([server.nic.datapath(), client.nic.datapath()], [Datapath::Native; 2]);
         lab.wait_for_carrier().unwrap();
         exchange(&client.connect(V4).await, 2 * MIB).await;
-        server.assert_fast(0.95);
+        server.assert_fast();
     }
 }

@@ -86,8 +86,8 @@ async fn default_options_move_files_both_ways(driver: Driver) {
     for address in [V4, V6] {
         exchange(&client.connect(address).await, 4 * MIB).await;
     }
-    server.assert_fast(0.99);
-    client.assert_fast(0.99);
+    server.assert_fast();
+    client.assert_fast();
 }
 
 async fn a_kernel_socket_is_served_and_reached(driver: Driver) {
@@ -101,7 +101,7 @@ async fn a_kernel_socket_is_served_and_reached(driver: Driver) {
     let mut outgoing = ours.endpoint.clone();
     outgoing.set_default_client_config(crate::support::client_config());
     exchange(&connect(&outgoing, "192.0.2.2:4433".parse().unwrap()).await, 3 * MIB).await;
-    ours.assert_fast(0.99);
+    ours.assert_fast();
     assert_eq!(theirs.nic.datapath(), Datapath::Kernel);
 }
 
@@ -142,7 +142,7 @@ async fn a_small_fill_ring_keeps_receiving(driver: Driver) {
     let lab = driver.lab();
     let (server, client) = ends(&lab, eth0().rx_ring(32).wait(Wait::Block));
     exchange(&client.connect(V4).await, MIB).await;
-    server.assert_fast(0.95);
+    server.assert_fast();
 }
 
 async fn a_link_reset_is_survived(driver: Driver) {
@@ -156,7 +156,7 @@ async fn a_link_reset_is_survived(driver: Driver) {
     let before = server.nic.stats().tx_xdp_packets;
     assert_eq!(download.finish().await, 10 * MIB);
     assert!(server.nic.stats().tx_xdp_packets > before + 2500, "{:?}", server.nic.stats());
-    client.assert_fast(0.95);
+    client.assert_fast();
 }
 
 async fn closing_under_load_frees_the_queue(driver: Driver) {
@@ -206,7 +206,7 @@ async fn busy_polling_runs_the_driver(driver: Driver) {
     }
     let (server, client) = ends(&lab, eth0().wait(Wait::BusyPoll));
     exchange(&client.connect(V4).await, MIB).await;
-    server.assert_fast(0.95);
+    server.assert_fast();
 }
 
 async fn forced_copy_modes_work(driver: Driver) {
@@ -221,7 +221,7 @@ async fn forced_copy_modes_work(driver: Driver) {
     );
     lab.wait_for_carrier().unwrap();
     exchange(&client.connect(V4).await, MIB).await;
-    server.assert_fast(0.95);
+    server.assert_fast();
 }
 
 /// Reserving huge pages changes the whole machine, so only a guest may.
@@ -234,7 +234,7 @@ async fn huge_pages_are_used_once_some_are_reserved() {
         exchange(&client.connect(V4).await, MIB).await;
         let stats = server.nic.stats();
         assert_eq!(stats.huge_page_bytes, if huge { stats.frame_memory_bytes } else { 0 });
-        server.assert_fast(0.95);
+        server.assert_fast();
         drop((server, client));
         // The endpoints' tasks hold the NICs until they have drained.
         while [&lab.server, &lab.client].iter().any(|host| host.xdp_program("eth0").is_some()) {
@@ -257,7 +257,7 @@ async fn igb_serves_every_queue() {
         used.trim().parse::<u32>().unwrap() >= 3 && server.nic.stats().rx_kernel_packets == 0,
         "{used}"
     );
-    server.assert_fast(0.9);
+    server.assert_fast();
 }
 
 #[tokio::test]

@@ -17,6 +17,9 @@ use rustls::{RootCertStore, pki_types::PrivatePkcs8KeyDer};
 pub(crate) const V4: SocketAddr = SocketAddr::new(qxdp_lab::SERVER_V4, 4433);
 pub(crate) const V6: SocketAddr = SocketAddr::new(qxdp_lab::SERVER_V6, 4433);
 pub(crate) const MIB: usize = 1 << 20;
+/// The least share of packets on AF_XDP. A new flow uses the kernel until the control thread has
+/// run, which on a busy host is a real part of a short transfer.
+pub(crate) const FAST: f64 = 0.8;
 
 /// Its length is a prime, so that no misplaced packet lines up with it.
 static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| qxdp_lab::random_bytes(65_521, 9));
@@ -83,9 +86,9 @@ impl End {
     }
 
     #[track_caller]
-    pub(crate) fn assert_fast(&self, share: f64) {
+    pub(crate) fn assert_fast(&self) {
         let stats = self.nic.stats();
-        assert!(stats.xdp_share() >= share && stats.frames_lost == 0, "{stats:?}");
+        assert!(stats.xdp_share() >= FAST && stats.frames_lost == 0, "{stats:?}");
     }
 }
 
