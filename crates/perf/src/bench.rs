@@ -37,7 +37,7 @@ pub(crate) struct Options {
     #[arg(long, default_value_t = 1000, value_parser = value_parser!(u64).range(100..=30_000))]
     milliseconds: u64,
     /// Packets a second in `flood`
-    #[arg(long, default_value_t = 200_000, value_parser = value_parser!(u32).range(1..=1_000_000))]
+    #[arg(long, default_value_t = 100_000, value_parser = value_parser!(u32).range(1..=1_000_000))]
     flood_rate: u32,
     /// Further role flags for both ends of `xdp` in a comparison, such as '--batch-size 64'
     #[arg(long, default_value = "", allow_hyphen_values = true)]

@@ -92,7 +92,7 @@ fn flooded(options: &Options, stack: &str, flood: Flood) -> Result<(Run, Value)>
     let line = format!(
         "flood --target {target} --source {FLOODER} --rate {} --milliseconds {} --cores {}",
         options.flood_rate,
-        options.milliseconds + 600,
+        options.milliseconds + 300,
         testbed.cores[1]
     );
     let program = std::env::current_exe()?;

@@ -15,6 +15,9 @@ use super::{await_runner, pin, usage::process_seconds};
 
 const LEN: usize = 1200;
 const BATCH: usize = 32;
+/// Lets a client that starts at the same moment connect first. A lost handshake would otherwise
+/// move its measurement past the end of the flood.
+const DELAY: Duration = Duration::from_millis(200);
 
 /// Send packets that look like QUIC Initials at a fixed rate, for a fixed time
 #[derive(Args)]
@@ -44,22 +47,25 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     ]
     .concat();
     packet.resize(LEN, 0x55);
-    let contents = packet.repeat(BATCH);
-    let transmit = Transmit {
-        destination: options.target,
-        ecn: None,
-        contents: &contents,
-        segment_size: Some(LEN),
-        src_ip: None,
-    };
+    let mut contents = packet.repeat(BATCH);
     println!("{{}}");
     await_runner();
+    thread::sleep(DELAY);
 
     let (started, cpu, duration) =
         (Instant::now(), process_seconds(), Duration::from_millis(options.milliseconds));
     let (mut due, mut sent) = (Duration::ZERO, 0);
     while started.elapsed() < duration {
         thread::sleep(due.saturating_sub(started.elapsed()));
+        // quinn handles a repeated connection ID more cheaply than the new ones of a real flood.
+        contents.chunks_mut(LEN).for_each(|packet| fastrand::fill(&mut packet[6..14]));
+        let transmit = Transmit {
+            destination: options.target,
+            ecn: None,
+            contents: &contents,
+            segment_size: Some(LEN),
+            src_ip: None,
+        };
         sent += if state.try_send((&socket).into(), &transmit).is_ok() { BATCH } else { 0 };
         due += Duration::from_secs(BATCH as u64) / options.rate;
     }
