@@ -3,15 +3,15 @@
 use std::{fs, process::Command};
 
 use qxdp_lab::{Lab, Process};
-use qxdp_udp::Interface;
+use qxdp_udp::{Interface, Wait};
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs root"]
 async fn a_hundred_opens_work_and_leak_nothing_even_to_a_child() {
     let lab = Lab::with_queues(2);
     let open = || {
         lab.server.within(|| {
-            let nic = Interface::open("eth0").unwrap();
+            let nic = Interface::builder("eth0").wait(Wait::Spin).open().unwrap();
             nic.bind("[::]:7000".parse().unwrap()).unwrap()
         })
     };
@@ -31,8 +31,9 @@ async fn a_hundred_opens_work_and_leak_nothing_even_to_a_child() {
 
     let before = held();
     for _ in 0..100 {
-        drop(open());
-        tokio::task::yield_now().await;
+        // The socket closes while its driver spins on another thread, and must be free at once.
+        let _socket = open();
+        std::thread::sleep(std::time::Duration::from_millis(1));
     }
     qxdp_lab::eventually("everything is released", || held() <= before);
     assert_eq!((held().0, held().2), (before.0, 0));

@@ -239,17 +239,6 @@ async fn an_adopted_socket_keeps_its_options() {
     );
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-#[ignore = "needs root"]
-async fn a_dropped_socket_frees_its_port_while_its_driver_spins() {
-    let rig = Rig::with(Lab::pair(), |builder| builder.wait(Wait::Spin));
-    for _ in 0..100 {
-        let _socket = bind(&rig.lab.server, &rig.nic, "[::]:1");
-        std::thread::sleep(Duration::from_millis(1));
-    }
-    assert_eq!(rig.nic.stats().frames_lost, 0);
-}
-
 #[tokio::test]
 #[ignore = "needs root"]
 async fn trying_to_receive_looks_past_other_sockets_frames() {

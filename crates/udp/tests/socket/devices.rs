@@ -3,7 +3,9 @@
 use qxdp_lab::{Host, Lab};
 use qxdp_udp::{Builder, Datapath, Error, Interface, Wait, XdpMode};
 
-use crate::rig::{Rig, Route, V4, V6, at, bind, cpu_share, echo, kernel_socket, open, until};
+use crate::rig::{
+    Rig, Route, V4, V6, assert_detached, at, bind, cpu_share, echo, kernel_socket, open, until,
+};
 
 fn refusal(host: &Host, builder: Builder) -> String {
     host.within(|| builder.open()).unwrap_err().to_string()
@@ -28,7 +30,7 @@ async fn bad_options_are_explained_and_leave_nothing_attached() {
     ] {
         let message = refusal(&lab.server, builder);
         assert!(message.contains(expected), "{message}");
-        assert_eq!(lab.server.xdp_program("eth0"), None);
+        assert_detached(&lab.server);
     }
 
     let (_taken, nic) = (kernel_socket(&lab.server, "0.0.0.0:7000"), open(&lab.server));
@@ -37,7 +39,7 @@ async fn bad_options_are_explained_and_leave_nothing_attached() {
     let elsewhere = lab.client.within(|| nic.bind("0.0.0.0:1".parse().unwrap()));
     assert!(elsewhere.unwrap_err().to_string().contains("another network namespace"));
     drop(nic);
-    assert_eq!(lab.server.xdp_program("eth0"), None);
+    assert_detached(&lab.server);
 }
 
 #[tokio::test]
@@ -214,5 +216,5 @@ async fn a_closed_port_goes_back_to_the_kernel() {
     drop(nic);
     assert!(lab.server.xdp_program("eth0").is_some(), "a socket keeps its interface open");
     drop(other);
-    assert_eq!(lab.server.xdp_program("eth0"), None);
+    assert_detached(&lab.server);
 }

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use qxdp_lab::{Host, Lab};
+use qxdp_lab::{Host, Lab, eventually};
 use qxdp_udp::{Builder, Interface, Stats, UdpSocket};
 use tokio::time::{sleep, timeout};
 
@@ -132,7 +132,7 @@ pub(crate) fn open(host: &Host) -> Interface {
 }
 
 pub(crate) fn bind(host: &Host, nic: &Interface, address: &str) -> UdpSocket {
-    host.within(|| nic.bind(address.parse().unwrap())).unwrap()
+    once_free(|| Ok(host.within(|| nic.bind(address.parse().unwrap()))?))
 }
 
 pub(crate) fn kernel_socket(host: &Host, address: &str) -> tokio::net::UdpSocket {
@@ -141,10 +141,26 @@ pub(crate) fn kernel_socket(host: &Host, address: &str) -> tokio::net::UdpSocket
 
 /// A socket whose buffer holds any burst of these tests.
 pub(crate) fn large_socket(host: &Host, address: &str) -> std::net::UdpSocket {
-    let socket = host.within(|| std::net::UdpSocket::bind(address)).unwrap();
+    let socket = once_free(|| host.within(|| std::net::UdpSocket::bind(address)));
     rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, 16 << 20).unwrap();
     socket.set_nonblocking(true).unwrap();
     socket
+}
+
+/// Another test's child holds a copy of every descriptor between `fork` and `exec`, so what was
+/// just closed can linger for a moment.
+fn once_free<T>(bind: impl Fn() -> std::io::Result<T>) -> T {
+    let mut bound = None;
+    eventually("the port is free", || match bind() {
+        Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => false,
+        outcome => bound.replace(outcome.unwrap()).is_none(),
+    });
+    bound.unwrap()
+}
+
+/// Waits for the same reason as [`once_free`].
+pub(crate) fn assert_detached(host: &Host) {
+    eventually("the program is detached", || host.xdp_program("eth0").is_none());
 }
 
 pub(crate) fn at(ip: &str) -> SocketAddr {
