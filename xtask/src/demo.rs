@@ -32,7 +32,10 @@ pub(crate) fn run() -> Result<()> {
             "making namespaces needs root, and there is no sudo"
         );
         system::install(system::LAB)?;
-        as_root(std::env::current_exe()?, []).arg(IN_NAMESPACES).arg(&qxdp).arg(folder.path()).run()
+        let mut command = as_root(std::env::current_exe()?, []);
+        let status = command.arg(IN_NAMESPACES).arg(&qxdp).arg(folder.path()).status()?;
+        ensure!(status.success(), "see the message above");
+        Ok(())
     };
     let Err(error) = attempt() else {
         return Ok(());
@@ -57,7 +60,7 @@ pub(crate) fn in_namespaces(qxdp: &Path, folder: &Path) -> Result<()> {
     }
     println!("{}", rates.join("\n"));
     println!(
-        "One run each, on a veth pair without segmentation offload. `cargo xtask bench bulk` measures properly."
+        "One unpinned run each, on veth without threaded NAPI. `cargo xtask bench bulk` measures properly."
     );
     Ok(())
 }
