@@ -51,7 +51,13 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["bench" | "soak", ..] => {
             system::install(&[system::BUILD, system::LAB, &[("linux-perf", "perf")]].concat())?;
             let [perf, _] = shell::build_release(["qxdp-perf", "qxdp"])?;
-            as_root(perf, []).args(arguments).run()
+            let mut caddy = None;
+            if arguments.contains(&"peers") {
+                system::install(system::NGTCP2)?;
+                caddy = Some(system::caddy()?);
+            }
+            let variable = caddy.as_deref().map(|caddy| ("QXDP_CADDY", caddy.as_os_str()));
+            as_root(perf, variable).args(arguments).run()
         }
         ["fuzz"] => fuzz::run("600"),
         ["fuzz", seconds] => fuzz::run(seconds),

@@ -25,13 +25,13 @@ pub(crate) const BUILD: &[Package] = &[
 ];
 pub(crate) const LAB: &[Package] =
     &[("ethtool", "ethtool"), ("iproute2", "ip"), ("nftables", "nft")];
+pub(crate) const NGTCP2: &[Package] =
+    &[("ngtcp2-client", "gtlsclient"), ("ngtcp2-server", "gtlsserver")];
 pub(crate) const TEST: &[Package] = &[
     ("chromium", "chromium"),
     ("curl", "curl"),
     ("git", "git"),
     ("iputils-ping", "ping"),
-    ("ngtcp2-client", "gtlsclient"),
-    ("ngtcp2-server", "gtlsserver"),
     ("openssl", "openssl"),
     ("shellcheck", "shellcheck"),
     ("tshark", "tshark"),

@@ -17,7 +17,7 @@ pub(crate) fn run() -> Result<()> {
     type Step = fn() -> Result<()>;
     let steps: [(&str, Step); 7] = [
         ("system packages", || {
-            system::install(&[system::BUILD, system::LAB, system::TEST].concat())
+            system::install(&[system::BUILD, system::LAB, system::NGTCP2, system::TEST].concat())
         }),
         ("format and lints", lint),
         ("tests without root", || cargo().args(["test", "--workspace", "--locked"]).run()),

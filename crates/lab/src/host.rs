@@ -116,7 +116,9 @@ impl Host {
 
     /// Waits until every device that is up has a carrier and has been started.
     pub fn wait_for_carrier(&self) -> io::Result<()> {
+        // The kernel handles link events once a second, unless someone reads the carrier.
         let script = "for try in $(seq 1500); do \
+                          cat /sys/class/net/*/carrier > /dev/null 2>&1 || :; \
                           ip -o link show up | grep -qE 'state (DOWN|LOWERLAYERDOWN)' || exit 0; sleep 0.02; \
                       done; echo 'a link has no carrier' >&2; exit 1";
         self.try_run(script).map(drop)

@@ -5,6 +5,7 @@
 
 mod compare;
 mod experiments;
+mod peers;
 mod profile;
 mod report;
 mod scenarios;
@@ -39,9 +40,10 @@ pub(crate) struct Options {
     /// Packets a second in `flood`
     #[arg(long, default_value_t = 100_000, value_parser = value_parser!(u32).range(1..=1_000_000))]
     flood_rate: u32,
-    /// Further role flags for both ends of `xdp` in a comparison, such as '--batch-size 64'
-    #[arg(long, default_value = "", allow_hyphen_values = true)]
-    xdp_flags: String,
+    /// Role flags for both ends, such as '--stack xdp --batch-size 8'. Give it twice or more to
+    /// replace the contestants of a comparison
+    #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
+    contestant: Vec<String>,
     /// The folder for `report`
     #[arg(long, default_value = "report")]
     output: PathBuf,
@@ -67,6 +69,8 @@ enum Name {
     LatencySpin,
     /// 64-byte datagrams delivered a second, on `wire`
     Udp,
+    /// Goodput of a file from `qxdp serve`, gtlsserver and caddy, on `wire`
+    Peers,
     /// Goodput for each mode of the client with each mode of the server
     Matrix,
     /// Goodput against batch size
@@ -118,6 +122,17 @@ impl Report {
             charts: Vec::new(),
         }
     }
+
+    /// A report of one line, which stands in for results.
+    fn instead(kind: &str, reason: &str) -> Self {
+        let lines = vec![format!("{kind}: {reason}")];
+        Self { lines, json: json!({ kind: reason }), charts: Vec::new() }
+    }
+
+    fn add_ratio(&mut self, name: &str, ratio: Spread) {
+        self.json["ratios"][name] = json!(ratio.median);
+        self.json["ranges"][name] = json!([ratio.min, ratio.max]);
+    }
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
@@ -137,6 +152,7 @@ impl Options {
             Name::Latency => compare::LATENCY.run(self),
             Name::LatencySpin => compare::LATENCY_SPIN.run(self),
             Name::Udp => compare::UDP.run(self),
+            Name::Peers => peers::run(self),
             Name::Matrix => experiments::matrix(self),
             Name::Batch => experiments::batch(self),
             Name::Ring => experiments::ring(self),
@@ -152,11 +168,7 @@ impl Options {
             Name::Clients => scenarios::clients(self),
             Name::Rules => scenarios::rules(self),
         })?;
-        let mut report = report.unwrap_or_else(|reason| Report {
-            lines: vec![format!("unavailable: {reason}")],
-            json: json!({ "unavailable": reason }),
-            charts: Vec::new(),
-        });
+        let mut report = report.unwrap_or_else(|reason| Report::instead("unavailable", &reason));
         report.json["name"] = json!(self.name.label());
         report.json["runner_kernel"] = json!(rustix::system::uname().release().to_string_lossy());
         Ok(report)

@@ -73,6 +73,8 @@ pub(crate) struct Setup {
     rx_ring: Option<u32>,
     #[arg(long)]
     tx_ring: Option<u32>,
+    #[arg(long)]
+    frame_size: Option<u32>,
 }
 
 impl Setup {
@@ -96,6 +98,7 @@ impl Setup {
             self.spin_time.map(Duration::from_micros).into_iter().fold(builder, Builder::spin_time);
         builder = self.batch_size.into_iter().fold(builder, Builder::batch_size);
         builder = self.rx_ring.into_iter().fold(builder, Builder::rx_ring);
+        builder = self.frame_size.into_iter().fold(builder, Builder::frame_size);
         self.tx_ring.into_iter().fold(builder, Builder::tx_ring)
     }
 

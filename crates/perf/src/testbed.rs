@@ -176,6 +176,17 @@ impl<'a> Testbed<'a> {
         Role::start(command.arg(format!("--cores={}", self.cores[end as usize])))
     }
 
+    /// On `wire`, gives each end its NAPI threads and returns them. Call it once XDP is attached.
+    pub(crate) fn pin_interrupts(&self) -> Result<Option<[Vec<u32>; 2]>> {
+        let Some(lab) = self.lab.as_ref().filter(|_| self.link == Link::Wire) else {
+            return Ok(None);
+        };
+        Ok(Some([
+            lab.server.pin_napi("eth0", self.napi_cores[0])?,
+            lab.client.pin_napi("eth0", self.napi_cores[1])?,
+        ]))
+    }
+
     pub(crate) fn measure(&self, server: &str, client: &str) -> Result<Run> {
         self.measure_with(server, client, || Ok(()))
     }
@@ -192,13 +203,7 @@ impl<'a> Testbed<'a> {
             End::Client,
             &format!("{client} {}", ready["client_flags"].as_str().unwrap_or_default()),
         )?;
-        let napi = match &self.lab {
-            Some(lab) if self.link == Link::Wire => Some([
-                lab.server.pin_napi("eth0", self.napi_cores[0])?,
-                lab.client.pin_napi("eth0", self.napi_cores[1])?,
-            ]),
-            _ => None,
-        };
+        let napi = self.pin_interrupts()?;
         let napi_seconds = || {
             napi.as_ref().map(|ends| {
                 ends.each_ref()
@@ -234,6 +239,13 @@ impl<'a> Testbed<'a> {
         }
         Ok(run)
     }
+}
+
+/// The `qxdp` command that was built beside this program.
+pub(crate) fn qxdp() -> Result<PathBuf> {
+    let qxdp = std::env::current_exe()?.with_file_name("qxdp");
+    ensure!(qxdp.exists(), "{qxdp:?} is missing: run this through `cargo xtask bench`");
+    Ok(qxdp)
 }
 
 fn cpu_seconds(thread: u32) -> f64 {

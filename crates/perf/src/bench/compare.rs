@@ -76,28 +76,25 @@ pub(super) struct Comparison {
 
 impl Comparison {
     pub(super) fn run(&self, options: &Options) -> Result<Report> {
-        let runs = in_turns(options, self.contestants.len(), |index| {
-            let flags = format!(
-                "{} {}",
-                self.contestants[index].1,
-                if index == 0 { &options.xdp_flags } else { "" }
-            );
+        let chosen: Vec<_> = options.contestant.iter().map(|flags| (&**flags, &**flags)).collect();
+        let contestants = if chosen.is_empty() { self.contestants } else { &chosen };
+        let runs = in_turns(options, contestants.len(), |index| {
+            let flags = contestants[index].1;
             let client = format!("{} {flags} --milliseconds {}", self.work, options.milliseconds);
             options.testbed(self.link)?.measure(&format!("{} {flags}", self.server), &client)
         })?;
 
         let (mut report, mut bars) = (Report::new(options, self.link), Vec::new());
         (report.json["unit"], report.json["work"]) = (json!(self.unit), json!(self.work));
-        for (index, ((name, _), theirs)) in self.contestants.iter().zip(&runs).enumerate() {
+        for (index, ((name, _), theirs)) in contestants.iter().zip(&runs).enumerate() {
             let value = Spread::of(theirs, self.value);
             let mut line = format!("{name:<13} {value:.1} {}", self.unit);
             if index > 0 {
                 let (above, below) =
                     if self.less_is_better { (theirs, &runs[0]) } else { (&runs[0], theirs) };
                 let ratio = Spread::of_ratios(above, below, self.value);
-                line += &format!("; {} is {ratio} times as good", self.contestants[0].0);
-                report.json["ratios"][name] = json!(ratio.median);
-                report.json["ranges"][name] = json!([ratio.min, ratio.max]);
+                line += &format!("; {} is {ratio} times as good", contestants[0].0);
+                report.add_ratio(name, ratio);
             }
             report.lines.push(line);
             (report.json["results"][name]["value"], report.json["runs"][name]) =

@@ -56,11 +56,7 @@ pub(super) fn run(options: &Options) -> Result<Report> {
         let report =
             Options { name, rounds, ..options.clone() }.measure().unwrap_or_else(|error| {
                 failed.push(label.clone());
-                Report {
-                    lines: vec![format!("failed: {error:#}")],
-                    json: json!({ "failed": format!("{error:#}") }),
-                    charts: Vec::new(),
-                }
+                Report::instead("failed", &format!("{error:#}"))
             });
         let about = name
             .to_possible_value()

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use quinn_xdp::{Interface, Rules};
 use qxdp_lab::{Host, Lab, Process};
 use serde_json::{Value, json};
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{Options, Report, Spread, in_turns};
 use crate::{
     role::client::Outcome,
-    testbed::{End, Link, Role, Run, TARGET, Testbed},
+    testbed::{End, Link, Role, Run, TARGET, Testbed, qxdp},
 };
 
 const FLOODER: &str = "192.0.2.66";
@@ -62,8 +62,7 @@ pub(super) fn flood(options: &Options) -> Result<Report> {
         report
             .lines
             .push(format!("xdp-filtered against {}-{}: {ratio}", cases[other].0, cases[other].1));
-        (report.json["ratios"][name], report.json["ranges"][name]) =
-            (json!(ratio.median), json!([ratio.min, ratio.max]));
+        report.add_ratio(name, ratio);
     }
     Ok(report)
 }
@@ -180,7 +179,7 @@ pub(super) fn workers(options: &Options) -> Result<Report> {
         }
         let ratio = Spread::of_ratios(&runs[1], &runs[0], value);
         report.lines.push(format!("{name}, two against one: {ratio}"));
-        report.json["ratios"][name] = json!(ratio.median);
+        report.add_ratio(name, ratio);
     }
     Ok(report)
 }
@@ -188,14 +187,12 @@ pub(super) fn workers(options: &Options) -> Result<Report> {
 pub(super) fn clients(options: &Options) -> Result<Report> {
     let folder = tempfile::tempdir()?;
     qxdp_lab::write_random_file(&folder.path().join("file"), 1 << 20)?;
-    let qxdp = std::env::current_exe()?.with_file_name("qxdp");
-    ensure!(qxdp.exists(), "{qxdp:?} is missing: run this through `cargo xtask bench`");
 
     let mut report = Report { lines: Vec::new(), charts: Vec::new(), json: json!({}) };
     for count in [1, 100, 1000] {
         let testbed = options.testbed(Link::Wire)?;
         let mut server = Process::spawn(
-            testbed.lab()?.server.command(&qxdp).arg("serve").arg(folder.path()).args([
+            testbed.lab()?.server.command(qxdp()?).arg("serve").arg(folder.path()).args([
                 "--listen",
                 &TARGET.to_string(),
                 "--interface",

@@ -119,7 +119,7 @@ pub(super) fn process_seconds() -> f64 {
 }
 
 /// The kernel times idling exactly, though it only samples the rest. Its unit is 10 ms.
-fn idle_seconds(cores: &[u16]) -> f64 {
+pub(crate) fn idle_seconds(cores: &[u16]) -> f64 {
     let stat = fs::read_to_string("/proc/stat").unwrap_or_default();
     let lines = cores
         .iter()
