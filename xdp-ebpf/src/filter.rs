@@ -7,8 +7,8 @@ use aya_ebpf::{
 };
 
 use crate::layout::{
-    ALLOWED, DENIED, FilterState, MAX_RULES, MAX_SOURCES, RATE_LIMITED, RULE_KEY_HEAD_BITS,
-    RuleKey, charge, rate_group,
+    ALLOWED, Address, DENIED, FilterState, MAX_RULES, MAX_SOURCES, RATE_LIMITED,
+    RULE_KEY_HEAD_BITS, RuleKey, charge, rate_group,
 };
 
 #[map]
@@ -25,10 +25,15 @@ static SOURCES: LruHashMap<[u8; 16], u64> = LruHashMap::with_max_entries(MAX_SOU
 static VERDICTS: PerCpuArray<u64> = PerCpuArray::with_max_entries(RATE_LIMITED + 1, 0);
 
 #[inline(always)]
-pub(crate) fn admits(source: [u8; 16], ipv4: bool) -> bool {
+pub(crate) fn admits(source: Address, ipv4: bool) -> bool {
     let Some(state) = FILTER.get(0) else {
         return true;
     };
+    if state.rule_set == 0 && state.packet_cost == 0 {
+        return true;
+    }
+    // SAFETY: the sizes match, and every bit pattern is valid for both types.
+    let source = unsafe { core::mem::transmute::<Address, [u8; 16]>(source) };
     if state.rule_set != 0 {
         let key =
             RuleKey { set: state.rule_set as u8, ipv4: ipv4.into(), zero: [0; 2], address: source };

@@ -18,7 +18,7 @@ use aya_ebpf::{
     programs::XdpContext,
 };
 
-use layout::{Admission, Binding, MAX_BINDINGS};
+use layout::{Admission, Binding, MAX_BINDINGS, address_bit};
 use packet::Packet;
 
 /// Allocates hash map entries on demand.
@@ -41,12 +41,16 @@ fn steer(ctx: &XdpContext) -> Option<u32> {
     let packet = Packet::parse(ctx)?;
     // SAFETY: user space replaces entries whole, and the kernel frees old ones after we return.
     let admission = unsafe { BINDINGS.get(packet.destination) }?;
-    if packet.len > admission.max_packet || !same_mac(packet.mac, admission.mac) {
+    // `==` on arrays would become a call to `memcmp`.
+    let ([a, b, c], [x, y, z]) = (packet.mac, admission.mac);
+    if packet.len > admission.max_packet || (a, b, c) != (x, y, z) {
         return None;
     }
     // Whether an IPv4 source may be one of our own addresses is up to `accept_local`.
-    let source = Binding { address: packet.source, port: [0; 2], vlan: 0 };
-    if packet.ipv4 && BINDINGS.get_ptr(source).is_some() {
+    if packet.ipv4
+        && admission.own_addresses & address_bit(packet.source) != 0
+        && BINDINGS.get_ptr(Binding { address: packet.source, port: 0, vlan: 0 }).is_some()
+    {
         return None;
     }
     // A packet that goes on to the kernel is filtered in user space, and must not pay twice.
@@ -55,14 +59,6 @@ fn steer(ctx: &XdpContext) -> Option<u32> {
         return Some(XDP_DROP);
     }
     SOCKETS.redirect(ctx.rx_queue_index(), XDP_PASS.into()).ok()
-}
-
-/// Compares by words, since `==` on arrays becomes a call to `memcmp`.
-#[inline(always)]
-fn same_mac(a: [u8; 6], b: [u8; 6]) -> bool {
-    let head = |m: [u8; 6]| u32::from_ne_bytes([m[0], m[1], m[2], m[3]]);
-    let tail = |m: [u8; 6]| u16::from_ne_bytes([m[4], m[5]]);
-    head(a) == head(b) && tail(a) == tail(b)
 }
 
 #[cfg(target_arch = "bpf")]

@@ -2,7 +2,7 @@
 
 use aya_ebpf::{helpers::bpf_xdp_get_buff_len, programs::XdpContext};
 
-use crate::layout::Binding;
+use crate::layout::{Address, Binding};
 
 const ETHERNET_LEN: usize = 14;
 const VLAN_LEN: usize = 4;
@@ -17,8 +17,8 @@ const UDP: u8 = 17;
 
 pub(crate) struct Packet {
     /// The destination MAC address.
-    pub(crate) mac: [u8; 6],
-    pub(crate) source: [u8; 16],
+    pub(crate) mac: [u16; 3],
+    pub(crate) source: Address,
     pub(crate) destination: Binding,
     pub(crate) ipv4: bool,
     /// Everything after the link header, padding included.
@@ -28,49 +28,55 @@ pub(crate) struct Packet {
 impl Packet {
     #[inline(always)]
     pub(crate) fn parse(ctx: &XdpContext) -> Option<Self> {
-        let mac = read(ctx, 0)?;
-        match read_u16(ctx, 12)? {
+        let [a, b, c, .., ether_type] = read::<{ ETHERNET_LEN / 2 }>(ctx, 0)?;
+        match u16::from_be(ether_type) {
             VLAN => {
-                let vlan = read_u16(ctx, 14)? & 0x0fff;
-                Self::parse_ip(ctx, ETHERNET_LEN + VLAN_LEN, mac, vlan)
+                let [tag, ether_type] = read(ctx, ETHERNET_LEN)?;
+                let vlan = u16::from_be(tag) & 0x0fff;
+                Self::parse_ip(ctx, ETHERNET_LEN + VLAN_LEN, ether_type, [a, b, c], vlan)
             }
-            _ => Self::parse_ip(ctx, ETHERNET_LEN, mac, 0),
+            _ => Self::parse_ip(ctx, ETHERNET_LEN, ether_type, [a, b, c], 0),
         }
     }
 
     #[inline(always)]
-    fn parse_ip(ctx: &XdpContext, ip: usize, mac: [u8; 6], vlan: u16) -> Option<Self> {
-        let [version] = read(ctx, ip)?;
-        let (source, address, udp, ipv4) = match read_u16(ctx, ip - 2)? {
+    fn parse_ip(
+        ctx: &XdpContext,
+        ip: usize,
+        ether_type: u16,
+        mac: [u16; 3],
+        vlan: u16,
+    ) -> Option<Self> {
+        let first = |word: u16| word.to_ne_bytes()[0];
+        let (source, address, port, ipv4) = match u16::from_be(ether_type) {
             IPV4 => {
-                let fragment = read_u16(ctx, ip + 6)? & 0x3fff != 0;
-                let [protocol] = read(ctx, ip + 9)?;
-                let source: [u8; 4] = read(ctx, ip + 12)?;
-                let martian = source[0] == 0 || source[0] == 127 || source[0] >= 224;
-                if version != 0x45 || fragment || protocol != UDP || martian {
+                let [version, _, _, fragment, protocol, _, a, b, c, d, _, port, ..] =
+                    read::<{ (IPV4_LEN + UDP_LEN) / 2 }>(ctx, ip)?;
+                let fragment = u16::from_be(fragment) & 0x3fff != 0;
+                let martian = first(a) == 0 || first(a) == 127 || first(a) >= 224;
+                if first(version) != 0x45 || fragment || protocol.to_ne_bytes()[1] != UDP || martian
+                {
                     return None;
                 }
-                let destination = mapped(read(ctx, ip + 16)?);
-                (mapped(source), destination, ip + IPV4_LEN, true)
+                ([0, 0, 0, 0, 0, 0xffff, a, b], [0, 0, 0, 0, 0, 0xffff, c, d], port, true)
             }
             IPV6 => {
-                let [next_header] = read(ctx, ip + 6)?;
-                let source: [u8; 16] = read(ctx, ip + 8)?;
-                let destination: [u8; 16] = read(ctx, ip + 24)?;
+                let [version, _, _, next_header, .., _, port, _, _] =
+                    read::<{ (IPV6_LEN + UDP_LEN) / 2 }>(ctx, ip)?;
+                let (source, destination): (Address, Address) =
+                    (read(ctx, ip + 8)?, read(ctx, ip + 24)?);
                 // `::/8` holds the unspecified, loopback and mapped addresses.
-                let special = source[0] == 0 || source[0] == 0xff || destination[0] == 0;
+                let special = matches!(first(source[0]), 0 | 0xff) || first(destination[0]) == 0;
                 // User space does not know which VLAN device a link-local source is scoped to.
-                let scoped = vlan != 0 && source[0] == 0xfe;
-                if version >> 4 != 6 || next_header != UDP || special || scoped {
+                let scoped = vlan != 0 && first(source[0]) == 0xfe;
+                if first(version) >> 4 != 6 || first(next_header) != UDP || special || scoped {
                     return None;
                 }
-                (source, destination, ip + IPV6_LEN, false)
+                (source, destination, port, false)
             }
             _ => return None,
         };
-        let port: [u8; 2] = read(ctx, udp + 2)?;
-        read::<UDP_LEN>(ctx, udp)?;
-        if u16::from_ne_bytes(port) == 0 {
+        if port == 0 {
             return None;
         }
         // Subtracting the packet's two pointers would need `CAP_PERFMON`.
@@ -86,22 +92,14 @@ impl Packet {
     }
 }
 
+/// Reads by words, since BPF would move an array of bytes one byte at a time.
 #[inline(always)]
-fn mapped([a, b, c, d]: [u8; 4]) -> [u8; 16] {
-    [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, a, b, c, d]
-}
-
-#[inline(always)]
-fn read_u16(ctx: &XdpContext, offset: usize) -> Option<u16> {
-    read(ctx, offset).map(u16::from_be_bytes)
-}
-
-#[inline(always)]
-fn read<const N: usize>(ctx: &XdpContext, offset: usize) -> Option<[u8; N]> {
+fn read<const N: usize>(ctx: &XdpContext, offset: usize) -> Option<[u16; N]> {
     let start = ctx.data() + offset;
-    if start + N > ctx.data_end() {
+    if start + 2 * N > ctx.data_end() {
         return None;
     }
-    // SAFETY: the range lies within the packet, and a byte array needs no alignment.
-    Some(unsafe { *(start as *const [u8; N]) })
+    // SAFETY: the range lies within the packet. Packets start at even addresses, and every
+    // offset here is even.
+    Some(unsafe { *(start as *const [u16; N]) })
 }

@@ -8,6 +8,7 @@ use std::{
     collections,
     error::Error,
     io,
+    net::IpAddr,
     os::fd::{AsFd, AsRawFd, OwnedFd},
 };
 
@@ -77,6 +78,27 @@ impl Program {
 pub(crate) struct Bindings {
     map: HashMap<MapData, Binding, Admission>,
     installed: collections::HashMap<Binding, Admission>,
+}
+
+impl Binding {
+    pub(crate) fn new(ip: IpAddr, port: u16, vlan: u16) -> Self {
+        Self { address: words(ip), port: port.to_be(), vlan }
+    }
+}
+
+impl Admission {
+    pub(crate) fn new(mac: [u8; 6], max_packet: u16, local: impl Iterator<Item = IpAddr>) -> Self {
+        let bits = local.filter(IpAddr::is_ipv4).map(|ip| layout::address_bit(words(ip)));
+        Self {
+            own_addresses: bits.fold(0, |all, bit| all | bit),
+            mac: std::array::from_fn(|word| u16::from_ne_bytes([mac[2 * word], mac[2 * word + 1]])),
+            max_packet,
+        }
+    }
+}
+
+fn words(ip: IpAddr) -> layout::Address {
+    widen(ip).segments().map(u16::to_be)
 }
 
 impl Bindings {

@@ -9,7 +9,6 @@ use crate::{
         layout::{Admission, Binding},
     },
     rx::Claim,
-    widen,
 };
 
 /// An Ethernet header with one VLAN tag.
@@ -60,16 +59,11 @@ impl Steering {
     fn apply(&mut self) {
         let mut wanted = HashMap::new();
         for port in &self.topology.ports {
-            let admission = Admission {
-                mac: port.mac,
-                max_packet: (port.mtu as usize).min(self.frame_capacity - LINK_HEADER) as u16,
-            };
+            let max_packet = (port.mtu as usize).min(self.frame_capacity - LINK_HEADER) as u16;
+            let local = self.topology.ports.iter().flat_map(|port| &port.addresses);
+            let admission = Admission::new(port.mac, max_packet, local.copied());
             for &ip in &port.addresses {
-                let binding = |port: u16, vlan| Binding {
-                    address: widen(ip).octets(),
-                    port: port.to_be_bytes(),
-                    vlan,
-                };
+                let binding = |port, vlan| Binding::new(ip, port, vlan);
                 if ip.is_ipv4() {
                     wanted.insert(binding(0, 0), admission);
                 }

@@ -9,14 +9,16 @@ pub(crate) const MAX_RULES: u32 = 250_000;
 /// The most sources whose packet rate is tracked at once.
 pub(crate) const MAX_SOURCES: u32 = 32_768;
 
+/// An address, as words in network byte order. IPv4 is mapped into IPv6.
+pub(crate) type Address = [u16; 8];
+
 /// The key of `BINDINGS`. Port 0 marks an address as local without steering anything to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(C)]
 pub(crate) struct Binding {
-    /// IPv4 addresses are mapped into IPv6.
-    pub(crate) address: [u8; 16],
+    pub(crate) address: Address,
     /// In network byte order.
-    pub(crate) port: [u8; 2],
+    pub(crate) port: u16,
     /// 0 for untagged frames.
     pub(crate) vlan: u16,
 }
@@ -25,7 +27,10 @@ pub(crate) struct Binding {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub(crate) struct Admission {
-    pub(crate) mac: [u8; 6],
+    /// The [`address_bit`] of each local IPv4 address, which spares most sources a lookup.
+    pub(crate) own_addresses: u64,
+    /// In network byte order.
+    pub(crate) mac: [u16; 3],
     /// A longer IP packet is a merged batch or does not fit a frame. The kernel handles both.
     pub(crate) max_packet: u16,
 }
@@ -60,6 +65,12 @@ pub(crate) const RULE_KEY_HEAD_BITS: u32 = 32;
 pub(crate) const ALLOWED: u32 = 0;
 pub(crate) const DENIED: u32 = 1;
 pub(crate) const RATE_LIMITED: u32 = 2;
+
+/// One of 64 bits, chosen by the end of the address, where neighbours differ.
+#[inline(always)]
+pub(crate) fn address_bit(address: Address) -> u64 {
+    1 << (u16::from_be(address[7]) % 64)
+}
 
 /// Charges one packet to a source whose credit runs out at `paid_until`.
 ///

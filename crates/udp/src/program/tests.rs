@@ -27,9 +27,8 @@ impl Rig {
         let mut program = Program::load(1).unwrap();
         program.set_socket(0, &queue.1).unwrap();
         let entry = |(ip, port, vlan): (&str, u16, u16)| {
-            let address = widen(ip.parse().unwrap()).octets();
-            let binding = Binding { address, port: port.to_be_bytes(), vlan };
-            (binding, Admission { mac: MAC, max_packet: 1500 })
+            let admission = Admission::new(MAC, 1500, [qxdp_lab::SERVER_V4].into_iter());
+            (Binding::new(ip.parse().unwrap(), port, vlan), admission)
         };
         let bound =
             [("192.0.2.1", 7, 0), ("2001:db8::1", 7, 0), ("192.0.2.1", 7, 5), ("192.0.2.1", 0, 0)];
@@ -67,6 +66,8 @@ fn only_udp_for_a_bound_address_and_port_is_steered() {
         ("192.0.2.2", "192.0.2.1:7", None, 1472, REDIRECT),
         ("192.0.2.2", "192.0.2.1:7", Some(5), 1472, REDIRECT),
         ("2001:db8::2", "[2001:db8::1]:7", None, 1452, REDIRECT),
+        // This source has the same `address_bit` as the local address.
+        ("192.0.2.65", "192.0.2.1:7", None, 10, REDIRECT),
         ("192.0.2.2", "192.0.2.1:7", None, 1473, PASS),
         ("192.0.2.2", "192.0.2.1:7", Some(6), 10, PASS),
         ("192.0.2.2", "192.0.2.1:8", None, 10, PASS),
@@ -109,6 +110,9 @@ fn everything_unusual_is_passed_to_the_kernel() {
     }
     for len in 14..42 {
         assert_eq!(rig.run(&v4[..len]), PASS, "cut to {len}");
+    }
+    for len in 14..62 {
+        assert_eq!(rig.run(&v6[..len]), PASS, "IPv6 cut to {len}");
     }
 }
 
