@@ -49,18 +49,20 @@ pub(crate) fn run() -> Result<()> {
 }
 
 pub(crate) fn in_namespaces(qxdp: &Path, folder: &Path) -> Result<()> {
-    let mut rates = Vec::new();
+    let (mut rates, cores) = (Vec::new(), qxdp_lab::cores()?);
     for (name, flags) in [("AF_XDP", &["--interface", "eth0"][..]), ("kernel", &[])] {
         let lab = Lab::try_pair(1)?;
-        for host in [&lab.server, &lab.client] {
-            host.try_run("ethtool -K eth0 tx-udp-segmentation off tso off gro on")?;
+        lab.send_packets_singly()?;
+        let ends = [(&lab.server, cores[0]), (&lab.client, cores[cores.len() - 1])];
+        for (host, core) in ends {
+            host.pin_napi("eth0", core)?;
         }
-        let commands = [&lab.server, &lab.client].map(|host| host.command(qxdp));
+        let commands = ends.map(|(host, core)| host.pinned_command(core, qxdp));
         rates.push(format!("{name}: {}", download(commands, flags, "192.0.2.1:4433", folder)?));
     }
     println!("{}", rates.join("\n"));
     println!(
-        "One unpinned run each, on veth without threaded NAPI. `cargo xtask bench bulk` measures properly."
+        "One run each, with a core for each end. `cargo xtask bench report` measures properly."
     );
     Ok(())
 }

@@ -1,17 +1,12 @@
 //! The flags that `serve` and `get` share: where packets go, and their capture.
 
-use std::{
-    fs::File,
-    io::Write,
-    path::{Path, PathBuf},
-    time::SystemTime,
-};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{Args, ValueEnum};
 use quinn_xdp::{Builder, Datapath, Interface, Wait, XdpMode};
 
-use crate::background::Pending;
+use crate::{background::Pending, capture};
 
 #[derive(Args)]
 #[command(next_help_heading = "Datapath")]
@@ -40,7 +35,7 @@ pub(crate) struct Flags {
     /// Bytes in a frame, 2048 or 4096 [default: what the mode needs]
     #[arg(long, value_name = "BYTES")]
     frame_size: Option<u32>,
-    /// Frames gathered for one system call under load [default: 32]
+    /// Frames gathered for one system call under load [default: 64]
     #[arg(long, value_name = "N")]
     batch_size: Option<usize>,
     /// The most memory to lock for frames [default: 64]
@@ -108,9 +103,9 @@ impl Flags {
             .into_iter()
             .fold(builder, Builder::memory_budget);
 
-        let capture = self.capture.as_deref().map(create_capture).transpose()?;
+        let capture = self.capture.as_deref().map(capture::create).transpose()?;
         if let Some(records) = capture.as_ref().map(Pending::records) {
-            builder = builder.tap(move |_, frame| records.push(pcap_record(frame)));
+            builder = builder.tap(move |_, frame| records.push(capture::record(frame)));
         }
         Ok((configure(builder).open()?, capture))
     }
@@ -125,21 +120,4 @@ impl Flags {
             mode => format!("AF_XDP on {} in {mode} mode", nic.name()),
         }
     }
-}
-
-fn create_capture(path: &Path) -> Result<Pending> {
-    // Microseconds, version 2.4, no time zone, the longest frame, and Ethernet.
-    let header = [0xa1b2_c3d4, 0x0004_0002, 0, 0, 1 << 18, 1].map(u32::to_le_bytes);
-    let create = || {
-        File::create(path).and_then(|mut file| file.write_all(header.as_flattened()).map(|()| file))
-    };
-    let file = create().with_context(|| format!("cannot create the capture file {path:?}"))?;
-    Ok(Pending::new("the capture", file))
-}
-
-fn pcap_record(frame: &[u8]) -> Vec<u8> {
-    let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let header =
-        [time.as_secs() as u32, time.subsec_micros(), frame.len() as u32, frame.len() as u32];
-    [header.map(u32::to_le_bytes).as_flattened(), frame].concat()
 }

@@ -3,6 +3,7 @@
 //! This crate owns flags, files, signals and exit codes. The work is in `quinn-xdp` and `qxdp-h3`.
 
 mod background;
+mod capture;
 mod datapath;
 mod doctor;
 mod get;

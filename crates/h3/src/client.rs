@@ -21,8 +21,6 @@ pub use error::ClientError;
 /// The head start that each address has over the next (RFC 8305).
 const STAGGER: Duration = Duration::from_millis(250);
 const MAX_HEADERS: u64 = 64 << 10;
-/// Enough for 1 Gbit/s over 60 ms. It bounds what a slow reader makes the client hold.
-const RECEIVE_WINDOW: u32 = 8 << 20;
 
 /// Makes HTTP/3 connections from an endpoint.
 ///
@@ -47,7 +45,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// Uses `transport`, with the windows and stream limits that downloads need laid over it.
+    /// Uses `transport`, with the stream limits of HTTP/3 laid over it.
     ///
     /// TLS secrets are written to `SSLKEYLOGFILE`, if that is set.
     pub fn new(
@@ -58,8 +56,6 @@ impl Client {
         transport
             .max_concurrent_bidi_streams(VarInt::from_u32(0))
             .max_concurrent_uni_streams(8u32.into())
-            .stream_receive_window(RECEIVE_WINDOW.into())
-            .receive_window((2 * RECEIVE_WINDOW).into())
             .datagram_receive_buffer_size(None);
         let crypto = QuicClientConfig::try_from(trust.client_config()?).map_err(TlsError::other)?;
         let mut config = quinn::ClientConfig::new(Arc::new(crypto));

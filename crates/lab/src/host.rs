@@ -65,6 +65,13 @@ impl Host {
         command
     }
 
+    /// Like [`command`](Self::command), on one core.
+    pub fn pinned_command(&self, core: usize, program: impl AsRef<OsStr>) -> Command {
+        let mut command = self.command("taskset");
+        command.args(["-c", &core.to_string()]).arg(program);
+        command
+    }
+
     /// Runs a shell script that stops at its first failure, and returns its output.
     pub fn try_run(&self, script: &str) -> io::Result<String> {
         let output = self.command("sh").args(["-ec", script]).stdin(Stdio::null()).output()?;

@@ -19,6 +19,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use rustix::thread::{CpuSet, sched_getaffinity};
+
 pub use content::{random_bytes, same_contents, write_random_file};
 pub use host::Host;
 pub use process::{Finished, Process};
@@ -95,6 +97,12 @@ impl Lab {
         self.router.as_ref().expect("this lab has no router")
     }
 
+    /// Turns segmentation offload off and GRO on, so that packets cross as on a cable.
+    pub fn send_packets_singly(&self) -> io::Result<()> {
+        let script = "ethtool -K eth0 tx-udp-segmentation off tso off gro on";
+        [&self.server, &self.client].into_iter().try_for_each(|host| host.try_run(script).map(drop))
+    }
+
     /// Waits until the kernel has started every device, which it does in the background.
     pub fn wait_for_carrier(&self) -> io::Result<()> {
         [&self.server, &self.client]
@@ -102,6 +110,12 @@ impl Lab {
             .chain(&self.router)
             .try_for_each(Host::wait_for_carrier)
     }
+}
+
+/// The cores that this thread may run on.
+pub fn cores() -> io::Result<Vec<usize>> {
+    let allowed = sched_getaffinity(None)?;
+    Ok((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect())
 }
 
 /// Polls `condition` until it holds, and panics with `what` after 30 seconds.

@@ -9,6 +9,7 @@ mod peers;
 mod profile;
 mod report;
 mod scenarios;
+mod sweep;
 mod tune;
 
 use std::path::PathBuf;
@@ -77,8 +78,18 @@ enum Name {
     Batch,
     /// Goodput against ring size
     Ring,
+    /// Goodput and datagrams a second against the size of the receive ring alone
+    RxRing,
+    /// Goodput against frame size
+    Frame,
     /// Goodput with and without UDP checksums
     Checksum,
+    /// Request latency, and CPU use under light load, against spin time
+    Spin,
+    /// Goodput, and the time of a new connection's first fetch, against the frequency of ACKs
+    Acks,
+    /// Goodput against QUIC's receive window
+    Window,
     /// The application and its interrupts on one core and on two
     Interrupts,
     /// The server's CPU time by category, from perf
@@ -154,9 +165,14 @@ impl Options {
             Name::Udp => compare::UDP.run(self),
             Name::Peers => peers::run(self),
             Name::Matrix => experiments::matrix(self),
-            Name::Batch => experiments::batch(self),
-            Name::Ring => experiments::ring(self),
-            Name::Checksum => experiments::checksum(self),
+            Name::Batch => sweep::BATCH.run(self),
+            Name::Ring => sweep::RING.run(self),
+            Name::RxRing => sweep::RX_RING.run(self),
+            Name::Frame => sweep::FRAME.run(self),
+            Name::Checksum => sweep::CHECKSUM.run(self),
+            Name::Spin => sweep::SPIN.run(self),
+            Name::Acks => sweep::ACKS.run(self),
+            Name::Window => sweep::WINDOW.run(self),
             Name::Interrupts => experiments::interrupts(self),
             Name::Profile => profile::run(self),
             Name::Load => experiments::load(self),

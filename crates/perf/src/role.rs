@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use quinn::TransportConfig;
+use quinn::{AckFrequencyConfig, TransportConfig, VarInt};
 use quinn_xdp::{Builder, Interface, Wait, XdpMode};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
@@ -75,6 +75,12 @@ pub(crate) struct Setup {
     tx_ring: Option<u32>,
     #[arg(long)]
     frame_size: Option<u32>,
+    /// Ask for an acknowledgement after this many packets; 0 does not ask [default: the preset's]
+    #[arg(long)]
+    ack_every: Option<u32>,
+    /// The receive window in KiB [default: the preset's]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    window: Option<u32>,
 }
 
 impl Setup {
@@ -105,6 +111,17 @@ impl Setup {
     /// Every contestant but `stock` gets the same QUIC settings.
     fn transport(&self) -> TransportConfig {
         let mut transport = quinn_xdp::transport_preset();
+        if let Some(packets) = self.ack_every {
+            transport.ack_frequency_config(packets.checked_sub(1).map(|threshold| {
+                let mut acks = AckFrequencyConfig::default();
+                acks.ack_eliciting_threshold(threshold.into());
+                acks.max_ack_delay(Some(Duration::from_millis(1)));
+                acks
+            }));
+        }
+        if let Some(window) = self.window.map(|kib| VarInt::from(kib << 10)) {
+            transport.stream_receive_window(window).receive_window(window);
+        }
         transport.enable_segmentation_offload(self.stack != Stack::KernelPlain);
         transport
     }

@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use qxdp_lab::Lab;
-use rustix::thread::{CpuSet, sched_getaffinity};
+use rustix::thread::CpuSet;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -116,6 +116,10 @@ impl Run {
         self.client.requests as f64 / self.client.usage.seconds
     }
 
+    pub(crate) fn datagrams_per_second(&self) -> f64 {
+        self.server.packets as f64 / self.server.seconds
+    }
+
     /// 1 if all connections got the same, and 1/n if one got everything.
     pub(crate) fn jain_index(&self) -> f64 {
         let squares: f64 = self.client.bytes.iter().map(|&bytes| (bytes as f64).powi(2)).sum();
@@ -125,8 +129,7 @@ impl Run {
 
 impl<'a> Testbed<'a> {
     pub(crate) fn new(hosts: &'a Hosts, link: Link, queues: u32) -> Result<Self> {
-        let allowed = sched_getaffinity(None)?;
-        let mut own = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
+        let mut own = qxdp_lab::cores()?.into_iter();
         let cores = hosts
             .server_core
             .or_else(|| own.next())
@@ -134,11 +137,7 @@ impl<'a> Testbed<'a> {
         let cores: [usize; 2] = cores.context("benchmarks need two cores")?.into();
         ensure!(cores.iter().all(|&core| core < CpuSet::MAX_CPU), "there is no such core");
         let lab = (!hosts.are_real()).then(|| Lab::try_pair(queues)).transpose()?;
-        for host in
-            lab.iter().filter(|_| link == Link::Wire).flat_map(|lab| [&lab.server, &lab.client])
-        {
-            host.try_run("ethtool -K eth0 tx-udp-segmentation off tso off gro on")?;
-        }
+        lab.iter().filter(|_| link == Link::Wire).try_for_each(Lab::send_packets_singly)?;
         Ok(Self { hosts, lab, link, cores, napi_cores: cores })
     }
 

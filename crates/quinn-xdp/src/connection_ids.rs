@@ -73,6 +73,7 @@ impl ConnectionIds {
     /// The host ID and the worker in a connection ID, read as a load balancer would.
     ///
     /// `None` if its length or configuration is not this one's.
+    #[doc(hidden)]
     pub fn decode(&self, id: &[u8]) -> Option<(Vec<u8>, usize)> {
         let body = self.open(id)?;
         Some((body[..self.host_id.len()].into(), body[self.host_id.len()].into()))

@@ -69,7 +69,11 @@ pub fn transport_preset() -> TransportConfig {
     let mut acks = AckFrequencyConfig::default();
     acks.ack_eliciting_threshold(63u32.into()).max_ack_delay(Some(Duration::from_millis(1)));
     let mut transport = TransportConfig::default();
-    transport.ack_frequency_config(Some(acks));
+    transport
+        .ack_frequency_config(Some(acks))
+        .stream_receive_window((8u32 << 20).into())
+        .receive_window((16u32 << 20).into())
+        .send_window(16 << 20);
     transport
 }
 

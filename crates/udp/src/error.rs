@@ -2,7 +2,7 @@
 
 use std::{io, net::SocketAddr};
 
-use crate::{RulesError, XdpMode};
+use crate::XdpMode;
 
 /// A failure to set up. Each message names the cause and the fix, and includes any inner error.
 #[derive(Debug, thiserror::Error)]
@@ -62,10 +62,6 @@ pub enum Error {
     #[error("{0}")]
     Option(String),
 
-    /// The filter's rules are not acceptable.
-    #[error(transparent)]
-    Rules(RulesError),
-
     /// The address could not be bound.
     #[error("cannot bind {address}: {error}{}", bind_advice(.error, .address))]
     #[non_exhaustive]
@@ -96,7 +92,7 @@ impl From<Error> for io::Error {
             Error::LockedMemory { .. } => io::ErrorKind::OutOfMemory,
             Error::Occupied { .. } | Error::QueueBusy { .. } => io::ErrorKind::ResourceBusy,
             Error::NotEthernet { .. } | Error::Mode { .. } => io::ErrorKind::Unsupported,
-            Error::Option(_) | Error::Rules(_) => io::ErrorKind::InvalidInput,
+            Error::Option(_) => io::ErrorKind::InvalidInput,
             Error::NoRuntime => io::ErrorKind::Other,
         };
         Self::new(kind, error)

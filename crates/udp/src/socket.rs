@@ -2,8 +2,10 @@
 
 pub(crate) mod companion;
 mod driver;
+mod payloads;
 pub mod quic;
 mod send;
+mod shared;
 mod transmit;
 
 use std::{
@@ -11,28 +13,18 @@ use std::{
     future::poll_fn,
     io::{self, IoSliceMut},
     net::{self, SocketAddr},
-    ops::Range,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, AtomicUsize, Ordering},
-    },
+    sync::Arc,
 };
 
 use qxdp_umem::Layout;
 use qxdp_wire::{Datagram, Ecn};
 use tokio::task::coop;
 
-use crate::{
-    Error, Interface,
-    interface::Attached,
-    lock,
-    rx::{Drained, Mailbox},
-    stats::Counters,
-    sys,
-};
-use companion::Companion;
+use crate::{Error, Interface, lock, rx::Drained, sys};
 use driver::{Driver, Lease};
-use send::{Burst, Envelope, Generated, Refusal};
+use payloads::Generated;
+use send::{Burst, Envelope, Refusal};
+use shared::Shared;
 pub use transmit::{RecvMeta, Transmit};
 
 /// A UDP socket whose traffic takes AF_XDP where it can, and the kernel where it cannot.
@@ -185,7 +177,8 @@ impl UdpSocket {
             Shared::new(interface, socket, role).map_err(Error::system("set up a socket"))?;
         let shared = Arc::new(shared);
         let lease = Lease::new(Some(shared.clone()).into());
-        runtime.spawn(Driver::new(lease.clone()));
+        let spin_time = interface.attached().map_or(0, |attached| attached.spin_time);
+        runtime.spawn(Driver::new(lease.clone(), spin_time));
         Ok(Self(shared, lease))
     }
 
@@ -222,120 +215,4 @@ impl fmt::Debug for UdpSocket {
 pub(crate) enum Role {
     Plain,
     Quic { worker: Option<usize> },
-}
-
-/// What a socket shares with its driver.
-struct Shared {
-    id: u64,
-    companion: Companion,
-    mailbox: Arc<Mailbox>,
-    driver: driver::Handle,
-    worker: usize,
-    /// The receive shards that this socket drains.
-    shards: Range<usize>,
-    sender: usize,
-    /// Rotates which source is read first, so that none starves the others.
-    turn: AtomicUsize,
-    // Declared last, so that our descriptors are closed when the interface closes.
-    interface: Interface,
-}
-
-impl Shared {
-    fn new(interface: &Interface, socket: net::UdpSocket, role: Role) -> io::Result<Self> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let companion = Companion::new(socket.into(), !matches!(role, Role::Plain))?;
-        let attached = interface.attached().filter(|_| !companion.connected);
-        let worker = match role {
-            Role::Quic { worker } => {
-                worker.map(|worker| worker % interface.common().counters.len())
-            }
-            Role::Plain => None,
-        };
-        let shards = match (attached.map(|attached| attached.receivers.len()), worker) {
-            (Some(count), Some(worker)) => worker % count..worker % count + 1,
-            (count, _) => 0..count.unwrap_or(0),
-        };
-        let rings = attached
-            .iter()
-            .flat_map(|attached| shards.clone().map(|shard| attached.readiness(shard)));
-        let socket = Self {
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            mailbox: Arc::new(Mailbox::new(companion.claim)),
-            companion,
-            driver: driver::Handle::new(rings)?,
-            worker: worker.unwrap_or(0),
-            sender: attached.map_or(0, |attached| shards.start % attached.senders.len()),
-            shards,
-            turn: AtomicUsize::new(0),
-            interface: interface.clone(),
-        };
-        if let Some(attached) = attached {
-            for receiver in &attached.receivers[socket.shards.clone()] {
-                receiver.join(socket.mailbox.clone(), socket.counters());
-            }
-            lock(&attached.steering).claim(socket.id, socket.companion.claim);
-        }
-        Ok(socket)
-    }
-
-    #[inline]
-    fn attached(&self) -> Option<&Attached> {
-        self.interface.attached().filter(|_| !self.companion.connected)
-    }
-
-    #[inline]
-    fn counters(&self) -> &Counters {
-        &self.interface.common().counters[self.worker]
-    }
-
-    #[inline]
-    fn burst<T>(&self, send: impl FnOnce(&mut Burst<'_>) -> T) -> T {
-        let mut burst = Burst::new(self);
-        let outcome = send(&mut burst);
-        burst.finish();
-        outcome
-    }
-
-    /// Reads from the first source that has something: mail, then the rings or the companion.
-    #[inline]
-    fn receive(&self, max: usize, each: &mut impl FnMut(&Datagram<'_>)) -> io::Result<Drained> {
-        let receivers =
-            self.attached().map_or(&[][..], |attached| &attached.receivers[self.shards.clone()]);
-        let turn = self.turn.load(Ordering::Relaxed);
-        let mut more = false;
-        for source in (turn..=receivers.len()).chain(0..turn) {
-            let drained = match receivers.get(source) {
-                Some(_) if self.mailbox.has_mail() => {
-                    Drained { delivered: self.mailbox.collect(max, each), more: true }
-                }
-                Some(receiver) => receiver.drain(Some(&self.mailbox), max, self.counters(), each),
-                None if self.companion.may_be_readable() => {
-                    self.companion.drain(max, self.interface.common(), self.counters(), each)?
-                }
-                None => continue,
-            };
-            if drained.delivered > 0 {
-                self.turn.store(
-                    if source < receivers.len() { source + 1 } else { 0 },
-                    Ordering::Relaxed,
-                );
-                self.driver.note_traffic();
-                return Ok(drained);
-            }
-            more |= drained.more;
-        }
-        Ok(Drained { delivered: 0, more })
-    }
-}
-
-impl Drop for Shared {
-    fn drop(&mut self) {
-        if let Some(attached) = self.attached() {
-            lock(&attached.steering).release(self.id);
-            for receiver in &attached.receivers[self.shards.clone()] {
-                receiver.leave(&self.mailbox, self.counters());
-            }
-            self.burst(|_| {});
-        }
-    }
 }

@@ -29,6 +29,7 @@ pub struct Bind<'a> {
     pub need_wakeup: bool,
     /// Use huge pages if the system has some free, and the memory rounded up to whole pages is
     /// within this many bytes.
+    #[doc(hidden)]
     pub huge_page_limit: usize,
 }
 

@@ -40,7 +40,9 @@ mod rx;
 mod twin;
 mod tx;
 
-pub use kernel::{Bind, KernelStats, OpenError, Socket};
+#[doc(hidden)]
+pub use kernel::KernelStats;
+pub use kernel::{Bind, OpenError, Socket};
 pub use pool::{Frame, FrameError, Pool, Rejected};
 pub use queue::{Layout, LayoutError, Queue};
 pub use rx::{Batch, Rx};

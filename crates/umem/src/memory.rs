@@ -98,6 +98,18 @@ impl Memory {
     }
 }
 
+/// Asks the CPU to cache `bytes`, where Rust has a stable way to.
+#[inline]
+pub(crate) fn prefetch(bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in bytes.chunks(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: SSE is part of x86-64, and a prefetch cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) };
+    }
+    _ = bytes;
+}
+
 /// Which frames a ring holds. Even a faulty driver cannot give a frame back twice.
 pub(crate) struct Loans {
     first: u32,

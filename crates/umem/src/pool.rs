@@ -112,12 +112,6 @@ impl Pool {
         self.total
     }
 
-    /// The bytes that one frame can hold.
-    #[inline]
-    pub fn frame_capacity(&self) -> usize {
-        self.memory.capacity() as usize
-    }
-
     #[inline]
     pub(crate) fn take(&mut self) -> Option<Frame> {
         let offset = self.free.pop()?;

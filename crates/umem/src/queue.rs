@@ -58,6 +58,7 @@ pub struct Layout {
 
 impl Layout {
     /// The most entries in a ring.
+    #[doc(hidden)]
     pub const MAX_RING: u32 = 1 << 16;
 
     /// The memory that the frames take, all of it locked.
@@ -66,11 +67,13 @@ impl Layout {
     }
 
     /// The bytes that one frame can hold.
+    #[doc(hidden)]
     pub fn frame_capacity(&self) -> usize {
         self.frame_size.saturating_sub(HEADROOM) as usize
     }
 
     /// Checks each size.
+    #[doc(hidden)]
     pub fn check(&self) -> Result<(), LayoutError> {
         if ![2048, 4096].contains(&self.frame_size) {
             return Err(LayoutError::FrameSize(self.frame_size));

@@ -2,7 +2,7 @@
 
 use std::{fmt, ops::Range, sync::Arc};
 
-use crate::memory::{Loans, Memory, Span};
+use crate::memory::{Loans, Memory, Span, prefetch};
 
 /// The receiving half of a queue.
 pub struct Rx {
@@ -60,11 +60,13 @@ impl Rx {
     }
 
     /// All frames, wherever they are.
+    #[doc(hidden)]
     pub fn total(&self) -> usize {
         self.total
     }
 
     /// Frames that are with the kernel or on their way there: all of them, between batches.
+    #[doc(hidden)]
     pub fn in_service(&self) -> usize {
         self.loans.count() + self.spare.len()
     }
@@ -106,7 +108,13 @@ impl Batch<'_> {
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &[u8]> {
         // SAFETY: the kernel gave these frames back, and gets them again only after this borrow.
         let bytes = |span: &Span| unsafe { self.rx.memory.get(*span) };
-        self.rx.held.iter().map(bytes)
+        // The ring cycles through more memory than a core caches, so fetch one frame ahead.
+        self.rx.held.iter().enumerate().map(move |(index, span)| {
+            if let Some(next) = self.rx.held.get(index + 1) {
+                prefetch(bytes(next));
+            }
+            bytes(span)
+        })
     }
 
     /// The number of frames.

@@ -123,12 +123,14 @@ impl Tx {
     }
 
     /// Frames submitted since the last kick.
+    #[doc(hidden)]
     #[inline]
     pub fn unkicked(&self) -> usize {
         self.staged.len()
     }
 
     /// Frames submitted that the kernel has not yet picked up.
+    #[doc(hidden)]
     #[inline]
     pub fn unsent(&mut self) -> usize {
         self.staged.len() + self.ring.unsent()

@@ -18,13 +18,13 @@ pub struct Sum(u64);
 impl Sum {
     /// The sum of one word.
     #[inline]
-    pub fn word(value: u16) -> Self {
+    pub(crate) fn word(value: u16) -> Self {
         Self(value.to_be().into())
     }
 
     /// Folds the carries in. The sum of data that holds its own checksum folds to `0xffff`.
     #[inline]
-    pub fn fold(self) -> u16 {
+    pub(crate) fn fold(self) -> u16 {
         let (sum, carry) = (self.0 as u32).overflowing_add((self.0 >> 32) as u32);
         let sum = sum + u32::from(carry);
         let (sum, carry) = (sum as u16).overflowing_add((sum >> 16) as u16);

@@ -29,6 +29,7 @@ pub struct Datagram<'a> {
 
 impl<'a> Datagram<'a> {
     /// A datagram that did not come from a frame.
+    #[doc(hidden)]
     #[inline]
     pub fn new(source: SocketAddr, destination: SocketAddr, ecn: Ecn, payload: &'a [u8]) -> Self {
         Self { source, destination, ecn, payload }
@@ -81,6 +82,7 @@ impl<'a> Datagram<'a> {
 
 /// Which checksums [`Datagram::parse`] verifies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Verify {
     /// The IPv4 header's and UDP's.
     All,

@@ -101,12 +101,14 @@ impl Template {
     }
 
     /// The bytes of IP and UDP headers, which count against the MTU.
+    #[doc(hidden)]
     #[inline]
     pub fn overhead(&self) -> usize {
         (self.len - self.ip_offset).into()
     }
 
     /// Points the frames at another next hop.
+    #[doc(hidden)]
     #[inline]
     pub fn set_destination_mac(&mut self, mac: [u8; 6]) {
         self.bytes[..6].copy_from_slice(&mac);

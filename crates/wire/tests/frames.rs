@@ -124,7 +124,7 @@ fn a_damaged_payload_passes_only_when_unverified() {
 fn an_unfinished_checksum_is_accepted() {
     let mut frame = build(&v4(), b"abc", Ecn::NotEct);
     let pseudo_header = [192, 0, 2, 1, 192, 0, 2, 2, 0, 17, 0, 11];
-    let unfinished = checksum::sum(&pseudo_header).fold().to_be_bytes();
+    let unfinished = (!checksum::sum(&pseudo_header).finish()).to_be_bytes();
     checksum_field(&mut frame, 3).copy_from_slice(&unfinished);
     assert_eq!(Datagram::parse(&frame, Verify::All).unwrap().payload, b"abc");
 }

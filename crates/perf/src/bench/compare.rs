@@ -53,7 +53,7 @@ pub(super) const UDP: Comparison = Comparison {
     server: "reflect --sink",
     work: "generate --len 64",
     unit: "datagrams/s",
-    value: |run| run.server.packets as f64 / run.server.seconds,
+    value: Run::datagrams_per_second,
     ..REQUESTS
 };
 pub(super) const NOISE: Comparison =

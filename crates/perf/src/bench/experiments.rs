@@ -1,4 +1,4 @@
-//! Experiments that vary one thing at a time.
+//! Experiments that vary the conditions: modes, where interrupts run, load and connections.
 
 use anyhow::Result;
 use serde_json::json;
@@ -69,47 +69,6 @@ pub(super) fn matrix(options: &Options) -> Result<Report> {
         title: "Goodput by mode, Mbit/s".into(),
         shape: Shape::Heat { names, cells },
     });
-    Ok(report)
-}
-
-pub(super) fn batch(options: &Options) -> Result<Report> {
-    sweep(options, "batch size", &["1", "4", "16", "32", "64", "256", "1024"], |size| {
-        format!("--batch-size {size} --tx-ring 1024")
-    })
-}
-
-pub(super) fn ring(options: &Options) -> Result<Report> {
-    sweep(options, "ring size", &["64", "256", "1024", "4096"], |size| {
-        format!("--rx-ring {size} --tx-ring {size}")
-    })
-}
-
-pub(super) fn checksum(options: &Options) -> Result<Report> {
-    sweep(options, "UDP checksums", &["on", "off"], |state| {
-        if state == "on" { "" } else { "--no-ipv4-checksum" }.into()
-    })
-}
-
-fn sweep(
-    options: &Options,
-    axis: &str,
-    settings: &[&str],
-    flags: fn(&str) -> String,
-) -> Result<Report> {
-    let runs = in_turns(options, settings.len(), |index| {
-        let flags = format!("--stack xdp {}", flags(settings[index]));
-        download(options, &options.testbed(Link::Wire)?, &flags, &flags)
-    })?;
-    let (mut report, mut bars) = (Report::new(options, Link::Wire), Vec::new());
-    for (setting, runs) in settings.iter().zip(&runs) {
-        let value = Spread::of(runs, Run::goodput_mbps);
-        report.lines.push(format!("{axis} {setting:>4}: {value:.0} Mbit/s"));
-        report.json["results"][setting] = json!({ "value": value, "runs": runs });
-        bars.push(value.bar(setting));
-    }
-    report
-        .charts
-        .push(Chart { title: format!("Goodput by {axis}, Mbit/s"), shape: Shape::Bars(bars) });
     Ok(report)
 }
 

@@ -135,8 +135,8 @@ fn pinned(host: &Host, core: usize, folder: &Path, name: &str) -> Result<Command
         }
         _ => (std::env::var_os("QXDP_CADDY").unwrap_or(name.into()), "run".into()),
     };
-    let mut command = host.command("taskset");
-    command.args(["-c", &core.to_string()]).arg(program).args(arguments.split(' '));
+    let mut command = host.pinned_command(core, program);
+    command.args(arguments.split(' '));
     command.envs(["HOME", "XDG_DATA_HOME", "XDG_CONFIG_HOME"].map(|name| (name, folder)));
     command.current_dir(folder);
     Ok(command)

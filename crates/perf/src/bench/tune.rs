@@ -25,7 +25,7 @@ const SETTINGS: [&[(&str, &str)]; 4] = [
         ("--xdp-mode native", "--xdp-mode native"),
         ("--xdp-mode zero-copy", "--xdp-mode zero-copy"),
     ],
-    &[("--batch-size 1", "--batch-size 1"), ("--batch-size 32", "--batch-size 32")],
+    &[("--batch-size 1", "--batch-size 1"), ("--batch-size 64", "--batch-size 64")],
 ];
 const BUSY_POLL: &str = "--wait busy-poll";
 /// The default, which has no flag.

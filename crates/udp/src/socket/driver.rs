@@ -2,136 +2,32 @@
 //!
 //! It moves no packets for a lone socket. It only wakes the tasks that do.
 
+mod handle;
+mod spin;
+
 use std::{
-    io,
-    os::fd::{AsRawFd, OwnedFd},
+    os::fd::AsRawFd,
     pin::{Pin, pin},
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, AtomicU64, Ordering},
-    },
-    task::{Context, Poll, Waker},
+    sync::{Arc, Mutex, atomic::Ordering},
+    task::{Context, Poll},
     time::Duration,
 };
 
-use rustix::time::{
-    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
-};
-use tokio::io::{Interest, unix::AsyncFd};
+use rustix::time::{Itimerspec, TimerfdTimerFlags, timerfd_settime};
+use tokio::io::unix::AsyncFd;
 
 use super::Shared;
-use crate::{MICROSECOND, Nanos, Wait, interface::Attached, lock, sys, tx::Next};
+use crate::{MICROSECOND, Nanos, Wait, interface::Attached, lock, tx::Next};
+pub(super) use handle::Handle;
+use spin::Spin;
 
-/// The longest that a frame waits for others to share its system call.
-const HOLD: Nanos = 100 * MICROSECOND;
+/// The longest that a frame waits for others to share its system call, while more keep coming.
+/// It is about what quinn takes to fill a batch on a slow core.
+const HOLD: Nanos = 300 * MICROSECOND;
+/// How soon a sender that the rate cap holds back tries the kernel again.
+const RETRY: Nanos = 100 * MICROSECOND;
 /// Looks at the rings in one turn of spinning, before other tasks and timers get theirs.
 const LOOKS: usize = 32;
-
-/// The part of a driver that its socket reaches.
-pub(super) struct Handle {
-    rings: Vec<AsyncFd<OwnedFd>>,
-    /// Finer than tokio's millisecond timers, and independent of them.
-    timer: AsyncFd<OwnedFd>,
-    waker: Mutex<Option<Waker>>,
-    /// The driver will look at the sender soon. Changed only under the sender's lock.
-    sending: AtomicBool,
-    traffic: AtomicBool,
-    /// The driver needs waking in order to start spinning.
-    dozing: AtomicBool,
-    kernel_blocked: AtomicBool,
-    /// Moves on whenever the kernel path is worth trying again.
-    pub(super) kernel_turn: AtomicU64,
-    kernel_waiters: Mutex<Vec<Waker>>,
-    orphaned: AtomicBool,
-}
-
-impl Handle {
-    pub(super) fn new(rings: impl Iterator<Item = io::Result<OwnedFd>>) -> io::Result<Self> {
-        let register = |fd| sys::register(fd, Interest::READABLE);
-        let timer = timerfd_create(
-            TimerfdClockId::Monotonic,
-            TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
-        )?;
-        Ok(Self {
-            rings: rings.map(|fd| register(fd?)).collect::<io::Result<_>>()?,
-            timer: register(timer)?,
-            waker: Mutex::new(None),
-            sending: AtomicBool::new(false),
-            traffic: AtomicBool::new(false),
-            dozing: AtomicBool::new(false),
-            kernel_blocked: AtomicBool::new(false),
-            kernel_turn: AtomicU64::new(0),
-            kernel_waiters: Mutex::default(),
-            orphaned: AtomicBool::new(false),
-        })
-    }
-
-    /// Has the driver look at the sender, and says whether it was not already going to.
-    #[inline]
-    pub(super) fn start_sending(&self) -> bool {
-        let idle = !self.sending.load(Ordering::Relaxed);
-        if idle {
-            self.sending.store(true, Ordering::Relaxed);
-            self.wake();
-        }
-        idle
-    }
-
-    /// Restarts the adaptive spin. A race here costs only that spin.
-    #[inline]
-    pub(super) fn note_traffic(&self) {
-        self.traffic.store(true, Ordering::Relaxed);
-        if self.dozing.load(Ordering::Relaxed) {
-            self.dozing.store(false, Ordering::Relaxed);
-            self.wake();
-        }
-    }
-
-    pub(super) fn await_kernel(&self) {
-        if !self.kernel_blocked.swap(true, Ordering::SeqCst) {
-            self.wake();
-        }
-    }
-
-    /// Says whether `turn` is over, and otherwise arranges to wake `waker` when it is.
-    pub(super) fn kernel_turn_passed(&self, turn: u64, waker: &Waker) -> bool {
-        let mut waiters = lock(&self.kernel_waiters);
-        let passed = self.kernel_turn.load(Ordering::Acquire) != turn;
-        if !passed && !waiters.iter().any(|other| other.will_wake(waker)) {
-            waiters.push(waker.clone());
-        }
-        passed
-    }
-
-    /// Fails once nobody is left to wake the socket's users.
-    pub(super) fn check(&self) -> io::Result<()> {
-        match self.orphaned.load(Ordering::SeqCst) {
-            false => Ok(()),
-            true => Err(io::Error::other(
-                "the tokio runtime that this socket was bound on has shut down",
-            )),
-        }
-    }
-
-    fn wake(&self) {
-        if let Some(waker) = &*lock(&self.waker) {
-            waker.wake_by_ref();
-        }
-    }
-
-    fn pass_kernel_turn(&self) {
-        self.kernel_blocked.store(false, Ordering::SeqCst);
-        self.kernel_turn.fetch_add(1, Ordering::Release);
-        lock(&self.kernel_waiters).drain(..).for_each(Waker::wake);
-    }
-}
-
-impl Drop for Handle {
-    /// The driver then finds its socket gone, and ends.
-    fn drop(&mut self) {
-        self.wake();
-    }
-}
 
 /// The driver's hold on its socket. Closing waits for the current turn and takes it away, so that
 /// the port is free at once.
@@ -142,21 +38,28 @@ pub(super) struct Driver {
     state: State,
 }
 
-#[derive(Default)]
 struct State {
     started: bool,
     /// The sender's count of transmits at the last look.
     accepted: u64,
     timer_at: Option<Nanos>,
-    spin_until: Nanos,
+    spin: Spin,
     /// Frames arrived on a shared ring, and their readers have had a turn to take them.
     leftovers: bool,
     busy_poll_checked: bool,
 }
 
 impl Driver {
-    pub(super) fn new(lease: Lease) -> Self {
-        Self { lease, state: State::default() }
+    pub(super) fn new(lease: Lease, spin_time: Nanos) -> Self {
+        let state = State {
+            started: false,
+            accepted: 0,
+            timer_at: None,
+            spin: Spin::new(spin_time),
+            leftovers: false,
+            busy_poll_checked: false,
+        };
+        Self { lease, state }
     }
 }
 
@@ -199,7 +102,7 @@ impl State {
                 Poll::Ready(Ok(mut ready)) => ready.clear_ready(),
                 Poll::Ready(Err(_)) => {}
                 Poll::Pending if limiter.is_some() => {
-                    return self.set_timer(socket, now + HOLD, now);
+                    return self.set_timer(socket, now + RETRY, now);
                 }
                 Poll::Pending => return,
             },
@@ -246,15 +149,15 @@ impl State {
         let signals = handle.rings.iter().filter(|ring| fired(ring, cx)).count();
         socket.counters().rx_wakeups.add(signals);
 
-        if handle.traffic.load(Ordering::Relaxed) {
+        let traffic = handle.traffic.load(Ordering::Relaxed);
+        if traffic {
             handle.traffic.store(false, Ordering::Relaxed);
-            self.spin_until = now + attached.spin_time;
         }
         let wait = attached.wait();
         let spinning = attached.control.is_running()
             && match wait {
                 Wait::Block => false,
-                Wait::Adaptive => now < self.spin_until,
+                Wait::Adaptive => self.spin.goes_on(traffic, now),
                 Wait::Spin | Wait::BusyPoll => true,
             };
         handle.dozing.store(!spinning && wait != Wait::Block, Ordering::Relaxed);
@@ -267,6 +170,9 @@ impl State {
             let looks = if busy || wait == Wait::BusyPoll { 1 } else { LOOKS };
             arrived =
                 arrived || (0..looks).any(|_| receivers.iter().any(|receiver| receiver.is_ready()));
+            if !busy || arrived {
+                self.spin.looked(arrived);
+            }
             // Unlike a plain wake-up, this lets tokio run everything else first, I/O included.
             _ = pin!(tokio::task::yield_now()).poll(cx);
         }

@@ -7,10 +7,13 @@ use std::{
     task::{Poll, Waker},
 };
 
-use qxdp_umem::{Frame, FrameError, Pool};
+use qxdp_umem::{Frame, Pool};
 use qxdp_wire::{Datagram, Ecn, Template};
 
-use super::{Shared, Transmit};
+use super::{
+    Shared, Transmit,
+    payloads::{Payloads, Segments},
+};
 use crate::{
     Direction, Nanos,
     control::Question,
@@ -50,71 +53,6 @@ pub(super) struct Envelope {
     pub(super) count: usize,
     pub(super) longest: usize,
     pub(super) bytes: usize,
-}
-
-/// The payloads of a transmit, by index.
-pub(super) trait Payloads {
-    fn build(
-        &mut self,
-        index: usize,
-        pool: &Pool,
-        frame: &mut Frame,
-        template: &Template,
-        ecn: Ecn,
-    ) -> Result<(), FrameError>;
-    fn bytes(&mut self, index: usize) -> &[u8];
-}
-
-/// Payloads that lie back to back.
-struct Segments<'a>(&'a [u8], usize);
-
-impl Payloads for Segments<'_> {
-    #[inline]
-    fn build(
-        &mut self,
-        index: usize,
-        pool: &Pool,
-        frame: &mut Frame,
-        template: &Template,
-        ecn: Ecn,
-    ) -> Result<(), FrameError> {
-        pool.build(frame, template, self.bytes(index), ecn)
-    }
-
-    #[inline]
-    fn bytes(&mut self, index: usize) -> &[u8] {
-        let rest = &self.0[index * self.1..];
-        &rest[..self.1.min(rest.len())]
-    }
-}
-
-/// Payloads that the caller writes on demand.
-pub(super) struct Generated<F> {
-    pub(super) fill: F,
-    pub(super) len: usize,
-    /// Stands in for a frame on the kernel path.
-    pub(super) spare: Vec<u8>,
-}
-
-impl<F: FnMut(usize, &mut [u8])> Payloads for Generated<F> {
-    #[inline]
-    fn build(
-        &mut self,
-        index: usize,
-        pool: &Pool,
-        frame: &mut Frame,
-        template: &Template,
-        ecn: Ecn,
-    ) -> Result<(), FrameError> {
-        pool.build_with(frame, template, self.len, ecn, |payload| (self.fill)(index, payload))
-    }
-
-    fn bytes(&mut self, index: usize) -> &[u8] {
-        self.spare.clear();
-        self.spare.resize(self.len, 0);
-        (self.fill)(index, &mut self.spare);
-        &self.spare
-    }
 }
 
 /// One hold of the sender's lock, for any number of transmits.
