@@ -10,7 +10,7 @@ use super::{Name, Options, Report};
 use crate::testbed::Link;
 
 /// Each benchmark, with the most rounds that it gets, so that the whole takes under 15 minutes.
-const STANDARD: [(Name, u32); 16] = [
+const STANDARD: [(Name, u32); 18] = [
     (Name::Noise, 7),
     (Name::Bulk, 7),
     (Name::BulkVeth, 7),
@@ -22,6 +22,8 @@ const STANDARD: [(Name, u32); 16] = [
     (Name::Batch, 3),
     (Name::Ring, 3),
     (Name::Checksum, 3),
+    (Name::Spin, 3),
+    (Name::Acks, 3),
     (Name::Interrupts, 3),
     (Name::Profile, 1),
     (Name::Load, 1),
