@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Result, ensure};
 use qxdp_lab::{Host, Lab, Process};
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Options, Report, Spread, in_turns};
 use crate::{
@@ -24,20 +24,19 @@ use crate::{
 
 const FILE_BYTES: u64 = 256 << 20;
 const SERVERS: [&str; 3] = ["qxdp", "gtlsserver", "caddy"];
-/// Both are on kernel sockets. gtlsclient shares no code with us.
-const CLIENTS: [&str; 2] = ["qxdp get", "gtlsclient"];
+/// `qxdp get` on AF_XDP and on a kernel socket, and a client that shares no code with us.
+const CLIENTS: [&str; 3] = ["xdp", "kernel", "gtlsclient"];
 const CADDYFILE: &str = "{\nadmin off\nauto_https off\nocsp_stapling off\nskip_install_trust\n}\n\
                          :4433 {\ntls cert.pem key.pem\nroot * www\nfile_server\n}\n";
 
 #[derive(Serialize)]
 struct Download {
     goodput_mbps: f64,
-    server_core_share: f64,
+    server_cpu_seconds_per_gib: f64,
 }
 
 pub(super) fn run(options: &Options) -> Result<Report> {
-    // Both clients save the file, and a disk must not set the pace.
-    let folder = tempfile::tempdir_in("/dev/shm")?;
+    let folder = tempfile::tempdir()?;
     prepare(folder.path())?;
     let runs = in_turns(options, CLIENTS.len() * SERVERS.len(), |index| {
         let (client, server) = (CLIENTS[index / SERVERS.len()], SERVERS[index % SERVERS.len()]);
@@ -49,8 +48,8 @@ pub(super) fn run(options: &Options) -> Result<Report> {
     for (client, by_server) in CLIENTS.iter().zip(runs.chunks(SERVERS.len())) {
         for (server, runs) in SERVERS.iter().zip(by_server) {
             let (label, value) = (format!("{server} to {client}"), Spread::of(runs, goodput));
-            let share = Spread::of(runs, |run| run.server_core_share).median;
-            let mut line = format!("{label:<24} {value:.0} Mbit/s with {share:.2} of a core");
+            let cost = Spread::of(runs, |run| run.server_cpu_seconds_per_gib).median;
+            let mut line = format!("{label:<24} {value:.0} Mbit/s at {cost:.2} CPU s/GiB");
             if *server != SERVERS[0] {
                 let ratio = Spread::of_ratios(&by_server[0], runs, goodput);
                 line += &format!("; qxdp is {ratio} times as good");
@@ -94,22 +93,25 @@ fn download(options: &Options, folder: &Path, server: &str, client: &str) -> Res
     let fetched = Process::run(&mut fetch);
     let (seconds, idle) = (started.elapsed().as_secs_f64(), idle_seconds(&[core]) - idle);
 
-    // gtlsclient's exit code says nothing.
-    let copy = folder.join("file");
+    // The clients discard the body, or saving it would set the pace. gtlsclient's exit code says
+    // nothing, so count what the server sent too.
+    let sent = lab.server.try_run("cat /sys/class/net/eth0/statistics/tx_bytes")?;
     ensure!(
-        qxdp_lab::same_contents(&folder.join("www/file"), &copy).unwrap_or(false),
-        "{client} did not get the file from {server}: {}",
+        fetched.code == Some(0) && sent.trim().parse::<u64>()? > FILE_BYTES,
+        "the {client} client did not get the file from {server}: {}",
         fetched.stderr
     );
-    fs::remove_file(copy)?;
     let (received, sent) = lab.server.kernel_udp_datagrams();
     ensure!(
         server != SERVERS[0] || received + sent < FILE_BYTES / 1500 / 100,
         "the run is void: over 1% of packets went through the kernel"
     );
+    // Attaching takes time that is not the server's, so `qxdp get` times itself.
+    let own_time = serde_json::from_str::<Value>(&fetched.stdout).ok();
+    let transfer = own_time.and_then(|report| report["seconds"].as_f64()).unwrap_or(seconds);
     Ok(Download {
-        goodput_mbps: FILE_BYTES as f64 * 8.0 / 1e6 / seconds,
-        server_core_share: 1.0 - idle / seconds,
+        goodput_mbps: FILE_BYTES as f64 * 8.0 / 1e6 / transfer,
+        server_cpu_seconds_per_gib: (seconds - idle) * f64::from(1 << 30) / FILE_BYTES as f64,
     })
 }
 
@@ -128,11 +130,10 @@ fn pinned(host: &Host, core: usize, folder: &Path, name: &str) -> Result<Command
             qxdp()?.into(),
             format!("serve www --listen {TARGET} --interface eth0 --cert cert.pem --key key.pem"),
         ),
-        "qxdp get" => (qxdp()?.into(), format!("get {url} --cacert cert.pem -o file")),
+        "xdp" => (qxdp()?.into(), format!("get {url} --cacert cert.pem --json -i eth0")),
+        "kernel" => (qxdp()?.into(), format!("get {url} --cacert cert.pem --json")),
         "gtlsserver" => (name.into(), format!("-q -d www {ip} {port} key.pem cert.pem")),
-        "gtlsclient" => {
-            (name.into(), format!("-q --exit-on-all-streams-close --download=. {ip} {port} {url}"))
-        }
+        "gtlsclient" => (name.into(), format!("-q --exit-on-all-streams-close {ip} {port} {url}")),
         _ => (std::env::var_os("QXDP_CADDY").unwrap_or(name.into()), "run".into()),
     };
     let mut command = host.pinned_command(core, program);
