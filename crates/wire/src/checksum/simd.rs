@@ -3,7 +3,11 @@
 //! Each 32-bit lane holds two words. One accumulator adds whole lanes and may wrap; another adds
 //! the high words alone. The low words' sum is their difference, so a vector costs three steps.
 
-use std::{arch::x86_64::*, ops::RangeInclusive, ptr};
+use std::{
+    arch::{asm, x86_64::*},
+    ops::RangeInclusive,
+    ptr,
+};
 
 use super::Sum;
 
@@ -62,39 +66,49 @@ macro_rules! vector_sum {
         unsafe fn $name<const COPY: bool>(source: &[u8], target: *mut u8) -> Sum {
             const WIDTH: usize = size_of::<$vector>();
             let even = source.len() & !1;
-            let fetch = |at: usize| {
-                // SAFETY: every call below keeps `at + WIDTH` within `even`.
+            let (mut lanes, mut high) = ($zero(), $zero());
+            let mut add = |vector| {
+                lanes = $add(lanes, vector);
+                high = $add(high, $right::<16>(vector));
+            };
+            let fetch = |from: *const u8, to: *mut u8| {
+                // SAFETY: every call below is for one offset of both, `WIDTH` or more before `even`.
                 unsafe {
-                    let vector = $load(source.as_ptr().add(at).cast());
+                    let vector = $load(from.cast());
                     if COPY {
-                        $store(target.add(at).cast(), vector);
+                        $store(to.cast(), vector);
                     }
                     vector
                 }
             };
 
-            let (mut lanes, mut high) = ($zero(), $zero());
-            let mut at = 0;
-            while at + 4 * WIDTH <= even {
-                let (a, b) = (fetch(at), fetch(at + WIDTH));
-                let (c, d) = (fetch(at + 2 * WIDTH), fetch(at + 3 * WIDTH));
-                lanes = $add(lanes, $add($add(a, b), $add(c, d)));
-                let first = $add($right::<16>(a), $right::<16>(b));
-                high = $add(high, $add(first, $add($right::<16>(c), $right::<16>(d))));
-                at += 4 * WIDTH;
+            let (mut from, mut to) = (source.as_ptr(), target);
+            let mut run = |vectors: usize| {
+                for at in (0..vectors).map(|vector| vector * WIDTH) {
+                    add(fetch(from.wrapping_add(at), to.wrapping_add(at)));
+                }
+                (from, to) = (from.wrapping_add(vectors * WIDTH), to.wrapping_add(vectors * WIDTH));
+                // Left alone, the compiler indexes both by one counter, which slows the stores.
+                // SAFETY: the assembly is only a comment.
+                unsafe {
+                    asm!("/* {} {} */", inout(reg) from, inout(reg) to, options(nostack, readonly, preserves_flags));
+                }
+            };
+            let vectors = even / WIDTH;
+            for _ in 0..vectors / 8 {
+                run(8);
             }
-            while at + WIDTH <= even {
-                let vector = fetch(at);
-                lanes = $add(lanes, vector);
-                high = $add(high, $right::<16>(vector));
-                at += WIDTH;
+            for rest in [4, 2, 1] {
+                if vectors & rest != 0 {
+                    run(rest);
+                }
             }
             // The last vector overlaps the one before it, and the mask clears the overlap.
-            let mask = &TAIL_MASK.as_flattened()[32 - WIDTH + (even - at)..][..WIDTH];
+            let mask = &TAIL_MASK.as_flattened()[32 - WIDTH + even % WIDTH..][..WIDTH];
+            let last = even - WIDTH;
+            let tail = fetch(source.as_ptr().wrapping_add(last), target.wrapping_add(last));
             // SAFETY: `mask` is `WIDTH` bytes long.
-            let tail = $and(fetch(even - WIDTH), unsafe { $load(mask.as_ptr().cast()) });
-            lanes = $add(lanes, tail);
-            high = $add(high, $right::<16>(tail));
+            add($and(tail, unsafe { $load(mask.as_ptr().cast()) }));
 
             let words = $add($sub(lanes, $left::<16>(high)), high);
             // SAFETY: the sizes match, and every bit pattern is valid for both types.
