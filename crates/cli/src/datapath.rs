@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
 use quinn_xdp::{Builder, Datapath, Interface, Wait, XdpMode};
 
-use crate::{background::Pending, capture};
+use crate::{BadFlags, background::Pending, capture};
 
 #[derive(Args)]
 #[command(next_help_heading = "Datapath")]
@@ -74,7 +74,7 @@ impl Flags {
         let mode = match (&self.interface, self.xdp_mode) {
             (None, ModeFlag::Auto) => XdpMode::Off,
             (None, _) => {
-                anyhow::bail!("--xdp-mode needs an interface to attach to: add --interface IF")
+                bail!(BadFlags("--xdp-mode needs an interface to attach to: add --interface IF"))
             }
             (_, ModeFlag::Auto) => XdpMode::Auto,
             (_, ModeFlag::ZeroCopy) => XdpMode::ZeroCopy,

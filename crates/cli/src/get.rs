@@ -81,7 +81,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
             .context(Exit::Write)?;
     ensure!(
         !(options.json && matches!(destination, Destination::Stdout)),
-        "--json needs standard output: give -o a file"
+        crate::BadFlags("--json needs standard output: give -o a file")
     );
     let (nic, capture) = options.datapath.open(|builder| builder)?;
     let _capture = capture.map(Pending::start).transpose()?;

@@ -44,6 +44,11 @@ enum Command {
     },
 }
 
+/// Flags that conflict in a way that clap cannot see. The exit code is clap's, 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct BadFlags(&'static str);
+
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
     let default = || "info,quinn=error,quinn_xdp=info".parse().unwrap_or_default();
@@ -69,7 +74,9 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             _ = writeln!(io::stderr(), "qxdp: {error:#}");
-            get::exit_code(&error).into()
+            let out_of_range =
+                matches!(error.downcast_ref(), Some(quinn_xdp::Error::Invalid { .. }));
+            if out_of_range || error.is::<BadFlags>() { 2 } else { get::exit_code(&error) }.into()
         }
     }
 }

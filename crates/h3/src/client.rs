@@ -47,6 +47,8 @@ pub struct Client {
 impl Client {
     /// Uses `transport`, with the stream limits of HTTP/3 laid over it.
     ///
+    /// Its receive windows stand. quinn's default holds a download to 100 Mbit/s over 100 ms.
+    ///
     /// TLS secrets are written to `SSLKEYLOGFILE`, if that is set.
     pub fn new(
         endpoint: Endpoint,

@@ -41,9 +41,9 @@ pub struct Limits {
     /// Bytes of headers in a request. More get a 431. 16 KiB by default.
     pub header_bytes: u32,
     /// How long a connection may have no request, or no packet. 30 seconds by default.
-    pub idle: Duration,
+    pub idle_timeout: Duration,
     /// How long [`Server::shutdown`] lets responses finish. 10 seconds by default.
-    pub drain: Duration,
+    pub drain_timeout: Duration,
 }
 
 impl Default for Limits {
@@ -53,8 +53,8 @@ impl Default for Limits {
             handshakes: 64,
             streams: 100,
             header_bytes: 16 << 10,
-            idle: Duration::from_secs(30),
-            drain: Duration::from_secs(10),
+            idle_timeout: Duration::from_secs(30),
+            drain_timeout: Duration::from_secs(10),
         }
     }
 }
@@ -113,7 +113,7 @@ impl Server {
             .stream_receive_window(stream_window.into())
             .receive_window(stream_window.saturating_mul(4).into())
             .datagram_receive_buffer_size(None)
-            .max_idle_timeout(Some(limits.idle.try_into().unwrap_or(VarInt::MAX.into())));
+            .max_idle_timeout(Some(limits.idle_timeout.try_into().unwrap_or(VarInt::MAX.into())));
         let crypto = QuicServerConfig::try_from(identity.server_config(crate::ALPN)?)
             .map_err(TlsError::other)?;
         let mut config = quinn::ServerConfig::with_crypto(Arc::new(crypto));
@@ -146,7 +146,7 @@ impl Server {
                 }
             }
         };
-        if timeout(self.0.limits.drain, drain).await.is_err() {
+        if timeout(self.0.limits.drain_timeout, drain).await.is_err() {
             tracing::warn!(connections = connections.len(), "the time to drain is over; closing");
         }
         endpoint.close(code_of(h3::error::Code::H3_REQUEST_CANCELLED.value()), b"shutting down");

@@ -14,6 +14,7 @@
 //! - [`Interface::builder`] has the options, and [`Interface::stats`] the counters.
 //! - [`XdpSocket`] is for an endpoint with its own `EndpointConfig`.
 //! - [`Workers`] runs one endpoint on each core.
+//! - For plain UDP, depend on `qxdp-udp`, which has the same `Interface`.
 //!
 //! This crate owns only the adapter to quinn, and imports `qxdp-udp` for everything beneath it.
 //! It turns on none of quinn's crypto features.
@@ -37,14 +38,14 @@ pub use workers::Workers;
 
 /// Makes an endpoint that accepts connections, like `quinn::Endpoint::server`.
 ///
-/// Call it inside a tokio runtime. An error holds an [`Error`].
+/// Call it inside a tokio runtime. An error from binding holds an [`Error`].
 pub fn server(nic: &Interface, config: ServerConfig, address: SocketAddr) -> io::Result<Endpoint> {
     endpoint(nic, Some(config), address)
 }
 
 /// Makes an endpoint for outgoing connections, like `quinn::Endpoint::client`.
 ///
-/// Call it inside a tokio runtime. An error holds an [`Error`].
+/// Call it inside a tokio runtime. An error from binding holds an [`Error`].
 ///
 /// ```no_run
 /// # async fn run(config: quinn::ClientConfig) -> Result<(), Box<dyn std::error::Error>> {

@@ -23,7 +23,8 @@ use crate::slots::Slots;
 
 /// A socket for `quinn::Endpoint::new_with_abstract_socket` and `rebind_abstract`.
 ///
-/// Where the interface has fallen back to the kernel, this is quinn's own socket.
+/// Where the interface has fallen back to the kernel, this is quinn's own socket, unless rules, a
+/// rate cap or a tap need ours.
 ///
 /// ```no_run
 /// # use std::sync::Arc;
@@ -81,7 +82,7 @@ impl AsyncUdpSocket for XdpSocket {
             Inner::Quinns(socket) => return socket.try_send(transmit),
         };
         let mut ours = qxdp_udp::Transmit::new(transmit.destination, transmit.contents);
-        (ours.source, ours.segment_size) = (transmit.src_ip, transmit.segment_size);
+        (ours.source_ip, ours.segment_size) = (transmit.src_ip, transmit.segment_size);
         ours.ecn = Ecn::from_bits(transmit.ecn.map_or(0, |ecn| ecn as u8));
         let poller = ABOUT_TO_SEND.take();
         socket.try_send(&ours).map_err(|blocked| {

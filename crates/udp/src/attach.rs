@@ -222,7 +222,7 @@ impl<'a> Device<'a> {
                 Error::QueueBusy { name: self.link.name.clone(), queue }
             }
             OpenError::Bind(error) => Error::system("bind an AF_XDP socket")(error),
-            other => Error::Option(other.to_string()),
+            other => Error::Invalid(other.to_string()),
         }
     }
 

@@ -56,7 +56,7 @@ impl Plan {
         let needed = plan.bytes();
         Err(match lock_limit {
             Some(limit) if needed <= wanted => Error::LockedMemory { needed, limit },
-            _ => Error::Option(format!(
+            _ => Error::Invalid(format!(
                 "{queues} queues need {} KiB of frames, but the memory budget is {} KiB: raise \
                  the budget, or use smaller rings or fewer queues",
                 needed / 1024,

@@ -185,7 +185,7 @@ impl Builder {
         } else {
             return Ok(());
         };
-        Err(Error::Option(problem))
+        Err(Error::Invalid(problem))
     }
 }
 

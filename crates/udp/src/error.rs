@@ -58,9 +58,10 @@ pub enum Error {
     #[non_exhaustive]
     Mode { name: String, mode: XdpMode, reason: String },
 
-    /// An option is out of range, or conflicts with another.
+    /// An option or an argument is out of range, or conflicts with another.
     #[error("{0}")]
-    Option(String),
+    #[non_exhaustive]
+    Invalid(String),
 
     /// The address could not be bound.
     #[error("cannot bind {address}: {error}{}", bind_advice(.error, .address))]
@@ -92,7 +93,7 @@ impl From<Error> for io::Error {
             Error::LockedMemory { .. } => io::ErrorKind::OutOfMemory,
             Error::Occupied { .. } | Error::QueueBusy { .. } => io::ErrorKind::ResourceBusy,
             Error::NotEthernet { .. } | Error::Mode { .. } => io::ErrorKind::Unsupported,
-            Error::Option(_) => io::ErrorKind::InvalidInput,
+            Error::Invalid(_) => io::ErrorKind::InvalidInput,
             Error::NoRuntime => io::ErrorKind::Other,
         };
         Self::new(kind, error)

@@ -102,7 +102,7 @@ impl Interface {
     pub fn set_rules(&self, rules: Rules) -> Result<(), Error> {
         let common = self.common();
         if common.bypassed.load(Ordering::Relaxed) {
-            return Err(Error::Option(
+            return Err(Error::Invalid(
                 "quinn's own socket is in use and cannot filter: open the interface with `Builder::rules`".into(),
             ));
         }
@@ -122,7 +122,7 @@ impl Interface {
             XdpMode::Off => None,
             _ => match start(&options, &common) {
                 Ok(attached) => Some(attached),
-                Err(error) if options.fallback && !matches!(error, Error::Option(_)) => {
+                Err(error) if options.fallback && !matches!(error, Error::Invalid(_)) => {
                     tracing::warn!("using a kernel socket, because {error}");
                     None
                 }

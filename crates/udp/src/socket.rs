@@ -171,7 +171,7 @@ impl UdpSocket {
             .is_some_and(|attached| attached.namespace != sys::namespace_of(&socket))
         {
             let problem = "the socket is in another network namespace: make it where the interface was opened";
-            return Err(Error::Option(problem.into()));
+            return Err(Error::Invalid(problem.into()));
         }
         let shared =
             Shared::new(interface, socket, role).map_err(Error::system("set up a socket"))?;

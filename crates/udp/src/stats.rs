@@ -109,17 +109,17 @@ stats! {
     }
     kernel {
         /// Packets that the kernel dropped for want of a free frame.
-        xdp_rx_dropped,
+        rx_dropped_no_frame,
         /// Packets that the kernel dropped because a receive ring was full.
-        xdp_rx_ring_full,
+        rx_dropped_ring_full,
         /// Times that the kernel found a fill ring empty.
-        xdp_rx_fill_ring_empty,
+        ring_fill_empty,
         /// Invalid receive descriptors that the kernel saw.
-        xdp_rx_invalid_descs,
+        ring_rx_invalid,
         /// Invalid transmit descriptors that the kernel saw.
-        xdp_tx_invalid_descs,
+        ring_tx_invalid,
         /// Times that the kernel found a transmit ring empty.
-        xdp_tx_ring_empty,
+        ring_tx_empty,
     }
     gauges {
         /// 1 while the interface is up and has a carrier.

@@ -25,7 +25,7 @@ const STALL: Nanos = 2 * SECOND;
 /// Under a rate cap, frames leave in bursts about this far apart.
 const PACING: Nanos = 200 * MICROSECOND;
 /// The Ethernet header, which does not count against the rate.
-const LINK_HEADER: usize = 14;
+const ETHERNET_HEADER: usize = 14;
 
 /// What a [`Sender`] needs to know of the world.
 #[derive(Clone, Copy)]
@@ -259,7 +259,7 @@ impl Sender {
             && let Some(frame) = self.backlog.pop()
         {
             if let Some(limiter) = cx.limiter {
-                limiter.charge(frame.len().saturating_sub(LINK_HEADER), cx.now);
+                limiter.charge(frame.len().saturating_sub(ETHERNET_HEADER), cx.now);
             }
             self.submit(cx, frame);
         }

@@ -37,7 +37,7 @@ pub(crate) struct Options {
     #[arg(long)]
     pub(super) synthetic: bool,
     /// Also serve HTTPS over TCP, with Alt-Svc, for browsers [default address: that of --listen]
-    #[arg(long, value_name = "ADDR:PORT")]
+    #[arg(long, value_name = "ADDR:PORT", require_equals = true)]
     pub(super) tcp: Option<Option<SocketAddr>>,
     /// Append a line for each response to this file, or to standard output for -
     #[arg(long, value_name = "FILE")]
@@ -93,7 +93,7 @@ impl LimitFlags {
         (limits.connections, limits.handshakes) =
             (self.max_connections as usize, self.max_handshakes as usize);
         (limits.streams, limits.header_bytes) = (self.max_streams, self.max_header_size);
-        (limits.idle, limits.drain) = (self.idle_timeout, self.drain_timeout);
+        (limits.idle_timeout, limits.drain_timeout) = (self.idle_timeout, self.drain_timeout);
         limits
     }
 }

@@ -53,7 +53,7 @@ async fn run(
     let mut h3: h3::server::Connection<_, Bytes> = built?;
 
     let mut requests = JoinSet::new();
-    let (mut stopped, mut idle) = (pin!(server.stopped()), pin!(sleep(limits.idle)));
+    let (mut stopped, mut idle) = (pin!(server.stopped()), pin!(sleep(limits.idle_timeout)));
     let (mut last_active, mut unread) = (Instant::now(), 0);
     loop {
         tokio::select! {
@@ -70,8 +70,8 @@ async fn run(
                 None => break,
             },
             () = &mut stopped => break,
-            () = &mut idle => match limits.idle.checked_sub(last_active.elapsed()) {
-                _ if !requests.is_empty() => idle.set(sleep(limits.idle)),
+            () = &mut idle => match limits.idle_timeout.checked_sub(last_active.elapsed()) {
+                _ if !requests.is_empty() => idle.set(sleep(limits.idle_timeout)),
                 Some(left) => idle.set(sleep(left)),
                 None => break,
             },

@@ -57,7 +57,7 @@ impl Server {
             }
         }
         drop(listener);
-        _ = timeout(self.0.limits.drain, connections.join_all()).await;
+        _ = timeout(self.0.limits.drain_timeout, connections.join_all()).await;
         Ok(())
     }
 
@@ -86,7 +86,7 @@ impl Server {
         });
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(self.0.limits.idle)
+            .header_read_timeout(self.0.limits.idle_timeout)
             // hyper accepts no smaller buffer.
             .max_buf_size((self.0.limits.header_bytes as usize).max(8192))
             .serve_connection(TokioIo::new(stream), service);

@@ -19,8 +19,9 @@ async fn raw(rig: &Rig, bytes: &[u8]) -> Vec<u8> {
 
 #[tokio::test]
 async fn a_connection_past_the_limit_is_refused_and_an_idle_one_makes_room() {
-    let rig =
-        Rig::with(false, |limits| (limits.connections, limits.idle) = (1, Duration::from_secs(2)));
+    let rig = Rig::with(false, |limits| {
+        (limits.connections, limits.idle_timeout) = (1, Duration::from_secs(2))
+    });
     let idle = rig.connect().await.unwrap();
     let error = rig.connect().await.unwrap_err();
     assert!(matches!(&error, ClientError::Connect(why) if why.contains("refused")), "{error}");
@@ -137,7 +138,7 @@ async fn handshakes_that_never_finish_bring_on_retry() {
 
 #[tokio::test]
 async fn shutdown_sends_goaway_and_finishes_open_responses() {
-    let rig = Rig::with(false, |limits| limits.drain = 2 * LONG);
+    let rig = Rig::with(false, |limits| limits.drain_timeout = 2 * LONG);
     let (mut busy, idle) = (rig.connect().await.unwrap(), rig.connect().await.unwrap());
     let mut response = start(&mut busy, "/synthetic/64M").await;
     rig.server.shutdown();

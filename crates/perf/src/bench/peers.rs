@@ -94,21 +94,22 @@ fn download(options: &Options, folder: &Path, server: &str, client: &str) -> Res
     let (seconds, idle) = (started.elapsed().as_secs_f64(), idle_seconds(&[core]) - idle);
 
     // The clients discard the body, or saving it would set the pace. gtlsclient's exit code says
-    // nothing, so count what the server sent too.
+    // nothing, so count what the server sent too, of which headers are over 4%.
     let sent = lab.server.try_run("cat /sys/class/net/eth0/statistics/tx_bytes")?;
     ensure!(
-        fetched.code == Some(0) && sent.trim().parse::<u64>()? > FILE_BYTES,
+        fetched.code == Some(0) && sent.trim().parse::<u64>()? > FILE_BYTES / 100 * 104,
         "the {client} client did not get the file from {server}: {}",
         fetched.stderr
     );
+    let report: Value = serde_json::from_str(&fetched.stdout).unwrap_or_default();
     let (received, sent) = lab.server.kernel_udp_datagrams();
     ensure!(
-        server != SERVERS[0] || received + sent < FILE_BYTES / 1500 / 100,
+        (server != "qxdp" || received + sent < FILE_BYTES / 1500 / 100)
+            && (client != "xdp" || report["xdp_share"].as_f64() >= Some(0.99)),
         "the run is void: over 1% of packets went through the kernel"
     );
     // Attaching takes time that is not the server's, so `qxdp get` times itself.
-    let own_time = serde_json::from_str::<Value>(&fetched.stdout).ok();
-    let transfer = own_time.and_then(|report| report["seconds"].as_f64()).unwrap_or(seconds);
+    let transfer = report["seconds"].as_f64().unwrap_or(seconds);
     Ok(Download {
         goodput_mbps: FILE_BYTES as f64 * 8.0 / 1e6 / transfer,
         server_cpu_seconds_per_gib: (seconds - idle) * f64::from(1 << 30) / FILE_BYTES as f64,

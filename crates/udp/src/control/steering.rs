@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// An Ethernet header with one VLAN tag.
-const LINK_HEADER: usize = 18;
+const TAGGED_HEADER: usize = 18;
 
 pub(crate) struct Steering {
     /// Closing this detaches the program.
@@ -59,7 +59,7 @@ impl Steering {
     fn apply(&mut self) {
         let mut wanted = HashMap::new();
         for port in &self.topology.ports {
-            let max_packet = (port.mtu as usize).min(self.frame_capacity - LINK_HEADER) as u16;
+            let max_packet = (port.mtu as usize).min(self.frame_capacity - TAGGED_HEADER) as u16;
             let local = self.topology.ports.iter().flat_map(|port| &port.addresses);
             let admission = Admission::new(port.mac, max_packet, local.copied());
             for &ip in &port.addresses {

@@ -4,7 +4,7 @@ use std::{io, net::IpAddr};
 
 use super::netlink::{Attributes, Netlink, u16_at, u32_at};
 
-const LINK_HEADER: usize = 16;
+const LINK_MESSAGE_HEADER: usize = 16;
 const ADDRESS_HEADER: usize = 8;
 const IFLA_VLAN_ID: u16 = 1;
 const IFLA_VLAN_PROTOCOL: u16 = 5;
@@ -35,7 +35,7 @@ impl Link {
     pub(crate) fn all(netlink: &mut Netlink) -> io::Result<Vec<Self>> {
         let mut links = Vec::new();
         let each = |payload: &[u8]| links.extend(Self::parse(payload));
-        netlink.dump(libc::RTM_GETLINK, &[0; LINK_HEADER], each)?;
+        netlink.dump(libc::RTM_GETLINK, &[0; LINK_MESSAGE_HEADER], each)?;
         Ok(links)
     }
 
@@ -46,14 +46,14 @@ impl Link {
         }
         let name = [name.as_bytes(), &[0]].concat();
         let attributes = [(libc::IFLA_ALT_IFNAME, &name[..])];
-        Self::parse(&netlink.get(libc::RTM_GETLINK, &[0; LINK_HEADER], &attributes).ok()?)
+        Self::parse(&netlink.get(libc::RTM_GETLINK, &[0; LINK_MESSAGE_HEADER], &attributes).ok()?)
     }
 
     fn parse(payload: &[u8]) -> Option<Self> {
         let flags = u32_at(payload, 8)? as i32;
         let running = libc::IFF_UP | libc::IFF_LOWER_UP;
         let ethernet = u16_at(payload, 2)? == libc::ARPHRD_ETHER;
-        let attributes = Attributes::after(LINK_HEADER, payload);
+        let attributes = Attributes::after(LINK_MESSAGE_HEADER, payload);
         let info = attributes.nested(libc::IFLA_LINKINFO);
         let kind = info.text(libc::IFLA_INFO_KIND).unwrap_or_default();
         let data = info.nested(libc::IFLA_INFO_DATA);

@@ -167,12 +167,12 @@ impl Attached {
         self.receivers.iter().for_each(|receiver| receiver.add_to(stats));
         self.senders.iter().for_each(|sender| lock(sender).add_to(stats));
         for kernel in self.sockets.iter().filter_map(|socket| socket.stats().ok()) {
-            stats.xdp_rx_dropped += kernel.rx_dropped;
-            stats.xdp_rx_ring_full += kernel.rx_ring_full;
-            stats.xdp_rx_fill_ring_empty += kernel.rx_fill_ring_empty;
-            stats.xdp_rx_invalid_descs += kernel.rx_invalid_descs;
-            stats.xdp_tx_invalid_descs += kernel.tx_invalid_descs;
-            stats.xdp_tx_ring_empty += kernel.tx_ring_empty;
+            stats.rx_dropped_no_frame += kernel.rx_dropped;
+            stats.rx_dropped_ring_full += kernel.rx_ring_full;
+            stats.ring_fill_empty += kernel.rx_fill_ring_empty;
+            stats.ring_rx_invalid += kernel.rx_invalid_descs;
+            stats.ring_tx_invalid += kernel.tx_invalid_descs;
+            stats.ring_tx_empty += kernel.tx_ring_empty;
         }
         stats.link_up = self.control.is_running().into();
         stats.queues = self.sockets.len() as u64;

@@ -160,7 +160,12 @@ impl State {
                 Wait::Adaptive => self.spin.goes_on(traffic, now),
                 Wait::Spin | Wait::BusyPoll => true,
             };
-        handle.dozing.store(!spinning && wait != Wait::Block, Ordering::Relaxed);
+        let would_spin = match wait {
+            Wait::Block => false,
+            Wait::Adaptive => self.spin.would_start(now),
+            Wait::Spin | Wait::BusyPoll => true,
+        };
+        handle.dozing.store(!spinning && would_spin, Ordering::Relaxed);
 
         let mut arrived = signals > 0;
         if spinning {

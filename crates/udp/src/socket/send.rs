@@ -91,7 +91,7 @@ impl<'a> Burst<'a> {
         };
         let envelope = Envelope {
             destination: transmit.destination,
-            source: transmit.source,
+            source: transmit.source_ip,
             ecn: transmit.ecn,
             count,
             longest,

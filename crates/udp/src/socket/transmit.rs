@@ -20,7 +20,7 @@ pub struct Transmit<'a> {
     /// The peer.
     pub destination: SocketAddr,
     /// The address to send from. By default, the bound address or the route's.
-    pub source: Option<IpAddr>,
+    pub source_ip: Option<IpAddr>,
     /// The congestion mark.
     pub ecn: Ecn,
     /// The payload, or the payloads back to back.
@@ -37,7 +37,7 @@ impl<'a> Transmit<'a> {
     /// One datagram with no congestion mark.
     #[inline]
     pub fn new(destination: SocketAddr, contents: &'a [u8]) -> Self {
-        Self { destination, source: None, ecn: Ecn::NotEct, contents, segment_size: None }
+        Self { destination, source_ip: None, ecn: Ecn::NotEct, contents, segment_size: None }
     }
 }
 
@@ -48,7 +48,7 @@ pub struct RecvMeta {
     /// The sender.
     pub source: SocketAddr,
     /// The address that the sender dialled, which a reply should come from.
-    pub destination: IpAddr,
+    pub destination_ip: IpAddr,
     /// The congestion mark.
     pub ecn: Ecn,
     /// The bytes copied. What did not fit the buffer is lost, as with a kernel socket.
@@ -62,7 +62,7 @@ impl RecvMeta {
         buffer[..len].copy_from_slice(&datagram.payload[..len]);
         Self {
             source: datagram.source,
-            destination: datagram.destination.ip(),
+            destination_ip: datagram.destination.ip(),
             ecn: datagram.ecn,
             len,
         }
@@ -73,7 +73,7 @@ impl Default for RecvMeta {
     fn default() -> Self {
         Self {
             source: (Ipv6Addr::UNSPECIFIED, 0).into(),
-            destination: Ipv6Addr::UNSPECIFIED.into(),
+            destination_ip: Ipv6Addr::UNSPECIFIED.into(),
             ecn: Ecn::NotEct,
             len: 0,
         }

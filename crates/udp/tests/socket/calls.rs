@@ -74,7 +74,7 @@ async fn batched_and_in_place_calls_keep_boundaries_and_marks() {
             received,
             [(&b"one"[..], Ecn::Ce), (b"two", Ecn::Ce), (b"3", Ecn::Ce), (b"too ", Ecn::NotEct)]
         );
-        assert_eq!(meta[0].destination.to_canonical(), address.ip());
+        assert_eq!(meta[0].destination_ip.to_canonical(), address.ip());
         let mut lent = Vec::new();
         while lent.len() < 6 {
             patiently(
@@ -144,7 +144,7 @@ async fn a_socket_that_nobody_reads_stalls_no_other() {
         assert!(rig.echo(V4, b"still served").await.1.inbound);
     }
     let stats = rig.nic.stats();
-    assert!(stats.rx_dropped_inbox_full > 0 && stats.xdp_rx_dropped == 0, "{stats:?}");
+    assert!(stats.rx_dropped_inbox_full > 0 && stats.rx_dropped_no_frame == 0, "{stats:?}");
     let mut oldest = [0];
     unread.try_recv_from(&mut oldest).unwrap();
     assert_eq!(oldest, [1]);

@@ -159,7 +159,7 @@ async fn reply_comes_from_the_dialled_address() {
                     .await
                     .unwrap();
                 let mut reply = Transmit::new(meta[0].source, b"x");
-                reply.source = Some(meta[0].destination);
+                reply.source_ip = Some(meta[0].destination_ip);
                 rig.socket.send_batch(&[reply]).await.unwrap();
                 assert_eq!(
                     rig.peer.recv_from(&mut [0]).await.unwrap().1.ip().to_canonical(),
@@ -175,7 +175,7 @@ async fn reply_comes_from_the_dialled_address() {
     rig.peer.send_to(b"x", at("192.0.2.9")).await.unwrap();
     assert!(rig.receives_nothing().await);
     let mut reply = Transmit::new(at("192.0.2.2"), b"x");
-    reply.source = "192.0.2.9".parse().ok();
+    reply.source_ip = "192.0.2.9".parse().ok();
     assert!(rig.socket.send_batch(&[reply]).await.is_err());
 }
 

@@ -10,12 +10,16 @@ use crate::Nanos;
 const CATCH: u8 = 3;
 const MISS: u8 = 2;
 const MAX_CREDIT: u8 = 16;
-/// Without credit, trial spins are this many spin times apart, so they take 2% of a core at most.
-const TRIAL_GAP: Nanos = 50;
+/// Traffic draws a spin out, but after this many spin times without a catch it counts as a miss.
+const PATIENCE: Nanos = 2;
+/// Without credit, trials are this many spin times apart, so they take 2% of a core at most.
+const TRIAL_GAP: Nanos = 50 * PATIENCE;
 
 pub(super) struct Spin {
     time: Nanos,
     until: Option<Nanos>,
+    /// When the current spin counts as a miss, unless it catches a frame first.
+    miss_at: Option<Nanos>,
     /// The latest look found nothing, so the next frame is one that spinning caught.
     waiting: bool,
     credit: u8,
@@ -24,16 +28,28 @@ pub(super) struct Spin {
 
 impl Spin {
     pub(super) fn new(time: Nanos) -> Self {
-        Self { time, until: None, waiting: false, credit: MAX_CREDIT, next_trial: 0 }
+        Self { time, until: None, miss_at: None, waiting: false, credit: MAX_CREDIT, next_trial: 0 }
+    }
+
+    /// Whether traffic would start a spin.
+    pub(super) fn would_start(&self, now: Nanos) -> bool {
+        self.credit > 0 || now >= self.next_trial
     }
 
     /// Says whether to spin now. `traffic` is whether any has passed since the last call.
     pub(super) fn goes_on(&mut self, traffic: bool, now: Nanos) -> bool {
-        if traffic && (self.until.is_some() || self.credit > 0 || now >= self.next_trial) {
+        if traffic && (self.until.is_some() || self.would_start(now)) {
             self.until = Some(now + self.time);
-        } else if self.until.take_if(|until| now >= *until).is_some() {
-            self.credit = self.credit.saturating_sub(MISS);
-            (self.waiting, self.next_trial) = (false, now + TRIAL_GAP * self.time);
+        }
+        let Some(until) = self.until else {
+            return false;
+        };
+        if now >= until.min(*self.miss_at.get_or_insert(now + PATIENCE * self.time)) {
+            (self.credit, self.miss_at) = (self.credit.saturating_sub(MISS), None);
+            if now >= until || self.credit == 0 {
+                (self.until, self.waiting) = (None, false);
+                self.next_trial = now + TRIAL_GAP * self.time;
+            }
         }
         self.until.is_some()
     }
@@ -41,7 +57,7 @@ impl Spin {
     /// Takes the outcome of one turn of spinning.
     pub(super) fn looked(&mut self, arrived: bool) {
         if std::mem::replace(&mut self.waiting, !arrived) && arrived {
-            self.credit = (self.credit + CATCH).min(MAX_CREDIT);
+            (self.credit, self.miss_at) = ((self.credit + CATCH).min(MAX_CREDIT), None);
         }
     }
 }
@@ -74,7 +90,18 @@ mod tests {
         assert_eq!(play(&mut spin, &mut now, &[60]), (1.0, 1.0));
         let (spun, caught) = play(&mut spin, &mut now, &[150]);
         assert!(spun < 0.03 && caught == 0.0, "{spun}");
-        assert!(play(&mut spin, &mut now, &[60]).1 > 0.9);
+        assert!(play(&mut spin, &mut now, &[60]).1 > 0.8);
+    }
+
+    #[test]
+    fn a_socket_that_only_sends_stops_spinning() {
+        let mut spin = Spin::new(TIME);
+        let mut turn = |now: &Nanos| {
+            let spinning = spin.goes_on(now.is_multiple_of(TIME / 2), *now);
+            spin.looked(false);
+            spinning
+        };
+        assert!((0..1_000_000).filter(&mut turn).count() < 25_000);
     }
 
     #[test]

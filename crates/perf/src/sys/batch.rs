@@ -1,0 +1,80 @@
+//! `sendmmsg` and `recvmmsg`, for the baseline.
+
+use std::{
+    ffi::c_uint,
+    io, mem,
+    net::{SocketAddr, UdpSocket},
+    os::fd::AsRawFd,
+    ptr,
+};
+
+use socket2::{SockAddr, SockAddrStorage};
+
+use super::calls::{recvmmsg, sendmmsg};
+
+pub(crate) const BATCH: usize = 32;
+
+/// Sends up to [`BATCH`] datagrams in one call, and returns how many.
+pub(crate) fn send_batch(
+    socket: &UdpSocket,
+    datagrams: &[(&[u8], SocketAddr)],
+) -> io::Result<usize> {
+    let mut parts: [_; BATCH] = std::array::from_fn(|index| {
+        let (payload, address) = datagrams.get(index)?;
+        Some((
+            libc::iovec { iov_base: payload.as_ptr().cast_mut().cast(), iov_len: payload.len() },
+            SockAddr::from(*address),
+        ))
+    });
+    // SAFETY: a zeroed `mmsghdr` is valid.
+    let mut headers: [libc::mmsghdr; BATCH] = unsafe { mem::zeroed() };
+    for (header, (vector, address)) in headers.iter_mut().zip(parts.iter_mut().flatten()) {
+        (header.msg_hdr.msg_iov, header.msg_hdr.msg_iovlen) = (vector, 1);
+        (header.msg_hdr.msg_name, header.msg_hdr.msg_namelen) =
+            (address.as_ptr().cast_mut().cast(), address.len());
+    }
+    let count = datagrams.len().min(BATCH) as c_uint;
+    // SAFETY: the first `count` headers point to memory that outlives the call, which only reads it.
+    let sent = unsafe { sendmmsg(socket.as_raw_fd(), headers.as_mut_ptr().cast(), count, 0) };
+    usize::try_from(sent).map_err(|_| io::Error::last_os_error())
+}
+
+/// Receives up to [`BATCH`] datagrams in one call, and shows each to `each`.
+pub(crate) fn receive_batch(
+    socket: &UdpSocket,
+    buffers: &mut [[u8; 2048]; BATCH],
+    wait: bool,
+    mut each: impl FnMut(&[u8], SocketAddr),
+) -> io::Result<usize> {
+    let mut addresses: [_; BATCH] = std::array::from_fn(|_| SockAddrStorage::zeroed());
+    let mut vectors = buffers
+        .each_mut()
+        .map(|buffer| libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() });
+    // SAFETY: a zeroed `mmsghdr` is valid.
+    let mut headers: [libc::mmsghdr; BATCH] = unsafe { mem::zeroed() };
+    for ((header, vector), address) in headers.iter_mut().zip(&mut vectors).zip(&mut addresses) {
+        (header.msg_hdr.msg_iov, header.msg_hdr.msg_iovlen) = (vector, 1);
+        (header.msg_hdr.msg_namelen, header.msg_hdr.msg_name) =
+            (address.size_of(), ptr::from_mut(address).cast());
+    }
+    let flags = if wait { libc::MSG_WAITFORONE } else { libc::MSG_DONTWAIT };
+    // SAFETY: every header points to exclusive memory of the length that it states.
+    let count = unsafe {
+        recvmmsg(
+            socket.as_raw_fd(),
+            headers.as_mut_ptr().cast(),
+            BATCH as c_uint,
+            flags,
+            ptr::null_mut(),
+        )
+    };
+    let count = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
+    for ((header, buffer), address) in headers.iter().zip(buffers).zip(addresses).take(count) {
+        // SAFETY: the kernel wrote an address of this length.
+        let address = unsafe { SockAddr::new(address, header.msg_hdr.msg_namelen) };
+        if let Some(source) = address.as_socket() {
+            each(&buffer[..header.msg_len as usize], source);
+        }
+    }
+    Ok(count)
+}
