@@ -116,7 +116,9 @@ fn draw_lines(
         .build_cartesian_2d(0..settings.len() - 1, 0.0..top)?;
     chart
         .configure_mesh()
-        .max_light_lines(0)
+        // Asking for no light lines makes plotters loop for ever on an axis of integers.
+        .max_light_lines(1)
+        .light_line_style(TRANSPARENT)
         .label_style(("sans-serif", 15))
         .x_desc(axis)
         .x_labels(settings.len())
@@ -161,4 +163,29 @@ fn draw_heat(area: &Area<'_>, names: &[String], cells: &[Option<f64>]) -> Result
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_shape_is_drawn_with_its_labels_whatever_the_values() {
+        let names = || vec!["first".to_owned(), "second".into()];
+        for value in [0.0, 0.5, 123_456.0, f64::NAN] {
+            let lines = |logarithmic| {
+                let series = names().into_iter().map(|name| (name, vec![value, 2.0])).collect();
+                Shape::Lines { axis: "axis", settings: names(), series, logarithmic }
+            };
+            for shape in [
+                Shape::Bars(names().into_iter().map(|name| (name, [value; 3])).collect()),
+                Shape::Heat { names: names(), cells: vec![Some(value), None, None, Some(1.0)] },
+                lines(false),
+                lines(true),
+            ] {
+                let svg = Chart { title: "a < b".into(), shape }.svg().unwrap();
+                assert!(svg.contains("a &lt; b") && svg.contains("second"), "{svg}");
+            }
+        }
+    }
 }

@@ -71,7 +71,7 @@ fn each_failure_to_start_is_one_message_and_leaves_nothing_attached() {
     let (lab, site) = (Lab::pair(), Site::new());
     let _taken = lab.server.within(|| std::net::UdpSocket::bind("[::]:4434")).unwrap();
     for (flags, text) in [
-        ("www --listen [::]:4433 -i eth9", "no interface named \"eth9\": use one of eth0"),
+        ("--tcp www --listen [::]:4433 -i eth9", "no interface named \"eth9\": use one of eth0"),
         ("www --listen [::]:4434 -i eth0", "choose another port"),
         ("www --listen 192.0.2.77:4433 -i eth0", "use an address that `ip address` shows"),
         ("www --listen [::]:4433 -i eth0 --cert key.pem --key cert.pem", "swap the two files"),
@@ -82,7 +82,8 @@ fn each_failure_to_start_is_one_message_and_leaves_nothing_attached() {
         ("www --listen [::]:4433 --xdp-mode native", "add --interface"),
         ("nowhere --listen [::]:4433 -i eth0", "cannot serve \"nowhere\""),
     ] {
-        assert_fails(&site.run(Some(&lab.server), &format!("qxdp serve {flags}")), 1, text);
+        let code = if ["use a power of two", "add --interface"].contains(&text) { 2 } else { 1 };
+        assert_fails(&site.run(Some(&lab.server), &format!("qxdp serve {flags}")), code, text);
         assert_eq!(lab.server.xdp_program("eth0"), None);
     }
 }
