@@ -58,7 +58,15 @@ pub fn client(nic: &Interface, address: SocketAddr) -> io::Result<Endpoint> {
     endpoint(nic, None, address)
 }
 
-/// The QUIC settings that did best in this project's benchmarks. They help kernel sockets too.
+/// The QUIC settings of this project's benchmarks, for long transfers on any socket.
+///
+/// - The peer is asked to acknowledge every 64 packets, or after 1 ms. That spares a sender which
+///   is the bottleneck, but adds up to 2 ms to each round of slow start. For short transfers on a
+///   local network, undo it with `ack_frequency_config(None)`.
+/// - The windows are 8 MiB for a stream, which fills 1 Gbit/s over 60 ms, and 16 MiB for a
+///   connection each way. They bound the memory that a connection may hold.
+///
+/// Later versions may change these values.
 ///
 /// ```
 /// # fn configure(server_config: &mut quinn::ServerConfig) {

@@ -76,7 +76,9 @@ impl Builder {
         self
     }
 
-    /// How long [`Wait::Adaptive`] spins after traffic: 50 µs by default, and at most a second.
+    /// How long [`Wait::Adaptive`] spins after traffic: at most a second.
+    ///
+    /// The default is 100 µs, the shortest that reliably outlasts a nearby peer's HTTP/3 reply.
     pub fn spin_time(mut self, time: Duration) -> Self {
         self.spin_time = time;
         self
@@ -90,7 +92,8 @@ impl Builder {
 
     /// Entries in each receive ring: a power of two up to 65,536.
     ///
-    /// The default is 2,048, or less where the memory budget demands it.
+    /// The default is 2,048, or less where the memory budget demands it. That holds what arrives
+    /// during one time slice of a reader that shares its core, and more gains no speed.
     pub fn rx_ring(mut self, entries: u32) -> Self {
         self.rx_ring = Some(entries);
         self
@@ -98,7 +101,8 @@ impl Builder {
 
     /// Entries in each transmit ring: a power of two up to 65,536.
     ///
-    /// The default is 256, or less where the memory budget demands it.
+    /// The default is 256, or less where the memory budget demands it. More gains no speed, and
+    /// frames on the ring are past the fair scheduler.
     pub fn tx_ring(mut self, entries: u32) -> Self {
         self.tx_ring = Some(entries);
         self
@@ -106,13 +110,16 @@ impl Builder {
 
     /// Bytes in a frame: 2,048 or 4,096. Packets that do not fit go through the kernel.
     ///
-    /// The default is 4,096 for zero-copy or a large MTU, and otherwise 2,048.
+    /// The default is 4,096 for zero-copy or a large MTU, and otherwise 2,048, which is as fast
+    /// in half the memory.
     pub fn frame_size(mut self, bytes: u32) -> Self {
         self.frame_size = Some(bytes);
         self
     }
 
-    /// Frames that are gathered for one system call under load: 1 to 4,096, and 32 by default.
+    /// Frames that are gathered for one system call under load: 1 to 4,096.
+    ///
+    /// The default is 64, about the burst of segmentation offload. More gains no speed.
     pub fn batch_size(mut self, frames: usize) -> Self {
         self.batch_size = frames;
         self
@@ -222,7 +229,7 @@ impl fmt::Display for XdpMode {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Wait {
-    /// Spin briefly after traffic, then sleep.
+    /// Spin briefly after traffic, for as long as that catches packets, then sleep.
     #[default]
     Adaptive,
     /// Sleep at once. This uses the least CPU.
