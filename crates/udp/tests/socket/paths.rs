@@ -53,7 +53,7 @@ async fn a_replaced_route_and_a_policy_rule_are_followed() {
         assert!(!uses_second_gateway(&rig, address).await);
         rig.lab.server.run(&format!("{ip} route replace default via {second}"));
         assert!(uses_second_gateway(&rig, address).await);
-        rig.lab.server.run(&format!("{ip} route add default via {first} table 9; {ip} rule add ipproto udp sport {PORT} table 9"));
+        rig.lab.server.run(&format!("{ip} route add default via {first} table 9; {ip} rule add ipproto 17 sport {PORT} table 9"));
         assert!(!uses_second_gateway(&rig, address).await);
     }
 }
