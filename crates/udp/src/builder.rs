@@ -78,7 +78,7 @@ impl Builder {
 
     /// How long [`Wait::Adaptive`] spins after traffic: at most a second.
     ///
-    /// The default is 100 µs, the shortest that reliably outlasts a nearby peer's HTTP/3 reply.
+    /// The default is 100 µs, which usually outlasts a nearby peer's HTTP/3 reply on a slow core.
     pub fn spin_time(mut self, time: Duration) -> Self {
         self.spin_time = time;
         self
@@ -92,8 +92,8 @@ impl Builder {
 
     /// Entries in each receive ring: a power of two up to 65,536.
     ///
-    /// The default is 2,048, or less where the memory budget demands it. That holds what arrives
-    /// during one time slice of a reader that shares its core, and more gains no speed.
+    /// The default is 2,048, or less where the memory budget demands it. Less drops more packets
+    /// under overload, and more gains no speed.
     pub fn rx_ring(mut self, entries: u32) -> Self {
         self.rx_ring = Some(entries);
         self
