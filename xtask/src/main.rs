@@ -1,9 +1,11 @@
 //! `cargo xtask`: sets up, tests and measures the workspace. It builds with nothing but Rust.
 
+mod compatibility;
 mod consumer;
 mod demo;
 mod ebpf;
 mod fuzz;
+mod harness;
 mod shell;
 mod system;
 mod test;
@@ -22,6 +24,7 @@ usage: cargo xtask COMMAND
   test                   format check, linters and every test
   test-vm [GUEST..]      the tests that need real drivers or other kernels, under QEMU
   test-dependents        build and run crates that depend on this project
+  test-api               compare each library's API with the released one
   bench NAME [--json]    one benchmark; `bench --help` lists them
   soak [--seconds N]     transfers under churn, link flaps and loss (600 s by default)
   fuzz [SECONDS]         run each fuzz target (600 s by default)
@@ -45,6 +48,8 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["demo"] => demo::run(),
         [demo::IN_NAMESPACES, qxdp, folder] => demo::in_namespaces(qxdp.as_ref(), folder.as_ref()),
         ["test"] => test::run(),
+        [harness::COMMAND, program, arguments @ ..] => harness::run(program, arguments),
+        ["test-api"] => compatibility::run(),
         ["test-vm", guests @ ..] => vm::run(guests),
         ["test-dependents"] => consumer::run(),
         [consumer::IN_NAMESPACES, dependent, qxdp] => consumer::in_namespaces(dependent, qxdp),

@@ -25,17 +25,17 @@ pub(crate) const BUILD: &[Package] = &[
 ];
 pub(crate) const LAB: &[Package] =
     &[("ethtool", "ethtool"), ("iproute2", "ip"), ("nftables", "nft")];
-pub(crate) const NGTCP2: &[Package] =
-    &[("ngtcp2-client", "gtlsclient"), ("ngtcp2-server", "gtlsserver")];
-pub(crate) const TEST: &[Package] = &[
-    ("chromium", "chromium"),
+/// What the guests' tests need beside that.
+pub(crate) const GUEST: &[Package] = &[
     ("curl", "curl"),
-    ("git", "git"),
+    ("iptables", "iptables-legacy"),
     ("iputils-ping", "ping"),
     ("openssl", "openssl"),
-    ("shellcheck", "shellcheck"),
-    ("tshark", "tshark"),
 ];
+pub(crate) const NGTCP2: &[Package] =
+    &[("ngtcp2-client", "gtlsclient"), ("ngtcp2-server", "gtlsserver")];
+pub(crate) const TEST: &[Package] =
+    &[("chromium", "chromium"), ("git", "git"), ("shellcheck", "shellcheck"), ("tshark", "tshark")];
 
 /// Installs what is missing through apt, or else lists it.
 pub(crate) fn install(packages: &[Package]) -> Result<()> {

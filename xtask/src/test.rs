@@ -1,11 +1,11 @@
 //! Every check, quickest first.
 
-use std::{process::Command, time::Instant};
+use std::{ffi::OsString, process::Command, time::Instant};
 
 use anyhow::Result;
 
 use crate::{
-    consumer, ebpf,
+    compatibility, consumer, ebpf, harness,
     shell::{Run, cargo, root_prefix, workspace},
     system, vm,
 };
@@ -15,14 +15,17 @@ const APART: [&str; 2] = ["xdp-ebpf/Cargo.toml", "fuzz/Cargo.toml"];
 
 pub(crate) fn run() -> Result<()> {
     type Step = fn() -> Result<()>;
-    let steps: [(&str, Step); 7] = [
+    let steps: [(&str, Step); 8] = [
         ("system packages", || {
-            system::install(&[system::BUILD, system::LAB, system::NGTCP2, system::TEST].concat())
+            system::install(
+                &[system::BUILD, system::LAB, system::GUEST, system::NGTCP2, system::TEST].concat(),
+            )
         }),
         ("format and lints", lint),
-        ("tests without root", || cargo().args(["test", "--workspace", "--locked"]).run()),
+        ("tests without root", without_root),
         ("tests with root", with_root),
         ("the XDP object", ebpf::check),
+        ("the released API", compatibility::run),
         ("virtual machines", || vm::run(&[])),
         ("dependent crates", consumer::run),
     ];
@@ -64,26 +67,36 @@ fn lint() -> Result<()> {
     Ok(())
 }
 
+fn without_root() -> Result<()> {
+    run_programs(Vec::new(), &[])?;
+    // Rustdoc runs these itself. With two threads, it names one that takes over a minute.
+    let cargo = cargo();
+    let mut command = harness::limited(2 * harness::TIME_LIMIT, cargo.get_program());
+    for (name, _) in cargo.get_envs() {
+        command.env_remove(name);
+    }
+    command
+        .current_dir(workspace())
+        .args(["test", "--workspace", "--locked", "--doc", "--", "--test-threads=2"])
+        .run()
+}
+
 /// Only the test programs run as root. Cargo does not.
 fn with_root() -> Result<()> {
     let (python, caddy) = (system::python()?.join("python"), system::caddy()?);
     let prefix =
         root_prefix([("QXDP_PYTHON", python.as_os_str()), ("QXDP_CADDY", caddy.as_os_str())]);
-    let runner = serde_json::to_string(
-        &prefix.iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>(),
-    )?;
-    let config = format!("target.'cfg(all())'.runner={runner}");
+    run_programs(prefix, &["--ignored", "--skip", vm::GUEST_MODULE])
+}
+
+/// Runs every test program through the harness, which `prefix` starts.
+fn run_programs(mut prefix: Vec<OsString>, arguments: &[&str]) -> Result<()> {
+    prefix.extend([harness::program()?.into(), harness::COMMAND.into()]);
+    let runner: Vec<_> = prefix.iter().map(|word| word.to_string_lossy()).collect();
+    let config = format!("target.'cfg(all())'.runner={}", serde_json::to_string(&runner)?);
     cargo()
-        .args([
-            "test",
-            "--workspace",
-            "--locked",
-            "--tests",
-            "--no-fail-fast",
-            "--config",
-            &config,
-            "--",
-            "--ignored",
-        ])
+        .args(["test", "--workspace", "--locked", "--tests", "--no-fail-fast"])
+        .args(["--config", &config, "--"])
+        .args(arguments)
         .run()
 }

@@ -1,7 +1,7 @@
 //! Runs tests inside QEMU, for real drivers and other kernels. It needs neither KVM nor root.
 //!
 //! A guest sees the host's files read-only and has no link to any network. Its NICs come in
-//! pairs that are joined only to each other.
+//! pairs that are joined only to each other, within QEMU or in a namespace of QEMU's own.
 
 mod debian;
 
@@ -19,31 +19,54 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
-    shell::{Run, cargo, executables, path_with},
+    harness,
+    shell::{Run, cargo, executables, is_root, path_with},
     system,
 };
 use debian::Kernel;
 
-/// The test program that runs only in a guest.
+/// The name of the test programs that run only in a guest.
 pub(crate) const GUEST_TESTS: &str = "guest";
-const SOCKET_TESTS: &str = "socket";
-/// A guest that prints nothing for this long has hung.
-const SILENCE: Duration = Duration::from_secs(240);
-const TIME_LIMIT: Duration = Duration::from_secs(20 * 60);
+/// The name of the modules of unit tests that run only in a guest.
+pub(crate) const GUEST_MODULE: &str = "in_a_guest";
+/// A guest that prints nothing for this long has hung, since no test may take as long.
+const SILENCE: Duration = harness::TIME_LIMIT.saturating_add(Duration::from_secs(60));
+const TIME_LIMIT: Duration = Duration::from_secs(25 * 60);
+
+const DRIVER_TESTS: &str = "quinn-xdp/tests/guest/main.rs";
+const COMMAND_TESTS: &str = "cli/tests/guest/main.rs";
+const SOCKET_TESTS: &str = "udp/tests/socket/main.rs";
+const UNIT_TESTS: &str = "udp/src/lib.rs";
 
 /// A million packets take minutes under emulation, and test nothing of the kernel's.
 const OLDER: &[(&str, &str)] =
-    &[(GUEST_TESTS, "stepping_down"), (SOCKET_TESTS, "--skip a_million")];
+    &[(DRIVER_TESTS, "stepping_down"), (SOCKET_TESTS, "--skip a_million")];
 const GUESTS: [Guest; 3] = [
     Guest {
         name: "newest",
         suite: "trixie-backports",
         series: "",
-        tests: &[(GUEST_TESTS, "--skip stepping_down")],
+        tests: &[
+            (DRIVER_TESTS, "--skip stepping_down"),
+            (COMMAND_TESTS, ""),
+            (UNIT_TESTS, GUEST_MODULE),
+        ],
     },
     Guest { name: "6.12", suite: "bookworm-backports", series: "6.12.", tests: OLDER },
     Guest { name: "6.1", suite: "bookworm", series: "6.1.", tests: OLDER },
 ];
+
+/// Joins two taps in the namespace that it runs in, and then runs its arguments.
+///
+/// QEMU gives virtio-net several queues only on a tap.
+const TAPS: &str = "
+    echo 1 > /proc/sys/net/ipv6/conf/default/disable_ipv6
+    ip link add cable mtu 9000 up type bridge mcast_snooping 0
+    for tap in tap0 tap1; do
+        ip tuntap add $tap mode tap multi_queue vnet_hdr
+        ip link set $tap mtu 9000 master cable up
+    done
+    exec \"$@\"";
 
 /// Kernel warnings that say nothing of our code.
 const HARMLESS: [&str; 4] = [
@@ -58,7 +81,7 @@ struct Guest {
     suite: &'static str,
     /// How the kernel's version starts.
     series: &'static str,
-    /// Test programs, with their arguments.
+    /// Test programs, by the end of their source's path, with their arguments.
     tests: &'static [(&'static str, &'static str)],
 }
 
@@ -68,17 +91,13 @@ pub(crate) fn run(names: &[&str]) -> Result<()> {
         bail!("there is no guest {name:?}: use newest, 6.12 or 6.1");
     }
     system::install(
-        &[system::BUILD, system::LAB, &[("kmod", "depmod"), ("xz-utils", "xz")]].concat(),
+        &[system::BUILD, system::LAB, system::GUEST, &[("kmod", "depmod"), ("xz-utils", "xz")]]
+            .concat(),
     )?;
-    let built = executables(cargo().args([
-        "test",
-        "--workspace",
-        "--no-run",
-        "--test",
-        GUEST_TESTS,
-        "--test",
-        SOCKET_TESTS,
-    ]))?;
+    let harness = quote(&harness::program()?.to_string_lossy());
+    let mut build = cargo();
+    build.args(["test", "--workspace", "--no-run", "--lib"]);
+    let built = executables(build.args(["--test", GUEST_TESTS, "--test", "socket"]))?;
     let tools = debian::tools()?;
 
     let mut prepared = Vec::new();
@@ -94,11 +113,13 @@ pub(crate) fn run(names: &[&str]) -> Result<()> {
         for (program, arguments) in guest.tests {
             let built = built
                 .iter()
-                .find(|built| built["target"]["name"] == *program)
+                .find(|built| {
+                    built["target"]["src_path"].as_str().is_some_and(|path| path.ends_with(program))
+                })
                 .context("a test program is missing")?;
             let path = quote(built["executable"].as_str().unwrap_or_default());
             let arguments = std::env::var("QXDP_VM_FILTER").unwrap_or(arguments.to_string());
-            script += &format!("run {path} {arguments}\n");
+            script += &format!("run {harness} {} {path} {arguments}\n", harness::COMMAND);
         }
         prepared.push((guest.name, kernel, script));
     }
@@ -180,8 +201,12 @@ fn qemu(tools: &Path) -> Command {
     let libraries = std::env::join_paths(
         ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"].map(|folder| tools.join(folder)),
     );
-    let mut command = Command::new(tools.join("usr/bin/qemu-system-x86_64"));
+    let mut command = Command::new("unshare");
     command
+        .args((!is_root()).then_some("--map-root-user"))
+        .args(["--net", "sh", "-ec", TAPS, "sh"])
+        .arg(tools.join("usr/bin/qemu-system-x86_64"))
+        .env("PATH", path_with(&[]))
         .env("LD_LIBRARY_PATH", libraries.unwrap_or_default())
         .env("QEMU_MODULE_DIR", tools.join("usr/lib/x86_64-linux-gnu/qemu"))
         .args(["share/qemu", "share/seabios"].iter().flat_map(|folder| ["-L".into(), tools.join("usr").join(folder)]))
@@ -191,12 +216,16 @@ fn qemu(tools: &Path) -> Command {
         .stdin(Stdio::null())
         .stdout(Stdio::piped());
     // Without the IOMMU flag, virtio-net does not use the DMA interface that zero-copy needs.
-    for (pair, model) in
-        ["virtio-net-pci,disable-legacy=on,iommu_platform=on", "igb"].into_iter().enumerate()
-    {
+    let virtio = "virtio-net-pci,disable-legacy=on,iommu_platform=on";
+    let multiqueue = format!("{virtio},mq=on,vectors=10");
+    for (pair, model) in [virtio, "igb", &multiqueue].into_iter().enumerate() {
         for end in 0..2 {
             let id = 2 * pair + end;
-            command.args(["-netdev", &format!("hubport,id=net{id},hubid={pair}")]);
+            let backend = match model == multiqueue {
+                true => format!("tap,ifname=tap{end},queues=4,script=no,downscript=no"),
+                false => format!("hubport,hubid={pair}"),
+            };
+            command.args(["-netdev", &format!("{backend},id=net{id}")]);
             command.args(["-device", &format!("pcie-root-port,id=port{id},chassis={}", id + 1)]);
             command.args([
                 "-device",

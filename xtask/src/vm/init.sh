@@ -30,7 +30,7 @@ dmesg -c > /dev/null
 status=0
 run() {
     TMPDIR=/run PATH=/usr/sbin:/usr/bin:/sbin:/bin /busybox chroot /host \
-        "$@" --include-ignored --test-threads=1 --color=never || status=1
+        "$@" --include-ignored --test-threads=1 || status=1
 }
 # shellcheck source=/dev/null
 . /tests

@@ -1,0 +1,94 @@
+//! Compares the API of each published library with the released one, by cargo-semver-checks.
+//!
+//! The command's flags, exit codes, metrics and JSON fields are held by its own tests.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result};
+
+use crate::{
+    shell::{Run, cached, cargo, workspace},
+    system,
+};
+
+/// The commit whose API must keep working.
+const RELEASED: &str = "7770782cf5378f8c9756f43cb74bde7086552419";
+const LIBRARIES: [&str; 5] = ["qxdp-wire", "qxdp-umem", "qxdp-udp", "quinn-xdp", "qxdp-h3"];
+const CHECKER_VERSION: &str = "0.51.0";
+
+pub(crate) fn run() -> Result<()> {
+    system::install(&[system::BUILD, &[("git", "git")]].concat())?;
+    let checker = checker()?;
+    let released = cached(&format!("api-{RELEASED}"), |folder| {
+        let source = tempfile::tempdir()?;
+        let archive = source.path().join("source.tar");
+        Command::new("git")
+            .current_dir(workspace())
+            .args(["archive", RELEASED, "--output"])
+            .arg(&archive)
+            .run()
+            .context("this clone lacks the released commit: run `git fetch --unshallow`")?;
+        Command::new("tar").current_dir(&source).arg("-xf").arg(&archive).run()?;
+        describe(source.path(), folder)
+    })?;
+    let current = tempfile::tempdir()?;
+    describe(workspace(), current.path())?;
+
+    for name in LIBRARIES {
+        eprintln!("{name}:");
+        Command::new(&checker)
+            .args(["semver-checks", "--release-type", "minor", "--baseline-rustdoc"])
+            .arg(released.join(json_name(name)))
+            .arg("--current-rustdoc")
+            .arg(current.path().join(json_name(name)))
+            .run()
+            .with_context(|| format!("{name} no longer has the API of {RELEASED}"))?;
+    }
+    Ok(())
+}
+
+/// Writes rustdoc's JSON for each library in `source` to `folder`.
+///
+/// The checker can do this itself, but would build every dependency again for each crate.
+fn describe(source: &Path, folder: &Path) -> Result<()> {
+    let target = workspace().join("target/api");
+    let flags = "-Z unstable-options --output-format=json --cap-lints=allow \
+                 --document-private-items --document-hidden-items";
+    // Both versions write to the same files, so cargo must not take either as fresh.
+    _ = fs::remove_dir_all(target.join("doc"));
+    cargo()
+        .current_dir(source)
+        .args(["doc", "--quiet", "--locked", "--lib", "--no-deps", "--all-features"])
+        .args(LIBRARIES.iter().flat_map(|name| ["--package", name]))
+        .env("CARGO_TARGET_DIR", &target)
+        .env("CARGO_PROFILE_DEV_OPT_LEVEL", "0")
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("RUSTDOCFLAGS", flags)
+        .run()?;
+    fs::create_dir_all(folder)?;
+    for name in LIBRARIES.map(json_name) {
+        fs::copy(target.join("doc").join(&name), folder.join(&name))?;
+    }
+    Ok(())
+}
+
+fn json_name(package: &str) -> String {
+    format!("{}.json", package.replace('-', "_"))
+}
+
+fn checker() -> Result<PathBuf> {
+    let root = cached(&format!("cargo-semver-checks-{CHECKER_VERSION}"), |root| {
+        cargo()
+            .args(["install", "cargo-semver-checks", "--locked", "--debug", "--root"])
+            .arg(root)
+            .args(["--version", CHECKER_VERSION])
+            .env("CARGO_PROFILE_DEV_OPT_LEVEL", "0")
+            .env("CARGO_PROFILE_DEV_DEBUG", "false")
+            .run()
+    })?;
+    Ok(root.join("bin/cargo-semver-checks"))
+}
