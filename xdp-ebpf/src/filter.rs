@@ -3,12 +3,15 @@
 use aya_ebpf::{
     helpers::bpf_ktime_get_ns,
     macros::map,
-    maps::{Array, LpmTrie, LruHashMap, PerCpuArray, lpm_trie::Key},
+    maps::{Array, LpmTrie, LruHashMap, lpm_trie::Key},
 };
 
-use crate::layout::{
-    ALLOWED, Address, DENIED, FilterState, MAX_RULES, MAX_SOURCES, RATE_LIMITED,
-    RULE_KEY_HEAD_BITS, RuleKey, charge, rate_group,
+use crate::{
+    count,
+    layout::{
+        ALLOWED, Address, DENIED, FilterState, MAX_RULES, MAX_SOURCES, RATE_LIMITED,
+        RULE_KEY_HEAD_BITS, RuleKey, charge, rate_group,
+    },
 };
 
 #[map]
@@ -21,11 +24,9 @@ static RULES: LpmTrie<RuleKey, u32> = LpmTrie::with_max_entries(2 * MAX_RULES, 0
 #[map]
 static SOURCES: LruHashMap<[u8; 16], u64> = LruHashMap::with_max_entries(MAX_SOURCES, 0);
 
-#[map]
-static VERDICTS: PerCpuArray<u64> = PerCpuArray::with_max_entries(RATE_LIMITED + 1, 0);
-
+/// User space filters again what is not `steered`, and counts it then if it is allowed.
 #[inline(always)]
-pub(crate) fn admits(source: Address, ipv4: bool) -> bool {
+pub(crate) fn admits(source: Address, ipv4: bool, steered: bool) -> bool {
     let Some(state) = FILTER.get(0) else {
         return true;
     };
@@ -42,8 +43,8 @@ pub(crate) fn admits(source: Address, ipv4: bool) -> bool {
                 count(DENIED);
                 return false;
             }
-            Some(_) => count(ALLOWED),
-            None => {}
+            Some(_) if steered => count(ALLOWED),
+            _ => {}
         }
     }
     if state.packet_cost != 0 && !within_rate(state, rate_group(source, ipv4)) {
@@ -66,13 +67,5 @@ fn within_rate(state: &FilterState, group: [u8; 16]) -> bool {
     unsafe {
         let paid_until = charge(state, entry.read_volatile(), now);
         paid_until.map(|time| entry.write_volatile(time)).is_some()
-    }
-}
-
-#[inline(always)]
-fn count(verdict: u32) {
-    if let Some(counter) = VERDICTS.get_ptr_mut(verdict) {
-        // SAFETY: each core has its own counter, and XDP programs do not nest.
-        unsafe { *counter += 1 };
     }
 }

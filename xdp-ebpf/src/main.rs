@@ -5,24 +5,32 @@
 
 #![no_std]
 #![no_main]
+// The target has no stable atomic addition.
+#![feature(core_intrinsics)]
+#![allow(internal_features)]
 
 mod filter;
 #[path = "../../crates/udp/src/program/layout.rs"]
 mod layout;
 mod packet;
 
+use core::intrinsics::{AtomicOrdering, atomic_xadd};
+
 use aya_ebpf::{
     bindings::xdp_action::{XDP_DROP, XDP_PASS},
     macros::{map, xdp},
-    maps::{HashMap, XskMap},
+    maps::{Array, HashMap, LruHashMap, PerCpuArray, XskMap},
     programs::XdpContext,
 };
 
-use layout::{Admission, Binding, MAX_BINDINGS, address_bit};
+use layout::{
+    Admission, Binding, FlowId, Gate, MAX_BINDINGS, OTHER_DEVICE, RING_FULL, address_bit,
+};
 use packet::Packet;
 
 /// Allocates hash map entries on demand.
 const NO_PREALLOC: u32 = 1;
+const MMAPABLE: u32 = 1 << 10;
 
 /// User space sizes this to the number of receive queues.
 #[map]
@@ -30,6 +38,21 @@ static SOCKETS: XskMap = XskMap::with_max_entries(1, 0);
 
 #[map]
 static BINDINGS: HashMap<Binding, Admission> = HashMap::with_max_entries(MAX_BINDINGS, NO_PREALLOC);
+
+/// User space sizes this like `SOCKETS`.
+#[map]
+static GATES: Array<Gate<u64>> = Array::with_max_entries(1, MMAPABLE);
+
+/// The flows that netfilter has seen lately and left as they are. User space sizes this.
+#[map]
+static LEASES: LruHashMap<FlowId, u64> = LruHashMap::with_max_entries(1, 0);
+
+/// User space keeps the time, since its time namespace may differ from the kernel's.
+#[map]
+static CLOCK: Array<u64> = Array::with_max_entries(1, 0);
+
+#[map]
+static VERDICTS: PerCpuArray<u64> = PerCpuArray::with_max_entries(OTHER_DEVICE + 1, 0);
 
 #[xdp]
 fn quinn_xdp(ctx: XdpContext) -> u32 {
@@ -53,12 +76,57 @@ fn steer(ctx: &XdpContext) -> Option<u32> {
     {
         return None;
     }
-    // A packet that goes on to the kernel is filtered in user space, and must not pay twice.
-    SOCKETS.get(ctx.rx_queue_index())?;
-    if !filter::admits(packet.source, packet.ipv4) {
+    // A bond or netvsc hands its program down to the devices beneath it.
+    if ctx.ingress_ifindex() as u32 != admission.ifindex {
+        count(OTHER_DEVICE);
+        return None;
+    }
+    let queue = ctx.rx_queue_index();
+    SOCKETS.get(queue)?;
+    let steered = admission.tracked == 0 || has_lease(&packet);
+    if !filter::admits(packet.source, packet.ipv4, steered) {
         return Some(XDP_DROP);
     }
-    SOCKETS.redirect(ctx.rx_queue_index(), XDP_PASS.into()).ok()
+    if !steered {
+        return None;
+    }
+
+    let gate = GATES.get_ptr_mut(queue)?;
+    // SAFETY: the map's values are aligned and stay mapped, and user space writes whole words.
+    unsafe {
+        let redirected = &raw mut (*gate).redirected;
+        if redirected.read_volatile() >= (&raw const (*gate).limit).read_volatile() {
+            count(RING_FULL);
+            return Some(XDP_DROP);
+        }
+        let verdict = SOCKETS.redirect(queue, XDP_PASS.into()).ok()?;
+        // In generic mode, several cores can serve one queue.
+        atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(redirected, 1);
+        Some(verdict)
+    }
+}
+
+#[inline(always)]
+fn has_lease(packet: &Packet) -> bool {
+    let flow = FlowId {
+        local: packet.destination.address,
+        peer: packet.source,
+        local_port: packet.destination.port,
+        peer_port: packet.source_port,
+    };
+    // SAFETY: the entry stays mapped. If it is reused meanwhile, one packet takes the wrong path.
+    match (unsafe { LEASES.get(flow) }, CLOCK.get(0)) {
+        (Some(end), Some(now)) => now < end,
+        _ => false,
+    }
+}
+
+#[inline(always)]
+fn count(verdict: u32) {
+    if let Some(counter) = VERDICTS.get_ptr_mut(verdict) {
+        // SAFETY: each core has its own counter, and XDP programs do not nest.
+        unsafe { *counter += 1 };
+    }
 }
 
 #[cfg(target_arch = "bpf")]

@@ -1,6 +1,11 @@
 //! Recognises plain UDP packets: no fragments, options or extension headers.
 
-use aya_ebpf::{helpers::bpf_xdp_get_buff_len, programs::XdpContext};
+use core::mem::MaybeUninit;
+
+use aya_ebpf::{
+    helpers::{bpf_xdp_get_buff_len, bpf_xdp_load_bytes},
+    programs::XdpContext,
+};
 
 use crate::layout::{Address, Binding};
 
@@ -19,6 +24,8 @@ pub(crate) struct Packet {
     /// The destination MAC address.
     pub(crate) mac: [u16; 3],
     pub(crate) source: Address,
+    /// In network byte order.
+    pub(crate) source_port: u16,
     pub(crate) destination: Binding,
     pub(crate) ipv4: bool,
     /// Everything after the link header, padding included.
@@ -28,19 +35,28 @@ pub(crate) struct Packet {
 impl Packet {
     #[inline(always)]
     pub(crate) fn parse(ctx: &XdpContext) -> Option<Self> {
-        let [a, b, c, .., ether_type] = read::<{ ETHERNET_LEN / 2 }>(ctx, 0)?;
-        match u16::from_be(ether_type) {
-            VLAN => {
-                let [tag, ether_type] = read(ctx, ETHERNET_LEN)?;
-                let vlan = u16::from_be(tag) & 0x0fff;
-                Self::parse_ip(ctx, ETHERNET_LEN + VLAN_LEN, ether_type, [a, b, c], vlan)
-            }
-            _ => Self::parse_ip(ctx, ETHERNET_LEN, ether_type, [a, b, c], 0),
+        // On a jumbo link, mlx5 puts even the headers in a fragment.
+        match ctx.data() + ETHERNET_LEN + IPV4_LEN + UDP_LEN > ctx.data_end() {
+            true => Self::parse_link::<false>(ctx),
+            false => Self::parse_link::<true>(ctx),
         }
     }
 
     #[inline(always)]
-    fn parse_ip(
+    fn parse_link<const LINEAR: bool>(ctx: &XdpContext) -> Option<Self> {
+        let [a, b, c, .., ether_type] = read::<LINEAR, { ETHERNET_LEN / 2 }>(ctx, 0)?;
+        match u16::from_be(ether_type) {
+            VLAN => {
+                let [tag, ether_type] = read::<LINEAR, _>(ctx, ETHERNET_LEN)?;
+                let vlan = u16::from_be(tag) & 0x0fff;
+                Self::parse_ip::<LINEAR>(ctx, ETHERNET_LEN + VLAN_LEN, ether_type, [a, b, c], vlan)
+            }
+            _ => Self::parse_ip::<LINEAR>(ctx, ETHERNET_LEN, ether_type, [a, b, c], 0),
+        }
+    }
+
+    #[inline(always)]
+    fn parse_ip<const LINEAR: bool>(
         ctx: &XdpContext,
         ip: usize,
         ether_type: u16,
@@ -48,23 +64,23 @@ impl Packet {
         vlan: u16,
     ) -> Option<Self> {
         let first = |word: u16| word.to_ne_bytes()[0];
-        let (source, address, port, ipv4) = match u16::from_be(ether_type) {
+        let (source, address, [source_port, port], ipv4) = match u16::from_be(ether_type) {
             IPV4 => {
-                let [version, _, _, fragment, protocol, _, a, b, c, d, _, port, ..] =
-                    read::<{ (IPV4_LEN + UDP_LEN) / 2 }>(ctx, ip)?;
+                let [version, _, _, fragment, protocol, _, a, b, c, d, from, to, ..] =
+                    read::<LINEAR, { (IPV4_LEN + UDP_LEN) / 2 }>(ctx, ip)?;
                 let fragment = u16::from_be(fragment) & 0x3fff != 0;
                 let martian = first(a) == 0 || first(a) == 127 || first(a) >= 224;
                 if first(version) != 0x45 || fragment || protocol.to_ne_bytes()[1] != UDP || martian
                 {
                     return None;
                 }
-                ([0, 0, 0, 0, 0, 0xffff, a, b], [0, 0, 0, 0, 0, 0xffff, c, d], port, true)
+                ([0, 0, 0, 0, 0, 0xffff, a, b], [0, 0, 0, 0, 0, 0xffff, c, d], [from, to], true)
             }
             IPV6 => {
-                let [version, _, _, next_header, .., _, port, _, _] =
-                    read::<{ (IPV6_LEN + UDP_LEN) / 2 }>(ctx, ip)?;
+                let [version, _, _, next_header, .., from, to, _, _] =
+                    read::<LINEAR, { (IPV6_LEN + UDP_LEN) / 2 }>(ctx, ip)?;
                 let (source, destination): (Address, Address) =
-                    (read(ctx, ip + 8)?, read(ctx, ip + 24)?);
+                    (read::<LINEAR, _>(ctx, ip + 8)?, read::<LINEAR, _>(ctx, ip + 24)?);
                 // `::/8` holds the unspecified, loopback and mapped addresses.
                 let special = matches!(first(source[0]), 0 | 0xff) || first(destination[0]) == 0;
                 // User space does not know which VLAN device a link-local source is scoped to.
@@ -72,7 +88,7 @@ impl Packet {
                 if first(version) >> 4 != 6 || first(next_header) != UDP || special || scoped {
                     return None;
                 }
-                (source, destination, port, false)
+                (source, destination, [from, to], false)
             }
             _ => return None,
         };
@@ -85,6 +101,7 @@ impl Packet {
         Some(Self {
             mac,
             source,
+            source_port,
             destination: Binding { address, port, vlan },
             ipv4,
             len: u16::try_from(frame_len - ip).ok()?,
@@ -94,7 +111,16 @@ impl Packet {
 
 /// Reads by words, since BPF would move an array of bytes one byte at a time.
 #[inline(always)]
-fn read<const N: usize>(ctx: &XdpContext, offset: usize) -> Option<[u16; N]> {
+fn read<const LINEAR: bool, const N: usize>(ctx: &XdpContext, offset: usize) -> Option<[u16; N]> {
+    if !LINEAR {
+        // Zeroing would become a call to `memset`.
+        let mut words = MaybeUninit::<[u16; N]>::uninit();
+        let buffer = words.as_mut_ptr().cast();
+        // SAFETY: the pointer is the program's own context, and the buffer has the stated length.
+        let status = unsafe { bpf_xdp_load_bytes(ctx.ctx, offset as u32, buffer, 2 * N as u32) };
+        // SAFETY: the helper has filled the buffer if it succeeded.
+        return (status == 0).then(|| unsafe { words.assume_init() });
+    }
     let start = ctx.data() + offset;
     if start + 2 * N > ctx.data_end() {
         return None;

@@ -38,7 +38,7 @@ pub(crate) struct Flags {
     /// Frames gathered for one system call under load [default: 64]
     #[arg(long, value_name = "N")]
     batch_size: Option<usize>,
-    /// The most memory to lock for frames [default: 64]
+    /// The most memory to lock for frames [default: 64, plus what zero-copy needs for the device]
     #[arg(long, value_name = "MIB")]
     memory_budget: Option<u16>,
     /// Make a system call for every batch, whether or not the driver asks
@@ -116,7 +116,9 @@ impl Flags {
             Datapath::Kernel if self.interface.is_none() => {
                 "a kernel socket (--interface IF turns on AF_XDP)".into()
             }
-            Datapath::Kernel => "a kernel socket".into(),
+            Datapath::Kernel => {
+                format!("a kernel socket, because {}", nic.kernel_reason().unwrap_or_default())
+            }
             mode => format!("AF_XDP on {} in {mode} mode", nic.name()),
         }
     }

@@ -1,22 +1,29 @@
-//! `qxdp doctor`: reports on a host and changes nothing.
+//! `qxdp doctor`: reports on a host, and changes nothing unless it is told to try the modes.
 
 mod checks;
 mod host;
+mod trial;
 
 use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use qxdp_udp::probe::{Device, Privileges};
+use qxdp_udp::probe::Survey;
 use serde_json::{Value, json};
+use url::Url;
 
+use crate::get;
 use host::Host;
+use trial::Trial;
 
-/// Check whether an interface is ready for AF_XDP, without changing anything
+/// Check whether an interface is ready for AF_XDP
 ///
-/// Exits with 1 if something would keep AF_XDP from working. Warnings alone do not.
+/// Without --try, nothing is changed. Exits with 1 if something would keep AF_XDP from working,
+/// or if no mode that was tried worked. Warnings alone do not.
 #[derive(Args)]
-#[command(after_help = "Example:\n  qxdp doctor eth0")]
+#[command(after_help = "Example:
+  qxdp doctor eth0
+  qxdp doctor eth0 --try --peer https://example.com/big.iso --json")]
 pub(crate) struct Options {
     /// The interface
     #[arg(value_name = "IF")]
@@ -24,16 +31,27 @@ pub(crate) struct Options {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    /// Check the firewall and NAT for this UDP port [default: for any]
+    #[arg(long)]
+    port: Option<u16>,
+    /// Open the interface in each mode, which may reset its link several times
+    #[arg(long = "try")]
+    try_modes: bool,
+    /// Also download this over HTTP/3 in each mode, for up to 10 s each
+    #[arg(long, value_name = "URL", requires = "try_modes", value_parser = get::parse_url)]
+    peer: Option<Url>,
+    #[command(flatten)]
+    trust: get::TrustFlags,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let device = Device::probe(&options.interface)?;
-    let findings = checks::all(&device, &Host::read(&device), &Privileges::current());
+    let trust = options.peer.as_ref().map(|_| options.trust.get()).transpose()?;
+    let survey = Survey::new(&options.interface, options.port)?;
+    let name = &survey.device.name;
+    let findings = checks::all(&survey, &Host::read(&survey.device));
+    let healthy = findings.iter().all(|finding| finding.status != Status::Problem);
     let mut stdout = io::stdout().lock();
-    if options.json {
-        let checks: Vec<_> = findings.iter().map(Finding::to_json).collect();
-        writeln!(stdout, "{}", json!({ "interface": device.name, "checks": checks }))?;
-    } else {
+    if !options.json {
         for Finding { name, status, summary, fix, .. } in &findings {
             writeln!(stdout, "{:<8} {:<14} {summary}", status.name(), name.replace('_', " "))?;
             if let Some(fix) = fix {
@@ -41,13 +59,50 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             }
         }
     }
-    let problems = findings.iter().filter(|finding| finding.status == Status::Problem).count();
-    ensure!(
-        problems == 0,
-        "AF_XDP will not work on {} until each problem above is fixed",
-        device.name
-    );
+
+    let mut trials = Vec::new();
+    if options.try_modes && healthy {
+        writeln!(
+            io::stderr(),
+            "Trying each mode on {name}. This may reset its link several times, which interrupts \
+             all its traffic, and may leave LRO and hardware GRO off."
+        )?;
+        for trial in trial::all(&survey, options.peer.as_ref().zip(trust.as_ref())) {
+            if !options.json {
+                writeln!(stdout, "{trial}")?;
+            }
+            trials.push(trial);
+        }
+    }
+
+    if options.json {
+        let checks: Vec<_> = findings.iter().map(Finding::to_json).collect();
+        let mut report = json!({ "interface": name, "checks": checks });
+        if options.try_modes {
+            report["version"] = env!("CARGO_PKG_VERSION").into();
+            report["trials"] = trials.iter().map(Trial::to_json).collect();
+            writeln!(stdout, "{}", without_mac_names(&report.to_string()))?;
+        } else {
+            writeln!(stdout, "{report}")?;
+        }
+    }
+    ensure!(healthy, "AF_XDP will not work on {name} until each problem above is fixed");
+    ensure!(!options.try_modes || trials.iter().any(Trial::succeeded), "no mode worked on {name}");
     Ok(())
+}
+
+/// udev names some devices after their MAC address, such as `enx020000000001`.
+fn without_mac_names(text: &str) -> String {
+    let words = text.split_inclusive(|c: char| !c.is_ascii_alphanumeric());
+    let redact = |word: &str| match word.as_bytes().first_chunk::<15>() {
+        Some([b'e', b'n', b'x', mac @ ..] | [b'w', b'l', b'x', mac @ ..])
+            if mac.iter().all(u8::is_ascii_hexdigit) =>
+        {
+            format!("{}MAC{}", &word[..3], &word[15..])
+        }
+        _ => word.into(),
+    };
+    words.map(redact).collect()
 }
 
 struct Finding {

@@ -4,6 +4,7 @@ mod fetch;
 mod output;
 mod partial;
 mod report;
+mod sample;
 
 use std::{
     net::{Ipv4Addr, Ipv6Addr},
@@ -13,6 +14,8 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, value_parser};
+use quinn::Endpoint;
+use quinn_xdp::Interface;
 use qxdp_h3::{Client, ClientError, Trust};
 use tokio::time::timeout;
 use url::Url;
@@ -21,6 +24,7 @@ use crate::{background::Pending, datapath, units};
 use fetch::Fetcher;
 use output::Destination;
 use report::Report;
+pub(crate) use sample::{Sample, failure_kind, sample};
 
 /// Download a URL over HTTP/3
 ///
@@ -39,12 +43,8 @@ pub(crate) struct Options {
     /// Where the body goes [default: standard output, or nowhere with --json or --repeat]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// Trust the certificates in this file in place of the system's
-    #[arg(long, value_name = "FILE", conflicts_with = "insecure")]
-    cacert: Option<PathBuf>,
-    /// Do not verify the server
-    #[arg(long, short = 'k')]
-    insecure: bool,
+    #[command(flatten)]
+    trust: TrustFlags,
     /// Resume an interrupted download, if the file has not changed since
     #[arg(long = "continue", short = 'c', requires = "output")]
     resume: bool,
@@ -70,12 +70,28 @@ pub(crate) struct Options {
     datapath: datapath::Flags,
 }
 
+#[derive(Args)]
+pub(crate) struct TrustFlags {
+    /// Trust the certificates in this file in place of the system's
+    #[arg(long, value_name = "FILE", conflicts_with = "insecure")]
+    cacert: Option<PathBuf>,
+    /// Do not verify the server
+    #[arg(long, short = 'k')]
+    insecure: bool,
+}
+
+impl TrustFlags {
+    pub(crate) fn get(&self) -> Result<Trust> {
+        Ok(match &self.cacert {
+            Some(path) => Trust::file(path).context(Exit::Certificate)?,
+            None if self.insecure => Trust::insecure(),
+            None => Trust::system(),
+        })
+    }
+}
+
 pub(crate) fn run(options: Options) -> Result<()> {
-    let trust = match &options.cacert {
-        Some(path) => Trust::file(path).context(Exit::Certificate)?,
-        None if options.insecure => Trust::insecure(),
-        None => Trust::system(),
-    };
+    let trust = options.trust.get()?;
     let destination =
         Destination::new(options.output.as_deref(), options.json || options.repeat > 1)
             .context(Exit::Write)?;
@@ -87,25 +103,16 @@ pub(crate) fn run(options: Options) -> Result<()> {
     let _capture = capture.map(Pending::start).transpose()?;
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let endpoint = runtime.block_on(async {
-        let bind = |any| quinn_xdp::client(&nic, std::net::SocketAddr::new(any, 0));
-        bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into()))
-    })?;
+    let (endpoint, client) = runtime.block_on(async { open_client(&nic, &trust) })?;
+    let client = client.connect_timeout(options.connect_timeout);
     tracing::info!("fetching through {}", options.datapath.describe(&nic));
-    let mut transport = quinn_xdp::transport_preset();
-    // Silence is timed by --timeout, and a slow consumer must not let the connection lapse.
-    transport.max_idle_timeout(None).keep_alive_interval(Some(Duration::from_secs(5)));
-    let client =
-        Client::new(endpoint.clone(), &trust, transport)?.connect_timeout(options.connect_timeout);
 
     let json = options.json;
     // tokio polls the future of `block_on` only when its tasks pause, so this is a task too.
     let outcome = runtime.block_on(runtime.spawn(async move {
         let limit = options.max_time.unwrap_or(Duration::MAX);
         let outcome = timeout(limit, fetch_all(&options, client, &destination)).await;
-        // The server hears of the close at once. Waiting out the draining period gains nothing.
-        endpoint.close(0x100u32.into(), b"");
-        _ = timeout(Duration::from_millis(5), endpoint.wait_idle()).await;
+        close(&endpoint).await;
         outcome.unwrap_or_else(|_| {
             Err(anyhow::anyhow!("--max-time is over: raise it, or resume with --continue")
                 .context(Exit::TimedOut))
@@ -114,6 +121,23 @@ pub(crate) fn run(options: Options) -> Result<()> {
     // A name lookup that timed out may still be running.
     runtime.shutdown_background();
     outcome?.map_err(advise)?.print(json, &nic)
+}
+
+fn open_client(nic: &Interface, trust: &Trust) -> Result<(Endpoint, Client)> {
+    let bind = |any| quinn_xdp::client(nic, std::net::SocketAddr::new(any, 0));
+    let endpoint =
+        bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into()))?;
+    let mut transport = quinn_xdp::transport_preset();
+    // Silence is timed by --timeout, and a slow consumer must not let the connection lapse.
+    transport.max_idle_timeout(None).keep_alive_interval(Some(Duration::from_secs(5)));
+    let client = Client::new(endpoint.clone(), trust, transport)?;
+    Ok((endpoint, client))
+}
+
+/// The server hears of the close at once. Waiting out the draining period gains nothing.
+async fn close(endpoint: &Endpoint) {
+    endpoint.close(0x100u32.into(), b"");
+    _ = timeout(Duration::from_millis(5), endpoint.wait_idle()).await;
 }
 
 async fn fetch_all(options: &Options, client: Client, destination: &Destination) -> Result<Report> {
@@ -162,7 +186,7 @@ fn advise(error: anyhow::Error) -> anyhow::Error {
     }
 }
 
-fn parse_url(text: &str) -> Result<Url> {
+pub(crate) fn parse_url(text: &str) -> Result<Url> {
     let text = if text.contains("://") { text.into() } else { format!("https://{text}") };
     check_url(Url::parse(&text)?)
 }

@@ -40,10 +40,12 @@ pub use workers::Workers;
 ///
 /// Call it inside a tokio runtime. An error from binding holds an [`Error`].
 pub fn server(nic: &Interface, config: ServerConfig, address: SocketAddr) -> io::Result<Endpoint> {
-    endpoint(nic, Some(config), address)
+    endpoint(XdpSocket::bind(nic, address)?, Some(config))
 }
 
 /// Makes an endpoint for outgoing connections, like `quinn::Endpoint::client`.
+///
+/// As there, an IPv6 socket reaches IPv4 too, even under `net.ipv6.bindv6only`.
 ///
 /// Call it inside a tokio runtime. An error from binding holds an [`Error`].
 ///
@@ -55,7 +57,7 @@ pub fn server(nic: &Interface, config: ServerConfig, address: SocketAddr) -> io:
 /// # Ok(()) }
 /// ```
 pub fn client(nic: &Interface, address: SocketAddr) -> io::Result<Endpoint> {
-    endpoint(nic, None, address)
+    endpoint(XdpSocket::adopt(nic, qxdp_udp::quic::bind_dual_stack(address)?)?, None)
 }
 
 /// The QUIC settings of this project's benchmarks, for long transfers on any socket.
@@ -86,16 +88,11 @@ pub fn transport_preset() -> TransportConfig {
     transport
 }
 
-fn endpoint(
-    nic: &Interface,
-    config: Option<ServerConfig>,
-    address: SocketAddr,
-) -> io::Result<Endpoint> {
-    let socket = Arc::new(XdpSocket::bind(nic, address)?);
+fn endpoint(socket: XdpSocket, config: Option<ServerConfig>) -> io::Result<Endpoint> {
     Endpoint::new_with_abstract_socket(
         reset_key::endpoint_config()?,
         config,
-        socket,
+        Arc::new(socket),
         Arc::new(TokioRuntime),
     )
 }

@@ -15,7 +15,7 @@ use quinn::{
     udp::{EcnCodepoint, RecvMeta, Transmit},
 };
 use qxdp_udp::{
-    Ecn, Error, Interface,
+    Direction, Ecn, Error, Interface,
     quic::{self, Blocked},
 };
 
@@ -41,7 +41,42 @@ pub struct XdpSocket(Inner);
 #[derive(Debug)]
 enum Inner {
     Ours(Arc<quic::Socket>),
-    Quinns(Arc<dyn AsyncUdpSocket>),
+    Quinns(Counted),
+}
+
+/// quinn's own socket, with its traffic added to the interface's counters.
+#[derive(Debug)]
+struct Counted {
+    socket: Arc<dyn AsyncUdpSocket>,
+    nic: Interface,
+    worker: Option<usize>,
+}
+
+impl Counted {
+    fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
+        self.socket.try_send(transmit)?;
+        let len = transmit.contents.len();
+        self.count(Direction::Sent, len, transmit.segment_size.unwrap_or(len));
+        Ok(())
+    }
+
+    fn poll_recv(
+        &self,
+        cx: &mut Context<'_>,
+        buffers: &mut [IoSliceMut<'_>],
+        meta: &mut [RecvMeta],
+    ) -> Poll<io::Result<usize>> {
+        let filled = ready!(self.socket.poll_recv(cx, buffers, meta))?;
+        for meta in &meta[..filled] {
+            self.count(Direction::Received, meta.len, meta.stride);
+        }
+        Poll::Ready(Ok(filled))
+    }
+
+    fn count(&self, direction: Direction, len: usize, segment: usize) {
+        let datagrams = len.div_ceil(segment.max(1)).max(1);
+        quic::count_bypassed(&self.nic, self.worker, direction, datagrams, len);
+    }
 }
 
 impl XdpSocket {
@@ -62,7 +97,11 @@ impl XdpSocket {
     ) -> io::Result<Self> {
         tokio::runtime::Handle::try_current().map_err(|_| Error::NoRuntime)?;
         Ok(Self(match quic::bypass(nic) {
-            true => Inner::Quinns(TokioRuntime.wrap_udp_socket(socket)?),
+            true => Inner::Quinns(Counted {
+                socket: TokioRuntime.wrap_udp_socket(socket)?,
+                nic: nic.clone(),
+                worker,
+            }),
             false => Inner::Ours(Arc::new(quic::Socket::new(nic, socket, worker)?)),
         }))
     }
@@ -72,7 +111,7 @@ impl AsyncUdpSocket for XdpSocket {
     fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn UdpPoller>> {
         match &self.0 {
             Inner::Ours(socket) => Box::pin(Poller { socket: socket.clone(), blocked: None }),
-            Inner::Quinns(socket) => socket.clone().create_io_poller(),
+            Inner::Quinns(Counted { socket, .. }) => socket.clone().create_io_poller(),
         }
     }
 
@@ -117,26 +156,26 @@ impl AsyncUdpSocket for XdpSocket {
     fn local_addr(&self) -> io::Result<SocketAddr> {
         match &self.0 {
             Inner::Ours(socket) => Ok(socket.local_addr()),
-            Inner::Quinns(socket) => socket.local_addr(),
+            Inner::Quinns(Counted { socket, .. }) => socket.local_addr(),
         }
     }
 
     fn max_transmit_segments(&self) -> usize {
         match &self.0 {
             Inner::Ours(_) => qxdp_udp::Transmit::MAX_SEGMENTS,
-            Inner::Quinns(socket) => socket.max_transmit_segments(),
+            Inner::Quinns(Counted { socket, .. }) => socket.max_transmit_segments(),
         }
     }
 
     fn max_receive_segments(&self) -> usize {
         match &self.0 {
             Inner::Ours(_) => quinn::udp::BATCH_SIZE,
-            Inner::Quinns(socket) => socket.max_receive_segments(),
+            Inner::Quinns(Counted { socket, .. }) => socket.max_receive_segments(),
         }
     }
 
     fn may_fragment(&self) -> bool {
-        matches!(&self.0, Inner::Quinns(socket) if socket.may_fragment())
+        matches!(&self.0, Inner::Quinns(Counted { socket, .. }) if socket.may_fragment())
     }
 }
 

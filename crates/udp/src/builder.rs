@@ -127,7 +127,9 @@ impl Builder {
 
     /// The most memory to lock for the frames of all queues together.
     ///
-    /// The default is 64 MiB, or `RLIMIT_MEMLOCK` if that is less and applies.
+    /// The default is 64 MiB, plus what the device's own rings need in zero-copy. It gives way to
+    /// `RLIMIT_MEMLOCK` where that applies, and to half of the free memory. Where zero-copy does
+    /// not fit, [`XdpMode::Auto`] steps down and logs what would.
     pub fn memory_budget(mut self, bytes: usize) -> Self {
         self.memory_budget = Some(bytes);
         self
@@ -162,7 +164,8 @@ impl Builder {
     /// Shows `tap` every Ethernet frame that the sockets send or receive, which tcpdump cannot.
     ///
     /// Datagrams that go through the kernel get made-up headers with zero MAC addresses. `tap`
-    /// runs on the packet path: it must be quick, and must not use the interface or its sockets.
+    /// runs on the packet path: it must be quick. It may call [`Interface::stats`], but must not
+    /// otherwise use the interface or its sockets.
     pub fn tap(mut self, tap: impl Fn(Direction, &[u8]) + Send + Sync + 'static) -> Self {
         self.tap = Some(Tap::new(tap));
         self
@@ -200,7 +203,8 @@ impl Builder {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum XdpMode {
-    /// The first of zero-copy, native and generic that works.
+    /// The first of zero-copy, native and generic that works, or a kernel socket on the rare
+    /// device where each of them would harm the host.
     #[default]
     Auto,
     /// The device reads and writes our frames itself.

@@ -1,10 +1,14 @@
-//! The control thread: follows the kernel's devices, routes and neighbours over netlink.
+//! The control thread: follows the kernel's devices, routes, neighbours and netfilter over netlink.
 //!
 //! The packet path never waits for it. It asks through a bounded channel, sends through the
 //! kernel meanwhile, and finds the answer in its path cache later.
 
+pub(crate) mod audit;
+mod channel;
+mod health;
 mod ipsec;
 pub(crate) mod neighbours;
+pub(crate) mod netfilter;
 pub(crate) mod netlink;
 pub(crate) mod routes;
 pub(crate) mod steering;
@@ -12,30 +16,32 @@ pub(crate) mod topology;
 
 use std::{
     io,
-    os::fd::{AsFd, OwnedFd},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicU32, Ordering},
-        mpsc,
-    },
+    os::fd::AsFd,
+    sync::{Arc, atomic::Ordering, mpsc},
     thread::{self, JoinHandle},
+    time::Duration,
 };
 
 use netlink_sys::protocols::NETLINK_ROUTE;
 use rustix::{
-    event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll},
+    event::{PollFd, PollFlags, poll},
     thread::{CapabilitySet, CapabilitySets, set_capabilities},
 };
 
 use crate::{
-    SECOND,
+    MILLISECOND, Nanos, SECOND,
     interface::Attached,
     lock,
-    tx::paths::{FlowKey, Generation},
+    program::{Leases, Sockets, layout::FlowId},
+    sys::Ethtool,
+    tx::paths::Route,
 };
+pub(crate) use channel::{Channel, KernelSend, RouteRequest};
+use health::Health;
 use ipsec::{Policies, Watcher};
+use netfilter::{Firewall, Translations, Treatment};
 use netlink::Netlink;
-use routes::{Resolver, SocketOptions};
+use routes::Resolver;
 use topology::Topology;
 
 const GROUPS: [u32; 9] = [
@@ -49,97 +55,46 @@ const GROUPS: [u32; 9] = [
     libc::RTNLGRP_IPV6_RULE,
     libc::RTNLGRP_NEXTHOP,
 ];
-const MAX_QUESTIONS: usize = 4096;
-/// Questions answered before events get a turn.
+/// Requests answered before events get a turn.
 const TURN: usize = 64;
+/// Deafness takes up to three audits to find, which must be well within a second.
+const AUDIT_PERIOD: Nanos = 200 * MILLISECOND;
 
-/// A request for the route of one flow.
-pub(crate) struct Question {
-    pub(crate) shard: usize,
-    pub(crate) key: FlowKey,
-    pub(crate) options: SocketOptions,
-}
-
-/// What the packet path and the control thread share.
-pub(crate) struct Channel {
-    questions: mpsc::SyncSender<Question>,
-    bell: OwnedFd,
-    devices: AtomicU32,
-    routes: AtomicU32,
-    running: AtomicBool,
-    gone: AtomicBool,
-    stopping: AtomicBool,
-}
-
-impl Channel {
-    pub(crate) fn new() -> io::Result<(Self, mpsc::Receiver<Question>)> {
-        let (questions, receiver) = mpsc::sync_channel(MAX_QUESTIONS);
-        let channel = Self {
-            questions,
-            bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
-            devices: AtomicU32::new(0),
-            routes: AtomicU32::new(0),
-            running: AtomicBool::new(false),
-            gone: AtomicBool::new(false),
-            stopping: AtomicBool::new(false),
-        };
-        Ok((channel, receiver))
-    }
-
-    /// Returns false if too many questions are waiting.
-    pub(crate) fn ask(&self, question: Question) -> bool {
-        let sent = self.questions.try_send(question).is_ok();
-        if sent {
-            self.ring();
-        }
-        sent
-    }
-
-    #[inline]
-    pub(crate) fn generation(&self) -> Generation {
-        Generation {
-            devices: self.devices.load(Ordering::Acquire),
-            routes: self.routes.load(Ordering::Acquire),
-        }
-    }
-
-    #[inline]
-    pub(crate) fn is_running(&self) -> bool {
-        self.running.load(Ordering::Relaxed)
-    }
-
-    pub(crate) fn is_gone(&self) -> bool {
-        self.gone.load(Ordering::Relaxed)
-    }
-
-    pub(crate) fn stop(&self) {
-        self.stopping.store(true, Ordering::Release);
-        self.ring();
-    }
-
-    fn ring(&self) {
-        _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
-    }
+/// What only the control thread needs of an attachment.
+pub(crate) struct Setup {
+    pub(crate) requests: mpsc::Receiver<RouteRequest>,
+    pub(crate) sockets: Sockets,
+    pub(crate) leases: Leases,
+    pub(crate) ipv4_checksum: bool,
+    /// With a larger receive ring than this, the driver would stop receiving.
+    pub(crate) largest_safe_ring: Option<u32>,
 }
 
 /// Reads the kernel's state, and starts the thread that follows it.
-pub(crate) fn spawn(
-    attached: Arc<Attached>,
-    questions: mpsc::Receiver<Question>,
-    ipv4_checksum: bool,
-) -> io::Result<JoinHandle<()>> {
+pub(crate) fn spawn(attached: Arc<Attached>, setup: Setup) -> io::Result<JoinHandle<()>> {
     // Subscribing comes before reading, so that no change falls between them.
     let events = Netlink::open(NETLINK_ROUTE, &GROUPS)?;
-    let mut requests = Netlink::open(NETLINK_ROUTE, &[])?;
+    let rule_events = Firewall::subscribe();
+    let mut firewall = Firewall::read();
+    let translations = Translations::open(firewall.may_translate());
+    firewall.misses_translations = !translations.is_complete();
+    lock(&attached.steering).firewall = firewall;
+    let mut netlink = Netlink::open(NETLINK_ROUTE, &[])?;
     let mut control = Control {
-        topology: Topology::read(&mut requests, attached.ifindex)?,
-        resolver: Resolver::new(requests, attached.frame_capacity, ipv4_checksum),
+        topology: Topology::read(&mut netlink, attached.ifindex)?,
+        resolver: Resolver::new(netlink, attached.frame_capacity, setup.ipv4_checksum),
         ipsec: Watcher::open()?,
         policies: Policies::default(),
         outdated: false,
+        health: Health::new(setup.sockets, attached.queue_count()),
+        leases: setup.leases,
+        largest_safe_ring: setup.largest_safe_ring,
+        requests: setup.requests,
+        warned_of_refusal: false,
         attached,
-        questions,
         events,
+        rule_events,
+        translations,
     };
     control.publish();
 
@@ -158,7 +113,7 @@ pub(crate) fn spawn(
 
 struct Control {
     attached: Arc<Attached>,
-    questions: mpsc::Receiver<Question>,
+    requests: mpsc::Receiver<RouteRequest>,
     events: Netlink,
     resolver: Resolver,
     topology: Topology,
@@ -166,37 +121,64 @@ struct Control {
     outdated: bool,
     ipsec: Option<Watcher>,
     policies: Policies,
+    rule_events: Option<Netlink>,
+    translations: Translations,
+    leases: Leases,
+    warned_of_refusal: bool,
+    health: Health,
+    largest_safe_ring: Option<u32>,
 }
 
 impl Control {
     fn run(&mut self) {
-        let mut next_tick = 0;
+        let (mut next_audit, mut next_upkeep) = (0, 0);
         while !self.attached.control.stopping.load(Ordering::Acquire) {
-            let [_, kernel, ipsec] = self.sleep();
+            let [_, kernel, ipsec, rules, conntrack] = self.sleep_until(next_audit);
             if ipsec && self.ipsec.as_mut().is_some_and(Watcher::update) {
                 self.publish();
             }
             if kernel || self.outdated {
                 self.read_events();
             }
+            if rules && let Some(events) = &mut self.rule_events {
+                lock(&self.attached.steering).firewall.follow(events);
+                self.reassess();
+            }
+            if conntrack {
+                self.read_translations();
+            }
             self.answer();
+
             let now = self.attached.common.now();
-            if now >= next_tick {
-                next_tick = now + SECOND;
+            if now >= next_audit {
+                next_audit = now + AUDIT_PERIOD;
+                self.leases.set_clock(now);
+                self.health.audit(&self.attached);
+                self.health.explain(&self.attached);
+            }
+            if now >= next_upkeep {
+                next_upkeep = now + SECOND;
+                self.check_what_has_no_events();
                 self.resolver.expire();
-                self.attached.tend();
+                self.attached.service_rings();
             }
         }
     }
 
-    /// Waits up to a second, and says which of the bell, route events and IPsec events are ready.
-    fn sleep(&self) -> [bool; 3] {
-        let bell = self.attached.control.bell.as_fd();
-        let ipsec = self.ipsec.as_ref().map_or(bell, AsFd::as_fd);
-        let fds = [bell, self.events.as_fd(), ipsec];
-        let mut fds = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        _ = poll(&mut fds, Some(&Timespec { tv_sec: 1, tv_nsec: 0 }));
-        _ = rustix::io::read(bell, &mut [0; 8]);
+    /// Says which sources are ready: requests, routes, IPsec, netfilter's rules and conntrack.
+    fn sleep_until(&self, deadline: Nanos) -> [bool; 5] {
+        let eventfd = self.attached.control.eventfd.as_fd();
+        let fds = [
+            Some(eventfd),
+            Some(self.events.as_fd()),
+            self.ipsec.as_ref().map(AsFd::as_fd),
+            self.rule_events.as_ref().map(AsFd::as_fd),
+            self.translations.events(),
+        ];
+        let mut fds = fds.map(|fd| PollFd::from_borrowed_fd(fd.unwrap_or(eventfd), PollFlags::IN));
+        let time = Duration::from_nanos(deadline.saturating_sub(self.attached.common.now()));
+        _ = poll(&mut fds, Some(&time.try_into().unwrap_or_default()));
+        _ = rustix::io::read(eventfd, &mut [0; 8]);
         fds.map(|fd| !fd.revents().is_empty())
     }
 
@@ -218,7 +200,7 @@ impl Control {
         }
         // Any device can take routes with it, and IPv4 does not announce those.
         if routes || self.outdated {
-            self.attached.control.routes.fetch_add(1, Ordering::Release);
+            self.attached.control.age_routes();
         }
         if self.outdated {
             match Topology::read(&mut self.resolver.netlink, self.attached.ifindex) {
@@ -236,13 +218,16 @@ impl Control {
         }
         let interface = &self.attached.common.name;
         match (self.topology.is_running(), topology.is_running()) {
-            _ if topology.link.is_none() => tracing::error!(
-                interface,
-                "the interface is gone, so traffic goes through the kernel: open it again once it is back"
-            ),
+            _ if topology.link.is_none() => {
+                let reason = "the interface is gone: open it again once it is back";
+                lock(&self.attached.steering).detach(reason.into());
+            }
             (true, false) => tracing::warn!(interface, "the link is down"),
             (false, true) => tracing::info!(interface, "the link is up"),
             _ => {}
+        }
+        if topology.link != self.topology.link {
+            self.health.retry(&self.attached);
         }
         self.topology = topology;
         self.resolver.expire();
@@ -254,31 +239,118 @@ impl Control {
         if let Some(watcher) = &self.ipsec {
             self.policies.clone_from(&watcher.policies);
         }
-        let (channel, gone) = (&self.attached.control, self.topology.link.is_none());
-        channel.running.store(self.topology.is_running(), Ordering::Relaxed);
-        channel.gone.store(gone, Ordering::Relaxed);
-        channel.devices.fetch_add(1, Ordering::Release);
-        let mut steering = lock(&self.attached.steering);
-        steering.follow(&self.topology, &self.policies);
-        if gone {
-            steering.detach();
+        self.attached.control.running.store(self.topology.is_running(), Ordering::Relaxed);
+        self.attached.control.void_routes();
+        lock(&self.attached.steering).follow(&self.topology, &self.policies);
+        self.health.explain(&self.attached);
+        self.attached.service_rings();
+    }
+
+    fn reassess(&mut self) {
+        if lock(&self.attached.steering).reassess() {
+            self.attached.control.void_routes();
         }
+    }
+
+    /// Says whether every event up to now has been read.
+    fn read_translations(&mut self) -> bool {
+        let mut steering = lock(&self.attached.steering);
+        let mut ours = false;
+        let current = self.translations.update(|port| ours |= steering.assessment(port).is_some());
+        // The flow may have a route from the time before it was translated.
+        if ours {
+            self.attached.control.age_routes();
+        }
+        let misses = !self.translations.is_complete();
+        let changed =
+            std::mem::replace(&mut steering.firewall.misses_translations, misses) != misses;
         drop(steering);
-        self.attached.tend();
+        if changed {
+            self.reassess();
+        }
+        current
+    }
+
+    fn check_what_has_no_events(&mut self) {
+        self.translations.check_setting();
+        self.read_translations();
+        if lock(&self.attached.steering).firewall.look_for_legacy_tables() {
+            self.reassess();
+        }
+        if let Some((most, link)) = self.largest_safe_ring.zip(self.topology.link.as_ref())
+            && let Ok(ring) = Ethtool::new(&link.name).and_then(|ethtool| ethtool.rx_descriptors())
+            && ring > most
+        {
+            self.largest_safe_ring = None;
+            lock(&self.attached.steering).detach(format!(
+                "its receive ring has grown to {ring} entries, and with frames for only {most} \
+                 the driver would stop receiving: open it again"
+            ));
+            self.attached.control.void_routes();
+        }
     }
 
     fn answer(&mut self) {
-        for _ in 0..TURN {
-            let Ok(Question { shard, key, options }) = self.questions.try_recv() else {
-                return;
-            };
+        let requests: Vec<_> = self.requests.try_iter().take(TURN).collect();
+        if requests.is_empty() {
+            return;
+        }
+        // Conntrack announces a flow before its first datagram is sent or received.
+        let current = self.read_translations();
+        for request in &requests {
             let generation = self.attached.control.generation();
-            let route = self.resolver.resolve(&key, &options, &self.topology, &self.policies);
+            let route = current.then(|| self.resolve(request)).flatten();
+            let RouteRequest { key, shard, .. } = request;
             let (peer, xdp) = (key.destination.to_canonical(), route.is_some());
             tracing::trace!(%peer, port = key.port, xdp, "looked up a route");
             let now = self.attached.common.now();
-            lock(&self.attached.senders[shard]).paths.answer(&key, route, generation, now);
+            lock(&self.attached.senders[*shard]).paths.answer(key, route, generation, now);
         }
-        self.attached.control.ring();
+        if requests.len() == TURN {
+            self.attached.control.wake();
+        }
+    }
+
+    /// `None` leaves the flow to the kernel.
+    fn resolve(&mut self, request: &RouteRequest) -> Option<Route> {
+        let RouteRequest { key, options, kernel, .. } = *request;
+        let netfilter = lock(&self.attached.steering).assessment(options.port)?.clone();
+        let (mut route, local, peer) = self.resolver.resolve(&key, &options, &self.topology)?;
+        let mark = Some(options.mark).filter(|_| !netfilter.sets_marks);
+        let needs_kernel = self.translations.contains(local, peer)
+            || self.policies.cover_outbound(local, peer, mark);
+        route.kernel = kernel;
+
+        let flow = FlowId::new(local, peer);
+        match (netfilter.treatment, kernel, needs_kernel) {
+            (Treatment::Direct, KernelSend::Sent(_) | KernelSend::Unknown, false) => {
+                return Some(route);
+            }
+            (Treatment::Tracked, KernelSend::Sent(at), false) => {
+                // Conntrack forgets a flow that it does not see. The lease outlasts the route, so
+                // that a flow which keeps sending is renewed before either happens.
+                let timeout = self.resolver.conntrack_timeout();
+                route.expires = at + timeout / 3;
+                self.leases.grant(flow, at + timeout / 5 * 4);
+                return Some(route);
+            }
+            (Treatment::Tracked, ..) => self.leases.revoke(flow),
+            _ => {}
+        }
+        if kernel == KernelSend::Refused {
+            if !std::mem::replace(&mut self.warned_of_refusal, true) {
+                tracing::warn!(
+                    interface = self.attached.common.name,
+                    port = options.port,
+                    "the kernel refused a datagram to {peer}, so an output rule of the firewall \
+                     or a cgroup drops it: allow UDP from this port"
+                );
+            }
+            if netfilter.treatment == Treatment::Direct && !netfilter.explains_refusals {
+                lock(&self.attached.steering).firewall.refused = true;
+                self.reassess();
+            }
+        }
+        None
     }
 }

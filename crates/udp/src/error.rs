@@ -41,12 +41,9 @@ pub enum Error {
     LockedMemory { needed: usize, limit: usize },
 
     /// Another XDP program has the interface.
-    #[error(
-        "{name} already runs the XDP program {program}: stop the process that attached it, or \
-         run `ip link set dev {name} xdp off`"
-    )]
+    #[error("{name} already runs the XDP program {program}: {advice}")]
     #[non_exhaustive]
-    Occupied { name: String, program: String },
+    Occupied { name: String, program: String, advice: String },
 
     /// Another AF_XDP socket has one of the queues.
     #[error("another AF_XDP socket holds queue {queue} of {name}: stop the process that owns it")]

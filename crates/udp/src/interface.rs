@@ -14,15 +14,18 @@ use std::{
 };
 
 use crate::{
-    Builder, Error, Nanos, Rules, Stats, UdpSocket, Wait, XdpMode, attach, control,
+    Builder, Error, Nanos, Rules, Stats, UdpSocket, Wait, XdpMode,
+    attach::{self, Attachment, Outcome},
+    control,
     filter::Filter,
     lock,
     socket::{Role, companion},
     stats::Counters,
+    sys::Ethtool,
     tap::Tap,
     tx::limiter::Limiter,
 };
-pub(crate) use attached::Attached;
+pub(crate) use attached::{Attached, KernelReason};
 
 /// A network interface with our XDP program attached, and an AF_XDP socket on each queue.
 ///
@@ -35,7 +38,19 @@ pub struct Interface(Arc<Inner>);
 
 struct Inner {
     common: Arc<Common>,
-    attached: Option<(Arc<Attached>, JoinHandle<()>)>,
+    backend: Backend,
+}
+
+enum Backend {
+    Xdp {
+        attached: Arc<Attached>,
+        control_thread: Option<JoinHandle<()>>,
+    },
+    /// `device` is `None` if no interface was asked for.
+    Kernel {
+        reason: String,
+        device: Option<Ethtool>,
+    },
 }
 
 impl Interface {
@@ -72,10 +87,27 @@ impl Interface {
 
     /// The path that ordinary traffic takes. [`Stats::xdp_share`] shows what really did.
     ///
-    /// It becomes [`Datapath::Kernel`] if the interface is deleted.
+    /// It is [`Datapath::Kernel`] whenever there is a [`kernel_reason`](Self::kernel_reason).
     pub fn datapath(&self) -> Datapath {
-        let attached = self.attached().filter(|attached| !attached.control.is_gone());
+        let attached = self.attached().filter(|_| self.kernel_reason().is_none());
         attached.map_or(Datapath::Kernel, |attached| attached.datapath)
+    }
+
+    /// Why nothing takes AF_XDP, if nothing does. It completes a sentence that ends in "because".
+    ///
+    /// The interface may have fallen back, been deleted, or be a port of a bond or a bridge. Or
+    /// all traffic so far may have needed the kernel. The answer can change, and the wording too.
+    pub fn kernel_reason(&self) -> Option<String> {
+        let attached = match &self.0.backend {
+            Backend::Xdp { attached, .. } => attached,
+            Backend::Kernel { reason, .. } => return Some(reason.clone()),
+        };
+        let reason = lock(&attached.kernel_reason).clone()?;
+        let mut stats = Stats::default();
+        self.common().add_to(&mut stats);
+        let refuted =
+            matches!(reason, KernelReason::UntilFirstPacket(_)) && stats.xdp_share() > 0.0;
+        (!refuted).then(|| reason.text().into())
     }
 
     /// The wait mode in effect. Busy polling becomes spinning once the driver proves unable.
@@ -83,14 +115,18 @@ impl Interface {
         self.attached().map_or(Wait::Block, |attached| attached.wait())
     }
 
-    /// The counters of this interface and all its sockets.
+    /// The counters of this interface and all its sockets. It may be called from anywhere.
+    ///
+    /// While a ring is in use, its part of the `frames` gauges is that of an earlier look.
     pub fn stats(&self) -> Stats {
         let mut stats = Stats::default();
-        for counters in &self.common().counters {
-            counters.add_to(&mut stats);
-        }
-        if let Some(attached) = self.attached() {
-            attached.add_to(&mut stats);
+        self.common().add_to(&mut stats);
+        match &self.0.backend {
+            Backend::Xdp { attached, .. } => attached.add_to(&mut stats),
+            Backend::Kernel { device, .. } => {
+                let running = |device: &Ethtool| device.is_running().unwrap_or(false);
+                stats.link_up = device.as_ref().is_none_or(running).into();
+            }
         }
         stats
     }
@@ -116,20 +152,37 @@ impl Interface {
         Ok(())
     }
 
-    pub(crate) fn new(mut options: Builder) -> Result<Self, Error> {
-        let common = Arc::new(Common::new(&options));
-        let attached = match options.mode {
+    pub(crate) fn new(options: Builder) -> Result<Self, Error> {
+        let outcome = match options.mode {
             XdpMode::Off => None,
-            _ => match start(&options, &common) {
-                Ok(attached) => Some(attached),
-                Err(error) if options.fallback && !matches!(error, Error::Invalid(_)) => {
-                    tracing::warn!("using a kernel socket, because {error}");
-                    None
-                }
-                Err(error) => return Err(error),
-            },
+            _ => Some(attach::attach(&options)),
         };
-        let interface = Self(Arc::new(Inner { common, attached }));
+        Self::from_outcome(outcome, options)
+    }
+
+    /// `outcome` is that of attaching, if that was tried.
+    pub(crate) fn from_outcome(
+        outcome: Option<Result<Outcome, Error>>,
+        mut options: Builder,
+    ) -> Result<Self, Error> {
+        let common = Arc::new(Common::new(&options));
+        let fall_back = |reason: String| {
+            tracing::warn!("using a kernel socket, because {reason}");
+            Backend::Kernel { reason, device: Ethtool::new(&options.name).ok() }
+        };
+        let started = outcome.map(|outcome| match outcome? {
+            Outcome::Attached(attachment) => start(*attachment, &options, &common),
+            Outcome::Declined(reason) => Ok(fall_back(reason)),
+        });
+        let backend = match started {
+            None => Backend::Kernel { reason: "the XDP mode is `off`".into(), device: None },
+            Some(Ok(backend)) => backend,
+            Some(Err(error)) if options.fallback && !matches!(error, Error::Invalid(_)) => {
+                fall_back(error.to_string())
+            }
+            Some(Err(error)) => return Err(error),
+        };
+        let interface = Self(Arc::new(Inner { common, backend }));
         if let Some(rules) = options.rules.take() {
             interface.set_rules(rules)?;
         }
@@ -143,7 +196,10 @@ impl Interface {
 
     #[inline]
     pub(crate) fn attached(&self) -> Option<&Attached> {
-        self.0.attached.as_ref().map(|(attached, _)| &**attached)
+        match &self.0.backend {
+            Backend::Xdp { attached, .. } => Some(attached),
+            Backend::Kernel { .. } => None,
+        }
     }
 }
 
@@ -156,25 +212,25 @@ impl fmt::Debug for Interface {
 impl Drop for Inner {
     /// Redirecting stops first, then the sockets close, and their memory goes last.
     fn drop(&mut self) {
-        if let Some((attached, thread)) = self.attached.take() {
+        if let Backend::Xdp { attached, control_thread } = &mut self.backend {
             attached.linger();
             attached.control.stop();
-            _ = thread.join();
-            lock(&attached.steering).detach();
+            _ = control_thread.take().map(JoinHandle::join);
+            lock(&attached.steering).detach("it is closed".into());
         }
     }
 }
 
 fn start(
+    attachment: Attachment,
     options: &Builder,
     common: &Arc<Common>,
-) -> Result<(Arc<Attached>, JoinHandle<()>), Error> {
-    let attachment = attach::attach(options)?;
+) -> Result<Backend, Error> {
     let follow = || {
-        let (channel, questions) = control::Channel::new()?;
-        let attached = Arc::new(Attached::new(attachment, options, channel, common.clone())?);
-        let thread = control::spawn(attached.clone(), questions, options.ipv4_checksum)?;
-        Ok((attached, thread))
+        let (attached, setup) = Attached::new(attachment, options, common.clone())?;
+        let attached = Arc::new(attached);
+        let control_thread = Some(control::spawn(attached.clone(), setup)?);
+        Ok(Backend::Xdp { attached, control_thread })
     };
     follow().map_err(Error::system("follow the kernel's routes"))
 }
@@ -231,6 +287,10 @@ impl Common {
             filtered: AtomicBool::new(false),
             bypassed: AtomicBool::new(false),
         }
+    }
+
+    pub(crate) fn add_to(&self, stats: &mut Stats) {
+        self.counters.iter().for_each(|counters| counters.add_to(stats));
     }
 
     #[inline]

@@ -21,6 +21,7 @@ mod attach;
 mod budget;
 mod builder;
 mod control;
+mod device;
 mod error;
 mod filter;
 mod interface;
@@ -38,7 +39,7 @@ mod tx;
 
 use std::{
     net::{IpAddr, Ipv6Addr},
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard, PoisonError, TryLockError},
 };
 
 pub use builder::{Builder, Wait, XdpMode};
@@ -62,6 +63,15 @@ const SECOND: Nanos = 1_000_000_000;
 /// Locks without regard to poison: a caller's closure may panic, but never between two updates.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Like [`lock`], but gives up if the mutex is held, which may be by this very thread.
+fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
+    }
 }
 
 /// One form for both families: IPv4 mapped into IPv6.

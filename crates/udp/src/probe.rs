@@ -6,118 +6,85 @@
 
 use std::net::IpAddr;
 
-use netlink_sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
-use rustix::{
-    process::{Resource, getrlimit},
-    thread::{CapabilitySet, capabilities},
-};
+use netlink_sys::protocols::NETLINK_ROUTE;
 
 use crate::{
-    Builder, Error,
-    budget::Plan,
+    Builder, Error, attach,
+    budget::Limits,
     control::{
-        netlink::{Attributes, Netlink},
-        topology::{self, Link},
+        netfilter::{Firewall, Translations},
+        netlink::Netlink,
+        topology::{self, Link, Topology},
     },
-    program,
-    sys::Ethtool,
+    device,
+};
+pub use crate::{
+    attach::Occupant,
+    control::netfilter::{Assessment, Treatment},
+    device::{Device, Forecast, Obstacle, Offers},
 };
 
-const GENERIC_HEADER: usize = 4;
-
-#[derive(Clone, Debug)]
-pub struct Device {
-    pub name: String,
-    pub index: u32,
-    /// `None` unless the device is Ethernet.
-    pub mac: Option<[u8; 6]>,
-    pub kind: String,
-    pub driver: Option<String>,
-    pub mtu: u32,
-    pub running: bool,
-    pub controller: Option<String>,
-    pub rx_queues: u32,
-    pub tx_queues: u32,
-    pub rx_descriptors: Option<u32>,
-    /// `None` before Linux 6.3, which cannot say.
-    pub offers: Option<Offers>,
-    pub program: Option<String>,
-    pub large_receive_offload: bool,
-    pub strips_vlan_tags: bool,
-    pub has_vlans: bool,
+/// All that can be told about an interface without attaching to it.
+#[derive(Debug)]
+pub struct Survey {
+    pub device: Device,
+    /// The driver has a row in the table of driver facts.
+    pub known_driver: bool,
+    /// Attaching interrupts all traffic on the interface.
+    pub resets_link: bool,
+    pub occupant: Option<Occupant>,
+    /// With the default options, under this process's limits.
+    pub forecast: Forecast,
+    /// The same with no limit on locked memory.
+    pub unlimited: Forecast,
     /// The frame memory that the default options need at least.
     pub least_memory: usize,
+    /// The capabilities that opening an interface needs and this thread lacks.
+    pub missing_capabilities: Vec<&'static str>,
+    /// `RLIMIT_MEMLOCK`, unless it is unlimited or `CAP_IPC_LOCK` lifts it.
+    pub lock_limit: Option<usize>,
+    /// `None` without `CAP_NET_ADMIN`, which reading the rules takes.
+    pub netfilter: Option<Assessment>,
 }
 
-impl Device {
-    pub fn probe(name: &str) -> Result<Self, Error> {
-        const FLAG_RX_VLAN: u32 = 1 << 8;
-        const FLAG_LRO: u32 = 1 << 15;
-
+impl Survey {
+    /// Without a `port`, a netfilter rule counts if it could match any.
+    pub fn new(name: &str, port: Option<u16>) -> Result<Self, Error> {
         let netlink = Netlink::open(NETLINK_ROUTE, &[]);
         let mut netlink = netlink.map_err(Error::system("open a netlink socket"))?;
-        let link = find(&mut netlink, name)?;
-        let links = Link::all(&mut netlink).map_err(Error::system("list the interfaces"))?;
-        let ethtool = Ethtool::new(&link.name).map_err(Error::system("open a socket"))?;
-        let flags = ethtool.flags().unwrap_or(0);
-        let (rx_queues, tx_queues) = queues(&link);
-        let controller = links.iter().find(|other| Some(other.index) == link.controller);
+        let device = Device::read(&mut netlink, name)?;
+        let topology = Topology::read(&mut netlink, device.index);
+        let topology = topology.map_err(Error::system("list the interfaces"))?;
+        let (options, limits) = (Builder::new(name), Limits::current());
+        let missing_capabilities = attach::missing_capabilities();
+        let may_read_rules = !missing_capabilities.contains(&"CAP_NET_ADMIN");
         Ok(Self {
-            index: link.index,
-            mac: link.mac,
-            driver: ethtool.driver().ok(),
-            mtu: link.mtu,
-            running: link.running,
-            controller: controller.map(|controller| controller.name.clone()),
-            rx_queues,
-            tx_queues,
-            rx_descriptors: ethtool.rx_descriptors().ok(),
-            offers: offers(link.index),
-            program: link.xdp_program.map(program::describe),
-            large_receive_offload: flags & FLAG_LRO != 0,
-            strips_vlan_tags: flags & FLAG_RX_VLAN != 0,
-            has_vlans: links
-                .iter()
-                .any(|other| other.vlan.is_some_and(|(parent, _)| parent == link.index)),
-            least_memory: match Plan::new(&Builder::new(name), 2048, rx_queues, 1, Some(0)) {
+            known_driver: device.facts().is_known(),
+            resets_link: device.facts().resets,
+            occupant: Occupant::of(&device::find(&mut netlink, name)?),
+            forecast: device.forecast(&options, limits),
+            unlimited: device.forecast(&options, Limits { locked: None, ..limits }),
+            least_memory: match device.copy_plan(&options, Limits { locked: Some(0), ..limits }) {
                 Err(Error::LockedMemory { needed, .. }) => needed,
                 _ => usize::MAX,
             },
-            name: link.name.clone(),
-            kind: link.kind.clone(),
+            missing_capabilities,
+            lock_limit: limits.locked,
+            netfilter: may_read_rules.then(|| {
+                let mut firewall = Firewall::read();
+                firewall.misses_translations = !Translations::open(false).is_complete();
+                firewall.assess(port, &topology)
+            }),
+            device,
         })
     }
-}
 
-/// The modes that a driver advertises.
-#[derive(Clone, Copy, Debug)]
-pub struct Offers {
-    pub native: bool,
-    pub zero_copy: bool,
-}
-
-#[derive(Clone, Debug)]
-pub struct Privileges {
-    /// The capabilities that opening an interface needs and this thread lacks.
-    pub missing: Vec<&'static str>,
-    /// `RLIMIT_MEMLOCK`, unless it is unlimited or `CAP_IPC_LOCK` lifts it.
-    pub lock_limit: Option<usize>,
-}
-
-impl Privileges {
-    pub fn current() -> Self {
-        let held = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
-        let needed = [
-            ("CAP_NET_RAW", CapabilitySet::NET_RAW),
-            ("CAP_NET_ADMIN", CapabilitySet::NET_ADMIN),
-            ("CAP_BPF", CapabilitySet::BPF | CapabilitySet::SYS_ADMIN),
-        ];
-        let missing = needed.into_iter().filter(|(_, any)| !held.intersects(*any));
-        let limit = getrlimit(Resource::Memlock).current.map(|limit| limit as usize);
-        Self {
-            missing: missing.map(|(name, _)| name).collect(),
-            lock_limit: limit.filter(|_| !held.contains(CapabilitySet::IPC_LOCK)),
-        }
+    /// Whether the named device is up now, with a carrier.
+    pub fn is_running(name: &str) -> bool {
+        let link = Netlink::open(NETLINK_ROUTE, &[])
+            .ok()
+            .and_then(|mut netlink| Link::named(&mut netlink, name));
+        link.is_some_and(|link| link.running)
     }
 }
 
@@ -126,46 +93,4 @@ pub fn addresses() -> Vec<IpAddr> {
     let addresses =
         Netlink::open(NETLINK_ROUTE, &[]).and_then(|mut netlink| topology::addresses(&mut netlink));
     addresses.unwrap_or_default().into_iter().map(|(_, ip)| ip).collect()
-}
-
-pub(crate) fn find(netlink: &mut Netlink, name: &str) -> Result<Link, Error> {
-    Link::named(netlink, name).ok_or_else(|| {
-        let links = Link::all(netlink).unwrap_or_default().into_iter();
-        Error::NoSuchInterface {
-            name: name.into(),
-            available: links
-                .filter(|link| link.mac.is_some())
-                .map(|link| link.name)
-                .take(16)
-                .collect(),
-        }
-    })
-}
-
-/// The receive and transmit queues in use.
-pub(crate) fn queues(link: &Link) -> (u32, u32) {
-    let in_use = Ethtool::new(&link.name).and_then(|ethtool| ethtool.queues());
-    let (rx, tx) = in_use.unwrap_or(link.queues);
-    (rx.max(1), tx.max(1))
-}
-
-/// Asks the `netdev` family of generic netlink.
-pub(crate) fn offers(ifindex: u32) -> Option<Offers> {
-    const CONTROLLER: u16 = 16;
-    const GET_FAMILY: [u8; GENERIC_HEADER] = [3, 1, 0, 0];
-    const GET_DEVICE: [u8; GENERIC_HEADER] = [1, 1, 0, 0];
-    const FAMILY_ID: u16 = 1;
-    const FAMILY_NAME: u16 = 2;
-    const IFINDEX: u16 = 1;
-    const XDP_FEATURES: u16 = 3;
-    const REDIRECT: u64 = 1 << 1;
-    const ZERO_COPY: u64 = 1 << 3;
-
-    let mut netlink = Netlink::open(NETLINK_GENERIC, &[]).ok()?;
-    let family = netlink.get(CONTROLLER, &GET_FAMILY, &[(FAMILY_NAME, b"netdev\0")]).ok()?;
-    let family = Attributes::after(GENERIC_HEADER, &family).u16(FAMILY_ID)?;
-    let device = netlink.get(family, &GET_DEVICE, &[(IFINDEX, &ifindex.to_ne_bytes())]).ok()?;
-    let features = Attributes::after(GENERIC_HEADER, &device).bytes(XDP_FEATURES)?;
-    let features = u64::from_ne_bytes(features.try_into().ok()?);
-    Some(Offers { native: features & REDIRECT != 0, zero_copy: features & ZERO_COPY != 0 })
 }

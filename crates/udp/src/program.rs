@@ -1,28 +1,33 @@
-//! Loading the XDP program, and writing its maps.
+//! Loading the XDP program, and reaching its maps.
 
+mod bindings;
+mod filter;
 pub(crate) mod layout;
 #[cfg(test)]
 mod tests;
 
 use std::{
-    collections,
     error::Error,
     io,
-    net::IpAddr,
-    os::fd::{AsFd, AsRawFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 use aya::{
     Ebpf, EbpfLoader,
-    maps::{
-        Array, HashMap, Map, MapData, MapError, PerCpuArray, XskMap,
-        lpm_trie::{Key, LpmTrie},
-    },
-    programs::Xdp,
+    maps::{Map, MapData, MapError, PerCpuArray, XskMap},
 };
+use aya_obj::Object;
 
-use crate::{Rules, Stats, sys, widen};
-use layout::{Admission, Binding, FilterState, RuleKey};
+use crate::{
+    Stats,
+    sys::{self, GateMapping},
+};
+pub(crate) use bindings::{Bindings, Leases};
+pub(crate) use filter::KernelFilter;
 
 /// The program's name, as `ip link` shows it.
 pub(crate) const NAME: &str = "quinn_xdp";
@@ -31,159 +36,165 @@ pub(crate) const NAME: &str = "quinn_xdp";
 static OBJECT: &[u8] = aya::include_bytes_aligned!("program/quinn_xdp.o");
 
 pub(crate) struct Program {
-    ebpf: Ebpf,
-    sockets: XskMap<MapData>,
+    /// Relocated to the maps below.
+    object: Object,
+    /// The program for packets in one buffer, which also keeps every map alive.
+    loaded: OwnedFd,
+    /// Holds the descriptors of the maps that only the program uses.
+    _ebpf: Ebpf,
+    gates: Arc<GateMapping>,
+    pub(crate) sockets: Sockets,
     pub(crate) bindings: Bindings,
+    pub(crate) leases: Leases,
     pub(crate) filter: KernelFilter,
+    pub(crate) verdicts: Verdicts,
+}
+
+/// Where the program runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Hook {
+    /// In the driver, which then refuses any MTU that does not fit one buffer.
+    Native,
+    /// In the driver, with jumbo frames in several buffers.
+    NativeWithFrags,
+    Generic,
 }
 
 impl Program {
-    pub(crate) fn load(queues: u32) -> io::Result<Self> {
+    /// `flows` is the most that can have a lease.
+    pub(crate) fn load(queues: u32, flows: u32) -> io::Result<Self> {
         // The program needs no type information, and parsing the kernel's takes time and memory.
         let mut loader = EbpfLoader::new();
-        loader.btf(None).map_max_entries("SOCKETS", queues);
+        loader.btf(None).map_max_entries("LEASES", flows);
+        loader.map_max_entries("SOCKETS", queues).map_max_entries("GATES", queues);
         let mut ebpf = loader.load(OBJECT).map_err(os_error)?;
-        let program = ebpf.program_mut(NAME).ok_or(io::ErrorKind::NotFound)?;
-        <&mut Xdp>::try_from(program).and_then(Xdp::load).map_err(os_error)?;
+        let object = relocate(&ebpf)?;
         Ok(Self {
-            sockets: take(&mut ebpf, "SOCKETS")?,
-            bindings: Bindings {
-                map: take(&mut ebpf, "BINDINGS")?,
-                installed: collections::HashMap::new(),
-            },
-            filter: KernelFilter {
-                state: take(&mut ebpf, "FILTER")?,
-                rules: take(&mut ebpf, "RULES")?,
-                verdicts: take(&mut ebpf, "VERDICTS")?,
-                set: 0,
-                installed: Vec::new(),
-            },
-            ebpf,
+            loaded: load(&object, false)?,
+            object,
+            gates: Arc::new(GateMapping::new(descriptor(&ebpf, "GATES")?, queues as usize)?),
+            sockets: Sockets(take(&mut ebpf, "SOCKETS")?),
+            bindings: Bindings::new(take(&mut ebpf, "BINDINGS")?),
+            leases: Leases { flows: take(&mut ebpf, "LEASES")?, clock: take(&mut ebpf, "CLOCK")? },
+            filter: KernelFilter::new(take(&mut ebpf, "FILTER")?, take(&mut ebpf, "RULES")?),
+            verdicts: Verdicts(take(&mut ebpf, "VERDICTS")?),
+            _ebpf: ebpf,
         })
     }
 
     /// Attaches until the returned link is closed, which even `SIGKILL` does.
-    pub(crate) fn attach(&self, ifindex: u32, native: bool) -> io::Result<OwnedFd> {
+    pub(crate) fn attach(&self, ifindex: u32, hook: Hook) -> io::Result<OwnedFd> {
+        let with_frags = (hook == Hook::NativeWithFrags).then(|| load(&self.object, true));
+        let with_frags = with_frags.transpose()?;
+        let program = with_frags.as_ref().unwrap_or(&self.loaded);
         // aya's own attach falls back to netlink, which outlives the process.
-        let program = self.ebpf.program(NAME).ok_or(io::ErrorKind::NotFound)?;
-        sys::link_xdp(program.fd().map_err(os_error)?.as_fd(), ifindex, native)
+        sys::link_xdp(program.as_fd(), ifindex, hook != Hook::Generic)
     }
 
-    pub(crate) fn set_socket(&mut self, queue: u32, socket: impl AsFd) -> io::Result<()> {
-        self.sockets.set(queue, socket.as_fd().as_raw_fd(), 0).map_err(os_error)
-    }
-}
-
-/// The addresses and ports that the program steers.
-pub(crate) struct Bindings {
-    map: HashMap<MapData, Binding, Admission>,
-    installed: collections::HashMap<Binding, Admission>,
-}
-
-impl Binding {
-    pub(crate) fn new(ip: IpAddr, port: u16, vlan: u16) -> Self {
-        Self { address: words(ip), port: port.to_be(), vlan }
+    pub(crate) fn gate(&self, queue: usize) -> Gate {
+        Gate { mapping: self.gates.clone(), queue }
     }
 }
 
-impl Admission {
-    pub(crate) fn new(mac: [u8; 6], max_packet: u16, local: impl Iterator<Item = IpAddr>) -> Self {
-        let bits = local.filter(IpAddr::is_ipv4).map(|ip| layout::address_bit(words(ip)));
-        Self {
-            own_addresses: bits.fold(0, |all, bit| all | bit),
-            mac: std::array::from_fn(|word| u16::from_ne_bytes([mac[2 * word], mac[2 * word + 1]])),
-            max_packet,
-        }
+/// The socket of each queue. The traffic of a queue without one goes to the kernel.
+pub(crate) struct Sockets(XskMap<MapData>);
+
+impl Sockets {
+    pub(crate) fn set(&mut self, queue: usize, socket: impl AsFd) -> io::Result<()> {
+        self.0.set(queue as u32, socket.as_fd().as_raw_fd(), 0).map_err(os_error)
+    }
+
+    pub(crate) fn unset(&mut self, queue: usize) -> io::Result<()> {
+        self.0.unset(queue as u32).map_err(os_error)
     }
 }
 
-fn words(ip: IpAddr) -> layout::Address {
-    widen(ip).segments().map(u16::to_be)
+/// One queue's [`layout::Gate`].
+#[derive(Clone)]
+pub(crate) struct Gate {
+    mapping: Arc<GateMapping>,
+    queue: usize,
 }
 
-impl Bindings {
-    /// Makes the map hold `wanted`. Traffic for an entry that does not fit goes to the kernel.
-    pub(crate) fn replace(&mut self, wanted: &collections::HashMap<Binding, Admission>) {
-        let stale = |binding: &Binding| !wanted.contains_key(binding);
-        self.installed.retain(|binding, _| !stale(binding) || self.map.remove(binding).is_err());
-        for (binding, admission) in wanted {
-            if self.installed.get(binding) == Some(admission) {
-                continue;
-            }
-            if let Err(error) = self.map.insert(binding, admission, 0) {
-                let (error, limit) = (os_error(error), layout::MAX_BINDINGS);
-                tracing::warn!(%error, limit, "some addresses and ports go through the kernel");
-                return;
-            }
-            self.installed.insert(*binding, *admission);
-        }
+impl Gate {
+    pub(crate) fn redirected(&self) -> u64 {
+        self.words().redirected.load(Ordering::Acquire)
+    }
+
+    #[inline]
+    pub(crate) fn set_limit(&self, limit: u64) {
+        self.words().limit.store(limit, Ordering::Release);
+    }
+
+    #[inline]
+    fn words(&self) -> &layout::Gate<AtomicU64> {
+        &self.mapping.gates()[self.queue]
     }
 }
 
-/// The filter's maps.
-pub(crate) struct KernelFilter {
-    state: Array<MapData, FilterState>,
-    rules: LpmTrie<MapData, RuleKey, u32>,
-    verdicts: PerCpuArray<MapData, u64>,
-    set: u8,
-    installed: Vec<Key<RuleKey>>,
+#[cfg(test)]
+impl Gate {
+    pub(crate) fn detached() -> Self {
+        Self { mapping: Arc::new(GateMapping::detached(1).unwrap()), queue: 0 }
+    }
+
+    /// What the program does for each of our frames.
+    pub(crate) fn pass(&self) -> bool {
+        let open = self.redirected() < self.words().limit.load(Ordering::Acquire);
+        self.words().redirected.fetch_add(open.into(), Ordering::Release);
+        open
+    }
 }
 
-impl KernelFilter {
-    /// Writes `rules` beside the old ones and then switches, so no packet sees a mixture.
-    pub(crate) fn replace(&mut self, rules: &Rules) -> io::Result<()> {
-        let set = self.set % 2 + 1;
-        let mut keys = Vec::with_capacity(rules.prefix_count());
-        let written = self.install(rules, set, &mut keys);
-        if written.is_ok() {
-            self.set = set;
-            std::mem::swap(&mut self.installed, &mut keys);
-        }
-        for key in &keys {
-            _ = self.rules.remove(key);
-        }
-        written.map_err(os_error)
+/// The program's counters.
+pub(crate) struct Verdicts(PerCpuArray<MapData, u64>);
+
+impl Verdicts {
+    pub(crate) fn total(&self, verdict: u32) -> u64 {
+        self.0.get(&verdict, 0).map_or(0, |cores| cores.iter().sum())
     }
 
     pub(crate) fn add_to(&self, stats: &mut Stats) {
-        let total = |verdict| self.verdicts.get(&verdict, 0).map_or(0, |cores| cores.iter().sum());
-        stats.rx_allowed += total(layout::ALLOWED);
-        stats.rx_dropped_denied += total(layout::DENIED);
-        stats.rx_dropped_source_rate += total(layout::RATE_LIMITED);
-    }
-
-    fn install(
-        &mut self,
-        rules: &Rules,
-        set: u8,
-        keys: &mut Vec<Key<RuleKey>>,
-    ) -> Result<(), MapError> {
-        for (net, allow) in rules.prefixes() {
-            let data = RuleKey {
-                set,
-                ipv4: net.addr().is_ipv4().into(),
-                zero: [0; 2],
-                address: widen(net.addr()).octets(),
-            };
-            let host_bits = u32::from(net.max_prefix_len() - net.prefix_len());
-            let key = Key::new(layout::RULE_KEY_HEAD_BITS + 128 - host_bits, data);
-            self.rules.insert(&key, if allow { layout::ALLOWED } else { layout::DENIED }, 0)?;
-            keys.push(key);
-        }
-        let state =
-            FilterState { rule_set: if keys.is_empty() { 0 } else { set.into() }, ..rules.rate() };
-        self.state.set(0, state, 0)
+        stats.rx_allowed += self.total(layout::ALLOWED);
+        stats.rx_dropped_denied += self.total(layout::DENIED);
+        stats.rx_dropped_source_rate += self.total(layout::RATE_LIMITED);
+        stats.rx_dropped_ring_full += self.total(layout::RING_FULL);
+        stats.rx_other_device += self.total(layout::OTHER_DEVICE);
     }
 }
 
-/// Describes an attached program. Reading its name takes `CAP_SYS_ADMIN`.
-pub(crate) fn describe(id: u32) -> String {
-    let mut programs = aya::programs::loaded_programs().map_while(Result::ok);
-    let program = programs.find(|program| program.id() == id);
-    match program.as_ref().and_then(|program| program.name_as_str()) {
-        Some(NAME) => format!("{NAME:?} (id {id}, another user of quinn-xdp)"),
-        Some(name) => format!("{name:?} (id {id})"),
-        None => format!("with id {id}"),
+/// Points the object's instructions at the maps that aya has made.
+fn relocate(ebpf: &Ebpf) -> io::Result<Object> {
+    let mut object = Object::parse(OBJECT).map_err(os_error)?;
+    let maps = std::mem::take(&mut object.maps);
+    let mut descriptors = Vec::new();
+    for (name, map) in &maps {
+        descriptors.push((name.as_str(), descriptor(ebpf, name)?.as_raw_fd(), map));
+    }
+    let sections = object.functions.keys().map(|&(section, _)| section).collect();
+    object.relocate_maps(descriptors.into_iter(), &sections).map_err(os_error)?;
+    object.relocate_calls(&sections).map_err(os_error)?;
+    Ok(object)
+}
+
+/// aya's own load leaves the program without a name, unless the caller has `CAP_PERFMON`.
+fn load(object: &Object, frags: bool) -> io::Result<OwnedFd> {
+    let program = object.programs.get(NAME).ok_or(io::ErrorKind::NotFound)?;
+    let function = object.functions.get(&program.function_key()).ok_or(io::ErrorKind::NotFound)?;
+    sys::load_xdp(NAME, &function.instructions, &program.license, frags)
+}
+
+fn descriptor<'a>(ebpf: &'a Ebpf, name: &str) -> io::Result<BorrowedFd<'a>> {
+    match ebpf.map(name) {
+        Some(
+            Map::Array(map)
+            | Map::HashMap(map)
+            | Map::LpmTrie(map)
+            | Map::LruHashMap(map)
+            | Map::PerCpuArray(map)
+            | Map::XskMap(map),
+        ) => Ok(map.fd().as_fd()),
+        _ => Err(io::ErrorKind::NotFound.into()),
     }
 }
 

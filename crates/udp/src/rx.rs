@@ -3,6 +3,7 @@
 //! Whoever drains the rings takes its own datagrams in place, and copies the others' to their
 //! mailboxes. So a lone socket copies nothing, and one that nobody reads stalls nobody.
 
+mod gated;
 mod mailbox;
 #[cfg(test)]
 mod tests;
@@ -15,10 +16,15 @@ use std::{
     },
 };
 
-use qxdp_umem::Rx;
 use qxdp_wire::{Datagram, ParseError, Verify};
 
-use crate::{Direction, Stats, lock, stats::Counters, tap::Tap, widen};
+use crate::{
+    Direction, lock,
+    stats::{Counters, FrameCount},
+    tap::Tap,
+    try_lock, widen,
+};
+pub(crate) use gated::GatedRx;
 pub(crate) use mailbox::Mailbox;
 
 /// The traffic that belongs to a socket.
@@ -69,7 +75,7 @@ pub(crate) struct Receiver {
 }
 
 struct State {
-    queues: Vec<Rx>,
+    queues: Vec<GatedRx>,
     /// The queue that goes first next time, so that a busy one cannot starve the rest.
     first: usize,
     mailboxes: Vec<Arc<Mailbox>>,
@@ -84,7 +90,7 @@ pub(crate) struct Drained {
 }
 
 impl Receiver {
-    pub(crate) fn new(queues: Vec<Rx>, ifindex: u32, tap: Option<Tap>) -> Self {
+    pub(crate) fn new(queues: Vec<GatedRx>, ifindex: u32, tap: Option<Tap>) -> Self {
         Self {
             state: Mutex::new(State { queues, first: 0, mailboxes: Vec::new() }),
             shared: AtomicBool::new(false),
@@ -118,7 +124,8 @@ impl Receiver {
     /// Whether a ring holds a frame. False while someone else is draining them.
     #[inline]
     pub(crate) fn is_ready(&self) -> bool {
-        self.state.try_lock().is_ok_and(|mut state| state.queues.iter_mut().any(Rx::is_ready))
+        try_lock(&self.state)
+            .is_some_and(|mut state| state.queues.iter_mut().any(GatedRx::is_ready))
     }
 
     /// Moves up to `max` frames to their mailboxes, and says whether there may be more.
@@ -144,23 +151,21 @@ impl Receiver {
         let (later, sooner) = queues.split_at_mut(*first);
         for queue in sooner.iter_mut().chain(later) {
             if !queue.is_ready() {
-                queue.wake_driver();
                 continue;
             }
-            let batch = queue.receive(max - taken);
-            taken += batch.len();
-            for frame in batch.iter() {
+            taken += queue.receive(max - taken, counters, |frame| {
                 let Some((mailbox, datagram)) = self.sort(frame, own, mailboxes, counters) else {
-                    continue;
+                    return;
                 };
-                (packets, bytes) = (packets + 1, bytes + datagram.payload.len());
+                packets += 1;
+                bytes += datagram.payload.len();
                 if own.is_some_and(|own| Arc::ptr_eq(own, mailbox)) {
                     delivered += 1;
                     each(&datagram);
                 } else if !mailbox.post(&datagram) {
                     counters.rx_dropped_inbox_full.add(1);
                 }
-            }
+            });
             if taken == max {
                 break;
             }
@@ -171,11 +176,20 @@ impl Receiver {
         Drained { delivered, more: taken == max }
     }
 
-    pub(crate) fn add_to(&self, stats: &mut Stats) {
-        for queue in &lock(&self.state).queues {
-            stats.frames += queue.total() as u64;
-            stats.frames_lost += queue.total().abs_diff(queue.in_service()) as u64;
-        }
+    /// `None` while someone is draining the rings, which may be the caller.
+    pub(crate) fn count_frames(&self) -> Option<FrameCount> {
+        let state = try_lock(&self.state)?;
+        let (total, lost) = state
+            .queues
+            .iter()
+            .map(GatedRx::count_frames)
+            .fold((0, 0), |sum, count| (sum.0 + count.total, sum.1 + count.lost));
+        Some(FrameCount { total, sending: 0, lost })
+    }
+
+    /// Runs `work` on one of the shard's queues, between two batches.
+    pub(crate) fn with_queue<T>(&self, index: usize, work: impl FnOnce(&mut GatedRx) -> T) -> T {
+        work(&mut lock(&self.state).queues[index])
     }
 
     /// Finds a frame's datagram and its socket, or counts why there is none.

@@ -135,8 +135,8 @@ impl UdpSocket {
 
     /// Waits for a datagram, lends up to `max` of them to `each` uncopied, and returns how many.
     ///
-    /// `each` runs under the receive lock. It may call [`try_send_to`](Self::try_send_to), but
-    /// must not otherwise use the interface or its sockets.
+    /// `each` runs under the receive lock. It may call [`try_send_to`](Self::try_send_to) and
+    /// [`Interface::stats`], but must not otherwise use the interface or its sockets.
     pub async fn recv_in_place(
         &self,
         max: usize,

@@ -88,6 +88,8 @@ stats! {
         rx_handed_over,
         /// Times that the kernel signalled packets on a receive ring.
         rx_wakeups,
+        /// System calls made to wake the driver for receiving.
+        rx_system_calls,
         /// Frames that the device dropped because its queue was full or its link down.
         tx_dropped_device,
         /// Datagrams not sent for want of a route.
@@ -110,8 +112,12 @@ stats! {
     kernel {
         /// Packets that the kernel dropped for want of a free frame.
         rx_dropped_no_frame,
-        /// Packets that the kernel dropped because a receive ring was full.
+        /// Packets dropped because a receive ring was full.
         rx_dropped_ring_full,
+        /// Packets that the XDP program redirected and no socket received.
+        rx_dropped_undelivered,
+        /// Packets left to the kernel because they arrived by a device beneath the interface.
+        rx_other_device,
         /// Times that the kernel found a fill ring empty.
         ring_fill_empty,
         /// Invalid receive descriptors that the kernel saw.
@@ -126,6 +132,8 @@ stats! {
         link_up,
         /// Receive queues with an AF_XDP socket.
         queues,
+        /// Receive queues that did not deliver to their socket, and were left to the kernel.
+        queues_deaf,
         /// Bytes of frames, all locked in memory.
         frame_memory_bytes,
         /// The part of the frame memory that is on huge pages.
@@ -160,6 +168,22 @@ pub struct Metric {
     pub is_gauge: bool,
     /// The value.
     pub value: u64,
+}
+
+/// Where the frames of some rings are.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct FrameCount {
+    pub(crate) total: usize,
+    pub(crate) sending: usize,
+    pub(crate) lost: usize,
+}
+
+impl FrameCount {
+    pub(crate) fn add_to(self, stats: &mut Stats) {
+        stats.frames += self.total as u64;
+        stats.frames_sending += self.sending as u64;
+        stats.frames_lost += self.lost as u64;
+    }
 }
 
 #[derive(Default)]

@@ -1,28 +1,20 @@
 //! The system calls that no dependency wraps, and all of this crate's `unsafe` code.
 
+mod bpf;
 mod device;
 mod message;
 
 use std::{
     ffi::c_int,
     io,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd},
 };
 
 use tokio::io::{Interest, unix::AsyncFd};
 
-use crate::program::layout::{Admission, Binding, FilterState, RuleKey};
-pub(crate) use device::Ethtool;
+pub(crate) use bpf::{GateMapping, link_xdp, load_xdp};
+pub(crate) use device::{Channels, Ethtool};
 pub(crate) use message::{receive, send};
-
-// SAFETY: each of these is `repr(C)`, has no padding, and is valid for every bit pattern.
-unsafe impl aya::Pod for Binding {}
-// SAFETY: as above.
-unsafe impl aya::Pod for Admission {}
-// SAFETY: as above.
-unsafe impl aya::Pod for FilterState {}
-// SAFETY: as above.
-unsafe impl aya::Pod for RuleKey {}
 
 /// Registers a descriptor with the current tokio runtime.
 pub(crate) fn register<T: AsRawFd + Into<OwnedFd>>(
@@ -31,23 +23,6 @@ pub(crate) fn register<T: AsRawFd + Into<OwnedFd>>(
 ) -> io::Result<AsyncFd<T>> {
     // SAFETY: `fd` owns its descriptor, and this crate never borrows it mutably to replace it.
     Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
-}
-
-/// Attaches an XDP program through a BPF link.
-pub(crate) fn link_xdp(program: BorrowedFd<'_>, ifindex: u32, native: bool) -> io::Result<OwnedFd> {
-    const BPF_LINK_CREATE: c_int = 28;
-    const BPF_XDP: u32 = 37;
-    const SKB_MODE: u32 = 1 << 1;
-    const DRV_MODE: u32 = 1 << 2;
-
-    let mode = if native { DRV_MODE } else { SKB_MODE };
-    let attributes = [program.as_raw_fd() as u32, ifindex, BPF_XDP, mode];
-    let (pointer, len) = (attributes.as_ptr(), size_of_val(&attributes));
-    // SAFETY: the array is the start of `bpf_attr.link_create`, and the kernel zeroes the rest.
-    let fd =
-        check(unsafe { libc::syscall(libc::SYS_bpf, BPF_LINK_CREATE, pointer, len) } as isize)?;
-    // SAFETY: the descriptor is new, so nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd as c_int) })
 }
 
 pub(crate) fn set_option(

@@ -13,7 +13,11 @@ use std::{collections::VecDeque, task::Waker};
 
 use qxdp_umem::{Frame, FrameError, Pool, Tx};
 
-use crate::{Direction, MICROSECOND, MILLISECOND, Nanos, SECOND, Stats, stats::Counters, tap::Tap};
+use crate::{
+    Direction, MICROSECOND, MILLISECOND, Nanos, SECOND,
+    stats::{Counters, FrameCount},
+    tap::Tap,
+};
 use limiter::Limiter;
 use paths::{FLOWS, PathCache};
 use scheduler::Scheduler;
@@ -207,11 +211,10 @@ impl Sender {
         (self.tx.unkicked() > 0).then_some(self.unkicked_since)
     }
 
-    pub(crate) fn add_to(&mut self, stats: &mut Stats) {
+    pub(crate) fn count_frames(&self) -> FrameCount {
         let (pool, sending) = (self.tx.pool(), self.tx.in_flight() + self.backlog.len());
-        stats.frames += pool.total() as u64;
-        stats.frames_sending += sending as u64;
-        stats.frames_lost += pool.total().abs_diff(pool.available() + sending) as u64;
+        let lost = pool.total().abs_diff(pool.available() + sending);
+        FrameCount { total: pool.total(), sending, lost }
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 mod rings;
 mod socket;
 
-use std::{error::Error, ffi::CString, io, num::NonZeroU32, ptr::NonNull, sync::Arc};
+use std::{error::Error, ffi::CString, fs, io, num::NonZeroU32, ptr::NonNull, sync::Arc};
 
 use xsk_rs::{
     FrameDesc, Umem,
@@ -12,8 +12,6 @@ use xsk_rs::{
 
 use crate::{Layout, LayoutError, Queue, Rx, Tx, memory::Memory};
 pub use socket::{KernelStats, Socket};
-
-const HUGE_PAGE: usize = 2 << 20;
 
 /// Where and how to bind a queue.
 #[derive(Clone, Copy, Debug)]
@@ -89,7 +87,7 @@ fn map(bind: &Bind<'_>, layout: Layout) -> io::Result<(Umem, Vec<FrameDesc>, boo
     let config = UmemConfig::builder()
         .frame_size(FrameSize::new(layout.frame_size).map_err(io::Error::other)?)
         // The kernel publishes its position in the fill ring late, so leave slack.
-        .fill_queue_size(ring(2 * layout.rx_ring)?)
+        .fill_queue_size(ring(2 * layout.rx_frames().next_power_of_two())?)
         .comp_queue_size(ring(layout.tx_ring)?)
         .build()
         .map_err(io::Error::other)?;
@@ -99,13 +97,24 @@ fn map(bind: &Bind<'_>, layout: Layout) -> io::Result<(Umem, Vec<FrameDesc>, boo
         let (umem, descs) = Umem::new(config, frames, huge).map_err(|error| os_error(&error))?;
         Ok((umem, descs, huge))
     };
-    let rounded = layout.bytes().next_multiple_of(HUGE_PAGE);
-    if rounded <= bind.huge_page_limit
+    let memory = fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    if let Some(rounded) = on_huge_pages(&memory, layout.bytes(), bind.huge_page_limit)
         && let Ok(mapped) = create(rounded, true)
     {
         return Ok(mapped);
     }
     create(layout.bytes(), false)
+}
+
+/// `bytes` in whole huge pages of the default size, unless that is over `limit` or mostly waste.
+///
+/// The size is 2 MiB on most hosts, but 512 MiB with 64 KiB pages, and may be set to 1 GiB. A
+/// mapping of less than whole pages would get them all the same, and could not be unmapped.
+fn on_huge_pages(meminfo: &str, bytes: usize, limit: usize) -> Option<usize> {
+    let size = meminfo.lines().find_map(|line| line.strip_prefix("Hugepagesize:"))?;
+    let kib: usize = size.split_whitespace().next()?.parse().ok()?;
+    let rounded = bytes.checked_next_multiple_of(kib.checked_mul(1024)?)?;
+    (rounded <= limit && rounded - bytes <= bytes.max(2 << 20)).then_some(rounded)
 }
 
 fn socket_config(bind: &Bind<'_>, layout: Layout) -> io::Result<SocketConfig> {
@@ -132,5 +141,28 @@ fn os_error(error: &dyn Error) -> io::Error {
     match source.and_then(io::Error::raw_os_error) {
         Some(code) => io::Error::from_raw_os_error(code),
         None => io::Error::other(error.to_string()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_queue_takes_huge_pages_only_where_it_fills_them() {
+        const MIB: usize = 1 << 20;
+        for (page_kib, bytes, limit, expected) in [
+            (2048, 5 * MIB, 64 * MIB, Some(6 * MIB)),
+            (2048, 5 * MIB, 5 * MIB, None),
+            (2048, MIB / 2, 64 * MIB, Some(2 * MIB)),
+            (32 << 10, 20 * MIB, 64 * MIB, Some(32 * MIB)),
+            (512 << 10, 12 * MIB, usize::MAX, None),
+            (1 << 20, 12 * MIB, usize::MAX, None),
+            (0, 12 * MIB, usize::MAX, None),
+        ] {
+            let meminfo = format!("HugePages_Free:  4\nHugepagesize:    {page_kib} kB\n");
+            assert_eq!(on_huge_pages(&meminfo, bytes, limit), expected, "{page_kib} KiB pages");
+        }
+        assert_eq!(on_huge_pages("MemTotal: 1 kB\n", MIB, usize::MAX), None);
     }
 }

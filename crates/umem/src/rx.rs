@@ -15,6 +15,8 @@ pub struct Rx {
     /// Frames on their way to the fill ring.
     spare: Vec<u32>,
     total: usize,
+    received: u64,
+    system_calls: u64,
 }
 
 impl Rx {
@@ -26,6 +28,8 @@ impl Rx {
             held: Vec::with_capacity(frames.len()),
             total: frames.len(),
             spare: frames.collect(),
+            received: 0,
+            system_calls: 0,
         };
         rx.refill();
         rx
@@ -37,6 +41,7 @@ impl Rx {
         // A forgotten batch leaves its frames here.
         self.recycle();
         self.ring.consume(max.min(self.total), &mut self.held);
+        self.received += self.held.len() as u64;
         let (memory, loans) = (&self.memory, &mut self.loans);
         self.held.retain_mut(|span| {
             if !memory.within_a_frame(*span) {
@@ -53,10 +58,32 @@ impl Rx {
         self.ring.is_ready()
     }
 
-    /// Wakes a driver that ran out of frames and asked for it. Call this before sleeping.
+    /// Wakes a driver that ran out of frames and asked for it.
+    ///
+    /// Call this before sleeping, unless [`Layout::rx_reserve`](crate::Layout::rx_reserve) means
+    /// that the driver cannot run out.
     #[inline]
     pub fn wake_driver(&mut self) {
-        self.ring.wake();
+        self.system_calls += u64::from(self.ring.wake());
+    }
+
+    /// The frames ever taken off the ring.
+    #[doc(hidden)]
+    #[inline]
+    pub fn received(&self) -> u64 {
+        self.received
+    }
+
+    /// The frames on the ring.
+    #[doc(hidden)]
+    pub fn waiting(&mut self) -> usize {
+        self.ring.waiting()
+    }
+
+    /// The system calls ever made to wake the driver.
+    #[doc(hidden)]
+    pub fn system_calls(&self) -> u64 {
+        self.system_calls
     }
 
     /// All frames, wherever they are.
@@ -86,7 +113,7 @@ impl Rx {
         for index in self.spare.drain(..filled) {
             self.loans.lend(index);
         }
-        self.ring.wake();
+        self.wake_driver();
     }
 }
 
@@ -144,6 +171,7 @@ pub(crate) trait RxRing: Send {
     /// Appends up to `max` received frames.
     fn consume(&mut self, max: usize, spans: &mut Vec<Span>);
     fn is_ready(&mut self) -> bool;
-    /// Answers the fill ring's need-wakeup flag.
-    fn wake(&mut self);
+    fn waiting(&mut self) -> usize;
+    /// Answers the fill ring's need-wakeup flag, and says whether it was set.
+    fn wake(&mut self) -> bool;
 }

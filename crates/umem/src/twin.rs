@@ -1,4 +1,6 @@
-//! Rings in ordinary memory, which act as the kernel does in copy mode.
+//! Rings in ordinary memory, which act as the kernel does in copy mode, or as a real driver does.
+
+mod mlx5;
 
 use std::{
     collections::VecDeque,
@@ -12,15 +14,23 @@ use crate::{
     rx::RxRing,
     tx::{TxRing, Wake},
 };
+pub(crate) use mlx5::Mlx5;
 
 /// The frames that the kernel sends in one call.
 const BUDGET: usize = 32;
 
 /// One direction of a link.
-pub(crate) fn cable(from: Arc<Memory>, to: Arc<Memory>, layout: Layout) -> (Sender, Receiver) {
+pub(crate) fn cable(
+    from: Arc<Memory>,
+    to: Arc<Memory>,
+    layout: Layout,
+    device: Option<Mlx5>,
+) -> (Sender, Receiver) {
     let receiver = Receiver(Arc::new(Mutex::new(Inbound {
-        fill: VecDeque::with_capacity(layout.rx_ring as usize),
+        fill: VecDeque::with_capacity(layout.rx_frames() as usize),
         received: VecDeque::with_capacity(layout.rx_ring as usize),
+        ring_size: layout.rx_ring as usize,
+        device,
     })));
     let sender = Sender {
         from,
@@ -47,14 +57,32 @@ impl TxRing for Sender {
     }
 
     fn wake(&mut self) -> io::Result<Wake> {
-        let inbound = &mut *self.receiver.lock();
-        let count = BUDGET.min(self.ring.len()).min(inbound.fill.len());
-        for (sent, index) in self.ring.drain(..count).zip(inbound.fill.drain(..count)) {
-            let received = Span { offset: self.to.offset_of(index), len: sent.len };
+        let Inbound { fill, received, ring_size, device } = &mut *self.receiver.lock();
+        let copy = |sent: Span, index| {
+            let target = Span { offset: self.to.offset_of(index), len: sent.len };
             // SAFETY: both frames are on loan to this ring, and have the same capacity.
-            unsafe { self.to.get_mut(received).copy_from_slice(self.from.get(sent)) };
-            inbound.received.push_back(received);
+            unsafe { self.to.get_mut(target).copy_from_slice(self.from.get(sent)) };
+            target
+        };
+        let mut count = BUDGET.min(self.ring.len());
+        if device.is_none() {
+            count = count.min(fill.len()).min(*ring_size - received.len());
+        }
+        for sent in self.ring.drain(..count) {
             self.completed.push(sent.offset);
+            let index = match device {
+                // SAFETY: the frame is on loan to this ring, so nothing writes to it.
+                Some(device) => device.receive(unsafe { self.from.get(sent) }),
+                None => fill.pop_front(),
+            };
+            if let Some(index) = index {
+                // Linux 6.12 frees such a frame twice, after which two packets may share it.
+                assert!(received.len() < *ring_size, "a frame was redirected to a full ring");
+                received.push_back(copy(sent, index));
+            }
+        }
+        if let Some(device) = device {
+            device.refill(fill);
         }
         Ok(if self.ring.is_empty() { Wake::Done } else { Wake::Again })
     }
@@ -91,10 +119,25 @@ impl RxRing for Receiver {
         !self.lock().received.is_empty()
     }
 
-    fn wake(&mut self) {}
+    fn waiting(&mut self) -> usize {
+        self.lock().received.len()
+    }
+
+    fn wake(&mut self) -> bool {
+        let Inbound { fill, device: Some(device), .. } = &mut *self.lock() else {
+            return false;
+        };
+        let asked = device.needs_wakeup();
+        if asked {
+            device.refill(fill);
+        }
+        asked
+    }
 }
 
 struct Inbound {
     fill: VecDeque<u32>,
     received: VecDeque<Span>,
+    ring_size: usize,
+    device: Option<Mlx5>,
 }

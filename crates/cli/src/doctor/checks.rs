@@ -1,6 +1,7 @@
 //! The findings, each with the command that fixes it.
 
-use qxdp_udp::probe::{Device, Privileges};
+use quinn_xdp::Datapath;
+use qxdp_udp::probe::{Device, Obstacle, Survey, Treatment};
 use serde_json::json;
 
 use super::{
@@ -9,22 +10,19 @@ use super::{
     host::Host,
 };
 
-pub(super) fn all(device: &Device, host: &Host, privileges: &Privileges) -> Vec<Finding> {
-    // Interface names may hold characters that a shell would act on.
-    let plain = device.name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-    let name = &if plain {
-        device.name.clone()
-    } else {
-        format!("'{}'", device.name.replace('\'', r"'\''"))
-    };
+const RULE_FLAGS: &str = "qxdp serve --allow CIDR --deny CIDR --source-rate PPS --max-rate RATE";
+
+pub(super) fn all(survey: &Survey, host: &Host) -> Vec<Finding> {
+    let device = &survey.device;
+    let name = &device.shell_name();
     vec![
         Finding::ok("kernel", &*host.kernel, format!("Linux {}", host.kernel)).unless(
-            host.kernel_version() < (6, 1),
+            device.kernel < (6, 1),
             Problem,
             "6.1 is the oldest supported",
             "install a newer kernel, for instance with `apt-get install linux-image-amd64`",
         ),
-        driver(device),
+        driver(survey),
         Finding::ok("link", device.running, if device.running { "up" } else { "down" }).unless(
             !device.running,
             Warning,
@@ -32,37 +30,48 @@ pub(super) fn all(device: &Device, host: &Host, privileges: &Privileges) -> Vec<
             format!("ip link set dev {name} up"),
         ),
         queues(device),
-        Finding::ok("mtu", device.mtu, device.mtu.to_string()).unless(
-            device.mtu > 3000,
-            Warning,
-            "most drivers then refuse native XDP, and packets over 3,822 bytes go through the kernel",
-            format!("ip link set dev {name} mtu 3000"),
-        ),
-        modes(device, name),
-        capabilities(privileges),
-        locked_memory(device, host, privileges),
-        Finding::ok("program", device.program.as_deref(), device.program.as_deref().unwrap_or("none attached")).unless(
-            device.program.is_some(),
-            Problem,
-            "an interface runs one XDP program",
-            format!("stop the process that attached it, or: ip link set dev {name} xdp off"),
-        ),
-        offloads(device, name),
+        mtu(survey),
+        modes(survey, name),
+        capabilities(&survey.missing_capabilities),
+        locked_memory(survey, host),
+        program(survey),
+        offloads(survey, name),
         numa(host),
         interrupts(host),
         busy_polling(host, name),
         Finding::ok("firewall", false, "bypassed").unless(
             true,
             Warning,
-            "nftables, iptables, NAT and tc do not apply to a port on AF_XDP",
-            "qxdp serve --allow CIDR --deny CIDR --source-rate PPS --max-rate RATE",
+            "nftables, iptables and tc do not apply to packets on AF_XDP",
+            RULE_FLAGS,
         ),
+        netfilter(survey),
     ]
 }
 
-fn driver(device: &Device) -> Finding {
+impl Finding {
+    /// Marks the finding if a better mode is held back by what a command with `setting` changes.
+    fn unless_in_the_way(self, survey: &Survey, setting: &str) -> Self {
+        survey.forecast.passed.iter().fold(self, |finding, (_, Obstacle { reason, fix, .. })| {
+            let fix = fix.as_deref().unwrap_or_default();
+            finding.unless(fix.contains(setting), Warning, reason, fix)
+        })
+    }
+}
+
+fn driver(survey: &Survey) -> Finding {
+    let device = &survey.device;
     let controller = device.controller.as_deref().unwrap_or_default();
-    Finding::ok("driver", device.driver.as_deref(), device.driver.as_deref().unwrap_or("unknown"))
+    let mut summary = device.driver.clone().unwrap_or("unknown".into());
+    if let Some((major, minor)) = device.own_version.filter(|_| survey.known_driver) {
+        summary += &format!(" {major}.{minor}");
+    }
+    summary += match (survey.known_driver, survey.resets_link) {
+        (false, _) => ", whose source we have not read",
+        (true, true) => ", which resets the link on attaching and detaching",
+        (true, false) => "",
+    };
+    Finding::ok("driver", device.driver.as_deref(), summary)
         .unless(
             device.mac.is_none(),
             Problem,
@@ -77,6 +86,51 @@ fn driver(device: &Device) -> Finding {
         )
 }
 
+fn mtu(survey: &Survey) -> Finding {
+    let mtu = survey.device.mtu;
+    let note = if mtu > 3822 { "; packets over 3,822 bytes go through the kernel" } else { "" };
+    Finding::ok("mtu", mtu, format!("{mtu}{note}")).unless_in_the_way(survey, " mtu ")
+}
+
+fn program(survey: &Survey) -> Finding {
+    match &survey.occupant {
+        None => Finding::ok("program", None::<&str>, "none attached"),
+        Some(occupant) => Finding::ok("program", &*occupant.program, &occupant.program).unless(
+            true,
+            Problem,
+            "an interface runs one XDP program",
+            &occupant.advice,
+        ),
+    }
+}
+
+fn netfilter(survey: &Survey) -> Finding {
+    let Some(rules) = &survey.netfilter else {
+        return Finding::ok("netfilter", None::<&str>, "reading the rules takes CAP_NET_ADMIN");
+    };
+    let treatment = match rules.treatment {
+        Treatment::Direct => "direct",
+        Treatment::Tracked => "tracked",
+        Treatment::Kernel => "kernel",
+    };
+    let value = json!({ "treatment": treatment, "cause": rules.cause, "skipped": rules.skipped });
+    let summary = rules.describe_treatment().unwrap_or("no rule keeps a flow in the kernel".into());
+    Finding::ok("netfilter", value, summary)
+        .unless(
+            rules.treatment == Treatment::Kernel,
+            Warning,
+            "nothing takes AF_XDP",
+            "use NAT with conntrack, and `sysctl -w net.netfilter.nf_conntrack_events=2`; \
+             --port N shows whether one port is concerned",
+        )
+        .unless(
+            !rules.skipped.is_empty(),
+            Warning,
+            &rules.describe_skipped().unwrap_or_default(),
+            RULE_FLAGS,
+        )
+}
+
 fn queues(device: &Device) -> Finding {
     let (rx, tx) = (device.rx_queues, device.tx_queues);
     let value = json!({ "rx": rx, "tx": tx, "rx_descriptors": device.rx_descriptors });
@@ -87,27 +141,37 @@ fn queues(device: &Device) -> Finding {
     )
 }
 
-fn modes(device: &Device, name: &str) -> Finding {
-    let Some(offers) = device.offers else {
-        return Finding::ok(
-            "xdp_modes",
-            ["generic"],
-            "generic; before Linux 6.3, only attaching shows the others",
-        );
+fn modes(survey: &Survey, name: &str) -> Finding {
+    let (device, forecast) = (&survey.device, &survey.forecast);
+    // Before Linux 6.3 the driver cannot say, so the table of drivers does.
+    let (zero_copy, native) = match device.offers {
+        Some(offers) => (offers.zero_copy, offers.native),
+        None => (
+            forecast.datapath == Datapath::ZeroCopy,
+            matches!(forecast.datapath, Datapath::ZeroCopy | Datapath::Native),
+        ),
     };
-    let offered = [("zero-copy", offers.zero_copy), ("native", offers.native), ("generic", true)];
+    let offered = [("zero-copy", zero_copy), ("native", native), ("generic", true)];
     let modes: Vec<_> =
         offered.into_iter().filter(|&(_, offered)| offered).map(|(mode, _)| mode).collect();
-    Finding::ok("xdp_modes", modes.clone(), modes.join(", ")).unless(
-        !offers.native && device.mac.is_some(),
-        Warning,
-        "generic mode gains the least",
-        format!("use the physical device beneath, if any: ip -d link show dev {name}"),
-    )
+    let summary = format!("{}; `auto` should come to {}", modes.join(", "), forecast.datapath);
+    let finding = Finding::ok("xdp_modes", modes, summary);
+    let Some((mode, obstacle)) = forecast.passed.last().filter(|_| device.mac.is_some()) else {
+        return finding;
+    };
+    let (wrong, cost, otherwise) = match mode {
+        Datapath::ZeroCopy => (!obstacle.absent, "", "see the locked memory below".into()),
+        _ => (
+            true,
+            ". Generic mode turns GRO off, which slows every other program on the interface",
+            format!("use the physical device beneath, if any: ip -d link show dev {name}"),
+        ),
+    };
+    let why = format!("not {mode}, because {}{cost}", obstacle.reason);
+    finding.unless(wrong, Warning, &why, obstacle.fix.clone().unwrap_or(otherwise))
 }
 
-fn capabilities(privileges: &Privileges) -> Finding {
-    let missing = &privileges.missing;
+fn capabilities(missing: &[&str]) -> Finding {
     let summary = match missing.is_empty() {
         true => "CAP_NET_RAW, CAP_NET_ADMIN and CAP_BPF are held".into(),
         false => format!("missing {}", missing.join(", ")),
@@ -120,51 +184,35 @@ fn capabilities(privileges: &Privileges) -> Finding {
     )
 }
 
-fn locked_memory(device: &Device, host: &Host, privileges: &Privileges) -> Finding {
-    let limit = privileges.lock_limit;
-    let summary = limit.map_or("unlimited".into(), |limit| format!("{} KiB", limit / 1024));
-    let value = json!({ "limit": limit, "least": device.least_memory, "free_huge_pages": host.free_huge_pages });
-    let fix = "sudo prlimit --pid $$ --memlock=67108864:67108864";
+fn locked_memory(survey: &Survey, host: &Host) -> Finding {
+    let (limit, least) = (survey.lock_limit, survey.least_memory);
+    let wanted = survey.unlimited.memory.unwrap_or(least);
+    let summary = format!(
+        "{}, and {} free huge pages; the frames take {} MiB by default",
+        limit.map_or("unlimited".into(), |limit| format!("{} KiB", limit / 1024)),
+        host.free_huge_pages,
+        wanted.div_ceil(1 << 20),
+    );
+    let value = json!({ "limit": limit, "least": least, "default": wanted, "free_huge_pages": host.free_huge_pages });
+    let enough = wanted.max(64 << 20);
+    let fix = &format!("sudo prlimit --pid $$ --memlock={enough}:{enough}");
     let below = |bytes| limit.is_some_and(|limit| limit < bytes);
-    Finding::ok(
-        "locked_memory",
-        value,
-        format!("{summary}, and {} free huge pages", host.free_huge_pages),
-    )
-    .unless(
-        below(device.least_memory),
-        Problem,
-        &format!("the queues need {} KiB", device.least_memory / 1024),
-        fix,
-    )
-    .unless(
-        below((6 << 20) * device.rx_queues.min(10) as usize),
-        Warning,
-        "the rings will be smaller than the default",
-        fix,
-    )
+    let steps_down = survey.forecast.datapath != survey.unlimited.datapath;
+    Finding::ok("locked_memory", value, summary)
+        .unless(below(least), Problem, &format!("the queues need {} KiB", least / 1024), fix)
+        .unless(steps_down, Warning, "that is too little for zero-copy", fix)
+        .unless(below(wanted), Warning, "the rings will be smaller than the default", fix)
 }
 
-fn offloads(device: &Device, name: &str) -> Finding {
+fn offloads(survey: &Survey, name: &str) -> Finding {
+    let device = &survey.device;
     let hides_tags = device.strips_vlan_tags && device.has_vlans;
     let state = |on| if on { "on" } else { "off" };
-    let value = json!({ "lro": device.large_receive_offload, "rxvlan": device.strips_vlan_tags });
-    Finding::ok(
-        "offloads",
-        value,
-        format!(
-            "lro {}, rxvlan {}",
-            state(device.large_receive_offload),
-            state(device.strips_vlan_tags)
-        ),
-    )
-    .unless(
-        device.large_receive_offload,
-        Warning,
-        "drivers refuse native XDP under LRO",
-        format!("ethtool -K {name} lro off"),
-    )
-    .unless(
+    let (lro, gro, rxvlan) =
+        (device.large_receive_offload, device.hardware_gro, device.strips_vlan_tags);
+    let value = json!({ "lro": lro, "rx_gro_hw": gro, "rxvlan": rxvlan });
+    let summary = format!("lro {}, rx-gro-hw {}, rxvlan {}", state(lro), state(gro), state(rxvlan));
+    Finding::ok("offloads", value, summary).unless_in_the_way(survey, "ethtool -K").unless(
         hides_tags,
         Warning,
         "XDP cannot see VLAN tags, so VLANs receive through the kernel",

@@ -54,12 +54,6 @@ impl Host {
         host
     }
 
-    pub(super) fn kernel_version(&self) -> (u32, u32) {
-        let mut parts =
-            self.kernel.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0));
-        (parts.next().unwrap_or(0), parts.next().unwrap_or(0))
-    }
-
     /// An interrupt that only cores of another NUMA node may take.
     pub(super) fn distant_interrupt(&self) -> Option<u32> {
         let local = self.local_cores.as_deref()?;

@@ -1,42 +1,10 @@
-//! Privileges, the doctor, captures, metrics, the filter and signals.
+//! Privileges, captures, metrics, the filter and signals.
 
-use std::{fs, process::Command, thread, time::Duration};
+use std::{fs, thread, time::Duration};
 
-use qxdp_lab::{Host, Lab, Process, eventually};
-use serde_json::Value;
+use qxdp_lab::{Lab, Process, eventually};
 
-use crate::site::{QXDP, Site, assert_fails, stop_fast};
-
-const CAPABILITIES: [&str; 3] = ["net_raw", "net_admin", "bpf"];
-
-/// A copy of `qxdp`, run by an ordinary user with these capabilities and this much locked memory.
-fn as_user(
-    site: &Site,
-    host: &Host,
-    uid: u32,
-    capabilities: &[&str],
-    memlock: usize,
-    arguments: &str,
-) -> Command {
-    if !site.path("program").exists() {
-        site.shell(&format!("cp '{QXDP}' program; chmod a+rx program"));
-    }
-    let set: String = capabilities.iter().map(|name| format!(",+{name}")).collect();
-    let user = format!(
-        "--reuid {uid} --regid {uid} --clear-groups --inh-caps -all{set} --ambient-caps -all{set} --pdeathsig keep"
-    );
-    site.command(
-        Some(host),
-        &format!("prlimit --memlock={memlock} setpriv {user} ./program {arguments}"),
-    )
-}
-
-fn metric(host: &Host, name: &str) -> u64 {
-    let page = host.run("curl --silent --fail --noproxy '*' http://127.0.0.1:9100/metrics");
-    page.lines()
-        .find_map(|line| line.strip_prefix(&format!("qxdp_{name} "))?.parse().ok())
-        .unwrap_or_else(|| panic!("no {name} in {page}"))
-}
+use crate::site::{CAPABILITIES, Site, as_user, assert_fails, metric, stop_fast};
 
 #[test]
 #[ignore = "needs root"]
@@ -73,6 +41,40 @@ fn a_missing_capability_or_memory_limit_is_named_with_its_fix() {
     ));
     fallback.wait_for("using a kernel socket, because AF_XDP needs CAP_NET_RAW");
     fallback.wait_for("through a kernel socket");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn generic_mode_and_skipped_rules_are_warned_of_at_start_up() {
+    let (lab, site) = (Lab::pair(), Site::new());
+    lab.server.run(
+        "nft 'table inet wall {
+            chain in { type filter hook input priority 0; udp dport 4433 limit rate over 9/second drop; }
+            chain out { type route hook output priority 0; udp sport 4433 meta mark set 1; }
+            chain post { type nat hook postrouting priority 0; masquerade; }
+        }'",
+    );
+    let mut server = site.serve(&lab.server, "--xdp-mode generic");
+    for text in [
+        "turns GRO off",
+        "input rules that drop or reject, rate limits and quotas, rules that set marks",
+    ] {
+        assert!(server.wait_for(text).contains(" WARN "));
+    }
+    server.wait_for("because of SNAT or masquerade rules");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_program_of_an_ordinary_user_has_its_name_and_its_holder_is_named() {
+    let (lab, site) = (Lab::pair(), Site::new());
+    let flags = "serve www --listen [::]:4433 -i eth0";
+    let mut server =
+        Process::spawn(&mut as_user(&site, &lab.server, 64_004, &CAPABILITIES, 8 << 20, flags));
+    server.wait_for("through AF_XDP");
+    let second = site.run(Some(&lab.server), "qxdp serve www --listen [::]:4434 -i eth0");
+    assert_fails(&second, 1, "program \"quinn_xdp\" (id");
+    assert_fails(&second, 1, &format!("stop process {} (\"program\")", server.id()));
 }
 
 #[test]
@@ -137,57 +139,6 @@ fn busy_polling_works_or_says_that_it_spins_instead() {
         if client.stderr.contains("has no NAPI id, so it spins") { "spin" } else { "busy-poll" };
     assert_eq!(report["wait"], expected);
     assert!(expected == "spin" || lab.client.kernel_counter("TcpExtBusyPollRxPackets") > 0);
-}
-
-#[test]
-#[ignore = "needs root"]
-fn the_doctor_changes_nothing_and_its_fixes_work() {
-    let (lab, site) = (Lab::with_queues(4), Site::new());
-    lab.server.run("ip link set eth0 down mtu 9000");
-    let examine = |command: &mut Command| {
-        let finished = Process::run(command);
-        let report: Value = serde_json::from_str(&finished.stdout).unwrap();
-        let check = move |name: &str| {
-            report["checks"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .find(|check| check["name"] == name)
-                .unwrap()
-                .clone()
-        };
-        (finished.code, check)
-    };
-    let doctor = || site.command(Some(&lab.server), "qxdp doctor eth0 --json");
-
-    let before = lab.server.run("ip -d link; ethtool -k eth0");
-    let (code, check) = examine(&mut doctor());
-    assert_eq!((code, lab.server.run("ip -d link; ethtool -k eth0")), (Some(0), before));
-    assert!(
-        check("driver")["value"] == "veth"
-            && check("queues")["value"]["rx"] == 4
-            && check("mtu")["value"] == 9000
-    );
-    assert_eq!(check("xdp_modes")["value"], serde_json::json!(["native", "generic"]));
-    assert!(check("firewall")["summary"].as_str().unwrap().contains("do not apply"));
-    for name in
-        ["kernel", "offloads", "numa", "interrupts", "busy_polling", "program", "capabilities"]
-    {
-        assert_eq!(check(name)["status"], "ok", "{name}");
-    }
-    for name in ["link", "mtu"] {
-        lab.server.run(check(name)["fix"].as_str().unwrap());
-        assert_eq!(examine(&mut doctor()).1(name)["status"], "ok");
-    }
-
-    let _server = site.serve(&lab.server, "");
-    let (code, check) =
-        examine(&mut as_user(&site, &lab.server, 64_003, &[], 4096, "doctor eth0 --json"));
-    assert_eq!(code, Some(1));
-    for name in ["program", "capabilities", "locked_memory"] {
-        assert!(check(name)["status"] == "problem" && check(name)["fix"].is_string(), "{name}");
-    }
-    assert!(site.run(Some(&lab.server), "qxdp doctor eth0").stdout.contains("\"quinn_xdp\" (id"));
 }
 
 #[test]

@@ -129,3 +129,34 @@ pub(crate) fn assert_fails(finished: &Finished, code: i32, text: &str) {
         "{finished:?}"
     );
 }
+
+pub(crate) const CAPABILITIES: [&str; 3] = ["net_raw", "net_admin", "bpf"];
+
+/// A copy of `qxdp`, run by an ordinary user with these capabilities and this much locked memory.
+pub(crate) fn as_user(
+    site: &Site,
+    host: &Host,
+    uid: u32,
+    capabilities: &[&str],
+    memlock: usize,
+    arguments: &str,
+) -> Command {
+    if !site.path("program").exists() {
+        site.shell(&format!("cp '{QXDP}' program; chmod a+rx program"));
+    }
+    let set: String = capabilities.iter().map(|name| format!(",+{name}")).collect();
+    let user = format!(
+        "--reuid {uid} --regid {uid} --clear-groups --inh-caps -all{set} --ambient-caps -all{set} --pdeathsig keep"
+    );
+    site.command(
+        Some(host),
+        &format!("prlimit --memlock={memlock} setpriv {user} ./program {arguments}"),
+    )
+}
+
+pub(crate) fn metric(host: &Host, name: &str) -> u64 {
+    let page = host.run("curl --silent --fail --noproxy '*' http://127.0.0.1:9100/metrics");
+    page.lines()
+        .find_map(|line| line.strip_prefix(&format!("qxdp_{name} "))?.parse().ok())
+        .unwrap_or_else(|| panic!("no {name} in {page}"))
+}

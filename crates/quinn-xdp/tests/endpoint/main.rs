@@ -2,6 +2,7 @@
 
 mod disruptions;
 mod features;
+mod hosts;
 #[path = "../support/mod.rs"]
 mod support;
 mod workers;

@@ -49,7 +49,7 @@ async fn a_bond_fails_over_mid_transfer() {
 
     // Named itself, the bond runs generic XDP. Named by a port, it goes through the kernel.
     for (name, datapath, fast) in
-        [("eth0", Datapath::Generic, true), ("first", Datapath::Native, false)]
+        [("eth0", Datapath::Generic, true), ("first", Datapath::Kernel, false)]
     {
         let nic = lab.server.within(|| quinn_xdp::Interface::open(name)).unwrap();
         let listen = format!("0.0.0.0:{}", 4433 + u16::from(fast));

@@ -1,6 +1,7 @@
 //! Tests for a virtual machine. `cargo xtask test-vm` runs them, one at a time.
 
 mod devices;
+mod hosts;
 mod nics;
 #[path = "../support/mod.rs"]
 mod support;

@@ -1,11 +1,14 @@
 //! The guest's emulated NICs, which come in pairs on a cable.
 
+#![allow(dead_code, reason = "each test program uses a part")]
+
 use std::{fs, process::Command};
 
 use qxdp_lab::{Host, Lab, Process, eventually};
 
 pub(crate) const VIRTIO: Driver = Driver { pair: 0, name: "virtio_net" };
 pub(crate) const IGB: Driver = Driver { pair: 1, name: "igb" };
+const VIRTIO_MULTIQUEUE: Driver = Driver { pair: 2, ..VIRTIO };
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Driver {
@@ -18,8 +21,10 @@ impl Driver {
         self.lab_with_queues(1)
     }
 
-    /// Only igb can have several. QEMU gives virtio-net more only on a tap device of the host's.
-    pub(crate) fn lab_with_queues(self, queues: u32) -> Lab {
+    pub(crate) fn lab_with_queues(mut self, queues: u32) -> Lab {
+        if self == VIRTIO && queues > 1 {
+            self = VIRTIO_MULTIQUEUE;
+        }
         let [server, client] = [0, 1].map(|end| {
             let (host, device) = (Host::new().unwrap(), self.find(end));
             Process::run(Command::new("ip").args([
@@ -33,11 +38,11 @@ impl Driver {
             ]))
             .success();
             assert!(host.run("ethtool -i eth0").contains(&format!("driver: {}", self.name)));
+            // A device keeps what the last test set.
+            host.run(&format!("ip link set eth0 mtu 1500; ethtool -L eth0 combined {queues}"));
             if self == IGB {
                 // QEMU's igb garbles UDP that it is asked to segment.
-                host.run(&format!(
-                    "ethtool -L eth0 combined {queues}; ethtool -K eth0 tx-udp-segmentation off"
-                ));
+                host.run("ethtool -K eth0 tx-udp-segmentation off; ethtool -G eth0 rx 256");
                 host.run("ethtool -N eth0 rx-flow-hash udp4 sdfn");
             }
             host

@@ -121,14 +121,14 @@ async fn full_rings_recover(driver: Driver) {
     for _ in 0..20 {
         patiently(near.0.send_in_place(V4, 64, 1400, |_, _| {})).await.unwrap();
     }
-    // Nobody has read, so the receiver's ring is full and its driver out of frames.
+    // Nobody has read, so the receiver's ring is full.
     sleep(Duration::from_secs(1)).await;
     drain(&far.0).await;
     assert_arrives(&near.0, &far.0, 100).await;
     let (sent, received) = (near.1.stats(), far.1.stats());
     assert!(sent.tx_blocked > 0 && sent.frames_lost == 0, "{sent:?}");
-    // QEMU stops a virtio sender whose receiver has no buffer, which is a real stall to report.
-    assert_eq!(sent.tx_stalls > 0, driver == VIRTIO, "{sent:?}");
+    // QEMU would stop a virtio sender whose receiver ran out of frames.
+    assert!(sent.tx_stalls == 0 && received.rx_dropped_ring_full > 0, "{sent:?} {received:?}");
     patiently(async {
         while near.1.stats().tx_xdp_packets == sent.tx_xdp_packets {
             assert_arrives(&near.0, &far.0, 100).await;

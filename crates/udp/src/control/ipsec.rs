@@ -24,6 +24,8 @@ const FLUSH_POLICIES: u16 = 0x1d;
 const GET_DEFAULT: u16 = 0x28;
 const XFRMA_POLICY: u16 = 7;
 const XFRMA_POLICY_TYPE: u16 = 16;
+const XFRMA_MARK: u16 = 21;
+const XFRMA_IF_ID: u16 = 31;
 
 /// The sizes of `xfrm_userpolicy_id` and `xfrm_userpolicy_info`.
 const ID_LEN: usize = 64;
@@ -37,35 +39,47 @@ pub(crate) struct Policies {
     by_index: BTreeMap<u32, Selector>,
     /// The default is to block.
     closed: bool,
-    /// Events were lost, so any traffic might be covered.
+    /// Events were lost or could not be read, so any traffic might be covered.
     unknown: bool,
 }
 
 impl Policies {
     /// Whether a policy might cover packets to `local`, from anyone.
-    pub(crate) fn cover_inbound(&self, local: SocketAddr) -> bool {
-        self.any(|policy| policy.direction == INBOUND && policy.destination.matches(local))
+    ///
+    /// `mark` is the packets' firewall mark, or `None` if a netfilter rule may set it.
+    pub(crate) fn cover_inbound(&self, local: SocketAddr, mark: Option<u32>) -> bool {
+        self.any(mark, |policy| policy.direction == INBOUND && policy.destination.matches(local))
     }
 
-    pub(crate) fn cover_outbound(&self, local: SocketAddr, peer: SocketAddr) -> bool {
-        self.any(|policy| {
+    pub(crate) fn cover_outbound(
+        &self,
+        local: SocketAddr,
+        peer: SocketAddr,
+        mark: Option<u32>,
+    ) -> bool {
+        self.any(mark, |policy| {
             policy.direction == OUTBOUND
                 && policy.source.matches(local)
                 && policy.destination.matches(peer)
         })
     }
 
-    fn any(&self, covers: impl Fn(&Selector) -> bool) -> bool {
-        self.closed || self.unknown || self.by_index.values().any(covers)
+    fn any(&self, mark: Option<u32>, covers: impl Fn(&Selector) -> bool) -> bool {
+        let marked =
+            |policy: &&Selector| mark.is_none_or(|mark| mark & policy.mark_mask == policy.mark);
+        self.closed || self.unknown || self.by_index.values().filter(marked).any(covers)
     }
 
     fn apply(&mut self, kind: u16, payload: &[u8]) {
         let index = |info: &[u8]| u32_at(info, 156).unwrap_or(0);
         match kind {
-            NEW_POLICY | UPDATE_POLICY => {
-                self.by_index
-                    .extend(Selector::parse(payload).map(|selector| (index(payload), selector)));
-            }
+            NEW_POLICY | UPDATE_POLICY => match Selector::parse(payload) {
+                Some(selector) if selector.applies => {
+                    self.by_index.insert(index(payload), selector);
+                }
+                Some(_) => _ = self.by_index.remove(&index(payload)),
+                None => self.give_up("an IPsec policy cannot be read"),
+            },
             DELETE_POLICY => {
                 let info = Attributes::after(ID_LEN, payload).bytes(XFRMA_POLICY);
                 self.by_index.remove(&index(info.unwrap_or_default()));
@@ -79,6 +93,12 @@ impl Policies {
             }
             GET_DEFAULT => self.closed = matches!(payload, [BLOCK, ..] | [_, _, BLOCK, ..]),
             _ => {}
+        }
+    }
+
+    fn give_up(&mut self, cause: &str) {
+        if !std::mem::replace(&mut self.unknown, true) {
+            tracing::warn!("{cause}, so all traffic uses the kernel until a restart");
         }
     }
 }
@@ -97,8 +117,8 @@ impl Watcher {
             events => events?,
         };
         let mut requests = Netlink::open(NETLINK_XFRM, &[])?;
-        let mut policies = Policies::default();
-        requests.dump(GET_POLICY, &[], |info| policies.apply(NEW_POLICY, info))?;
+        let each = |policies: &mut Policies, info: &[u8]| policies.apply(NEW_POLICY, info);
+        let mut policies = requests.dump(GET_POLICY, &[], each)?;
         if let Ok(defaults) = requests.get(GET_DEFAULT, &[0; 4], &[]) {
             policies.apply(GET_DEFAULT, &defaults);
         }
@@ -109,11 +129,8 @@ impl Watcher {
     pub(crate) fn update(&mut self) -> bool {
         let before = self.policies.clone();
         let lost = self.events.events(|kind, payload| self.policies.apply(kind, payload));
-        if lost && !self.policies.unknown {
-            tracing::warn!(
-                "IPsec events were lost, so all traffic uses the kernel until a restart"
-            );
-            self.policies.unknown = true;
+        if lost {
+            self.policies.give_up("IPsec events were lost");
         }
         self.policies != before
     }
@@ -131,10 +148,15 @@ struct Selector {
     destination: End,
     direction: u8,
     policy_type: u8,
+    mark: u32,
+    mark_mask: u32,
+    /// False for other protocols than UDP, and for the policy of an xfrm interface, whose
+    /// traffic is routed through that device and so never takes AF_XDP.
+    applies: bool,
 }
 
 impl Selector {
-    /// Reads an `xfrm_userpolicy_info`. `None` if the policy cannot apply to UDP.
+    /// Reads an `xfrm_userpolicy_info` and its attributes.
     fn parse(info: &[u8]) -> Option<Self> {
         let address_len = if u16_at(info, 40)? == libc::AF_INET as u16 { 4 } else { 16 };
         let end = |address: usize, port: usize, prefix: usize| {
@@ -145,7 +167,13 @@ impl Selector {
                 port_mask: u16::from_be(u16_at(info, port + 2)?),
             })
         };
-        [0, libc::IPPROTO_UDP as u8].contains(info.get(44)?).then_some(Self {
+        let attributes = Attributes::after(INFO_LEN, info);
+        let mark = attributes.bytes(XFRMA_MARK).unwrap_or(&[0; 8]);
+        Some(Self {
+            applies: [0, libc::IPPROTO_UDP as u8].contains(info.get(44)?)
+                && attributes.u32(XFRMA_IF_ID).unwrap_or(0) == 0,
+            mark: u32_at(mark, 0)? & u32_at(mark, 4)?,
+            mark_mask: u32_at(mark, 4)?,
             destination: end(0, 32, 42)?,
             source: end(16, 36, 43)?,
             direction: *info.get(160)?,
@@ -171,4 +199,25 @@ impl End {
 fn policy_type(header_len: usize, payload: &[u8]) -> u8 {
     let attribute = Attributes::after(header_len, payload).bytes(XFRMA_POLICY_TYPE);
     attribute.and_then(<[u8]>::first).copied().unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_policy_that_cannot_be_read_covers_everything() {
+        let local = "192.0.2.1:1".parse().unwrap();
+        let mut valid = [0; INFO_LEN];
+        valid[40..42].copy_from_slice(&(libc::AF_INET as u16).to_ne_bytes());
+        valid[44] = libc::IPPROTO_TCP as u8;
+        let mut long_prefix = valid;
+        long_prefix[42] = 33;
+        for (info, covers) in [(&valid[..], false), (&valid[..100], true), (&long_prefix, true)] {
+            let mut policies = Policies::default();
+            policies.apply(NEW_POLICY, info);
+            assert_eq!(policies.cover_inbound(local, Some(0)), covers);
+            assert_eq!(policies.cover_outbound(local, local, Some(0)), covers);
+        }
+    }
 }

@@ -7,14 +7,21 @@ use std::{
     io,
     net::IpAddr,
     os::fd::{AsFd, BorrowedFd},
+    thread,
     time::Duration,
 };
 
 use netlink_packet_core::{
-    NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NlasIterator,
+    NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
+    NlasIterator,
 };
 use netlink_sys::{Socket, SocketAddr};
 use rustix::net::sockopt;
+
+/// How often a dump is tried while its table keeps changing.
+const DUMP_ATTEMPTS: usize = 20;
+/// The most that one call of [`Netlink::events`] reads.
+pub(crate) const MAX_EVENTS: usize = 4096;
 
 pub(crate) struct Netlink {
     socket: Socket,
@@ -30,7 +37,7 @@ impl Netlink {
         socket.connect(&SocketAddr::new(0, 0))?;
         sockopt::set_socket_timeout(&socket, sockopt::Timeout::Recv, Some(Duration::from_secs(5)))?;
         if !groups.is_empty() {
-            _ = sockopt::set_socket_recv_buffer_size_force(&socket, 4 << 20);
+            _ = sockopt::set_socket_recv_buffer_size_force(&socket, 16 << 20);
         }
         for &group in groups {
             socket.add_membership(group)?;
@@ -54,26 +61,39 @@ impl Netlink {
         Ok(reply)
     }
 
-    /// Asks for all objects of a kind.
-    pub(crate) fn dump(
+    /// Asks for all objects of a kind, and folds them into a `T`.
+    ///
+    /// A dump during which the table changed may lack objects that were there all along, so it
+    /// starts again with a new `T`.
+    pub(crate) fn dump<T: Default>(
         &mut self,
         kind: u16,
         header: &[u8],
-        mut each: impl FnMut(&[u8]),
-    ) -> io::Result<()> {
-        self.send(kind, NLM_F_DUMP, header, &[])?;
-        self.read_reply(|payload| {
-            each(payload);
-            false
-        })
+        mut each: impl FnMut(&mut T, &[u8]),
+    ) -> io::Result<T> {
+        for attempt in 0..DUMP_ATTEMPTS {
+            let mut objects = T::default();
+            self.send(kind, NLM_F_DUMP, header, &[])?;
+            let flags = self.read_reply(|payload| {
+                each(&mut objects, payload);
+                false
+            })?;
+            if flags & NLM_F_DUMP_INTR == 0 {
+                return Ok(objects);
+            }
+            thread::sleep(Duration::from_millis(attempt as u64));
+        }
+        Err(io::Error::new(io::ErrorKind::Interrupted, "the table kept changing while it was read"))
     }
 
     /// Reads a bounded number of waiting events, and says whether the kernel has lost any.
     pub(crate) fn events(&mut self, mut each: impl FnMut(u16, &[u8])) -> bool {
         let mut lost = false;
-        for _ in 0..4096 {
+        for _ in 0..MAX_EVENTS {
             match self.receive(libc::MSG_DONTWAIT) {
-                Ok(()) => messages(&self.buffer).for_each(|(kind, _, payload)| each(kind, payload)),
+                Ok(()) => {
+                    messages(&self.buffer).for_each(|message| each(message.kind, message.payload))
+                }
                 Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => lost = true,
                 Err(_) => break,
             }
@@ -105,25 +125,27 @@ impl Netlink {
         self.socket.send(&bytes, 0).map(drop)
     }
 
-    /// Reads until `each` returns true, or the reply ends.
-    fn read_reply(&mut self, mut each: impl FnMut(&[u8]) -> bool) -> io::Result<()> {
+    /// Reads until `each` returns true or the reply ends, and returns the flags of its messages.
+    fn read_reply(&mut self, mut each: impl FnMut(&[u8]) -> bool) -> io::Result<u16> {
+        let mut all_flags = 0;
         loop {
             match self.receive(0) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 result => result?,
             }
-            for (kind, sequence, payload) in messages(&self.buffer) {
+            for Message { kind, flags, sequence, payload } in messages(&self.buffer) {
                 if sequence != self.sequence {
                     continue;
                 }
+                all_flags |= flags;
                 if kind == NLMSG_DONE || kind == NLMSG_ERROR {
                     return match u32_at(payload, 0).unwrap_or(0) as i32 {
-                        0.. => Ok(()),
+                        0.. => Ok(all_flags),
                         code => Err(io::Error::from_raw_os_error(code.saturating_neg())),
                     };
                 }
                 if each(payload) {
-                    return Ok(());
+                    return Ok(all_flags);
                 }
             }
         }
@@ -150,11 +172,17 @@ impl<'a> Attributes<'a> {
         Self(payload.get(header_len..).unwrap_or_default())
     }
 
+    /// The type and the value of each attribute.
+    pub(crate) fn iter(self) -> impl Iterator<Item = (u16, &'a [u8])> {
+        NlasIterator::new(self.0).map_while(|attribute| {
+            let attribute = attribute.ok()?;
+            let (kind, len) = (attribute.kind(), usize::from(attribute.length()));
+            Some((kind, attribute.into_inner().get(4..len)?))
+        })
+    }
+
     pub(crate) fn bytes(self, kind: u16) -> Option<&'a [u8]> {
-        let mut attributes = NlasIterator::new(self.0).map_while(Result::ok);
-        let found = attributes.find(|attribute| attribute.kind() == kind)?;
-        let len = usize::from(found.length());
-        found.into_inner().get(4..len)
+        self.iter().find_map(|(found, value)| (found == kind).then_some(value))
     }
 
     pub(crate) fn nested(self, kind: u16) -> Self {
@@ -167,6 +195,11 @@ impl<'a> Attributes<'a> {
 
     pub(crate) fn u32(self, kind: u16) -> Option<u32> {
         u32_at(self.bytes(kind)?, 0)
+    }
+
+    /// Netfilter's integers are in network byte order.
+    pub(crate) fn be32(self, kind: u16) -> Option<u32> {
+        self.u32(kind).map(u32::from_be)
     }
 
     pub(crate) fn ip(self, kind: u16) -> Option<IpAddr> {
@@ -200,13 +233,57 @@ pub(crate) fn encode_ip(ip: IpAddr) -> (u8, Vec<u8>) {
     }
 }
 
-/// The type, sequence number and payload of each message in a datagram.
-fn messages(mut bytes: &[u8]) -> impl Iterator<Item = (u16, u32, &[u8])> {
+struct Message<'a> {
+    kind: u16,
+    flags: u16,
+    sequence: u32,
+    payload: &'a [u8],
+}
+
+fn messages(mut bytes: &[u8]) -> impl Iterator<Item = Message<'_>> {
     std::iter::from_fn(move || {
-        let message = NetlinkBuffer::new_checked(bytes).ok()?;
-        let len = message.length() as usize;
-        let item = (message.message_type(), message.sequence_number(), bytes.get(16..len)?);
+        let header = NetlinkBuffer::new_checked(bytes).ok()?;
+        let len = header.length() as usize;
+        let message = Message {
+            kind: header.message_type(),
+            flags: header.flags(),
+            sequence: header.sequence_number(),
+            payload: bytes.get(16..len)?,
+        };
         bytes = bytes.get(len.next_multiple_of(4)..).unwrap_or_default();
-        Some(item)
+        Some(message)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use netlink_sys::protocols::NETLINK_ROUTE;
+    use qxdp_lab::Host;
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_dump_that_a_change_interrupts_starts_again() {
+        let host = Host::new().unwrap();
+        let add = "for n in $(seq 2000); do echo address add 198.18.$((n / 250)).$((n % 250)) dev lo; done";
+        host.run(&format!("{add} | ip -batch -"));
+        let mut netlink = host.within(|| Netlink::open(NETLINK_ROUTE, &[])).unwrap();
+
+        // The kernel goes on from a position, so removing what it has sent makes it skip others.
+        let mut changed = false;
+        let header = [libc::AF_INET as u8, 0, 0, 0, 0, 0, 0, 0];
+        let listed = netlink.dump(libc::RTM_GETADDR, &header, |all: &mut Vec<IpAddr>, payload| {
+            if !std::mem::replace(&mut changed, true) {
+                host.run("ip address flush dev lo to 198.18.0.0/24");
+            }
+            all.extend(Attributes::after(header.len(), payload).ip(libc::IFA_LOCAL));
+        });
+        let mut listed: Vec<_> = listed.unwrap().iter().map(|ip| format!("{ip}")).collect();
+        let present = host.run("ip -4 -o address show | tr / ' ' | awk '{ print $4 }'");
+        let mut present: Vec<_> = present.lines().collect();
+        listed.sort();
+        present.sort();
+        assert!(listed == present, "{} listed, {} present", listed.len(), present.len());
+    }
 }

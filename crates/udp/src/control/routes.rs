@@ -9,12 +9,15 @@ use std::{
 use qxdp_wire::{Flow, Template};
 
 use super::{
-    ipsec::Policies,
+    KernelSend,
     neighbours::Neighbours,
     netlink::{Attributes, Netlink, encode_ip, ip_from},
     topology::Topology,
 };
-use crate::tx::paths::{FlowKey, Route};
+use crate::{
+    Nanos, SECOND,
+    tx::paths::{FlowKey, Route},
+};
 
 const HEADER: usize = 12;
 const RTA_VIA: u16 = 18;
@@ -71,14 +74,13 @@ impl Resolver {
         }
     }
 
-    /// `None` leaves the flow to the kernel.
+    /// The route, and the flow's two ends. `None` leaves the flow to the kernel.
     pub(crate) fn resolve(
         &mut self,
         key: &FlowKey,
         options: &SocketOptions,
         topology: &Topology,
-        policies: &Policies,
-    ) -> Option<Route> {
+    ) -> Option<(Route, SocketAddr, SocketAddr)> {
         let peer = SocketAddr::new(key.destination.to_canonical(), key.port);
         let source = Some(key.source.to_canonical()).filter(|ip| !ip.is_unspecified());
         let reply = self.ask(peer, source, key.scope, options)?;
@@ -90,7 +92,7 @@ impl Resolver {
         let port = topology.ports.iter().find(|port| port.index == device)?;
         let local = SocketAddr::new(source.or_else(|| route.ip(libc::RTA_PREFSRC))?, options.port);
         let ours = topology.ports.iter().any(|port| port.addresses.contains(&local.ip()));
-        if !ours || policies.cover_outbound(local, peer) {
+        if !ours {
             return None;
         }
 
@@ -114,13 +116,23 @@ impl Resolver {
         let mtu = metrics.u32(RTAX_MTU).or(device_mtu).unwrap_or(port.mtu).min(port.mtu);
         let via = route.bytes(RTA_VIA).and_then(|via| ip_from(via.get(2..)?));
         let next_hop = route.ip(libc::RTA_GATEWAY).or(via).unwrap_or(peer.ip());
-        Some(Route {
+        let route = Route {
             max_payload: (mtu as usize)
                 .checked_sub(template.overhead())?
                 .min(self.frame_capacity - template.header_len()),
             template,
             neighbour: self.neighbours.follow(&mut self.netlink, (device, next_hop)),
-        })
+            kernel: KernelSend::Unknown,
+            expires: Nanos::MAX,
+        };
+        Some((route, local, peer))
+    }
+
+    /// The least time for which conntrack keeps a UDP flow that it does not see.
+    pub(crate) fn conntrack_timeout(&mut self) -> Nanos {
+        let names = ["nf_conntrack_udp_timeout", "nf_conntrack_udp_timeout_stream"];
+        let seconds = names.map(|name| self.setting(format!("netfilter/{name}")).unwrap_or(30));
+        Nanos::from(seconds[0].min(seconds[1])) * SECOND
     }
 
     pub(crate) fn expire(&mut self) {

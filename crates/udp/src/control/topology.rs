@@ -8,6 +8,8 @@ const LINK_MESSAGE_HEADER: usize = 16;
 const ADDRESS_HEADER: usize = 8;
 const IFLA_VLAN_ID: u16 = 1;
 const IFLA_VLAN_PROTOCOL: u16 = 5;
+const IFLA_XDP_ATTACHED: u16 = 2;
+const XDP_ATTACHED_SKB: u8 = 2;
 const IFLA_XDP_PROG_ID: u16 = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,14 +31,14 @@ pub(crate) struct Link {
     /// The receive and transmit queues that the driver allocated.
     pub(crate) queues: (u32, u32),
     pub(crate) xdp_program: Option<u32>,
+    /// That program runs in generic mode.
+    pub(crate) xdp_generic: bool,
 }
 
 impl Link {
     pub(crate) fn all(netlink: &mut Netlink) -> io::Result<Vec<Self>> {
-        let mut links = Vec::new();
-        let each = |payload: &[u8]| links.extend(Self::parse(payload));
-        netlink.dump(libc::RTM_GETLINK, &[0; LINK_MESSAGE_HEADER], each)?;
-        Ok(links)
+        let each = |links: &mut Vec<Self>, payload: &[u8]| links.extend(Self::parse(payload));
+        netlink.dump(libc::RTM_GETLINK, &[0; LINK_MESSAGE_HEADER], each)
     }
 
     /// Finds a device by its name, or by one of its alternative names.
@@ -62,6 +64,7 @@ impl Link {
             // Such a parent is in another namespace, where its index means something else.
             && attributes.bytes(libc::IFLA_LINK_NETNSID).is_none();
         let mac = attributes.bytes(libc::IFLA_ADDRESS).filter(|_| ethernet);
+        let xdp = attributes.nested(libc::IFLA_XDP);
         let count = |kind| attributes.u32(kind).unwrap_or(1);
         Some(Self {
             index: u32_at(payload, 4)?,
@@ -74,7 +77,8 @@ impl Link {
             controller: attributes.u32(libc::IFLA_MASTER),
             vlan: attributes.u32(libc::IFLA_LINK).zip(data.u16(IFLA_VLAN_ID)).filter(|_| tagged),
             queues: (count(libc::IFLA_NUM_RX_QUEUES), count(libc::IFLA_NUM_TX_QUEUES)),
-            xdp_program: attributes.nested(libc::IFLA_XDP).u32(IFLA_XDP_PROG_ID),
+            xdp_program: xdp.u32(IFLA_XDP_PROG_ID),
+            xdp_generic: xdp.bytes(IFLA_XDP_ATTACHED) == Some(&[XDP_ATTACHED_SKB]),
         })
     }
 }
@@ -96,6 +100,10 @@ pub(crate) struct Topology {
     /// `None` once the interface is deleted, or has left the namespace.
     pub(crate) link: Option<Link>,
     pub(crate) ports: Vec<Port>,
+    /// The name of the bond, bridge or VRF that the interface is a port of.
+    pub(crate) controller: Option<String>,
+    /// The interface or a VLAN on it has an address that is not link-local, whether up or down.
+    pub(crate) has_address: bool,
 }
 
 impl Topology {
@@ -107,14 +115,14 @@ impl Topology {
         let loopback = links.iter().find(|link| link.loopback).map(|link| link.index);
         // A service address behind a load balancer usually sits on the loopback device.
         let serves = |port: &Link, (index, ip): &(u32, IpAddr)| {
-            let link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-            *index == port.index || Some(*index) == loopback && !ip.is_loopback() && !link_local
+            *index == port.index
+                || Some(*index) == loopback && !ip.is_loopback() && !is_link_local(ip)
         };
         let port = |port: &Link| {
-            let vlan = port.vlan.filter(|&(parent, _)| parent == ifindex);
+            let vlan = port.vlan.filter(|_| port.index != ifindex);
             // A controller takes its port's frames, and decides what becomes of them.
             let free = port.controller.is_none() && link?.controller.is_none();
-            let usable = port.running && free && (port.index == ifindex || vlan.is_some());
+            let usable = port.running && free;
             let served = addresses.iter().filter(|address| serves(port, address));
             Some(Port {
                 index: port.index,
@@ -125,7 +133,20 @@ impl Topology {
                 addresses: served.map(|&(_, ip)| ip).collect(),
             })
         };
-        Ok(Self { ports: links.iter().filter_map(port).collect(), link: link.cloned() })
+        let on_interface = |port: &&Link| {
+            port.index == ifindex || port.vlan.is_some_and(|(parent, _)| parent == ifindex)
+        };
+        let has_address = |port: &Link| {
+            addresses.iter().any(|address| serves(port, address) && !is_link_local(&address.1))
+        };
+        let controller = link.and_then(|link| link.controller);
+        let controller = links.iter().find(|link| Some(link.index) == controller);
+        Ok(Self {
+            ports: links.iter().filter(on_interface).filter_map(port).collect(),
+            link: link.cloned(),
+            controller: controller.map(|controller| controller.name.clone()),
+            has_address: links.iter().filter(on_interface).any(has_address),
+        })
     }
 
     pub(crate) fn is_running(&self) -> bool {
@@ -135,10 +156,12 @@ impl Topology {
 
 /// Each usable address, with its device.
 pub(crate) fn addresses(netlink: &mut Netlink) -> io::Result<Vec<(u32, IpAddr)>> {
-    let mut addresses = Vec::new();
-    let each = |payload: &[u8]| addresses.extend(parse_address(payload));
-    netlink.dump(libc::RTM_GETADDR, &[0; ADDRESS_HEADER], each)?;
-    Ok(addresses)
+    let each = |addresses: &mut Vec<_>, payload: &[u8]| addresses.extend(parse_address(payload));
+    netlink.dump(libc::RTM_GETADDR, &[0; ADDRESS_HEADER], each)
+}
+
+fn is_link_local(ip: &IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }
 
 /// The device and the address, unless duplicate detection has yet to pass it.

@@ -5,7 +5,7 @@ use std::{
     os::fd::{AsFd, OwnedFd},
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     thread,
     time::Duration,
@@ -18,22 +18,45 @@ use super::Common;
 use crate::{
     Builder, Datapath, MILLISECOND, Nanos, Stats, Wait,
     attach::Attachment,
-    control::{Channel, steering::Steering},
+    control::{
+        self, Channel,
+        audit::{Audit, Tally},
+        steering::Steering,
+    },
     lock,
-    program::KernelFilter,
-    rx::Receiver,
-    stats::Counters,
-    sys,
+    program::{Gate, KernelFilter, Verdicts},
+    rx::{GatedRx, Receiver},
+    stats::{Counters, FrameCount},
+    sys, try_lock,
     tx::{self, Sender},
 };
 
 /// How long closing waits for queued frames to leave.
 const LINGER: Nanos = 200 * MILLISECOND;
 
+/// Why an attached interface carries nothing on AF_XDP.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum KernelReason {
+    Certain(String),
+    /// One packet on AF_XDP refutes it.
+    UntilFirstPacket(&'static str),
+}
+
+impl KernelReason {
+    pub(crate) fn text(&self) -> &str {
+        match self {
+            Self::Certain(text) => text,
+            Self::UntilFirstPacket(text) => text,
+        }
+    }
+}
+
 /// Queue `q` belongs to receive shard `q % receivers.len()`, and sender `s` uses queue `s`.
 pub(crate) struct Attached {
     pub(crate) steering: Mutex<Steering>,
     pub(crate) filter: Mutex<KernelFilter>,
+    pub(crate) verdicts: Verdicts,
+    gates: Vec<Gate>,
     /// One for each shard: ready when any of its queues is.
     readiness: Vec<OwnedFd>,
     sockets: Vec<Socket>,
@@ -51,43 +74,58 @@ pub(crate) struct Attached {
     cannot_busy_poll: AtomicBool,
     /// Bytes of frames: all of them, and those on huge pages.
     memory: (usize, usize),
+    /// As of the last time that each receiver, and then each sender, was free to be counted.
+    frame_counts: Mutex<Vec<FrameCount>>,
+    pub(crate) kernel_reason: Mutex<Option<KernelReason>>,
+    pub(crate) undelivered: AtomicU64,
+    pub(crate) deaf_queues: AtomicU64,
 }
 
 impl Attached {
     pub(super) fn new(
         attachment: Attachment,
         options: &Builder,
-        control: Channel,
         common: Arc<Common>,
-    ) -> io::Result<Self> {
-        let Attachment { link, program, queues, plan, datapath, ifindex } = attachment;
-        let shards = options.workers.min(queues.len());
+    ) -> io::Result<(Self, control::Setup)> {
+        let Attachment { link, program, queues, datapath, device } = attachment;
+        let (plan, shards) = (queues.plan, options.workers.min(queues.bound.len()));
+        let gates: Vec<_> = (0..queues.bound.len()).map(|queue| program.gate(queue)).collect();
         let mut rings: Vec<Vec<_>> = (0..shards).map(|_| Vec::new()).collect();
         let (mut senders, mut sockets, mut huge) = (Vec::new(), Vec::new(), 0);
-        for (index, (queue, socket)) in queues.into_iter().enumerate() {
-            rings[index % shards].push(queue.rx);
+        for (index, (queue, socket)) in queues.bound.into_iter().enumerate() {
+            let layout = plan.layout(index as u32);
+            rings[index % shards].push(GatedRx::new(
+                queue.rx,
+                gates[index].clone(),
+                layout.rx_ring,
+            ));
             if index < plan.senders as usize {
                 senders.push(Mutex::new(Sender::new(queue.tx)));
             }
             if socket.has_huge_pages() {
-                huge += plan.layout(index as u32).bytes();
+                huge += layout.bytes();
             }
             sockets.push(socket);
         }
         let frame_capacity = plan.layout(0).frame_capacity();
-        let receiver = |rings| Receiver::new(rings, ifindex, common.tap.clone());
+        let receiver = |rings| Receiver::new(rings, device.index, common.tap.clone());
         let readiness = |shard| readiness(&sockets[shard..], shards);
-        Ok(Self {
-            steering: Mutex::new(Steering::new(link, program.bindings, frame_capacity)),
+        let (control, requests) = Channel::new()?;
+        let max_packet = device.longest_steered_packet(frame_capacity);
+        let attached = Self {
+            steering: Mutex::new(Steering::new(link, program.bindings, max_packet)),
             filter: Mutex::new(program.filter),
+            verdicts: program.verdicts,
+            gates,
             readiness: (0..shards).map(readiness).collect::<io::Result<_>>()?,
             namespace: sys::namespace_of(&sockets[0]),
             sockets,
             receivers: rings.into_iter().map(receiver).collect(),
+            frame_counts: Mutex::new(vec![FrameCount::default(); shards + senders.len()]),
             senders,
             control,
             common,
-            ifindex,
+            ifindex: device.index,
             datapath,
             frame_capacity,
             batch_size: options.batch_size,
@@ -95,7 +133,41 @@ impl Attached {
             wait: options.wait,
             cannot_busy_poll: AtomicBool::new(false),
             memory: (plan.bytes(), huge),
-        })
+            kernel_reason: Mutex::new(None),
+            undelivered: AtomicU64::new(0),
+            deaf_queues: AtomicU64::new(0),
+        };
+        let setup = control::Setup {
+            requests,
+            sockets: program.sockets,
+            leases: program.leases,
+            ipv4_checksum: options.ipv4_checksum,
+            largest_safe_ring: device.largest_safe_ring(&plan),
+        };
+        Ok((attached, setup))
+    }
+
+    pub(crate) fn queue_count(&self) -> usize {
+        self.sockets.len()
+    }
+
+    pub(crate) fn socket(&self, queue: usize) -> &Socket {
+        &self.sockets[queue]
+    }
+
+    /// Runs one round of a queue's audit. An idle queue costs no lock and no system call.
+    pub(crate) fn audit(&self, queue: usize, audit: &mut Audit) {
+        let redirected = self.gates[queue].redirected();
+        if !audit.is_due(redirected) {
+            return;
+        }
+        let kernel = self.sockets[queue].stats();
+        let dropped = kernel.map_or(0, |kernel| kernel.rx_dropped + kernel.rx_ring_full);
+        let shards = self.receivers.len();
+        self.receivers[queue % shards].with_queue(queue / shards, |rx| {
+            audit.check(Tally { redirected, arrived: rx.arrived(), dropped });
+            rx.set_written_off(audit.written_off());
+        });
     }
 
     /// A descriptor that becomes readable when a frame reaches the shard.
@@ -141,20 +213,22 @@ impl Attached {
         }
     }
 
-    /// Does what no socket may be left to do: after a link reset, or once the sender has closed.
-    pub(crate) fn tend(&self) {
+    /// Services the rings when no socket does: after a link reset, or once the sending socket
+    /// has closed.
+    pub(crate) fn service_rings(&self) {
         if self.datapath == Datapath::ZeroCopy {
             self.sockets.iter().for_each(Socket::poll_driver);
         }
         for (sender, counters) in self.senders.iter().zip(&self.common.counters) {
             lock(sender).service(&self.context(counters, self.common.now()));
         }
+        self.count_frames(&mut Stats::default());
     }
 
     pub(super) fn linger(&self) {
         let deadline = self.common.now() + LINGER;
         while self.control.is_running() && self.common.now() < deadline {
-            self.tend();
+            self.service_rings();
             if !self.senders.iter().any(|sender| lock(sender).has_work()) {
                 return;
             }
@@ -162,10 +236,10 @@ impl Attached {
         }
     }
 
+    /// Waits for no lock of the packet path, so that a tap may call it.
     pub(super) fn add_to(&self, stats: &mut Stats) {
-        lock(&self.filter).add_to(stats);
-        self.receivers.iter().for_each(|receiver| receiver.add_to(stats));
-        self.senders.iter().for_each(|sender| lock(sender).add_to(stats));
+        self.verdicts.add_to(stats);
+        self.count_frames(stats);
         for kernel in self.sockets.iter().filter_map(|socket| socket.stats().ok()) {
             stats.rx_dropped_no_frame += kernel.rx_dropped;
             stats.rx_dropped_ring_full += kernel.rx_ring_full;
@@ -176,8 +250,19 @@ impl Attached {
         }
         stats.link_up = self.control.is_running().into();
         stats.queues = self.sockets.len() as u64;
-        (stats.frame_memory_bytes, stats.huge_page_bytes) =
-            (self.memory.0 as u64, self.memory.1 as u64);
+        stats.queues_deaf = self.deaf_queues.load(Ordering::Relaxed);
+        stats.rx_dropped_undelivered = self.undelivered.load(Ordering::Relaxed);
+        stats.frame_memory_bytes = self.memory.0 as u64;
+        stats.huge_page_bytes = self.memory.1 as u64;
+    }
+
+    fn count_frames(&self, stats: &mut Stats) {
+        let receivers = self.receivers.iter().map(Receiver::count_frames);
+        let senders = self.senders.iter().map(|sender| Some(try_lock(sender)?.count_frames()));
+        for (known, fresh) in lock(&self.frame_counts).iter_mut().zip(receivers.chain(senders)) {
+            *known = fresh.unwrap_or(*known);
+            known.add_to(stats);
+        }
     }
 }
 

@@ -33,6 +33,37 @@ pub(crate) struct Admission {
     pub(crate) mac: [u16; 3],
     /// A longer IP packet is a merged batch or does not fit a frame. The kernel handles both.
     pub(crate) max_packet: u16,
+    /// The device that the sockets are bound to. They refuse the frames of any other.
+    pub(crate) ifindex: u32,
+    /// 1 if netfilter must see each flow first, so that only those in `LEASES` are steered.
+    pub(crate) tracked: u32,
+}
+
+/// The key of `LEASES`. Its value is the reading of `CLOCK` at which the lease ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(C)]
+pub(crate) struct FlowId {
+    pub(crate) local: Address,
+    pub(crate) peer: Address,
+    /// In network byte order.
+    pub(crate) local_port: u16,
+    /// In network byte order.
+    pub(crate) peer_port: u16,
+}
+
+/// The value of `GATES`, one for each queue, which user space maps into its memory.
+///
+/// The program redirects a frame only while `redirected` is below `limit`. So the receive ring
+/// never overflows, and never takes the frames that the device needs for other programs'
+/// traffic, even while user space is stopped. Each side writes a cache line of its own.
+#[repr(C)]
+pub(crate) struct Gate<Word> {
+    /// The frames ever redirected, which the program counts.
+    pub(crate) redirected: Word,
+    _first_line: [u64; 7],
+    /// The frames that user space has ever given back, plus the size of the receive ring.
+    pub(crate) limit: Word,
+    _second_line: [u64; 7],
 }
 
 /// The only value of `FILTER`. All zeroes turn filtering off.
@@ -65,6 +96,10 @@ pub(crate) const RULE_KEY_HEAD_BITS: u32 = 32;
 pub(crate) const ALLOWED: u32 = 0;
 pub(crate) const DENIED: u32 = 1;
 pub(crate) const RATE_LIMITED: u32 = 2;
+/// Dropped at a closed gate.
+pub(crate) const RING_FULL: u32 = 3;
+/// Passed to the kernel, because it came by another device.
+pub(crate) const OTHER_DEVICE: u32 = 4;
 
 /// One of 64 bits, chosen by the end of the address, where neighbours differ.
 #[inline(always)]

@@ -1,15 +1,21 @@
 //! The XDP program's verdicts, through the kernel's `test_run`.
 
-use aya::programs::{TestRun, TestRunOptions};
+use aya::programs::{TestRun, TestRunOptions, Xdp};
 use qxdp_lab::Lab;
 use qxdp_umem::{Bind, Layout, Queue, Socket};
 use qxdp_wire::{Ecn, Flow, Template};
 
-use super::*;
+use super::{
+    layout::{Admission, Binding, FlowId},
+    *,
+};
+use crate::Rules;
 
 const DROP: u32 = 1;
 const PASS: u32 = 2;
 const REDIRECT: u32 = 4;
+/// `test_run` makes packets arrive by the loopback device.
+const LOOPBACK: u32 = 1;
 const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 
 /// The program with port 7 bound on 192.0.2.1, 2001:db8::1, and 192.0.2.1 in VLAN 5.
@@ -21,13 +27,21 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
+        Self::with(|admission| admission)
+    }
+
+    fn with(change: impl Fn(Admission) -> Admission) -> Self {
         let lab = Lab::pair();
         let queue =
             lab.server.within(|| Queue::open(&Bind::new("eth0", 0), Layout::default())).unwrap();
-        let mut program = Program::load(1).unwrap();
-        program.set_socket(0, &queue.1).unwrap();
+        let mut program = Program::load(1, 16).unwrap();
+        // Only aya's own copy can be run through aya. It has the same maps.
+        <&mut Xdp>::try_from(program._ebpf.program_mut(NAME).unwrap()).unwrap().load().unwrap();
+        program.sockets.set(0, &queue.1).unwrap();
+        program.gate(0).set_limit(u64::MAX);
         let entry = |(ip, port, vlan): (&str, u16, u16)| {
-            let admission = Admission::new(MAC, 1500, [qxdp_lab::SERVER_V4].into_iter());
+            let admission =
+                change(Admission::new(LOOPBACK, MAC, 1500, [qxdp_lab::SERVER_V4].into_iter()));
             (Binding::new(ip.parse().unwrap(), port, vlan), admission)
         };
         let bound =
@@ -37,8 +51,11 @@ impl Rig {
     }
 
     fn run(&self, frame: &[u8]) -> u32 {
-        let program: &Xdp = self.program.ebpf.program(NAME).unwrap().try_into().unwrap();
-        let options = TestRunOptions { data_in: Some(frame), ..TestRunOptions::new() };
+        self.run_with(TestRunOptions { data_in: Some(frame), ..TestRunOptions::new() })
+    }
+
+    fn run_with(&self, options: TestRunOptions<'_>) -> u32 {
+        let program: &Xdp = self.program._ebpf.program(NAME).unwrap().try_into().unwrap();
         program.test_run(options).unwrap().return_value
     }
 
@@ -144,9 +161,70 @@ fn the_filter_agrees_with_user_space_and_guards_only_our_port() {
     assert_eq!(sources.map(admitted), [10, 10, 10, 0, 10]);
 
     let mut stats = Stats::default();
-    rig.program.filter.add_to(&mut stats);
+    rig.program.verdicts.add_to(&mut stats);
     assert_eq!(
         (stats.rx_allowed, stats.rx_dropped_denied, stats.rx_dropped_source_rate),
         (2, 3, 60)
     );
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_closed_gate_drops_our_packets_and_no_others() {
+    let rig = Rig::new();
+    rig.program.gate(0).set_limit(2);
+    assert_eq!([(); 3].map(|()| rig.from("192.0.2.2")), [REDIRECT, REDIRECT, DROP]);
+    assert_eq!(rig.run(&frame("192.0.2.2", "192.0.2.1:8", None, 10)), PASS);
+    assert_eq!(
+        (rig.program.gate(0).redirected(), rig.program.verdicts.total(layout::RING_FULL)),
+        (2, 1)
+    );
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_packet_of_another_device_is_counted_and_passed() {
+    let rig = Rig::with(|admission| Admission { ifindex: LOOPBACK + 1, ..admission });
+    assert_eq!(
+        (rig.from("192.0.2.2"), rig.program.verdicts.total(layout::OTHER_DEVICE)),
+        (PASS, 1)
+    );
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_tracked_port_steers_a_flow_only_while_it_has_a_lease() {
+    let mut rig = Rig::with(|admission| Admission { tracked: 1, ..admission });
+    let flow = FlowId::new("192.0.2.1:7".parse().unwrap(), "192.0.2.2:9".parse().unwrap());
+    assert_eq!(rig.from("192.0.2.2"), PASS);
+    rig.program.leases.grant(flow, 10);
+    assert_eq!([rig.from("192.0.2.2"), rig.from("192.0.2.3")], [REDIRECT, PASS]);
+    rig.program.leases.set_clock(10);
+    assert_eq!(rig.from("192.0.2.2"), PASS);
+}
+
+/// Only a recent kernel lets a test choose where the first buffer ends.
+mod in_a_guest {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root"]
+    fn headers_in_a_second_buffer_are_read() {
+        let rig = Rig::new();
+        // `xdp_md`, with `data_end` just past the Ethernet header.
+        let context = [0u32, 14, 0, 0, 0, 0].map(u32::to_ne_bytes).concat();
+        for (source, destination, verdict) in [
+            ("192.0.2.2", "192.0.2.1:7", REDIRECT),
+            ("2001:db8::2", "[2001:db8::1]:7", REDIRECT),
+            ("192.0.2.2", "192.0.2.1:8", PASS),
+        ] {
+            let frame = frame(source, destination, None, 1000);
+            let options = TestRunOptions {
+                data_in: Some(&frame),
+                ctx_in: Some(&context),
+                ..TestRunOptions::new()
+            };
+            assert_eq!(rig.run_with(options), verdict, "{destination}");
+        }
+    }
 }

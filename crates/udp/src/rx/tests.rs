@@ -1,15 +1,21 @@
 //! Sharing rings between sockets, on the in-memory rings.
 
-use std::{pin::pin, task};
+use std::{pin::pin, sync::atomic::AtomicUsize, task};
 
 use qxdp_umem::{Layout, Queue, Tx};
 use qxdp_wire::{Ecn, Flow, Template};
 
 use super::*;
+use crate::{
+    Builder, Stats,
+    budget::Limits,
+    device::{Device, Offers},
+    program::Gate,
+};
 
 fn link() -> (Tx, Receiver) {
     let (near, far) = Queue::pair(Layout::default()).unwrap();
-    (near.tx, Receiver::new(vec![far.rx], 7, None))
+    (near.tx, Receiver::new(vec![GatedRx::new(far.rx, Gate::detached(), 512)], 7, None))
 }
 
 fn join(receiver: &Receiver, local: &str) -> Arc<Mailbox> {
@@ -80,4 +86,79 @@ fn a_new_socket_does_not_get_its_predecessors_datagrams() {
     let mailbox = join(&receiver, "0.0.0.0:1");
     assert_eq!(receiver.drain(Some(&mailbox), 32, &counters, &mut |_| {}), Drained::default());
     assert!(!mailbox.has_mail());
+}
+
+/// A queue of an mlx5 with a ring of 1,024, which gets our port 1 and passes the rest on.
+struct Mlx5 {
+    tx: Tx,
+    receiver: Receiver,
+    mailbox: Arc<Mailbox>,
+    passed: Arc<AtomicUsize>,
+}
+
+impl Mlx5 {
+    fn new(layout: Layout) -> Self {
+        let (gate, passed) = (Gate::detached(), Arc::new(AtomicUsize::new(0)));
+        let (shared, count) = (gate.clone(), passed.clone());
+        let program = move |frame: &[u8]| {
+            let ours = Datagram::parse(frame, Verify::All).unwrap().destination.port() == 1;
+            count.fetch_add((!ours).into(), Ordering::Relaxed);
+            ours && shared.pass()
+        };
+        let (near, far) = Queue::pair_through_mlx5(layout, 1024, program).unwrap();
+        let receiver = Receiver::new(vec![GatedRx::new(far.rx, gate, layout.rx_ring)], 7, None);
+        Self { tx: near.tx, mailbox: join(&receiver, "0.0.0.0:1"), receiver, passed }
+    }
+
+    /// Reads all that waits, and returns how much that was.
+    fn read(&self) -> usize {
+        self.receiver
+            .drain(Some(&self.mailbox), usize::MAX, &Counters::default(), &mut |_| {})
+            .delivered
+    }
+}
+
+#[test]
+fn mlx5_never_stops_receiving_whatever_the_queue_count_the_mix_and_the_reader() {
+    let mut random = fastrand::Rng::with_seed(5);
+    for (queues, budget) in [(1, None), (16, None), (64, None), (16, Some(73 << 20))] {
+        let device = Device {
+            driver: Some("mlx5_core".into()),
+            mtu: 1500,
+            rx_queues: queues,
+            tx_queues: queues,
+            rx_descriptors: Some(1024),
+            offers: Some(Offers { native: true, zero_copy: true, frags: true }),
+            ..Device::default()
+        };
+        let options = budget.into_iter().fold(Builder::new("eth0"), Builder::memory_budget);
+        let layout = device.zero_copy_plan(&options, Limits::default()).unwrap().layout(0);
+        let (mut nic, mut others) = (Mlx5::new(layout), 0);
+        for _ in 0..40 {
+            let (our_share, reads) =
+                (*random.choice(&[0.0, 0.05, 0.5, 1.0]).unwrap(), random.bool());
+            nic.read();
+            for _ in 0..random.usize(1..3000) {
+                let ours = random.f64() < our_share;
+                send(&mut nic.tx, if ours { 1 } else { 2 }, b"x");
+                others += usize::from(!ours);
+                assert!(!reads || nic.read() == usize::from(ours), "ours was lost: {layout:?}");
+            }
+            assert_eq!(
+                nic.passed.load(Ordering::Relaxed),
+                others,
+                "the host's was lost: {layout:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn mlx5_stops_for_good_with_fewer_frames_than_its_ring() {
+    let mut nic = Mlx5::new(Layout::default());
+    for _ in 0..5000 {
+        send(&mut nic.tx, 2, b"x");
+        nic.read();
+    }
+    assert_eq!(nic.passed.load(Ordering::Relaxed), 512);
 }

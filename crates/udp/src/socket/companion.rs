@@ -30,17 +30,23 @@ const MAX_READS: usize = 64;
 const UDP_GRO: i32 = 104;
 
 pub(crate) fn bind(address: SocketAddr) -> Result<net::UdpSocket, Error> {
-    bind_with(address, false).map(Socket::into).map_err(|error| Error::Bind { address, error })
+    bind_with(address, |_| Ok(())).map(Socket::into).map_err(|error| Error::Bind { address, error })
+}
+
+pub(super) fn bind_dual_stack(address: SocketAddr) -> Result<net::UdpSocket, Error> {
+    let prepare =
+        |socket: &Socket| if address.is_ipv6() { socket.set_only_v6(false) } else { Ok(()) };
+    bind_with(address, prepare).map(Socket::into).map_err(|error| Error::Bind { address, error })
 }
 
 /// Binds `count` sockets that share a port, and between which the kernel divides the peers.
 pub(super) fn bind_group(address: SocketAddr, count: usize) -> Result<Vec<net::UdpSocket>, Error> {
     let group = || {
         // The first is bound alone, so that a port in use is noticed.
-        let first = bind_with(address, false)?;
+        let first = bind_with(address, |_| Ok(()))?;
         first.set_reuse_port(count > 1)?;
         let local = first.local_addr()?.as_socket().unwrap_or(address);
-        let others = (1..count).map(|_| bind_with(local, true));
+        let others = (1..count).map(|_| bind_with(local, |socket| socket.set_reuse_port(true)));
         [Ok(first)]
             .into_iter()
             .chain(others)
@@ -50,9 +56,12 @@ pub(super) fn bind_group(address: SocketAddr, count: usize) -> Result<Vec<net::U
     group().map_err(|error| Error::Bind { address, error })
 }
 
-fn bind_with(address: SocketAddr, share_port: bool) -> io::Result<Socket> {
+fn bind_with(
+    address: SocketAddr,
+    prepare: impl FnOnce(&Socket) -> io::Result<()>,
+) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
-    socket.set_reuse_port(share_port)?;
+    prepare(&socket)?;
     for (forced, capped) in
         [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)]
     {

@@ -17,11 +17,16 @@ use super::{
     Role, Transmit, UdpSocket, companion,
     send::{Burst, Refusal},
 };
-use crate::{Datagram, Error, Interface};
+use crate::{Datagram, Direction, Error, Interface};
 
 /// Binds a kernel socket with large buffers.
 pub fn bind(address: SocketAddr) -> Result<net::UdpSocket, Error> {
     companion::bind(address)
+}
+
+/// Like [`bind`], but an IPv6 socket takes IPv4 too, whatever `net.ipv6.bindv6only` says.
+pub fn bind_dual_stack(address: SocketAddr) -> Result<net::UdpSocket, Error> {
+    companion::bind_dual_stack(address)
 }
 
 /// Binds one kernel socket for each of the interface's workers, all on one port.
@@ -47,6 +52,24 @@ pub fn bypass(interface: &Interface) -> bool {
     let bypass = interface.attached().is_none() && !needed;
     common.bypassed.fetch_or(bypass, Ordering::Relaxed);
     bypass
+}
+
+/// Counts datagrams that quinn's own socket has received or sent.
+pub fn count_bypassed(
+    interface: &Interface,
+    worker: Option<usize>,
+    direction: Direction,
+    datagrams: usize,
+    bytes: usize,
+) {
+    let counters = &interface.common().counters;
+    let counters = &counters[worker.unwrap_or(0) % counters.len()];
+    let (packet_counter, byte_counter) = match direction {
+        Direction::Received => (&counters.rx_kernel_packets, &counters.rx_kernel_bytes),
+        Direction::Sent => (&counters.tx_kernel_packets, &counters.tx_kernel_bytes),
+    };
+    packet_counter.add(datagrams);
+    byte_counter.add(bytes);
 }
 
 /// Counts datagrams that `worker` handed to another, or could not.

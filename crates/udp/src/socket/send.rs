@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     Direction, Nanos,
-    control::Question,
+    control::{KernelSend, RouteRequest},
     interface::Attached,
     lock,
     tx::{self, Demand, Sender, paths::FlowKey},
@@ -60,6 +60,8 @@ pub(super) struct Burst<'a> {
     socket: &'a Shared,
     now: Nanos,
     ring: Option<Ring<'a>>,
+    /// Made once the transmit has been tried, so that it can say what the kernel did with it.
+    request: Option<(FlowKey, KernelSend)>,
     packets: usize,
     bytes: usize,
 }
@@ -79,7 +81,7 @@ impl<'a> Burst<'a> {
             sender: lock(&attached.senders[socket.sender]),
             cx: attached.context(socket.counters(), now),
         });
-        Self { socket, now, ring, packets: 0, bytes: 0 }
+        Self { socket, now, ring, request: None, packets: 0, bytes: 0 }
     }
 
     #[inline]
@@ -115,8 +117,13 @@ impl<'a> Burst<'a> {
             );
         }
         let Some((flow, template)) = self.route(envelope) else {
-            return self.send_through_kernel(envelope, payloads);
+            let outcome = self.send_through_kernel(envelope, payloads);
+            self.request_route(Some(&outcome));
+            return outcome;
         };
+        if self.request.is_some() {
+            self.request_route(None);
+        }
         let demand = Demand { flow, frames: envelope.count };
         let build = |pool: &Pool, frame: &mut Frame, index| {
             payloads.build(index, pool, frame, &template, envelope.ecn)
@@ -188,21 +195,38 @@ impl<'a> Burst<'a> {
             },
             port: peer.port(),
         };
-        let ask = || {
-            attached.control.ask(Question {
-                shard: socket.sender,
-                key,
-                options: socket.companion.options,
-            })
-        };
+        let ask = || self.request = Some((key, KernelSend::Unknown));
         let (flow, route) =
             sender.paths.route(&key, attached.control.generation(), cx.now, cx.counters, ask)?;
+        if let Some((_, kernel)) = &mut self.request {
+            *kernel = route.kernel;
+        }
         if envelope.longest > route.max_payload {
             return None;
         }
         let mut template = route.template;
         template.set_destination_mac(route.neighbour.mac_for_sending()?);
         Some((flow, template))
+    }
+
+    /// `outcome` is the kernel's, if the transmit went that way.
+    #[cold]
+    fn request_route(&mut self, outcome: Option<&Result<(), Refusal>>) {
+        let Some(((key, earlier), ring)) = self.request.take().zip(self.ring.as_ref()) else {
+            return;
+        };
+        let kernel = match outcome {
+            Some(Ok(())) => KernelSend::Sent(self.now),
+            Some(Err(Refusal::Failed(error))) if error.raw_os_error() == Some(libc::EPERM) => {
+                KernelSend::Refused
+            }
+            _ => earlier,
+        };
+        let (shard, options) = (self.socket.sender, self.socket.companion.options);
+        match ring.attached.control.request(RouteRequest { shard, key, options, kernel }) {
+            true => ring.cx.counters.path_lookups.add(1),
+            false => ring.cx.counters.path_lookups_deferred.add(1),
+        }
     }
 
     #[cold]

@@ -1,4 +1,4 @@
-//! Reading a device's driver, queues and offloads through the ethtool ioctl.
+//! Reading a device's driver, queues and offloads through ioctls, which need no capability.
 
 use std::{
     io,
@@ -11,57 +11,108 @@ use super::check;
 
 const GET_DRIVER: u32 = 0x03;
 const GET_RINGS: u32 = 0x10;
-const GET_FLAGS: u32 = 0x25;
+const GET_STRINGS: u32 = 0x1b;
+const GET_STRING_COUNTS: u32 = 0x37;
+const GET_FEATURES: u32 = 0x3a;
 const GET_CHANNELS: u32 = 0x3c;
+const FEATURE_NAMES: u32 = 4;
+/// The words in one of ethtool's strings.
+const STRING: usize = 8;
+/// The words in the largest reply of fixed size.
+const REPLY: usize = 49;
 
-pub(crate) struct Ethtool<'a> {
-    socket: OwnedFd,
-    device: &'a str,
+/// What `ethtool -l` shows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Channels {
+    pub(crate) rx: u32,
+    pub(crate) tx: u32,
+    pub(crate) max_rx: u32,
+    pub(crate) max_tx: u32,
+    /// Each channel has a queue for both directions, so `ethtool -L` takes `combined`.
+    pub(crate) combined: bool,
 }
 
-impl<'a> Ethtool<'a> {
-    pub(crate) fn new(device: &'a str) -> io::Result<Self> {
+/// Asks about a device of the namespace that this was made in.
+pub(crate) struct Ethtool {
+    socket: OwnedFd,
+    device: String,
+}
+
+impl Ethtool {
+    pub(crate) fn new(device: &str) -> io::Result<Self> {
         let socket =
             socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-        Ok(Self { socket, device })
+        Ok(Self { socket, device: device.into() })
     }
 
-    pub(crate) fn driver(&self) -> io::Result<String> {
-        let words = self.get(GET_DRIVER)?;
-        let bytes = words[1..9].iter().flat_map(|word| word.to_ne_bytes());
-        Ok(bytes.take_while(|&byte| byte != 0).map(char::from).collect())
+    /// The driver's name and version.
+    pub(crate) fn driver(&self) -> io::Result<(String, String)> {
+        let words = self.get(&[GET_DRIVER], REPLY)?;
+        Ok((text(&words[1..][..STRING]), text(&words[1 + STRING..][..STRING])))
     }
 
-    /// The receive and transmit queues in use.
-    pub(crate) fn queues(&self) -> io::Result<(u32, u32)> {
-        let [_, _, _, _, _, rx, tx, _, combined, ..] = self.get(GET_CHANNELS)?;
-        Ok((rx + combined, tx + combined))
+    pub(crate) fn channels(&self) -> io::Result<Channels> {
+        let words = self.get(&[GET_CHANNELS], REPLY)?;
+        let (most, used) = (&words[1..5], &words[5..9]);
+        Ok(Channels {
+            rx: used[0].saturating_add(used[3]),
+            tx: used[1].saturating_add(used[3]),
+            max_rx: most[0].max(most[3]),
+            max_tx: most[1].max(most[3]),
+            combined: used[3] > 0,
+        })
     }
 
     /// The entries in the device's own receive ring.
     pub(crate) fn rx_descriptors(&self) -> io::Result<u32> {
-        Ok(self.get(GET_RINGS)?[5])
+        Ok(self.get(&[GET_RINGS], REPLY)?[5])
     }
 
-    /// The `ETH_FLAG_*` bits.
-    pub(crate) fn flags(&self) -> io::Result<u32> {
-        Ok(self.get(GET_FLAGS)?[1])
+    /// The offloads that are on, by the kernel's names for them.
+    pub(crate) fn features(&self) -> io::Result<Vec<String>> {
+        let count = self.get(&[GET_STRING_COUNTS, 0, 1 << FEATURE_NAMES, 0], REPLY)?[4] as usize;
+        let names = self.get(&[GET_STRINGS, FEATURE_NAMES, count as u32], 3 + count * STRING)?;
+        let blocks = count.div_ceil(32);
+        let states = self.get(&[GET_FEATURES, blocks as u32], 2 + 4 * blocks)?;
+        let is_active = |bit: usize| states[2 + 4 * (bit / 32) + 2] >> (bit % 32) & 1 != 0;
+        let names = names[3..].chunks(STRING).enumerate();
+        Ok(names.filter(|&(bit, _)| is_active(bit)).map(|(_, name)| text(name)).collect())
     }
 
-    fn get(&self, command: u32) -> io::Result<[u32; 64]> {
-        let mut words = [0; 64];
-        words[0] = command;
-        let mut request = libc::ifreq {
-            ifr_name: [0; libc::IFNAMSIZ],
-            ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: words.as_mut_ptr().cast() },
+    /// Whether the device is up, with a carrier. Unlike the rest, this waits for no kernel lock.
+    pub(crate) fn is_running(&self) -> io::Result<bool> {
+        let (fd, mut request) = (self.socket.as_raw_fd(), self.request(&mut [])?);
+        // SAFETY: the call writes only to the request, where it sets the flags.
+        let flags = unsafe {
+            check(libc::ioctl(fd, libc::SIOCGIFFLAGS as _, &raw mut request) as isize)?;
+            request.ifr_ifru.ifru_flags
         };
-        for (to, from) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(self.device.bytes())
-        {
-            *to = from as _;
-        }
-        let fd = self.socket.as_raw_fd();
-        // SAFETY: each command above has a reply of fixed size, the largest being 196 bytes.
+        Ok(i32::from(flags) & libc::IFF_RUNNING != 0)
+    }
+
+    fn get(&self, command: &[u32], reply_len: usize) -> io::Result<Vec<u32>> {
+        let mut words = command.to_vec();
+        words.resize(reply_len, 0);
+        let (fd, mut request) = (self.socket.as_raw_fd(), self.request(&mut words)?);
+        // SAFETY: each caller above states the size of its reply, which is fixed or follows from
+        // the number of features. That number is a constant of the running kernel.
         check(unsafe { libc::ioctl(fd, libc::SIOCETHTOOL as _, &raw mut request) } as isize)?;
         Ok(words)
     }
+
+    fn request(&self, words: &mut [u32]) -> io::Result<libc::ifreq> {
+        let name = self.device.as_bytes();
+        if name.len() >= libc::IFNAMSIZ {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        Ok(libc::ifreq {
+            ifr_name: std::array::from_fn(|at| name.get(at).copied().unwrap_or(0) as _),
+            ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: words.as_mut_ptr().cast() },
+        })
+    }
+}
+
+fn text(words: &[u32]) -> String {
+    let bytes = words.iter().flat_map(|word| word.to_ne_bytes());
+    bytes.take_while(|&byte| byte != 0).map(char::from).collect()
 }

@@ -8,7 +8,11 @@ use std::{hash::BuildHasher, net::Ipv6Addr, sync::Arc};
 use foldhash::fast::RandomState;
 use qxdp_wire::Template;
 
-use crate::{MILLISECOND, Nanos, SECOND, control::neighbours::Neighbour, stats::Counters};
+use crate::{
+    MILLISECOND, Nanos, SECOND,
+    control::{KernelSend, neighbours::Neighbour},
+    stats::Counters,
+};
 
 /// The most flows that one worker has on the fast path.
 pub(crate) const FLOWS: usize = 16_384;
@@ -37,7 +41,7 @@ pub(crate) struct FlowKey {
 /// The state of the kernel that an answer was given in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Generation {
-    /// Devices, addresses and IPsec. A change voids every answer at once.
+    /// Devices, addresses, IPsec and netfilter. A change voids every answer at once.
     pub(crate) devices: u32,
     /// Routes and rules. A busy flow keeps its answer until the next, so churn costs little.
     pub(crate) routes: u32,
@@ -48,6 +52,10 @@ pub(crate) struct Route {
     pub(crate) template: Template,
     pub(crate) max_payload: usize,
     pub(crate) neighbour: Arc<Neighbour>,
+    /// As in the request that this answers.
+    pub(crate) kernel: KernelSend,
+    /// When the flow must pass the kernel again, so that conntrack remembers it.
+    pub(crate) expires: Nanos,
 }
 
 pub(crate) struct PathCache {
@@ -83,7 +91,7 @@ impl PathCache {
 
     /// Returns the flow's number and route, or `None` to use the kernel.
     ///
-    /// Calls `ask` if the flow needs a new answer. It returns whether the question was accepted.
+    /// Calls `ask` if the flow needs a new answer. Should none come, it asks again in a second.
     #[inline]
     pub(crate) fn route(
         &mut self,
@@ -91,7 +99,7 @@ impl PathCache {
         generation: Generation,
         now: Nanos,
         counters: &Counters,
-        ask: impl FnOnce() -> bool,
+        ask: impl FnOnce(),
     ) -> Option<(u32, &Route)> {
         let hash = self.hasher.hash_one(key);
         let Some(slot) = self.find(key, hash).or_else(|| self.admit(key, hash, now)) else {
@@ -102,8 +110,10 @@ impl PathCache {
         let busy = now < entry.used_at + BUSY;
         (entry.uses, entry.used_at) = (entry.uses.saturating_add(1), now);
 
+        let expired = entry.route.as_ref().is_some_and(|route| now >= route.expires);
         entry.answered.take_if(|(answered, _)| {
-            answered.devices != generation.devices || answered.routes != generation.routes && !busy
+            let outdated = answered.routes != generation.routes && !busy;
+            expired || outdated || answered.devices != generation.devices
         });
         let answered = entry.answered;
         let allowance = match answered {
@@ -117,9 +127,9 @@ impl PathCache {
         if let Some(allowance) = allowance
             && entry.asked_at.is_none_or(|at| now >= at + RENEW)
         {
-            if allowance.spend(now) && ask() {
+            if allowance.spend(now) {
                 entry.asked_at = Some(now);
-                counters.path_lookups.add(1);
+                ask();
             } else {
                 counters.path_lookups_deferred.add(1);
             }
@@ -223,6 +233,8 @@ mod tests {
             template: Template::new(&Flow::new(address, address)).unwrap(),
             max_payload: 1472,
             neighbour: Arc::default(),
+            kernel: KernelSend::Unknown,
+            expires: 60 * SECOND,
         };
         cache.answer(&key(peer), Some(route), generation, now);
     }
@@ -230,7 +242,7 @@ mod tests {
     /// Whether the flow had a route, and whether it asked for one.
     fn look(cache: &mut PathCache, peer: u128, generation: Generation, now: Nanos) -> (bool, bool) {
         let mut asked = false;
-        let ask = || !std::mem::replace(&mut asked, true);
+        let ask = || asked = true;
         let found = cache.route(&key(peer), generation, now, &Counters::default(), ask).is_some();
         (found, asked)
     }
@@ -243,6 +255,7 @@ mod tests {
         answer(&mut cache, 1, FIRST, 2);
         assert_eq!(look(&mut cache, 1, FIRST, SECOND), (true, false));
         assert_eq!(look(&mut cache, 1, FIRST, 2 * SECOND), (true, true));
+        assert_eq!(look(&mut cache, 1, FIRST, 60 * SECOND), (false, true), "it has expired");
     }
 
     #[test]

@@ -11,6 +11,7 @@ use std::{
 use qxdp_umem::{Layout, Queue, Rx};
 
 use super::*;
+use crate::Stats;
 
 fn link() -> (Sender, Rx) {
     let mut layout = Layout::default();
@@ -116,6 +117,6 @@ fn a_panic_while_building_loses_no_frame() {
     let offer = || sender.offer(&at(0, &counters), demand(0), |_, _, _| panic!("a caller's bug"));
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(offer)).unwrap_err();
     let mut stats = Stats::default();
-    sender.add_to(&mut stats);
+    sender.count_frames().add_to(&mut stats);
     assert_eq!((stats.frames, stats.frames_lost), (128, 0));
 }

@@ -51,6 +51,8 @@ async fn a_second_program_is_refused_by_name_and_the_first_is_undisturbed() {
         let error = rig.lab.server.within(|| Interface::open("eth0")).unwrap_err();
         assert!(matches!(error, Error::Occupied { .. }));
         assert!(error.to_string().contains(&format!("\"quinn_xdp\" (id {id}")), "{error}");
+        let advice = format!("stop process {} (", std::process::id());
+        assert!(error.to_string().contains(&advice), "{error}");
         rig.warm(V4).await;
     }
 }
@@ -97,22 +99,66 @@ async fn a_queue_added_later_is_served_through_the_kernel() {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn auto_steps_down_where_a_forced_mode_says_why_not() {
-    let (jumbo, bridged) = (Lab::pair(), Lab::pair());
-    jumbo.server.run("ip link set eth0 mtu 9000");
-    jumbo.client.run("ip link set eth0 mtu 9000");
-    bridged.server.run("ip address flush eth0; ip link set eth0 down; ip link set eth0 name port; ip link add eth0 type bridge; ip link set port master eth0 up");
-    bridged.server.configure("eth0", &["192.0.2.1/24"]).unwrap();
-    bridged.wait_for_carrier().unwrap();
+    let lab = Lab::pair();
+    lab.server.run("ip address flush eth0; ip link set eth0 down; ip link set eth0 name port; ip link add eth0 type bridge; ip link set port master eth0 up");
+    lab.server.configure("eth0", &["192.0.2.1/24"]).unwrap();
+    lab.wait_for_carrier().unwrap();
 
-    for (lab, reason) in
-        [(jumbo, "at an MTU of 9000"), (bridged, "the bridge driver offers no native XDP")]
-    {
-        let message = refusal(&lab.server, Interface::builder("eth0").mode(XdpMode::Native));
-        assert!(message.contains(reason), "{message}");
+    let message = refusal(&lab.server, Interface::builder("eth0").mode(XdpMode::Native));
+    assert!(message.contains("the bridge driver offers no native XDP"), "{message}");
+    let rig = Rig::new(lab);
+    assert_eq!(rig.nic.datapath(), Datapath::Generic);
+    rig.warm(V4).await;
+    assert_eq!(rig.echo(V4, &[7; 8000]).await.1, Route::KERNEL);
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_jumbo_link_runs_natively_and_loses_no_size() {
+    for (ours, theirs) in [(9000, 9000), (1500, 9000)] {
+        let lab = Lab::pair();
+        lab.server.run(&format!("ip link set eth0 mtu {ours}"));
+        lab.client.run(&format!("ip link set eth0 mtu {theirs}"));
         let rig = Rig::new(lab);
-        assert_eq!(rig.nic.datapath(), Datapath::Generic);
+        assert_eq!(rig.nic.datapath(), Datapath::Native);
+        for address in [V4, V6] {
+            rig.warm(address).await;
+            assert!(rig.echo(address, &[7; 1400]).await.1.inbound);
+            for len in (1400..ours - 48).step_by(53) {
+                rig.echo(address, &vec![7; len]).await;
+            }
+        }
+        assert_eq!(rig.nic.stats().rx_dropped_undelivered, 0);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn an_interface_that_carries_nothing_says_why() {
+    let macvlan = "ip link add upper link eth0 type macvlan";
+    for (script, expected) in [
+        (
+            "ip address flush eth0; ip link add upper type bridge; ip link set eth0 master upper",
+            "a port of upper",
+        ),
+        (&format!("ip address flush eth0; {macvlan}"), "no address of its own"),
+        (&format!("ip -4 address flush eth0; {macvlan}"), "passed other devices"),
+    ] {
+        let lab = Lab::pair();
+        lab.server.run(script);
+        lab.server.configure("upper", &["192.0.2.1/24"]).unwrap();
+        let rig = Rig::new(lab);
+        for _ in 0..10 {
+            rig.settle(V4, Route::KERNEL).await;
+        }
+        until(|| rig.nic.datapath() == Datapath::Kernel).await;
+        let reason = rig.nic.kernel_reason().unwrap();
+        assert!(reason.contains(expected), "{reason}");
+
+        rig.lab.server.run("ip link delete upper; ip address add 192.0.2.1/24 dev eth0");
+        rig.lab.client.run("ip neighbour flush all");
         rig.warm(V4).await;
-        assert_eq!(rig.echo(V4, &[7; 8000]).await.1, Route::KERNEL);
+        assert_eq!((rig.nic.datapath(), rig.nic.kernel_reason()), (Datapath::Native, None));
     }
 }
 

@@ -5,6 +5,8 @@ mod devices;
 mod differential;
 mod filter;
 mod frames;
+mod netfilter;
+mod overload;
 mod packets;
 mod paths;
 mod rig;

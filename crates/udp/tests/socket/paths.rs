@@ -264,6 +264,30 @@ async fn nothing_leaves_or_is_accepted_in_the_clear_under_an_ipsec_policy() {
 
 #[tokio::test]
 #[ignore = "needs root"]
+async fn the_policies_of_a_route_based_vpn_leave_other_traffic_alone() {
+    let lab = Lab::pair();
+    for selector in ["if_id 7", "mark 42"] {
+        for direction in ["in", "out"] {
+            lab.server.run(&format!(
+                "ip xfrm policy add src 0.0.0.0/0 dst 0.0.0.0/0 dir {direction} {selector} tmpl proto esp mode transport"
+            ));
+        }
+    }
+    let rig = Rig::new(lab);
+    let peer = rig.warm(V4).await;
+
+    let marked = large_socket(&rig.lab.server, "[::]:1");
+    socket2::SockRef::from(&marked).set_mark(42).unwrap();
+    let marked = rig.lab.server.within(|| rig.nic.adopt(marked)).unwrap();
+    for _ in 0..20 {
+        _ = marked.try_send_to(b"secret", peer);
+        sleep(Duration::from_millis(5)).await;
+    }
+    assert!(timeout(QUIET, rig.peer.recv(&mut [0])).await.is_err());
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
 async fn a_million_sources_leave_an_established_peer_on_the_fast_path() {
     let lab = Lab::pair();
     lab.server.run("ip route add 2001:db8:f::/48 via 2001:db8::2");

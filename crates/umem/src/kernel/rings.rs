@@ -152,9 +152,15 @@ impl RxRing for Receiver {
         self.ring.nb_avail(1) > 0
     }
 
-    fn wake(&mut self) {
-        if self.fill.needs_wakeup() {
+    fn waiting(&mut self) -> usize {
+        self.ring.nb_avail_exact() as usize
+    }
+
+    fn wake(&mut self) -> bool {
+        let asked = self.fill.needs_wakeup();
+        if asked {
             poll_driver(self.ring.fd().as_raw_fd());
         }
+        asked
     }
 }
