@@ -113,8 +113,13 @@ impl Packet {
 #[inline(always)]
 fn read<const LINEAR: bool, const N: usize>(ctx: &XdpContext, offset: usize) -> Option<[u16; N]> {
     if !LINEAR {
-        // Zeroing would become a call to `memset`.
         let mut words = MaybeUninit::<[u16; N]>::uninit();
+        // Without `CAP_PERFMON`, the verifier wants the buffer written first. A plain write would
+        // become a call to `memset`.
+        for index in 0..N {
+            // SAFETY: the index is within the array.
+            unsafe { words.as_mut_ptr().cast::<u16>().add(index).write_volatile(0) };
+        }
         let buffer = words.as_mut_ptr().cast();
         // SAFETY: the pointer is the program's own context, and the buffer has the stated length.
         let status = unsafe { bpf_xdp_load_bytes(ctx.ctx, offset as u32, buffer, 2 * N as u32) };
