@@ -62,6 +62,12 @@ fn describe(source: &Path, folder: &Path) -> Result<()> {
     _ = fs::remove_dir_all(target.join("doc"));
     cargo()
         .current_dir(source)
+        .args(["clean", "--quiet", "--locked"])
+        .args(LIBRARIES.iter().flat_map(|name| ["--package", name]))
+        .env("CARGO_TARGET_DIR", &target)
+        .run()?;
+    cargo()
+        .current_dir(source)
         .args(["doc", "--quiet", "--locked", "--lib", "--no-deps", "--all-features"])
         .args(LIBRARIES.iter().flat_map(|name| ["--package", name]))
         .env("CARGO_TARGET_DIR", &target)
