@@ -8,7 +8,7 @@
 //! ```
 //!
 //! The endpoint keeps what a kernel socket gave it: IPv6, routing, ECN, loopback and other
-//! interfaces. Traffic that AF_XDP cannot carry goes through the kernel. The host's firewall and
+//! interfaces. Traffic that AF_XDP cannot carry goes through the kernel. The host's drop rules and
 //! qdiscs do not see the rest, so [`Rules`] and [`Builder::max_rate`] stand in for them.
 //!
 //! - [`Interface::builder`] has the options, and [`Interface::stats`] the counters.

@@ -103,13 +103,14 @@ fn every_exit_code_keeps_its_meaning() {
         "/loop" => (status(302).header("location", "/loop"), Vec::new(), End::Finish),
         _ => (status(404), Vec::new(), End::Finish),
     });
-    let (_full, full) = site.serve_locally("--max-connections 1 --synthetic --max-rate 16mbit");
-    let _holder = Process::spawn(
+    let (_full, full) = site.serve_locally("--max-connections 1 --synthetic");
+    let mut holder = Process::spawn(
         &mut site.command(None, &format!("qxdp get -k {full}/synthetic/1G -o held")),
     );
     qxdp_lab::eventually("the one place is taken", || {
         fs::metadata(site.path("held.qxdp-part")).is_ok_and(|file| file.len() > 0)
     });
+    holder.signal("STOP");
     let origin = &mock.origin;
     for (arguments, code) in [
         (format!("get -k {origin}/fine"), 0),

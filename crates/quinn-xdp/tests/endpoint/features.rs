@@ -204,6 +204,6 @@ async fn fallback_works_over_loopback_and_never_drops_a_filter_silently() {
         tokio::spawn(serve(server.clone()));
         exchange(&connect(&client, server.local_addr().unwrap()).await, MIB).await;
         assert_eq!(nic.set_rules(Rules::new()).is_ok(), filtered);
-        assert_eq!(nic.stats().rx_kernel_packets > 0, filtered);
+        assert!(nic.stats().rx_kernel_packets > 1400);
     }
 }

@@ -98,7 +98,7 @@ mod in_a_guest {
                 Attempt { options: &options, netlink, device, limits: Limits::current() }.run();
             Interface::from_outcome(Some(outcome), options).unwrap()
         });
-        assert!(lab.server.xdp_program("port").is_some(), "the bond hands the program down");
+        assert!(!lab.server.run("ip link show eth0").contains("xdpgeneric"));
         let socket = lab.server.within(|| nic.bind(ADDRESS)).unwrap();
 
         lab.client.run(&format!("ping -c 1 -w 20 {SERVER_V4}"));
