@@ -23,6 +23,8 @@ exec /busybox chroot /host /sbin/modprobe -C /dev/null -d "$(/busybox cat /kerne
 END
 chmod +x /sbin/modprobe
 /sbin/modprobe -a virtio_net igb
+# iptables-legacy would look for these among the host's modules.
+/sbin/modprobe -q -a ip_tables ip6_tables
 
 ip link set lo up
 uname -r
