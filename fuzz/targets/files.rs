@@ -28,6 +28,7 @@ impl TlsError {
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     _ = pem::Contents::parse(bytes);
+    _ = pem::Contents::parse(&[b"\x30", bytes].concat());
     _ = pem::Contents::parse(&[b"-----BEGIN CERTIFICATE-----", bytes].concat());
 
     let mut rules = rules::Rules::new();

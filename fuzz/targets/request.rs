@@ -1,12 +1,16 @@
-//! What an HTTP client controls: paths, ranges and frame lengths.
+//! What an HTTP client controls: paths, ranges, codings, field sections and frame lengths.
 //!
 //! These parsers are private, so their files are compiled in.
 
 #![no_main]
 #![allow(dead_code)]
 
+#[path = "../../crates/h3/src/site/coding.rs"]
+mod coding;
 #[path = "../../crates/h3/src/site/conditions.rs"]
 mod conditions;
+#[path = "../../crates/h3/src/transport/fields.rs"]
+mod fields;
 #[path = "../../crates/h3/src/transport/frames.rs"]
 mod frames;
 #[path = "../../crates/h3/src/site/target.rs"]
@@ -40,6 +44,12 @@ libfuzzer_sys::fuzz_target!(|input: (u16, &[u8])| {
     {
         assert!(start <= last && last < number.into());
     }
+
+    if let Ok(request) = http::Request::get("/").header("accept-encoding", bytes).body(()) {
+        let codings = coding::Codings::accepted(request.headers());
+        assert_eq!(codings.iter().next().is_none(), codings.is_empty());
+    }
+    fields::has_pseudo_fields(bytes, usize::from(number % 2));
 
     for new in [FrameLimit::request, FrameLimit::unidirectional] {
         let mut piecewise = new(100);

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
 use quinn_xdp::{Builder, Datapath, Interface, Wait, XdpMode};
 
-use crate::{BadFlags, background::Pending, capture};
+use crate::{BadFlags, background::FlushOnDrop, capture};
 
 #[derive(Args)]
 #[command(next_help_heading = "Datapath")]
@@ -70,11 +70,13 @@ impl Flags {
     pub(crate) fn open(
         &self,
         configure: impl FnOnce(Builder) -> Builder,
-    ) -> Result<(Interface, Option<Pending>)> {
+    ) -> Result<(Interface, Option<FlushOnDrop>)> {
         let mode = match (&self.interface, self.xdp_mode) {
             (None, ModeFlag::Auto) => XdpMode::Off,
             (None, _) => {
-                bail!(BadFlags("--xdp-mode needs an interface to attach to: add --interface IF"))
+                bail!(BadFlags(
+                    "--xdp-mode needs an interface to attach to: add --interface IF".into()
+                ))
             }
             (_, ModeFlag::Auto) => XdpMode::Auto,
             (_, ModeFlag::ZeroCopy) => XdpMode::ZeroCopy,
@@ -104,9 +106,10 @@ impl Flags {
             .fold(builder, Builder::memory_budget);
 
         let capture = self.capture.as_deref().map(capture::create).transpose()?;
-        if let Some(records) = capture.as_ref().map(Pending::records) {
-            builder = builder.tap(move |_, frame| records.push(capture::record(frame)));
+        if let Some(records) = capture.clone() {
+            builder = builder.tap(move |_, frame| capture::record(&records, frame));
         }
+        let capture = capture.map(FlushOnDrop);
         Ok((configure(builder).open()?, capture))
     }
 

@@ -10,7 +10,6 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use qxdp_udp::probe::Survey;
 use serde_json::{Value, json};
-use url::Url;
 
 use crate::get;
 use host::Host;
@@ -38,8 +37,8 @@ pub(crate) struct Options {
     #[arg(long = "try")]
     try_modes: bool,
     /// Also download this over HTTP/3 in each mode, for up to 10 s each
-    #[arg(long, value_name = "URL", requires = "try_modes", value_parser = get::parse_url)]
-    peer: Option<Url>,
+    #[arg(long, value_name = "URL", requires = "try_modes", value_parser = get::Target::parse)]
+    peer: Option<get::Target>,
     #[command(flatten)]
     trust: get::TrustFlags,
 }

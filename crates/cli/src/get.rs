@@ -1,30 +1,40 @@
 //! `qxdp get`.
 
 mod fetch;
+mod headers;
 mod output;
 mod partial;
+mod replace;
 mod report;
+mod retry;
 mod sample;
+mod target;
 
 use std::{
     net::{Ipv4Addr, Ipv6Addr},
     path::PathBuf,
-    time::Duration,
+    thread,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, value_parser};
 use quinn::Endpoint;
 use quinn_xdp::Interface;
 use qxdp_h3::{Client, ClientError, Trust};
 use tokio::time::timeout;
-use url::Url;
 
-use crate::{background::Pending, datapath, units};
+use crate::{BadFlags, datapath, log, units};
 use fetch::Fetcher;
+use headers::Headers;
 use output::Destination;
 use report::Report;
 pub(crate) use sample::{Sample, failure_kind, sample};
+pub(crate) use target::Target;
+
+/// How long after `--max-time` the process is ended, if it is stuck where no timer runs.
+const GRACE: Duration = Duration::from_millis(250);
+const OUT_OF_TIME: &str = "--max-time is over: raise it, or resume with --continue";
 
 /// Download a URL over HTTP/3
 ///
@@ -32,14 +42,15 @@ pub(crate) use sample::{Sample, failure_kind, sample};
 #[derive(Args)]
 #[command(after_help = "Example:
   qxdp get https://example.com/big.iso -o big.iso --interface eth0 --continue
+  qxdp get https://example.com/big.iso -o big.iso --retry 5 -H 'Authorization: Bearer TOKEN'
 
 Exit codes, as curl's:
    6 unknown host    7 refused          18 short body    22 HTTP error    23 cannot write
   28 time-out       47 redirect loop    60 certificate    2 bad flags      1 anything else")]
 pub(crate) struct Options {
     /// An https URL
-    #[arg(value_parser = parse_url)]
-    url: Url,
+    #[arg(value_parser = Target::parse)]
+    url: Target,
     /// Where the body goes [default: standard output, or nowhere with --json or --repeat]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -48,6 +59,12 @@ pub(crate) struct Options {
     /// Resume an interrupted download, if the file has not changed since
     #[arg(long = "continue", short = 'c', requires = "output")]
     resume: bool,
+    /// After a passing failure, try again up to this many times, from where the download stopped
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    retry: u32,
+    /// Send this header, or with no value leave ours out. Repeatable
+    #[arg(long, short = 'H', value_name = "'K: V'", value_parser = units::header)]
+    header: Vec<(http::HeaderName, String)>,
     /// Fetch this many times in turn, and report the mean and deviation
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=1_000_000))]
     repeat: u32,
@@ -91,16 +108,28 @@ impl TrustFlags {
 }
 
 pub(crate) fn run(options: Options) -> Result<()> {
-    let trust = options.trust.get()?;
+    let deadline = options.max_time.map(|time| Instant::now() + time);
+    if let Some(time) = options.max_time {
+        thread::Builder::new().name("qxdp-deadline".into()).spawn(move || {
+            thread::sleep(time + GRACE);
+            let _target_is_whole = replace::hold_off_copying();
+            log::print(&format!("qxdp: {}: {OUT_OF_TIME}\n", Exit::TimedOut));
+            log::exit(Exit::TimedOut as u8);
+        })?;
+    }
+    let (trust, headers) = (options.trust.get()?, Headers::new(&options.header)?);
+    ensure!(
+        !(options.resume && headers.has_range()),
+        BadFlags("--continue chooses the range itself: leave out one of them".into())
+    );
     let destination =
         Destination::new(options.output.as_deref(), options.json || options.repeat > 1)
             .context(Exit::Write)?;
     ensure!(
         !(options.json && matches!(destination, Destination::Stdout)),
-        crate::BadFlags("--json needs standard output: give -o a file")
+        BadFlags("--json needs standard output: give -o a file".into())
     );
-    let (nic, capture) = options.datapath.open(|builder| builder)?;
-    let _capture = capture.map(Pending::start).transpose()?;
+    let (nic, _capture) = options.datapath.open(|builder| builder)?;
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (endpoint, client) = runtime.block_on(async { open_client(&nic, &trust) })?;
@@ -110,14 +139,17 @@ pub(crate) fn run(options: Options) -> Result<()> {
     let json = options.json;
     // tokio polls the future of `block_on` only when its tasks pause, so this is a task too.
     let outcome = runtime.block_on(runtime.spawn(async move {
-        let limit = options.max_time.unwrap_or(Duration::MAX);
-        let outcome = timeout(limit, fetch_all(&options, client, &destination)).await;
-        close(&endpoint).await;
-        outcome.unwrap_or_else(|_| {
-            Err(anyhow::anyhow!("--max-time is over: raise it, or resume with --continue")
-                .context(Exit::TimedOut))
-        })
+        let limit =
+            deadline.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
+        let fetcher = Fetcher::new(client, options.timeout, options.repeat == 1)
+            .headers(headers)
+            .retries(options.retry);
+        let outcome = timeout(limit, fetch_all(&options, fetcher, &destination)).await;
+        let outcome = outcome.unwrap_or_else(|_| Err(anyhow!(OUT_OF_TIME).context(Exit::TimedOut)));
+        close(&endpoint, outcome.is_ok()).await;
+        outcome
     }));
+    drop(replace::hold_off_copying());
     // A name lookup that timed out may still be running.
     runtime.shutdown_background();
     outcome?.map_err(advise)?.print(json, &nic)
@@ -128,20 +160,26 @@ fn open_client(nic: &Interface, trust: &Trust) -> Result<(Endpoint, Client)> {
     let endpoint =
         bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into()))?;
     let mut transport = quinn_xdp::transport_preset();
-    // Silence is timed by --timeout, and a slow consumer must not let the connection lapse.
-    transport.max_idle_timeout(None).keep_alive_interval(Some(Duration::from_secs(5)));
-    let client = Client::new(endpoint.clone(), trust, transport)?;
+    // Silence is timed by --timeout, and a slow consumer must not let the connection lapse. A
+    // server that has restarted can say so only in answer to a packet.
+    transport.max_idle_timeout(None).keep_alive_interval(Some(Duration::from_millis(500)));
+    let client = Client::new(endpoint.clone(), trust, transport)?.check_routes(true);
     Ok((endpoint, client))
 }
 
 /// The server hears of the close at once. Waiting out the draining period gains nothing.
-async fn close(endpoint: &Endpoint) {
-    endpoint.close(0x100u32.into(), b"");
+async fn close(endpoint: &Endpoint, has_everything: bool) {
+    const H3_NO_ERROR: u32 = 0x100;
+    const H3_REQUEST_CANCELLED: u32 = 0x10c;
+    endpoint.close(if has_everything { H3_NO_ERROR } else { H3_REQUEST_CANCELLED }.into(), b"");
     _ = timeout(Duration::from_millis(5), endpoint.wait_idle()).await;
 }
 
-async fn fetch_all(options: &Options, client: Client, destination: &Destination) -> Result<Report> {
-    let mut fetcher = Fetcher::new(client, options.timeout, options.repeat == 1);
+async fn fetch_all(
+    options: &Options,
+    mut fetcher: Fetcher,
+    destination: &Destination,
+) -> Result<Report> {
     for _ in 0..options.repeat {
         if options.reconnect {
             fetcher.disconnect();
@@ -154,6 +192,8 @@ async fn fetch_all(options: &Options, client: Client, destination: &Destination)
 /// The failures with an exit code of their own, beside those of [`ClientError`].
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 enum Exit {
+    #[error("the body is incomplete")]
+    ShortBody = 18,
     #[error("the server refused")]
     Http = 22,
     #[error("cannot save the body")]
@@ -170,7 +210,7 @@ pub(crate) fn exit_code(error: &anyhow::Error) -> u8 {
     match error.downcast_ref() {
         Some(ClientError::Resolve(_)) => 6,
         Some(ClientError::Connect(_)) => 7,
-        Some(ClientError::ShortBody(_)) => 18,
+        Some(ClientError::ShortBody(_)) => Exit::ShortBody as u8,
         Some(ClientError::TimedOut(_)) => Exit::TimedOut as u8,
         Some(ClientError::Certificate(_)) => Exit::Certificate as u8,
         _ => error.downcast_ref::<Exit>().map_or(1, |&exit| exit as u8),
@@ -184,21 +224,4 @@ fn advise(error: anyhow::Error) -> anyhow::Error {
         }
         _ => error,
     }
-}
-
-pub(crate) fn parse_url(text: &str) -> Result<Url> {
-    let text = if text.contains("://") { text.into() } else { format!("https://{text}") };
-    check_url(Url::parse(&text)?)
-}
-
-fn check_url(mut url: Url) -> Result<Url> {
-    if url.scheme() != "https" {
-        bail!("HTTP/3 needs an https:// URL");
-    }
-    ensure!(
-        url.username().is_empty() && url.password().is_none(),
-        "logging in is not supported: remove the user name"
-    );
-    url.set_fragment(None);
-    Ok(url)
 }

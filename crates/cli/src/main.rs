@@ -7,6 +7,8 @@ mod capture;
 mod datapath;
 mod doctor;
 mod get;
+mod log;
+mod privileges;
 mod serve;
 mod units;
 
@@ -16,7 +18,6 @@ use std::{
 };
 
 use clap::{CommandFactory, Parser, Subcommand};
-use tracing_subscriber::{filter::Targets, prelude::*};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -47,19 +48,14 @@ enum Command {
 /// Flags that conflict in a way that clap cannot see. The exit code is clap's, 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-struct BadFlags(&'static str);
+struct BadFlags(String);
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    let default = || "info,quinn=error,quinn_xdp=info".parse().unwrap_or_default();
-    let chosen = std::env::var("RUST_LOG").ok().filter(|targets| !targets.is_empty());
-    let targets: Targets = chosen.and_then(|targets| targets.parse().ok()).unwrap_or_else(default);
-    let log = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
-        .with_target(false)
-        .log_internal_errors(false);
-    tracing_subscriber::registry().with(log).with(targets).init();
-
+    if let Err(error) = log::start() {
+        _ = writeln!(io::stderr(), "qxdp: cannot start the log: {error}");
+        return ExitCode::FAILURE;
+    }
     let outcome = match arguments.command {
         Command::Serve(options) => serve::run(*options),
         Command::Get(options) => get::run(*options),
@@ -70,13 +66,15 @@ fn main() -> ExitCode {
             io::stdout().write_all(&script).map_err(Into::into)
         }
     };
-    match outcome {
+    let code = match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            _ = writeln!(io::stderr(), "qxdp: {error:#}");
+            log::print(&format!("qxdp: {error:#}\n"));
             let out_of_range =
                 matches!(error.downcast_ref(), Some(quinn_xdp::Error::Invalid { .. }));
             if out_of_range || error.is::<BadFlags>() { 2 } else { get::exit_code(&error) }.into()
         }
-    }
+    };
+    log::flush();
+    code
 }

@@ -1,162 +1,166 @@
 //! `qxdp serve`.
 
+mod access_log;
+mod balancer;
 mod certificate;
 mod filter;
+mod folders;
+mod listeners;
 mod metrics;
 mod options;
+mod reload;
+mod state;
 
-use std::{
-    fs::File,
-    io,
-    net::{SocketAddr, TcpListener},
-    path::Path,
-    thread::JoinHandle,
-    time::SystemTime,
-};
+use std::{sync::Arc, thread::JoinHandle};
 
 use anyhow::{Context, Result, anyhow};
 use quinn_xdp::{Builder, Datapath, Interface, Workers};
-use qxdp_h3::{Identity, Server, Site};
-use rustix::{
-    process::{Resource, Rlimit, getrlimit, setrlimit},
-    thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs},
+use qxdp_h3::Server;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::{
+    signal::unix::{Signal, SignalKind, signal},
+    task::JoinSet,
 };
-use tokio::signal::unix::{SignalKind, signal};
 
-use crate::background::Pending;
+use crate::{background::FlushOnDrop, log, privileges};
+use access_log::AccessLog;
+use certificate::Certificates;
+use listeners::Listeners;
+use metrics::Metrics;
 pub(crate) use options::Options;
+use reload::{Reloadable, Reloader};
+use state::Keys;
 
 pub(crate) fn run(options: Options) -> Result<()> {
     // Whatever can be refused comes before attaching, which may reset the link.
-    let folder = &options.folder;
-    let open_site = || {
-        Site::open(folder).with_context(|| {
-            format!("cannot serve {folder:?}: name a folder that this user may read")
-        })
-    };
-    drop(open_site()?);
-    let (identity, made) = certificate::obtain(&options)?;
-    let rules = options.filter.rules()?;
-    let ids = options.balancer.connection_ids()?;
-    let access_log = options.access_log.as_deref().map(open_log).transpose()?;
-    let metrics = options.metrics.map(|address| listen_tcp(address, "--metrics")).transpose()?;
+    drop(options.site.open()?);
+    let certificates = Certificates::obtain(&options)?;
+    let mut filter = options.filter.source();
+    let rules = filter.rules()?;
+    let keys = Keys::obtain(options.state_dir.as_deref())?;
+    let mut balancer = options.balancer.source();
+    let ids = balancer.first_ids(keys.connection_ids)?;
+    let access_log = options
+        .access_log
+        .as_deref()
+        .map(|path| AccessLog::open(path, options.access_log_format))
+        .transpose()?;
+    let _flush_log = access_log.as_ref().map(|log| FlushOnDrop(log.records().clone()));
+    let metrics_listener =
+        options.metrics.map(|address| listeners::bind(address, "--metrics", &[])).transpose()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let kinds = [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()];
-    let [terminate, interrupt, hangup] = runtime.block_on(async { kinds.map(signal) });
-    let (mut terminate, mut interrupt, mut hangup) = (terminate?, interrupt?, hangup?);
+    let mut signals = runtime.block_on(async { Signals::new() })?;
 
-    let (nic, capture) = options.datapath.open(|builder| {
+    let (nic, _capture) = options.datapath.open(|builder| {
         let builder = rules.into_iter().fold(builder.workers(options.workers), Builder::rules);
         options.max_rate.into_iter().fold(builder, Builder::max_rate)
     })?;
-    let mut workers = Workers::bind(&nic, options.listen)?.connection_ids(ids);
+    let mut workers =
+        Workers::bind_all(&nic, &options.listen)?.connection_ids(ids).reset_key(keys.resets);
     if !options.cores.is_empty() || options.workers == 1 {
         workers = workers.cores(options.cores.iter().copied());
     }
-    let address = workers.local_addr()?;
-    let tcp =
-        options.tcp.map(|chosen| listen_tcp(chosen.unwrap_or(address), "--tcp")).transpose()?;
-
-    // Every thread from here on inherits this. Reopening shows whether the folder is still readable.
-    drop_privileges().context("cannot drop capabilities")?;
-    let site =
-        open_site().context("after dropping its capabilities, even root needs permission")?;
-    let mut server = Server::new(
-        site.listings(options.listings).synthetic(options.synthetic),
-        options.limits.get(),
-    );
-    if let Some(records) = access_log.as_ref().map(Pending::records) {
-        server = server.access_log(move |access| {
-            let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
-            records.push(format!("{time:.3} {access}\n").into());
-        });
-    }
-    let _writers = [capture, access_log]
-        .into_iter()
-        .flatten()
-        .map(Pending::start)
-        .collect::<io::Result<Vec<_>>>()?;
-    let config = server.quic_config(&identity, quinn_xdp::transport_preset())?;
-    let shared = server.clone();
-    let threads = workers.spawn(config, move |_, endpoint| {
-        let server = shared.clone();
-        async move { server.serve(endpoint).await }
+    let addresses = workers.local_addrs()?;
+    let listeners = Listeners::bind(&options, &addresses)?;
+    let (identities, labels, made) =
+        (certificates.identities().clone(), certificates.labels(), certificates.made());
+    let reloader = Reloader::start(Reloadable {
+        certificates,
+        filter,
+        balancer,
+        nic: nic.clone(),
+        rotation: workers.id_rotation(),
     })?;
 
-    let _certificate_file = made.then(|| certificate::explain(&identity, address));
-    runtime.block_on(async {
-        let tcp = tcp.map(|listener| serve_tcp(&server, listener, identity, address)).transpose()?;
-        if let Some(listener) = metrics {
-            tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
-            tokio::spawn(metrics::serve(tokio::net::TcpListener::from_std(listener)?, nic.clone()));
-        }
-        tracing::info!("listening on {address} through {}", options.datapath.describe(&nic));
+    // Each response holds its file open.
+    let files = getrlimit(Resource::Nofile);
+    _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    // Every thread from here on inherits this. Reopening shows whether the folder is still readable.
+    privileges::drop_all().context("cannot drop capabilities")?;
+    let site = options
+        .site
+        .open()
+        .context("after dropping its capabilities, even root needs permission")?;
+    options.site.warn_of_secrets();
+    let mut server = Server::new(site, options.limits.get());
+    let requests = metrics_listener.is_some().then(metrics::Requests::default);
+    if access_log.is_some() || requests.is_some() {
+        let (log, requests) = (access_log.clone(), requests.clone());
+        server = server.access_log(move |access| {
+            log.iter().for_each(|log| log.write(access));
+            requests.iter().for_each(|requests| requests.count(access));
+        });
+    }
+    let config = server.quic_config_for(&identities, quinn_xdp::transport_preset())?;
+    let shared = server.clone();
+    let threads = workers.spawn_all(config, move |_, endpoints| {
+        let serve = |endpoint| {
+            let server = shared.clone();
+            async move { server.serve(endpoint).await }
+        };
+        endpoints.into_iter().map(serve).collect::<JoinSet<_>>().join_all()
+    })?;
 
-        let mut workers = tokio::task::spawn_blocking(|| threads.into_iter().try_for_each(JoinHandle::join));
+    let _certificate_file = made.and_then(|identity| certificate::explain(&identity, addresses[0]));
+    runtime.block_on(async {
+        let tcp = listeners.serve(&server, &identities)?;
+        if let Some((listener, requests)) = metrics_listener.zip(requests) {
+            tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
+            let reload_failures = reloader.failures();
+            let metrics = Metrics { nic: nic.clone(), server: server.clone(), identities, labels, reload_failures };
+            tokio::spawn(metrics::serve(tokio::net::TcpListener::from_std(listener)?, Arc::new(metrics.registry(requests))));
+        }
+        for address in &addresses {
+            tracing::info!("listening on {address} through {}", options.datapath.describe(&nic));
+        }
+
+        let mut ended = tokio::spawn({
+            let server = server.clone();
+            async move {
+                let join = || threads.into_iter().try_for_each(|thread| JoinHandle::join(thread).map(drop));
+                let joined = tokio::task::spawn_blocking(join).await?;
+                server.shutdown();
+                tcp.join_all().await.into_iter().collect::<Result<()>>()?;
+                joined.map_err(|_| anyhow!("a worker failed"))
+            }
+        });
         let mut stopping = false;
-        let joined = loop {
+        let outcome = loop {
             tokio::select! {
-                joined = &mut workers => break joined?,
-                _ = hangup.recv() => options.filter.reload(&nic),
-                _ = async { tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} } } => {
+                outcome = &mut ended => break outcome?,
+                _ = signals.hangup.recv() => {
+                    access_log.iter().for_each(|log| log.records().reopen());
+                    reloader.reload();
+                }
+                _ = async { tokio::select! { _ = signals.terminate.recv() => {}, _ = signals.interrupt.recv() => {} } } => {
                     if std::mem::replace(&mut stopping, true) {
                         tracing::warn!("stopping at once");
-                        std::process::exit(1);
+                        log::exit(1);
                     }
                     tracing::info!("finishing the open requests; a second signal stops at once");
                     server.shutdown();
                 }
             }
         };
-        server.shutdown();
-        if let Some(tcp) = tcp {
-            tcp.await??;
-        }
         report(&nic);
-        joined.map_err(|_| anyhow!("a worker failed"))
+        outcome
     })
 }
 
-fn listen_tcp(address: SocketAddr, flag: &str) -> Result<TcpListener> {
-    let listener = TcpListener::bind(address);
-    let listener = listener
-        .with_context(|| format!("cannot listen on TCP {address}: give {flag} another address"))?;
-    listener.set_nonblocking(true)?;
-    Ok(listener)
+struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+    hangup: Signal,
 }
 
-fn serve_tcp(
-    server: &Server,
-    listener: TcpListener,
-    identity: Identity,
-    h3: SocketAddr,
-) -> Result<tokio::task::JoinHandle<Result<()>>> {
-    tracing::info!("browsers can start at https://{}/ over TCP", listener.local_addr()?);
-    let (server, listener) = (server.clone(), tokio::net::TcpListener::from_std(listener)?);
-    Ok(tokio::spawn(async move { Ok(server.serve_tcp(listener, &identity, h3.port()).await?) }))
-}
-
-fn open_log(path: &Path) -> Result<Pending> {
-    if path == Path::new("-") {
-        return Ok(Pending::new("the access log", io::stdout()));
+impl Signals {
+    fn new() -> std::io::Result<Self> {
+        Ok(Self {
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+            hangup: signal(SignalKind::hangup())?,
+        })
     }
-    let file = File::options().create(true).append(true).open(path);
-    Ok(Pending::new(
-        "the access log",
-        file.with_context(|| format!("cannot open the access log {path:?}"))?,
-    ))
-}
-
-fn drop_privileges() -> io::Result<()> {
-    // Each response holds its file open.
-    let files = getrlimit(Resource::Nofile);
-    _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
-    let none = CapabilitySet::empty();
-    set_no_new_privs(true)?;
-    Ok(set_capabilities(
-        None,
-        CapabilitySets { effective: none, permitted: none, inheritable: none },
-    )?)
 }
 
 fn report(nic: &Interface) {

@@ -1,6 +1,8 @@
 //! The values of flags.
 
-use std::time::Duration;
+use std::{net::SocketAddr, os::unix::net::UnixDatagram, time::Duration};
+
+use http::{HeaderName, HeaderValue};
 
 /// Reads a rate in bits a second, as `tc` writes it.
 pub(crate) fn rate(text: &str) -> Result<u64, String> {
@@ -27,6 +29,34 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
     }
 }
 
+/// Reads an address and a port. An IPv6 address may have a zone, by name or by number.
+pub(crate) fn socket_address(text: &str) -> Result<SocketAddr, String> {
+    let advice =
+        "write an address and a port, such as 192.0.2.1:443, [::]:443 or [fe80::1%eth0]:443";
+    if let Ok(address) = text.parse() {
+        return Ok(address);
+    }
+    let (address, rest) = text.split_once('%').ok_or(advice)?;
+    let (zone, port) = rest.split_once(']').ok_or(advice)?;
+    let socket = UnixDatagram::unbound().map_err(|error| error.to_string())?;
+    let index = |name| rustix::net::netdevice::name_to_index(&socket, name).ok();
+    let index = index(zone).or_else(|| index(zone.strip_prefix("25")?));
+    let index = index
+        .ok_or_else(|| format!("there is no interface named {zone:?}: see `ip -brief link`"))?;
+    Ok(format!("{address}%{index}]{port}").parse().map_err(|_| advice)?)
+}
+
+/// Reads `Name: value`.
+pub(crate) fn header(text: &str) -> Result<(HeaderName, String), &'static str> {
+    let parse = || {
+        let (name, value) = text.split_once(':')?;
+        HeaderValue::from_bytes(value.as_bytes()).ok()?;
+        Some((name.try_into().ok()?, value.trim_ascii().into()))
+    };
+    parse()
+        .ok_or("write a name, a colon and a value on one line, such as 'Cache-Control: no-cache'")
+}
+
 pub(crate) fn hex(text: &str) -> Option<Vec<u8>> {
     let digits: Vec<u32> = text.chars().map(|digit| digit.to_digit(16)).collect::<Option<_>>()?;
     let (pairs, rest) = digits.as_chunks();
@@ -50,6 +80,14 @@ mod tests {
         );
         assert_eq!(seconds("0.5s"), Ok(Duration::from_millis(500)));
         assert!(["0", "-1", "inf", "NaN", "1e30", "1ms"].iter().all(|text| seconds(text).is_err()));
+        assert_eq!(socket_address("[fe80::1%lo]:9"), Ok("[fe80::1%1]:9".parse().unwrap()));
+        assert!(
+            ["[fe80::1%no such]:9", "[::1]", "192.0.2.1%lo]:9", "%]"]
+                .iter()
+                .all(|text| socket_address(text).is_err())
+        );
+        assert_eq!(header("X-A:  b: c "), Ok((HeaderName::from_static("x-a"), "b: c".into())));
+        assert!(["X", ": b", "X A: b", "X: a\r\nY: b"].iter().all(|text| header(text).is_err()));
         assert_eq!(["00fF", "f", "+1", "é1"].map(hex), [Some(vec![0, 255]), None, None, None]);
     }
 }

@@ -1,26 +1,30 @@
 //! Connecting to a server and fetching from it.
 
+mod connection;
 mod error;
+mod response;
 
-use std::{collections::VecDeque, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    sync::Arc,
+    time::Duration,
+};
 
-use bytes::{Buf, Bytes};
-use http::{HeaderMap, Method, Request, StatusCode, header};
 use quinn::{Endpoint, TransportConfig, VarInt, crypto::rustls::QuicClientConfig};
 use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
 };
 
-use crate::{
-    TlsError, Trust,
-    transport::{BidiStream, Transport},
-};
+use crate::{TlsError, Trust};
+pub use connection::Connection;
 pub use error::ClientError;
+pub use response::Response;
 
 /// The head start that each address has over the next (RFC 8305).
 const STAGGER: Duration = Duration::from_millis(250);
-const MAX_HEADERS: u64 = 64 << 10;
 
 /// Makes HTTP/3 connections from an endpoint.
 ///
@@ -42,6 +46,7 @@ pub struct Client {
     endpoint: Endpoint,
     config: quinn::ClientConfig,
     connect_timeout: Duration,
+    check_routes: bool,
 }
 
 impl Client {
@@ -62,7 +67,7 @@ impl Client {
         let crypto = QuicClientConfig::try_from(trust.client_config()?).map_err(TlsError::other)?;
         let mut config = quinn::ClientConfig::new(Arc::new(crypto));
         config.transport_config(Arc::new(transport));
-        Ok(Self { endpoint, config, connect_timeout: Duration::from_secs(10) })
+        Ok(Self { endpoint, config, connect_timeout: Duration::from_secs(10), check_routes: false })
     }
 
     /// The time that [`connect`](Self::connect) may take. 10 seconds by default.
@@ -72,13 +77,25 @@ impl Client {
         self
     }
 
+    /// Passes over an address that the kernel has no route to, rather than wait for it.
+    ///
+    /// Off by default, since it asks the calling thread's network namespace, with no socket options.
+    #[must_use]
+    pub fn check_routes(mut self, check: bool) -> Self {
+        self.check_routes = check;
+        self
+    }
+
     /// Connects to a host name or address. All of a name's addresses are tried, and the first wins.
+    ///
+    /// An IPv6 address may have a zone, as in `fe80::1%eth0`.
     pub async fn connect(&self, host: &str, port: u16) -> Result<Connection, ClientError> {
         let name = host.trim_start_matches('[').trim_end_matches(']');
         let connect = async {
             let addresses = tokio::net::lookup_host((name, port)).await;
             let addresses =
                 addresses.map_err(|error| ClientError::Resolve(format!("{host:?} ({error})")))?;
+            let name = name.split('%').next().unwrap_or(name);
             Connection::new(self.race(name, interleave(addresses)).await?).await
         };
         let timed_out = |_| ClientError::TimedOut(format!("connecting to {host}:{port}"));
@@ -94,6 +111,16 @@ impl Client {
         let mut failure = ClientError::Resolve(format!("{name:?} (it has no address)"));
         while !waiting.is_empty() || !attempts.is_empty() {
             if let Some(address) = waiting.pop_front() {
+                if self.check_routes
+                    && let Some(error) = route_problem(address)
+                {
+                    if matches!(failure, ClientError::Resolve(_)) {
+                        failure = ClientError::Connect(format!(
+                            "{address} ({error}): check the routes of this host"
+                        ));
+                    }
+                    continue;
+                }
                 match self.endpoint.connect_with(self.config.clone(), address, name) {
                     Ok(connecting) => {
                         _ = attempts.spawn(async move { (address, connecting.await) })
@@ -126,121 +153,11 @@ impl Client {
     }
 }
 
-/// An HTTP/3 connection. It closes when it and its clones are dropped.
-#[derive(Clone)]
-pub struct Connection {
-    requests: h3::client::SendRequest<Transport, Bytes>,
-    quic: quinn::Connection,
-}
-
-impl Connection {
-    async fn new(quic: quinn::Connection) -> Result<Self, ClientError> {
-        let mut builder = h3::client::builder();
-        builder.max_field_section_size(MAX_HEADERS).send_grease(false);
-        let built = builder.build(Transport::new(quic.clone(), 2 * MAX_HEADERS)).await;
-        let (mut control, requests) = built.map_err(|error| ClientError::request(&quic, error))?;
-        tokio::spawn(async move { control.wait_idle().await });
-        Ok(Self { requests, quic })
-    }
-
-    /// Sends a request without a body, and waits for the response's headers.
-    pub async fn send(&mut self, request: Request<()>) -> Result<Response, ClientError> {
-        let is_head = request.method() == Method::HEAD;
-        let exchange = async {
-            let mut stream = self.requests.send_request(request).await?;
-            // A server that answers early may have stopped reading, which is no failure.
-            _ = stream.finish().await;
-            loop {
-                let head = stream.recv_response().await?.into_parts().0;
-                if !head.status.is_informational() {
-                    return Ok::<_, h3::error::StreamError>((head, stream));
-                }
-            }
-        };
-        let (head, stream) =
-            exchange.await.map_err(|error| ClientError::request(&self.quic, error))?;
-        let declared = head
-            .headers
-            .get(header::CONTENT_LENGTH)
-            .and_then(|len| len.to_str().ok()?.parse().ok());
-        let bodiless =
-            is_head || [StatusCode::NO_CONTENT, StatusCode::NOT_MODIFIED].contains(&head.status);
-        Ok(Response {
-            expected: if bodiless { Some(0) } else { declared },
-            received: 0,
-            head,
-            stream,
-            connection: self.clone(),
-        })
-    }
-
-    /// The QUIC connection beneath, for its statistics and its peer.
-    pub fn quic(&self) -> &quinn::Connection {
-        &self.quic
-    }
-}
-
-impl std::fmt::Debug for Connection {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Connection({})", self.quic.remote_address())
-    }
-}
-
-/// A response whose body has yet to be read. It keeps its connection open.
-pub struct Response {
-    head: http::response::Parts,
-    stream: h3::client::RequestStream<BidiStream, Bytes>,
-    connection: Connection,
-    expected: Option<u64>,
-    received: u64,
-}
-
-impl Response {
-    /// The status code.
-    pub fn status(&self) -> StatusCode {
-        self.head.status
-    }
-
-    /// The headers.
-    pub fn headers(&self) -> &HeaderMap {
-        &self.head.headers
-    }
-
-    /// The length of the body, if the server said.
-    pub fn content_length(&self) -> Option<u64> {
-        self.expected
-    }
-
-    /// The next part of the body. `None` means that all of it has come.
-    pub async fn chunk(&mut self) -> Result<Option<Bytes>, ClientError> {
-        let problem = match self.stream.recv_data().await {
-            Ok(Some(mut chunk)) => {
-                self.received += chunk.remaining() as u64;
-                if self.expected.is_some_and(|expected| self.received > expected) {
-                    return Err(ClientError::Protocol(
-                        "the body is longer than its Content-Length".into(),
-                    ));
-                }
-                return Ok(Some(chunk.copy_to_bytes(chunk.remaining())));
-            }
-            Ok(None) if self.expected.is_none_or(|expected| self.received == expected) => {
-                return Ok(None);
-            }
-            Ok(None) => "the server ended the stream".into(),
-            Err(error) => match ClientError::request(&self.connection.quic, error) {
-                ClientError::Protocol(problem) => problem,
-                other => return Err(other),
-            },
-        };
-        let expected = self.expected.map(|expected| format!(" of {expected}")).unwrap_or_default();
-        Err(ClientError::ShortBody(format!("{}{expected} bytes ({problem})", self.received)))
-    }
-}
-
-impl std::fmt::Debug for Response {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.head.fmt(f)
-    }
+/// Connecting a UDP socket sends nothing, but does look up the route.
+fn route_problem(address: SocketAddr) -> Option<io::Error> {
+    let any =
+        if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    UdpSocket::bind(SocketAddr::new(any, 0)).ok()?.connect(address).err()
 }
 
 /// Alternates the families, so that one that is broken costs only one head start.

@@ -15,16 +15,24 @@
 //!
 //! [`Client`] is the other side.
 
+mod budget;
 mod client;
 mod server;
 mod site;
 mod tls;
 mod transport;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use client::{Client, ClientError, Connection, Response};
-pub use server::{Access, Limits, Server};
+pub use server::{Access, ConnectionStats, Limits, Server, Stats};
 pub use site::Site;
-pub use tls::{Identity, TlsError, Trust};
+pub use tls::{Identities, Identity, TlsError, Trust};
 
 /// The protocol name of HTTP/3 in TLS.
 const ALPN: &[u8] = b"h3";
+
+/// Locks without regard to poison, since no update here is left half done.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -2,23 +2,35 @@
 
 mod access;
 mod connection;
+mod stats;
 mod tcp;
 
 use std::{
     fmt,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
+use http::{Request, Response};
 use quinn::{Endpoint, Incoming, TransportConfig, VarInt, crypto::rustls::QuicServerConfig};
 use tokio::{sync::watch, task::JoinSet, time::timeout};
 
-use crate::{Identity, Site, TlsError, transport::code_of};
+use crate::{
+    Identities, Identity, Site, TlsError,
+    budget::{Budget, Charge, Place},
+    site::{Body, SMALL_FILE},
+    transport::code_of,
+};
 pub use access::Access;
+pub use stats::{ConnectionStats, Stats};
+use stats::{Counters, Gauge, Member};
 
+/// The memory of a response apart from its headers and data: its task and its stream's state.
+const RESPONSE_OVERHEAD: usize = 6 << 10;
+/// The memory of a header field apart from its text.
+const FIELD_OVERHEAD: usize = 128;
+/// How long the resets of cut responses may take to reach the client.
+const FAREWELL: Duration = Duration::from_secs(2);
 /// The time that a client has to finish its handshake, and to send a request's headers.
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -44,6 +56,13 @@ pub struct Limits {
     pub idle_timeout: Duration,
     /// How long [`Server::shutdown`] lets responses finish. 10 seconds by default.
     pub drain_timeout: Duration,
+    /// Bytes of memory for all responses together: their state, their listings and their
+    /// unacknowledged data. 512 MiB by default, and at least 16 MiB.
+    ///
+    /// Descriptors are bounded likewise, by `RLIMIT_NOFILE` as it is when the server is made. When
+    /// either runs short, or a place for a connection does, the connections whose readers have
+    /// made no progress for longest are closed, though never within 2 seconds.
+    pub response_memory: usize,
 }
 
 impl Default for Limits {
@@ -55,6 +74,7 @@ impl Default for Limits {
             header_bytes: 16 << 10,
             idle_timeout: Duration::from_secs(30),
             drain_timeout: Duration::from_secs(10),
+            response_memory: 512 << 20,
         }
     }
 }
@@ -70,10 +90,10 @@ struct Shared {
     limits: Limits,
     log: OnceLock<Log>,
     stopping: watch::Sender<bool>,
-    connections: Gauge,
+    budget: Arc<Budget>,
     handshakes: Gauge,
-    /// Connections with a large response under way.
-    senders: Gauge,
+    quic: Counters,
+    tcp: Counters,
 }
 
 impl Server {
@@ -84,9 +104,10 @@ impl Server {
             limits,
             log: OnceLock::new(),
             stopping: watch::Sender::new(false),
-            connections: Gauge::default(),
+            budget: Arc::new(Budget::new(limits.response_memory)),
             handshakes: Gauge::default(),
-            senders: Gauge::default(),
+            quic: Counters::default(),
+            tcp: Counters::default(),
         }))
     }
 
@@ -103,6 +124,15 @@ impl Server {
     pub fn quic_config(
         &self,
         identity: &Identity,
+        transport: TransportConfig,
+    ) -> Result<quinn::ServerConfig, TlsError> {
+        self.quic_config_for(&Identities::new(identity.clone()), transport)
+    }
+
+    /// Like [`quic_config`](Self::quic_config), for certificates that are several or that change.
+    pub fn quic_config_for(
+        &self,
+        identities: &Identities,
         mut transport: TransportConfig,
     ) -> Result<quinn::ServerConfig, TlsError> {
         let limits = &self.0.limits;
@@ -114,8 +144,10 @@ impl Server {
             .receive_window(stream_window.saturating_mul(4).into())
             .datagram_receive_buffer_size(None)
             .max_idle_timeout(Some(limits.idle_timeout.try_into().unwrap_or(VarInt::MAX.into())));
-        let crypto = QuicServerConfig::try_from(identity.server_config(crate::ALPN)?)
-            .map_err(TlsError::other)?;
+        let crypto = QuicServerConfig::try_from(
+            identities.server_config(&[&rustls::version::TLS13], &[crate::ALPN])?,
+        )
+        .map_err(TlsError::other)?;
         let mut config = quinn::ServerConfig::with_crypto(Arc::new(crypto));
         config
             .transport_config(Arc::new(transport))
@@ -128,10 +160,11 @@ impl Server {
     pub async fn serve(&self, endpoint: Endpoint) {
         let mut connections = JoinSet::new();
         let mut stopped = std::pin::pin!(self.stopped());
+        let cut = watch::Sender::new(false);
         loop {
             tokio::select! {
                 incoming = endpoint.accept() => match incoming {
-                    Some(incoming) => self.admit(incoming, &mut connections),
+                    Some(incoming) => self.admit(incoming, &mut connections, &cut),
                     None => break,
                 },
                 Some(_) = connections.join_next() => {}
@@ -148,6 +181,9 @@ impl Server {
         };
         if timeout(self.0.limits.drain_timeout, drain).await.is_err() {
             tracing::warn!(connections = connections.len(), "the time to drain is over; closing");
+            // quinn sends no close while the congestion window is full, so the responses go first.
+            cut.send_replace(true);
+            _ = timeout(FAREWELL, async { while connections.join_next().await.is_some() {} }).await;
         }
         endpoint.close(code_of(h3::error::Code::H3_REQUEST_CANCELLED.value()), b"shutting down");
         connections.shutdown().await;
@@ -159,30 +195,65 @@ impl Server {
         self.0.stopping.send_replace(true);
     }
 
-    fn admit(&self, incoming: Incoming, connections: &mut JoinSet<()>) {
-        let Shared { limits, handshakes, .. } = &*self.0;
-        // Forged addresses can then take only a few of the places.
+    /// The counters of all its endpoints and listeners.
+    pub fn stats(&self) -> Stats {
+        let Shared { budget, quic, tcp, .. } = &*self.0;
+        Stats {
+            quic: quic.read(),
+            tcp: tcp.read(),
+            response_memory: budget.memory.used(),
+            descriptors: budget.descriptors.used(),
+            descriptor_limit: budget.descriptors.limit,
+            evictions: budget.evictions.load(Relaxed),
+        }
+    }
+
+    fn admit(&self, incoming: Incoming, connections: &mut JoinSet<()>, cut: &watch::Sender<bool>) {
+        let Shared { limits, handshakes, quic, .. } = &*self.0;
+        // Forged addresses can then take only a few of the places, and evict nobody.
         let crowded = handshakes.get() >= limits.handshakes.min(limits.connections.div_ceil(2));
-        if crowded && !incoming.remote_address_validated() {
+        if (crowded || self.connections() >= limits.connections)
+            && !incoming.remote_address_validated()
+        {
+            quic.retries.fetch_add(1, Relaxed);
             _ = incoming.retry();
             return;
         }
-        let place = self.0.connections.enter();
-        if place.position > limits.connections {
+        let Some(member) = self.enter(quic) else {
             tracing::debug!(peer = %incoming.remote_address(), "refused a connection over the limit");
             return incoming.refuse();
-        }
-        let (server, handshake) = (self.clone(), handshakes.enter());
+        };
+        let (server, handshake, cut) = (self.clone(), handshakes.enter(), cut.subscribe());
         connections.spawn(async move {
             let connected = timeout(PATIENCE, incoming.into_future()).await;
             drop(handshake);
+            server.0.quic.count_handshake(matches!(connected, Ok(Ok(_))));
             match connected {
-                Ok(Ok(connection)) => connection::serve(server, connection).await,
+                Ok(Ok(connection)) => connection::serve(server, connection, cut).await,
                 Ok(Err(error)) => tracing::debug!(error = ?error.to_string(), "a handshake failed"),
                 Err(_) => tracing::debug!("a handshake took too long"),
             }
-            drop(place);
+            drop(member);
         });
+    }
+
+    /// Takes a place for a connection: a free one, or that of a reader which has stalled.
+    fn enter(&self, counters: &Counters) -> Option<Member> {
+        let member = counters.open.enter();
+        let admitted = self.connections() <= self.0.limits.connections || self.0.budget.evict_one();
+        counters.refused.fetch_add((!admitted).into(), Relaxed);
+        admitted.then_some(member)
+    }
+
+    fn connections(&self) -> usize {
+        self.0.quic.open.get() + self.0.tcp.open.get()
+    }
+
+    /// The most memory that a response can take before its body starts.
+    fn admission_cost(&self) -> usize {
+        // A field counts for at least 33 bytes against the limit on headers.
+        let headers = self.0.limits.header_bytes as usize;
+        RESPONSE_OVERHEAD + 2 * headers + headers / 33 * FIELD_OVERHEAD + SMALL_FILE
     }
 
     async fn stopped(&self) {
@@ -199,28 +270,17 @@ impl fmt::Debug for Server {
     }
 }
 
-/// Counts the [`Place`]s that exist.
-#[derive(Default)]
-struct Gauge(Arc<AtomicUsize>);
-
-impl Gauge {
-    fn enter(&self) -> Place {
-        Place { position: self.0.fetch_add(1, Relaxed) + 1, count: self.0.clone() }
-    }
-
-    fn get(&self) -> usize {
-        self.0.load(Relaxed)
-    }
-}
-
-struct Place {
-    /// The count, with this place, when it was taken.
-    position: usize,
-    count: Arc<AtomicUsize>,
-}
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        self.count.fetch_sub(1, Relaxed);
-    }
+/// Lowers a response's charge from the cost of admission to what it really holds.
+fn settle(mut charge: Charge, request: &Request<()>, response: &Response<Body>) -> Arc<Place> {
+    let fields = request.headers().iter().chain(response.headers());
+    let headers: usize =
+        fields.map(|(name, value)| name.as_str().len() + value.len() + FIELD_OVERHEAD).sum();
+    let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
+    let host = request.uri().authority().map_or(0, |host| host.as_str().len());
+    let (memory, descriptors) = response.body().holdings();
+    charge.shrink_to(
+        RESPONSE_OVERHEAD + headers + request.method().as_str().len() + target + host + memory,
+        descriptors,
+    );
+    Place::new(charge)
 }

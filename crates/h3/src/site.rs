@@ -1,48 +1,133 @@
 //! Turns requests into responses, for any version of HTTP.
 
 mod body;
+mod coding;
 mod conditions;
+mod file;
 mod listing;
+mod media_type;
+mod root;
 mod target;
+mod watch;
 
 use std::{
-    ffi::OsStr,
-    fs::{File, Metadata},
+    collections::HashMap,
     io,
-    path::{Path, PathBuf},
+    path::Path,
     sync::Arc,
+    time::{Duration, Instant},
 };
 
-use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
-use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, header};
-use rustix::{fs::OFlags, io::Errno};
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, header,
+    uri::Authority,
+};
+use rustix::io::Errno;
 
+use crate::budget::Account;
 pub(crate) use body::Body;
+use coding::Codings;
 use conditions::{Selection, Validators};
+pub(crate) use file::SMALL_FILE;
+use listing::Listing;
+use root::{Found, Lookup, Root};
 use target::Target;
 
-const INDEX: &str = "index.html";
+/// How long a request waits for a file that is being written.
+const WRITER_PATIENCE: Duration = Duration::from_secs(1);
+/// Headers that say how a response is framed, or which bytes it holds.
+const OWN_HEADERS: [&str; 14] = [
+    "accept-ranges",
+    "connection",
+    "content-encoding",
+    "content-length",
+    "content-range",
+    "date",
+    "etag",
+    "keep-alive",
+    "last-modified",
+    "location",
+    "proxy-connection",
+    "te",
+    "transfer-encoding",
+    "upgrade",
+];
 
-/// The files under one folder.
+/// The files under one folder, and under others for particular host names.
 ///
-/// No request reaches outside it, by `..` or by a symbolic link. Only regular files are served.
+/// No request reaches outside its folder, by `..` or by a symbolic link. Only regular files are
+/// served. If a folder's path comes to lead elsewhere, as when a deploy turns a link, the new
+/// folder is served within a second.
+///
+/// ```no_run
+/// # fn run() -> std::io::Result<()> {
+/// let site = qxdp_h3::Site::open("/srv/www")?
+///     .host("mirror.example.com", "/srv/mirror")?
+///     .header("cache-control", "max-age=60")?
+///     .hide_dotfiles(true);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Site {
-    root: Arc<Dir>,
-    path: Arc<Path>,
+    root: Arc<Root>,
+    hosts: HashMap<String, Arc<Root>>,
+    headers: HeaderMap,
     listings: bool,
     synthetic: bool,
+    precompressed: bool,
+    hide_dotfiles: bool,
 }
 
 impl Site {
     /// Opens the folder to serve.
     pub fn open(folder: impl AsRef<Path>) -> io::Result<Self> {
-        let path = folder.as_ref().canonicalize()?;
-        let root = Dir::open_ambient_dir(&path, cap_std::ambient_authority())?;
-        // Opening a folder as a path succeeds even if it may not be entered.
-        root.metadata(".")?;
-        Ok(Self { root: Arc::new(root), path: path.into(), listings: false, synthetic: false })
+        Ok(Self {
+            root: Arc::new(Root::open(folder.as_ref())?),
+            hosts: HashMap::new(),
+            headers: HeaderMap::new(),
+            listings: false,
+            synthetic: false,
+            precompressed: false,
+            hide_dotfiles: false,
+        })
+    }
+
+    /// Serves another folder to requests for `name`, in any case and on any port.
+    ///
+    /// `*.example.com` stands for any one label in that place.
+    pub fn host(mut self, name: &str, folder: impl AsRef<Path>) -> io::Result<Self> {
+        let plain = name.strip_prefix("*.").unwrap_or(name);
+        if !plain.parse::<Authority>().is_ok_and(|authority| authority.host() == plain)
+            || plain.contains('*')
+        {
+            return Err(invalid(format!(
+                "{name:?} is not a host name: write it without a scheme or a port, and in its xn-- form if it is not ASCII"
+            )));
+        }
+        let root = Arc::new(Root::open(folder.as_ref())?);
+        match self.hosts.insert(canonical_host(name), root) {
+            Some(_) => Err(invalid(format!("{name:?} has two folders: remove one"))),
+            None => Ok(self),
+        }
+    }
+
+    /// Adds a header to every response, in place of any of ours but `Vary`.
+    ///
+    /// Headers that describe a response's framing or identity, such as `ETag`, are refused.
+    pub fn header(mut self, name: &str, value: &str) -> io::Result<Self> {
+        let parsed =
+            HeaderName::try_from(name).ok().zip(HeaderValue::from_bytes(value.as_bytes()).ok());
+        let (name, value) = parsed.ok_or_else(|| {
+            invalid(format!(
+                "{name:?}: {value:?} is not a header: write it like `Cache-Control: max-age=60`"
+            ))
+        })?;
+        if OWN_HEADERS.contains(&name.as_str()) {
+            return Err(invalid(format!("the server sets or forbids {name} itself: leave it out")));
+        }
+        self.headers.try_append(name, value).map_err(io::Error::other)?;
+        Ok(self)
     }
 
     /// Lists folders that have no `index.html`. Off by default.
@@ -57,107 +142,167 @@ impl Site {
         self
     }
 
-    pub(crate) async fn respond(&self, request: &Request<()>) -> Response<Body> {
-        let mut response = self.get(request).await.unwrap_or_else(plain);
-        let (status, len) = (response.status(), response.body().len());
-        let headers = response.headers_mut();
-        if status == StatusCode::METHOD_NOT_ALLOWED {
-            headers.insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
-        }
-        if status != StatusCode::NOT_MODIFIED {
-            headers.insert(header::CONTENT_LENGTH, len.into());
-        }
-        headers.insert(header::DATE, conditions::date_now());
-        if request.method() == Method::HEAD {
-            *response.body_mut() = Body::empty();
-        }
-        response
+    /// Sends `FILE.br`, `FILE.zst` or `FILE.gz` for `FILE`, to a client that accepts that coding.
+    ///
+    /// A sibling that is older than its file is ignored. Off by default.
+    pub fn precompressed(mut self, precompressed: bool) -> Self {
+        self.precompressed = precompressed;
+        self
     }
 
-    async fn get(&self, request: &Request<()>) -> Result<Response<Body>, StatusCode> {
-        if ![Method::GET, Method::HEAD].contains(request.method()) {
-            return Err(StatusCode::METHOD_NOT_ALLOWED);
+    /// Neither serves nor lists names that start with a dot, but for `/.well-known`. Off by default.
+    pub fn hide_dotfiles(mut self, hide: bool) -> Self {
+        self.hide_dotfiles = hide;
+        self
+    }
+
+    pub(crate) async fn respond(
+        &self,
+        request: &Request<()>,
+        account: &Arc<Account>,
+    ) -> Response<Body> {
+        let mut response = self.get(request, account).await.unwrap_or_else(plain);
+        let headers = response.headers_mut();
+        for name in self.headers.keys().filter(|&name| name != header::VARY) {
+            headers.remove(name);
+        }
+        for (name, value) in &self.headers {
+            headers.append(name, value.clone());
+        }
+        finish(request, response)
+    }
+
+    async fn get(
+        &self,
+        request: &Request<()>,
+        account: &Arc<Account>,
+    ) -> Result<Response<Body>, StatusCode> {
+        match request.method().as_str() {
+            "GET" | "HEAD" => {}
+            "POST" | "PUT" | "PATCH" | "DELETE" | "CONNECT" | "OPTIONS" | "TRACE" => {
+                return Err(StatusCode::METHOD_NOT_ALLOWED);
+            }
+            _ => return Err(StatusCode::NOT_IMPLEMENTED),
         }
         if let Some(size) =
             request.uri().path().strip_prefix("/synthetic/").filter(|_| self.synthetic)
         {
             let len = target::parse_size(size).ok_or(StatusCode::BAD_REQUEST)?;
-            return select(request, len, None, "application/octet-stream", Body::synthetic);
+            return Ok(select(request, len, None, media_type::UNKNOWN, Body::synthetic));
         }
         let target = Target::parse(request.uri().path()).ok_or(StatusCode::BAD_REQUEST)?;
-        let site = self.clone();
-        // A slow disk must hold up only this request.
-        let found = tokio::task::spawn_blocking(move || site.find(&target)).await;
-        match found.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?.map_err(status_of)? {
-            Found::File(file, metadata, content_type) => {
-                let validators = Validators::of(&metadata);
-                let body = |start, len| Body::file(file, &metadata, start, len);
-                select(request, metadata.len(), Some(&validators), &content_type, body)
-            }
-            Found::Folder(mut location) => {
-                location.extend(request.uri().query().map(|query| format!("?{query}")));
-                let mut response = plain(StatusCode::MOVED_PERMANENTLY);
-                let location = location.try_into().map_err(|_| StatusCode::BAD_REQUEST)?;
-                response.headers_mut().insert(header::LOCATION, location);
-                Ok(response)
-            }
-            Found::Listing(page) => Ok(typed(Body::bytes(page), "text/html; charset=utf-8")),
+        if self.hide_dotfiles && target.is_hidden() {
+            return Err(StatusCode::NOT_FOUND);
         }
-    }
+        let codings = if self.precompressed {
+            Codings::accepted(request.headers())
+        } else {
+            Codings::default()
+        };
+        let revalidates = [header::IF_NONE_MATCH, header::IF_MODIFIED_SINCE]
+            .iter()
+            .any(|name| request.headers().contains_key(name));
+        let lookup = Arc::new(Lookup {
+            target,
+            codings,
+            listings: self.listings,
+            sends_body: request.method() == Method::GET,
+            revalidates,
+        });
 
-    fn find(&self, target: &Target) -> io::Result<Found> {
-        let mut path = target.path();
-        let (mut file, mut metadata) = self.open_entry(&path)?;
-        if metadata.is_dir() && !target.ends_with_slash {
-            return Ok(Found::Folder(target.folder_url()));
-        }
-        if metadata.is_dir() {
-            match self.open_entry(&path.join(INDEX)) {
-                Ok(index) if index.1.is_file() => (file, metadata) = index,
-                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-                _ if self.listings => {
-                    return listing::page(&Dir::from_std_file(file), target).map(Found::Listing);
+        let deadline = Instant::now() + WRITER_PATIENCE;
+        loop {
+            let (root, shared) = (self.root_for(request).clone(), lookup.clone());
+            match account.on_disk(move || root.find(&shared)).await.map_err(status_of)? {
+                Found::File { file, media_type, coding } => {
+                    // One date can stand for a file and for each of its siblings.
+                    let validators = Validators::new(file.metadata(), coding, codings.is_empty());
+                    let len = file.metadata().len();
+                    let mut response =
+                        select(request, len, Some(&validators), &media_type, |start, len| {
+                            Body::file(file, start, len)
+                        });
+                    if response.status().is_success() {
+                        set(response.headers_mut(), header::CONTENT_ENCODING, coding);
+                    }
+                    set(
+                        response.headers_mut(),
+                        header::VARY,
+                        self.precompressed.then_some("accept-encoding"),
+                    );
+                    return Ok(response);
                 }
-                _ => return Err(io::ErrorKind::NotFound.into()),
+                Found::Unsettled(pause) if Instant::now() < deadline => {
+                    tokio::time::sleep(pause).await
+                }
+                Found::Unsettled(_) => return Err(StatusCode::SERVICE_UNAVAILABLE),
+                Found::FolderWithoutSlash => {
+                    let mut location = lookup.target.folder_url();
+                    location.extend(request.uri().query().map(|query| format!("?{query}")));
+                    return redirect(StatusCode::MOVED_PERMANENTLY, location);
+                }
+                Found::Folder(folder) => {
+                    let hide_dotfiles = self.hide_dotfiles;
+                    let read =
+                        move |charge| Listing::read(&folder, &lookup.target, hide_dotfiles, charge);
+                    let listing =
+                        account.list(listing::MAX_MEMORY, read).await.map_err(status_of)?;
+                    return Ok(typed(Body::listing(listing), "text/html; charset=utf-8"));
+                }
             }
-            path.push(INDEX);
-        } else if target.ends_with_slash || !metadata.is_file() {
-            return Err(io::ErrorKind::NotFound.into());
         }
-        Ok(Found::File(file, metadata, content_type(&path)))
     }
 
-    fn open_entry(&self, path: &Path) -> io::Result<(File, Metadata)> {
-        // Without these flags, opening a pipe would wait for a writer.
-        let mut options = OpenOptions::new();
-        options.read(true).custom_flags((OFlags::NONBLOCK | OFlags::NOCTTY).bits() as i32);
-        let file = match self.root.open_with(path, &options) {
-            // cap-std refuses every absolute link, even one that stays inside. The second open is
-            // confined too, so a link that changes in between still cannot lead out.
-            Err(error)
-                if error.kind() == io::ErrorKind::PermissionDenied
-                    && error.raw_os_error().is_none() =>
-            {
-                self.root.open_with(self.resolve(path).ok_or(io::ErrorKind::NotFound)?, &options)
-            }
-            file => file,
-        }?
-        .into_std();
-        let metadata = file.metadata()?;
-        Ok((file, metadata))
-    }
-
-    fn resolve(&self, path: &Path) -> Option<PathBuf> {
-        let resolved = self.path.join(path).canonicalize().ok()?;
-        Some(Path::new(".").join(resolved.strip_prefix(&self.path).ok()?))
+    fn root_for(&self, request: &Request<()>) -> &Arc<Root> {
+        let named = || {
+            let host = canonical_host(authority(request)?.host());
+            self.hosts
+                .get(&host)
+                .or_else(|| self.hosts.get(&format!("*.{}", host.split_once('.')?.1)))
+        };
+        if self.hosts.is_empty() { &self.root } else { named().unwrap_or(&self.root) }
     }
 }
 
-enum Found {
-    File(File, Metadata, String),
-    /// A folder that was asked for without its slash, and its proper URL.
-    Folder(String),
-    Listing(String),
+/// The host and port that a request is for.
+pub(crate) fn authority(request: &Request<()>) -> Option<Authority> {
+    let from_header = || Authority::try_from(request.headers().get(header::HOST)?.as_bytes()).ok();
+    request.uri().authority().cloned().or_else(from_header)
+}
+
+/// Sends a request to the same host and path over HTTPS.
+pub(crate) fn redirect_to_https(request: &Request<()>, port: u16) -> Response<Body> {
+    let to_https = || {
+        let authority = authority(request).ok_or(StatusCode::BAD_REQUEST)?;
+        let port = if port == 443 { String::new() } else { format!(":{port}") };
+        let target = request.uri().path_and_query().map(|target| target.as_str());
+        let target = target.filter(|target| target.starts_with('/')).unwrap_or("/");
+        let status = match *request.method() {
+            Method::GET | Method::HEAD => StatusCode::MOVED_PERMANENTLY,
+            _ => StatusCode::PERMANENT_REDIRECT,
+        };
+        redirect(status, format!("https://{}{port}{target}", authority.host()))
+    };
+    finish(request, to_https().unwrap_or_else(plain))
+}
+
+/// Adds the headers that follow from the status and the body, and then drops the body of a HEAD.
+fn finish(request: &Request<()>, mut response: Response<Body>) -> Response<Body> {
+    let (status, len) = (response.status(), response.body().len());
+    let headers = response.headers_mut();
+    match status {
+        StatusCode::METHOD_NOT_ALLOWED => set(headers, header::ALLOW, Some("GET, HEAD")),
+        StatusCode::SERVICE_UNAVAILABLE => set(headers, header::RETRY_AFTER, Some("1")),
+        _ => {}
+    }
+    if status != StatusCode::NOT_MODIFIED {
+        headers.insert(header::CONTENT_LENGTH, len.into());
+    }
+    headers.insert(header::DATE, conditions::date_now());
+    if request.method() == Method::HEAD {
+        *response.body_mut() = Body::empty();
+    }
+    response
 }
 
 /// Applies a request's conditions and range to `len` bytes, of which `body` makes any part.
@@ -165,20 +310,20 @@ fn select(
     request: &Request<()>,
     len: u64,
     validators: Option<&Validators>,
-    content_type: &str,
+    media_type: &str,
     body: impl FnOnce(u64, u64) -> Body,
-) -> Result<Response<Body>, StatusCode> {
+) -> Response<Body> {
     let with = |mut response: Response<Body>, status, range: Option<String>| {
         *response.status_mut() = status;
         set(response.headers_mut(), header::CONTENT_RANGE, range.as_deref());
         response
     };
     let mut response = match conditions::select(request, len, validators) {
-        Selection::Whole => typed(body(0, len), content_type),
+        Selection::Whole => typed(body(0, len), media_type),
         Selection::Part { start, last } => {
             let range = format!("bytes {start}-{last}/{len}");
             with(
-                typed(body(start, last - start + 1), content_type),
+                typed(body(start, last - start + 1), media_type),
                 StatusCode::PARTIAL_CONTENT,
                 Some(range),
             )
@@ -186,22 +331,29 @@ fn select(
         Selection::NotModified => {
             with(Response::new(Body::empty()), StatusCode::NOT_MODIFIED, None)
         }
-        Selection::PreconditionFailed => return Err(StatusCode::PRECONDITION_FAILED),
+        Selection::PreconditionFailed => return plain(StatusCode::PRECONDITION_FAILED),
         Selection::Unsatisfiable => {
             let status = StatusCode::RANGE_NOT_SATISFIABLE;
-            return Ok(with(plain(status), status, Some(format!("bytes */{len}"))));
+            return with(plain(status), status, Some(format!("bytes */{len}")));
         }
     };
     if let Some(validators) = validators {
         validators.write(response.headers_mut());
         response.headers_mut().insert(header::ACCEPT_RANGES, HeaderValue::from_static("bytes"));
     }
+    response
+}
+
+fn redirect(status: StatusCode, location: String) -> Result<Response<Body>, StatusCode> {
+    let mut response = plain(status);
+    let location = location.try_into().map_err(|_| StatusCode::BAD_REQUEST)?;
+    response.headers_mut().insert(header::LOCATION, location);
     Ok(response)
 }
 
-fn typed(body: Body, content_type: &str) -> Response<Body> {
+fn typed(body: Body, media_type: &str) -> Response<Body> {
     let mut response = Response::new(body);
-    set(response.headers_mut(), header::CONTENT_TYPE, Some(content_type));
+    set(response.headers_mut(), header::CONTENT_TYPE, Some(media_type));
     response
 }
 
@@ -211,18 +363,18 @@ fn plain(status: StatusCode) -> Response<Body> {
     response
 }
 
-fn set(headers: &mut HeaderMap, name: header::HeaderName, value: Option<&str>) {
+fn set(headers: &mut HeaderMap, name: HeaderName, value: Option<&str>) {
     if let Some(Ok(value)) = value.map(HeaderValue::from_str) {
         headers.insert(name, value);
     }
 }
 
-fn content_type(path: &Path) -> String {
-    let extension = path.extension().and_then(OsStr::to_str).unwrap_or_default();
-    match mime_guess::from_ext(extension).first_raw() {
-        Some(text) if text.starts_with("text/") => format!("{text}; charset=utf-8"),
-        other => other.unwrap_or("application/octet-stream").into(),
-    }
+fn canonical_host(name: &str) -> String {
+    name.trim_end_matches('.').to_ascii_lowercase()
+}
+
+fn invalid(problem: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, problem)
 }
 
 fn status_of(error: io::Error) -> StatusCode {

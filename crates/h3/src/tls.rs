@@ -1,5 +1,6 @@
 //! Certificates and keys: loading them as people have them, and saying what is wrong.
 
+mod identities;
 mod identity;
 mod pem;
 mod trust;
@@ -8,6 +9,7 @@ use std::{fmt, path::Path, sync::Arc};
 
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 
+pub use identities::Identities;
 pub use identity::Identity;
 pub use trust::Trust;
 
@@ -28,15 +30,8 @@ impl TlsError {
 
 /// AES-128 comes first: every QUIC peer has it, and it takes fewer rounds than AES-256.
 fn provider() -> Arc<CryptoProvider> {
-    use aws_lc_rs::cipher_suite::{
-        TLS13_AES_128_GCM_SHA256, TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256,
-    };
-    Arc::new(CryptoProvider {
-        cipher_suites: vec![
-            TLS13_AES_128_GCM_SHA256,
-            TLS13_AES_256_GCM_SHA384,
-            TLS13_CHACHA20_POLY1305_SHA256,
-        ],
-        ..aws_lc_rs::default_provider()
-    })
+    let mut provider = aws_lc_rs::default_provider();
+    let first = aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256;
+    provider.cipher_suites.sort_by_key(|suite| *suite != first);
+    Arc::new(provider)
 }

@@ -3,12 +3,15 @@
 //! This stands in for the h3-quinn crate, which copies every body, panics if a stream is stopped
 //! while a read is pending, and lets a peer make h3 buffer a frame of any length.
 
+mod fields;
 mod frames;
+mod response;
 mod stream;
 
 use std::{
+    collections::HashMap,
     pin::Pin,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     task::{Context, Poll, ready},
 };
 
@@ -18,9 +21,12 @@ use h3::{
     quic::{self, ConnectionErrorIncoming, StreamErrorIncoming},
 };
 use quinn::{ConnectionError, VarInt};
+use tokio::sync::watch;
 
+use crate::lock;
 use frames::FrameLimit;
-pub(crate) use stream::{BidiStream, Writer};
+pub(crate) use response::Fault;
+pub(crate) use stream::{BidiStream, Reader, Writer};
 use stream::{RecvStream, SendStream};
 
 type Pending<T> = Option<Pin<Box<dyn Future<Output = Result<T, ConnectionError>> + Send + Sync>>>;
@@ -32,11 +38,28 @@ pub(crate) struct LatestWriter(Arc<Mutex<Option<Writer>>>);
 
 impl LatestWriter {
     pub(crate) fn replace(&self, writer: Option<Writer>) -> Option<Writer> {
-        std::mem::replace(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner), writer)
+        std::mem::replace(&mut lock(&self.0), writer)
+    }
+}
+
+/// What a client learns of its connection beneath h3.
+#[derive(Default)]
+pub(crate) struct ClientState {
+    /// For each open request.
+    readers: Mutex<HashMap<quic::StreamId, Reader>>,
+    /// The server will not answer this stream or any later one.
+    pub(crate) goaway: watch::Sender<Option<u64>>,
+}
+
+impl ClientState {
+    pub(crate) fn reader(&self, stream: quic::StreamId) -> Option<Reader> {
+        lock(&self.readers).get(&stream).cloned()
     }
 }
 
 pub(crate) struct Transport {
+    /// `None` on a server.
+    client: Option<Arc<ClientState>>,
     connection: quinn::Connection,
     max_frame: u64,
     latest: LatestWriter,
@@ -50,6 +73,7 @@ impl Transport {
     /// A frame other than `DATA` that is longer than `max_frame` ends its stream.
     pub(crate) fn new(connection: quinn::Connection, max_frame: u64) -> Self {
         Self {
+            client: None,
             connection,
             max_frame,
             latest: LatestWriter::default(),
@@ -60,21 +84,28 @@ impl Transport {
         }
     }
 
+    pub(crate) fn for_client(self, client: Arc<ClientState>) -> Self {
+        Self { client: Some(client), ..self }
+    }
+
     pub(crate) fn latest_writer(&self) -> LatestWriter {
         self.latest.clone()
     }
 
     fn bidi(&self, (send, recv): Bidi) -> BidiStream {
-        BidiStream {
-            send: SendStream::new(send),
-            recv: RecvStream::new(recv, FrameLimit::request(self.max_frame)),
-        }
+        let recv = match &self.client {
+            Some(client) => {
+                RecvStream::response(recv, self.connection.clone(), self.max_frame, client.clone())
+            }
+            None => RecvStream::new(recv, FrameLimit::request(self.max_frame), None),
+        };
+        BidiStream { send: SendStream::new(send), recv }
     }
 }
 
 impl Clone for Transport {
     fn clone(&self) -> Self {
-        Self::new(self.connection.clone(), self.max_frame)
+        Self { client: self.client.clone(), ..Self::new(self.connection.clone(), self.max_frame) }
     }
 }
 
@@ -89,7 +120,11 @@ impl quic::Connection<Bytes> for Transport {
         let start = async |connection: quinn::Connection| connection.accept_uni().await;
         let stream = ready!(poll(&mut self.accept_uni, &self.connection, start, cx))
             .map_err(connection_error)?;
-        Poll::Ready(Ok(RecvStream::new(stream, FrameLimit::unidirectional(self.max_frame))))
+        Poll::Ready(Ok(RecvStream::new(
+            stream,
+            FrameLimit::unidirectional(self.max_frame),
+            self.client.clone(),
+        )))
     }
 
     fn poll_accept_bidi(

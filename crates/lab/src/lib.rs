@@ -10,6 +10,7 @@ mod bystander;
 mod content;
 mod host;
 mod process;
+mod relay;
 #[allow(unsafe_code)]
 mod sys;
 
@@ -26,6 +27,7 @@ pub use bystander::Bystanders;
 pub use content::{random_bytes, same_contents, write_random_file};
 pub use host::Host;
 pub use process::{Finished, Process};
+pub use relay::Relay;
 
 /// The server's IPv4 address in every [`Lab`].
 pub const SERVER_V4: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));

@@ -9,6 +9,7 @@ mod peers;
 mod profile;
 mod report;
 mod scenarios;
+mod stalls;
 mod sweep;
 mod tune;
 
@@ -108,6 +109,8 @@ enum Name {
     Workers,
     /// The memory of `qxdp serve` when 100 and 1,000 clients each fetch 1 MiB at once
     Clients,
+    /// Goodput 50 ms away, and memory, beside up to 10,000 connections with 100 unread downloads each
+    Stalls,
     /// The time to load 100,000 prefixes into the filter
     Rules,
 }
@@ -182,6 +185,7 @@ impl Options {
             Name::Fairness => scenarios::fairness(self),
             Name::Workers => scenarios::workers(self),
             Name::Clients => scenarios::clients(self),
+            Name::Stalls => stalls::run(self),
             Name::Rules => scenarios::rules(self),
         })?;
         let mut report = report.unwrap_or_else(|reason| Report::instead("unavailable", &reason));

@@ -28,6 +28,7 @@ enum Command {
     Generate(role::generate::Options),
     Reflect(role::reflect::Options),
     Flood(role::flood::Options),
+    Stall(role::stall::Options),
 }
 
 fn main() -> ExitCode {
@@ -39,6 +40,7 @@ fn main() -> ExitCode {
         Command::Generate(options) => role::generate::run(options),
         Command::Reflect(options) => role::reflect::run(&options),
         Command::Flood(options) => role::flood::run(&options),
+        Command::Stall(options) => role::stall::run(&options),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -10,6 +10,7 @@ mod memory;
 mod port;
 pub(crate) mod reflect;
 pub(crate) mod server;
+pub(crate) mod stall;
 mod stock;
 pub(crate) mod usage;
 

@@ -1,13 +1,12 @@
 //! Encrypted connection IDs in the format of QUIC-LB (draft-ietf-quic-load-balancers).
 
-use std::{fmt, io, time::Duration};
+use std::{fmt, io};
 
 use aes::{
     Aes128,
     cipher::{BlockCipherDecrypt, BlockCipherEncrypt, KeyInit},
 };
-use quinn::{ConnectionId, ConnectionIdGenerator};
-use quinn_proto::InvalidCid;
+use quinn::ConnectionId;
 
 use crate::reset_key::random;
 
@@ -84,10 +83,6 @@ impl ConnectionIds {
         self.open(id)?.strip_prefix(&self.host_id[..])?.first().map(|&worker| worker.into())
     }
 
-    pub(crate) fn generator(&self, worker: u8) -> io::Result<Generator> {
-        Ok(Generator { ids: self.clone(), worker, counter: u128::from_le_bytes(random()?) })
-    }
-
     fn checked(self) -> io::Result<Self> {
         let problem = if self.config_id > 6 {
             "a QUIC-LB configuration ID must be 0 to 6"
@@ -107,6 +102,13 @@ impl ConnectionIds {
 
     fn first_byte(&self) -> u8 {
         self.config_id << 5 | self.body_len() as u8
+    }
+
+    /// `counter` must not repeat.
+    pub(crate) fn generate(&self, worker: u8, counter: u128) -> ConnectionId {
+        let mut nonce = [worker; MAX_BODY];
+        nonce[1..17].copy_from_slice(&counter.to_le_bytes());
+        self.seal(&nonce[..self.nonce_len])
     }
 
     fn seal(&self, nonce: &[u8]) -> ConnectionId {
@@ -160,35 +162,6 @@ impl fmt::Debug for ConnectionIds {
     }
 }
 
-#[derive(Clone)]
-pub(crate) struct Generator {
-    ids: ConnectionIds,
-    worker: u8,
-    counter: u128,
-}
-
-impl ConnectionIdGenerator for Generator {
-    fn generate_cid(&mut self) -> ConnectionId {
-        self.counter = self.counter.wrapping_add(1);
-        let mut nonce = [self.worker; MAX_BODY];
-        nonce[1..17].copy_from_slice(&self.counter.to_le_bytes());
-        self.ids.seal(&nonce[..self.ids.nonce_len])
-    }
-
-    /// Keeps a packet that the balancer sent to the wrong host from drawing a stateless reset.
-    fn validate(&self, id: &ConnectionId) -> Result<(), InvalidCid> {
-        self.ids.worker(id).map(drop).ok_or(InvalidCid)
-    }
-
-    fn cid_len(&self) -> usize {
-        self.ids.id_len()
-    }
-
-    fn cid_lifetime(&self) -> Option<Duration> {
-        None
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -225,9 +198,8 @@ mod tests {
                         .nonce_len(nonce_len)
                         .unwrap()
                 };
-                let mut generator = host(1).generator(200).unwrap();
-                let id = generator.generate_cid();
-                assert_ne!(id, generator.generate_cid());
+                let id = host(1).generate(200, u128::MAX);
+                assert_ne!(id, host(1).generate(200, 0));
                 assert_eq!((host(1).worker(&id), host(2).worker(&id)), (Some(200), None));
             }
         }

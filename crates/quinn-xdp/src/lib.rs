@@ -21,6 +21,7 @@
 
 mod connection_ids;
 mod reset_key;
+mod rotation;
 mod slots;
 mod socket;
 mod workers;
@@ -33,6 +34,7 @@ pub use connection_ids::ConnectionIds;
 pub use qxdp_udp::{
     Builder, Datapath, Direction, Error, Interface, Metric, Rules, RulesError, Stats, Wait, XdpMode,
 };
+pub use rotation::IdRotation;
 pub use socket::XdpSocket;
 pub use workers::Workers;
 

@@ -12,8 +12,11 @@ use sha2::Sha256;
 
 /// quinn's default configuration, with a random key.
 pub(crate) fn endpoint_config() -> io::Result<EndpointConfig> {
-    let key = ResetKey(Hmac::new(&random::<64>()?.into()));
-    Ok(EndpointConfig::new(Arc::new(key)))
+    Ok(EndpointConfig::new(reset_key(random()?)))
+}
+
+pub(crate) fn reset_key(key: [u8; 64]) -> Arc<dyn HmacKey> {
+    Arc::new(ResetKey(Hmac::new(&key.into())))
 }
 
 pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {

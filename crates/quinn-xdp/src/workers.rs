@@ -14,7 +14,7 @@ use quinn::{AsyncUdpSocket, Endpoint, EndpointConfig, ServerConfig, TokioRuntime
 use qxdp_udp::{Interface, quic};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::{ConnectionIds, XdpSocket, reset_key};
+use crate::{ConnectionIds, IdRotation, XdpSocket, reset_key};
 use handover::{Group, Steered};
 
 /// Runs one `quinn::Endpoint` for each of an interface's [workers](crate::Builder::workers).
@@ -37,8 +37,9 @@ use handover::{Group, Steered};
 #[must_use]
 pub struct Workers {
     nic: Interface,
-    sockets: Vec<net::UdpSocket>,
-    ids: ConnectionIds,
+    /// For each address, one for each worker.
+    sockets: Vec<Vec<net::UdpSocket>>,
+    ids: IdRotation,
     config: EndpointConfig,
     cores: Vec<usize>,
 }
@@ -46,24 +47,61 @@ pub struct Workers {
 impl Workers {
     /// Binds the port. This needs no runtime, and is the last step that can need a capability.
     pub fn bind(nic: &Interface, address: SocketAddr) -> io::Result<Self> {
+        Self::bind_all(nic, &[address])
+    }
+
+    /// Binds several addresses, for [`spawn_all`](Self::spawn_all).
+    ///
+    /// `[::]` leaves IPv4 alone if an IPv4 address in the list has the same port.
+    pub fn bind_all(nic: &Interface, addresses: &[SocketAddr]) -> io::Result<Self> {
+        if addresses.is_empty() {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "there is no address to bind"));
+        }
+        let bind = |address: &SocketAddr| {
+            let shares_port =
+                |other: &SocketAddr| other.is_ipv4() && other.port() == address.port();
+            let only_v6 = address.is_ipv6()
+                && address.ip().is_unspecified()
+                && addresses.iter().any(shares_port);
+            quic::bind_workers(nic, *address, only_v6)
+        };
         let allowed = sched_getaffinity(None)?;
         Ok(Self {
             nic: nic.clone(),
-            sockets: quic::bind_workers(nic, address)?,
-            ids: ConnectionIds::random()?,
+            sockets: addresses.iter().map(bind).collect::<Result<_, _>>()?,
+            ids: IdRotation::new(ConnectionIds::random()?),
             config: reset_key::endpoint_config()?,
             cores: (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect(),
         })
     }
 
-    /// The address and port that were bound.
+    /// The address and port that were bound, or the first of them.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.sockets[0].local_addr()
+        self.sockets[0][0].local_addr()
+    }
+
+    /// Each address and port that was bound, in order.
+    pub fn local_addrs(&self) -> io::Result<Vec<SocketAddr>> {
+        self.sockets.iter().map(|sockets| sockets[0].local_addr()).collect()
     }
 
     /// Sets the connection IDs, for a load balancer. By default they have a random key.
-    pub fn connection_ids(mut self, ids: ConnectionIds) -> Self {
-        self.ids = ids;
+    pub fn connection_ids(self, ids: ConnectionIds) -> Self {
+        self.ids.start_with(ids);
+        self
+    }
+
+    /// A handle that changes the connection IDs once the workers run.
+    pub fn id_rotation(&self) -> IdRotation {
+        self.ids.clone()
+    }
+
+    /// Sets the secret behind stateless resets, which is random by default.
+    ///
+    /// With the same secret and [connection IDs](Self::connection_ids) as before a crash, a server
+    /// can tell its old clients at once that their connections are gone.
+    pub fn reset_key(mut self, key: [u8; 64]) -> Self {
+        self.config.reset_key(reset_key::reset_key(key));
         self
     }
 
@@ -93,6 +131,23 @@ impl Workers {
         F: Fn(usize, Endpoint) -> W + Send + Sync + 'static,
         W: Future<Output: Send + 'static>,
     {
+        if self.sockets.len() > 1 {
+            let problem = "several addresses are bound: use `spawn_all`";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
+        }
+        self.spawn_all(config, move |worker, mut endpoints| work(worker, endpoints.remove(0)))
+    }
+
+    /// Like [`spawn`](Self::spawn), but each worker gets an endpoint for each address, in order.
+    pub fn spawn_all<F, W>(
+        self,
+        config: ServerConfig,
+        work: F,
+    ) -> io::Result<Vec<JoinHandle<W::Output>>>
+    where
+        F: Fn(usize, Vec<Endpoint>) -> W + Send + Sync + 'static,
+        W: Future<Output: Send + 'static>,
+    {
         let allowed = sched_getaffinity(None)?;
         if let Some(core) =
             self.cores.iter().find(|&&core| core >= CpuSet::MAX_CPU || !allowed.is_set(core))
@@ -101,38 +156,42 @@ impl Workers {
                 format!("this process may not run on core {core}: choose from its CPU affinity");
             return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
         }
-        let count = self.sockets.len();
-        let group = Arc::new(Group::new(&self.nic, self.ids.clone(), count));
-        let prepare = |(worker, socket)| {
+        let count = self.sockets[0].len();
+        let runtime = |_| {
             let runtime = tokio::runtime::Builder::new_current_thread()
                 .enable_all()
                 // Threads for blocking work would otherwise inherit their worker's core.
                 .on_thread_start(move || _ = sched_setaffinity(None, &allowed))
                 .build()?;
-            let entered = runtime.enter();
-            let socket = Arc::new(XdpSocket::new(&self.nic, socket, Some(worker))?);
-            let socket: Arc<dyn AsyncUdpSocket> = match count {
-                1 => socket,
-                _ => Arc::new(Steered::new(socket, group.clone(), worker)),
-            };
-            let (mut endpoint_config, generator) =
-                (self.config.clone(), self.ids.generator(worker as u8)?);
-            endpoint_config.cid_generator(move || Box::new(generator.clone()));
-            let config = Some(config.clone());
-            let endpoint = Endpoint::new_with_abstract_socket(
-                endpoint_config,
-                config,
-                socket,
-                Arc::new(TokioRuntime),
-            )?;
-            drop(entered);
-            Ok((runtime, endpoint))
+            Ok((runtime, Vec::new()))
         };
-        let prepared: Vec<_> =
-            self.sockets.into_iter().enumerate().map(prepare).collect::<io::Result<_>>()?;
+        let mut prepared: Vec<_> = (0..count).map(runtime).collect::<io::Result<_>>()?;
+        for sockets in self.sockets {
+            let group = Arc::new(Group::new(&self.nic, self.ids.clone(), count));
+            for (worker, (socket, (runtime, endpoints))) in
+                sockets.into_iter().zip(&mut prepared).enumerate()
+            {
+                let _entered = runtime.enter();
+                let socket = Arc::new(XdpSocket::new(&self.nic, socket, Some(worker))?);
+                let socket: Arc<dyn AsyncUdpSocket> = match count {
+                    1 => socket,
+                    _ => Arc::new(Steered::new(socket, group.clone(), worker)),
+                };
+                let (mut endpoint_config, generator) =
+                    (self.config.clone(), self.ids.generator(worker as u8)?);
+                endpoint_config.cid_generator(move || Box::new(generator.clone()));
+                let (config, runtime) = (Some(config.clone()), Arc::new(TokioRuntime));
+                endpoints.push(Endpoint::new_with_abstract_socket(
+                    endpoint_config,
+                    config,
+                    socket,
+                    runtime,
+                )?);
+            }
+        }
 
         let work = Arc::new(work);
-        let start = |(worker, (runtime, endpoint)): (usize, (tokio::runtime::Runtime, _))| {
+        let start = |(worker, (runtime, endpoints)): (usize, (tokio::runtime::Runtime, _))| {
             let (work, core) = (work.clone(), self.cores.iter().cycle().nth(worker).copied());
             if let Some((core, node)) = core
                 .zip(core.and_then(|core| distant_node(Path::new("/sys"), self.nic.name(), core)))
@@ -148,7 +207,7 @@ impl Workers {
                 if let Some(core) = core {
                     pin(core);
                 }
-                runtime.block_on(async { work(worker, endpoint).await })
+                runtime.block_on(async { work(worker, endpoints).await })
             })
         };
         prepared.into_iter().enumerate().map(start).collect()

@@ -1,15 +1,19 @@
-//! The filter's rules, and the text that they are read from.
+//! The filter's rules.
+
+// The fuzz targets include this file by its path.
+#[path = "rules/list.rs"]
+mod list;
 
 use std::{collections::HashMap, net::IpAddr};
 
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::IpNet;
 
 use crate::program::layout::{self, FilterState};
 
 /// Which sources may reach our ports, and how fast.
 ///
 /// The longest matching prefix decides. A source that matches none is let in, so an allow list
-/// needs `0.0.0.0/0` and `::/0` denied. A prefix that is both allowed and denied is denied.
+/// needs [`deny_others`](Self::deny_others). A prefix that is both allowed and denied is denied.
 ///
 /// ```
 /// use qxdp_udp::Rules;
@@ -41,30 +45,38 @@ impl Rules {
 
     /// Lets in an address, or a prefix such as `192.0.2.0/24`.
     pub fn allow(&mut self, prefix: &str) -> Result<&mut Self, RulesError> {
-        self.insert(parse(prefix, None)?, true)
+        self.insert(list::parse_prefix(prefix)?, true)
     }
 
     /// Drops packets from an address, or from a prefix such as `2001:db8::/32`.
     pub fn deny(&mut self, prefix: &str) -> Result<&mut Self, RulesError> {
-        self.insert(parse(prefix, None)?, false)
+        self.insert(list::parse_prefix(prefix)?, false)
     }
 
-    /// Denies each address or prefix in a list, one to a line. On an error, nothing is added.
+    /// Denies each entry of a list, one to a line. On an error, nothing is added.
+    ///
+    /// An entry is an address, a prefix, a range such as `192.0.2.0-192.0.2.255`, or a JSON object
+    /// with one of those as its `cidr`. Counts may follow in further columns. A line whose other
+    /// columns or fields could change its meaning is refused.
     ///
     /// Comments start with `#` or `;`, and may be in any encoding. Blank lines, any line ending
     /// and a byte order mark, for UTF-8 or UTF-16, are fine.
     pub fn deny_list(&mut self, list: &[u8]) -> Result<&mut Self, RulesError> {
-        let mut rules = self.clone();
-        let text = decode(list).replace("\r\n", "\n");
-        for (index, line) in text.split(['\n', '\r']).enumerate() {
-            let entry = line.split(['#', ';']).next().unwrap_or_default();
-            // Joining two files leaves the second one's mark at the start of a line.
-            let entry = entry.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
-            if !entry.is_empty() {
-                rules.insert(parse(entry, Some(index + 1))?, false)?;
+        self.insert_list(list, false)
+    }
+
+    /// Lets in each entry of a list, which is read as by [`deny_list`](Self::deny_list).
+    pub fn allow_list(&mut self, list: &[u8]) -> Result<&mut Self, RulesError> {
+        self.insert_list(list, true)
+    }
+
+    /// Denies every source that no prefix matches, which makes the rules an allow list.
+    pub fn deny_others(&mut self) -> Result<&mut Self, RulesError> {
+        for everyone in [IpNet::V4(Default::default()), IpNet::V6(Default::default())] {
+            if !self.prefixes.contains_key(&everyone) {
+                self.insert(everyone, false)?;
             }
         }
-        *self = rules;
         Ok(self)
     }
 
@@ -112,6 +124,13 @@ impl Rules {
         }
     }
 
+    fn insert_list(&mut self, list: &[u8], allow: bool) -> Result<&mut Self, RulesError> {
+        let mut rules = self.clone();
+        list::read(list, |net| rules.insert(net, allow).map(drop))?;
+        *self = rules;
+        Ok(self)
+    }
+
     fn insert(&mut self, net: IpNet, allow: bool) -> Result<&mut Self, RulesError> {
         if self.prefixes.len() >= Self::MAX_PREFIXES && !self.prefixes.contains_key(&net) {
             return Err(RulesError::TooMany);
@@ -141,44 +160,24 @@ pub enum RulesError {
         /// The start of the text.
         text: String,
     },
+    /// A line of a list has more columns or fields, which could change what it means.
+    #[error(
+        "line {line}: {text:?} has more than one address, prefix or range, and the rest could \
+         change its meaning: write it like 192.0.2.0/24, and put anything else after a #"
+    )]
+    #[non_exhaustive]
+    Ambiguous {
+        /// The line, from 1.
+        line: usize,
+        /// The start of the text.
+        text: String,
+    },
     /// There are more than [`Rules::MAX_PREFIXES`].
     #[error("there are more than {} prefixes: merge or remove some", Rules::MAX_PREFIXES)]
     TooMany,
     /// The rate per source is out of range.
     #[error("a source rate of {0} is not possible: use 1 to 100000000 packets a second")]
     Rate(u32),
-}
-
-fn parse(text: &str, line: Option<usize>) -> Result<IpNet, RulesError> {
-    let parsed = || {
-        // The standard parser refuses leading zeroes, which some tools read as octal.
-        let net = match text.split_once('/') {
-            Some((ip, len)) => IpNet::new(ip.parse().ok()?, len.parse().ok()?).ok()?,
-            None => text.parse::<IpAddr>().ok()?.into(),
-        };
-        // Logs of dual-stack servers show IPv4 peers in mapped form.
-        Some(match (net, net.addr().to_canonical()) {
-            (IpNet::V6(_), IpAddr::V4(ip)) if net.prefix_len() >= 96 => {
-                Ipv4Net::new(ip, net.prefix_len() - 96).ok()?.into()
-            }
-            _ => net,
-        })
-    };
-    parsed()
-        .map(|net| net.trunc())
-        .ok_or_else(|| RulesError::Syntax { line, text: text.chars().take(60).collect() })
-}
-
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = rest.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    }
 }
 
 #[cfg(test)]

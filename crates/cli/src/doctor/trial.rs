@@ -9,9 +9,8 @@ use quinn_xdp::{Datapath, Interface, Stats, XdpMode};
 use qxdp_h3::Trust;
 use qxdp_udp::probe::Survey;
 use serde_json::{Map, Value, json};
-use url::Url;
 
-use crate::get::{self, Sample};
+use crate::get::{self, Sample, Target};
 
 /// Generic comes last, since it turns some offloads off for good.
 const MODES: [XdpMode; 5] =
@@ -38,7 +37,7 @@ struct Opened {
 }
 
 /// Runs one trial for each item that is taken. With a `peer`, a kernel socket is tried too.
-pub(super) fn all(survey: &Survey, peer: Option<(&Url, &Trust)>) -> impl Iterator<Item = Trial> {
+pub(super) fn all(survey: &Survey, peer: Option<(&Target, &Trust)>) -> impl Iterator<Item = Trial> {
     let modes = MODES.into_iter().filter(move |&mode| mode != XdpMode::Off || peer.is_some());
     modes.map(move |mode| {
         let (name, running) = (&survey.device.name, survey.device.running);
@@ -54,7 +53,7 @@ pub(super) fn all(survey: &Survey, peer: Option<(&Url, &Trust)>) -> impl Iterato
     })
 }
 
-fn observe(nic: Interface, was_running: bool, peer: Option<(&Url, &Trust)>) -> Opened {
+fn observe(nic: Interface, was_running: bool, peer: Option<(&Target, &Trust)>) -> Opened {
     let carrier = was_running.then(|| wait_for(|| nic.stats().link_up == 1)).flatten();
     let download = peer.map(|(url, trust)| {
         get::sample(&nic, url, trust, DOWNLOAD_TIME).map_err(|error| {

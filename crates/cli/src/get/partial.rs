@@ -14,6 +14,9 @@ use std::{
 use anyhow::{Context, Result, bail};
 use rustix::fs::OFlags;
 use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::replace;
 
 /// The version of the resume file's format. A file of an unknown version restarts the download.
 const VERSION: u64 = 1;
@@ -21,7 +24,7 @@ const VERSION: u64 = 1;
 const MAX_STEM: usize = 240;
 
 /// The file that a download is of.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct Source {
     pub(super) url: String,
     /// A strong entity tag, or else a date of modification.
@@ -58,20 +61,36 @@ pub(super) struct Partial {
     target: PathBuf,
     part: PathBuf,
     record: PathBuf,
-    renamed: bool,
+    completed: bool,
+    /// Holds the part if the target's own folder cannot.
+    elsewhere: Option<TempDir>,
 }
 
 impl Partial {
     /// Opens and locks the part, and keeps what it holds.
     pub(super) fn open(target: &Path) -> Result<Self> {
+        replace::check(target)?;
         let name = target.file_name().unwrap_or_default().as_bytes();
-        let beside = |suffix: &str| {
-            target.with_file_name(OsStr::from_bytes(
-                &[&name[..name.len().min(MAX_STEM)], suffix.as_bytes()].concat(),
-            ))
+        let names = [".qxdp-part", ".qxdp-resume"]
+            .map(|suffix| [&name[..name.len().min(MAX_STEM)], suffix.as_bytes()].concat());
+        let create = |beside: &Path| {
+            let [part, record] =
+                names.each_ref().map(|name| beside.with_file_name(OsStr::from_bytes(name)));
+            (options().read(true).write(true).create(true).open(&part), part, record)
         };
-        let (part, record) = (beside(".qxdp-part"), beside(".qxdp-resume"));
-        let file = options().write(true).create(true).open(&part);
+        let (mut file, mut part, mut record) = create(target);
+        let mut elsewhere = None;
+        let denied = |error: &io::Error| {
+            matches!(
+                error.kind(),
+                io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem
+            )
+        };
+        if file.as_ref().is_err_and(denied) && replace::is_writable(target) {
+            let folder = elsewhere
+                .insert(tempfile::tempdir().context("cannot make a temporary folder: set TMPDIR")?);
+            (file, part, record) = create(&folder.path().join("target"));
+        }
         let file = file.with_context(|| {
             format!("cannot create {part:?}: give -o a folder that this user may write to")
         })?;
@@ -81,7 +100,7 @@ impl Partial {
         if busy {
             bail!("another download is writing {part:?}: wait for it, or change -o");
         }
-        Ok(Self { file, target: target.into(), part, record, renamed: false })
+        Ok(Self { file, target: target.into(), part, record, completed: false, elsewhere })
     }
 
     /// A handle that shares this one's position.
@@ -105,17 +124,13 @@ impl Partial {
         (offset > 0 && held <= source.length).then_some(Resumable { offset, source })
     }
 
-    pub(super) fn begin(
-        &mut self,
-        offset: u64,
-        source: impl FnOnce() -> Option<Source>,
-    ) -> io::Result<()> {
+    pub(super) fn begin(&mut self, offset: u64, source: Option<&Source>) -> io::Result<()> {
         // The old bytes go before the new record comes, so that it never describes them.
         self.file.set_len(offset)?;
         self.file.seek(SeekFrom::Start(offset))?;
         if offset == 0 {
             _ = fs::remove_file(&self.record);
-            if let Some(source) = source() {
+            if let Some(source) = source {
                 io::Write::write_all(
                     &mut File::create_new(&self.record)?,
                     source.emit().as_bytes(),
@@ -126,14 +141,16 @@ impl Partial {
     }
 
     pub(super) fn complete(mut self) -> Result<()> {
-        if let Ok(replaced) = fs::metadata(&self.target) {
-            self.file.set_permissions(replaced.permissions())?;
-        }
-        self.file.sync_data()?;
+        self.completed = true;
+        // Once the part has gone, its name and its record may be another download's.
         _ = fs::remove_file(&self.record);
-        fs::rename(&self.part, &self.target)
-            .with_context(|| format!("cannot replace {:?}", self.target))?;
-        self.renamed = true;
+        if let Err(error) = replace::replace(&self.target, &self.part, &self.file) {
+            _ = self.elsewhere.take().map(TempDir::keep);
+            return Err(anyhow::Error::new(error).context(format!(
+                "cannot replace {:?}, so the download is in {:?}",
+                self.target, self.part
+            )));
+        }
         Ok(())
     }
 }
@@ -141,10 +158,13 @@ impl Partial {
 impl Drop for Partial {
     /// Keeps only a part that `--continue` could use.
     fn drop(&mut self) {
-        if self.renamed {
+        if self.completed {
             return;
         }
-        if self.record.exists() && self.file.metadata().is_ok_and(|part| part.len() > 0) {
+        if self.elsewhere.is_none()
+            && self.record.exists()
+            && self.file.metadata().is_ok_and(|part| part.len() > 0)
+        {
             tracing::info!("{:?} holds what has come: resume with --continue", self.part);
         } else {
             _ = fs::remove_file(&self.record);

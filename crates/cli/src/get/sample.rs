@@ -6,9 +6,8 @@ use anyhow::{Result, anyhow};
 use quinn_xdp::Interface;
 use qxdp_h3::Trust;
 use tokio::time::timeout;
-use url::Url;
 
-use super::{Exit, close, exit_code, fetch::Fetcher, open_client, output::Destination};
+use super::{Exit, Target, close, exit_code, fetch::Fetcher, open_client, output::Destination};
 
 pub(crate) struct Sample {
     pub(crate) bytes: u64,
@@ -25,7 +24,12 @@ impl Sample {
 }
 
 /// Fetches for up to `limit`, and keeps nothing. No socket is left on `nic` afterwards.
-pub(crate) fn sample(nic: &Interface, url: &Url, trust: &Trust, limit: Duration) -> Result<Sample> {
+pub(crate) fn sample(
+    nic: &Interface,
+    url: &Target,
+    trust: &Trust,
+    limit: Duration,
+) -> Result<Sample> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (endpoint, client) = runtime.block_on(async { open_client(nic, trust) })?;
     let (url, nowhere) = (url.clone(), Destination::new(None, true)?);
@@ -33,7 +37,7 @@ pub(crate) fn sample(nic: &Interface, url: &Url, trust: &Trust, limit: Duration)
         let (mut fetcher, started) = (Fetcher::new(client, limit, false), Instant::now());
         let outcome = timeout(limit, fetcher.fetch(&url, &nowhere, false)).await;
         let (elapsed, report) = (started.elapsed(), fetcher.into_report());
-        close(&endpoint).await;
+        close(&endpoint, matches!(outcome, Ok(Ok(())))).await;
         let complete = match outcome {
             Ok(outcome) => outcome.map(|()| true)?,
             Err(_) if report.bytes == 0 => {

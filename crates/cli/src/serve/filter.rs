@@ -1,4 +1,4 @@
-//! The flags that make the filter's rules.
+//! The flags and the files that make the filter's rules.
 
 use std::{
     fs::File,
@@ -10,76 +10,123 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use quinn_xdp::{Interface, Rules};
 
+use super::reload::can_be_read_again;
+
 const MAX_FILE: u64 = 64 << 20;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Filter (UDP only; the longest matching prefix wins)")]
 pub(super) struct FilterFlags {
     /// Let in this address or prefix. Without --deny or --deny-file, all others are denied
     #[arg(long, value_name = "CIDR")]
     allow: Vec<String>,
+    /// The same for each entry of this list. SIGHUP reads it again. Repeatable
+    #[arg(long, value_name = "FILE")]
+    allow_file: Vec<PathBuf>,
     /// Drop packets from this address or prefix
     #[arg(long, value_name = "CIDR")]
     deny: Vec<String>,
-    /// Deny each address or prefix in this file, one to a line. SIGHUP reads it again
+    /// Deny each address, prefix or range in this list. SIGHUP reads it again. Repeatable
     #[arg(long, value_name = "FILE")]
-    deny_file: Option<PathBuf>,
+    deny_file: Vec<PathBuf>,
     /// Packets a second from each IPv4 address or IPv6 /64
     #[arg(long, value_name = "PPS")]
     source_rate: Option<u32>,
 }
 
 impl FilterFlags {
-    /// `None` if nothing is to be filtered, now or later.
-    pub(super) fn rules(&self) -> Result<Option<Rules>> {
-        let mut rules = Rules::new();
-        for prefix in &self.allow {
-            rules.allow(prefix).context("--allow")?;
-        }
-        for prefix in &self.deny {
-            rules.deny(prefix).context("--deny")?;
-        }
-        if let Some(path) = &self.deny_file {
-            read(path, &mut rules).with_context(|| format!("cannot use {path:?}"))?;
-        } else if self.deny.is_empty() && !self.allow.is_empty() {
-            for everyone in ["0.0.0.0/0", "::/0"] {
-                // A prefix that is both allowed and denied would be denied.
-                if !self.allow.iter().any(|prefix| {
-                    prefix.ends_with("/0") && prefix.contains(':') == everyone.contains(':')
-                }) {
-                    rules.deny(everyone)?;
-                }
-            }
-        }
-        if let Some(rate) = self.source_rate {
-            rules.source_rate(rate)?;
-        }
-        let wanted =
-            rules.prefix_count() > 0 || self.deny_file.is_some() || self.source_rate.is_some();
-        Ok(wanted.then_some(rules))
-    }
-
-    pub(super) fn reload(&self, nic: &Interface) {
-        let reload = || {
-            let rules = self
-                .rules()?
-                .filter(|_| self.deny_file.is_some())
-                .context("there is no --deny-file")?;
-            let count = rules.prefix_count();
-            nic.set_rules(rules)?;
-            anyhow::Ok(count)
-        };
-        match reload() {
-            Ok(count) => tracing::info!("loaded {count} prefixes"),
-            Err(error) => tracing::error!("keeping the old rules: {error:#}"),
-        }
+    pub(super) fn source(&self) -> Filter {
+        let lists = [(&self.allow_file, true), (&self.deny_file, false)].into_iter();
+        let lists = lists.flat_map(|(paths, allow)| {
+            paths.iter().map(move |path| List { path: path.clone(), allow, piped: None })
+        });
+        Filter { flags: self.clone(), lists: lists.collect() }
     }
 }
 
-fn read(path: &Path, rules: &mut Rules) -> Result<()> {
-    let mut list = Vec::new();
-    File::open(path)?.take(MAX_FILE + 1).read_to_end(&mut list)?;
-    ensure!(list.len() as u64 <= MAX_FILE, "it is over 64 MiB: remove comments or entries");
-    rules.deny_list(&list)?;
-    Ok(())
+pub(super) struct Filter {
+    flags: FilterFlags,
+    lists: Vec<List>,
+}
+
+struct List {
+    path: PathBuf,
+    allow: bool,
+    /// What came from a pipe, which cannot be read twice.
+    piped: Option<Vec<u8>>,
+}
+
+impl Filter {
+    /// `None` if nothing is to be filtered, now or later.
+    pub(super) fn rules(&mut self) -> Result<Option<Rules>> {
+        self.read(false).map(|(rules, _)| rules)
+    }
+
+    pub(super) fn reload(&mut self, nic: &Interface) -> Result<()> {
+        if self.lists.is_empty() {
+            return Ok(());
+        }
+        let (rules, empty) = self.read(true)?;
+        let rules = rules.unwrap_or_default();
+        let count = rules.prefix_count();
+        nic.set_rules(rules)?;
+        for path in empty {
+            tracing::warn!(
+                "{path:?} has no entries, so any rules that it had are gone: check that it was fetched whole"
+            );
+        }
+        tracing::info!("loaded {count} prefixes");
+        Ok(())
+    }
+
+    pub(super) fn files(&self) -> impl Iterator<Item = &Path> {
+        self.lists.iter().map(|list| &*list.path)
+    }
+
+    /// The rules, and the lists that have no entry.
+    fn read(&mut self, again: bool) -> Result<(Option<Rules>, Vec<PathBuf>)> {
+        let (flags, mut rules, mut empty) = (&self.flags, Rules::new(), Vec::new());
+        for prefix in &flags.allow {
+            rules.allow(prefix).context("--allow")?;
+        }
+        for prefix in &flags.deny {
+            rules.deny(prefix).context("--deny")?;
+        }
+        for list in &mut self.lists {
+            let path = list.path.clone();
+            if !list.add_to(&mut rules, again).with_context(|| format!("cannot use {path:?}"))? {
+                empty.push(path);
+            }
+        }
+        let allows = !flags.allow.is_empty() || !flags.allow_file.is_empty();
+        if allows && flags.deny.is_empty() && flags.deny_file.is_empty() {
+            rules.deny_others()?;
+        }
+        if let Some(rate) = flags.source_rate {
+            rules.source_rate(rate)?;
+        }
+        let wanted =
+            rules.prefix_count() > 0 || !self.lists.is_empty() || flags.source_rate.is_some();
+        Ok((wanted.then_some(rules), empty))
+    }
+}
+
+impl List {
+    /// Returns whether it has any entry.
+    fn add_to(&mut self, rules: &mut Rules, again: bool) -> Result<bool> {
+        let (mut fresh, is_file) = (Vec::new(), can_be_read_again(&self.path));
+        if self.piped.is_none() {
+            ensure!(is_file || !again, "it is no longer a regular file");
+            File::open(&self.path)?.take(MAX_FILE + 1).read_to_end(&mut fresh)?;
+            ensure!(
+                fresh.len() as u64 <= MAX_FILE,
+                "it is over 64 MiB: remove comments or entries"
+            );
+            self.piped = (!is_file).then(|| std::mem::take(&mut fresh));
+        }
+        let (list, before) = (self.piped.as_ref().unwrap_or(&fresh), rules.prefix_count());
+        if self.allow { rules.allow_list(list) } else { rules.deny_list(list) }?;
+        // Its entries may all be in other lists too.
+        Ok(rules.prefix_count() > before || Rules::new().deny_list(list)?.prefix_count() > 0)
+    }
 }

@@ -1,49 +1,64 @@
 //! The flags of `qxdp serve`.
 
-use std::{fs::File, io::Read, net::SocketAddr, path::PathBuf, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result};
 use clap::{Args, value_parser};
-use quinn_xdp::ConnectionIds;
 use qxdp_h3::Limits;
 
-use super::filter;
+use super::{access_log::Format, balancer::BalancerFlags, filter, folders::SiteFlags};
 use crate::{datapath, units};
 
 /// Serve a folder over HTTP/3
 ///
-/// SIGTERM or SIGINT finishes the open requests and stops. SIGHUP reads --deny-file again.
+/// SIGTERM or SIGINT finishes the open requests and stops. SIGHUP reads the certificates, the
+/// lists and the key file again, and reopens the access log.
 #[derive(Args)]
-#[command(
-    after_help = "Example:\n  qxdp serve /srv/www --listen '[::]:443' --interface eth0 --cert cert.pem --key key.pem"
-)]
+#[command(after_help = "Example:
+  qxdp serve /srv/www --listen '[::]:443' --interface eth0 --cert cert.pem --key key.pem
+
+A mirror with two names, behind a router that forwards 443 to 4433 and 80 to 8080:
+  qxdp serve /srv/a --host b.example.com=/srv/b --listen 192.0.2.1:4433 --listen '[2001:db8::1]:4433' \\
+    --cert a.pem --key a.key --cert b.pem --key b.key --tcp --redirect '[::]:8080' --alt-svc-port 443 \\
+    --hide-dotfiles --precompressed --header 'Cache-Control: max-age=60' --state-dir /var/lib/qxdp \\
+    --deny-file drop.json --deny-file local.txt --allow-file friends.txt --response-memory 1024 \\
+    --access-log access.log --access-log-format json")]
 pub(crate) struct Options {
-    /// The folder to serve
-    #[arg(value_name = "DIR")]
-    pub(super) folder: PathBuf,
-    /// The UDP address to listen on, such as [::]:4433 for IPv6 and IPv4
-    #[arg(long, value_name = "ADDR:PORT")]
-    pub(super) listen: SocketAddr,
-    /// The certificate chain. Without it, the server makes a certificate and says how to trust it
+    /// A UDP address to listen on, such as [::]:4433 for IPv6 and IPv4. Repeatable
+    #[arg(long, value_name = "ADDR:PORT", required = true, value_parser = units::socket_address)]
+    pub(super) listen: Vec<SocketAddr>,
+    /// A certificate chain, which is read again when it changes. Repeat it for other host names.
+    /// Without it, the server makes a certificate and says how to trust it
     #[arg(long, value_name = "FILE")]
-    pub(super) cert: Option<PathBuf>,
-    /// The private key, unless it is in the --cert file
+    pub(super) cert: Vec<PathBuf>,
+    /// The private key of each --cert, unless the keys are in those files
     #[arg(long, value_name = "FILE", requires = "cert")]
-    pub(super) key: Option<PathBuf>,
-    /// List folders that have no index.html
-    #[arg(long)]
-    pub(super) listings: bool,
-    /// Serve /synthetic/SIZE (such as 64, 1K or 2G) from memory
-    #[arg(long)]
-    pub(super) synthetic: bool,
-    /// Also serve HTTPS over TCP, with Alt-Svc, for browsers [default address: that of --listen]
-    #[arg(long, value_name = "ADDR:PORT", require_equals = true)]
+    pub(super) key: Vec<PathBuf>,
+    /// Also serve HTTP/1.1 and HTTP/2, with Alt-Svc, for browsers [default address: those of --listen]
+    #[arg(long, value_name = "ADDR:PORT", require_equals = true, value_parser = units::socket_address)]
     pub(super) tcp: Option<Option<SocketAddr>>,
+    /// Redirect plain HTTP on this address to HTTPS. Repeatable
+    #[arg(long, value_name = "ADDR:PORT", value_parser = units::socket_address)]
+    pub(super) redirect: Vec<SocketAddr>,
+    /// The port that clients reach us on, for Alt-Svc and --redirect, if a router changes it
+    #[arg(long, value_name = "PORT", value_parser = value_parser!(u16).range(1..))]
+    pub(super) alt_svc_port: Option<u16>,
+    /// Keep keys here, so that after a crash clients learn at once that their connections are gone
+    #[arg(long, value_name = "DIR")]
+    pub(super) state_dir: Option<PathBuf>,
     /// Append a line for each response to this file, or to standard output for -
     #[arg(long, value_name = "FILE")]
     pub(super) access_log: Option<PathBuf>,
+    /// The form of those lines
+    #[arg(
+        long,
+        value_enum,
+        value_name = "FORMAT",
+        default_value = "text",
+        requires = "access_log"
+    )]
+    pub(super) access_log_format: Format,
     /// Serve the counters in Prometheus format, over plain HTTP
-    #[arg(long, value_name = "ADDR:PORT")]
+    #[arg(long, value_name = "ADDR:PORT", value_parser = units::socket_address)]
     pub(super) metrics: Option<SocketAddr>,
     /// Endpoints to run, each on a thread of its own
     #[arg(long, value_name = "N", default_value_t = 1)]
@@ -54,6 +69,8 @@ pub(crate) struct Options {
     /// Cap the sending rate over UDP, and share it fairly, such as 100mbit
     #[arg(long, value_name = "RATE", value_parser = units::rate)]
     pub(super) max_rate: Option<u64>,
+    #[command(flatten)]
+    pub(super) site: SiteFlags,
     #[command(flatten)]
     pub(super) datapath: datapath::Flags,
     #[command(flatten)]
@@ -85,56 +102,21 @@ pub(super) struct LimitFlags {
     /// How long open requests may take to finish after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = units::seconds)]
     drain_timeout: Duration,
+    /// Memory for all responses together. When it runs short, stalled readers are cut off first
+    #[arg(long, value_name = "MIB", default_value_t = 512, value_parser = value_parser!(u32).range(16..=1 << 20))]
+    response_memory: u32,
 }
 
 impl LimitFlags {
     pub(super) fn get(&self) -> Limits {
         let mut limits = Limits::default();
-        (limits.connections, limits.handshakes) =
-            (self.max_connections as usize, self.max_handshakes as usize);
-        (limits.streams, limits.header_bytes) = (self.max_streams, self.max_header_size);
-        (limits.idle_timeout, limits.drain_timeout) = (self.idle_timeout, self.drain_timeout);
+        limits.connections = self.max_connections as usize;
+        limits.handshakes = self.max_handshakes as usize;
+        limits.streams = self.max_streams;
+        limits.header_bytes = self.max_header_size;
+        limits.idle_timeout = self.idle_timeout;
+        limits.drain_timeout = self.drain_timeout;
+        limits.response_memory = (self.response_memory as usize) << 20;
         limits
-    }
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "QUIC-LB load balancer")]
-pub(super) struct BalancerFlags {
-    /// This host's server ID, in hex
-    #[arg(long, value_name = "HEX", requires = "lb_key_file")]
-    lb_host_id: Option<String>,
-    /// A file with the balancer's key: 32 hex digits. Without it, the key is random
-    #[arg(long, value_name = "FILE", requires = "lb_host_id")]
-    lb_key_file: Option<PathBuf>,
-    /// The balancer's configuration ID, 0 to 6
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    lb_config_id: u8,
-    /// Bytes in the nonce
-    #[arg(long, value_name = "N", default_value_t = 6)]
-    lb_nonce_len: usize,
-}
-
-impl BalancerFlags {
-    pub(super) fn connection_ids(&self) -> Result<ConnectionIds> {
-        let ids = match self.lb_host_id.as_ref().zip(self.lb_key_file.as_ref()) {
-            Some((host_id, path)) => {
-                let host_id = units::hex(host_id)
-                    .context("--lb-host-id is not hex: write whole bytes, such as 002a")?;
-                let mut text = Vec::new();
-                let read = File::open(path).and_then(|file| file.take(4096).read_to_end(&mut text));
-                read.with_context(|| format!("cannot read the key file {path:?}"))?;
-                let key = units::hex(
-                    String::from_utf8_lossy(&text).trim_start_matches('\u{feff}').trim(),
-                );
-                let key = key.and_then(|key| key.try_into().ok());
-                let key = key.with_context(|| {
-                    format!("{path:?} must hold 32 hex digits: make it with `openssl rand -hex 16`")
-                })?;
-                ConnectionIds::new(&host_id, key)?
-            }
-            None => ConnectionIds::random()?,
-        };
-        Ok(ids.config_id(self.lb_config_id)?.nonce_len(self.lb_nonce_len)?)
     }
 }

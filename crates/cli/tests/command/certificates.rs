@@ -109,6 +109,69 @@ fn an_unusable_file_is_refused_with_its_name_and_the_fix() {
 }
 
 #[test]
+fn another_form_is_named_with_a_command_that_converts_it() {
+    let site = Site::new();
+    site.shell("cat cert.pem key.pem > both");
+    for (make, form, flags, converted) in [
+        (
+            r"sed 's/$/\\n/' both | tr -d '\n'",
+            "line breaks written out",
+            "--cert FILE",
+            "plain.pem",
+        ),
+        (
+            r"sed 's/$/\\r\\n/' key.pem | tr -d '\n'",
+            "line breaks written out",
+            "--cert cert.pem --key FILE",
+            "plain.pem",
+        ),
+        ("base64 both", "PEM encoded again in base64", "--cert FILE", "plain.pem"),
+        (
+            "base64 -w0 key.pem",
+            "PEM encoded again in base64",
+            "--cert cert.pem --key FILE",
+            "plain.pem",
+        ),
+        (
+            "grep -v -e ----- cert.pem",
+            "without the BEGIN and END lines",
+            "--cert FILE --key key.pem",
+            "plain.der",
+        ),
+        ("openssl pkcs12 -export -in both -passout pass:", "PKCS#12", "--cert FILE", "plain.pem"),
+        (
+            "openssl pkcs12 -export -in both -passout pass:",
+            "PKCS#12",
+            "--cert cert.pem --key FILE",
+            "plain.pem",
+        ),
+        (
+            "openssl crl2pkcs7 -nocrl -certfile cert.pem",
+            "PKCS#7",
+            "--cert FILE --key key.pem",
+            "plain.pem",
+        ),
+        (
+            "openssl crl2pkcs7 -nocrl -certfile cert.pem -outform DER",
+            "PKCS#7",
+            "--cert FILE --key key.pem",
+            "plain.pem",
+        ),
+    ] {
+        site.shell(&format!("rm -f plain.*; {make} > brought"));
+        let refused = site.run(
+            None,
+            &format!("qxdp serve www --listen 127.0.0.1:0 {}", flags.replace("FILE", "brought")),
+        );
+        assert_fails(&refused, 1, form);
+        site.shell(
+            &refused.stderr.split('`').nth(1).unwrap().replace("-nodes", "-nodes -passin pass:"),
+        );
+        assert_serves(&site, &flags.replace("FILE", converted), "cert.pem");
+    }
+}
+
+#[test]
 fn a_self_made_certificate_is_refused_until_trusted_as_the_server_says() {
     let site = Site::new();
     fs::write(site.path("www/index.html"), "hello").unwrap();

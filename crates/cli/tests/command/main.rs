@@ -1,11 +1,16 @@
 //! The `qxdp` command, run as a user would run it.
 
 mod certificates;
+mod deploys;
 mod doctor;
 mod download;
 mod get;
+mod logs;
+mod mirror;
 mod mock;
 mod operate;
 mod peers;
+mod persistence;
 mod released;
+mod reload;
 mod site;

@@ -23,6 +23,14 @@ pub(crate) struct Mock {
 
 impl Mock {
     pub(crate) fn new(reply: impl Fn(&Request<()>) -> Reply + Send + Sync + 'static) -> Self {
+        Self::closing_after(usize::MAX, reply)
+    }
+
+    /// Sends `GOAWAY` once a connection has had so many requests.
+    pub(crate) fn closing_after(
+        requests: usize,
+        reply: impl Fn(&Request<()>) -> Reply + Send + Sync + 'static,
+    ) -> Self {
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(1)
             .enable_all()
@@ -40,7 +48,7 @@ impl Mock {
             (format!("https://{}", endpoint.local_addr().unwrap()), Arc::new(reply));
         runtime.spawn(async move {
             while let Some(incoming) = endpoint.accept().await {
-                tokio::spawn(answer(incoming, reply.clone()));
+                tokio::spawn(answer(incoming, requests, reply.clone()));
             }
         });
         Self { origin, _runtime: runtime }
@@ -53,10 +61,12 @@ pub(crate) fn status(code: u16) -> response::Builder {
 
 async fn answer(
     incoming: quinn::Incoming,
+    mut requests: usize,
     reply: Arc<impl Fn(&Request<()>) -> Reply>,
 ) -> anyhow::Result<()> {
+    let quic = incoming.await?;
     let mut connection =
-        h3::server::Connection::<_, Bytes>::new(h3_quinn::Connection::new(incoming.await?)).await?;
+        h3::server::Connection::<_, Bytes>::new(h3_quinn::Connection::new(quic.clone())).await?;
     let mut stalled = Vec::new();
     while let Some(request) = connection.accept().await? {
         let (request, mut stream) = request.resolve_request().await?;
@@ -72,6 +82,14 @@ async fn answer(
             }
             End::Stall => stalled.push(stream),
         }
+        requests -= 1;
+        if requests == 0 {
+            // By then the client has sent its next request, which is never answered.
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            connection.shutdown(1).await?;
+            break;
+        }
     }
+    quic.closed().await;
     Ok(())
 }

@@ -2,7 +2,10 @@
 
 use std::{fmt, net::SocketAddr};
 
-use quinn::ConnectionError;
+use h3::error::Code;
+use quinn::{ConnectionError, ReadError};
+
+use crate::transport::Fault;
 
 /// A failure of the [`Client`](crate::Client). Text from the server is escaped.
 #[derive(Debug, thiserror::Error)]
@@ -26,6 +29,9 @@ pub enum ClientError {
     /// The server broke off a request, or broke the protocol.
     #[error("the request failed: {0}")]
     Protocol(String),
+    /// The server did not process the request, so it can be sent again on a new connection.
+    #[error("the request failed: the server is closing the connection, or rejected the request")]
+    Rejected,
 }
 
 impl ClientError {
@@ -39,6 +45,17 @@ impl ClientError {
             }
             ConnectionError::TimedOut => Self::TimedOut(format!("connecting to {address}")),
             other => Self::Connect(format!("{address} ({})", escape(other))),
+        }
+    }
+
+    pub(super) fn from_fault(connection: &quinn::Connection, fault: Fault) -> Self {
+        match fault {
+            Fault::Quic(ReadError::Reset(code)) => Self::Protocol(format!(
+                "the server reset the stream with {}",
+                Code::from(u64::from(code))
+            )),
+            Fault::Quic(ReadError::ConnectionLost(error)) => Self::request(connection, error),
+            other => Self::Protocol(escape(other)),
         }
     }
 

@@ -3,12 +3,14 @@
 use std::{
     fmt,
     net::SocketAddr,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use http::{Request, StatusCode};
 
 use super::Server;
+use crate::budget::Place;
 
 /// A response that has ended. It displays as one line, with the client's text escaped.
 #[derive(Debug)]
@@ -20,7 +22,9 @@ pub struct Access<'a> {
     pub request: &'a Request<()>,
     /// The answer.
     pub status: StatusCode,
-    /// The bytes of the body that were sent.
+    /// The bytes of the body that were delivered: acknowledged over QUIC, or written to TCP.
+    ///
+    /// For a response that was cut, this is rounded to a chunk of up to 256 KiB.
     pub bytes: u64,
     /// Whether that was all of them.
     pub complete: bool,
@@ -51,8 +55,11 @@ pub(super) struct Record {
     server: Server,
     peer: SocketAddr,
     pub(super) request: Request<()>,
-    pub(super) status: StatusCode,
-    pub(super) bytes: u64,
+    status: StatusCode,
+    /// The response's place, and the length of its body.
+    body: Option<(Arc<Place>, u64)>,
+    /// The bytes that the transport has taken.
+    pub(super) queued: u64,
     pub(super) complete: bool,
     started: Instant,
 }
@@ -64,21 +71,31 @@ impl Record {
             peer,
             request,
             status: StatusCode::INTERNAL_SERVER_ERROR,
-            bytes: 0,
+            body: None,
+            queued: 0,
             complete: false,
             started: Instant::now(),
         }
+    }
+
+    pub(super) fn begin(&mut self, status: StatusCode, place: Arc<Place>, len: u64) {
+        self.status = status;
+        self.body = Some((place, len));
     }
 }
 
 impl Drop for Record {
     fn drop(&mut self) {
         if let Some(log) = self.server.0.log.get() {
+            let delivered = |(place, len): &(Arc<Place>, u64)| match self.complete {
+                true => *len,
+                false => place.released().min(self.queued),
+            };
             log(&Access {
                 peer: self.peer,
                 request: &self.request,
                 status: self.status,
-                bytes: self.bytes,
+                bytes: self.body.as_ref().map_or(0, delivered),
                 complete: self.complete,
                 elapsed: self.started.elapsed(),
             });

@@ -1,6 +1,6 @@
 //! One HTTP/3 connection and its requests.
 
-use std::{error::Error, pin::pin};
+use std::{collections::HashMap, error::Error, pin::pin, sync::Arc, time::Duration};
 
 use bytes::{Buf, Bytes};
 use h3::{
@@ -8,18 +8,19 @@ use h3::{
     server::RequestResolver,
 };
 use http::Response;
+use quinn::{ConnectionError, StoppedError};
 use tokio::{
-    task::JoinSet,
+    sync::watch,
+    task::{self, JoinSet},
     time::{Instant, sleep, timeout},
 };
 
-use super::{PATIENCE, Server, access::Record};
-use crate::transport::{BidiStream, Transport, Writer};
+use super::{PATIENCE, Server, access::Record, settle};
+use crate::{
+    budget::{Account, Charge, MIN_WINDOW},
+    transport::{BidiStream, Transport, Writer, code_of},
+};
 
-/// The unacknowledged bytes that all connections together may hold, and the bounds for each.
-const SEND_BUDGET: u64 = 128 << 20;
-const MIN_WINDOW: u64 = 64 << 10;
-const MAX_WINDOW: u64 = 16 << 20;
 /// The most of a request's body that is read, only to be discarded.
 const MAX_REQUEST_BODY: usize = 64 << 10;
 
@@ -28,18 +29,63 @@ const MAX_UNREAD: usize = 1000;
 
 type Stream = h3::server::RequestStream<BidiStream, Bytes>;
 
-pub(super) async fn serve(server: Server, connection: quinn::Connection) {
+/// The requests that are being answered.
+#[derive(Default)]
+struct Requests {
+    tasks: JoinSet<bool>,
+    writers: HashMap<task::Id, Writer>,
+}
+
+impl Requests {
+    /// Waits for one to end, and says whether it could be read.
+    async fn next(&mut self) -> Option<bool> {
+        let (id, read) =
+            self.tasks.join_next_with_id().await?.unwrap_or_else(|error| (error.id(), false));
+        self.writers.remove(&id);
+        Some(read)
+    }
+}
+
+/// Serves until the connection ends, is evicted, or `cut` becomes true.
+pub(super) async fn serve(
+    server: Server,
+    connection: quinn::Connection,
+    mut cut: watch::Receiver<bool>,
+) {
     connection.set_send_window(MIN_WINDOW);
-    if let Err(error) = run(server, &connection).await
-        && !error.is_h3_no_error()
-    {
-        tracing::debug!(peer = %connection.remote_address(), error = ?error.to_string(), "a connection failed");
+    let (account, mut requests) = (Account::open(&server.0.budget), Requests::default());
+    // h3 closes the connection when it is dropped, so it must outlive the reason that we give.
+    let mut h3 = None;
+    tokio::select! {
+        outcome = run(&server, &connection, &account, &mut h3, &mut requests) => {
+            if let Err(error) = outcome && !error.is_h3_no_error() {
+                tracing::debug!(peer = %connection.remote_address(), error = ?error.to_string(), "a connection failed");
+            }
+            // Each response learns for itself how a closed connection left it.
+            if connection.close_reason().is_some() {
+                _ = timeout(Duration::from_millis(100), async { while requests.next().await.is_some() {} }).await;
+            }
+        }
+        () = account.evicted() => {
+            tracing::debug!(peer = %connection.remote_address(), "evicted a stalled connection");
+            connection.close(code_of(Code::H3_EXCESSIVE_LOAD.value()), b"the server needs the room that unread responses take");
+        }
+        true = async { cut.wait_for(|cut| *cut).await.is_ok() } => {
+            requests.tasks.shutdown().await;
+            while !requests.writers.values().all(Writer::is_closed) && connection.close_reason().is_none() {
+                sleep(Duration::from_millis(10)).await;
+            }
+            connection.close(code_of(Code::H3_REQUEST_CANCELLED.value()), b"shutting down");
+        }
     }
 }
 
 async fn run(
-    server: Server,
+    server: &Server,
     connection: &quinn::Connection,
+    account: &Arc<Account>,
+    h3: &mut Option<h3::server::Connection<Transport, Bytes>>,
+    requests: &mut Requests,
 ) -> Result<(), h3::error::ConnectionError> {
     let limits = server.0.limits;
     let transport =
@@ -50,48 +96,57 @@ async fn run(
     let Ok(built) = timeout(PATIENCE, builder.build(transport)).await else {
         return Ok(());
     };
-    let mut h3: h3::server::Connection<_, Bytes> = built?;
+    let h3 = h3.insert(built?);
 
-    let mut requests = JoinSet::new();
+    // While a request waits for room, the later ones stay with QUIC, under its flow control.
+    let (mut waiting, cost) = (None, server.admission_cost());
     let (mut stopped, mut idle) = (pin!(server.stopped()), pin!(sleep(limits.idle_timeout)));
     let (mut last_active, mut unread) = (Instant::now(), 0);
     loop {
         tokio::select! {
             biased;
-            Some(answered) = requests.join_next() => match answered {
-                Ok(true) => last_active = Instant::now(),
+            Some(answered) = requests.next() => match answered {
+                true => last_active = Instant::now(),
                 _ if unread == MAX_UNREAD => break,
                 _ => unread += 1,
             },
-            accepted = h3.accept() => match accepted?.zip(latest.replace(None)) {
-                Some((request, writer)) => {
-                    requests.spawn(answer(server.clone(), connection.clone(), request, writer));
-                }
+            accepted = h3.accept(), if waiting.is_none() => match accepted?.zip(latest.replace(None)) {
+                Some(request) => waiting = Some(request),
                 None => break,
             },
+            charge = account.admit(cost), if waiting.is_some() => {
+                if let Some((request, writer)) = waiting.take() {
+                    let task = requests.tasks.spawn(answer(server.clone(), connection.clone(), charge, request, writer.clone()));
+                    requests.writers.insert(task.id(), writer);
+                }
+            }
+            _ = connection.closed(), if waiting.is_some() => return Ok(()),
             () = &mut stopped => break,
             () = &mut idle => match limits.idle_timeout.checked_sub(last_active.elapsed()) {
-                _ if !requests.is_empty() => idle.set(sleep(limits.idle_timeout)),
+                _ if !requests.tasks.is_empty() => idle.set(sleep(limits.idle_timeout)),
                 Some(left) => idle.set(sleep(left)),
                 None => break,
             },
         }
     }
 
+    if let Some((_, writer)) = waiting {
+        writer.reset(Code::H3_REQUEST_REJECTED);
+    }
     // GOAWAY names the first request that will not be answered, which h3 counts from the last one.
     if let Ok(sent) = timeout(PATIENCE, h3.shutdown(1)).await {
         sent?;
     }
     // Closing discards what is unsent, so the frame needs a moment to leave.
     let moment = sleep(connection.rtt());
-    requests.spawn(async move {
+    requests.tasks.spawn(async move {
         moment.await;
         true
     });
     let mut accepting = true;
-    while !requests.is_empty() {
+    while !requests.tasks.is_empty() {
         tokio::select! {
-            _ = requests.join_next() => {}
+            _ = requests.next() => {}
             accepted = h3.accept(), if accepting => {
                 accepting = accepted?.is_some();
                 latest.replace(None).inspect(|writer| writer.reset(Code::H3_REQUEST_REJECTED));
@@ -107,68 +162,82 @@ async fn run(
 async fn answer(
     server: Server,
     connection: quinn::Connection,
+    charge: Charge,
     request: RequestResolver<Transport, Bytes>,
     writer: Writer,
 ) -> bool {
     let mut guard = ResetOnDrop(Some(&writer));
-    let stream = match timeout(PATIENCE, request.resolve_request()).await {
-        Ok(Ok((request, mut stream))) => {
-            let mut record = Record::new(server.clone(), connection.remote_address(), request);
-            if let Err(error) =
-                respond(&server, &connection, &mut record, &mut stream, &writer).await
-            {
-                tracing::debug!(error = ?error.to_string(), "a response was cut short");
-                return true;
+    let (request, mut stream) = match timeout(PATIENCE, request.resolve_request()).await {
+        Ok(Ok(resolved)) => resolved,
+        Ok(Err(error)) => {
+            // h3 or the transport has answered the first two already.
+            let answered = match error {
+                StreamError::HeaderTooBig { .. } => true,
+                StreamError::StreamError { code, .. } => code == Code::H3_MESSAGE_ERROR,
+                StreamError::Undefined { .. } => writer.refuse(true),
+                _ => false,
+            };
+            if answered {
+                guard.0 = None;
+                _ = writer.finish().await;
             }
-            Some(stream)
+            return false;
         }
-        // h3 or the transport has answered these two already.
-        Ok(Err(StreamError::HeaderTooBig { .. })) => None,
-        Ok(Err(StreamError::StreamError { code, .. })) if code == Code::H3_MESSAGE_ERROR => None,
-        Ok(Err(StreamError::Undefined { .. })) if writer.refuse(true) => None,
-        _ => return false,
+        Err(_) => return false,
     };
-    guard.0 = None;
-    let (acknowledged, read) = (writer.finish(), stream.is_some());
-    if let Some(stream) = stream {
-        discard_request_body(stream).await;
+    let mut record = Record::new(server.clone(), connection.remote_address(), request);
+    if let Err(error) =
+        respond(&server, &connection, charge, &mut record, &mut stream, &writer).await
+    {
+        tracing::debug!(error = ?error.to_string(), "a response was cut short");
+        return true;
     }
-    acknowledged.await;
-    read
+    let acknowledged = writer.finish();
+    let log = async move {
+        record.complete = match acknowledged.await {
+            Ok(stopped) => stopped.is_none(),
+            // A client that has everything may close without acknowledging the end.
+            Err(StoppedError::ConnectionLost(ConnectionError::ApplicationClosed(close))) => {
+                [0, Code::H3_NO_ERROR.value()].contains(&close.error_code.into())
+            }
+            Err(_) => false,
+        };
+        drop(record);
+    };
+    tokio::join!(log, discard_request_body(stream));
+    guard.0 = None;
+    true
 }
 
 async fn respond(
     server: &Server,
     connection: &quinn::Connection,
+    charge: Charge,
     record: &mut Record,
     stream: &mut Stream,
     writer: &Writer,
 ) -> Result<(), Box<dyn Error + Send + Sync>> {
-    let (head, mut body) = server.0.site.respond(&record.request).await.into_parts();
-    record.status = head.status;
+    // Finding a file takes a large future, which a response that is stalled need not keep.
+    let response = Box::pin(server.0.site.respond(&record.request, charge.account())).await;
+    let place = settle(charge, &record.request, &response);
+    let (head, mut body) = response.into_parts();
+    record.begin(head.status, place.clone(), body.len());
     stream.send_response(Response::from_parts(head, ())).await?;
     if body.len() > 0 {
         writer.start_data(body.len()).await?;
     }
-    let sender = (body.len() > MIN_WINDOW / 16).then(|| server.0.senders.enter());
+    let large = body.len() > MIN_WINDOW / 16;
     let log_failure =
         |error: &std::io::Error| tracing::warn!(path = ?record.request.uri().path(), "{error}");
-    while let Some(chunk) = body.next().await.inspect_err(log_failure)? {
-        if sender.is_some() {
-            connection.set_send_window(send_window(connection, server.0.senders.get()));
+    while let Some(chunk) = body.next(&place).await.inspect_err(log_failure)? {
+        if large {
+            connection.set_send_window(server.0.budget.send_window(connection.stats().path.cwnd));
         }
         let len = chunk.len() as u64;
         writer.write(chunk).await?;
-        record.bytes += len;
+        record.queued += len;
     }
-    record.complete = true;
     Ok(())
-}
-
-/// As TCP does, buffer twice what the network holds, but only a fair share of the memory.
-fn send_window(connection: &quinn::Connection, senders: usize) -> u64 {
-    let wanted = connection.stats().path.cwnd.saturating_mul(2);
-    wanted.min(SEND_BUDGET / senders.max(1) as u64).clamp(MIN_WINDOW, MAX_WINDOW)
 }
 
 /// Dropping an unread request sends `STOP_SENDING`, which curl takes for an error.

@@ -1,4 +1,4 @@
-//! HTTPS over TCP, where a browser starts before it learns of HTTP/3.
+//! HTTP over TCP: where a browser starts before it learns of HTTP/3, and the redirect to HTTPS.
 
 use std::{
     convert::Infallible,
@@ -11,21 +11,44 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderValue, Request, header};
-use hyper::{body::Frame, server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use http::{HeaderValue, Request, Response, header};
+use hyper::{
+    body::{Frame, Incoming},
+    server::conn::{http1, http2},
+    service::service_fn,
+};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use socket2::SockRef;
 use tokio::{
+    io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
     task::JoinSet,
     time::{sleep, timeout},
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::{PATIENCE, Server, access::Record};
-use crate::{Identity, TlsError, site::Body};
+use super::{PATIENCE, Server, access::Record, settle};
+use crate::{
+    Identities, Identity, TlsError,
+    budget::{Account, Place},
+    site::{self, Body},
+};
+
+const HTTP_2: &[u8] = b"h2";
+/// What waits for a slow reader in the kernel, and again in rustls and for each HTTP/2 stream.
+const UNSENT: usize = 64 << 10;
+/// Where an ACME client puts its proofs, which the authority fetches over plain HTTP.
+const ACME_CHALLENGES: &str = "/.well-known/acme-challenge/";
+
+/// What a listener is for.
+#[derive(Clone)]
+enum Role {
+    Https { acceptor: TlsAcceptor, alt_svc: HeaderValue },
+    Redirect { https_port: u16 },
+}
 
 impl Server {
-    /// Serves HTTP/1.1 over TLS 1.3, with an `Alt-Svc` header that points to `h3_port`.
+    /// Serves HTTP/1.1 and HTTP/2 over TLS 1.2 and 1.3, with an `Alt-Svc` that points to `h3_port`.
     ///
     /// Ends when [`shutdown`](Self::shutdown) has drained.
     pub async fn serve_tcp(
@@ -34,72 +57,187 @@ impl Server {
         identity: &Identity,
         h3_port: u16,
     ) -> Result<(), TlsError> {
-        let acceptor = TlsAcceptor::from(Arc::new(identity.server_config(b"http/1.1")?));
+        self.serve_tcp_for(listener, &Identities::new(identity.clone()), h3_port).await
+    }
+
+    /// Like [`serve_tcp`](Self::serve_tcp), for certificates that are several or that change.
+    pub async fn serve_tcp_for(
+        &self,
+        listener: TcpListener,
+        identities: &Identities,
+        h3_port: u16,
+    ) -> Result<(), TlsError> {
+        let config =
+            identities.server_config(rustls::ALL_VERSIONS, &[HTTP_2, b"http/1.1", b"http/1.0"])?;
         let alt_svc = HeaderValue::try_from(format!("h3=\":{h3_port}\"; ma=86400"))
             .map_err(TlsError::other)?;
-        let mut connections = JoinSet::new();
-        let mut stopped = pin!(self.stopped());
-        loop {
-            tokio::select! {
-                accepted = listener.accept() => match accepted {
-                    Ok((stream, peer)) => {
-                        let place = self.0.connections.enter();
-                        let serve = self.clone().serve_stream(stream, peer, acceptor.clone(), alt_svc.clone());
-                        if place.position <= self.0.limits.connections {
-                            connections.spawn(async move { (serve.await, drop(place)) });
-                        }
-                    }
-                    // Out of descriptors, most likely. Retrying at once would spin.
-                    Err(_) => sleep(Duration::from_millis(100)).await,
-                },
-                Some(_) = connections.join_next() => {}
-                () = &mut stopped => break,
-            }
-        }
-        drop(listener);
-        _ = timeout(self.0.limits.drain_timeout, connections.join_all()).await;
+        self.listen(listener, Role::Https { acceptor: Arc::new(config).into(), alt_svc }).await;
         Ok(())
     }
 
-    async fn serve_stream(
-        self,
-        stream: TcpStream,
-        peer: SocketAddr,
-        acceptor: TlsAcceptor,
-        alt_svc: HeaderValue,
-    ) {
-        _ = stream.set_nodelay(true);
-        let Ok(Ok(stream)) = timeout(PATIENCE, acceptor.accept(stream)).await else {
-            return;
-        };
-        let service = service_fn(|request: Request<hyper::body::Incoming>| {
-            let (server, alt_svc) = (self.clone(), alt_svc.clone());
-            async move {
-                let mut record = Record::new(server.clone(), peer, request.map(drop));
-                let mut response = server.0.site.respond(&record.request).await;
-                response.headers_mut().insert(header::ALT_SVC, alt_svc);
-                (record.status, record.complete) = (response.status(), response.body().len() == 0);
-                Ok::<_, Infallible>(
-                    response.map(|body| Streaming { next: next_chunk(body), record }),
-                )
+    /// Redirects plain HTTP to the same host and path on `https_port`.
+    ///
+    /// Files in `/.well-known/acme-challenge/` are served instead, so that certificates can be
+    /// issued. Ends when [`shutdown`](Self::shutdown) has drained.
+    pub async fn serve_redirects(&self, listener: TcpListener, https_port: u16) {
+        self.listen(listener, Role::Redirect { https_port }).await;
+    }
+
+    async fn listen(&self, listener: TcpListener, role: Role) {
+        let mut connections = JoinSet::new();
+        let accept = async {
+            loop {
+                let Ok((stream, peer)) = listener.accept().await else {
+                    // Out of descriptors, most likely. Retrying at once would spin.
+                    sleep(Duration::from_millis(100)).await;
+                    continue;
+                };
+                while connections.try_join_next().is_some() {}
+                let Some(member) = self.enter(&self.0.tcp) else {
+                    continue;
+                };
+                // Later clients wait in the kernel's backlog meanwhile.
+                let account = Account::open(&self.0.budget);
+                let socket = account.socket().await;
+                let client = Client { server: self.clone(), role: role.clone(), account, peer };
+                connections.spawn(async move {
+                    client.serve(stream).await;
+                    drop((socket, member));
+                });
             }
-        });
-        let connection = http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(self.0.limits.idle_timeout)
-            // hyper accepts no smaller buffer.
-            .max_buf_size((self.0.limits.header_bytes as usize).max(8192))
-            .serve_connection(TokioIo::new(stream), service);
-        let mut connection = pin!(connection);
+        };
         tokio::select! {
-            _ = &mut connection => return,
-            () = self.stopped() => connection.as_mut().graceful_shutdown(),
+            () = accept => {}
+            () = self.stopped() => {}
         }
-        _ = connection.await;
+        drop(listener);
+        let drain = async { while connections.join_next().await.is_some() {} };
+        _ = timeout(self.0.limits.drain_timeout, drain).await;
+        connections.shutdown().await;
     }
 }
 
-type NextChunk = Pin<Box<dyn Future<Output = (io::Result<Option<Bytes>>, Body)> + Send>>;
+#[derive(Clone)]
+struct Client {
+    server: Server,
+    role: Role,
+    account: Arc<Account>,
+    peer: SocketAddr,
+}
+
+impl Client {
+    async fn serve(self, mut stream: TcpStream) {
+        _ = stream.set_nodelay(true);
+        _ = SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT as u32);
+        let speak = async {
+            let Role::Https { acceptor, .. } = &self.role else {
+                return self.speak(&mut stream, false).await;
+            };
+            let handshake = timeout(PATIENCE, acceptor.accept(&mut stream)).await;
+            self.server.0.tcp.count_handshake(matches!(handshake, Ok(Ok(_))));
+            if let Ok(Ok(tls)) = handshake {
+                let is_http_2 = tls.get_ref().1.alpn_protocol() == Some(HTTP_2);
+                self.speak(tls, is_http_2).await;
+            }
+        };
+        tokio::select! {
+            () = speak => return,
+            () = self.account.evicted() => {}
+        }
+        // A reset frees the kernel's buffers too.
+        _ = SockRef::from(&stream).set_linger(Some(Duration::ZERO));
+    }
+
+    async fn speak(&self, stream: impl AsyncRead + AsyncWrite + Unpin, is_http_2: bool) {
+        let (limits, stream) = (&self.server.0.limits, TokioIo::new(stream));
+        let service = service_fn(|request| self.clone().answer(request));
+        if is_http_2 {
+            let connection = http2::Builder::new(TokioExecutor::new())
+                .timer(TokioTimer::new())
+                .max_concurrent_streams(limits.streams)
+                .max_header_list_size(limits.header_bytes)
+                .max_send_buf_size(UNSENT)
+                .initial_connection_window_size(UNSENT as u32)
+                .serve_connection(stream, service);
+            self.drive(pin!(connection), |connection| connection.graceful_shutdown()).await;
+        } else {
+            let connection = http1::Builder::new()
+                .timer(TokioTimer::new())
+                .header_read_timeout(limits.idle_timeout)
+                // hyper accepts no smaller buffer.
+                .max_buf_size((limits.header_bytes as usize).max(8192))
+                .serve_connection(stream, service);
+            self.drive(pin!(connection), |connection| connection.graceful_shutdown()).await;
+        }
+    }
+
+    /// Runs a connection, and asks it to end once it is idle or the server stops.
+    async fn drive<C: Future>(
+        &self,
+        mut connection: Pin<&mut C>,
+        shut_down: impl FnOnce(Pin<&mut C>),
+    ) {
+        tokio::select! {
+            _ = &mut connection => return,
+            () = self.server.stopped() => {}
+            () = self.idle(self.server.0.limits.idle_timeout) => {}
+        }
+        shut_down(connection.as_mut());
+        // An HTTP/2 client need not answer.
+        tokio::select! {
+            _ = connection => {}
+            () = async { sleep(PATIENCE).await; self.idle(PATIENCE).await } => {}
+        }
+    }
+
+    /// Ends once there has been no response for `time`.
+    async fn idle(&self, time: Duration) {
+        loop {
+            let quiet = if self.account.responses() == 0 {
+                self.account.quiet_for()
+            } else {
+                Duration::ZERO
+            };
+            match time.checked_sub(quiet) {
+                Some(left) => sleep(left.max(Duration::from_millis(10))).await,
+                None => return,
+            }
+        }
+    }
+
+    async fn answer(self, request: Request<Incoming>) -> Result<Response<Streaming>, Infallible> {
+        let Self { server, role, account, peer } = self;
+        let charge = account.admit(server.admission_cost()).await;
+        let mut record = Record::new(server.clone(), peer, request.map(drop));
+        let (request, site) = (&record.request, &server.0.site);
+        let response = match role {
+            Role::Https { alt_svc, .. } => {
+                let mut response = site.respond(request, &account).await;
+                response.headers_mut().entry(header::ALT_SVC).or_insert(alt_svc);
+                response
+            }
+            Role::Redirect { https_port } => {
+                let is_challenge = request
+                    .uri()
+                    .path()
+                    .strip_prefix(ACME_CHALLENGES)
+                    .is_some_and(|token| !token.is_empty());
+                let proof =
+                    if is_challenge { Some(site.respond(request, &account).await) } else { None };
+                proof
+                    .filter(|proof| proof.status().is_success())
+                    .unwrap_or_else(|| site::redirect_to_https(request, https_port))
+            }
+        };
+        let place = settle(charge, request, &response);
+        record.begin(response.status(), place.clone(), response.body().len());
+        record.complete = response.body().len() == 0;
+        Ok(response.map(|body| Streaming { next: next_chunk(body, place), record }))
+    }
+}
+
+type NextChunk =
+    Pin<Box<dyn Future<Output = (io::Result<Option<Bytes>>, Body, Arc<Place>)> + Send>>;
 
 struct Streaming {
     next: NextChunk,
@@ -114,14 +252,21 @@ impl hyper::body::Body for Streaming {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        let (chunk, body) = ready!(self.next.as_mut().poll(cx));
+        let (chunk, body, place) = ready!(self.next.as_mut().poll(cx));
         self.record.complete = body.len() == 0;
-        self.next = next_chunk(body);
-        let chunk = chunk?.inspect(|chunk| self.record.bytes += chunk.len() as u64);
+        self.next = next_chunk(body, place);
+        let chunk = chunk.inspect_err(
+            |error| tracing::warn!(path = ?self.record.request.uri().path(), "{error}"),
+        )?;
+        let chunk = chunk.inspect(|chunk| self.record.queued += chunk.len() as u64);
         Poll::Ready(chunk.map(Frame::data).map(Ok))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.record.complete
     }
 }
 
-fn next_chunk(mut body: Body) -> NextChunk {
-    Box::pin(async move { (body.next().await, body) })
+fn next_chunk(mut body: Body, place: Arc<Place>) -> NextChunk {
+    Box::pin(async move { (body.next(&place).await, body, place) })
 }

@@ -1,34 +1,40 @@
-//! Response bodies, produced one bounded chunk at a time.
+//! Response bodies, produced one chunk at a time, each within the budget.
 
 use std::{
-    fs::{File, Metadata},
-    io::{self, IoSliceMut},
-    os::unix::fs::FileExt,
+    io,
     sync::{Arc, LazyLock},
-    time::SystemTime,
 };
 
 use bytes::Bytes;
-use rustix::io::{ReadWriteFlags, preadv2};
 
-/// The most of a file that one response holds while its reader is slow.
-const CHUNK: u64 = 64 << 10;
+use super::{file::OpenFile, listing::Listing};
+use crate::budget::Place;
+
+/// The bounds of a chunk, which is what a response holds while its reader is slow.
+const MIN_CHUNK: u64 = 4 << 10;
+const MAX_CHUNK: u64 = 64 << 10;
 
 /// Byte `n` of a synthetic body is `n % PERIOD`. A prime, so that misplaced packets show.
 const PERIOD: u64 = 251;
 static PATTERN: LazyLock<Vec<u8>> =
-    LazyLock::new(|| (0..4 * CHUNK + PERIOD).map(|n| (n % PERIOD) as u8).collect());
+    LazyLock::new(|| (0..4 * MAX_CHUNK + PERIOD).map(|n| (n % PERIOD) as u8).collect());
 
 pub(crate) struct Body {
     source: Source,
+    start: u64,
     position: u64,
     left: u64,
 }
 
 enum Source {
-    Bytes(Bytes),
+    /// `resident` is the size of the allocation that `bytes` is part of.
+    Bytes {
+        bytes: Bytes,
+        resident: usize,
+    },
     Synthetic,
-    File { file: Arc<File>, len: u64, modified: Option<SystemTime> },
+    File(Arc<OpenFile>),
+    Listing(Box<Listing>),
 }
 
 impl Body {
@@ -38,20 +44,26 @@ impl Body {
 
     pub(super) fn bytes(bytes: impl Into<Bytes>) -> Self {
         let bytes = bytes.into();
-        Self { position: 0, left: bytes.len() as u64, source: Source::Bytes(bytes) }
+        Self::new(0, bytes.len() as u64, Source::Bytes { resident: bytes.len(), bytes })
     }
 
     pub(super) fn synthetic(start: u64, len: u64) -> Self {
-        Self { source: Source::Synthetic, position: start, left: len }
+        Self::new(start, len, Source::Synthetic)
     }
 
-    pub(super) fn file(file: File, metadata: &Metadata, start: u64, len: u64) -> Self {
-        let source = Source::File {
-            file: Arc::new(file),
-            len: metadata.len(),
-            modified: metadata.modified().ok(),
+    pub(super) fn file(file: Arc<OpenFile>, start: u64, len: u64) -> Self {
+        let source = match &file.contents {
+            Some(all) => Source::Bytes {
+                bytes: all.slice(start as usize..(start + len) as usize),
+                resident: all.len(),
+            },
+            None => Source::File(file),
         };
-        Self { source, position: start, left: len }
+        Self::new(start, len, source)
+    }
+
+    pub(super) fn listing(listing: Listing) -> Self {
+        Self::new(0, listing.len(), Source::Listing(Box::new(listing)))
     }
 
     /// The bytes still to come.
@@ -59,51 +71,58 @@ impl Body {
         self.left
     }
 
-    /// The next chunk. Fails rather than finish a file that has shrunk or been overwritten.
-    pub(crate) async fn next(&mut self) -> io::Result<Option<Bytes>> {
+    /// The memory and the descriptors that it holds, and has no charge of its own for.
+    pub(crate) fn holdings(&self) -> (usize, usize) {
+        match self.source {
+            Source::Bytes { resident, .. } => (resident, 0),
+            Source::File(_) => (0, 1),
+            Source::Synthetic | Source::Listing(_) => (0, 0),
+        }
+    }
+
+    /// The next chunk. Fails rather than go on with a file that has changed.
+    pub(crate) async fn next(&mut self, place: &Arc<Place>) -> io::Result<Option<Bytes>> {
+        let account = place.account();
+        // A connection with many responses must read a good deal before each holds a full chunk.
+        let share = 4 * MAX_CHUNK / account.responses().max(1) as u64;
+        let size = share.max((self.position - self.start) / 4).clamp(MIN_CHUNK, MAX_CHUNK);
         let chunk = match &mut self.source {
             _ if self.left == 0 => return Ok(None),
-            Source::Bytes(bytes) => std::mem::take(bytes),
+            Source::Bytes { bytes, .. } => place.chunk(std::mem::take(bytes), None),
             Source::Synthetic => {
                 let start = (self.position % PERIOD) as usize;
-                Bytes::from_static(&PATTERN[start..][..self.left.min(4 * CHUNK) as usize])
+                place.chunk(&PATTERN[start..][..self.left.min(4 * size) as usize], None)
             }
-            Source::File { file, len, modified } => {
-                let chunk = read(file, self.position, self.left.min(CHUNK) as usize).await?;
-                // A file that has grown is taken for a log, whose start is as it was.
-                let intact = |now: Metadata| {
-                    now.len() > *len || now.len() == *len && now.modified().ok() == *modified
+            Source::Listing(listing) => {
+                let charge = account.buffer(size as usize).await;
+                place.chunk(listing.render(size as usize), Some(charge))
+            }
+            Source::File(file) => {
+                let (len, position) = (size.min(self.left) as usize, self.position);
+                let mut charge = account.buffer(len).await;
+                let mut buffer = vec![0; len];
+                let read;
+                (buffer, charge, read) = match file.read_cached(&mut buffer, position)? {
+                    Some(read) => (buffer, charge, read),
+                    None => {
+                        let file = file.clone();
+                        account
+                            .on_disk(move || {
+                                file.read(&mut buffer, position).map(|read| (buffer, charge, read))
+                            })
+                            .await?
+                    }
                 };
-                if chunk.is_empty() || chunk.len() as u64 == self.left && !intact(file.metadata()?)
-                {
-                    return Err(io::Error::other("the file changed while it was being sent"));
-                }
-                chunk
+                buffer.truncate(read);
+                place.chunk(buffer, Some(charge))
             }
         };
         self.position += chunk.len() as u64;
         self.left -= chunk.len() as u64;
         Ok(Some(chunk))
     }
-}
 
-/// Reads from the page cache on this thread, and from the disk on another.
-async fn read(file: &Arc<File>, position: u64, len: usize) -> io::Result<Bytes> {
-    let mut buffer = vec![0; len];
-    let read = match preadv2(
-        file,
-        &mut [IoSliceMut::new(&mut buffer)],
-        position,
-        ReadWriteFlags::NOWAIT,
-    ) {
-        Ok(read @ 1..) => read,
-        _ => {
-            let file = file.clone();
-            let blocking = move || file.read_at(&mut buffer, position).map(|read| (buffer, read));
-            let read;
-            (buffer, read) = tokio::task::spawn_blocking(blocking).await??;
-            read
-        }
-    };
-    Ok(Bytes::from(buffer).slice(..read))
+    fn new(start: u64, len: u64, source: Source) -> Self {
+        Self { source, start, position: start, left: len }
+    }
 }

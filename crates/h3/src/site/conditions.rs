@@ -13,37 +13,63 @@ use headers::{
 };
 use http::{HeaderMap, HeaderValue, Method, Request, header};
 
+/// Nix, OSTree and zip give every file a date up to this one, 2 January 1980, whatever it holds.
+const PLACEHOLDER_DATES: Duration = Duration::from_secs(315_619_200);
+
 pub(super) struct Validators {
     tag: Option<ETag>,
-    modified: SystemTime,
+    /// `None` if the file's date is a placeholder.
+    modified: Option<SystemTime>,
+    /// When the inode last changed, which no tool can set.
+    changed: SystemTime,
+    /// No other representation can have the same date.
+    is_sole: bool,
 }
 
 impl Validators {
-    pub(super) fn of(file: &Metadata) -> Self {
+    pub(super) fn new(file: &Metadata, coding: Option<&str>, is_sole: bool) -> Self {
         // Tools restore a file's size and modification time, but nothing can set its change time.
         let tag = format!(
-            "\"{:x}-{:x}-{:x}.{:x}\"",
+            "\"{:x}-{:x}-{:x}.{:x}{}{}\"",
             file.ino(),
             file.len(),
             file.ctime(),
-            file.ctime_nsec()
+            file.ctime_nsec(),
+            if coding.is_some() { "-" } else { "" },
+            coding.unwrap_or_default()
         );
-        let modified = UNIX_EPOCH + Duration::from_secs(u64::try_from(file.mtime()).unwrap_or(0));
-        Self { tag: tag.parse().ok(), modified: modified.min(SystemTime::now()) }
+        let date = |seconds: i64| {
+            let time = UNIX_EPOCH + Duration::from_secs(u64::try_from(seconds).unwrap_or(0));
+            time.min(SystemTime::now())
+        };
+        let modified =
+            Some(date(file.mtime())).filter(|&time| time > UNIX_EPOCH + PLACEHOLDER_DATES);
+        Self { tag: tag.parse().ok(), modified, changed: date(file.ctime()), is_sole }
     }
 
     pub(super) fn write(&self, headers: &mut HeaderMap) {
-        headers.typed_insert(LastModified::from(self.modified));
+        if let Some(modified) = self.modified {
+            headers.typed_insert(LastModified::from(modified));
+        }
         if let Some(tag) = &self.tag {
             headers.typed_insert(tag.clone());
         }
     }
 
+    /// A later date than the file's proves nothing, since a rollback brings an older file back.
+    fn unchanged_since(&self, date: SystemTime) -> bool {
+        self.modified.is_some_and(|modified| Date::from(modified) == Date::from(date))
+            || date > self.changed
+    }
+
     /// `If-Range` needs an exact match, and a date is exact only once its second is over.
     fn are_exactly(&self, value: &HeaderValue) -> bool {
-        let settled = self.modified.elapsed().is_ok_and(|age| age >= Duration::from_secs(1));
+        let settled = |modified: &SystemTime| {
+            modified.elapsed().is_ok_and(|age| age >= Duration::from_secs(1))
+        };
+        let date = self.modified.filter(|modified| self.is_sole && settled(modified));
         self.tag.as_ref().is_some_and(|tag| encode(tag) == value)
-            || settled && encode(&Date::from(self.modified)) == value
+            || date.is_some_and(|date| encode(&Date::from(date)) == value)
     }
 }
 
@@ -62,18 +88,18 @@ pub(super) fn select(
     validators: Option<&Validators>,
 ) -> Selection {
     let headers = request.headers();
-    if let Some(Validators { tag: Some(tag), modified }) = validators {
+    if let Some(file @ Validators { tag: Some(tag), .. }) = validators {
         let unchanged = match headers.typed_get::<IfMatch>() {
             Some(condition) => condition.precondition_passes(tag),
             None => headers
                 .typed_get::<IfUnmodifiedSince>()
-                .is_none_or(|since| since.precondition_passes(*modified)),
+                .is_none_or(|since| file.unchanged_since(since.into())),
         };
         let changed = match headers.typed_get::<IfNoneMatch>() {
             Some(condition) => condition.precondition_passes(tag),
             None => headers
                 .typed_get::<IfModifiedSince>()
-                .is_none_or(|since| since.is_modified(*modified)),
+                .is_none_or(|since| !file.unchanged_since(since.into())),
         };
         if !unchanged {
             return Selection::PreconditionFailed;

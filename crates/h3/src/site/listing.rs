@@ -1,41 +1,139 @@
-//! The page that lists a folder.
+//! The page that lists a folder. It is written as it is sent, from names that take far less room.
 
 use std::{fmt::Write, io, os::unix::ffi::OsStringExt};
 
-use cap_std::fs::Dir;
+use cap_std::fs::MetadataExt;
+use time::OffsetDateTime;
 
-use super::target::{Target, encode};
+use super::{
+    root::Subfolder,
+    target::{Target, encode, is_hidden},
+};
+use crate::budget::Charge;
 
 /// The most names on one page.
 const MAX_ENTRIES: usize = 10_000;
+/// For that many of the longest names, and the longest title.
+pub(super) const MAX_MEMORY: usize = MAX_ENTRIES * (size_of::<Entry>() + 256) + (64 << 10);
 
-pub(super) fn page(folder: &Dir, target: &Target) -> io::Result<String> {
-    let mut entries = Vec::new();
-    for entry in folder.entries()?.take(MAX_ENTRIES + 1) {
-        let entry = entry?;
-        let is_folder = entry.file_type().is_ok_and(|kind| kind.is_dir());
-        entries.push((!is_folder, entry.file_name().into_vec()));
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Entry {
+    is_file: bool,
+    name: Box<[u8]>,
+    /// The size and the Unix time of modification, unless it is a link that leads nowhere.
+    details: Option<(u64, i64)>,
+}
+
+pub(super) struct Listing {
+    entries: Vec<Entry>,
+    /// The next entry to write. One past the last stands for the end of the page.
+    next: usize,
+    /// Text that has been written and not yet taken.
+    pending: Vec<u8>,
+    is_cut: bool,
+    len: u64,
+    _charge: Charge,
+}
+
+impl Listing {
+    /// This may wait for the disk. `charge` is for [`MAX_MEMORY`].
+    pub(super) fn read(
+        folder: &Subfolder,
+        target: &Target,
+        hide_dotfiles: bool,
+        mut charge: Charge,
+    ) -> io::Result<Self> {
+        let mut entries = Vec::new();
+        for entry in folder.dir.entries()? {
+            let entry = entry?;
+            let name = entry.file_name();
+            if hide_dotfiles && is_hidden(target.names.len(), name.as_encoded_bytes()) {
+                continue;
+            }
+            let follow = |own: cap_std::fs::Metadata| {
+                if own.is_symlink() { folder.follow(name.as_ref()) } else { Ok(own) }
+            };
+            let metadata = entry.metadata().and_then(follow).ok();
+            entries.push(Entry {
+                is_file: !metadata.as_ref().is_some_and(|metadata| metadata.is_dir()),
+                name: name.into_vec().into(),
+                details: metadata.map(|metadata| (metadata.len(), metadata.mtime())),
+            });
+            if entries.len() > MAX_ENTRIES {
+                break;
+            }
+        }
+        entries.sort();
+        let is_cut = entries.len() > MAX_ENTRIES;
+        entries.truncate(MAX_ENTRIES);
+        entries.shrink_to_fit();
+
+        let head = head(target);
+        let names: usize = entries.iter().map(|entry| entry.name.len().next_multiple_of(16)).sum();
+        charge.shrink_to(size_of_val(&entries[..]) + names + head.len() + (4 << 10), 0);
+        let rows: usize = entries.iter().map(|entry| entry.row().len()).sum();
+        let len = (head.len() + rows + foot(is_cut).len()) as u64;
+        Ok(Self { entries, next: 0, pending: head.into(), is_cut, len, _charge: charge })
     }
-    entries.sort();
 
+    /// The length of the whole page.
+    pub(super) fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// The next `size` bytes of the page, or what is left of it.
+    pub(super) fn render(&mut self, size: usize) -> Vec<u8> {
+        let mut chunk = Vec::with_capacity(size);
+        loop {
+            let taken = self.pending.len().min(size - chunk.len());
+            chunk.extend(self.pending.drain(..taken));
+            if chunk.len() == size || self.next > self.entries.len() {
+                return chunk;
+            }
+            self.pending =
+                self.entries.get(self.next).map_or_else(|| foot(self.is_cut), Entry::row).into();
+            self.next += 1;
+        }
+    }
+}
+
+impl Entry {
+    fn row(&self) -> String {
+        let slash = if self.is_file { "" } else { "/" };
+        let mut row = format!(
+            "<tr><td><a href=\"{}{slash}\">{}{slash}</a><td>",
+            encode(&self.name),
+            escape(&self.name)
+        );
+        if let Some((size, modified)) = self.details {
+            if let Ok(time) = OffsetDateTime::from_unix_timestamp(modified) {
+                _ = write!(row, "{} {:02}:{:02}", time.date(), time.hour(), time.minute());
+            }
+            if self.is_file {
+                _ = write!(row, "<td>{size}");
+            }
+        }
+        row + "\n"
+    }
+}
+
+fn head(target: &Target) -> String {
     let title =
         target.names.iter().fold("/".to_owned(), |path, name| format!("{path}{}/", escape(name)));
-    let mut page = format!(
+    let parent = if target.names.is_empty() { "" } else { "<tr><td><a href=\"../\">../</a>\n" };
+    format!(
         "<!doctype html>\n<meta charset=\"utf-8\">\n<meta name=\"viewport\" content=\"width=device-width\">\n\
-         <title>{title}</title>\n<h1>{title}</h1>\n<ul>\n"
-    );
-    if !target.names.is_empty() {
-        page.push_str("<li><a href=\"../\">../</a>\n");
+         <title>{title}</title>\n<style>th,td{{text-align:left;padding-right:2em}}td:first-child{{overflow-wrap:anywhere}}\
+         :is(th,td):nth-child(2){{white-space:nowrap}}:is(th,td):nth-child(3){{text-align:right}}</style>\n\
+         <h1>{title}</h1>\n<table>\n<tr><th>Name<th>Modified (UTC)<th>Bytes\n{parent}"
+    )
+}
+
+fn foot(is_cut: bool) -> String {
+    match is_cut {
+        true => format!("</table>\n<p>Only {MAX_ENTRIES} entries are shown.\n"),
+        false => "</table>\n".into(),
     }
-    for (is_file, name) in entries.iter().take(MAX_ENTRIES) {
-        let slash = if *is_file { "" } else { "/" };
-        _ = writeln!(page, "<li><a href=\"{}{slash}\">{}{slash}</a>", encode(name), escape(name));
-    }
-    page.push_str("</ul>\n");
-    if entries.len() > MAX_ENTRIES {
-        _ = writeln!(page, "<p>Only {MAX_ENTRIES} entries are shown.");
-    }
-    Ok(page)
 }
 
 fn escape(name: &[u8]) -> String {

@@ -45,10 +45,19 @@ impl Target {
         [Path::new(".").as_os_str()].into_iter().chain(names).collect()
     }
 
+    pub(super) fn is_hidden(&self) -> bool {
+        self.names.iter().enumerate().any(|(depth, name)| is_hidden(depth, name))
+    }
+
     /// Rebuilt from the names, so that `//example.com` cannot become a redirect to that host.
     pub(super) fn folder_url(&self) -> String {
         self.names.iter().fold("/".into(), |url, name| format!("{url}{}/", encode(name)))
     }
+}
+
+/// Whether a name, so many folders deep, is a dotfile. RFC 8615 reserves one at the top.
+pub(super) fn is_hidden(depth: usize, name: &[u8]) -> bool {
+    name.starts_with(b".") && (depth, name) != (0, b".well-known")
 }
 
 pub(super) fn encode(name: &[u8]) -> impl std::fmt::Display {

@@ -9,9 +9,8 @@ use std::{
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use rustls::{
-    KeyLogFile,
     pki_types::{CertificateDer, PrivateKeyDer},
-    sign::{CertifiedKey, SingleCertAndKey},
+    sign::CertifiedKey,
 };
 use sha2::{Digest, Sha256};
 use x509_cert::{Certificate, der::Decode};
@@ -28,7 +27,10 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// # Ok::<(), qxdp_h3::TlsError>(())
 /// ```
 #[derive(Clone)]
-pub struct Identity(Arc<CertifiedKey>);
+pub struct Identity {
+    pub(super) certified: Arc<CertifiedKey>,
+    expiry: Option<SystemTime>,
+}
 
 impl Identity {
     /// Loads PEM or DER files, which may be one and the same.
@@ -100,16 +102,14 @@ impl Identity {
             });
         };
         chain[..=leaf].rotate_right(1);
-        let expiry =
-            Certificate::from_der(&chain[0]).map(|leaf| leaf.tbs_certificate.validity.not_after);
-        if let Ok(expiry) = expiry
-            && expiry.to_system_time() < SystemTime::now()
-        {
+        let identity = Self::new(CertifiedKey::new(chain, key));
+        if let Some(expiry) = identity.expiry.filter(|&expiry| expiry < SystemTime::now()) {
             tracing::warn!(
-                "the certificate in {chain_path:?} expired at {expiry}, so clients will refuse it: renew it"
+                "the certificate in {chain_path:?} expired on {}, so clients will refuse it: renew it",
+                time::OffsetDateTime::from(expiry).date()
             );
         }
-        Ok(Self(Arc::new(CertifiedKey::new(chain, key))))
+        Ok(identity)
     }
 
     /// Makes a key, and a certificate for these host names and addresses that lasts a year.
@@ -129,34 +129,35 @@ impl Identity {
         let (certificate, key) = make().map_err(TlsError::other)?;
         let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
         let certified = CertifiedKey::from_der(vec![certificate.into()], key, &provider());
-        Ok(Self(Arc::new(certified.map_err(TlsError::other)?)))
+        Ok(Self::new(certified.map_err(TlsError::other)?))
     }
 
     /// The server's own certificate, for a client to trust.
     pub fn certificate_pem(&self) -> String {
-        let lines: Vec<_> = self.0.cert[0].chunks(48).map(|line| STANDARD.encode(line)).collect();
+        let lines: Vec<_> =
+            self.certified.cert[0].chunks(48).map(|line| STANDARD.encode(line)).collect();
         format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"))
     }
 
     /// The SHA-256 of the public key in base64, as `--ignore-certificate-errors-spki-list` takes it.
     pub fn public_key_hash(&self) -> String {
-        let key = self.0.key.public_key();
+        let key = self.certified.key.public_key();
         STANDARD.encode(Sha256::digest(key.as_deref().unwrap_or_default()))
     }
 
-    pub(crate) fn certificate(&self) -> CertificateDer<'static> {
-        self.0.cert[0].clone()
+    /// When the server's own certificate expires, if its date can be read.
+    pub fn expiry(&self) -> Option<SystemTime> {
+        self.expiry
     }
 
-    pub(crate) fn server_config(&self, protocol: &[u8]) -> Result<rustls::ServerConfig, TlsError> {
-        let mut config = rustls::ServerConfig::builder_with_provider(provider())
-            .with_protocol_versions(&[&rustls::version::TLS13])
-            .map_err(TlsError::other)?
-            .with_no_client_auth()
-            .with_cert_resolver(Arc::new(SingleCertAndKey::from(self.0.clone())));
-        config.alpn_protocols = vec![protocol.into()];
-        config.key_log = Arc::new(KeyLogFile::new());
-        Ok(config)
+    pub(crate) fn certificate(&self) -> CertificateDer<'static> {
+        self.certified.cert[0].clone()
+    }
+
+    fn new(certified: CertifiedKey) -> Self {
+        let leaf = Certificate::from_der(&certified.cert[0]).ok();
+        let expiry = leaf.map(|leaf| leaf.tbs_certificate.validity.not_after.to_system_time());
+        Self { certified: Arc::new(certified), expiry }
     }
 }
 

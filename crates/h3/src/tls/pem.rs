@@ -37,7 +37,16 @@ impl Contents {
         if bytes.len() as u64 > MAX_FILE {
             return Err(TlsError::at(path, "is over 4 MiB: name a certificate or key file"));
         }
-        Self::parse(&bytes).map_err(|label| {
+        let parsed = Self::parse(&bytes);
+        let is_usable =
+            |contents: &Self| !contents.certificates.is_empty() || !contents.keys.is_empty();
+        if !parsed.as_ref().is_ok_and(is_usable)
+            && let Some((form, command)) = other_form(&bytes)
+        {
+            let command = command.replace("FILE", &format!("{path:?}"));
+            return Err(TlsError::at(path, format_args!("is {form}: convert it with `{command}`")));
+        }
+        parsed.map_err(|label| {
             TlsError::at(
                 path,
                 format_args!("has a damaged or incomplete {label:?} section: copy the file again"),
@@ -53,9 +62,7 @@ impl Contents {
     /// Fails with the label of a damaged section.
     pub(super) fn parse(bytes: &[u8]) -> Result<Self, String> {
         let mut contents = Self::default();
-        // Without its zero bytes, UTF-16 is ASCII as far as PEM goes.
-        let text: String =
-            bytes.iter().filter(|&&byte| byte != 0).map(|&byte| char::from(byte)).collect();
+        let text = text(bytes);
         for section in text.split("-----BEGIN ").skip(1) {
             let (label, rest) = section.split_once("-----").unwrap_or((section, ""));
             let label: String = label.chars().take(40).collect();
@@ -77,9 +84,79 @@ impl Contents {
         if bytes.first() == Some(&DER_SEQUENCE) && !text.contains("-----BEGIN ") {
             match Certificate::from_der(bytes) {
                 Ok(_) => contents.certificates.push(bytes.to_vec().into()),
+                // PKCS#12 starts as a key does.
+                Err(_) if other_form(bytes).is_some() => {}
                 Err(_) => contents.keys.extend(PrivateKeyDer::try_from(bytes.to_vec())),
             }
         }
         Ok(contents)
     }
+}
+
+/// Zero bytes mean nothing in PEM, and Windows tools leave them after or between characters.
+fn text(bytes: &[u8]) -> String {
+    encoding_rs::UTF_8.decode(bytes).0.replace('\0', "")
+}
+
+/// Names a form that holds certificates or keys and that we do not read, with its conversion.
+fn other_form(bytes: &[u8]) -> Option<(&'static str, &'static str)> {
+    /// The start of the object identifiers of PKCS#7 and of PKCS#5, with their tag and length.
+    const PKCS_7: &[u8] = b"\x06\x09\x2a\x86\x48\x86\xf7\x0d\x01\x07";
+    const PKCS_5: &[u8] = b"\x06\x09\x2a\x86\x48\x86\xf7\x0d\x01\x05";
+    const VERSION_3: &[u8] = b"\x02\x01\x03";
+
+    let opens_with = |part: &[u8]| {
+        bytes.first() == Some(&DER_SEQUENCE)
+            && bytes[..bytes.len().min(32)].windows(part.len()).any(|window| window == part)
+    };
+    let text = text(bytes);
+    let decoded = STANDARD.decode(text.split_whitespace().collect::<String>()).unwrap_or_default();
+    let forms = [
+        (
+            opens_with(PKCS_7) && opens_with(VERSION_3),
+            "PKCS#12",
+            "openssl pkcs12 -nodes -in FILE -out plain.pem",
+        ),
+        (
+            opens_with(PKCS_7),
+            "PKCS#7",
+            "openssl pkcs7 -print_certs -inform DER -in FILE -out plain.pem",
+        ),
+        (
+            opens_with(PKCS_5),
+            "an encrypted key",
+            "openssl pkey -inform DER -in FILE -out plain.pem",
+        ),
+        (
+            bytes.starts_with(b"\xfe\xed\xfe\xed"),
+            "a Java keystore",
+            "keytool -importkeystore -srckeystore FILE -destkeystore plain.p12",
+        ),
+        (
+            text.contains("-----BEGIN PKCS7"),
+            "PKCS#7",
+            "openssl pkcs7 -print_certs -in FILE -out plain.pem",
+        ),
+        (
+            text.contains("-----BEGIN OPENSSH"),
+            "an OpenSSH key",
+            "cp FILE plain.pem && ssh-keygen -p -m PKCS8 -N '' -f plain.pem",
+        ),
+        (
+            text.contains("-----\\n") || text.contains("-----\\r"),
+            "PEM with its line breaks written out as \\n",
+            r"sed 's/\\r//g; s/\\n/\n/g' FILE > plain.pem",
+        ),
+        (
+            decoded.windows(11).any(|window| window == b"-----BEGIN "),
+            "PEM encoded again in base64",
+            "base64 -di FILE > plain.pem",
+        ),
+        (
+            decoded.len() >= 32 && decoded[0] == DER_SEQUENCE,
+            "base64 without the BEGIN and END lines of PEM",
+            "base64 -di FILE > plain.der",
+        ),
+    ];
+    forms.into_iter().find(|(matches, ..)| *matches).map(|(_, form, command)| (form, command))
 }

@@ -1,13 +1,16 @@
 //! Follows the frame boundaries of a stream, to refuse a long frame before h3 buffers it.
 
-const DATA: u64 = 0x00;
+pub(super) const DATA: u64 = 0x00;
+pub(super) const HEADERS: u64 = 0x01;
+const GOAWAY: u64 = 0x07;
 const CONTROL_STREAM: u64 = 0x00;
 
 pub(super) struct FrameLimit {
     max: u64,
     state: State,
-    /// The integer being read: its value so far, and the bytes to come.
-    integer: Option<(u64, u8)>,
+    integer: Integer,
+    /// The stream ID in the latest `GOAWAY`, which h3 keeps to itself.
+    pub(super) goaway: Option<u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -16,15 +19,16 @@ enum State {
     FrameType,
     Length { frame_type: u64 },
     Payload { left: u64 },
+    GoAway { len: u64 },
 }
 
 impl FrameLimit {
     pub(super) fn request(max: u64) -> Self {
-        Self { max, state: State::FrameType, integer: None }
+        Self { max, state: State::FrameType, integer: Integer::default(), goaway: None }
     }
 
     pub(super) fn unidirectional(max: u64) -> Self {
-        Self { max, state: State::StreamType, integer: None }
+        Self { max, state: State::StreamType, integer: Integer::default(), goaway: None }
     }
 
     /// Reads the stream's next bytes, and says whether they keep to the limit.
@@ -36,8 +40,16 @@ impl FrameLimit {
                 self.state = payload(left - skipped);
                 continue;
             }
+            // A `GOAWAY` that is not exactly one integer is left for h3 to refuse.
+            if let State::GoAway { len } = self.state
+                && self.integer.is_between()
+                && len != 1 << (byte >> 6)
+            {
+                self.state = payload(len);
+                continue;
+            }
             bytes = rest;
-            let Some(value) = self.read_integer(*byte) else {
+            let Some(value) = self.integer.push(*byte) else {
                 continue;
             };
             self.state = match self.state {
@@ -47,20 +59,37 @@ impl FrameLimit {
                 State::Length { frame_type } if frame_type != DATA && value > self.max => {
                     return false;
                 }
+                State::Length { frame_type: GOAWAY } if value > 0 => State::GoAway { len: value },
+                State::GoAway { .. } => {
+                    self.goaway = Some(value);
+                    State::FrameType
+                }
                 State::Length { .. } => payload(value),
                 State::FrameType | State::Payload { .. } => State::Length { frame_type: value },
             };
         }
         true
     }
+}
 
-    fn read_integer(&mut self, byte: u8) -> Option<u64> {
-        let (value, left) = match self.integer {
+/// A variable-length integer that is being read: its value so far, and the bytes to come.
+#[derive(Default)]
+pub(super) struct Integer(Option<(u64, u8)>);
+
+impl Integer {
+    /// Returns the value with its last byte.
+    pub(super) fn push(&mut self, byte: u8) -> Option<u64> {
+        let (value, left) = match self.0 {
             Some((value, left)) => (value << 8 | u64::from(byte), left - 1),
             None => (u64::from(byte & 0x3f), (1 << (byte >> 6)) - 1),
         };
-        self.integer = (left > 0).then_some((value, left));
+        self.0 = (left > 0).then_some((value, left));
         (left == 0).then_some(value)
+    }
+
+    /// No integer is half read.
+    pub(super) fn is_between(&self) -> bool {
+        self.0.is_none()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{
     future::poll_fn,
     pin::{Pin, pin},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     task::{Context, Poll, Waker, ready},
 };
 
@@ -12,9 +12,10 @@ use h3::{
     error::Code,
     quic::{self, StreamErrorIncoming, StreamId, WriteBuf},
 };
-use quinn::{ReadError, WriteError};
+use quinn::{ReadError, StoppedError, VarInt, WriteError};
 
-use super::{code_of, frames::FrameLimit, lost};
+use super::{ClientState, Fault, code_of, frames::FrameLimit, lost, response::ResponseReader};
+use crate::lock;
 
 /// `HEADERS` frames with nothing but a status: 400 from QPACK's static table, and a literal 431.
 const BAD_REQUEST: &[u8] = &[0x01, 4, 0, 0, 0xff, 0x04];
@@ -40,16 +41,22 @@ impl Writer {
         Ok(())
     }
 
-    /// Ends the stream, and returns a future that waits until the peer has all of it.
-    pub(crate) fn finish(&self) -> impl Future<Output = ()> + use<> {
+    /// Ends the stream. The future waits until the peer has all of it, or gives its code to stop.
+    pub(crate) fn finish(
+        &self,
+    ) -> impl Future<Output = Result<Option<VarInt>, StoppedError>> + use<> {
         let mut stream = self.lock();
         _ = stream.finish();
-        let acknowledged = stream.stopped();
-        async move { _ = acknowledged.await }
+        stream.stopped()
     }
 
     pub(crate) fn reset(&self, code: Code) {
         _ = self.lock().reset(code_of(code.value()));
+    }
+
+    /// Whether the peer has acknowledged its end or its reset.
+    pub(crate) fn is_closed(&self) -> bool {
+        self.lock().priority().is_err()
     }
 
     /// Answers a request that h3 could not read. Returns false if there is no room to.
@@ -62,7 +69,7 @@ impl Writer {
     }
 
     fn lock(&self) -> MutexGuard<'_, quinn::SendStream> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
 
@@ -133,14 +140,49 @@ impl quic::SendStream<Bytes> for SendStream {
     }
 }
 
+/// Direct access to a response's frames.
+#[derive(Clone)]
+pub(crate) struct Reader(Arc<Mutex<ResponseReader>>);
+
+impl Reader {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, ResponseReader> {
+        lock(&self.0)
+    }
+}
+
 pub(crate) struct RecvStream {
-    stream: quinn::RecvStream,
-    limit: FrameLimit,
+    source: Source,
+    id: StreamId,
+    client: Option<Arc<ClientState>>,
+}
+
+enum Source {
+    /// h3 gets every byte.
+    Direct { stream: quinn::RecvStream, limit: FrameLimit },
+    /// h3 gets the `HEADERS` frames.
+    Response(Reader),
 }
 
 impl RecvStream {
-    pub(super) fn new(stream: quinn::RecvStream, limit: FrameLimit) -> Self {
-        Self { stream, limit }
+    pub(super) fn new(
+        stream: quinn::RecvStream,
+        limit: FrameLimit,
+        client: Option<Arc<ClientState>>,
+    ) -> Self {
+        Self { id: stream_id(stream.id()), source: Source::Direct { stream, limit }, client }
+    }
+
+    pub(super) fn response(
+        stream: quinn::RecvStream,
+        connection: quinn::Connection,
+        max_headers: u64,
+        client: Arc<ClientState>,
+    ) -> Self {
+        let id = stream_id(stream.id());
+        let reader =
+            Reader(Arc::new(Mutex::new(ResponseReader::new(stream, connection, max_headers))));
+        lock(&client.readers).insert(id, reader.clone());
+        Self { source: Source::Response(reader), id, client: Some(client) }
     }
 }
 
@@ -151,27 +193,54 @@ impl quic::RecvStream for RecvStream {
         &mut self,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Option<Bytes>, StreamErrorIncoming>> {
-        let chunk = ready!(pin!(self.stream.read_chunk(usize::MAX, true)).poll(cx));
-        Poll::Ready(match chunk {
-            Ok(Some(chunk)) if !self.limit.admits(&chunk.bytes) => {
-                _ = self.stream.stop(code_of(Code::H3_EXCESSIVE_LOAD.value()));
-                Err(StreamErrorIncoming::Unknown("a header frame is too long".into()))
+        let (stream, limit) = match &mut self.source {
+            Source::Direct { stream, limit } => (stream, limit),
+            Source::Response(reader) => {
+                return reader.lock().poll_headers(cx).map_err(|fault| match fault {
+                    Fault::Quic(error) => read_error(error),
+                    violation => StreamErrorIncoming::Unknown(violation.into()),
+                });
             }
-            Ok(chunk) => Ok(chunk.map(|chunk| chunk.bytes)),
-            Err(ReadError::Reset(code)) => {
-                Err(StreamErrorIncoming::StreamTerminated { error_code: code.into() })
-            }
-            Err(ReadError::ConnectionLost(error)) => Err(lost(error)),
-            Err(other) => Err(StreamErrorIncoming::Unknown(other.into())),
-        })
+        };
+        let chunk =
+            ready!(pin!(stream.read_chunk(usize::MAX, true)).poll(cx)).map_err(read_error)?;
+        if chunk.as_ref().is_some_and(|chunk| !limit.admits(&chunk.bytes)) {
+            _ = stream.stop(code_of(Code::H3_EXCESSIVE_LOAD.value()));
+            return Poll::Ready(Err(StreamErrorIncoming::Unknown(
+                "a header frame is too long".into(),
+            )));
+        }
+        if let Some((client, id)) = self.client.as_ref().zip(limit.goaway.take()) {
+            client.goaway.send_replace(Some(id));
+        }
+        Poll::Ready(Ok(chunk.map(|chunk| chunk.bytes)))
     }
 
     fn stop_sending(&mut self, code: u64) {
-        _ = self.stream.stop(code_of(code));
+        match &mut self.source {
+            Source::Direct { stream, .. } => _ = stream.stop(code_of(code)),
+            Source::Response(reader) => reader.lock().stop(code),
+        }
     }
 
     fn recv_id(&self) -> StreamId {
-        stream_id(self.stream.id())
+        self.id
+    }
+}
+
+impl Drop for RecvStream {
+    fn drop(&mut self) {
+        if let Some(client) = &self.client {
+            lock(&client.readers).remove(&self.id);
+        }
+    }
+}
+
+fn read_error(error: ReadError) -> StreamErrorIncoming {
+    match error {
+        ReadError::Reset(code) => StreamErrorIncoming::StreamTerminated { error_code: code.into() },
+        ReadError::ConnectionLost(error) => lost(error),
+        other => StreamErrorIncoming::Unknown(other.into()),
     }
 }
 

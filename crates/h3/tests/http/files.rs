@@ -197,11 +197,25 @@ async fn any_name_is_reachable_and_nothing_outside_is() {
 #[tokio::test]
 async fn a_file_that_changes_mid_read_never_looks_complete() {
     const LEN: u64 = 128 << 20;
+    fn overwrite_keeping_date(file: &File) {
+        file.write_all_at(b"new", 0).unwrap();
+        file.set_modified(UNIX_EPOCH).unwrap();
+    }
     type Change = fn(&File, &std::path::Path);
-    let changes: [(Change, bool); 4] = [
+    let changes: [(Change, bool); 8] = [
         (|file, _| file.set_len(LEN / 2).unwrap(), false),
         (|file, _| file.write_all_at(b"new", LEN - 3).unwrap(), false),
-        (|file, _| file.set_len(2 * LEN).unwrap(), true),
+        (|file, _| file.set_len(2 * LEN).unwrap(), false),
+        (|file, _| overwrite_keeping_date(file), false),
+        (
+            |file, path| {
+                overwrite_keeping_date(file);
+                fs::remove_file(path).unwrap();
+            },
+            false,
+        ),
+        (|_, path| fs::rename(path, path.with_extension("old")).unwrap(), true),
+        (|_, path| fs::hard_link(path, path.with_extension("link")).unwrap(), true),
         (|_, path| fs::remove_file(path).unwrap(), true),
     ];
     let rig = Rig::new();

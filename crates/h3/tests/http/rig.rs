@@ -27,12 +27,20 @@ impl Rig {
     }
 
     pub(crate) fn with(listings: bool, limit: impl FnOnce(&mut Limits)) -> Self {
+        Self::with_site(|site, _| site.listings(listings), limit)
+    }
+
+    /// `configure` also gets the site's folder.
+    pub(crate) fn with_site(
+        configure: impl FnOnce(Site, &std::path::Path) -> Site,
+        limit: impl FnOnce(&mut Limits),
+    ) -> Self {
         let (folder, mut limits) = (tempfile::tempdir().unwrap(), Limits::default());
         limit(&mut limits);
         fs::create_dir(folder.path().join("www")).unwrap();
         fs::write(folder.path().join("secret"), "outside").unwrap();
-        let site =
-            Site::open(folder.path().join("www")).unwrap().listings(listings).synthetic(true);
+        let www = folder.path().join("www");
+        let site = configure(Site::open(&www).unwrap().synthetic(true), &www);
         let (server, identity) =
             (Server::new(site, limits), Identity::self_signed(["127.0.0.1"]).unwrap());
 

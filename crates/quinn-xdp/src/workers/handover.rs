@@ -22,7 +22,7 @@ use quinn::{
 };
 use qxdp_udp::{Interface, quic};
 
-use crate::{ConnectionIds, XdpSocket, slots::Slots};
+use crate::{IdRotation, XdpSocket, rotation::Keyring, slots::Slots};
 
 /// The most datagrams, and the most bytes, that wait for one worker.
 const MAX_DATAGRAMS: usize = 2048;
@@ -33,13 +33,13 @@ const LONG_HEADER: u8 = 0x80;
 
 pub(super) struct Group {
     nic: Interface,
-    ids: ConnectionIds,
+    ids: IdRotation,
     shards: usize,
     inboxes: Vec<Inbox>,
 }
 
 impl Group {
-    pub(super) fn new(nic: &Interface, ids: ConnectionIds, workers: usize) -> Self {
+    pub(super) fn new(nic: &Interface, ids: IdRotation, workers: usize) -> Self {
         Self {
             nic: nic.clone(),
             ids,
@@ -49,17 +49,17 @@ impl Group {
     }
 
     /// The worker that should see a datagram which `receiver` has read.
-    fn owner(&self, datagram: &[u8], receiver: usize) -> usize {
+    fn owner(&self, keyring: &Keyring, datagram: &[u8], receiver: usize) -> usize {
         // The fixed bit is greased, so only the header's form is tested.
         let (id, long) = match datagram {
             [first, _, _, _, _, len, rest @ ..] if first & LONG_HEADER != 0 => {
                 (rest.get(..(*len).into()), true)
             }
-            _ => (datagram.get(1..1 + self.ids.id_len()), false),
+            _ => (datagram.get(1..1 + keyring.id_len()), false),
         };
         let id = id.unwrap_or_default();
-        match self.ids.worker(id) {
-            Some(worker) if worker < self.inboxes.len() => worker,
+        match keyring.workers(id).find(|&worker| worker < self.inboxes.len()) {
+            Some(worker) => worker,
             // The client chose this ID. Any worker that shares the queue may read its next
             // packet, so they must agree on which of them takes the connection.
             _ if long => {
@@ -138,11 +138,11 @@ impl Steered {
     }
 
     /// Posts the datagrams of other workers, and closes the gaps that they leave.
-    fn sort(&self, buffer: &mut [u8], meta: &mut RecvMeta) {
+    fn sort(&self, keyring: &Keyring, buffer: &mut [u8], meta: &mut RecvMeta) {
         let (mut kept, mut handed, mut dropped) = (0, 0, 0);
         for start in (0..meta.len).step_by(meta.stride.max(1)) {
             let range = start..meta.len.min(start + meta.stride);
-            let owner = self.group.owner(&buffer[range.clone()], self.worker);
+            let owner = self.group.owner(keyring, &buffer[range.clone()], self.worker);
             if owner == self.worker {
                 if kept != start {
                     buffer.copy_within(range.clone(), kept);
@@ -188,8 +188,9 @@ impl AsyncUdpSocket for Steered {
             Poll::Pending | Poll::Ready(Err(_)) if posted > 0 => 0,
             polled => ready!(polled)?,
         };
+        let keyring = self.group.ids.keyring();
         for (buffer, meta) in buffers.iter_mut().zip(meta).take(received) {
-            self.sort(buffer, meta);
+            self.sort(&keyring, buffer, meta);
         }
         Poll::Ready(Ok(posted + received))
     }

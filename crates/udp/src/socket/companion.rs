@@ -40,13 +40,20 @@ pub(super) fn bind_dual_stack(address: SocketAddr) -> Result<net::UdpSocket, Err
 }
 
 /// Binds `count` sockets that share a port, and between which the kernel divides the peers.
-pub(super) fn bind_group(address: SocketAddr, count: usize) -> Result<Vec<net::UdpSocket>, Error> {
+pub(super) fn bind_group(
+    address: SocketAddr,
+    count: usize,
+    only_v6: bool,
+) -> Result<Vec<net::UdpSocket>, Error> {
+    let restrict = |socket: &Socket| if only_v6 { socket.set_only_v6(true) } else { Ok(()) };
     let group = || {
         // The first is bound alone, so that a port in use is noticed.
-        let first = bind_with(address, |_| Ok(()))?;
+        let first = bind_with(address, restrict)?;
         first.set_reuse_port(count > 1)?;
         let local = first.local_addr()?.as_socket().unwrap_or(address);
-        let others = (1..count).map(|_| bind_with(local, |socket| socket.set_reuse_port(true)));
+        let others = (1..count).map(|_| {
+            bind_with(local, |socket| socket.set_reuse_port(true).and_then(|()| restrict(socket)))
+        });
         [Ok(first)]
             .into_iter()
             .chain(others)

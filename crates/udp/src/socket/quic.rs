@@ -33,8 +33,9 @@ pub fn bind_dual_stack(address: SocketAddr) -> Result<net::UdpSocket, Error> {
 pub fn bind_workers(
     interface: &Interface,
     address: SocketAddr,
+    only_v6: bool,
 ) -> Result<Vec<net::UdpSocket>, Error> {
-    companion::bind_group(address, interface.common().counters.len())
+    companion::bind_group(address, interface.common().counters.len(), only_v6)
 }
 
 /// The groups that workers are dealt into in turn. Members of one receive the same queues.

@@ -1,0 +1,38 @@
+//! Standard error. It is written in the background, since it may be a pipe that nobody reads.
+
+use std::{io, sync::OnceLock};
+
+use tracing_subscriber::{filter::Targets, prelude::*};
+
+use crate::background::Records;
+
+static STDERR: OnceLock<Records> = OnceLock::new();
+
+pub(crate) fn start() -> io::Result<()> {
+    let records = Records::to_stream("the log", io::stderr())?;
+    let records = STDERR.get_or_init(|| records);
+    let default = || "info,quinn=error,quinn_xdp=info".parse().unwrap_or_default();
+    let chosen = std::env::var("RUST_LOG").ok().filter(|targets| !targets.is_empty());
+    let targets: Targets = chosen.and_then(|targets| targets.parse().ok()).unwrap_or_else(default);
+    let log = tracing_subscriber::fmt::layer()
+        .with_writer(|| records.clone())
+        .with_target(false)
+        .log_internal_errors(false);
+    tracing_subscriber::registry().with(log).with(targets).init();
+    Ok(())
+}
+
+/// Writes text as it is, in order with the log's lines.
+pub(crate) fn print(text: &str) {
+    STDERR.get().inspect(|records| records.push(&[text.as_bytes()]));
+}
+
+pub(crate) fn flush() {
+    STDERR.get().inspect(|records| records.flush());
+}
+
+/// Ends the process at once, whatever its other threads are waiting for.
+pub(crate) fn exit(code: u8) -> ! {
+    flush();
+    std::process::exit(code.into())
+}

@@ -1,0 +1,87 @@
+//! The flags and the key file that make connection IDs for a QUIC-LB load balancer.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use clap::Args;
+use quinn_xdp::ConnectionIds;
+
+use super::reload::{can_be_read_again, read_small};
+use crate::units;
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "QUIC-LB load balancer")]
+pub(super) struct BalancerFlags {
+    /// This host's server ID, in hex
+    #[arg(long, value_name = "HEX", requires = "lb_key_file")]
+    lb_host_id: Option<String>,
+    /// A file with the balancer's key: 32 hex digits, after `N:` to set its configuration ID too.
+    /// SIGHUP reads it again. Without it, the key is random
+    #[arg(long, value_name = "FILE", requires = "lb_host_id")]
+    lb_key_file: Option<PathBuf>,
+    /// The balancer's configuration ID, 0 to 6
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    lb_config_id: u8,
+    /// Bytes in the nonce
+    #[arg(long, value_name = "N", default_value_t = 6)]
+    lb_nonce_len: usize,
+}
+
+impl BalancerFlags {
+    pub(super) fn source(&self) -> Balancer {
+        Balancer { flags: self.clone(), in_use: None }
+    }
+}
+
+pub(super) struct Balancer {
+    flags: BalancerFlags,
+    /// The configuration ID and the key that were last read from the file.
+    in_use: Option<(u8, [u8; 16])>,
+}
+
+impl Balancer {
+    /// `own_key` is for a host without a balancer.
+    pub(super) fn first_ids(&mut self, own_key: [u8; 16]) -> Result<ConnectionIds> {
+        match self.read()? {
+            Some(ids) => Ok(ids),
+            None => self.ids(&[0, 0], (self.flags.lb_config_id, own_key)),
+        }
+    }
+
+    /// `None` unless the file holds another key than before.
+    pub(super) fn changed_ids(&mut self) -> Result<Option<ConnectionIds>> {
+        if self.file().is_some_and(can_be_read_again) { self.read() } else { Ok(None) }
+    }
+
+    pub(super) fn file(&self) -> Option<&Path> {
+        self.flags.lb_key_file.as_deref()
+    }
+
+    fn read(&mut self) -> Result<Option<ConnectionIds>> {
+        let Some((host_id, path)) = self.flags.lb_host_id.as_ref().zip(self.file()) else {
+            return Ok(None);
+        };
+        let host_id = units::hex(host_id)
+            .context("--lb-host-id is not hex: write whole bytes, such as 002a")?;
+        let text =
+            read_small(path).with_context(|| format!("cannot read the key file {path:?}"))?;
+        let parse = || {
+            let (config_id, key) = match text.split_once(':') {
+                Some((config_id, key)) => (config_id.trim().parse().ok()?, key),
+                None => (self.flags.lb_config_id, &*text),
+            };
+            Some((config_id, units::hex(key.trim())?.try_into().ok()?))
+        };
+        let found = parse().with_context(|| {
+            format!("{path:?} must hold 32 hex digits: make it with `openssl rand -hex 16`")
+        })?;
+        let ids = self.ids(&host_id, found)?;
+        Ok((self.in_use.replace(found) != Some(found)).then_some(ids))
+    }
+
+    fn ids(&self, host_id: &[u8], (config_id, key): (u8, [u8; 16])) -> Result<ConnectionIds> {
+        Ok(ConnectionIds::new(host_id, key)?
+            .config_id(config_id)?
+            .nonce_len(self.flags.lb_nonce_len)?)
+    }
+}

@@ -1,0 +1,104 @@
+//! The TCP listeners, for HTTPS and for the redirect to it.
+
+use std::net::{SocketAddr, TcpListener};
+
+use anyhow::{Context, Result};
+use qxdp_h3::{Identities, Server};
+use socket2::{Domain, Socket, Type};
+use tokio::task::JoinSet;
+
+use super::Options;
+
+pub(super) struct Listeners {
+    /// Each with the port that its `Alt-Svc` names.
+    https: Vec<(TcpListener, u16)>,
+    /// Each with the port that it redirects to.
+    redirects: Vec<(TcpListener, u16)>,
+}
+
+impl Listeners {
+    /// `quic` is the UDP addresses, as they were bound.
+    pub(super) fn bind(options: &Options, quic: &[SocketAddr]) -> Result<Self> {
+        let addresses = match options.tcp {
+            Some(Some(chosen)) => vec![chosen],
+            Some(None) => quic.into(),
+            None => Vec::new(),
+        };
+        let listen = |address, flag, all: &[SocketAddr], targets: &[SocketAddr]| {
+            let port = options.alt_svc_port.unwrap_or_else(|| nearest_port(address, targets));
+            anyhow::Ok((bind(address, flag, all)?, port))
+        };
+        let https: Vec<_> = addresses
+            .iter()
+            .map(|&address| listen(address, "--tcp", &addresses, quic))
+            .collect::<Result<_>>()?;
+        let mut targets = https
+            .iter()
+            .map(|(listener, _)| listener.local_addr())
+            .collect::<Result<Vec<_>, _>>()?;
+        if targets.is_empty() && !options.redirect.is_empty() {
+            tracing::warn!(
+                "browsers follow --redirect over TCP: add --tcp, unless another server has that port"
+            );
+            targets = quic.into();
+        }
+        let redirects = options
+            .redirect
+            .iter()
+            .map(|&address| listen(address, "--redirect", &options.redirect, &targets));
+        Ok(Self { https, redirects: redirects.collect::<Result<_>>()? })
+    }
+
+    /// The tasks end once the server has stopped and drained.
+    pub(super) fn serve(
+        self,
+        server: &Server,
+        identities: &Identities,
+    ) -> Result<JoinSet<Result<()>>> {
+        let mut tasks = JoinSet::new();
+        for (listener, h3_port) in self.https {
+            tracing::info!("browsers can start at https://{}/ over TCP", listener.local_addr()?);
+            let (server, identities) = (server.clone(), identities.clone());
+            let listener = tokio::net::TcpListener::from_std(listener)?;
+            tasks.spawn(
+                async move { Ok(server.serve_tcp_for(listener, &identities, h3_port).await?) },
+            );
+        }
+        for (listener, https_port) in self.redirects {
+            tracing::info!(
+                "redirecting http://{}/ to HTTPS on port {https_port}",
+                listener.local_addr()?
+            );
+            let (server, listener) = (server.clone(), tokio::net::TcpListener::from_std(listener)?);
+            tasks.spawn(async move {
+                server.serve_redirects(listener, https_port).await;
+                Ok(())
+            });
+        }
+        Ok(tasks)
+    }
+}
+
+/// `[::]` leaves IPv4 alone if one of `others` has that family and the same port.
+pub(super) fn bind(address: SocketAddr, flag: &str, others: &[SocketAddr]) -> Result<TcpListener> {
+    let bind = || {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        socket.set_reuse_address(true)?;
+        let shares_port = |other: &SocketAddr| other.is_ipv4() && other.port() == address.port();
+        if address.is_ipv6() && address.ip().is_unspecified() && others.iter().any(shares_port) {
+            socket.set_only_v6(true)?;
+        }
+        socket.bind(&address.into())?;
+        socket.listen(4096)?;
+        std::io::Result::Ok(socket.into())
+    };
+    bind().with_context(|| format!("cannot listen on TCP {address}: give {flag} another address"))
+}
+
+/// The port of the target that a client of `address` is likeliest to reach.
+fn nearest_port(address: SocketAddr, targets: &[SocketAddr]) -> u16 {
+    let distance = |target: &&SocketAddr| {
+        (**target != address, target.ip() != address.ip(), !target.ip().is_unspecified())
+    };
+    targets.iter().min_by_key(distance).map_or(443, SocketAddr::port)
+}

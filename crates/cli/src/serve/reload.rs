@@ -1,0 +1,113 @@
+//! The thread that reads certificates, rules and keys again, so that serving never waits for it.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+        mpsc::{self, RecvTimeoutError, SyncSender},
+    },
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use quinn_xdp::{IdRotation, Interface};
+
+use super::{balancer::Balancer, certificate::Certificates, filter::Filter};
+use crate::privileges;
+
+/// How often the certificates' files are looked at.
+const PERIOD: Duration = Duration::from_millis(500);
+
+pub(super) struct Reloadable {
+    pub(super) certificates: Certificates,
+    pub(super) filter: Filter,
+    pub(super) balancer: Balancer,
+    pub(super) nic: Interface,
+    pub(super) rotation: IdRotation,
+}
+
+/// The thread ends when this is dropped.
+pub(super) struct Reloader {
+    requests: SyncSender<()>,
+    failures: Arc<AtomicU64>,
+}
+
+impl Reloader {
+    /// Call this while the process still has its capabilities.
+    pub(super) fn start(mut state: Reloadable) -> Result<Self> {
+        let ((requests, requested), (started, has_started)) =
+            (mpsc::sync_channel(1), mpsc::channel());
+        let failures = Arc::<AtomicU64>::default();
+        let count = failures.clone();
+        thread::Builder::new().name("qxdp-reload".into()).spawn(move || {
+            _ = started
+                .send(privileges::drop_all_unless_needed_by(|| state.unreadable().is_none()));
+            if let Some(path) = state.unreadable() {
+                tracing::warn!(
+                    "{path:?} cannot be read again without privileges: let this user read it"
+                );
+            }
+            loop {
+                let failures = match requested.recv_timeout(PERIOD) {
+                    Ok(()) => state.reload(),
+                    Err(RecvTimeoutError::Timeout) => state.certificates.refresh(false),
+                    Err(RecvTimeoutError::Disconnected) => return,
+                };
+                for error in failures {
+                    count.fetch_add(1, Relaxed);
+                    tracing::error!("{error:#}");
+                }
+            }
+        })?;
+        has_started.recv()?.context("cannot drop capabilities")?;
+        Ok(Self { requests, failures })
+    }
+
+    /// Never waits. Requests that come during a reload make one more.
+    pub(super) fn reload(&self) {
+        _ = self.requests.try_send(());
+    }
+
+    pub(super) fn failures(&self) -> Arc<AtomicU64> {
+        self.failures.clone()
+    }
+}
+
+impl Reloadable {
+    fn reload(&mut self) -> Vec<anyhow::Error> {
+        let mut failures = self.certificates.refresh(true);
+        failures.extend(self.rotate_ids().context("keeping the old key").err());
+        failures.extend(self.filter.reload(&self.nic).context("keeping the old rules").err());
+        failures
+    }
+
+    fn rotate_ids(&mut self) -> Result<()> {
+        if let Some(ids) = self.balancer.changed_ids()? {
+            self.rotation.rotate(ids)?;
+            tracing::info!("loaded a new key for connection IDs");
+        }
+        Ok(())
+    }
+
+    fn unreadable(&self) -> Option<&Path> {
+        let mut files =
+            self.certificates.files().chain(self.filter.files()).chain(self.balancer.file());
+        files.find(|path| can_be_read_again(path) && File::open(path).is_err())
+    }
+}
+
+/// A pipe gives its contents once, and opening it again could wait for ever.
+pub(super) fn can_be_read_again(path: &Path) -> bool {
+    path.metadata().ok().is_none_or(|metadata| metadata.is_file() || metadata.is_dir())
+}
+
+/// The text at the start of a file that holds keys.
+pub(super) fn read_small(path: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(4096).read_to_end(&mut bytes)?;
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into())
+}

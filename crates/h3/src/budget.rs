@@ -1,0 +1,266 @@
+//! Shares out the memory and the descriptors of responses, so that no client can take them all.
+//!
+//! Each connection has an [`Account`], and holds its part as [`Charge`]s. A connection that asks
+//! for little may draw on the last of the budget, and one that asks for much may not. When either
+//! resource runs short, the connections whose readers have stalled longest are evicted.
+
+mod account;
+
+use std::{
+    collections::HashMap,
+    fs,
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use rustix::process::{Resource, getrlimit};
+use tokio::sync::Semaphore;
+
+use crate::lock;
+pub(crate) use account::{Account, Charge, Place};
+
+/// A reader that has made no progress for this long may be evicted.
+const STALL: Duration = Duration::from_secs(2);
+/// The least time between two searches of all accounts.
+const SEARCH_PERIOD: Duration = Duration::from_millis(100);
+/// Threads that wait for the disk, and those of them that read a folder.
+const DISK_THREADS: usize = 32;
+const LISTING_THREADS: usize = 2;
+/// Smaller budgets are raised to this, so that a listing fits.
+const LEAST_MEMORY: usize = 16 << 20;
+/// The bounds of a connection's unacknowledged data.
+pub(crate) const MIN_WINDOW: u64 = 64 << 10;
+const MAX_WINDOW: u64 = 16 << 20;
+
+/// How full, in eighths, the memory and the descriptors may get.
+#[derive(Clone, Copy)]
+struct Ceiling {
+    memory: usize,
+    descriptors: usize,
+}
+
+impl Ceiling {
+    /// Eviction begins above this, and a connection with many responses gets no more.
+    const PRESSURE: Self = Self { memory: 4, descriptors: 6 };
+    /// Eviction ends below this.
+    const RELIEF: Self = Self { memory: 3, descriptors: 5 };
+    /// For a connection's first few responses. The rest of the memory is for their data.
+    const FIRST_RESPONSES: Self = Self { memory: 6, descriptors: 8 };
+    /// For a TCP socket, and for the data of a connection that already holds much.
+    const HIGH: Self = Self { memory: 7, descriptors: 7 };
+    const FULL: Self = Self { memory: 8, descriptors: 8 };
+}
+
+pub(crate) struct Pool {
+    pub(crate) limit: usize,
+    used: AtomicUsize,
+}
+
+impl Pool {
+    fn new(limit: usize) -> Self {
+        Self { limit, used: AtomicUsize::new(0) }
+    }
+
+    pub(crate) fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+
+    fn level(&self, eighths: usize) -> usize {
+        self.limit / 8 * eighths
+    }
+
+    fn try_take(&self, amount: usize, eighths: usize) -> bool {
+        let take = |used: usize| Some(used + amount).filter(|&used| used <= self.level(eighths));
+        amount == 0 || self.used.fetch_update(Relaxed, Relaxed, take).is_ok()
+    }
+
+    fn give_back(&self, amount: usize) {
+        self.used.fetch_sub(amount, Relaxed);
+    }
+}
+
+pub(crate) struct Budget {
+    pub(crate) memory: Pool,
+    pub(crate) descriptors: Pool,
+    pub(crate) evictions: AtomicU64,
+    /// Accounts with a response under way.
+    busy: AtomicUsize,
+    /// By address.
+    accounts: Mutex<HashMap<usize, Weak<Account>>>,
+    stalled: Mutex<Stalled>,
+    disk: Arc<Semaphore>,
+    listings: Arc<Semaphore>,
+    epoch: Instant,
+}
+
+/// The result of the latest search.
+#[derive(Default)]
+struct Stalled {
+    found_at: Option<Instant>,
+    /// The longest stalled comes last.
+    accounts: Vec<Weak<Account>>,
+}
+
+impl Budget {
+    pub(crate) fn new(memory: usize) -> Self {
+        let limit = getrlimit(Resource::Nofile).current.map_or(1 << 20, |limit| limit as usize);
+        // The rest of the process needs some, and finding a file takes up to three for a moment.
+        let open = fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
+        let spare = open + 3 * DISK_THREADS + limit / 16;
+        Self::with_limits(
+            memory.max(LEAST_MEMORY),
+            limit.saturating_sub(spare).max(limit / 4).max(8),
+        )
+    }
+
+    fn with_limits(memory: usize, descriptors: usize) -> Self {
+        Self {
+            memory: Pool::new(memory),
+            descriptors: Pool::new(descriptors),
+            evictions: AtomicU64::new(0),
+            busy: AtomicUsize::new(0),
+            accounts: Mutex::default(),
+            stalled: Mutex::default(),
+            disk: Arc::new(Semaphore::new(DISK_THREADS)),
+            listings: Arc::new(Semaphore::new(LISTING_THREADS)),
+            epoch: Instant::now(),
+        }
+    }
+
+    /// As TCP does, buffer twice what the network holds. Once memory is short, only a fair share.
+    pub(crate) fn send_window(&self, congestion_window: u64) -> u64 {
+        let share = match self.memory.used() > self.memory.level(5) {
+            true => (self.memory.level(4) / self.busy.load(Relaxed).max(1)) as u64,
+            false => MAX_WINDOW,
+        };
+        congestion_window.saturating_mul(2).min(share).clamp(MIN_WINDOW, MAX_WINDOW)
+    }
+
+    /// Evicts the connection whose responses have stalled longest, and says whether there was one.
+    pub(crate) fn evict_one(&self) -> bool {
+        let mut stalled = lock(&self.stalled);
+        self.search(&mut stalled);
+        let mut accounts =
+            std::iter::from_fn(|| stalled.accounts.pop()).filter_map(|account| account.upgrade());
+        let found = accounts.find(|account| account.responses() > 0 && self.may_evict(account));
+        found.inspect(|account| account.evict()).is_some()
+    }
+
+    fn try_take(&self, memory: usize, descriptors: usize, ceiling: Ceiling) -> bool {
+        let mut taken = self.memory.try_take(memory, ceiling.memory);
+        if taken && !self.descriptors.try_take(descriptors, ceiling.descriptors) {
+            self.memory.give_back(memory);
+            taken = false;
+        }
+        let over = |pool: &Pool, eighths| pool.used() > pool.level(eighths);
+        if !taken
+            || over(&self.memory, Ceiling::PRESSURE.memory)
+            || over(&self.descriptors, Ceiling::PRESSURE.descriptors)
+        {
+            self.relieve();
+        }
+        taken
+    }
+
+    /// Evicts stalled connections until both resources are well below their limits.
+    #[cold]
+    fn relieve(&self) {
+        let Ok(mut stalled) = self.stalled.try_lock() else {
+            return;
+        };
+        let Some((mut memory, mut descriptors)) = self.search(&mut stalled) else {
+            return;
+        };
+        for account in stalled.accounts.iter().rev().filter_map(Weak::upgrade) {
+            let held = account.holdings();
+            if memory > self.memory.level(Ceiling::RELIEF.memory) && held.0 > 0
+                || descriptors > self.descriptors.level(Ceiling::RELIEF.descriptors) && held.1 > 0
+            {
+                account.evict();
+                memory = memory.saturating_sub(held.0);
+                descriptors = descriptors.saturating_sub(held.1);
+            }
+        }
+    }
+
+    /// Lists the stalled accounts again, unless that was just done. Returns the memory and the
+    /// descriptors that will still be held once those already evicted have gone.
+    fn search(&self, stalled: &mut Stalled) -> Option<(usize, usize)> {
+        if stalled.found_at.is_some_and(|at| at.elapsed() < SEARCH_PERIOD) {
+            return None;
+        }
+        stalled.found_at = Some(Instant::now());
+        // The last reference to an account must not go while the map is locked.
+        let mut accounts: Vec<_> =
+            lock(&self.accounts).values().filter_map(Weak::upgrade).collect();
+        accounts.retain(|account| !account.is_evicted());
+        let held = accounts.iter().map(|account| account.holdings());
+        let held = held.fold((0, 0), |sum, held| (sum.0 + held.0, sum.1 + held.1));
+        accounts.retain(|account| self.may_evict(account));
+        accounts.sort_by_cached_key(|account| std::cmp::Reverse(account.progressed_at()));
+        stalled.accounts = accounts.iter().map(Arc::downgrade).collect();
+        Some(held)
+    }
+
+    fn may_evict(&self, account: &Account) -> bool {
+        !account.is_evicted() && self.epoch.elapsed() >= account.progressed_at() + STALL
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const UNIT: usize = 1000;
+
+    /// Room for 80 responses, and a clock that can be moved on.
+    fn budget(memory: usize, descriptors: usize) -> Arc<Budget> {
+        let epoch = Instant::now() - 100 * STALL;
+        Arc::new(Budget { epoch, ..Budget::with_limits(memory * UNIT, descriptors) })
+    }
+
+    fn fill(account: &Arc<Account>) -> Vec<Charge> {
+        std::iter::from_fn(|| account.try_admit(UNIT)).collect()
+    }
+
+    #[test]
+    fn a_greedy_connection_leaves_room_for_modest_ones_and_all_comes_back() {
+        for (memory, descriptors, greedy_gets, all_get) in [(80, 8000, 40, 60), (8000, 80, 60, 80)]
+        {
+            let budget = budget(memory, descriptors);
+            let mut charges = fill(&Account::open(&budget));
+            assert_eq!(charges.len(), greedy_gets);
+            for _ in 0..100 {
+                charges.extend(fill(&Account::open(&budget)));
+            }
+            assert_eq!((charges.len(), budget.evictions.load(Relaxed)), (all_get, 0));
+            drop(charges);
+            assert_eq!(
+                (budget.memory.used(), budget.descriptors.used(), budget.busy.load(Relaxed)),
+                (0, 0, 0)
+            );
+            assert!(lock(&budget.accounts).is_empty());
+        }
+    }
+
+    #[test]
+    fn the_longest_stalled_go_first_and_only_as_many_as_needed() {
+        let budget = budget(80, 8000);
+        let accounts = [3, 30, 0, 20, 10].map(|seconds| {
+            let account = Account::open(&budget);
+            let charges: Vec<_> = (0..8).map(|_| account.try_admit(UNIT).unwrap()).collect();
+            account.set_progressed_at(budget.epoch.elapsed() - Duration::from_secs(seconds));
+            (account, charges)
+        });
+        let evicted = || accounts.each_ref().map(|(account, _)| account.is_evicted());
+        assert_eq!(evicted(), [false; 5], "nothing is short yet");
+        let _newcomer = Account::open(&budget).try_admit(UNIT).unwrap();
+        assert_eq!(evicted(), [false, true, false, true, false]);
+
+        assert_eq!([(); 3].map(|()| budget.evict_one()), [true, true, false]);
+        assert_eq!(evicted(), [true, true, false, true, true], "one that makes progress stays");
+    }
+}

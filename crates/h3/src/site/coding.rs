@@ -1,0 +1,74 @@
+//! Which precompressed siblings a client accepts (RFC 9110, section 12.5.3).
+
+use http::{HeaderMap, header};
+
+/// Each coding with its file name extension, in the order that breaks a tie.
+const CODINGS: [(&str, &str); 3] = [("br", "br"), ("zstd", "zst"), ("gzip", "gz")];
+
+/// The weight of each of [`CODINGS`], in thousandths. 0 is for one that must not be used.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Codings([u16; 3]);
+
+impl Codings {
+    pub(super) fn accepted(headers: &HeaderMap) -> Self {
+        let weight = |names: &[&str]| {
+            let values = headers.get_all(header::ACCEPT_ENCODING).into_iter();
+            values
+                .filter_map(|value| value.to_str().ok())
+                .flat_map(|value| value.split(','))
+                .find_map(|item| {
+                    let (name, parameter) = item.split_once(';').unwrap_or((item, "q=1"));
+                    names.iter().find(|known| known.eq_ignore_ascii_case(name.trim()))?;
+                    let number = parameter
+                        .trim()
+                        .strip_prefix(['q', 'Q'])
+                        .and_then(|rest| rest.strip_prefix('='));
+                    let number = number
+                        .and_then(|number| number.parse::<f32>().ok())
+                        .filter(|q| (0.0..=1.0).contains(q));
+                    Some((1000.0 * number.unwrap_or(0.0)).round() as u16)
+                })
+        };
+        let (any, identity) = (weight(&["*"]), weight(&["identity"]).unwrap_or(0));
+        let names: [&[&str]; 3] = [&["br"], &["zstd"], &["gzip", "x-gzip"]];
+        Self(
+            names.map(|names| {
+                weight(names).or(any).filter(|&weight| weight >= identity).unwrap_or(0)
+            }),
+        )
+    }
+
+    pub(super) fn is_empty(self) -> bool {
+        self.0 == [0; 3]
+    }
+
+    /// The name and the extension of each that is accepted, best first.
+    pub(super) fn iter(self) -> impl Iterator<Item = (&'static str, &'static str)> {
+        let mut order = [0, 1, 2];
+        order.sort_by_key(|&index| std::cmp::Reverse(self.0[index]));
+        order.into_iter().filter(move |&index| self.0[index] > 0).map(|index| CODINGS[index])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn codings_come_in_the_order_of_their_weights() {
+        for (value, expected) in [
+            ("gzip, deflate, br, zstd", "br zstd gzip"),
+            ("GZIP ; Q=0.9,br;q=0.1", "gzip br"),
+            ("*", "br zstd gzip"),
+            ("br;q=0, *;q=0.5, x-gzip", "gzip zstd"),
+            ("gzip;q=0.5, identity", ""),
+            ("gzip;q=0.000, br;q=NaN, zstd;q=2", ""),
+            ("brotli, , deflate", ""),
+            ("", ""),
+        ] {
+            let headers = HeaderMap::from_iter([(header::ACCEPT_ENCODING, value.parse().unwrap())]);
+            let names: Vec<_> = Codings::accepted(&headers).iter().map(|(name, _)| name).collect();
+            assert_eq!(names.join(" "), expected, "{value}");
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Clients that ask for much and read nothing.
+
+use std::{fs, sync::Arc, time::Duration};
+
+use qxdp_h3::{Client, Trust};
+use tokio::{
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+
+use crate::rig::{Rig, read, request, start};
+
+const BUDGET: usize = 16 << 20;
+
+/// Makes connections that each ask 100 times for `path`, and never read. They last as the set does.
+async fn stall(rig: &Rig, connections: usize, path: &'static str) -> JoinSet<()> {
+    let mut transport = quinn::TransportConfig::default();
+    transport.stream_receive_window(4096u32.into());
+    let endpoint = quinn::Endpoint::client("127.0.0.1:0".parse().unwrap()).unwrap();
+    let (client, mut tasks) =
+        (Client::new(endpoint, &Trust::insecure(), transport).unwrap(), JoinSet::new());
+    for _ in 0..connections {
+        let connection = client.connect("127.0.0.1", rig.address.port()).await.unwrap();
+        for mut connection in vec![connection; 100] {
+            tasks.spawn(async move {
+                let _response = connection.send(request(path).body(()).unwrap()).await;
+                std::future::pending().await
+            });
+        }
+    }
+    tasks
+}
+
+async fn until(what: &str, condition: impl Fn() -> bool) {
+    let wait = async {
+        while !condition() {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    timeout(Duration::from_secs(60), wait)
+        .await
+        .unwrap_or_else(|_| panic!("timed out waiting until {what}"));
+}
+
+#[tokio::test]
+async fn stalled_downloads_and_listings_stay_in_the_budget_and_give_way_to_a_reader() {
+    for path in ["/file", "/small", "/many/"] {
+        let rig = Arc::new(Rig::with(true, |limits| limits.response_memory = BUDGET));
+        let contents = qxdp_lab::random_bytes(8 << 20, 1);
+        fs::write(rig.path("file"), &contents).unwrap();
+        fs::write(rig.path("small"), &contents[..60_000]).unwrap();
+        fs::create_dir(rig.path("many")).unwrap();
+        (0..2000).for_each(|name| fs::write(rig.path(format!("many/{name:0100}")), "").unwrap());
+
+        // This reader is slow, and began first, but never stops.
+        let mut steady = start(&mut rig.connect().await.unwrap(), "/synthetic/1G").await;
+        let watched = rig.clone();
+        let steady = tokio::spawn(async move {
+            loop {
+                for _ in 0..20 {
+                    steady.chunk().await.unwrap().unwrap();
+                }
+                assert!(watched.server.stats().response_memory <= BUDGET);
+                sleep(Duration::from_millis(5)).await;
+            }
+        });
+        let crowd = stall(&rig, 30, path).await;
+        until("some are evicted", || rig.server.stats().evictions > 0).await;
+        assert!(rig.get("/file").await.body == contents);
+        assert!(rig.get("/many/").await.body.ends_with(b"</table>\n"));
+        assert!(!steady.is_finished(), "{:?}", steady.await);
+
+        steady.abort();
+        drop(crowd);
+        until("all is given back", || {
+            let stats = rig.server.stats();
+            (stats.response_memory, stats.descriptors, stats.quic.open) == (0, 0, 0)
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn a_paused_reader_keeps_its_place_until_another_client_needs_it() {
+    let rig = Rig::with(false, |limits| limits.connections = 2);
+    let mut paused = start(&mut rig.connect().await.unwrap(), "/synthetic/16M").await;
+    sleep(Duration::from_secs(3)).await;
+    assert_eq!(read(&mut paused).await.unwrap().len(), 16 << 20);
+    drop(paused);
+    until("it has closed", || rig.server.stats().quic.open == 0).await;
+
+    let mut older = start(&mut rig.connect().await.unwrap(), "/synthetic/16M").await;
+    sleep(Duration::from_secs(1)).await;
+    let mut newer = start(&mut rig.connect().await.unwrap(), "/synthetic/16M").await;
+    sleep(Duration::from_secs(3)).await;
+    assert_eq!(rig.get("/synthetic/1").await.status, 200);
+    assert!(read(&mut older).await.unwrap_err().to_string().contains("unread responses"));
+    assert_eq!(read(&mut newer).await.unwrap().len(), 16 << 20);
+}
