@@ -172,6 +172,18 @@ pub enum RulesError {
         /// The start of the text.
         text: String,
     },
+    /// A line of a list starts as JSON does, and is not one whole object.
+    #[error(
+        "line {line}: {text:?} is not one JSON object: put each on a line of its own, as \
+         `jq -c '.[]'` does"
+    )]
+    #[non_exhaustive]
+    Json {
+        /// The line, from 1.
+        line: usize,
+        /// The start of the text.
+        text: String,
+    },
     /// There are more than [`Rules::MAX_PREFIXES`].
     #[error("there are more than {} prefixes: merge or remove some", Rules::MAX_PREFIXES)]
     TooMany,

@@ -28,6 +28,7 @@ const MEANINGFUL_FIELDS: [&str; 12] = [
 enum Problem {
     Syntax,
     Ambiguous,
+    Json,
 }
 
 pub(super) fn read(
@@ -39,7 +40,7 @@ pub(super) fn read(
     let text = text.strip_suffix(char::REPLACEMENT_CHARACTER).unwrap_or(&text);
     for (line, number) in text.split(['\n', '\r']).zip(1..) {
         let line = trim(line);
-        let (entry, nets) = match line.starts_with('{') {
+        let (entry, nets) = match line.starts_with(['{', '[']) {
             true => (line, read_object(line)),
             false => {
                 let entry = trim(line.split(['#', ';']).next().unwrap_or_default());
@@ -48,6 +49,7 @@ pub(super) fn read(
         };
         let nets = nets.map_err(|problem| match problem {
             Problem::Syntax => RulesError::Syntax { line: Some(number), text: excerpt(entry) },
+            Problem::Json => RulesError::Json { line: number, text: excerpt(entry) },
             Problem::Ambiguous => RulesError::Ambiguous { line: number, text: excerpt(entry) },
         });
         nets?.into_iter().try_for_each(&mut each)?;
@@ -66,12 +68,13 @@ fn read_columns(line: &str) -> Result<Vec<IpNet>, Problem> {
     if let Some(nets) = entry(line) {
         return Ok(nets);
     }
+    let columns = line.split(|c: char| c.is_whitespace() || c == ',');
     let mut columns =
-        line.split(|c: char| c.is_whitespace() || c == ',').filter(|column| !column.is_empty());
+        columns.map(|column| column.trim_matches('"')).filter(|column| !column.is_empty());
     let first = columns.next().unwrap_or_default();
     let nets = entry(first).ok_or(Problem::Syntax)?;
     for column in columns {
-        let number = column.parse::<u64>().map_err(|_| Problem::Ambiguous)?;
+        let number = column.parse::<f64>().map_err(|_| Problem::Ambiguous)? as u64;
         if first.parse().is_ok_and(|ip| could_be_size(ip, number)) {
             return Err(Problem::Ambiguous);
         }
@@ -92,7 +95,7 @@ fn could_be_size(ip: IpAddr, number: u64) -> bool {
 
 /// An object with no address in it describes the list.
 fn read_object(line: &str) -> Result<Vec<IpNet>, Problem> {
-    let object: Map<String, Value> = serde_json::from_str(line).map_err(|_| Problem::Syntax)?;
+    let object: Map<String, Value> = serde_json::from_str(line).map_err(|_| Problem::Json)?;
     let mut nets = None;
     for (name, value) in &object {
         let name = name.to_ascii_lowercase();
@@ -183,6 +186,7 @@ mod tests {
             ("192.0.2.2\t9\n192.0.2.0\t3\n192.0.2.4,2,", "192.0.2.2/32 192.0.2.0/32 192.0.2.4/32"),
             ("192.0.2.0/25  24  1000 # why", "192.0.2.0/25"),
             ("192.0.2.0-192.0.2.255\t7", "192.0.2.0/24"),
+            ("\"192.0.2.2\",\"9.0\"", "192.0.2.2/32"),
             ("192.0.2.1 - 192.0.2.4", "192.0.2.1/32 192.0.2.2/31 192.0.2.4/32"),
             ("2001:db8::-2001:db8::ffff", "2001:db8::/112"),
             ("0.0.0.0-255.255.255.255", "0.0.0.0/0"),
@@ -215,10 +219,11 @@ mod tests {
                 "{line}"
             );
         }
-        for line in
-            ["192.0.2.9-192.0.2.1", "192.0.2.1-9", "192.0.2.1-::1", "{", r#"{"cidr":7}"#, ","]
-        {
+        for line in ["192.0.2.9-192.0.2.1", "192.0.2.1-9", "192.0.2.1-::1", r#"{"cidr":7}"#, ","] {
             assert!(matches!(nets(line), Err(RulesError::Syntax { line: Some(1), .. })), "{line}");
+        }
+        for line in ["{", "[", r#"[{"cidr":"192.0.2.0/24"}]"#] {
+            assert!(matches!(nets(line), Err(RulesError::Json { line: 1, .. })), "{line}");
         }
     }
 }
