@@ -112,7 +112,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
     if let Some(time) = options.max_time {
         thread::Builder::new().name("qxdp-deadline".into()).spawn(move || {
             thread::sleep(time + GRACE);
-            let _target_is_whole = replace::hold_off_copying();
+            replace::end_copying();
             log::print(&format!("qxdp: {}: {OUT_OF_TIME}\n", Exit::TimedOut));
             log::exit(Exit::TimedOut as u8);
         })?;
@@ -149,7 +149,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
         close(&endpoint, outcome.is_ok()).await;
         outcome
     }));
-    drop(replace::hold_off_copying());
+    replace::end_copying();
     // A name lookup that timed out may still be running.
     runtime.shutdown_background();
     outcome?.map_err(advise)?.print(json, &nic)

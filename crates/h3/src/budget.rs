@@ -5,6 +5,7 @@
 //! resource runs short, the connections whose readers have stalled longest are evicted.
 
 mod account;
+mod place;
 
 use std::{
     collections::HashMap,
@@ -20,7 +21,8 @@ use rustix::process::{Resource, getrlimit};
 use tokio::sync::Semaphore;
 
 use crate::lock;
-pub(crate) use account::{Account, Charge, Place};
+pub(crate) use account::{Account, Charge};
+pub(crate) use place::Place;
 
 /// A reader that has made no progress for this long may be evicted.
 const STALL: Duration = Duration::from_secs(2);
@@ -47,10 +49,10 @@ impl Ceiling {
     const PRESSURE: Self = Self { memory: 4, descriptors: 6 };
     /// Eviction ends below this.
     const RELIEF: Self = Self { memory: 3, descriptors: 5 };
-    /// For a connection's first few responses. The rest of the memory is for their data.
-    const FIRST_RESPONSES: Self = Self { memory: 6, descriptors: 8 };
-    /// For a TCP socket, and for the data of a connection that already holds much.
-    const HIGH: Self = Self { memory: 7, descriptors: 7 };
+    /// For a connection's first few responses, and for more data for one that holds much.
+    const MODEST: Self = Self { memory: 6, descriptors: 7 };
+    /// For a connection's only response. The rest of the memory is for chunks, which come back.
+    const FIRST: Self = Self { memory: 7, descriptors: 8 };
     const FULL: Self = Self { memory: 8, descriptors: 8 };
 }
 
@@ -139,6 +141,10 @@ impl Budget {
         congestion_window.saturating_mul(2).min(share).clamp(MIN_WINDOW, MAX_WINDOW)
     }
 
+    fn is_short_of_memory(&self) -> bool {
+        self.memory.used() > self.memory.level(Ceiling::RELIEF.memory)
+    }
+
     /// Evicts the connection whose responses have stalled longest, and says whether there was one.
     pub(crate) fn evict_one(&self) -> bool {
         let mut stalled = lock(&self.stalled);
@@ -206,7 +212,9 @@ impl Budget {
     }
 
     fn may_evict(&self, account: &Account) -> bool {
-        !account.is_evicted() && self.epoch.elapsed() >= account.progressed_at() + STALL
+        !account.is_evicted()
+            && !account.waits_for_us()
+            && self.epoch.elapsed() >= account.progressed_at() + STALL
     }
 }
 
@@ -228,7 +236,7 @@ mod tests {
 
     #[test]
     fn a_greedy_connection_leaves_room_for_modest_ones_and_all_comes_back() {
-        for (memory, descriptors, greedy_gets, all_get) in [(80, 8000, 40, 60), (8000, 80, 60, 80)]
+        for (memory, descriptors, greedy_gets, all_get) in [(80, 8000, 40, 70), (8000, 80, 60, 80)]
         {
             let budget = budget(memory, descriptors);
             let mut charges = fill(&Account::open(&budget));
@@ -244,6 +252,26 @@ mod tests {
             );
             assert!(lock(&budget.accounts).is_empty());
         }
+    }
+
+    #[tokio::test]
+    async fn waiting_for_the_disk_is_no_stall() {
+        let budget = budget(80, 8000);
+        let account = Account::open(&budget);
+        let _response = account.try_admit(UNIT).unwrap();
+        account.set_progressed_at(Duration::ZERO);
+        let searcher = budget.clone();
+        assert!(!account.on_disk(move || Ok(searcher.evict_one())).await.unwrap());
+        assert!(account.quiet_for() < STALL);
+    }
+
+    #[tokio::test]
+    async fn only_so_much_may_wait_for_admission() {
+        let budget = budget(80, 8000);
+        let account = Account::open(&budget);
+        let held = fill(&account);
+        let (first, second, ()) = tokio::join!(biased; account.admit(100 << 10), account.admit(100 << 10), async { drop(held) });
+        assert_eq!((first.is_some(), second.is_some()), (true, false));
     }
 
     #[test]

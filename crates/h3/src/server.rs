@@ -11,14 +11,14 @@ use std::{
     time::Duration,
 };
 
-use http::{Request, Response};
+use http::{HeaderMap, Request, Response};
 use quinn::{Endpoint, Incoming, TransportConfig, VarInt, crypto::rustls::QuicServerConfig};
 use tokio::{sync::watch, task::JoinSet, time::timeout};
 
 use crate::{
     Identities, Identity, Site, TlsError,
     budget::{Budget, Charge, Place},
-    site::{Body, SMALL_FILE},
+    site::Body,
     transport::code_of,
 };
 pub use access::Access;
@@ -249,11 +249,11 @@ impl Server {
         self.0.quic.open.get() + self.0.tcp.open.get()
     }
 
-    /// The most memory that a response can take before its body starts.
-    fn admission_cost(&self) -> usize {
-        // A field counts for at least 33 bytes against the limit on headers.
-        let headers = self.0.limits.header_bytes as usize;
-        RESPONSE_OVERHEAD + 2 * headers + headers / 33 * FIELD_OVERHEAD + SMALL_FILE
+    /// The most memory that the response to `request` can take before its body starts.
+    fn admission_cost(&self, request: &Request<()>) -> usize {
+        // A redirect repeats the target, percent-encoded.
+        let own_headers = 12 * (FIELD_OVERHEAD + 64) + 3 * target_len(request);
+        request_cost(request) + own_headers + headers_cost(self.0.site.extra_headers())
     }
 
     async fn stopped(&self) {
@@ -272,15 +272,23 @@ impl fmt::Debug for Server {
 
 /// Lowers a response's charge from the cost of admission to what it really holds.
 fn settle(mut charge: Charge, request: &Request<()>, response: &Response<Body>) -> Arc<Place> {
-    let fields = request.headers().iter().chain(response.headers());
-    let headers: usize =
-        fields.map(|(name, value)| name.as_str().len() + value.len() + FIELD_OVERHEAD).sum();
-    let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
-    let host = request.uri().authority().map_or(0, |host| host.as_str().len());
     let (memory, descriptors) = response.body().holdings();
-    charge.shrink_to(
-        RESPONSE_OVERHEAD + headers + request.method().as_str().len() + target + host + memory,
-        descriptors,
-    );
+    charge
+        .shrink_to(request_cost(request) + headers_cost(response.headers()) + memory, descriptors);
     Place::new(charge)
+}
+
+fn request_cost(request: &Request<()>) -> usize {
+    let line = request.method().as_str().len() + target_len(request);
+    RESPONSE_OVERHEAD + line + headers_cost(request.headers())
+}
+
+fn headers_cost(headers: &HeaderMap) -> usize {
+    headers.iter().map(|(name, value)| name.as_str().len() + value.len() + FIELD_OVERHEAD).sum()
+}
+
+fn target_len(request: &Request<()>) -> usize {
+    let uri = request.uri();
+    uri.authority().map_or(0, |host| host.as_str().len())
+        + uri.path_and_query().map_or(0, |target| target.as_str().len())
 }

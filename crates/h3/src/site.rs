@@ -28,7 +28,7 @@ use crate::budget::Account;
 pub(crate) use body::Body;
 use coding::Codings;
 use conditions::{Selection, Validators};
-pub(crate) use file::SMALL_FILE;
+use file::SMALL_FILE;
 use listing::Listing;
 use root::{Found, Lookup, Root};
 use target::Target;
@@ -156,6 +156,10 @@ impl Site {
         self
     }
 
+    pub(crate) fn extra_headers(&self) -> &HeaderMap {
+        &self.headers
+    }
+
     pub(crate) async fn respond(
         &self,
         request: &Request<()>,
@@ -202,25 +206,29 @@ impl Site {
         let revalidates = [header::IF_NONE_MATCH, header::IF_MODIFIED_SINCE]
             .iter()
             .any(|name| request.headers().contains_key(name));
+        let sends_body = request.method() == Method::GET;
+        // A revalidation is likely to need none of the file.
+        let room = (sends_body && !revalidates).then(|| account.try_buffer(SMALL_FILE)).flatten();
         let lookup = Arc::new(Lookup {
             target,
             codings,
             listings: self.listings,
-            sends_body: request.method() == Method::GET,
-            revalidates,
+            sends_body,
+            reads_at_once: room.is_some(),
         });
 
         let deadline = Instant::now() + WRITER_PATIENCE;
         loop {
             let (root, shared) = (self.root_for(request).clone(), lookup.clone());
             match account.on_disk(move || root.find(&shared)).await.map_err(status_of)? {
-                Found::File { file, media_type, coding } => {
+                Found::File { file, media_type, coding, served_since } => {
                     // One date can stand for a file and for each of its siblings.
-                    let validators = Validators::new(file.metadata(), coding, codings.is_empty());
+                    let validators =
+                        Validators::new(file.metadata(), served_since, coding, codings.is_empty());
                     let len = file.metadata().len();
                     let mut response =
                         select(request, len, Some(&validators), &media_type, |start, len| {
-                            Body::file(file, start, len)
+                            Body::file(file, start, len, room)
                         });
                     if response.status().is_success() {
                         set(response.headers_mut(), header::CONTENT_ENCODING, coding);
@@ -284,6 +292,11 @@ pub(crate) fn redirect_to_https(request: &Request<()>, port: u16) -> Response<Bo
         redirect(status, format!("https://{}{port}{target}", authority.host()))
     };
     finish(request, to_https().unwrap_or_else(plain))
+}
+
+/// Asks the client to come back in a second.
+pub(crate) fn unavailable(request: &Request<()>) -> Response<Body> {
+    finish(request, plain(StatusCode::SERVICE_UNAVAILABLE))
 }
 
 /// Adds the headers that follow from the status and the body, and then drops the body of a HEAD.

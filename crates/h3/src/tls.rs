@@ -2,6 +2,7 @@
 
 mod identities;
 mod identity;
+mod key_log;
 mod pem;
 mod trust;
 

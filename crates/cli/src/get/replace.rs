@@ -8,7 +8,7 @@ use std::{
     io::{self, Seek},
     os::unix::fs::{MetadataExt, fchown},
     path::Path,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, PoisonError},
 };
 
 use anyhow::{Result, ensure};
@@ -17,11 +17,13 @@ use rustix::{
     io::Errno,
 };
 
-static COPYING: Mutex<()> = Mutex::new(());
+/// Whether a copy may begin. It is locked during one.
+static MAY_COPY: Mutex<bool> = Mutex::new(true);
 
-/// Waits for a copy that is under way, since ending the process would leave the target half old.
-pub(super) fn hold_off_copying() -> MutexGuard<'static, ()> {
-    COPYING.lock().unwrap_or_else(PoisonError::into_inner)
+/// Waits for a copy that is under way and allows no other, since ending the process would leave
+/// the target half old.
+pub(super) fn end_copying() {
+    *MAY_COPY.lock().unwrap_or_else(PoisonError::into_inner) = false;
 }
 
 /// Fails now for a target that could not be replaced after the download.
@@ -58,7 +60,10 @@ pub(super) fn replace(target: &Path, part: &Path, file: &File) -> io::Result<()>
 }
 
 fn copy_into(target: &Path, mut source: &File, len: u64) -> io::Result<()> {
-    let _copying = hold_off_copying();
+    let may_copy = MAY_COPY.lock().unwrap_or_else(PoisonError::into_inner);
+    if !*may_copy {
+        return Err(io::ErrorKind::TimedOut.into());
+    }
     let mut target = File::options().write(true).open(target)?;
     // A full disk should show before the first byte is overwritten.
     if let Err(full @ (Errno::NOSPC | Errno::DQUOT)) =

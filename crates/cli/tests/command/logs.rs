@@ -30,7 +30,7 @@ fn no_pipe_that_nobody_reads_holds_up_serving_or_stopping() {
         "--capture unopened",
     ] {
         let script = format!(
-            "exec 3<> unread; export RUST_LOG=trace; exec '{QXDP}' serve www --synthetic --listen [::]:4433 -i eth0 {flags}"
+            "exec 3<> unread; export RUST_LOG=trace SSLKEYLOGFILE=unopened; exec '{QXDP}' serve www --synthetic --listen [::]:4433 -i eth0 {flags}"
         );
         let script = if flags.contains("2>&1") { script } else { script.replace("trace", "info") };
         let mut server = Process::spawn(site.command(Some(&lab.server), "sh -fec").arg(script));

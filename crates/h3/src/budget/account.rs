@@ -9,9 +9,8 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
 use tokio::{
-    sync::{Mutex, Notify, Semaphore},
+    sync::{Mutex, Notify, OwnedSemaphorePermit},
     time::sleep,
 };
 
@@ -21,6 +20,8 @@ use crate::lock;
 /// A connection with fewer responses than this, or less memory, asks for little.
 const FEW_RESPONSES: usize = 4;
 const LITTLE_MEMORY: usize = 512 << 10;
+/// The memory of one connection's requests that wait for a place.
+const MAX_WAITING: usize = 128 << 10;
 /// A connection makes progress by taking this much for each response that it has open.
 const PROGRESS: usize = 1 << 10;
 
@@ -29,6 +30,12 @@ pub(crate) struct Account {
     responses: AtomicUsize,
     memory: AtomicUsize,
     descriptors: AtomicUsize,
+    /// Chunks that the transport holds.
+    pub(super) chunks: AtomicUsize,
+    /// Responses that wait for memory or for the disk.
+    delayed: AtomicUsize,
+    /// The memory of the requests that wait for a place.
+    waiting: AtomicUsize,
     /// Milliseconds since the budget's epoch.
     progressed_at: AtomicU64,
     /// The bytes taken since then.
@@ -47,6 +54,9 @@ impl Account {
             responses: AtomicUsize::new(0),
             memory: AtomicUsize::new(0),
             descriptors: AtomicUsize::new(0),
+            chunks: AtomicUsize::new(0),
+            delayed: AtomicUsize::new(0),
+            waiting: AtomicUsize::new(0),
             progressed_at: AtomicU64::new(0),
             taken: AtomicUsize::new(0),
             evicted: AtomicBool::new(false),
@@ -61,8 +71,11 @@ impl Account {
 
     /// Takes `memory` and a descriptor for a new response, if there is room.
     pub(crate) fn try_admit(self: &Arc<Self>, memory: usize) -> Option<Charge> {
-        let few = self.responses() < FEW_RESPONSES;
-        let ceiling = if few { Ceiling::FIRST_RESPONSES } else { Ceiling::PRESSURE };
+        let ceiling = match self.responses() {
+            0 => Ceiling::FIRST,
+            1..FEW_RESPONSES => Ceiling::MODEST,
+            _ => Ceiling::PRESSURE,
+        };
         let mut charge = self.try_take(memory.min(self.budget.memory.level(2)), 1, ceiling)?;
         charge.is_response = true;
         if self.responses.fetch_add(1, Relaxed) == 0 {
@@ -72,29 +85,44 @@ impl Account {
         Some(charge)
     }
 
-    pub(crate) async fn admit(self: &Arc<Self>, memory: usize) -> Charge {
+    /// Waits for room for a new response, or returns `None` if too much of this connection's waits.
+    pub(crate) async fn admit(self: &Arc<Self>, memory: usize) -> Option<Charge> {
+        let others = self.waiting.fetch_add(memory, Relaxed);
+        let _waiting = OnDrop(|| _ = self.waiting.fetch_sub(memory, Relaxed));
+        if others > 0 && others + memory > MAX_WAITING {
+            return None;
+        }
         let _turn = self.admission.lock().await;
-        retry(|| self.try_admit(memory)).await
+        Some(retry(|| async { self.try_admit(memory) }).await)
+    }
+
+    /// A charge for nothing.
+    pub(crate) fn no_charge(self: &Arc<Self>) -> Charge {
+        Charge { account: self.clone(), memory: 0, descriptors: 0, is_response: false }
     }
 
     /// Takes memory for a response's data.
     pub(crate) async fn buffer(self: &Arc<Self>, memory: usize) -> Charge {
-        let take = || {
-            let little = self.memory.load(Relaxed) < LITTLE_MEMORY;
-            let charge =
-                self.try_take(memory, 0, if little { Ceiling::FULL } else { Ceiling::HIGH });
-            // A connection is not to blame for the time that it waits for us.
-            if charge.is_none() && little && self.responses() == 1 {
-                self.note_progress();
-            }
-            charge
-        };
-        retry(take).await
+        let _delay = self.delay();
+        retry(|| async {
+            let modest = self.holds_little() || self.chunks.load(Relaxed) == 0;
+            self.try_take(memory, 0, if modest { Ceiling::FULL } else { Ceiling::MODEST })
+        })
+        .await
+    }
+
+    /// Takes memory that a response can do without, if there is plenty.
+    pub(crate) fn try_buffer(self: &Arc<Self>, memory: usize) -> Option<Charge> {
+        (!self.is_short_of_memory()).then(|| self.try_take(memory, 0, Ceiling::PRESSURE))?
+    }
+
+    pub(crate) fn is_short_of_memory(&self) -> bool {
+        self.budget.is_short_of_memory()
     }
 
     /// Takes the descriptor of a TCP connection.
     pub(crate) async fn socket(self: &Arc<Self>) -> Charge {
-        let charge = retry(|| self.try_take(0, 1, Ceiling::HIGH)).await;
+        let charge = retry(|| async { self.try_take(0, 1, Ceiling::MODEST) }).await;
         self.note_progress();
         charge
     }
@@ -104,7 +132,8 @@ impl Account {
         &self,
         work: impl FnOnce() -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
-        blocking(&self.budget.disk, work).await
+        let _delay = self.delay();
+        blocking(self.budget.disk.clone().acquire_owned().await.ok(), work).await
     }
 
     /// Like [`on_disk`](Self::on_disk), for reading a folder into at most `memory` bytes.
@@ -113,13 +142,20 @@ impl Account {
         memory: usize,
         work: impl FnOnce(Charge) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
+        let _delay = self.delay();
         let _turn = self.listing.lock().await;
-        let charge = self.buffer(memory).await;
-        blocking(&self.budget.listings, || work(charge)).await
+        // Neither the thread nor the memory is held while waiting for the other.
+        let (thread, charge) = retry(|| async {
+            let thread = self.budget.listings.clone().acquire_owned().await.ok();
+            let ceiling = if self.holds_little() { Ceiling::FIRST } else { Ceiling::PRESSURE };
+            Some((thread, self.try_take(memory, 0, ceiling)?))
+        })
+        .await;
+        blocking(thread, || work(charge)).await
     }
 
-    /// Records that the transport has let go of so many bytes.
-    fn note_taken(&self, bytes: usize) {
+    /// Records that the reader has made room for so many bytes.
+    pub(crate) fn note_taken(&self, bytes: usize) {
         if self.taken.fetch_add(bytes, Relaxed) + bytes >= PROGRESS * self.responses() {
             self.note_progress();
         }
@@ -164,6 +200,26 @@ impl Account {
     pub(super) fn set_progressed_at(&self, time: Duration) {
         self.progressed_at.store(time.as_millis() as u64, Relaxed);
         self.taken.store(0, Relaxed);
+    }
+
+    /// Whether every response is delayed by us, with nothing left for the reader to take.
+    pub(super) fn waits_for_us(&self) -> bool {
+        self.chunks.load(Relaxed) == 0 && self.delayed.load(Relaxed) >= self.responses().max(1)
+    }
+
+    /// Counts a response as delayed by us, until the result is dropped.
+    fn delay(&self) -> impl Send {
+        self.delayed.fetch_add(1, Relaxed);
+        OnDrop(|| {
+            if self.waits_for_us() {
+                self.note_progress();
+            }
+            self.delayed.fetch_sub(1, Relaxed);
+        })
+    }
+
+    fn holds_little(&self) -> bool {
+        self.memory.load(Relaxed) < LITTLE_MEMORY
     }
 
     fn note_progress(&self) {
@@ -226,62 +282,20 @@ impl Drop for Charge {
     }
 }
 
-/// A response's own charge, which lasts until the transport has let go of its last chunk.
-pub(crate) struct Place {
-    charge: Charge,
-    released: AtomicU64,
-}
+struct OnDrop<F: FnMut()>(F);
 
-impl Place {
-    pub(crate) fn new(charge: Charge) -> Arc<Self> {
-        Arc::new(Self { charge, released: AtomicU64::new(0) })
-    }
-
-    pub(crate) fn account(&self) -> &Arc<Account> {
-        &self.charge.account
-    }
-
-    /// Makes `data` a chunk of this response, which holds `charge` for as long as any of it lives.
-    pub(crate) fn chunk(
-        self: &Arc<Self>,
-        data: impl AsRef<[u8]> + Send + 'static,
-        charge: Option<Charge>,
-    ) -> Bytes {
-        Bytes::from_owner(Chunk { data, place: self.clone(), _charge: charge })
-    }
-
-    /// The bytes of the chunks that are gone. quinn keeps each until it is acknowledged.
-    pub(crate) fn released(&self) -> u64 {
-        self.released.load(Relaxed)
-    }
-}
-
-struct Chunk<T: AsRef<[u8]>> {
-    data: T,
-    place: Arc<Place>,
-    _charge: Option<Charge>,
-}
-
-impl<T: AsRef<[u8]>> AsRef<[u8]> for Chunk<T> {
-    fn as_ref(&self) -> &[u8] {
-        self.data.as_ref()
-    }
-}
-
-impl<T: AsRef<[u8]>> Drop for Chunk<T> {
+impl<F: FnMut()> Drop for OnDrop<F> {
     fn drop(&mut self) {
-        let len = self.data.as_ref().len();
-        self.place.released.fetch_add(len as u64, Relaxed);
-        self.place.account().note_taken(len);
+        (self.0)();
     }
 }
 
 /// Tries ever more rarely. A queue would put a modest connection behind every greedy one.
-async fn retry(mut attempt: impl FnMut() -> Option<Charge>) -> Charge {
+async fn retry<T, F: Future<Output = Option<T>>>(attempt: impl Fn() -> F) -> T {
     let mut pause = Duration::from_millis(2);
     loop {
-        if let Some(charge) = attempt() {
-            return charge;
+        if let Some(taken) = attempt().await {
+            return taken;
         }
         sleep(pause).await;
         pause = (2 * pause).min(Duration::from_millis(250));
@@ -289,9 +303,8 @@ async fn retry(mut attempt: impl FnMut() -> Option<Charge>) -> Charge {
 }
 
 async fn blocking<T: Send + 'static>(
-    threads: &Arc<Semaphore>,
+    thread: Option<OwnedSemaphorePermit>,
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
-    let permit = threads.clone().acquire_owned().await.map_err(io::Error::other)?;
-    tokio::task::spawn_blocking(move || (work(), permit).0).await?
+    tokio::task::spawn_blocking(move || (work(), thread).0).await?
 }

@@ -10,7 +10,7 @@ use h3::{
 use http::Response;
 use quinn::{ConnectionError, StoppedError};
 use tokio::{
-    sync::watch,
+    sync::{OwnedSemaphorePermit, Semaphore, watch},
     task::{self, JoinSet},
     time::{Instant, sleep, timeout},
 };
@@ -26,6 +26,9 @@ const MAX_REQUEST_BODY: usize = 64 << 10;
 
 /// Requests that end before their headers. h3 remembers each for the life of the connection.
 const MAX_UNREAD: usize = 1000;
+
+/// Requests of one connection whose headers are being read, or that wait for a place.
+const MAX_UNADMITTED: usize = 8;
 
 type Stream = h3::server::RequestStream<BidiStream, Bytes>;
 
@@ -98,8 +101,8 @@ async fn run(
     };
     let h3 = h3.insert(built?);
 
-    // While a request waits for room, the later ones stay with QUIC, under its flow control.
-    let (mut waiting, cost) = (None, server.admission_cost());
+    // While requests wait for room, the later ones stay with QUIC, under its flow control.
+    let (mut waiting, turns) = (None, Arc::new(Semaphore::new(MAX_UNADMITTED)));
     let (mut stopped, mut idle) = (pin!(server.stopped()), pin!(sleep(limits.idle_timeout)));
     let (mut last_active, mut unread) = (Instant::now(), 0);
     loop {
@@ -114,9 +117,9 @@ async fn run(
                 Some(request) => waiting = Some(request),
                 None => break,
             },
-            charge = account.admit(cost), if waiting.is_some() => {
+            Ok(turn) = turns.clone().acquire_owned(), if waiting.is_some() => {
                 if let Some((request, writer)) = waiting.take() {
-                    let task = requests.tasks.spawn(answer(server.clone(), connection.clone(), charge, request, writer.clone()));
+                    let task = requests.tasks.spawn(answer(server.clone(), connection.clone(), account.clone(), turn, request, writer.clone()));
                     requests.writers.insert(task.id(), writer);
                 }
             }
@@ -162,7 +165,8 @@ async fn run(
 async fn answer(
     server: Server,
     connection: quinn::Connection,
-    charge: Charge,
+    account: Arc<Account>,
+    turn: OwnedSemaphorePermit,
     request: RequestResolver<Transport, Bytes>,
     writer: Writer,
 ) -> bool {
@@ -185,6 +189,12 @@ async fn answer(
         }
         Err(_) => return false,
     };
+    let Some(charge) = account.admit(server.admission_cost(&request)).await else {
+        guard.0 = None;
+        writer.reset(Code::H3_REQUEST_REJECTED);
+        return true;
+    };
+    drop(turn);
     let mut record = Record::new(server.clone(), connection.remote_address(), request);
     if let Err(error) =
         respond(&server, &connection, charge, &mut record, &mut stream, &writer).await
@@ -234,7 +244,7 @@ async fn respond(
             connection.set_send_window(server.0.budget.send_window(connection.stats().path.cwnd));
         }
         let len = chunk.len() as u64;
-        writer.write(chunk).await?;
+        writer.write(chunk, |taken| place.account().note_taken(taken)).await?;
         record.queued += len;
     }
     Ok(())

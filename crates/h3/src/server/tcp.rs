@@ -207,10 +207,12 @@ impl Client {
 
     async fn answer(self, request: Request<Incoming>) -> Result<Response<Streaming>, Infallible> {
         let Self { server, role, account, peer } = self;
-        let charge = account.admit(server.admission_cost()).await;
-        let mut record = Record::new(server.clone(), peer, request.map(drop));
+        let request = request.map(drop);
+        let charge = account.admit(server.admission_cost(&request)).await;
+        let mut record = Record::new(server.clone(), peer, request);
         let (request, site) = (&record.request, &server.0.site);
         let response = match role {
+            _ if charge.is_none() => site::unavailable(request),
             Role::Https { alt_svc, .. } => {
                 let mut response = site.respond(request, &account).await;
                 response.headers_mut().entry(header::ALT_SVC).or_insert(alt_svc);
@@ -229,7 +231,7 @@ impl Client {
                     .unwrap_or_else(|| site::redirect_to_https(request, https_port))
             }
         };
-        let place = settle(charge, request, &response);
+        let place = settle(charge.unwrap_or_else(|| account.no_charge()), request, &response);
         record.begin(response.status(), place.clone(), response.body().len());
         record.complete = response.body().len() == 0;
         Ok(response.map(|body| Streaming { next: next_chunk(body, place), record }))

@@ -8,7 +8,7 @@ use std::{
 use bytes::Bytes;
 
 use super::{file::OpenFile, listing::Listing};
-use crate::budget::Place;
+use crate::budget::{Charge, Place};
 
 /// The bounds of a chunk, which is what a response holds while its reader is slow.
 const MIN_CHUNK: u64 = 4 << 10;
@@ -27,11 +27,8 @@ pub(crate) struct Body {
 }
 
 enum Source {
-    /// `resident` is the size of the allocation that `bytes` is part of.
-    Bytes {
-        bytes: Bytes,
-        resident: usize,
-    },
+    /// A small file comes with the charge for all of it.
+    Bytes(Bytes, Option<Charge>),
     Synthetic,
     File(Arc<OpenFile>),
     Listing(Box<Listing>),
@@ -44,19 +41,25 @@ impl Body {
 
     pub(super) fn bytes(bytes: impl Into<Bytes>) -> Self {
         let bytes = bytes.into();
-        Self::new(0, bytes.len() as u64, Source::Bytes { resident: bytes.len(), bytes })
+        Self::new(0, bytes.len() as u64, Source::Bytes(bytes, None))
     }
 
     pub(super) fn synthetic(start: u64, len: u64) -> Self {
         Self::new(start, len, Source::Synthetic)
     }
 
-    pub(super) fn file(file: Arc<OpenFile>, start: u64, len: u64) -> Self {
+    /// `room` is the charge for the contents of a file that was read at once.
+    pub(super) fn file(
+        file: Arc<OpenFile>,
+        start: u64,
+        len: u64,
+        mut room: Option<Charge>,
+    ) -> Self {
         let source = match &file.contents {
-            Some(all) => Source::Bytes {
-                bytes: all.slice(start as usize..(start + len) as usize),
-                resident: all.len(),
-            },
+            Some(all) => {
+                room.iter_mut().for_each(|room| room.shrink_to(all.len(), 0));
+                Source::Bytes(all.slice(start as usize..(start + len) as usize), room)
+            }
             None => Source::File(file),
         };
         Self::new(start, len, source)
@@ -73,22 +76,25 @@ impl Body {
 
     /// The memory and the descriptors that it holds, and has no charge of its own for.
     pub(crate) fn holdings(&self) -> (usize, usize) {
-        match self.source {
-            Source::Bytes { resident, .. } => (resident, 0),
+        match &self.source {
+            Source::Bytes(bytes, None) => (bytes.len(), 0),
             Source::File(_) => (0, 1),
-            Source::Synthetic | Source::Listing(_) => (0, 0),
+            Source::Bytes(..) | Source::Synthetic | Source::Listing(_) => (0, 0),
         }
     }
 
     /// The next chunk. Fails rather than go on with a file that has changed.
     pub(crate) async fn next(&mut self, place: &Arc<Place>) -> io::Result<Option<Bytes>> {
         let account = place.account();
-        // A connection with many responses must read a good deal before each holds a full chunk.
-        let share = 4 * MAX_CHUNK / account.responses().max(1) as u64;
+        // Where responses are many or memory is short, a reader must earn larger chunks.
+        let share = match account.is_short_of_memory() {
+            true => 0,
+            false => 4 * MAX_CHUNK / account.responses().max(1) as u64,
+        };
         let size = share.max((self.position - self.start) / 4).clamp(MIN_CHUNK, MAX_CHUNK);
         let chunk = match &mut self.source {
             _ if self.left == 0 => return Ok(None),
-            Source::Bytes { bytes, .. } => place.chunk(std::mem::take(bytes), None),
+            Source::Bytes(bytes, charge) => place.chunk(std::mem::take(bytes), charge.take()),
             Source::Synthetic => {
                 let start = (self.position % PERIOD) as usize;
                 place.chunk(&PATTERN[start..][..self.left.min(4 * size) as usize], None)

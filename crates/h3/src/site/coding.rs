@@ -1,5 +1,7 @@
 //! Which precompressed siblings a client accepts (RFC 9110, section 12.5.3).
 
+use std::{fs::Metadata, os::unix::fs::MetadataExt};
+
 use http::{HeaderMap, header};
 
 /// Each coding with its file name extension, in the order that breaks a tie.
@@ -48,6 +50,19 @@ impl Codings {
         order.sort_by_key(|&index| std::cmp::Reverse(self.0[index]));
         order.into_iter().filter(move |&index| self.0[index] > 0).map(|index| CODINGS[index])
     }
+}
+
+/// Whether a compressed `sibling` was made from `file` as it is now.
+pub(super) fn is_current(sibling: &Metadata, file: &Metadata) -> bool {
+    let nanoseconds = |seconds, rest| i128::from(seconds) * 1_000_000_000 + i128::from(rest);
+    let modified = |of: &Metadata| nanoseconds(of.mtime(), of.mtime_nsec());
+    // Compressors copy the date, some only to the second.
+    let same_second = sibling.mtime() == file.mtime() && sibling.mtime_nsec() == 0;
+    // Otherwise it must be newer, give or take the order in which a tool copies a folder. A
+    // rollback gives the file an old date, which only its change time betrays.
+    let newer =
+        modified(sibling) + 20_000_000 >= modified(file) && sibling.ctime() + 2 >= file.ctime();
+    modified(sibling) == modified(file) || same_second || newer
 }
 
 #[cfg(test)]

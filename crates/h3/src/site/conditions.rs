@@ -20,14 +20,19 @@ pub(super) struct Validators {
     tag: Option<ETag>,
     /// `None` if the file's date is a placeholder.
     modified: Option<SystemTime>,
-    /// When the inode last changed, which no tool can set.
+    /// When the inode last changed, which no tool can set, or its folder replaced another.
     changed: SystemTime,
     /// No other representation can have the same date.
     is_sole: bool,
 }
 
 impl Validators {
-    pub(super) fn new(file: &Metadata, coding: Option<&str>, is_sole: bool) -> Self {
+    pub(super) fn new(
+        file: &Metadata,
+        served_since: SystemTime,
+        coding: Option<&str>,
+        is_sole: bool,
+    ) -> Self {
         // Tools restore a file's size and modification time, but nothing can set its change time.
         let tag = format!(
             "\"{:x}-{:x}-{:x}.{:x}{}{}\"",
@@ -44,7 +49,12 @@ impl Validators {
         };
         let modified =
             Some(date(file.mtime())).filter(|&time| time > UNIX_EPOCH + PLACEHOLDER_DATES);
-        Self { tag: tag.parse().ok(), modified, changed: date(file.ctime()), is_sole }
+        Self {
+            tag: tag.parse().ok(),
+            modified,
+            changed: date(file.ctime()).max(served_since),
+            is_sole,
+        }
     }
 
     pub(super) fn write(&self, headers: &mut HeaderMap) {

@@ -14,7 +14,7 @@ use rustix::io::{ReadWriteFlags, preadv2};
 use super::watch::Watch;
 
 /// A file up to this size is read at once, and then needs no descriptor.
-pub(crate) const SMALL_FILE: usize = 64 << 10;
+pub(super) const SMALL_FILE: usize = 64 << 10;
 /// A file that was written to less long ago may be half of a copy.
 const SETTLE: Duration = Duration::from_millis(100);
 
@@ -38,7 +38,7 @@ impl OpenFile {
         file: File,
         mut metadata: Metadata,
         sends_body: bool,
-        revalidates: bool,
+        reads_at_once: bool,
     ) -> io::Result<Opened> {
         let small = metadata.len() <= SMALL_FILE as u64;
         let mut watch = None;
@@ -52,7 +52,7 @@ impl OpenFile {
             return Ok(Opened::Unsettled(left));
         }
         let mut this = Self { file, metadata, watch, contents: None };
-        if sends_body && small && !revalidates {
+        if small && reads_at_once {
             let mut contents = vec![0; this.metadata.len() as usize];
             let read = this.file.read_exact_at(&mut contents, 0);
             if !this.is_unchanged()? {

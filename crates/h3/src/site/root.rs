@@ -6,14 +6,14 @@ use std::{
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
 use rustix::fs::OFlags;
 
 use super::{
-    coding::Codings,
+    coding::{self, Codings},
     file::{OpenFile, Opened},
     media_type,
     target::Target,
@@ -45,8 +45,8 @@ pub(super) struct Lookup {
     pub(super) codings: Codings,
     pub(super) listings: bool,
     pub(super) sends_body: bool,
-    /// The answer is likely to be 304.
-    pub(super) revalidates: bool,
+    /// There is room for the whole of a small file.
+    pub(super) reads_at_once: bool,
 }
 
 pub(super) enum Found {
@@ -54,6 +54,8 @@ pub(super) enum Found {
         file: Arc<OpenFile>,
         media_type: String,
         coding: Option<&'static str>,
+        /// When its folder took the place of another.
+        served_since: SystemTime,
     },
     /// The file may still be being written, so ask again after this time.
     Unsettled(Duration),
@@ -64,7 +66,7 @@ pub(super) enum Found {
 
 impl Root {
     pub(super) fn open(path: &Path) -> io::Result<Self> {
-        let folder = Arc::new(Folder::open(path)?);
+        let folder = Arc::new(Folder::open(path, SystemTime::UNIX_EPOCH)?);
         let current = Current { folder, opened_at: Instant::now(), missing: false };
         Ok(Self { path: std::path::absolute(path)?, current: Mutex::new(current) })
     }
@@ -93,7 +95,7 @@ impl Root {
         current.opened_at = Instant::now();
         let newer = self.path.metadata().and_then(|now| {
             ((now.dev(), now.ino()) != current.folder.identity)
-                .then(|| Folder::open(&self.path))
+                .then(|| Folder::open(&self.path, SystemTime::now()))
                 .transpose()
         });
         match &newer {
@@ -123,16 +125,17 @@ struct Folder {
     path: PathBuf,
     /// Its device and inode.
     identity: (u64, u64),
+    served_since: SystemTime,
 }
 
 impl Folder {
-    fn open(path: &Path) -> io::Result<Self> {
+    fn open(path: &Path, served_since: SystemTime) -> io::Result<Self> {
         let path = path.canonicalize()?;
         let dir = Dir::open_ambient_dir(&path, cap_std::ambient_authority())?;
         // Opening a folder as a path succeeds even if it may not be entered.
         dir.metadata(".")?;
         let own = rustix::fs::fstat(&dir)?;
-        Ok(Self { dir, path, identity: (own.st_dev, own.st_ino) })
+        Ok(Self { dir, path, identity: (own.st_dev, own.st_ino), served_since })
     }
 
     fn find(self: &Arc<Self>, lookup: &Lookup) -> io::Result<Found> {
@@ -161,20 +164,22 @@ impl Folder {
 
         let mut coding = None;
         for (name, extension) in lookup.codings.iter() {
-            // Some compressors copy the date only to the second.
             if let Ok(sibling) = self.open_entry(&path.with_added_extension(extension))
                 && sibling.1.is_file()
-                && sibling.1.mtime() >= metadata.mtime()
+                && coding::is_current(&sibling.1, &metadata)
             {
                 (file, metadata) = sibling;
                 coding = Some(name);
                 break;
             }
         }
-        Ok(match OpenFile::open(file, metadata, lookup.sends_body, lookup.revalidates)? {
-            Opened::Settled(file) => {
-                Found::File { file, media_type: media_type::of(&path), coding }
-            }
+        Ok(match OpenFile::open(file, metadata, lookup.sends_body, lookup.reads_at_once)? {
+            Opened::Settled(file) => Found::File {
+                file,
+                media_type: media_type::of(&path),
+                coding,
+                served_since: self.served_since,
+            },
             Opened::Unsettled(pause) => Found::Unsettled(pause),
         })
     }

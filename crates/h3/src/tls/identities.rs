@@ -6,7 +6,7 @@ use std::{
 };
 
 use rustls::{
-    KeyLogFile, SupportedProtocolVersion,
+    SupportedProtocolVersion,
     client::verify_server_name,
     pki_types::ServerName,
     server::{ClientHello, ParsedCertificate, ResolvesServerCert},
@@ -64,7 +64,7 @@ impl Identities {
             .with_no_client_auth()
             .with_cert_resolver(Arc::new(Resolver(self.clone())));
         config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
-        config.key_log = Arc::new(KeyLogFile::new());
+        config.key_log = Arc::new(super::key_log::KeyLog::open());
         Ok(config)
     }
 }

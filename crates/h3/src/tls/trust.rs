@@ -3,7 +3,7 @@
 use std::{net::IpAddr, path::Path, sync::Arc};
 
 use rustls::{
-    CertificateError, DigitallySignedStruct, Error, KeyLogFile, RootCertStore, SignatureScheme,
+    CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
     client::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor, verify_server_name,
@@ -63,7 +63,7 @@ impl Trust {
             .with_custom_certificate_verifier(self.0.clone())
             .with_no_client_auth();
         config.alpn_protocols = vec![crate::ALPN.into()];
-        config.key_log = Arc::new(KeyLogFile::new());
+        config.key_log = Arc::new(super::key_log::KeyLog::open());
         Ok(config)
     }
 

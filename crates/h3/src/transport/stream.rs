@@ -29,14 +29,23 @@ impl Writer {
     /// Announces a `DATA` frame. If fewer bytes follow, no client takes the body for complete.
     pub(crate) async fn start_data(&self, len: u64) -> Result<(), WriteError> {
         let header = [&[0x00][..], &(len | 0b11 << 62).to_be_bytes()].concat();
-        self.write(header.into()).await
+        self.write(header.into(), |_| {}).await
     }
 
-    pub(crate) async fn write(&self, bytes: Bytes) -> Result<(), WriteError> {
-        let mut chunks = [bytes];
+    /// `progress` gets the size of each part that had to wait for the reader.
+    pub(crate) async fn write(
+        &self,
+        bytes: Bytes,
+        progress: impl Fn(usize),
+    ) -> Result<(), WriteError> {
+        let (mut chunks, mut waited) = ([bytes], false);
         while !chunks[0].is_empty() {
             // quinn keeps the waker itself, so its future need not outlive the poll.
-            poll_fn(|cx| pin!(self.lock().write_chunks(&mut chunks)).poll(cx)).await?;
+            let written =
+                poll_fn(|cx| pin!(self.lock().write_chunks(&mut chunks)).poll(cx)).await?;
+            if std::mem::replace(&mut waited, true) {
+                progress(written.bytes);
+            }
         }
         Ok(())
     }

@@ -97,3 +97,20 @@ async fn a_paused_reader_keeps_its_place_until_another_client_needs_it() {
     assert!(read(&mut older).await.unwrap_err().to_string().contains("unread responses"));
     assert_eq!(read(&mut newer).await.unwrap().len(), 16 << 20);
 }
+
+#[tokio::test]
+async fn requests_whose_headers_never_end_take_none_of_the_budget() {
+    let rig = Rig::with(false, |limits| limits.response_memory = BUDGET);
+    let mut crowd = Vec::new();
+    for _ in 0..30 {
+        let connection = rig.connect().await.unwrap();
+        for _ in 0..20 {
+            let mut stream = connection.quic().open_bi().await.unwrap();
+            stream.0.write_all(&[0x01, 0x20, 0]).await.unwrap();
+            crowd.push((connection.clone(), stream));
+        }
+    }
+    sleep(Duration::from_millis(200)).await;
+    assert_eq!(rig.server.stats().response_memory, 0);
+    assert_eq!(rig.get("/synthetic/1").await.status, 200);
+}

@@ -92,6 +92,42 @@ async fn a_new_release_is_served_within_a_second_however_it_is_put_in_place() {
 }
 
 #[tokio::test]
+async fn a_sibling_of_another_version_is_not_sent() {
+    let rig = Rig::with_site(|site, _| site.precompressed(true), |_| {});
+    let write = |name: &str, milliseconds: u64| {
+        fs::write(rig.path(name), name).unwrap();
+        let date = UNIX_EPOCH + Duration::from_millis(1_000_000_000_000 + milliseconds);
+        File::open(rig.path(name)).unwrap().set_modified(date).unwrap();
+    };
+    let sent = async || rig.ask("GET", "/a", &[("accept-encoding", "gzip")]).await.body;
+    write("a", 100);
+    write("a.gz", 200);
+    assert_eq!(sent().await, b"a.gz");
+    write("a", 900);
+    assert_eq!(sent().await, b"a", "changed within the second");
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    write("a", 50);
+    assert_eq!(sent().await, b"a", "rolled back");
+}
+
+#[tokio::test]
+async fn a_rollback_to_an_older_folder_gets_no_304() {
+    let rig = Rig::new();
+    let (www, older) = (
+        rig.path("../www").canonicalize().unwrap(),
+        rig.path("..").canonicalize().unwrap().join("older"),
+    );
+    fs::create_dir(&older).unwrap();
+    fs::write(older.join("a"), "old").unwrap();
+    tokio::time::sleep(Duration::from_millis(1100)).await;
+    fs::write(rig.path("a"), "new").unwrap();
+    let held = rig.get("/a").await.header("last-modified").to_owned();
+    fs::remove_dir_all(&www).unwrap();
+    symlink(&older, &www).unwrap();
+    assert_eq!(rig.ask("GET", "/a", &[("if-modified-since", &held)]).await.body, b"old");
+}
+
+#[tokio::test]
 async fn a_sibling_is_sent_with_validators_and_ranges_of_its_own() {
     const DATE: &str = "Sun, 09 Sep 2001 01:46:40 GMT";
     let rig = Rig::with_site(
