@@ -15,6 +15,7 @@ pub(crate) mod steering;
 pub(crate) mod topology;
 
 use std::{
+    collections::HashSet,
     io,
     os::fd::AsFd,
     sync::{Arc, atomic::Ordering, mpsc},
@@ -68,6 +69,8 @@ pub(crate) struct Setup {
     pub(crate) ipv4_checksum: bool,
     /// With a larger receive ring than this, the driver would stop receiving.
     pub(crate) largest_safe_ring: Option<u32>,
+    /// The driver would accept a larger MTU, and then drop every program's large packets.
+    pub(crate) largest_safe_mtu: u32,
 }
 
 /// Reads the kernel's state, and starts the thread that follows it.
@@ -76,7 +79,7 @@ pub(crate) fn spawn(attached: Arc<Attached>, setup: Setup) -> io::Result<JoinHan
     let events = Netlink::open(NETLINK_ROUTE, &GROUPS)?;
     let rule_events = Firewall::subscribe();
     let mut firewall = Firewall::read();
-    let translations = Translations::open(firewall.may_translate());
+    let translations = Translations::open(firewall.may_translate(), &mut firewall.targets);
     firewall.misses_translations = !translations.is_complete();
     lock(&attached.steering).firewall = firewall;
     let mut netlink = Netlink::open(NETLINK_ROUTE, &[])?;
@@ -89,6 +92,7 @@ pub(crate) fn spawn(attached: Arc<Attached>, setup: Setup) -> io::Result<JoinHan
         health: Health::new(setup.sockets, attached.queue_count()),
         leases: setup.leases,
         largest_safe_ring: setup.largest_safe_ring,
+        largest_safe_mtu: setup.largest_safe_mtu,
         requests: setup.requests,
         warned_of_refusal: false,
         attached,
@@ -127,6 +131,7 @@ struct Control {
     warned_of_refusal: bool,
     health: Health,
     largest_safe_ring: Option<u32>,
+    largest_safe_mtu: u32,
 }
 
 impl Control {
@@ -226,6 +231,14 @@ impl Control {
             (false, true) => tracing::info!(interface, "the link is up"),
             _ => {}
         }
+        let most = self.largest_safe_mtu;
+        if let Some(link) = topology.link.as_ref().filter(|link| link.mtu > most) {
+            lock(&self.attached.steering).detach(format!(
+                "its MTU has grown to {}, and the mode that it was opened in takes only {most}: \
+                 open it again",
+                link.mtu
+            ));
+        }
         if topology.link != self.topology.link {
             self.health.retry(&self.attached);
         }
@@ -255,8 +268,13 @@ impl Control {
     /// Says whether every event up to now has been read.
     fn read_translations(&mut self) -> bool {
         let mut steering = lock(&self.attached.steering);
-        let mut ours = false;
-        let current = self.translations.update(|port| ours |= steering.assessment(port).is_some());
+        let mut sources = HashSet::new();
+        let current = self
+            .translations
+            .update(&mut steering.firewall.targets, |port| _ = sources.insert(port));
+        let targets = std::mem::take(&mut steering.firewall.targets.changed);
+        let [ours, targeted] = [sources, targets]
+            .map(|ports| ports.iter().any(|&port| steering.assessment(port).is_some()));
         // The flow may have a route from the time before it was translated.
         if ours {
             self.attached.control.age_routes();
@@ -265,7 +283,7 @@ impl Control {
         let changed =
             std::mem::replace(&mut steering.firewall.misses_translations, misses) != misses;
         drop(steering);
-        if changed {
+        if changed || targeted {
             self.reassess();
         }
         current
@@ -328,10 +346,11 @@ impl Control {
             }
             (Treatment::Tracked, KernelSend::Sent(at), false) => {
                 // Conntrack forgets a flow that it does not see. The lease outlasts the route, so
-                // that a flow which keeps sending is renewed before either happens.
+                // that a flow which keeps sending is renewed first. It ends long before the
+                // timeout, so that a late reply to the last request under it is still allowed.
                 let timeout = self.resolver.conntrack_timeout();
-                route.expires = at + timeout / 3;
-                self.leases.grant(flow, at + timeout / 5 * 4);
+                route.expires = at + timeout / 6;
+                self.leases.grant(flow, at + timeout / 3);
                 return Some(route);
             }
             (Treatment::Tracked, ..) => self.leases.revoke(flow),

@@ -72,7 +72,8 @@ impl Survey {
             lock_limit: limits.locked,
             netfilter: may_read_rules.then(|| {
                 let mut firewall = Firewall::read();
-                firewall.misses_translations = !Translations::open(false).is_complete();
+                firewall.misses_translations =
+                    !Translations::open(false, &mut firewall.targets).is_complete();
                 firewall.assess(port, &topology)
             }),
             device,

@@ -124,3 +124,17 @@ async fn virtio_carries_quic_natively_on_a_jumbo_link() {
         end.assert_fast();
     }
 }
+
+#[tokio::test]
+async fn raising_the_mtu_of_virtio_under_us_costs_nobody_their_large_packets() {
+    for mode in [XdpMode::ZeroCopy, XdpMode::Native] {
+        let lab = VIRTIO.lab();
+        let nic = lab.server.within(|| eth0().mode(mode).open()).unwrap();
+        lab.wait_for_carrier().unwrap();
+        for host in [&lab.server, &lab.client] {
+            host.run("ip link set eth0 mtu 9000");
+        }
+        lab.client.run(&format!("ping -M do -s 8972 -c 2 -i 0.2 -w 20 {}", V4.ip()));
+        assert!(nic.kernel_reason().is_some_and(|reason| reason.contains("MTU")), "{mode}");
+    }
+}

@@ -3,6 +3,9 @@
 //! The kernel counts only some of the ways that this can happen. So the audit compares what the
 //! program has redirected with what has reached the receive ring.
 
+/// The rounds after which a deaf queue is first tried again. Each try doubles them.
+const FIRST_RETRY: u64 = 300;
+
 /// A queue's counts of frames, since it opened.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Tally {
@@ -22,6 +25,8 @@ pub(crate) struct Audit {
     /// The last round found losses too.
     losing: bool,
     pub(crate) deaf: bool,
+    deaf_rounds: u64,
+    retries: u32,
 }
 
 impl Audit {
@@ -50,6 +55,11 @@ impl Audit {
             self.deaf = false;
         } else if vanished && silent || losing && self.losing {
             self.deaf = true;
+        }
+        self.deaf_rounds = if self.deaf { self.deaf_rounds + 1 } else { 0 };
+        if self.deaf_rounds > FIRST_RETRY << self.retries {
+            self.deaf = false;
+            self.retries += 1;
         }
         self.undelivered = undelivered;
         self.losing = losing;
@@ -86,6 +96,15 @@ mod tests {
         let reset = [[10, 5, 0], [11, 6, 0], [11, 6, 0], [30, 25, 0], [30, 25, 0]];
         assert_eq!(play(&reset).1, 5);
         assert_eq!(play(&[[10, 5, 5], [20, 10, 10], [30, 15, 15]]).0, [false; 3]);
+    }
+
+    #[test]
+    fn a_deaf_queue_is_tried_again_ever_more_rarely() {
+        let rounds = [vec![[1, 0, 0]; 400], vec![[2, 0, 0]; 700]].concat();
+        let deaf = play(&rounds).0;
+        let changes: Vec<_> =
+            (1..deaf.len()).filter(|&round| deaf[round] != deaf[round - 1]).collect();
+        assert_eq!(changes, [1, 301, 401, 1001]);
     }
 
     #[test]

@@ -11,7 +11,7 @@ use std::{fs, io, path::Path};
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
 use super::{netlink::Netlink, topology::Topology};
-pub(crate) use conntrack::Translations;
+pub(crate) use conntrack::{Targets, Translations};
 use rule::{Kind, Packet};
 use ruleset::{Reach, Ruleset};
 
@@ -72,6 +72,7 @@ impl Assessment {
 pub(crate) struct Firewall {
     ruleset: Ruleset,
     legacy: Legacy,
+    pub(crate) targets: Targets,
     /// Some flows may be translated without our knowing.
     pub(crate) misses_translations: bool,
     /// The kernel has refused a datagram since the rules last changed, for no reason that we saw.
@@ -89,10 +90,13 @@ impl Firewall {
     }
 
     pub(crate) fn follow(&mut self, events: &mut Netlink) {
-        if events.events(|kind, payload| self.ruleset.apply(kind, payload)) {
+        let lost = events.events(|kind, payload| {
+            self.refused &= !Ruleset::is_change(kind);
+            self.ruleset.apply(kind, payload);
+        });
+        if lost {
             self.ruleset.give_up();
         }
-        self.refused = false;
     }
 
     /// iptables-legacy announces nothing. Returns whether it has gained a table.
@@ -104,7 +108,12 @@ impl Firewall {
 
     /// Whether any rule could translate UDP, on any port.
     pub(crate) fn may_translate(&self) -> bool {
-        self.legacy.nat || self.ruleset.may_translate()
+        self.may_redirect() || self.ruleset.has(Kind::SourceNat)
+    }
+
+    /// Whether any rule could send another port's flows to one of ours.
+    fn may_redirect(&self) -> bool {
+        self.legacy.nat || self.ruleset.is_unknown() || self.ruleset.has(Kind::DestinationNat)
     }
 
     /// Without a `port`, a rule counts if it could match any.
@@ -117,7 +126,11 @@ impl Firewall {
             reach
         });
         let either = |kind| inbound.has(kind) || outbound.has(kind);
-        let blind = self.misses_translations && self.may_translate();
+        let blind = (self.misses_translations || self.ruleset.has(Kind::Silence))
+            && (self.may_redirect() || either(Kind::SourceNat));
+        let mut addresses = topology.ports.iter().flat_map(|port| &port.addresses);
+        let targeted =
+            port.is_some_and(|port| addresses.any(|&ip| self.targets.contains((ip, port).into())));
         let causes = [
             (either(Kind::Rewrite), Treatment::Kernel, "stateless NAT rules"),
             (blind, Treatment::Kernel, "NAT rules, whose conntrack events are off or were lost"),
@@ -128,6 +141,12 @@ impl Firewall {
                 Treatment::Tracked,
                 "an output chain that drops by default",
             ),
+            (
+                outbound.has(Kind::Stateful) && outbound.has(Kind::Drop),
+                Treatment::Tracked,
+                "stateful output rules that drop",
+            ),
+            (targeted, Treatment::Tracked, "a translated flow that uses the same port"),
             (self.legacy.any, Treatment::Tracked, "iptables-legacy rules, which we cannot read"),
             (self.ruleset.is_unknown(), Treatment::Tracked, "nftables rules that we lost track of"),
             (self.refused, Treatment::Tracked, "an output filter that refused a datagram"),

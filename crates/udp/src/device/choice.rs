@@ -232,6 +232,17 @@ impl Device {
         self.zero_copy().filter(|facts| facts.needs_whole_ring && reserve > 0).map(|_| reserve)
     }
 
+    /// The largest MTU that it can be given while attached. Most drivers refuse a larger one.
+    pub(crate) fn largest_safe_mtu(&self, datapath: Datapath, frame_size: u32) -> u32 {
+        let facts = self.facts();
+        let unchecked = facts.needs.contains(&Need::MtuCheckedByUs) && self.mtu <= facts.mtu;
+        match datapath {
+            Datapath::ZeroCopy => facts.mtu.min(frame_size - FRAME_OVERHEAD),
+            Datapath::Native if unchecked => facts.mtu,
+            _ => u32::MAX,
+        }
+    }
+
     /// The longest IP packet that the program may redirect to frames of this capacity.
     pub(crate) fn longest_steered_packet(&self, frame_capacity: usize) -> usize {
         /// An Ethernet header with one VLAN tag.

@@ -143,6 +143,7 @@ impl Attached {
             leases: program.leases,
             ipv4_checksum: options.ipv4_checksum,
             largest_safe_ring: device.largest_safe_ring(&plan),
+            largest_safe_mtu: device.largest_safe_mtu(datapath, plan.layout(0).frame_size),
         };
         Ok((attached, setup))
     }

@@ -153,10 +153,16 @@ async fn rules_that_cannot_concern_us_cost_not_even_a_first_packet() {
         "ct state established accept",
         "ct state established accept; udp sport 7000 accept",
     );
+    let no_events = nat("postrouting", "ip saddr 198.18.0.0/16 masquerade")
+        + "; echo 0 > /proc/sys/net/netfilter/nf_conntrack_events";
     let flushed = format!("{STATEFUL}; nft flush ruleset");
-    for script in
-        [docker, &open_both_ways, &flushed, &nat("postrouting", "oifname \"wg*\" masquerade")]
-    {
+    for script in [
+        docker,
+        &open_both_ways,
+        &flushed,
+        &no_events,
+        &nat("postrouting", "oifname \"wg*\" masquerade"),
+    ] {
         for rig in before_and_after(script).await {
             for address in [V4, V6] {
                 assert_eq!(echoes(&rig, address).await.0, 40, "{script}");
@@ -228,12 +234,40 @@ async fn a_flow_that_an_output_rule_refuses_never_leaves_by_af_xdp() {
 
 #[tokio::test]
 #[ignore = "needs root"]
-async fn a_stateful_rule_that_we_cannot_judge_costs_only_the_first_refusal() {
-    let lab = Lab::pair();
-    lab.server.run("iptables-nft -A OUTPUT -p 17 -m conntrack --ctstate NEW -j DROP");
-    let rig = Rig::new(lab);
+async fn no_reply_is_refused_whatever_the_shape_of_a_stateful_output_chain() {
+    let chain = |policy: &str, rules: &str| {
+        format!(
+            "nft 'table ip wall {{ chain out {{ type filter hook output priority 0; policy {policy}; {rules}; }}; }}'"
+        )
+    };
+    for script in [
+        "iptables-nft -A OUTPUT -p 17 -m conntrack --ctstate NEW -j DROP".into(),
+        chain("accept", "ct state new drop; udp sport 7000 accept"),
+        chain("drop", "ct state new return; udp sport 7000 accept"),
+    ] {
+        for rig in before_and_after(&script).await {
+            echoes(&rig, V4).await;
+            rig.warm(V4).await;
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn replies_to_a_flow_that_was_masqueraded_to_our_port_are_not_ours() {
+    let rig = Rig::new(Lab::pair());
+    rig.lab.server.run(&nat("postrouting", "udp sport 5555 masquerade to :7000"));
+    let (other, peer) = (
+        kernel_socket(&rig.lab.server, "0.0.0.0:5555"),
+        kernel_socket(&rig.lab.client, "0.0.0.0:9"),
+    );
+    other.send_to(b"x", "192.0.2.2:9").await.unwrap();
+    assert_eq!(patiently(peer.recv_from(&mut [0])).await.unwrap().1, V4);
+    sleep(QUIET).await;
+    peer.send_to(b"x", V4).await.unwrap();
+    patiently(other.recv(&mut [0])).await.unwrap();
+    assert!(rig.receives_nothing().await);
     rig.warm(V4).await;
-    echoes(&rig, V4).await;
 }
 
 #[tokio::test]
@@ -245,7 +279,9 @@ async fn nat_that_conntrack_does_not_report_keeps_the_port_with_the_kernel() {
     }'";
     let silenced = nat("prerouting", "udp dport 443 redirect to :7000")
         + "; echo 0 > /proc/sys/net/netfilter/nf_conntrack_events";
-    for (script, kind) in [(stateless, "stateless NAT"), (&silenced, "conntrack events are off")] {
+    let masked = nat("prerouting", "udp dport 443 ct event set label redirect to :7000");
+    let off = "conntrack events are off";
+    for (script, kind) in [(stateless, "stateless NAT"), (&silenced, off), (&masked, off)] {
         for rig in before_and_after(script).await {
             until(|| rig.nic.kernel_reason().is_some_and(|reason| reason.contains(kind))).await;
             assert_eq!(echoes(&rig, port(V4, 443)).await, (0, 0));

@@ -1,7 +1,7 @@
 //! The UDP flows that this host's kernel translates, mirrored from conntrack.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet, hash_map::Entry},
     fs,
     hash::{BuildHasher, RandomState},
     io,
@@ -33,10 +33,38 @@ const PROTOCOL_NUMBER: u16 = 1;
 const SOURCE_NAT: u32 = 1 << 4;
 const DESTINATION_NAT: u32 = 1 << 5;
 
-/// Each flow takes two, one for each direction. So many take 18 MiB.
+/// Each flow takes two, one for each direction. So many take 18 MiB, and their targets up to 34 more.
 const MAX_TUPLES: usize = 1 << 20;
 /// Turns of [`MAX_EVENTS`] before other work goes on.
 const MAX_TURNS: usize = 16;
+
+/// The destinations that the kernel rewrites on arrival, each with the number of its flows.
+///
+/// Masquerading can give another program's flow the port of one of our sockets.
+#[derive(Default)]
+pub(crate) struct Targets {
+    flows: HashMap<u64, u32>,
+    hasher: RandomState,
+    /// The ports of those that have come or gone.
+    pub(crate) changed: HashSet<u16>,
+}
+
+impl Targets {
+    pub(super) fn contains(&self, destination: SocketAddr) -> bool {
+        self.flows.contains_key(&self.hasher.hash_one(destination))
+    }
+
+    fn count(&mut self, destination: SocketAddr, added: bool) {
+        match (self.flows.entry(self.hasher.hash_one(destination)), added) {
+            (Entry::Vacant(entry), true) => _ = entry.insert(1),
+            (Entry::Occupied(entry), false) if *entry.get() == 1 => _ = entry.remove(),
+            (Entry::Occupied(mut entry), true) => return *entry.get_mut() += 1,
+            (Entry::Occupied(mut entry), false) => return *entry.get_mut() -= 1,
+            (Entry::Vacant(_), false) => return,
+        }
+        self.changed.insert(destination.port());
+    }
+}
 
 pub(crate) struct Translations {
     /// `None` if some flows may have been missed.
@@ -48,9 +76,9 @@ pub(crate) struct Translations {
 
 impl Translations {
     /// Subscribes even if no rule translates yet, since that needs a capability.
-    pub(crate) fn open(may_translate: bool) -> Self {
+    pub(crate) fn open(may_translate: bool, targets: &mut Targets) -> Self {
         let mut this = Self { events: None, tuples: HashSet::new(), hasher: RandomState::new() };
-        if let Err(error) = this.subscribe(may_translate) {
+        if let Err(error) = this.subscribe(may_translate, targets) {
             tracing::debug!(%error, "cannot follow conntrack");
             this.events = None;
         }
@@ -72,7 +100,7 @@ impl Translations {
     }
 
     /// Reads waiting events, and says whether it read all. `added` gets each new source port.
-    pub(crate) fn update(&mut self, mut added: impl FnMut(u16)) -> bool {
+    pub(crate) fn update(&mut self, targets: &mut Targets, mut added: impl FnMut(u16)) -> bool {
         for _ in 0..MAX_TURNS {
             let Some(mut events) = self.events.take() else {
                 return true;
@@ -80,7 +108,7 @@ impl Translations {
             let mut count = 0;
             let lost = events.events(|kind, entry| {
                 count += 1;
-                self.apply(kind, entry, &mut added);
+                self.apply(kind, entry, targets, &mut added);
             });
             self.events = Some(events).filter(|_| !lost && self.tuples.len() < MAX_TUPLES);
             if count < MAX_EVENTS {
@@ -96,7 +124,7 @@ impl Translations {
         self.events.take_if(|_| setting.is_ok_and(|setting| setting.trim() == "0"));
     }
 
-    fn subscribe(&mut self, read_table: bool) -> io::Result<()> {
+    fn subscribe(&mut self, read_table: bool, targets: &mut Targets) -> io::Result<()> {
         let events = Netlink::open(NETLINK_NETFILTER, &[GROUP_NEW, GROUP_DESTROY])?;
         SockRef::from(&events).attach_filter(&translated_udp_only())?;
         self.events = Some(events);
@@ -108,8 +136,9 @@ impl Translations {
                 [&8u16.to_ne_bytes()[..], &kind.to_ne_bytes(), &status.to_be_bytes()].concat()
             };
             let request = [vec![0; HEADER], attribute(STATUS), attribute(STATUS_MASK)].concat();
-            requests
-                .dump(GET, &request, |(): &mut (), entry| self.apply(NEW, entry, &mut |_| {}))?;
+            requests.dump(GET, &request, |(): &mut (), entry| {
+                self.apply(NEW, entry, targets, &mut |_| {})
+            })?;
         }
         match self.tuples.len() < MAX_TUPLES {
             true => Ok(()),
@@ -117,20 +146,33 @@ impl Translations {
         }
     }
 
-    fn apply(&mut self, kind: u16, entry: &[u8], added: &mut impl FnMut(u16)) {
+    fn apply(
+        &mut self,
+        kind: u16,
+        entry: &[u8],
+        targets: &mut Targets,
+        added: &mut impl FnMut(u16),
+    ) {
         let entry = Attributes::after(HEADER, entry);
-        if entry.be32(STATUS).is_none_or(|status| status & (SOURCE_NAT | DESTINATION_NAT) == 0) {
+        let status = entry.be32(STATUS).unwrap_or(0);
+        if status & (SOURCE_NAT | DESTINATION_NAT) == 0 {
             return;
         }
-        for tuple in
-            [ORIGINAL, REPLY].into_iter().filter_map(|direction| udp_tuple(entry.nested(direction)))
+        for (direction, rewrites_destination) in [(ORIGINAL, DESTINATION_NAT), (REPLY, SOURCE_NAT)]
         {
+            let Some(tuple) = udp_tuple(entry.nested(direction)) else {
+                continue;
+            };
             let hash = self.hasher.hash_one(tuple);
-            if kind != NEW {
-                self.tuples.remove(&hash);
-            } else if self.tuples.len() < MAX_TUPLES {
-                self.tuples.insert(hash);
+            let changed = match kind {
+                NEW => self.tuples.len() < MAX_TUPLES && self.tuples.insert(hash),
+                _ => self.tuples.remove(&hash),
+            };
+            if changed && kind == NEW {
                 added(tuple.0.port());
+            }
+            if changed && status & rewrites_destination != 0 {
+                targets.count(tuple.1, kind == NEW);
             }
         }
     }

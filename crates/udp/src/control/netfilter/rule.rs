@@ -33,6 +33,8 @@ pub(super) enum Kind {
     Divert,
     /// Asks conntrack.
     Stateful,
+    /// Keeps conntrack from announcing a flow.
+    Silence,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -59,6 +61,7 @@ pub(super) enum Verdict {
     Accept,
     Drop,
     Jump(String),
+    Return,
     /// Looked up in a verdict map.
     Mapped,
 }
@@ -127,6 +130,17 @@ impl Rule {
         self.tests.iter().map(|test| test.matches(packet)).fold(most, Match::min)
     }
 
+    /// Whether it tests no more than the protocol. Such a rule is of use only at the end of a chain.
+    pub(super) fn is_catch_all(&self) -> bool {
+        self.tests.iter().all(|test| {
+            matches!(
+                test.load.field,
+                Field::Network { len: 1, .. }
+                    | Field::Meta(libc::NFT_META_L4PROTO | libc::NFT_META_NFPROTO)
+            )
+        })
+    }
+
     /// Takes in one expression, or returns `None` if it is a test that we do not understand.
     ///
     /// `register` is the number and the contents of the register that was loaded last. The
@@ -171,6 +185,9 @@ impl Rule {
                 }
                 (_, true) => {}
             },
+            "ct" if data.be32(2)? as i32 == libc::NFT_CT_EVENTMASK => {
+                self.kinds.insert(Kind::Silence)
+            }
             "ct" => {
                 self.kinds.insert(Kind::Stateful);
                 (data.be32(2)? as i32 == libc::NFT_CT_STATE)
@@ -208,6 +225,7 @@ impl Rule {
                     Some(libc::NFT_JUMP | libc::NFT_GOTO) => {
                         self.verdict = Verdict::Jump(verdict.text(2)?)
                     }
+                    Some(libc::NFT_RETURN) => self.verdict = Verdict::Return,
                     Some(_) => {}
                 }
             }
@@ -221,6 +239,10 @@ impl Rule {
                 self.kinds.insert(Kind::SourceNat)
             }
             "match" => self.add_match(&data.text(1)?, data.bytes(3)?)?,
+            // `xt_ct_target_info` has its mask of events here.
+            "target" if data.text(1)? == "CT" && data.bytes(3)?.get(4..8)? != [0; 4] => {
+                self.kinds.insert(Kind::Silence)
+            }
             "target" => self.add_statement(&data.text(1)?)?,
             _ => self.add_statement(name)?,
         }

@@ -106,11 +106,15 @@ impl Ruleset {
         self.unknown
     }
 
-    pub(super) fn may_translate(&self) -> bool {
+    /// Whether any rule that could match UDP is of this kind.
+    pub(super) fn has(&self, kind: Kind) -> bool {
         let chains = self.tables.values().flat_map(|table| table.chains.values());
-        let translates =
-            |rule: &Rule| rule.kinds.has(Kind::DestinationNat) || rule.kinds.has(Kind::SourceNat);
-        self.unknown || chains.flat_map(|chain| chain.rules.values()).any(translates)
+        chains.flat_map(|chain| chain.rules.values()).any(|rule| rule.kinds.has(kind))
+    }
+
+    /// Whether an event is about a table, a chain or a rule, and not about a set.
+    pub(super) fn is_change(kind: u16) -> bool {
+        matches!(kind, SUBSYSTEM..=DELETE_RULE | DESTROY_TABLE..=DESTROY_RULE)
     }
 
     /// Adds what `packet` can meet to `reach`.
@@ -178,6 +182,10 @@ impl Table {
         let mut pending = vec![(base, true)];
         let mut seen = HashSet::new();
         while let Some((chain, entered)) = pending.pop() {
+            let leaves = |rule: &Rule| {
+                rule.verdict == Verdict::Return && rule.matches(packet) != Match::Never
+            };
+            let may_return = chain.rules.values().any(leaves);
             for rule in chain.rules.values() {
                 // Such a rule might have matched, had conntrack seen the request.
                 if rule.kinds.has(Kind::Stateful) {
@@ -191,9 +199,13 @@ impl Table {
                 reach.kinds.extend(rule.kinds);
                 let mut targets = Vec::new();
                 match &rule.verdict {
-                    Verdict::Accept => accepted |= surely,
-                    Verdict::Drop if surely => dropped = true,
-                    Verdict::Drop => reach.kinds.insert(Kind::Drop),
+                    Verdict::Accept => accepted |= surely && !may_return,
+                    Verdict::Drop => {
+                        dropped |= surely;
+                        if !(surely && rule.is_catch_all()) {
+                            reach.kinds.insert(Kind::Drop);
+                        }
+                    }
                     Verdict::Jump(name) => targets.extend(self.chains.get_key_value(name)),
                     // We do not read sets, so a verdict map may lead anywhere in its table.
                     Verdict::Mapped if !std::mem::replace(&mut mapped, true) => {
@@ -201,8 +213,9 @@ impl Table {
                         targets
                             .extend(self.chains.iter().filter(|(_, chain)| chain.hook.is_none()));
                     }
-                    Verdict::Mapped | Verdict::Continue => {}
+                    Verdict::Mapped | Verdict::Return | Verdict::Continue => {}
                 }
+                let surely = surely && !may_return;
                 let unseen = targets.into_iter().filter(|(name, _)| seen.insert((*name, surely)));
                 pending.extend(unseen.map(|(_, chain)| (chain, surely)));
             }
