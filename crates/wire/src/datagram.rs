@@ -9,8 +9,8 @@ use etherparse::{
 };
 
 use crate::{
-    Ecn,
     checksum::{self, Sum},
+    ecn::Ecn,
 };
 
 /// A UDP datagram, borrowed from the memory that it arrived in.
@@ -28,8 +28,7 @@ pub struct Datagram<'a> {
 }
 
 impl<'a> Datagram<'a> {
-    /// A datagram that did not come from a frame.
-    #[doc(hidden)]
+    /// A datagram that did not come from a frame, such as one read from a kernel socket.
     #[inline]
     pub fn new(source: SocketAddr, destination: SocketAddr, ecn: Ecn, payload: &'a [u8]) -> Self {
         Self { source, destination, ecn, payload }

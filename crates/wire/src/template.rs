@@ -8,8 +8,8 @@ use etherparse::{
 };
 
 use crate::{
-    Ecn,
     checksum::{self, Sum},
+    ecn::Ecn,
 };
 
 const MAX_HEADERS: usize =
@@ -100,18 +100,37 @@ impl Template {
         self.len.into()
     }
 
-    /// The bytes of IP and UDP headers, which count against the MTU.
-    #[doc(hidden)]
+    /// The bytes of IP and UDP headers, which count against the MTU: 28 for IPv4, 48 for IPv6.
     #[inline]
     pub fn overhead(&self) -> usize {
         (self.len - self.ip_offset).into()
     }
 
-    /// Points the frames at another next hop.
-    #[doc(hidden)]
+    /// Points the frames at another next hop. No checksum covers the MAC address.
     #[inline]
     pub fn set_destination_mac(&mut self, mac: [u8; 6]) {
         self.bytes[..6].copy_from_slice(&mac);
+    }
+
+    /// Points the frames at another address and port, for far less than a new template costs.
+    ///
+    /// Returns false, and changes nothing, if `destination` is of the other address family.
+    #[inline]
+    pub fn set_destination(&mut self, destination: SocketAddr) -> bool {
+        // In both families the destination address is the last field before the UDP header.
+        let udp = self.header_len() - UdpHeader::LEN;
+        let address = match (destination.ip(), self.ipv4) {
+            (IpAddr::V4(ip), true) => {
+                let change = self.replace(udp - 4, ip.octets());
+                self.ip_sum = (Sum::word(self.ip_sum) + change).fold();
+                change
+            }
+            (IpAddr::V6(ip), false) => self.replace(udp - 16, ip.octets()),
+            _ => return false,
+        };
+        let port = self.replace(udp + 2, destination.port().to_be_bytes());
+        self.udp_sum = (Sum::word(self.udp_sum) + address + port).fold();
+        true
     }
 
     /// Writes a whole frame and returns its length, or `None` if it does not fit.
@@ -141,6 +160,15 @@ impl Template {
         fill(body);
         let sum = self.checksum.then(|| checksum::sum(body));
         Some(self.write_headers(headers, len, sum, ecn))
+    }
+
+    /// Overwrites a field, and returns what that adds to a sum which covers it.
+    #[inline]
+    fn replace<const N: usize>(&mut self, offset: usize, value: [u8; N]) -> Sum {
+        let field = &mut self.bytes[offset..][..N];
+        let change = checksum::portable(field).negate() + checksum::portable(&value);
+        field.copy_from_slice(&value);
+        change
     }
 
     #[inline]

@@ -22,6 +22,16 @@ fn flows() -> impl Strategy<Value = Flow> {
     })
 }
 
+/// All zeroes and all ones are the two spellings of zero in a one's complement sum.
+fn destinations() -> impl Strategy<Value = SocketAddr> {
+    let octets = prop_oneof![4 => any::<[u8; 16]>(), 1 => Just([0; 16]), 1 => Just([0xff; 16])];
+    let port = prop_oneof![4 => any::<u16>(), 1 => Just(0), 1 => Just(u16::MAX)];
+    (any::<bool>(), octets, port).prop_map(|(ipv4, octets, port)| match ipv4 {
+        true => SocketAddr::from((*octets.first_chunk::<4>().unwrap(), port)),
+        false => SocketAddr::from((octets, port)),
+    })
+}
+
 fn build(flow: &Flow, payload: &[u8], ecn: Ecn) -> Vec<u8> {
     let mut frame = vec![0xa5; 2048];
     let len = Template::new(flow).unwrap().emit(&mut frame, payload, ecn);
@@ -78,6 +88,29 @@ proptest! {
         let fill = |body: &mut [u8]| body.copy_from_slice(&payload);
         Template::new(&flow).unwrap().emit_with(&mut in_place, payload.len(), ecn, fill).unwrap();
         assert_eq!(in_place, frame);
+    }
+
+    #[test]
+    fn a_readdressed_template_emits_what_a_fresh_one_does(
+        mut flow in flows(),
+        checksum in any::<bool>(),
+        destinations in vec(destinations(), 1..12),
+        payload in vec(any::<u8>(), 0..64),
+        bits in 0..4u8,
+    ) {
+        flow.checksum = checksum;
+        let ecn = Ecn::from_bits(bits);
+        let mut template = Template::new(&flow).unwrap();
+        for destination in destinations {
+            let same_family = destination.is_ipv4() == flow.source.is_ipv4();
+            assert_eq!(template.set_destination(destination), same_family);
+            if same_family {
+                flow.destination = destination;
+            }
+            let mut frame = [0xa5; 256];
+            let len = template.emit(&mut frame, &payload, ecn).unwrap();
+            assert_eq!(frame[..len], build(&flow, &payload, ecn));
+        }
     }
 
     #[test]

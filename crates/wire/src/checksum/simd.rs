@@ -9,7 +9,7 @@ use std::{
     ptr,
 };
 
-use super::Sum;
+use super::partial::Sum;
 
 /// The lengths that vector code takes: a whole vector, and too few words to overflow 32 bits.
 pub(super) const LENGTHS: RangeInclusive<usize> = 32..=65_536;
