@@ -10,7 +10,10 @@ use xsk_rs::{
     config::{BindFlags, FrameSize, Interface, LibxdpFlags, QueueSize, SocketConfig, UmemConfig},
 };
 
-use crate::{Layout, LayoutError, Queue, Rx, Tx, memory::Memory};
+use crate::{
+    layout::{Layout, LayoutError},
+    memory::Memory,
+};
 pub use socket::{KernelStats, Socket};
 
 /// Where and how to bind a queue.
@@ -26,8 +29,7 @@ pub struct Bind<'a> {
     /// Make system calls only when the driver asks for them.
     pub need_wakeup: bool,
     /// Use huge pages if the system has some free, and the memory rounded up to whole pages is
-    /// within this many bytes.
-    #[doc(hidden)]
+    /// within this many bytes. 0 keeps to ordinary pages.
     pub huge_page_limit: usize,
 }
 
@@ -38,7 +40,7 @@ impl<'a> Bind<'a> {
     }
 }
 
-/// Why [`Queue::open`] failed.
+/// Why [`Queue::open`](crate::Queue::open) failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum OpenError {
@@ -53,7 +55,15 @@ pub enum OpenError {
     Bind(io::Error),
 }
 
-pub(crate) fn open(bind: &Bind<'_>, layout: Layout) -> Result<(Queue, Socket), OpenError> {
+/// The parts of a bound queue.
+pub(crate) struct Opened {
+    pub(crate) receiver: rings::Receiver,
+    pub(crate) sender: rings::Sender,
+    pub(crate) memory: Arc<Memory>,
+    pub(crate) socket: Socket,
+}
+
+pub(crate) fn open(bind: &Bind<'_>, layout: Layout) -> Result<Opened, OpenError> {
     let (umem, descs, huge_pages) = map(bind, layout).map_err(OpenError::Memory)?;
     let config = socket_config(bind, layout).map_err(OpenError::Bind)?;
     let device = CString::new(bind.device).map_err(|error| OpenError::Bind(error.into()))?;
@@ -75,11 +85,7 @@ pub(crate) fn open(bind: &Bind<'_>, layout: Layout) -> Result<(Queue, Socket), O
     let descs: Arc<[FrameDesc]> = descs.into();
     let receiver = rings::Receiver::new(rx, fill, descs.clone(), layout);
     let sender = rings::Sender::new(tx, completion, umem, descs, layout, bind.need_wakeup);
-    let queue = Queue {
-        rx: Rx::new(Box::new(receiver), memory.clone(), layout.rx_range()),
-        tx: Tx::new(Box::new(sender), memory, layout.tx_range(), layout.tx_ring),
-    };
-    Ok((queue, socket))
+    Ok(Opened { receiver, sender, memory, socket })
 }
 
 /// Maps and registers the memory, and says whether it is on huge pages.

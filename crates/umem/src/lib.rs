@@ -9,7 +9,9 @@
 //!   the frame, so its bytes are out of reach until the kernel gives it back.
 //! - To receive, borrow a [`Batch`] from an [`Rx`]. Its frames go back to the kernel on drop.
 //!
-//! [`Queue::open`] binds rings to a device. [`Queue::pair`] joins two queues in memory.
+//! [`Queue::open`] binds rings to a device. [`Queue::pair`] joins two queues in memory. For
+//! tests, the cargo feature `simulation` adds `Queue::simulated`, whose device is driven by hand,
+//! and `Queue::pair_through_mlx5`.
 //!
 //! ```
 //! use qxdp_umem::{Layout, Queue};
@@ -33,17 +35,21 @@
 #![allow(unsafe_code)]
 
 mod kernel;
+mod layout;
 mod memory;
 mod pool;
 mod queue;
 mod rx;
+#[cfg(feature = "simulation")]
+mod simulated;
 mod twin;
 mod tx;
 
-#[doc(hidden)]
-pub use kernel::KernelStats;
-pub use kernel::{Bind, OpenError, Socket};
+pub use kernel::{Bind, KernelStats, OpenError, Socket};
+pub use layout::{Layout, LayoutError};
 pub use pool::{Frame, FrameError, Pool, Rejected};
-pub use queue::{Layout, LayoutError, Queue};
+pub use queue::Queue;
 pub use rx::{Batch, Rx};
+#[cfg(feature = "simulation")]
+pub use simulated::SimulatedDevice;
 pub use tx::{Kick, Tx};

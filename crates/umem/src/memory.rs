@@ -110,31 +110,42 @@ pub(crate) fn prefetch(bytes: &[u8]) {
     _ = bytes;
 }
 
-/// Which frames a ring holds. Even a faulty driver cannot give a frame back twice.
+/// Which frames a ring holds, so that a driver which returns one twice does not make two owners.
+///
+/// Entries of the ring that returns frames are numbered from 0 by their *position*. An entry that
+/// was on that ring before a loan began is a repeat from an earlier loan, and does not end it.
 pub(crate) struct Loans {
     first: u32,
-    lent: Box<[bool]>,
+    /// For each frame, the first position that can return it.
+    due_from: Box<[u64]>,
     count: usize,
 }
 
 impl Loans {
+    const NOT_LENT: u64 = u64::MAX;
+
     pub(crate) fn new(frames: Range<u32>) -> Self {
-        Self { first: frames.start, lent: vec![false; frames.len()].into(), count: 0 }
+        Self { first: frames.start, due_from: vec![Self::NOT_LENT; frames.len()].into(), count: 0 }
     }
 
+    /// `next_position` is that of the returning ring's next entry, read before the frame left.
     #[inline]
-    pub(crate) fn lend(&mut self, index: u32) {
-        self.lent[(index - self.first) as usize] = true;
+    pub(crate) fn lend(&mut self, index: u32, next_position: u64) {
+        self.due_from[(index - self.first) as usize] = next_position;
         self.count += 1;
     }
 
-    /// Ends a loan, or returns false if there is none.
+    /// Ends a loan, or returns false if there is none that the entry at `position` can end.
     #[inline]
-    pub(crate) fn end(&mut self, index: u32) -> bool {
-        let lent = self.lent.get_mut(index.wrapping_sub(self.first) as usize);
-        let was_lent = lent.is_some_and(std::mem::take);
-        self.count -= usize::from(was_lent);
-        was_lent
+    pub(crate) fn end(&mut self, index: u32, position: u64) -> bool {
+        match self.due_from.get_mut(index.wrapping_sub(self.first) as usize) {
+            Some(due_from) if position >= *due_from => {
+                *due_from = Self::NOT_LENT;
+                self.count -= 1;
+                true
+            }
+            _ => false,
+        }
     }
 
     #[inline]

@@ -6,7 +6,8 @@ use crate::memory::{Loans, Memory, Span, prefetch};
 
 /// The receiving half of a queue.
 pub struct Rx {
-    // Declared first, so that the socket closes before its memory is unmapped.
+    // The socket can outlive the mapping, through a `Socket` or an `XSKMAP`. That is safe in any
+    // drop order, because the kernel pins the pages and reaches them without our mapping.
     ring: Box<dyn RxRing>,
     memory: Arc<Memory>,
     loans: Loans,
@@ -41,13 +42,13 @@ impl Rx {
         // A forgotten batch leaves its frames here.
         self.recycle();
         self.ring.consume(max.min(self.total), &mut self.held);
-        self.received += self.held.len() as u64;
-        let (memory, loans) = (&self.memory, &mut self.loans);
         self.held.retain_mut(|span| {
-            if !memory.within_a_frame(*span) {
+            if !self.memory.within_a_frame(*span) {
                 span.len = 0;
             }
-            loans.end(memory.index_of(span.offset))
+            let position = self.received;
+            self.received += 1;
+            self.loans.end(self.memory.index_of(span.offset), position)
         });
         Batch { rx: self }
     }
@@ -67,33 +68,29 @@ impl Rx {
         self.system_calls += u64::from(self.ring.wake());
     }
 
-    /// The frames ever taken off the ring.
-    #[doc(hidden)]
+    /// The descriptors ever taken off the receive ring, including any that were invalid.
     #[inline]
     pub fn received(&self) -> u64 {
         self.received
     }
 
-    /// The frames on the ring.
-    #[doc(hidden)]
+    /// The descriptors on the receive ring now. This only reads memory.
     pub fn waiting(&mut self) -> usize {
         self.ring.waiting()
     }
 
-    /// The system calls ever made to wake the driver.
-    #[doc(hidden)]
+    /// The system calls ever made to wake the driver, by [`wake_driver`](Self::wake_driver) or on
+    /// returning frames.
     pub fn system_calls(&self) -> u64 {
         self.system_calls
     }
 
-    /// All frames, wherever they are.
-    #[doc(hidden)]
+    /// All frames for receiving, wherever they are: the layout's `rx_ring` and `rx_reserve`.
     pub fn total(&self) -> usize {
         self.total
     }
 
     /// Frames that are with the kernel or on their way there: all of them, between batches.
-    #[doc(hidden)]
     pub fn in_service(&self) -> usize {
         self.loans.count() + self.spare.len()
     }
@@ -109,9 +106,10 @@ impl Rx {
     }
 
     fn refill(&mut self) {
+        let next_position = self.received + self.ring.waiting() as u64;
         let filled = self.ring.fill(&self.spare);
         for index in self.spare.drain(..filled) {
-            self.loans.lend(index);
+            self.loans.lend(index, next_position);
         }
         self.wake_driver();
     }
@@ -164,13 +162,25 @@ impl Drop for Batch<'_> {
     }
 }
 
-/// The far side of an [`Rx`]. It writes a frame from `fill` until `consume` returns it.
-pub(crate) trait RxRing: Send {
+/// The far side of an [`Rx`].
+///
+/// # Safety
+///
+/// [`Batch`] makes slices of the frames that `consume` returns, so an implementation must:
+///
+/// - touch a frame only from when `fill` accepts it until `consume` next returns it;
+/// - accept no more frames than `fill` says;
+/// - return descriptors in order, and count in `waiting` all that it has queued.
+///
+/// A descriptor that is out of range, or that was queued before `fill` accepted its frame, does
+/// not count as returning a frame. [`Rx`] ignores it.
+pub(crate) unsafe trait RxRing: Send {
     /// Puts the first of these frames on the fill ring, and returns how many.
     fn fill(&mut self, indexes: &[u32]) -> usize;
     /// Appends up to `max` received frames.
     fn consume(&mut self, max: usize, spans: &mut Vec<Span>);
     fn is_ready(&mut self) -> bool;
+    /// The descriptors that `consume` has yet to return.
     fn waiting(&mut self) -> usize;
     /// Answers the fill ring's need-wakeup flag, and says whether it was set.
     fn wake(&mut self) -> bool;

@@ -9,7 +9,7 @@ use std::{
 };
 
 use crate::{
-    Layout,
+    layout::Layout,
     memory::{Memory, Span},
     rx::RxRing,
     tx::{TxRing, Wake},
@@ -50,7 +50,8 @@ pub(crate) struct Sender {
     receiver: Receiver,
 }
 
-impl TxRing for Sender {
+// SAFETY: only `wake` reads a frame, as it moves it from the ring to the completed ones.
+unsafe impl TxRing for Sender {
     fn publish(&mut self, spans: &[Span]) -> usize {
         self.ring.extend(spans);
         spans.len()
@@ -91,6 +92,10 @@ impl TxRing for Sender {
         offsets.append(&mut self.completed);
     }
 
+    fn completed(&mut self) -> usize {
+        self.completed.len()
+    }
+
     fn unsent(&mut self) -> usize {
         self.ring.len()
     }
@@ -104,7 +109,9 @@ impl Receiver {
     }
 }
 
-impl RxRing for Receiver {
+// SAFETY: the sender writes a frame under the lock, as it moves it from the fill ring or the device
+// to the received ones.
+unsafe impl RxRing for Receiver {
     fn fill(&mut self, indexes: &[u32]) -> usize {
         self.lock().fill.extend(indexes);
         indexes.len()

@@ -3,19 +3,22 @@
 use std::{fmt, io, ops::Range, sync::Arc};
 
 use crate::{
-    Frame, FrameError, Pool, Rejected,
     memory::{Loans, Memory, Span},
+    pool::{Frame, FrameError, Pool, Rejected},
 };
 
 /// The sending half of a queue.
 pub struct Tx {
-    // Declared first, so that the socket closes before its memory is unmapped.
+    // The socket can outlive the mapping, through a `Socket` or an `XSKMAP`. That is safe in any
+    // drop order, because the kernel pins the pages and reaches them without our mapping.
     ring: Box<dyn TxRing>,
     pool: Pool,
     loans: Loans,
     /// Submitted, but not yet on the ring.
     staged: Vec<Span>,
     completed: Vec<u32>,
+    /// The entries ever taken off the completion ring.
+    completions: u64,
     ring_size: usize,
 }
 
@@ -33,6 +36,7 @@ impl Tx {
             loans: Loans::new(frames),
             staged: Vec::with_capacity(ring_size),
             completed: Vec::with_capacity(ring_size),
+            completions: 0,
             ring_size,
         }
     }
@@ -67,7 +71,6 @@ impl Tx {
             Ok(_) if frame.is_empty() => FrameError::Empty,
             Ok(_) if self.room() == 0 => FrameError::RingFull,
             Ok(span) => {
-                self.loans.lend(self.pool.index_of(span.offset));
                 self.staged.push(span);
                 return Ok(());
             }
@@ -81,8 +84,7 @@ impl Tx {
     pub fn kick(&mut self) -> io::Result<Kick> {
         let mut kick = Kick::default();
         loop {
-            let published = self.ring.publish(&self.staged);
-            self.staged.drain(..published);
+            self.publish();
             let before = self.ring.unsent();
             let wake = self.ring.wake()?;
             kick.system_calls += u32::from(wake != Wake::Needless);
@@ -97,15 +99,16 @@ impl Tx {
     #[inline]
     pub fn reclaim(&mut self) -> usize {
         let before = self.loans.count();
-        if before == self.staged.len() {
+        if before == 0 {
             return 0;
         }
         self.ring.complete(&mut self.completed);
         for offset in self.completed.drain(..) {
             let index = self.pool.index_of(offset);
-            if self.loans.end(index) {
+            if self.loans.end(index, self.completions) {
                 self.pool.restore(index);
             }
+            self.completions += 1;
         }
         before - self.loans.count()
     }
@@ -113,27 +116,37 @@ impl Tx {
     /// The frames that can be submitted before the ring is full.
     #[inline]
     pub fn room(&self) -> usize {
-        self.ring_size - self.loans.count()
+        self.ring_size - self.in_flight()
     }
 
     /// Frames submitted and not yet reclaimed.
     #[inline]
     pub fn in_flight(&self) -> usize {
-        self.loans.count()
+        self.staged.len() + self.loans.count()
     }
 
-    /// Frames submitted since the last kick.
-    #[doc(hidden)]
+    /// Frames submitted since the last [`kick`](Self::kick), which the kernel cannot see yet.
     #[inline]
     pub fn unkicked(&self) -> usize {
         self.staged.len()
     }
 
-    /// Frames submitted that the kernel has not yet picked up.
-    #[doc(hidden)]
+    /// Frames submitted that the kernel has not yet picked up. While there are any, it may need
+    /// another [`kick`](Self::kick).
     #[inline]
     pub fn unsent(&mut self) -> usize {
         self.staged.len() + self.ring.unsent()
+    }
+
+    fn publish(&mut self) {
+        if self.staged.is_empty() {
+            return;
+        }
+        let next_position = self.completions + self.ring.completed() as u64;
+        let published = self.ring.publish(&self.staged);
+        for span in self.staged.drain(..published) {
+            self.loans.lend(self.pool.index_of(span.offset), next_position);
+        }
     }
 }
 
@@ -153,13 +166,28 @@ pub struct Kick {
     pub dropped: u32,
 }
 
-/// The far side of a [`Tx`]. It reads a span from `publish` until `complete` returns it.
-pub(crate) trait TxRing: Send {
+/// The far side of a [`Tx`].
+///
+/// # Safety
+///
+/// The [`Pool`] writes to the frames that `complete` returns, so an implementation must:
+///
+/// - never write to a frame, and read it only from when `publish` accepts it until `complete` next
+///   returns it;
+/// - accept no more spans than `publish` says;
+/// - return offsets in order, and count in `completed` all that it has queued.
+///
+/// An offset that is out of range, or that was queued before `publish` accepted its frame, does
+/// not count as returning a frame. [`Tx`] ignores it.
+pub(crate) unsafe trait TxRing: Send {
     /// Puts the first of `spans` on the ring, and returns how many.
     fn publish(&mut self, spans: &[Span]) -> usize;
     fn wake(&mut self) -> io::Result<Wake>;
     /// Appends the offsets of finished frames.
     fn complete(&mut self, offsets: &mut Vec<u32>);
+    /// The offsets that `complete` has yet to return.
+    fn completed(&mut self) -> usize;
+    /// The published frames that the device has not picked up.
     fn unsent(&mut self) -> usize;
 }
 

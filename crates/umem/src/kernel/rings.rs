@@ -6,7 +6,7 @@ use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, TxQueue, Umem};
 
 use super::socket::poll_driver;
 use crate::{
-    Layout,
+    layout::Layout,
     memory::Span,
     rx::RxRing,
     tx::{TxRing, Wake},
@@ -15,7 +15,7 @@ use crate::{
 /// Descriptors moved to or from a ring in one step.
 const STEP: usize = 64;
 
-pub(super) struct Sender {
+pub(crate) struct Sender {
     ring: TxQueue,
     completion: CompQueue,
     umem: Umem,
@@ -47,7 +47,9 @@ impl Sender {
     }
 }
 
-impl TxRing for Sender {
+// SAFETY: the kernel only reads a frame from the transmit ring, and has finished with it when it
+// puts it on the completion ring.
+unsafe impl TxRing for Sender {
     fn publish(&mut self, spans: &[Span]) -> usize {
         let count = spans.len().min(self.ring.nb_free(spans.len() as u32) as usize);
         let shift = self.layout.frame_size.trailing_zeros();
@@ -89,8 +91,12 @@ impl TxRing for Sender {
             if count == 0 {
                 return;
             }
-            offsets.extend(self.scratch[..count].iter().map(|desc| desc.addr() as u32));
+            offsets.extend(self.scratch[..count].iter().map(offset));
         }
+    }
+
+    fn completed(&mut self) -> usize {
+        self.completion.nb_avail_exact() as usize
     }
 
     fn unsent(&mut self) -> usize {
@@ -98,7 +104,7 @@ impl TxRing for Sender {
     }
 }
 
-pub(super) struct Receiver {
+pub(crate) struct Receiver {
     ring: RxQueue,
     fill: FillQueue,
     descs: Arc<[FrameDesc]>,
@@ -117,7 +123,9 @@ impl Receiver {
     }
 }
 
-impl RxRing for Receiver {
+// SAFETY: the kernel writes only to frames from the fill ring, and has finished with one when it
+// puts it on the receive ring.
+unsafe impl RxRing for Receiver {
     fn fill(&mut self, indexes: &[u32]) -> usize {
         let count = indexes.len().min(self.fill.nb_free(indexes.len() as u32) as usize);
         let mut filled = 0;
@@ -141,10 +149,11 @@ impl RxRing for Receiver {
             if count == 0 {
                 return;
             }
-            spans.extend(step[..count].iter().map(|desc| Span {
-                offset: desc.addr() as u32,
-                len: desc.lengths().data() as u32,
-            }));
+            spans.extend(
+                step[..count]
+                    .iter()
+                    .map(|desc| Span { offset: offset(desc), len: desc.lengths().data() as u32 }),
+            );
         }
     }
 
@@ -163,4 +172,10 @@ impl RxRing for Receiver {
         }
         asked
     }
+}
+
+/// An address that is out of range must stay so, and not wrap round to a frame.
+#[inline]
+fn offset(desc: &FrameDesc) -> u32 {
+    desc.addr().try_into().unwrap_or(u32::MAX)
 }

@@ -40,8 +40,9 @@ impl Socket {
         Ok(flags & libc::XDP_OPTIONS_ZEROCOPY != 0)
     }
 
-    /// Whether the frames are on huge pages.
-    #[doc(hidden)]
+    /// Whether the frames are on huge pages, which [`Bind::huge_page_limit`] allows.
+    ///
+    /// [`Bind::huge_page_limit`]: crate::Bind::huge_page_limit
     pub fn has_huge_pages(&self) -> bool {
         self.huge_pages
     }
@@ -49,7 +50,6 @@ impl Socket {
     /// Whether the socket knows its queue's NAPI instance, without which busy polling does nothing.
     ///
     /// Some kernels learn it only from the first packet.
-    #[doc(hidden)]
     pub fn has_napi_id(&self) -> bool {
         matches!(self.get::<u32, 1>(libc::SOL_SOCKET, SO_INCOMING_NAPI_ID), Ok([id]) if id != 0)
     }
@@ -57,7 +57,6 @@ impl Socket {
     /// Lets [`poll_driver`](Self::poll_driver) run the driver for up to `budget` packets.
     ///
     /// With `prefer`, interrupts yield to polling. Needs `CAP_NET_ADMIN`.
-    #[doc(hidden)]
     pub fn enable_busy_poll(&self, budget: u16, prefer: bool) -> io::Result<()> {
         // The time in microseconds only has to be above zero, since we never block.
         self.set(libc::SOL_SOCKET, libc::SO_BUSY_POLL, 20)?;
@@ -66,13 +65,11 @@ impl Socket {
     }
 
     /// Runs the driver's poll if busy polling is on, and else wakes a driver that asks for it.
-    #[doc(hidden)]
     pub fn poll_driver(&self) {
         poll_driver(self.fd.as_raw_fd());
     }
 
-    /// The kernel's counters for this socket.
-    #[doc(hidden)]
+    /// The kernel's counters for this socket since it was made. This is a system call.
     pub fn stats(&self) -> io::Result<KernelStats> {
         let values = self.get::<u64, 6>(libc::SOL_XDP, libc::XDP_STATISTICS)?;
         Ok(KernelStats {

@@ -29,6 +29,7 @@ pub(crate) struct Mlx5 {
 }
 
 impl Mlx5 {
+    #[cfg_attr(not(feature = "simulation"), expect(dead_code))]
     pub(crate) fn new(descriptors: usize, redirects: Program) -> Self {
         Self {
             wqes: vec![Vec::new(); (descriptors / FRAMES_PER_WQE).max(MIN_WQES)],

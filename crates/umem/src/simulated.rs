@@ -1,0 +1,325 @@
+//! Rings in ordinary memory, whose device a test drives by hand.
+
+use std::{
+    collections::VecDeque,
+    fmt, io, mem,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use crate::{
+    layout::Layout,
+    memory::{Memory, Span},
+    rx::RxRing,
+    tx::{TxRing, Wake},
+};
+
+/// The device behind [`Queue::simulated`](crate::Queue::simulated).
+///
+/// It has no clock and no randomness, so the same calls always have the same result. It panics,
+/// inside the call to the queue, if the queue gives it a frame that it already holds.
+///
+/// ```
+/// let (mut queue, device) = qxdp_umem::Queue::simulated(Default::default())?;
+/// assert!(device.receive(b"in"));
+/// assert_eq!(queue.rx.receive(32).iter().next(), Some(&b"in"[..]));
+///
+/// let mut frame = queue.tx.take().expect("the pool is full");
+/// queue.tx.pool().copy(&mut frame, b"out")?;
+/// queue.tx.submit(frame)?;
+/// queue.tx.kick()?;
+/// assert_eq!(device.transmit(32), [b"out"]);
+/// assert_eq!(device.complete(32), 1);
+/// assert_eq!(queue.tx.reclaim(), 1);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct SimulatedDevice {
+    rings: Rings,
+}
+
+impl SimulatedDevice {
+    /// Copies `frame` into a frame from the fill ring, and puts that on the receive ring.
+    ///
+    /// Returns false if there is no free frame, the receive ring is full, or `frame` is too long.
+    pub fn receive(&self, frame: &[u8]) -> bool {
+        let state = &mut *self.rings.lock();
+        if frame.len() > state.memory.capacity() as usize || state.receive_ring_is_full() {
+            return false;
+        }
+        let Some(index) = state.fill.pop_front() else {
+            return false;
+        };
+        let span = Span { offset: state.memory.offset_of(index), len: frame.len() as u32 };
+        // SAFETY: the frame came from the fill ring, so it is on loan to us, and the span fits it.
+        unsafe { state.memory.get_mut(span) }.copy_from_slice(frame);
+        state.received.push_back(Entry::Genuine(span));
+        true
+    }
+
+    /// Picks up to `max` frames that were published and kicked, and returns their bytes.
+    ///
+    /// The queue gets the frames back only after [`complete`](Self::complete).
+    pub fn transmit(&self, max: usize) -> Vec<Vec<u8>> {
+        let state = &mut *self.rings.lock();
+        state.pick_up(max.saturating_sub(state.sent.len()));
+        let count = max.min(state.sent.len());
+        state.sent.drain(..count).collect()
+    }
+
+    /// Puts up to `max` picked-up frames on the completion ring, oldest first, and counts them.
+    pub fn complete(&self, max: usize) -> usize {
+        self.rings.lock().complete(max)
+    }
+
+    /// Makes each kick pick up and complete all that is published, as copy mode does.
+    ///
+    /// The bytes wait for [`transmit`](Self::transmit).
+    pub fn set_synchronous(&self, on: bool) {
+        self.rings.lock().synchronous = on;
+    }
+
+    /// Makes kicks fail with `ENETDOWN`.
+    pub fn set_down(&self, down: bool) {
+        self.rings.lock().down = down;
+    }
+
+    /// A fault: completes the latest completed frame again, unless it has been published since.
+    pub fn repeat_completion(&self) {
+        let state = &mut *self.rings.lock();
+        state.completions.extend(state.latest_completed.map(Entry::Faulty));
+    }
+
+    /// A fault: puts the latest received frame on the receive ring again, if it is still there
+    /// and the ring has room.
+    pub fn repeat_receive(&self) {
+        let state = &mut *self.rings.lock();
+        let latest = state.received.iter().rfind(|entry| matches!(entry, Entry::Genuine(_)));
+        if let Some(&Entry::Genuine(span)) = latest
+            && !state.receive_ring_is_full()
+        {
+            state.received.push_back(Entry::Faulty(span));
+        }
+    }
+
+    /// A fault: puts a descriptor that is out of range on the completion ring, and on the receive
+    /// ring if that has room.
+    pub fn bogus_descriptor(&self) {
+        let state = &mut *self.rings.lock();
+        let past_the_end = state.memory.offset_of(state.layout.frames());
+        let entry = Entry::Faulty(Span { offset: past_the_end, len: 64 });
+        state.completions.push_back(entry);
+        if !state.receive_ring_is_full() {
+            state.received.push_back(entry);
+        }
+    }
+
+    /// The frames published and not picked up, and the frames picked up and not completed.
+    pub fn pending(&self) -> (usize, usize) {
+        let state = self.rings.lock();
+        (state.published.len(), state.picked_up.len())
+    }
+}
+
+impl fmt::Debug for SimulatedDevice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (published, picked_up) = self.pending();
+        write!(f, "SimulatedDevice({published} published, {picked_up} picked up)")
+    }
+}
+
+/// A device on `memory`, and the queue's side of its rings.
+pub(crate) fn device(memory: Arc<Memory>, layout: Layout) -> (SimulatedDevice, Rings) {
+    let state = State {
+        memory,
+        layout,
+        held: vec![false; layout.frames() as usize],
+        fill: VecDeque::new(),
+        received: VecDeque::new(),
+        published: VecDeque::new(),
+        kicked: 0,
+        picked_up: VecDeque::new(),
+        sent: VecDeque::new(),
+        completions: VecDeque::new(),
+        latest_completed: None,
+        synchronous: false,
+        down: false,
+    };
+    let rings = Rings { state: Arc::new(Mutex::new(state)) };
+    (SimulatedDevice { rings: rings.clone() }, rings)
+}
+
+#[derive(Clone)]
+pub(crate) struct Rings {
+    state: Arc<Mutex<State>>,
+}
+
+impl Rings {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+// SAFETY: a frame is written only as it moves from `fill` to `received`, under the lock. A faulty
+// entry is out of range, or is queued while its frame is still in `received`.
+unsafe impl RxRing for Rings {
+    fn fill(&mut self, indexes: &[u32]) -> usize {
+        let state = &mut *self.lock();
+        for &index in indexes {
+            state.hold(index);
+            state.fill.push_back(index);
+        }
+        indexes.len()
+    }
+
+    fn consume(&mut self, max: usize, spans: &mut Vec<Span>) {
+        let state = &mut *self.lock();
+        for _ in 0..max {
+            let Some(entry) = state.received.pop_front() else { return };
+            spans.push(state.release(entry));
+        }
+    }
+
+    fn is_ready(&mut self) -> bool {
+        self.waiting() > 0
+    }
+
+    fn waiting(&mut self) -> usize {
+        self.lock().received.len()
+    }
+
+    fn wake(&mut self) -> bool {
+        false
+    }
+}
+
+// SAFETY: a frame is read only as it moves from `published` to `picked_up`, under the lock. A
+// faulty entry is out of range, or is queued before its frame is published again.
+unsafe impl TxRing for Rings {
+    fn publish(&mut self, spans: &[Span]) -> usize {
+        let state = &mut *self.lock();
+        for &span in spans {
+            state.hold(state.memory.index_of(span.offset));
+            state.latest_completed.take_if(|latest| latest.offset == span.offset);
+            state.published.push_back(span);
+        }
+        spans.len()
+    }
+
+    fn wake(&mut self) -> io::Result<Wake> {
+        let state = &mut *self.lock();
+        if state.down {
+            return Err(io::Error::from_raw_os_error(libc::ENETDOWN));
+        }
+        state.kicked = state.published.len();
+        if state.synchronous {
+            state.pick_up(usize::MAX);
+            state.complete(usize::MAX);
+        }
+        Ok(Wake::Done)
+    }
+
+    fn complete(&mut self, offsets: &mut Vec<u32>) {
+        let state = &mut *self.lock();
+        while let Some(entry) = state.completions.pop_front() {
+            offsets.push(state.release(entry).offset);
+        }
+    }
+
+    fn completed(&mut self) -> usize {
+        self.lock().completions.len()
+    }
+
+    fn unsent(&mut self) -> usize {
+        self.lock().published.len()
+    }
+}
+
+struct State {
+    memory: Arc<Memory>,
+    layout: Layout,
+    /// For each frame, whether the queue has given it to the device and not yet taken it back.
+    held: Vec<bool>,
+    fill: VecDeque<u32>,
+    received: VecDeque<Entry>,
+    published: VecDeque<Span>,
+    /// How many of `published` the device has been told about.
+    kicked: usize,
+    picked_up: VecDeque<Span>,
+    /// The bytes of picked-up frames that `transmit` has not returned.
+    sent: VecDeque<Vec<u8>>,
+    completions: VecDeque<Entry>,
+    /// Cleared when that frame is published again.
+    latest_completed: Option<Span>,
+    synchronous: bool,
+    down: bool,
+}
+
+impl State {
+    fn receive_ring_is_full(&self) -> bool {
+        self.received.len() >= self.layout.rx_ring as usize
+    }
+
+    fn pick_up(&mut self, max: usize) {
+        let count = max.min(self.kicked);
+        self.kicked -= count;
+        for span in self.published.drain(..count) {
+            // SAFETY: the frame is published and not completed, so nothing writes to it.
+            self.sent.push_back(unsafe { self.memory.get(span) }.to_vec());
+            self.picked_up.push_back(span);
+        }
+    }
+
+    fn complete(&mut self, max: usize) -> usize {
+        let count = max.min(self.picked_up.len());
+        for span in self.picked_up.drain(..count) {
+            self.completions.push_back(Entry::Genuine(span));
+            self.latest_completed = Some(span);
+        }
+        count
+    }
+
+    fn hold(&mut self, index: u32) {
+        let was_held = mem::replace(&mut self.held[index as usize], true);
+        assert!(!was_held, "frame {index} has two owners: the device already holds it");
+    }
+
+    fn release(&mut self, entry: Entry) -> Span {
+        match entry {
+            Entry::Genuine(span) => {
+                self.held[self.memory.index_of(span.offset) as usize] = false;
+                span
+            }
+            Entry::Faulty(span) => span,
+        }
+    }
+}
+
+/// A descriptor on the receive ring or the completion ring.
+#[derive(Clone, Copy)]
+enum Entry {
+    /// Gives its frame back.
+    Genuine(Span),
+    /// Injected, and gives nothing back.
+    Faulty(Span),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rings() -> Rings {
+        let layout = Layout::default();
+        device(Arc::new(Memory::on_heap(layout.frames(), layout.frame_size)), layout).1
+    }
+
+    #[test]
+    #[should_panic = "two owners"]
+    fn filling_a_frame_twice_panics() {
+        rings().fill(&[3, 3]);
+    }
+
+    #[test]
+    #[should_panic = "two owners"]
+    fn publishing_a_frame_twice_panics() {
+        rings().publish(&[Span { offset: 256, len: 1 }; 2]);
+    }
+}
