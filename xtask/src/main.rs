@@ -6,6 +6,7 @@ mod demo;
 mod ebpf;
 mod fuzz;
 mod harness;
+mod imports;
 mod shell;
 mod system;
 mod test;
@@ -25,6 +26,7 @@ usage: cargo xtask COMMAND
   test-vm [GUEST..]      the tests that need real drivers or other kernels, under QEMU
   test-dependents        build and run crates that depend on this project
   test-api               compare each library's API with the released one
+  imports                find source files that import each other in a circle
   bench NAME [--json]    one benchmark; `bench --help` lists them
   soak [--seconds N]     transfers under churn, link flaps and loss (600 s by default)
   fuzz [SECONDS]         run each fuzz target (600 s by default)
@@ -50,6 +52,7 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["test"] => test::run(),
         [harness::COMMAND, program, arguments @ ..] => harness::run(program, arguments),
         ["test-api"] => compatibility::run(),
+        ["imports"] => imports::check(),
         ["test-vm", guests @ ..] => vm::run(guests),
         ["test-dependents"] => consumer::run(),
         [consumer::IN_NAMESPACES, dependent, qxdp] => consumer::in_namespaces(dependent, qxdp),

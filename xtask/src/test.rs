@@ -5,7 +5,7 @@ use std::{ffi::OsString, process::Command, time::Instant};
 use anyhow::Result;
 
 use crate::{
-    compatibility, consumer, ebpf, harness,
+    compatibility, consumer, ebpf, harness, imports,
     shell::{Run, cargo, root_prefix, workspace},
     system, vm,
 };
@@ -42,6 +42,7 @@ fn lint() -> Result<()> {
     for manifest in APART.into_iter().chain(["Cargo.toml"]) {
         cargo().args(["fmt", "--all", "--check", "--manifest-path", manifest]).run()?;
     }
+    imports::check()?;
     let clippy = |selection: &[&str]| {
         cargo().args(["clippy", "--locked"]).args(selection).args(["--", "-D", "warnings"]).run()
     };
