@@ -1,6 +1,7 @@
 //! Two hosts, the link between them, and the roles that run on them.
 
 mod process;
+mod unavailable;
 
 use std::{
     fs,
@@ -16,8 +17,9 @@ use rustix::thread::CpuSet;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::role::{client::Outcome, usage::Usage};
+use crate::role::{outcome::Outcome, usage::Usage};
 pub(crate) use process::Role;
+pub(crate) use unavailable::Unavailable;
 
 /// The server's address in a lab.
 pub(crate) const TARGET: SocketAddr = SocketAddr::new(qxdp_lab::SERVER_V4, 4433);
@@ -78,11 +80,6 @@ pub(crate) enum End {
     Server,
     Client,
 }
-
-/// What a machine cannot measure. It is shown as such, and never as a number.
-#[derive(Debug, thiserror::Error)]
-#[error("unavailable: {0}")]
-pub(crate) struct Unavailable(pub(crate) String);
 
 pub(crate) struct Testbed<'a> {
     hosts: &'a Hosts,

@@ -3,7 +3,11 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Options, Report, Spread, in_turns};
+use super::{
+    options::Options,
+    rounds::in_turns,
+    summary::{Report, Spread},
+};
 use crate::{
     chart::{Chart, Shape, number},
     role::usage::Usage,

@@ -3,7 +3,11 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::{Options, Report, Spread, available, in_turns};
+use super::{
+    options::Options,
+    rounds::{available, in_turns},
+    summary::{Report, Spread},
+};
 use crate::{
     chart::{Chart, Shape, number},
     testbed::{Link, Run, Testbed},

@@ -15,7 +15,11 @@ use qxdp_lab::{Host, Lab, Process};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Options, Report, Spread, in_turns};
+use super::{
+    options::Options,
+    rounds::in_turns,
+    summary::{Report, Spread},
+};
 use crate::{
     chart::{Chart, Shape},
     role::usage::idle_seconds,

@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::{Options, Report};
+use super::{options::Options, summary::Report};
 use crate::{
     chart::{Chart, Shape},
     testbed::{Link, Unavailable},

@@ -6,7 +6,10 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 use serde_json::json;
 
-use super::{Name, Options, Report};
+use super::{
+    options::{Name, Options},
+    summary::Report,
+};
 use crate::testbed::Link;
 
 /// Each benchmark, with the most rounds that it gets, so that the whole takes under 15 minutes.
@@ -37,7 +40,7 @@ const HEAD: &str = "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\"
     svg{max-width:100%;height:auto;vertical-align:top}pre{overflow-x:auto;background:#f4f4f4;padding:8px}\
     h2{border-top:1px solid #ccc;padding-top:16px}</style>\n<h1>quinn-xdp report</h1>\n";
 
-pub(super) fn run(options: &Options) -> Result<Report> {
+pub(super) fn run(options: &Options, measure: fn(&Options) -> Result<Report>) -> Result<Report> {
     let (folder, started) = (&options.output, Instant::now());
     let write = |name: &str, contents: &str| {
         fs::write(folder.join(name), contents)
@@ -56,7 +59,7 @@ pub(super) fn run(options: &Options) -> Result<Report> {
         eprintln!("[{}/{}] {label}, after {:.0?}", index + 1, STANDARD.len(), started.elapsed());
         // One failure must not cost the other results.
         let report =
-            Options { name, rounds, ..options.clone() }.measure().unwrap_or_else(|error| {
+            measure(&Options { name, rounds, ..options.clone() }).unwrap_or_else(|error| {
                 failed.push(label.clone());
                 Report::instead("failed", &format!("{error:#}"))
             });

@@ -7,9 +7,13 @@ use quinn_xdp::{Interface, Rules};
 use qxdp_lab::{Host, Lab, Process};
 use serde_json::{Value, json};
 
-use super::{Options, Report, Spread, in_turns};
+use super::{
+    options::Options,
+    rounds::in_turns,
+    summary::{Report, Spread},
+};
 use crate::{
-    role::client::Outcome,
+    role::outcome::Outcome,
     testbed::{End, Link, Role, Run, TARGET, Testbed, qxdp},
 };
 

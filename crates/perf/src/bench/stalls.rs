@@ -7,7 +7,11 @@ use qxdp_lab::{Process, Relay};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Options, Report, Spread, in_turns};
+use super::{
+    options::Options,
+    rounds::in_turns,
+    summary::{Report, Spread},
+};
 use crate::testbed::{End, Link, TARGET, Testbed, qxdp};
 
 const FILE_BYTES: u64 = 12 << 20;

@@ -3,10 +3,14 @@
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::{Options, Report, Spread, available, in_turns};
+use super::{
+    options::Options,
+    rounds::{available, in_turns},
+    summary::{Report, Spread},
+};
 use crate::{
     chart::{Chart, Shape},
-    role::client::Latency,
+    role::outcome::Latency,
     testbed::Link,
 };
 

@@ -11,16 +11,17 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
-use hdrhistogram::Histogram;
 use quinn_xdp::Interface;
 use qxdp_h3::{Client, Connection, Trust};
-use serde::{Deserialize, Serialize};
 use tokio::{task::JoinSet, time::sleep};
 
 use super::{
-    Setup, Stack, await_runner,
-    generate::Traffic,
-    keep_polling, memory, pin, stock,
+    memory,
+    outcome::{Latency, Outcome},
+    runner::await_runner,
+    setup::{Setup, Stack, keep_polling, pin},
+    stock,
+    tally::Tally,
     usage::{Meter, Usage},
 };
 
@@ -55,73 +56,6 @@ pub(crate) struct Options {
     server_core: Option<u16>,
     #[command(flatten)]
     setup: Setup,
-}
-
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub(crate) struct Outcome {
-    /// The body bytes that each connection received.
-    pub(crate) bytes: Vec<u64>,
-    pub(crate) requests: u64,
-    pub(crate) latency: Latency,
-    pub(crate) usage: Usage,
-    /// Only from the generator.
-    pub(crate) traffic: Option<Traffic>,
-}
-
-#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
-pub(crate) struct Latency {
-    pub(crate) mean_us: f64,
-    pub(crate) deviation_us: f64,
-    pub(crate) p25_us: f64,
-    pub(crate) p50_us: f64,
-    pub(crate) p75_us: f64,
-    pub(crate) p90_us: f64,
-    pub(crate) p99_us: f64,
-    pub(crate) p999_us: f64,
-}
-
-impl Latency {
-    /// For nanoseconds, up to ten minutes.
-    pub(super) fn histogram() -> Result<Histogram<u64>> {
-        Ok(Histogram::new_with_max(600_000_000_000, 3)?)
-    }
-
-    pub(super) fn of(nanoseconds: &Histogram<u64>) -> Self {
-        let [p25_us, p50_us, p75_us, p90_us, p99_us, p999_us] = [0.25, 0.5, 0.75, 0.9, 0.99, 0.999]
-            .map(|quantile| nanoseconds.value_at_quantile(quantile) as f64 / 1e3);
-        Self {
-            mean_us: nanoseconds.mean() / 1e3,
-            deviation_us: nanoseconds.stdev() / 1e3,
-            p25_us,
-            p50_us,
-            p75_us,
-            p90_us,
-            p99_us,
-            p999_us,
-        }
-    }
-}
-
-/// What the connections have done so far.
-pub(super) struct Tally {
-    pub(super) bytes: Vec<AtomicU64>,
-    nanoseconds: Mutex<Histogram<u64>>,
-    connections: Mutex<Vec<quinn::Connection>>,
-}
-
-impl Tally {
-    pub(super) fn watch(&self, connection: &quinn::Connection) {
-        self.connections.lock().expect("never poisoned").push(connection.clone());
-    }
-
-    fn packets(&self) -> u64 {
-        let connections = self.connections.lock().expect("never poisoned");
-        connections
-            .iter()
-            .map(quinn::Connection::stats)
-            .map(|stats| stats.udp_rx.datagrams + stats.udp_tx.datagrams)
-            .sum()
-    }
 }
 
 pub(crate) fn run(options: Options) -> Result<()> {

@@ -11,7 +11,7 @@ use clap::{Args, value_parser};
 use quinn::udp::{Transmit, UdpSocketState};
 use serde_json::json;
 
-use super::{await_runner, pin, usage::process_seconds};
+use super::{runner::await_runner, setup::pin, usage::process_seconds};
 
 const LEN: usize = 1200;
 const BATCH: usize = 32;

@@ -9,13 +9,12 @@ use anyhow::Result;
 use clap::{Args, ValueEnum, value_parser};
 use hdrhistogram::Histogram;
 use quinn_xdp::Interface;
-use serde::{Deserialize, Serialize};
 
 use super::{
-    Setup, await_runner,
-    client::{Latency, Outcome},
-    pin,
+    outcome::{Latency, Outcome, Traffic},
     port::Port,
+    runner::await_runner,
+    setup::{Setup, pin},
     usage::Meter,
 };
 use crate::sys::BATCH;
@@ -59,19 +58,6 @@ enum Pattern {
     Constant,
     Poisson,
     Burst,
-}
-
-/// What became of the datagrams, and how well the generator kept its own schedule.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-pub(crate) struct Traffic {
-    pub(crate) sent: u64,
-    pub(crate) lost: u64,
-    /// Replies that came after a later one.
-    pub(crate) reordered: u64,
-    /// The rate achieved over the rate asked for, less 1.
-    pub(crate) rate_error: Option<f64>,
-    /// How far the gaps between packets were from their schedule.
-    pub(crate) gap_error: Option<Latency>,
 }
 
 pub(crate) fn run(options: Options) -> Result<()> {

@@ -50,7 +50,7 @@ pub(super) fn endpoint(server_address: SocketAddr, server_core: Option<u16>) -> 
         .quic_config(&Identity::self_signed(["localhost"])?, quinn_xdp::transport_preset())?;
     let lanes = (down.clone(), up.clone());
     thread::spawn(move || {
-        super::pin(server_core.as_slice())?;
+        super::setup::pin(server_core.as_slice())?;
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
             server
                 .serve(open(lanes.0, lanes.1, server_address, client_address, Some(config))?)

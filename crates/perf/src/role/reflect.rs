@@ -9,7 +9,11 @@ use std::{
 use anyhow::Result;
 use clap::Args;
 
-use super::{Setup, meter_for_runner, pin, port::Port};
+use super::{
+    port::Port,
+    runner::meter_for_runner,
+    setup::{Setup, pin},
+};
 use crate::sys::BATCH;
 
 static PACKETS: AtomicU64 = AtomicU64::new(0);

@@ -7,7 +7,11 @@ use clap::Args;
 use quinn_xdp::{Builder, Rules, Workers};
 use qxdp_h3::{Identity, Limits, Server, Site};
 
-use super::{Setup, Stack, keep_polling, meter_for_runner, pin, stock};
+use super::{
+    runner::meter_for_runner,
+    setup::{Setup, Stack, keep_polling, pin},
+    stock,
+};
 
 /// Serve /synthetic/SIZE. One line of input starts the measurement, and the next ends it
 #[derive(Args)]

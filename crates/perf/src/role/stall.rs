@@ -16,7 +16,10 @@ use qxdp_h3::{Client, Trust};
 use serde_json::json;
 use tokio::{sync::Semaphore, time::sleep};
 
-use super::{Setup, await_runner, pin};
+use super::{
+    runner::await_runner,
+    setup::{Setup, pin},
+};
 
 const DOWNLOADS: usize = 100;
 /// Small, so that a million downloads fit in this process. The server holds no less for it.

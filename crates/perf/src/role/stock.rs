@@ -13,7 +13,7 @@ use quinn::{
 };
 use tokio::runtime::Runtime;
 
-use super::client::Tally;
+use super::tally::Tally;
 
 static CHUNK: [u8; 64 << 10] = [0x55; 64 << 10];
 

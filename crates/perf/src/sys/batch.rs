@@ -78,3 +78,24 @@ pub(crate) fn receive_batch(
     }
     Ok(count)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::calls::system_calls;
+
+    #[test]
+    fn calls_from_other_crates_are_counted() {
+        let (socket, before) = (UdpSocket::bind("127.0.0.1:0").unwrap(), system_calls());
+        socket.send_to(b"x", socket.local_addr().unwrap()).unwrap();
+        assert_eq!(
+            receive_batch(&socket, &mut [[0; 2048]; BATCH], true, |payload, _| assert_eq!(
+                payload,
+                b"x"
+            ))
+            .unwrap(),
+            1
+        );
+        assert!(system_calls() >= before + 2);
+    }
+}

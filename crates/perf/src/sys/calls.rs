@@ -47,26 +47,3 @@ pub(crate) fn sleeps_and_peak_memory() -> (u64, u64) {
     };
     (usage.ru_nvcsw as u64, usage.ru_maxrss as u64)
 }
-
-#[cfg(test)]
-mod tests {
-    use std::net::UdpSocket;
-
-    use super::*;
-    use crate::sys::{BATCH, receive_batch};
-
-    #[test]
-    fn calls_from_other_crates_are_counted() {
-        let (socket, before) = (UdpSocket::bind("127.0.0.1:0").unwrap(), system_calls());
-        socket.send_to(b"x", socket.local_addr().unwrap()).unwrap();
-        assert_eq!(
-            receive_batch(&socket, &mut [[0; 2048]; BATCH], true, |payload, _| assert_eq!(
-                payload,
-                b"x"
-            ))
-            .unwrap(),
-            1
-        );
-        assert!(system_calls() >= before + 2);
-    }
-}

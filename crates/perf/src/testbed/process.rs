@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::Unavailable;
+use super::unavailable::Unavailable;
 
 /// Dropping it ends it.
 pub(crate) struct Role {

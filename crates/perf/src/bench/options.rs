@@ -1,0 +1,109 @@
+//! The command line of `bench`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum, value_parser};
+
+use crate::testbed::{Hosts, Link, Testbed};
+
+/// Run one benchmark
+#[derive(Args, Clone)]
+pub(crate) struct Options {
+    pub(super) name: Name,
+    /// Print one JSON object, with every run and the settings that took effect
+    #[arg(long)]
+    pub(super) json: bool,
+    /// Turns for each contestant
+    #[arg(long, default_value_t = 7, value_parser = value_parser!(u32).range(1..=1000))]
+    pub(super) rounds: u32,
+    /// The length of one run
+    #[arg(long, default_value_t = 1000, value_parser = value_parser!(u64).range(100..=30_000))]
+    pub(super) milliseconds: u64,
+    /// Packets a second in `flood`
+    #[arg(long, default_value_t = 100_000, value_parser = value_parser!(u32).range(1..=1_000_000))]
+    pub(super) flood_rate: u32,
+    /// Role flags for both ends, such as '--stack xdp --batch-size 8'. Give it twice or more to
+    /// replace the contestants of a comparison
+    #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
+    pub(super) contestant: Vec<String>,
+    /// The folder for `report`
+    #[arg(long, default_value = "report")]
+    pub(super) output: PathBuf,
+    #[command(flatten)]
+    pub(super) hosts: Hosts,
+}
+
+impl Options {
+    pub(super) fn testbed(&self, link: Link) -> Result<Testbed<'_>> {
+        Testbed::new(&self.hosts, link, 1)
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum Name {
+    /// The comparisons and the experiments, as JSON and as a page with plots
+    Report,
+    /// `kernel` against itself, which shows how far a ratio strays by chance
+    Noise,
+    /// Goodput of one download, on `wire`
+    Bulk,
+    /// The same on a default veth pair
+    BulkVeth,
+    /// Requests a second, with 200 connections that fetch 1 KiB in turn, on `wire`
+    Requests,
+    /// The median time of one 64-byte request at a time, on `veth`
+    Latency,
+    /// The same with the wait mode `spin`
+    LatencySpin,
+    /// 64-byte datagrams delivered a second, on `wire`
+    Udp,
+    /// Goodput of a file from `qxdp serve`, gtlsserver and caddy, on `wire`
+    Peers,
+    /// Goodput for each mode of the client with each mode of the server
+    Matrix,
+    /// Goodput against batch size
+    Batch,
+    /// Goodput against ring size
+    Ring,
+    /// Goodput and datagrams a second against the size of the receive ring alone
+    RxRing,
+    /// Goodput against frame size
+    Frame,
+    /// Goodput with and without UDP checksums
+    Checksum,
+    /// Request latency, and CPU use under light load, against spin time
+    Spin,
+    /// Goodput, and the time of a new connection's first fetch, against the frequency of ACKs
+    Acks,
+    /// Goodput against QUIC's receive window
+    Window,
+    /// The application and its interrupts on one core and on two
+    Interrupts,
+    /// The server's CPU time by category, from perf
+    Profile,
+    /// Round-trip latency against offered load, for each wait mode of the reflector
+    Load,
+    /// Goodput, memory and fairness with 1 to 1,000 connections
+    Connections,
+    /// Request latency over wait mode, need-wakeup, XDP mode and batch size, grouped by k-means
+    Tune,
+    /// Goodput under a flood, with and without the filter
+    Flood,
+    /// Eight downloads and a ninth connection's small requests, under a cap of 200 Mbit/s
+    Fairness,
+    /// Goodput and requests a second with one worker and with two
+    Workers,
+    /// The memory of `qxdp serve` when 100 and 1,000 clients each fetch 1 MiB at once
+    Clients,
+    /// Goodput 50 ms away, and memory, beside up to 10,000 connections with 100 unread downloads each
+    Stalls,
+    /// The time to load 100,000 prefixes into the filter
+    Rules,
+}
+
+impl Name {
+    pub(super) fn label(self) -> String {
+        self.to_possible_value().map(|name| name.get_name().into()).unwrap_or_default()
+    }
+}

@@ -1,0 +1,134 @@
+//! The flags that choose a role's stack, and its cores.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use quinn::{AckFrequencyConfig, TransportConfig, VarInt};
+use quinn_xdp::{Builder, Interface, Wait, XdpMode};
+use rustix::thread::{CpuSet, sched_setaffinity};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum Stack {
+    /// This project's socket
+    Xdp,
+    /// The same program on quinn's own socket, with GSO, GRO and 8 MiB buffers
+    Kernel,
+    /// `kernel`, with one datagram for each send call
+    KernelPlain,
+    /// quinn, h3 and tokio with every default
+    Stock,
+    /// quinn on in-memory rings, with the server inside the client's process
+    Memory,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Mode {
+    Auto,
+    ZeroCopy,
+    Native,
+    Generic,
+}
+
+/// How one end sends and receives.
+#[derive(Args)]
+pub(crate) struct Setup {
+    #[arg(long, value_enum)]
+    pub(super) stack: Stack,
+    #[arg(long, default_value = "")]
+    interface: String,
+    /// The cores to run on [default: any]
+    #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(u16).range(..1024))]
+    pub(super) cores: Vec<u16>,
+    #[arg(long, value_enum, default_value = "auto")]
+    xdp_mode: Mode,
+    #[arg(long)]
+    busy_poll: bool,
+    #[arg(long)]
+    no_need_wakeup: bool,
+    #[arg(long)]
+    no_ipv4_checksum: bool,
+    /// Never sleep. On a kernel socket, this polls epoll without pause
+    #[arg(long)]
+    spin: bool,
+    /// Microseconds to spin after traffic; 0 blocks at once [default: the library's]
+    #[arg(long)]
+    spin_time: Option<u64>,
+    #[arg(long)]
+    batch_size: Option<usize>,
+    #[arg(long)]
+    rx_ring: Option<u32>,
+    #[arg(long)]
+    tx_ring: Option<u32>,
+    #[arg(long)]
+    frame_size: Option<u32>,
+    /// Ask for an acknowledgement after this many packets; 0 does not ask [default: the preset's]
+    #[arg(long)]
+    ack_every: Option<u32>,
+    /// The receive window in KiB [default: the preset's]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    window: Option<u32>,
+}
+
+impl Setup {
+    pub(super) fn builder(&self) -> Builder {
+        let mode = match self.xdp_mode {
+            _ if self.stack != Stack::Xdp => XdpMode::Off,
+            Mode::Auto => XdpMode::Auto,
+            Mode::ZeroCopy => XdpMode::ZeroCopy,
+            Mode::Native => XdpMode::Native,
+            Mode::Generic => XdpMode::Generic,
+        };
+        let wait = match self.spin_time {
+            _ if self.busy_poll => Wait::BusyPoll,
+            _ if self.spin => Wait::Spin,
+            Some(0) => Wait::Block,
+            _ => Wait::Adaptive,
+        };
+        let mut builder = Interface::builder(&self.interface).mode(mode).wait(wait);
+        builder = builder.need_wakeup(!self.no_need_wakeup).ipv4_checksum(!self.no_ipv4_checksum);
+        builder =
+            self.spin_time.map(Duration::from_micros).into_iter().fold(builder, Builder::spin_time);
+        builder = self.batch_size.into_iter().fold(builder, Builder::batch_size);
+        builder = self.rx_ring.into_iter().fold(builder, Builder::rx_ring);
+        builder = self.frame_size.into_iter().fold(builder, Builder::frame_size);
+        self.tx_ring.into_iter().fold(builder, Builder::tx_ring)
+    }
+
+    /// Every contestant but `stock` gets the same QUIC settings.
+    pub(super) fn transport(&self) -> TransportConfig {
+        let mut transport = quinn_xdp::transport_preset();
+        if let Some(packets) = self.ack_every {
+            transport.ack_frequency_config(packets.checked_sub(1).map(|threshold| {
+                let mut acks = AckFrequencyConfig::default();
+                acks.ack_eliciting_threshold(threshold.into());
+                acks.max_ack_delay(Some(Duration::from_millis(1)));
+                acks
+            }));
+        }
+        if let Some(window) = self.window.map(|kib| VarInt::from(kib << 10)) {
+            transport.stream_receive_window(window).receive_window(window);
+        }
+        transport.enable_segmentation_offload(self.stack != Stack::KernelPlain);
+        transport
+    }
+
+    pub(super) fn spins_on_kernel(&self) -> bool {
+        self.spin && self.stack != Stack::Xdp
+    }
+}
+
+pub(super) fn pin(cores: &[u16]) -> Result<()> {
+    if !cores.is_empty() {
+        let mut set = CpuSet::new();
+        cores.iter().for_each(|&core| set.set(core.into()));
+        sched_setaffinity(None, &set)?;
+    }
+    Ok(())
+}
+
+pub(super) async fn keep_polling() {
+    loop {
+        tokio::task::yield_now().await;
+    }
+}
