@@ -6,6 +6,7 @@
 pub(crate) mod client;
 pub(crate) mod flood;
 pub(crate) mod generate;
+mod kernel;
 mod memory;
 pub(crate) mod outcome;
 mod port;

@@ -65,7 +65,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
         rustix::process::Resource::Nofile,
         rustix::process::Rlimit { current: files.maximum, ..files },
     );
-    let nic = options.setup.builder().open()?;
+    let nic = options.setup.builder()?.open()?;
     let runtime = match options.setup.stack {
         Stack::Stock => tokio::runtime::Runtime::new()?,
         _ => tokio::runtime::Builder::new_current_thread().enable_all().build()?,
@@ -139,7 +139,7 @@ async fn start(
                 );
                 memory::endpoint(options.target, options.server_core)?
             }
-            _ => quinn_xdp::client(nic, any)?,
+            _ => options.setup.client(nic, any)?,
         };
         anyhow::Ok(Client::new(endpoint, &Trust::insecure(), options.setup.transport())?)
     };

@@ -63,7 +63,7 @@ enum Pattern {
 pub(crate) fn run(options: Options) -> Result<()> {
     pin(&options.setup.cores)?;
     let (nic, runtime) = (
-        options.setup.builder().open()?,
+        options.setup.builder()?.open()?,
         tokio::runtime::Builder::new_current_thread().enable_all().build()?,
     );
     println!("{{}}");
@@ -75,7 +75,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
 
 async fn generate(options: Options, nic: Interface) -> Result<Outcome> {
     let any = if options.target.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }.parse()?;
-    let (mut port, target) = (Port::bind(&nic, any)?, options.target);
+    let (mut port, target) = (Port::bind(options.setup.stack, &nic, any)?, options.target);
     let mut payloads = vec![vec![0xff; options.len.into()]; BATCH];
     for _ in 0..20 {
         port.send(&[(&payloads[0], target)]).await?;

@@ -8,9 +8,10 @@ use std::{
 };
 
 use anyhow::Result;
-use quinn_xdp::{Datapath, Interface};
+use quinn_xdp::Interface;
 use qxdp_udp::{Transmit, UdpSocket};
 
+use super::{kernel, setup::Stack};
 use crate::sys::{self, BATCH};
 
 pub(super) enum Port {
@@ -19,12 +20,10 @@ pub(super) enum Port {
 }
 
 impl Port {
-    pub(super) fn bind(nic: &Interface, address: SocketAddr) -> Result<Self> {
-        Ok(match nic.datapath() {
-            Datapath::Kernel => {
-                Self::Kernel(qxdp_udp::quic::bind(address)?, Box::new([[0; 2048]; BATCH]))
-            }
-            _ => Self::Xdp(nic.bind(address)?),
+    pub(super) fn bind(stack: Stack, nic: &Interface, address: SocketAddr) -> Result<Self> {
+        Ok(match stack.is_ours() {
+            true => Self::Xdp(nic.bind(address)?),
+            false => Self::Kernel(kernel::bind(address)?, Box::new([[0; 2048]; BATCH])),
         })
     }
 

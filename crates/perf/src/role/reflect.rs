@@ -34,10 +34,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let setup = &options.setup;
     pin(&setup.cores)?;
     let (nic, runtime) = (
-        setup.builder().open()?,
+        setup.builder()?.open()?,
         tokio::runtime::Builder::new_current_thread().enable_all().build()?,
     );
-    let port = runtime.block_on(async { Port::bind(&nic, options.listen) })?;
+    let port = runtime.block_on(async { Port::bind(setup.stack, &nic, options.listen) })?;
     let task = runtime.spawn(reflect(port, options.sink, !setup.spins_on_kernel()));
     thread::spawn(move || eprintln!("the reflector stopped: {:?}", runtime.block_on(task)));
     meter_for_runner(&nic, setup, "", || PACKETS.load(Relaxed))

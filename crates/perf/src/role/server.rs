@@ -1,13 +1,14 @@
 //! Serves synthetic bodies from memory.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, thread};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
-use quinn_xdp::{Builder, Rules, Workers};
+use quinn_xdp::{Builder, Workers};
 use qxdp_h3::{Identity, Limits, Server, Site};
 
 use super::{
+    kernel,
     runner::meter_for_runner,
     setup::{Setup, Stack, keep_polling, pin},
     stock,
@@ -23,8 +24,7 @@ pub(crate) struct Options {
     /// Bits a second
     #[arg(long)]
     max_rate: Option<u64>,
-    #[arg(long)]
-    deny: Option<String>,
+
     /// Also serve /file, of this size
     #[arg(long)]
     file_mib: Option<u16>,
@@ -35,11 +35,12 @@ pub(crate) struct Options {
 pub(crate) fn run(options: &Options) -> Result<()> {
     let Options { listen, workers, setup, .. } = options;
     pin(&setup.cores)?;
-    let mut builder =
-        options.max_rate.into_iter().fold(setup.builder().workers(*workers), Builder::max_rate);
-    if let Some(prefix) = &options.deny {
-        builder = builder.rules(Rules::new().deny(prefix)?.clone());
-    }
+    ensure!(
+        setup.stack.is_ours() || (*workers == 1 && options.max_rate.is_none()),
+        "--workers and --max-rate need --stack xdp or --stack fallback"
+    );
+    let builder =
+        options.max_rate.into_iter().fold(setup.builder()?.workers(*workers), Builder::max_rate);
     let (nic, folder) = (builder.open()?, tempfile::tempdir()?);
 
     if let Some(mib) = options.file_mib {
@@ -59,13 +60,22 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             let identity = Identity::self_signed(["localhost"])?;
             let (config, spin) =
                 (server.quic_config(&identity, setup.transport())?, setup.spins_on_kernel());
-            Workers::bind(&nic, *listen)?.spawn(config, move |_, endpoint| {
+            let serve = move |_, endpoint| {
                 let server = server.clone();
                 async move {
                     _ = spin.then(|| tokio::spawn(keep_polling()));
                     server.serve(endpoint).await;
                 }
-            })?;
+            };
+            if setup.stack.is_ours() {
+                Workers::bind(&nic, *listen)?.spawn(config, serve)?;
+            } else {
+                // Like a worker: one thread with a current-thread runtime.
+                let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+                let endpoint =
+                    runtime.block_on(async { kernel::endpoint(*listen, Some(config)) })?;
+                thread::spawn(move || runtime.block_on(serve(0, endpoint)));
+            }
             (None, String::new())
         }
     };

@@ -1,17 +1,21 @@
 //! The flags that choose a role's stack, and its cores.
 
-use std::time::Duration;
+use std::{io, net::SocketAddr, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
-use quinn::{AckFrequencyConfig, TransportConfig, VarInt};
-use quinn_xdp::{Builder, Interface, Wait, XdpMode};
+use quinn::{AckFrequencyConfig, Endpoint, TransportConfig, VarInt};
+use quinn_xdp::{Builder, Interface, Rules, Wait, XdpMode};
 use rustix::thread::{CpuSet, sched_setaffinity};
+
+use super::kernel;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum Stack {
     /// This project's socket
     Xdp,
+    /// This project's socket with the mode `Off`, as after a fallback to the kernel
+    Fallback,
     /// The same program on quinn's own socket, with GSO, GRO and 8 MiB buffers
     Kernel,
     /// `kernel`, with one datagram for each send call
@@ -20,6 +24,13 @@ pub(crate) enum Stack {
     Stock,
     /// quinn on in-memory rings, with the server inside the client's process
     Memory,
+}
+
+impl Stack {
+    /// Whether packets pass through this project's socket.
+    pub(super) fn is_ours(self) -> bool {
+        matches!(self, Self::Xdp | Self::Fallback)
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -68,10 +79,13 @@ pub(crate) struct Setup {
     /// The receive window in KiB [default: the preset's]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     window: Option<u32>,
+    /// Drop packets from this prefix
+    #[arg(long)]
+    deny: Option<String>,
 }
 
 impl Setup {
-    pub(super) fn builder(&self) -> Builder {
+    pub(super) fn builder(&self) -> Result<Builder> {
         let mode = match self.xdp_mode {
             _ if self.stack != Stack::Xdp => XdpMode::Off,
             Mode::Auto => XdpMode::Auto,
@@ -92,7 +106,11 @@ impl Setup {
         builder = self.batch_size.into_iter().fold(builder, Builder::batch_size);
         builder = self.rx_ring.into_iter().fold(builder, Builder::rx_ring);
         builder = self.frame_size.into_iter().fold(builder, Builder::frame_size);
-        self.tx_ring.into_iter().fold(builder, Builder::tx_ring)
+        if let Some(prefix) = &self.deny {
+            ensure!(self.stack.is_ours(), "--deny needs --stack xdp or --stack fallback");
+            builder = builder.rules(Rules::new().deny(prefix)?.clone());
+        }
+        Ok(self.tx_ring.into_iter().fold(builder, Builder::tx_ring))
     }
 
     /// Every contestant but `stock` gets the same QUIC settings.
@@ -114,7 +132,15 @@ impl Setup {
     }
 
     pub(super) fn spins_on_kernel(&self) -> bool {
-        self.spin && self.stack != Stack::Xdp
+        self.spin && !self.stack.is_ours()
+    }
+
+    /// Call it inside a tokio runtime.
+    pub(super) fn client(&self, nic: &Interface, address: SocketAddr) -> io::Result<Endpoint> {
+        match self.stack.is_ours() {
+            true => quinn_xdp::client(nic, address),
+            false => kernel::endpoint(address, None),
+        }
     }
 }
 

@@ -55,11 +55,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     pin(&options.setup.cores)?;
     // The client that is measured shares this core, which in real life it would not.
     rustix::process::nice(19)?;
-    let nic = options.setup.builder().open()?;
+    let nic = options.setup.builder()?.open()?;
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let endpoint = runtime.block_on(async {
-        quinn_xdp::client(&nic, "0.0.0.0:0".parse()?).map_err(anyhow::Error::from)
+        options.setup.client(&nic, "0.0.0.0:0".parse()?).map_err(anyhow::Error::from)
     })?;
     let mut transport = TransportConfig::default();
     transport
