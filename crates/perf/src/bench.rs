@@ -16,7 +16,7 @@ mod summary;
 mod sweep;
 mod tune;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::json;
 
 use options::Name;
@@ -25,6 +25,11 @@ use rounds::available;
 use summary::Report;
 
 pub(crate) fn run(options: &Options) -> Result<()> {
+    ensure!(
+        options.against.is_none() || options.name.compares_builds(),
+        "`{}` cannot compare builds: drop --against, or choose a comparison such as `bulk`",
+        options.name.label()
+    );
     let report = measure(options)?;
     println!("{}", if options.json { report.json.to_string() } else { report.lines.join("\n") });
     Ok(())

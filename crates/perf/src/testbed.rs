@@ -85,6 +85,8 @@ pub(crate) struct Testbed<'a> {
     hosts: &'a Hosts,
     lab: Option<Lab>,
     link: Link,
+    /// The build of `qxdp-perf` that plays the roles.
+    pub(crate) program: PathBuf,
     /// The server's core and the client's.
     pub(crate) cores: [usize; 2],
     /// Where each end's receiving runs on `wire`.
@@ -135,7 +137,8 @@ impl<'a> Testbed<'a> {
         ensure!(cores.iter().all(|&core| core < CpuSet::MAX_CPU), "there is no such core");
         let lab = (!hosts.are_real()).then(|| Lab::try_pair(queues)).transpose()?;
         lab.iter().filter(|_| link == Link::Wire).try_for_each(Lab::send_packets_singly)?;
-        Ok(Self { hosts, lab, link, cores, napi_cores: cores })
+        let program = hosts.program.clone().map_or_else(std::env::current_exe, Ok)?;
+        Ok(Self { hosts, lab, link, program, cores, napi_cores: cores })
     }
 
     /// For whatever changes devices or looks inside a host, which is never done to real ones.
@@ -147,7 +150,7 @@ impl<'a> Testbed<'a> {
     pub(crate) fn start(&self, end: End, line: &str) -> Result<(Role, Value)> {
         let Hosts { server_prefix, client_prefix, server_interface, client_interface, .. } =
             self.hosts;
-        let program = self.hosts.program.clone().map_or_else(std::env::current_exe, Ok)?;
+        let program = &self.program;
         let mut command = match &self.lab {
             Some(lab) => [&lab.server, &lab.client][end as usize].command(program),
             None => {

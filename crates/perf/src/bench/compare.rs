@@ -82,10 +82,14 @@ impl Comparison {
     pub(super) fn run(&self, options: &Options) -> Result<Report> {
         let chosen: Vec<_> = options.contestant.iter().map(|flags| (&**flags, &**flags)).collect();
         let contestants = if chosen.is_empty() { self.contestants } else { &chosen };
+        let builds = [contestants[0], ("against", contestants[0].1)];
+        let contestants = if options.against.is_some() { &builds } else { contestants };
         let runs = in_turns(options, contestants.len(), |index| {
             let flags = contestants[index].1;
             let client = format!("{} {flags} --milliseconds {}", self.work, options.milliseconds);
-            options.testbed(self.link)?.measure(&format!("{} {flags}", self.server), &client)
+            options
+                .testbed_of_build(self.link, index)?
+                .measure(&format!("{} {flags}", self.server), &client)
         })?;
 
         let (mut report, mut bars) = (Report::new(options, self.link), Vec::new());

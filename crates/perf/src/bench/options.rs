@@ -27,6 +27,9 @@ pub(crate) struct Options {
     /// replace the contestants of a comparison
     #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
     pub(super) contestant: Vec<String>,
+    /// Another build of qxdp-perf, to take turns with this one in a comparison or in `fairness`
+    #[arg(long, value_name = "PROGRAM")]
+    pub(super) against: Option<PathBuf>,
     /// The folder for `report`
     #[arg(long, default_value = "report")]
     pub(super) output: PathBuf,
@@ -37,6 +40,15 @@ pub(crate) struct Options {
 impl Options {
     pub(super) fn testbed(&self, link: Link) -> Result<Testbed<'_>> {
         Testbed::new(&self.hosts, link, 1)
+    }
+
+    /// The second of two builds is the one that `--against` names.
+    pub(super) fn testbed_of_build(&self, link: Link, build: usize) -> Result<Testbed<'_>> {
+        let mut testbed = self.testbed(link)?;
+        if let Some(program) = self.against.as_ref().filter(|_| build == 1) {
+            testbed.program.clone_from(program);
+        }
+        Ok(testbed)
     }
 }
 
@@ -103,6 +115,11 @@ pub(super) enum Name {
 }
 
 impl Name {
+    pub(super) fn compares_builds(self) -> bool {
+        use Name::*;
+        matches!(self, Noise | Bulk | BulkVeth | Requests | Latency | LatencySpin | Udp | Fairness)
+    }
+
     pub(super) fn label(self) -> String {
         self.to_possible_value().map(|name| name.get_name().into()).unwrap_or_default()
     }

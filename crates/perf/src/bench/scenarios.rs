@@ -17,6 +17,7 @@ use crate::{
     testbed::{End, Link, Role, Run, TARGET, Testbed, qxdp},
 };
 
+const CAP_MBPS: u64 = 200;
 const FLOODER: &str = "192.0.2.66";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -113,27 +114,46 @@ fn flooded(options: &Options, stack: &str, flood: Flood) -> Result<(Run, Value)>
 }
 
 pub(super) fn fairness(options: &Options) -> Result<Report> {
-    const CAP_MBPS: u64 = 200;
     let server = format!("server --stack xdp --max-rate {CAP_MBPS}000000");
     let client = format!(
         "client --stack xdp --path /synthetic/1T --connections 8 --own-sockets --probe --milliseconds {}",
         2 * options.milliseconds
     );
-    let runs =
-        in_turns(options, 1, |_| options.testbed(Link::Wire)?.measure(&server, &client))?.remove(0);
+    let builds = in_turns(options, 1 + usize::from(options.against.is_some()), |build| {
+        options.testbed_of_build(Link::Wire, build)?.measure(&server, &client)
+    })?;
 
-    let total = Spread::of(&runs, |run| {
-        let counter = |name: &str| run.server.counters.get(name).copied().unwrap_or(0) as f64;
+    let mut report = fairness_of_build(&builds[0]);
+    if let [ours, theirs] = &builds[..] {
+        let other = fairness_of_build(theirs);
+        report.lines.push("against:".into());
+        report.lines.extend(other.lines);
+        report.json["against"] = other.json;
+        for (name, ratio) in [
+            ("goodput_mbps", Spread::of_ratios(ours, theirs, Run::goodput_mbps)),
+            ("jain_index", Spread::of_ratios(ours, theirs, Run::jain_index)),
+            ("p99_ms", Spread::of_ratios(theirs, ours, |run| run.client.latency.p99_us)),
+        ] {
+            report.lines.push(format!("{name}: this build is {ratio} times as good"));
+            report.add_ratio(name, ratio);
+        }
+    }
+    Ok(report)
+}
+
+fn fairness_of_build(runs: &[Run]) -> Report {
+    let total = Spread::of(runs, |run| {
+        let counter = |name| run.server.counter(name) as f64;
         (counter("tx_xdp_bytes") + 28.0 * counter("tx_xdp_packets")) * 8.0
             / 1e6
             / run.server.seconds
     });
-    let jain = Spread::of(&runs, Run::jain_index);
+    let jain = Spread::of(runs, Run::jain_index);
     let (goodput, p99) = (
-        Spread::of(&runs, Run::goodput_mbps),
-        Spread::of(&runs, |run| run.client.latency.p99_us / 1e3),
+        Spread::of(runs, Run::goodput_mbps),
+        Spread::of(runs, |run| run.client.latency.p99_us / 1e3),
     );
-    Ok(Report {
+    Report {
         charts: Vec::new(),
         lines: vec![
             format!("total        {total:.1} Mbit/s of IP packets, under a cap of {CAP_MBPS}"),
@@ -142,7 +162,7 @@ pub(super) fn fairness(options: &Options) -> Result<Report> {
             format!("small p99    {p99} ms"),
         ],
         json: json!({ "cap_mbps": CAP_MBPS, "total_mbps": total, "goodput_mbps": goodput, "jain_index": jain, "p99_ms": p99, "runs": runs }),
-    })
+    }
 }
 
 pub(super) fn workers(options: &Options) -> Result<Report> {

@@ -33,6 +33,10 @@ pub(crate) struct Usage {
 }
 
 impl Usage {
+    pub(crate) fn counter(&self, name: &str) -> u64 {
+        self.counters.get(name).copied().unwrap_or(0)
+    }
+
     pub(crate) fn core_share(&self) -> f64 {
         self.core_seconds / self.seconds
     }
