@@ -4,7 +4,7 @@
 //! for little may draw on the last of the budget, and one that asks for much may not. When either
 //! resource runs short, the connections whose readers have stalled longest are evicted.
 
-mod account;
+mod charge;
 mod place;
 
 use std::{
@@ -12,20 +12,22 @@ use std::{
     fs,
     sync::{
         Arc, Mutex, Weak,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
 
 use rustix::process::{Resource, getrlimit};
-use tokio::sync::Semaphore;
+use tokio::sync::{Mutex as AsyncMutex, Notify, Semaphore};
 
 use crate::lock;
-pub(crate) use account::{Account, Charge};
+pub(crate) use charge::Charge;
 pub(crate) use place::Place;
 
 /// A reader that has made no progress for this long may be evicted.
 const STALL: Duration = Duration::from_secs(2);
+/// A connection makes progress by taking this much for each response that it has open.
+const PROGRESS: usize = 1 << 10;
 /// The least time between two searches of all accounts.
 const SEARCH_PERIOD: Duration = Duration::from_millis(100);
 /// Threads that wait for the disk, and those of them that read a folder.
@@ -215,6 +217,115 @@ impl Budget {
         !account.is_evicted()
             && !account.waits_for_us()
             && self.epoch.elapsed() >= account.progressed_at() + STALL
+    }
+}
+
+/// One connection's part of the budget.
+pub(crate) struct Account {
+    budget: Arc<Budget>,
+    responses: AtomicUsize,
+    memory: AtomicUsize,
+    descriptors: AtomicUsize,
+    /// Chunks that the transport holds.
+    chunks: AtomicUsize,
+    /// Responses that wait for memory or for the disk.
+    delayed: AtomicUsize,
+    /// The memory of the requests that wait for a place.
+    waiting: AtomicUsize,
+    /// Milliseconds since the budget's epoch.
+    progressed_at: AtomicU64,
+    /// The bytes taken since then.
+    taken: AtomicUsize,
+    evicted: AtomicBool,
+    eviction: Notify,
+    /// Only one of its requests waits for a place at a time, and only one reads a folder.
+    admission: AsyncMutex<()>,
+    listing: AsyncMutex<()>,
+}
+
+impl Account {
+    pub(crate) fn open(budget: &Arc<Budget>) -> Arc<Self> {
+        let account = Arc::new(Self {
+            budget: budget.clone(),
+            responses: AtomicUsize::new(0),
+            memory: AtomicUsize::new(0),
+            descriptors: AtomicUsize::new(0),
+            chunks: AtomicUsize::new(0),
+            delayed: AtomicUsize::new(0),
+            waiting: AtomicUsize::new(0),
+            progressed_at: AtomicU64::new(0),
+            taken: AtomicUsize::new(0),
+            evicted: AtomicBool::new(false),
+            eviction: Notify::new(),
+            admission: AsyncMutex::new(()),
+            listing: AsyncMutex::new(()),
+        });
+        account.note_progress();
+        lock(&budget.accounts).insert(Arc::as_ptr(&account).addr(), Arc::downgrade(&account));
+        account
+    }
+
+    /// Records that the reader has made room for so many bytes.
+    pub(crate) fn note_taken(&self, bytes: usize) {
+        if self.taken.fetch_add(bytes, Relaxed) + bytes >= PROGRESS * self.responses() {
+            self.note_progress();
+        }
+    }
+
+    pub(crate) fn responses(&self) -> usize {
+        self.responses.load(Relaxed)
+    }
+
+    /// The time since it last made progress, or began or ended its responses.
+    pub(crate) fn quiet_for(&self) -> Duration {
+        self.budget.epoch.elapsed().saturating_sub(self.progressed_at())
+    }
+
+    /// Ends when the connection must be closed, to make room for others.
+    pub(crate) async fn evicted(&self) {
+        if !self.is_evicted() {
+            self.eviction.notified().await;
+        }
+    }
+
+    fn evict(&self) {
+        if !self.evicted.swap(true, Relaxed) {
+            self.budget.evictions.fetch_add(1, Relaxed);
+            self.eviction.notify_one();
+        }
+    }
+
+    fn is_evicted(&self) -> bool {
+        self.evicted.load(Relaxed)
+    }
+
+    /// Its memory and its descriptors.
+    fn holdings(&self) -> (usize, usize) {
+        (self.memory.load(Relaxed), self.descriptors.load(Relaxed))
+    }
+
+    fn progressed_at(&self) -> Duration {
+        Duration::from_millis(self.progressed_at.load(Relaxed))
+    }
+
+    fn set_progressed_at(&self, time: Duration) {
+        self.progressed_at.store(time.as_millis() as u64, Relaxed);
+        self.taken.store(0, Relaxed);
+    }
+
+    /// Whether every response is delayed by us, with nothing left for the reader to take.
+    fn waits_for_us(&self) -> bool {
+        self.chunks.load(Relaxed) == 0 && self.delayed.load(Relaxed) >= self.responses().max(1)
+    }
+
+    fn note_progress(&self) {
+        self.set_progressed_at(self.budget.epoch.elapsed());
+    }
+}
+
+impl Drop for Account {
+    fn drop(&mut self) {
+        lock(&self.budget.accounts).remove(&std::ptr::from_ref(self).addr());
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod connection;
 mod error;
+mod request;
 mod response;
 
 use std::{

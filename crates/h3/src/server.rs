@@ -1,7 +1,9 @@
-//! Accepting connections, within limits, and stopping gracefully.
+//! The server: the limits, the counters and the shutdown that its endpoints and listeners share.
 
 mod access;
 mod connection;
+mod quic;
+mod record;
 mod stats;
 mod tcp;
 
@@ -12,14 +14,13 @@ use std::{
 };
 
 use http::{HeaderMap, Request, Response};
-use quinn::{Endpoint, Incoming, TransportConfig, VarInt, crypto::rustls::QuicServerConfig};
-use tokio::{sync::watch, task::JoinSet, time::timeout};
+use quinn::{TransportConfig, VarInt, crypto::rustls::QuicServerConfig};
+use tokio::sync::watch;
 
 use crate::{
     Identities, Identity, Site, TlsError,
     budget::{Budget, Charge, Place},
     site::Body,
-    transport::code_of,
 };
 pub use access::Access;
 pub use stats::{ConnectionStats, Stats};
@@ -29,8 +30,6 @@ use stats::{Counters, Gauge, Member};
 const RESPONSE_OVERHEAD: usize = 6 << 10;
 /// The memory of a header field apart from its text.
 const FIELD_OVERHEAD: usize = 128;
-/// How long the resets of cut responses may take to reach the client.
-const FAREWELL: Duration = Duration::from_secs(2);
 /// The time that a client has to finish its handshake, and to send a request's headers.
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -156,40 +155,6 @@ impl Server {
         Ok(config)
     }
 
-    /// Serves HTTP/3 until [`shutdown`](Self::shutdown) has drained, or the endpoint is closed.
-    pub async fn serve(&self, endpoint: Endpoint) {
-        let mut connections = JoinSet::new();
-        let mut stopped = std::pin::pin!(self.stopped());
-        let cut = watch::Sender::new(false);
-        loop {
-            tokio::select! {
-                incoming = endpoint.accept() => match incoming {
-                    Some(incoming) => self.admit(incoming, &mut connections, &cut),
-                    None => break,
-                },
-                Some(_) = connections.join_next() => {}
-                () = &mut stopped => break,
-            }
-        }
-        let drain = async {
-            while !connections.is_empty() {
-                tokio::select! {
-                    Some(incoming) = endpoint.accept() => incoming.refuse(),
-                    _ = connections.join_next() => {}
-                }
-            }
-        };
-        if timeout(self.0.limits.drain_timeout, drain).await.is_err() {
-            tracing::warn!(connections = connections.len(), "the time to drain is over; closing");
-            // quinn sends no close while the congestion window is full, so the responses go first.
-            cut.send_replace(true);
-            _ = timeout(FAREWELL, async { while connections.join_next().await.is_some() {} }).await;
-        }
-        endpoint.close(code_of(h3::error::Code::H3_REQUEST_CANCELLED.value()), b"shutting down");
-        connections.shutdown().await;
-        _ = timeout(Duration::from_millis(500), endpoint.wait_idle()).await;
-    }
-
     /// Refuses new connections, sends `GOAWAY` on the open ones, and lets their responses finish.
     pub fn shutdown(&self) {
         self.0.stopping.send_replace(true);
@@ -206,35 +171,6 @@ impl Server {
             descriptor_limit: budget.descriptors.limit,
             evictions: budget.evictions.load(Relaxed),
         }
-    }
-
-    fn admit(&self, incoming: Incoming, connections: &mut JoinSet<()>, cut: &watch::Sender<bool>) {
-        let Shared { limits, handshakes, quic, .. } = &*self.0;
-        // Forged addresses can then take only a few of the places, and evict nobody.
-        let crowded = handshakes.get() >= limits.handshakes.min(limits.connections.div_ceil(2));
-        if (crowded || self.connections() >= limits.connections)
-            && !incoming.remote_address_validated()
-        {
-            quic.retries.fetch_add(1, Relaxed);
-            _ = incoming.retry();
-            return;
-        }
-        let Some(member) = self.enter(quic) else {
-            tracing::debug!(peer = %incoming.remote_address(), "refused a connection over the limit");
-            return incoming.refuse();
-        };
-        let (server, handshake, cut) = (self.clone(), handshakes.enter(), cut.subscribe());
-        connections.spawn(async move {
-            let connected = timeout(PATIENCE, incoming.into_future()).await;
-            drop(handshake);
-            server.0.quic.count_handshake(matches!(connected, Ok(Ok(_))));
-            match connected {
-                Ok(Ok(connection)) => connection::serve(server, connection, cut).await,
-                Ok(Err(error)) => tracing::debug!(error = ?error.to_string(), "a handshake failed"),
-                Err(_) => tracing::debug!("a handshake took too long"),
-            }
-            drop(member);
-        });
     }
 
     /// Takes a place for a connection: a free one, or that of a reader which has stalled.

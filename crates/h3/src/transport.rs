@@ -3,13 +3,14 @@
 //! This stands in for the h3-quinn crate, which copies every body, panics if a stream is stopped
 //! while a read is pending, and lets a peer make h3 buffer a frame of any length.
 
+mod client_state;
+mod errors;
 mod fields;
 mod frames;
 mod response;
 mod stream;
 
 use std::{
-    collections::HashMap,
     pin::Pin,
     sync::{Arc, Mutex},
     task::{Context, Poll, ready},
@@ -20,13 +21,15 @@ use h3::{
     error::Code,
     quic::{self, ConnectionErrorIncoming, StreamErrorIncoming},
 };
-use quinn::{ConnectionError, VarInt};
-use tokio::sync::watch;
+use quinn::ConnectionError;
 
 use crate::lock;
+pub(crate) use client_state::{ClientState, Reader};
+pub(crate) use errors::code_of;
+use errors::{connection_error, lost};
 use frames::FrameLimit;
 pub(crate) use response::Fault;
-pub(crate) use stream::{BidiStream, Reader, Writer};
+pub(crate) use stream::{BidiStream, Writer};
 use stream::{RecvStream, SendStream};
 
 type Pending<T> = Option<Pin<Box<dyn Future<Output = Result<T, ConnectionError>> + Send + Sync>>>;
@@ -39,21 +42,6 @@ pub(crate) struct LatestWriter(Arc<Mutex<Option<Writer>>>);
 impl LatestWriter {
     pub(crate) fn replace(&self, writer: Option<Writer>) -> Option<Writer> {
         std::mem::replace(&mut lock(&self.0), writer)
-    }
-}
-
-/// What a client learns of its connection beneath h3.
-#[derive(Default)]
-pub(crate) struct ClientState {
-    /// For each open request.
-    readers: Mutex<HashMap<quic::StreamId, Reader>>,
-    /// The server will not answer this stream or any later one.
-    pub(crate) goaway: watch::Sender<Option<u64>>,
-}
-
-impl ClientState {
-    pub(crate) fn reader(&self, stream: quic::StreamId) -> Option<Reader> {
-        lock(&self.readers).get(&stream).cloned()
     }
 }
 
@@ -170,10 +158,6 @@ impl quic::OpenStreams<Bytes> for Transport {
     }
 }
 
-pub(crate) fn code_of(code: u64) -> VarInt {
-    VarInt::from_u64(code).unwrap_or(VarInt::MAX)
-}
-
 /// Polls one of quinn's futures, which must be kept in order to be woken.
 fn poll<T, F>(
     pending: &mut Pending<T>,
@@ -188,18 +172,4 @@ where
     let result = ready!(future.as_mut().poll(cx));
     *pending = None;
     Poll::Ready(result)
-}
-
-fn connection_error(error: ConnectionError) -> ConnectionErrorIncoming {
-    match error {
-        ConnectionError::ApplicationClosed(close) => {
-            ConnectionErrorIncoming::ApplicationClose { error_code: close.error_code.into() }
-        }
-        ConnectionError::TimedOut => ConnectionErrorIncoming::Timeout,
-        other => ConnectionErrorIncoming::Undefined(Arc::new(other)),
-    }
-}
-
-fn lost(error: ConnectionError) -> StreamErrorIncoming {
-    StreamErrorIncoming::ConnectionErrorIncoming { connection_error: connection_error(error) }
 }

@@ -15,7 +15,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{PATIENCE, Server, access::Record, settle};
+use super::{PATIENCE, Server, record::Record, settle};
 use crate::{
     budget::{Account, Charge, MIN_WINDOW},
     transport::{BidiStream, Transport, Writer, code_of},

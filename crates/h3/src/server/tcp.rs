@@ -27,7 +27,7 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::{PATIENCE, Server, access::Record, settle};
+use super::{PATIENCE, Server, record::Record, settle};
 use crate::{
     Identities, Identity, TlsError,
     budget::{Account, Place},

@@ -14,7 +14,12 @@ use h3::{
 };
 use quinn::{ReadError, StoppedError, VarInt, WriteError};
 
-use super::{ClientState, Fault, code_of, frames::FrameLimit, lost, response::ResponseReader};
+use super::{
+    ClientState, Fault, Reader,
+    errors::{code_of, lost},
+    frames::FrameLimit,
+    response::ResponseReader,
+};
 use crate::lock;
 
 /// `HEADERS` frames with nothing but a status: 400 from QPACK's static table, and a literal 431.
@@ -146,16 +151,6 @@ impl quic::SendStream<Bytes> for SendStream {
 
     fn send_id(&self) -> StreamId {
         self.id
-    }
-}
-
-/// Direct access to a response's frames.
-#[derive(Clone)]
-pub(crate) struct Reader(Arc<Mutex<ResponseReader>>);
-
-impl Reader {
-    pub(crate) fn lock(&self) -> MutexGuard<'_, ResponseReader> {
-        lock(&self.0)
     }
 }
 

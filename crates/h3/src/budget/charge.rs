@@ -1,74 +1,22 @@
-//! One connection's part of the budget.
+//! Taking memory and descriptors from the budget, and giving them back.
 
 use std::{
     io,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
-use tokio::{
-    sync::{Mutex, Notify, OwnedSemaphorePermit},
-    time::sleep,
-};
+use tokio::{sync::OwnedSemaphorePermit, time::sleep};
 
-use super::{Budget, Ceiling};
-use crate::lock;
+use super::{Account, Ceiling};
 
 /// A connection with fewer responses than this, or less memory, asks for little.
 const FEW_RESPONSES: usize = 4;
 const LITTLE_MEMORY: usize = 512 << 10;
 /// The memory of one connection's requests that wait for a place.
 const MAX_WAITING: usize = 128 << 10;
-/// A connection makes progress by taking this much for each response that it has open.
-const PROGRESS: usize = 1 << 10;
-
-pub(crate) struct Account {
-    budget: Arc<Budget>,
-    responses: AtomicUsize,
-    memory: AtomicUsize,
-    descriptors: AtomicUsize,
-    /// Chunks that the transport holds.
-    pub(super) chunks: AtomicUsize,
-    /// Responses that wait for memory or for the disk.
-    delayed: AtomicUsize,
-    /// The memory of the requests that wait for a place.
-    waiting: AtomicUsize,
-    /// Milliseconds since the budget's epoch.
-    progressed_at: AtomicU64,
-    /// The bytes taken since then.
-    taken: AtomicUsize,
-    evicted: AtomicBool,
-    eviction: Notify,
-    /// Only one of its requests waits for a place at a time, and only one reads a folder.
-    admission: Mutex<()>,
-    listing: Mutex<()>,
-}
 
 impl Account {
-    pub(crate) fn open(budget: &Arc<Budget>) -> Arc<Self> {
-        let account = Arc::new(Self {
-            budget: budget.clone(),
-            responses: AtomicUsize::new(0),
-            memory: AtomicUsize::new(0),
-            descriptors: AtomicUsize::new(0),
-            chunks: AtomicUsize::new(0),
-            delayed: AtomicUsize::new(0),
-            waiting: AtomicUsize::new(0),
-            progressed_at: AtomicU64::new(0),
-            taken: AtomicUsize::new(0),
-            evicted: AtomicBool::new(false),
-            eviction: Notify::new(),
-            admission: Mutex::new(()),
-            listing: Mutex::new(()),
-        });
-        account.note_progress();
-        lock(&budget.accounts).insert(Arc::as_ptr(&account).addr(), Arc::downgrade(&account));
-        account
-    }
-
     /// Takes `memory` and a descriptor for a new response, if there is room.
     pub(crate) fn try_admit(self: &Arc<Self>, memory: usize) -> Option<Charge> {
         let ceiling = match self.responses() {
@@ -154,59 +102,6 @@ impl Account {
         blocking(thread, || work(charge)).await
     }
 
-    /// Records that the reader has made room for so many bytes.
-    pub(crate) fn note_taken(&self, bytes: usize) {
-        if self.taken.fetch_add(bytes, Relaxed) + bytes >= PROGRESS * self.responses() {
-            self.note_progress();
-        }
-    }
-
-    pub(crate) fn responses(&self) -> usize {
-        self.responses.load(Relaxed)
-    }
-
-    /// The time since it last made progress, or began or ended its responses.
-    pub(crate) fn quiet_for(&self) -> Duration {
-        self.budget.epoch.elapsed().saturating_sub(self.progressed_at())
-    }
-
-    /// Ends when the connection must be closed, to make room for others.
-    pub(crate) async fn evicted(&self) {
-        if !self.is_evicted() {
-            self.eviction.notified().await;
-        }
-    }
-
-    pub(super) fn evict(&self) {
-        if !self.evicted.swap(true, Relaxed) {
-            self.budget.evictions.fetch_add(1, Relaxed);
-            self.eviction.notify_one();
-        }
-    }
-
-    pub(super) fn is_evicted(&self) -> bool {
-        self.evicted.load(Relaxed)
-    }
-
-    /// Its memory and its descriptors.
-    pub(super) fn holdings(&self) -> (usize, usize) {
-        (self.memory.load(Relaxed), self.descriptors.load(Relaxed))
-    }
-
-    pub(super) fn progressed_at(&self) -> Duration {
-        Duration::from_millis(self.progressed_at.load(Relaxed))
-    }
-
-    pub(super) fn set_progressed_at(&self, time: Duration) {
-        self.progressed_at.store(time.as_millis() as u64, Relaxed);
-        self.taken.store(0, Relaxed);
-    }
-
-    /// Whether every response is delayed by us, with nothing left for the reader to take.
-    pub(super) fn waits_for_us(&self) -> bool {
-        self.chunks.load(Relaxed) == 0 && self.delayed.load(Relaxed) >= self.responses().max(1)
-    }
-
     /// Counts a response as delayed by us, until the result is dropped.
     fn delay(&self) -> impl Send {
         self.delayed.fetch_add(1, Relaxed);
@@ -222,10 +117,6 @@ impl Account {
         self.memory.load(Relaxed) < LITTLE_MEMORY
     }
 
-    fn note_progress(&self) {
-        self.set_progressed_at(self.budget.epoch.elapsed());
-    }
-
     fn try_take(
         self: &Arc<Self>,
         memory: usize,
@@ -237,12 +128,6 @@ impl Account {
             self.descriptors.fetch_add(descriptors, Relaxed);
             Charge { account: self.clone(), memory, descriptors, is_response: false }
         })
-    }
-}
-
-impl Drop for Account {
-    fn drop(&mut self) {
-        lock(&self.budget.accounts).remove(&std::ptr::from_ref(self).addr());
     }
 }
 
