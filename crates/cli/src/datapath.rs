@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
 use quinn_xdp::{Builder, Datapath, Interface, Wait, XdpMode};
 
-use crate::{BadFlags, background::FlushOnDrop, capture};
+use crate::{background::FlushOnDrop, capture, failure::BadFlags};
 
 #[derive(Args)]
 #[command(next_help_heading = "Datapath")]

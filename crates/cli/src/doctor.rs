@@ -1,6 +1,7 @@
 //! `qxdp doctor`: reports on a host, and changes nothing unless it is told to try the modes.
 
 mod checks;
+mod finding;
 mod host;
 mod trial;
 
@@ -9,9 +10,10 @@ use std::io::{self, Write};
 use anyhow::{Result, ensure};
 use clap::Args;
 use qxdp_udp::probe::Survey;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::get;
+use finding::{Finding, Status};
 use host::Host;
 use trial::Trial;
 
@@ -102,49 +104,4 @@ fn without_mac_names(text: &str) -> String {
         _ => word.into(),
     };
     words.map(redact).collect()
-}
-
-struct Finding {
-    name: &'static str,
-    status: Status,
-    summary: String,
-    value: Value,
-    fix: Option<String>,
-}
-
-impl Finding {
-    fn ok(name: &'static str, value: impl Into<Value>, summary: impl Into<String>) -> Self {
-        Self { name, status: Status::Ok, summary: summary.into(), value: value.into(), fix: None }
-    }
-
-    /// Marks the finding if `wrong` holds and nothing has marked it yet.
-    fn unless(mut self, wrong: bool, status: Status, why: &str, fix: impl Into<String>) -> Self {
-        if wrong && self.status == Status::Ok {
-            (self.status, self.fix) = (status, Some(fix.into()));
-            self.summary = format!("{}: {why}", self.summary);
-        }
-        self
-    }
-
-    fn to_json(&self) -> Value {
-        json!({ "name": self.name, "status": self.status.name(), "value": self.value, "summary": self.summary, "fix": self.fix })
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Status {
-    Ok,
-    /// AF_XDP works, but not as well or not as one might expect.
-    Warning,
-    Problem,
-}
-
-impl Status {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Ok => "ok",
-            Self::Warning => "warning",
-            Self::Problem => "problem",
-        }
-    }
 }

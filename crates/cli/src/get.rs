@@ -1,5 +1,6 @@
 //! `qxdp get`.
 
+mod exit;
 mod fetch;
 mod headers;
 mod output;
@@ -24,7 +25,9 @@ use quinn_xdp::Interface;
 use qxdp_h3::{Client, ClientError, Trust};
 use tokio::time::timeout;
 
-use crate::{BadFlags, datapath, log, units};
+use crate::{datapath, failure::BadFlags, log, units};
+use exit::Exit;
+pub(crate) use exit::exit_code;
 use fetch::Fetcher;
 use headers::Headers;
 use output::Destination;
@@ -187,34 +190,6 @@ async fn fetch_all(
         fetcher.fetch(&options.url, destination, options.resume).await?;
     }
     Ok(fetcher.into_report())
-}
-
-/// The failures with an exit code of their own, beside those of [`ClientError`].
-#[derive(Clone, Copy, Debug, thiserror::Error)]
-enum Exit {
-    #[error("the body is incomplete")]
-    ShortBody = 18,
-    #[error("the server refused")]
-    Http = 22,
-    #[error("cannot save the body")]
-    Write = 23,
-    #[error("timed out")]
-    TimedOut = 28,
-    #[error("too many redirects")]
-    Redirects = 47,
-    #[error("cannot use --cacert")]
-    Certificate = 60,
-}
-
-pub(crate) fn exit_code(error: &anyhow::Error) -> u8 {
-    match error.downcast_ref() {
-        Some(ClientError::Resolve(_)) => 6,
-        Some(ClientError::Connect(_)) => 7,
-        Some(ClientError::ShortBody(_)) => Exit::ShortBody as u8,
-        Some(ClientError::TimedOut(_)) => Exit::TimedOut as u8,
-        Some(ClientError::Certificate(_)) => Exit::Certificate as u8,
-        _ => error.downcast_ref::<Exit>().map_or(1, |&exit| exit as u8),
-    }
 }
 
 fn advise(error: anyhow::Error) -> anyhow::Error {

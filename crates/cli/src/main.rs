@@ -6,6 +6,7 @@ mod background;
 mod capture;
 mod datapath;
 mod doctor;
+mod failure;
 mod get;
 mod log;
 mod privileges;
@@ -18,6 +19,8 @@ use std::{
 };
 
 use clap::{CommandFactory, Parser, Subcommand};
+
+use failure::BadFlags;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -44,11 +47,6 @@ enum Command {
         shell: clap_complete::Shell,
     },
 }
-
-/// Flags that conflict in a way that clap cannot see. The exit code is clap's, 2.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct BadFlags(String);
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();

@@ -5,6 +5,7 @@ mod balancer;
 mod certificate;
 mod filter;
 mod folders;
+mod input_file;
 mod listeners;
 mod metrics;
 mod options;

@@ -5,8 +5,10 @@ use qxdp_udp::probe::{Device, Obstacle, Survey, Treatment};
 use serde_json::json;
 
 use super::{
-    Finding,
-    Status::{Problem, Warning},
+    finding::{
+        Finding,
+        Status::{Problem, Warning},
+    },
     host::Host,
 };
 

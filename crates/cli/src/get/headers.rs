@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri, header, uri::Authority};
 use url::Url;
 
-use crate::BadFlags;
+use crate::failure::BadFlags;
 
 const AGENT: &str = concat!("qxdp/", env!("CARGO_PKG_VERSION"));
 /// HTTP/3 forbids these, or they promise a body.

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use quinn_xdp::ConnectionIds;
 
-use super::reload::{can_be_read_again, read_small};
+use super::input_file::{can_be_read_again, read_small};
 use crate::units;
 
 #[derive(Args, Clone)]

@@ -14,8 +14,8 @@ use anyhow::{Result, ensure};
 use qxdp_h3::{Identities, Identity};
 use tempfile::NamedTempFile;
 
-use super::{Options, reload::can_be_read_again};
-use crate::{BadFlags, log};
+use super::{Options, input_file::can_be_read_again};
+use crate::{failure::BadFlags, log};
 
 pub(super) struct Certificates {
     identities: Identities,

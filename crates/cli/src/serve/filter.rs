@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use quinn_xdp::{Interface, Rules};
 
-use super::reload::can_be_read_again;
+use super::input_file::can_be_read_again;
 
 const MAX_FILE: u64 = 64 << 20;
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use qxdp_h3::Site;
 
-use crate::{BadFlags, units};
+use crate::{failure::BadFlags, units};
 
 /// Names whose contents are seldom meant to be public.
 const SECRETS: [&str; 2] = [".git", ".env"];

@@ -2,7 +2,6 @@
 
 use std::{
     fs::File,
-    io::{self, Read},
     path::Path,
     sync::{
         Arc,
@@ -16,7 +15,9 @@ use std::{
 use anyhow::{Context, Result};
 use quinn_xdp::{IdRotation, Interface};
 
-use super::{balancer::Balancer, certificate::Certificates, filter::Filter};
+use super::{
+    balancer::Balancer, certificate::Certificates, filter::Filter, input_file::can_be_read_again,
+};
 use crate::privileges;
 
 /// How often the certificates' files are looked at.
@@ -98,16 +99,4 @@ impl Reloadable {
             self.certificates.files().chain(self.filter.files()).chain(self.balancer.file());
         files.find(|path| can_be_read_again(path) && File::open(path).is_err())
     }
-}
-
-/// A pipe gives its contents once, and opening it again could wait for ever.
-pub(super) fn can_be_read_again(path: &Path) -> bool {
-    path.metadata().ok().is_none_or(|metadata| metadata.is_file() || metadata.is_dir())
-}
-
-/// The text at the start of a file that holds keys.
-pub(super) fn read_small(path: &Path) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(4096).read_to_end(&mut bytes)?;
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into())
 }

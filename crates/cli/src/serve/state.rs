@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Value, json};
 
-use super::reload::read_small;
+use super::input_file::read_small;
 use crate::units;
 
 const FILE: &str = "keys.json";
