@@ -1,6 +1,10 @@
 //! Compares the API of each published library with the released one, by cargo-semver-checks.
 //!
+//! That API must not name the items of unstable crates, whose changes the comparison cannot see.
 //! The command's flags, exit codes, metrics and JSON fields are held by its own tests.
+
+mod hidden;
+mod leaks;
 
 use std::{
     fs,
@@ -8,12 +12,13 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::{
     shell::{Run, cached, cargo, workspace},
     system,
 };
+pub(crate) use hidden::check_nothing_is_hidden;
 
 /// The commit whose API must keep working.
 const RELEASED: &str = "7770782cf5378f8c9756f43cb74bde7086552419";
@@ -37,6 +42,7 @@ pub(crate) fn run() -> Result<()> {
     })?;
     let current = tempfile::tempdir()?;
     describe(workspace(), current.path())?;
+    check_nothing_leaks(current.path())?;
 
     for name in LIBRARIES {
         eprintln!("{name}:");
@@ -48,6 +54,21 @@ pub(crate) fn run() -> Result<()> {
             .run()
             .with_context(|| format!("{name} no longer has the API of {RELEASED}"))?;
     }
+    Ok(())
+}
+
+/// `folder` holds rustdoc's JSON for each library.
+fn check_nothing_leaks(folder: &Path) -> Result<()> {
+    let mut found = Vec::new();
+    for name in LIBRARIES {
+        let library = serde_json::from_slice(&fs::read(folder.join(json_name(name)))?)?;
+        found.extend(leaks::find(&library)?);
+    }
+    ensure!(
+        found.is_empty(),
+        "the public API names items of unstable crates: wrap each in a type of the library's own\n{}",
+        found.join("\n")
+    );
     Ok(())
 }
 

@@ -43,6 +43,7 @@ fn lint() -> Result<()> {
         cargo().args(["fmt", "--all", "--check", "--manifest-path", manifest]).run()?;
     }
     imports::check()?;
+    compatibility::check_nothing_is_hidden()?;
     let clippy = |selection: &[&str]| {
         cargo().args(["clippy", "--locked"]).args(selection).args(["--", "-D", "warnings"]).run()
     };
