@@ -4,6 +4,7 @@ use std::{
     collections::VecDeque,
     fmt, io, mem,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
+    thread,
 };
 
 use crate::{
@@ -164,8 +165,9 @@ unsafe impl RxRing for Rings {
     fn fill(&mut self, indexes: &[u32]) -> usize {
         let state = &mut *self.lock();
         for &index in indexes {
-            state.hold(index);
-            state.fill.push_back(index);
+            if state.hold(index) {
+                state.fill.push_back(index);
+            }
         }
         indexes.len()
     }
@@ -197,9 +199,10 @@ unsafe impl TxRing for Rings {
     fn publish(&mut self, spans: &[Span]) -> usize {
         let state = &mut *self.lock();
         for &span in spans {
-            state.hold(state.memory.index_of(span.offset));
-            state.latest_completed.take_if(|latest| latest.offset == span.offset);
-            state.published.push_back(span);
+            if state.hold(state.memory.index_of(span.offset)) {
+                state.latest_completed.take_if(|latest| latest.offset == span.offset);
+                state.published.push_back(span);
+            }
         }
         spans.len()
     }
@@ -277,9 +280,12 @@ impl State {
         count
     }
 
-    fn hold(&mut self, index: u32) {
+    /// Returns whether the frame is new to the device.
+    fn hold(&mut self, index: u32) -> bool {
         let was_held = mem::replace(&mut self.held[index as usize], true);
-        assert!(!was_held, "frame {index} has two owners: the device already holds it");
+        // A batch returns its frames while a test unwinds, when a second panic would abort.
+        assert!(!was_held || thread::panicking(), "frame {index} has two owners");
+        !was_held
     }
 
     fn release(&mut self, entry: Entry) -> Span {
