@@ -1,5 +1,6 @@
 //! Opening an AF_XDP socket through xsk-rs.
 
+mod close_on_exec;
 mod rings;
 mod socket;
 
@@ -100,7 +101,9 @@ fn map(bind: &Bind<'_>, layout: Layout) -> io::Result<(Umem, Vec<FrameDesc>, boo
     let create = |bytes: usize, huge: bool| {
         let frames = NonZeroU32::new((bytes / layout.frame_size as usize) as u32);
         let frames = frames.ok_or(io::ErrorKind::InvalidInput)?;
-        let (umem, descs) = Umem::new(config, frames, huge).map_err(|error| os_error(&error))?;
+        let new = || Umem::new(config, frames, huge).map_err(|error| os_error(&error));
+        // SAFETY: the only descriptor that `Umem::new` uses is its socket, which the `Umem` owns.
+        let (umem, descs) = unsafe { close_on_exec::with_socket(new) }?;
         Ok((umem, descs, huge))
     };
     let memory = fs::read_to_string("/proc/meminfo").unwrap_or_default();

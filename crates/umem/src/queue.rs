@@ -25,6 +25,10 @@ pub struct Queue {
 
 impl Queue {
     /// Binds an AF_XDP socket to one queue of a device. This loads no XDP program.
+    ///
+    /// A program that another thread spawns meanwhile does not inherit the socket. That takes a
+    /// short-lived thread and `close_range` (Linux 5.9). Where either is refused, the socket is
+    /// marked close-on-exec only once it is bound.
     pub fn open(bind: &Bind<'_>, layout: Layout) -> Result<(Self, Socket), OpenError> {
         layout.check()?;
         let kernel::Opened { receiver, sender, memory, socket } = kernel::open(bind, layout)?;

@@ -25,7 +25,7 @@ impl Socket {
     pub(super) fn new(fd: &impl AsRawFd, huge_pages: bool, tx_ring: u32) -> io::Result<Self> {
         // SAFETY: the caller's borrow keeps the descriptor open.
         let fd = unsafe { BorrowedFd::borrow_raw(fd.as_raw_fd()) };
-        // libxdp leaves this off, and a child process would keep the queue bound.
+        // libxdp leaves this off, and `close_on_exec` cannot set it where `close_range` is refused.
         // SAFETY: the call is given no memory.
         check(unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_SETFD, libc::FD_CLOEXEC) })?;
         let socket = Self { fd: fd.try_clone_to_owned()?, huge_pages };
