@@ -20,16 +20,16 @@ use quinn::{
     AsyncUdpSocket, UdpPoller,
     udp::{RecvMeta, Transmit},
 };
+use qxdp_quic::{Router, destination_id, is_long_header};
 use qxdp_udp::{Interface, quic};
 
-use crate::{IdRotation, XdpSocket, rotation::Keyring, slots::Slots};
+use crate::{IdRotation, XdpSocket, slots::Slots};
 
 /// The most datagrams, and the most bytes, that wait for one worker.
 const MAX_DATAGRAMS: usize = 2048;
 const MAX_BYTES: usize = 3 << 20;
 /// A spare buffer larger than this is not kept.
 const SPARE_CAPACITY: usize = 4096;
-const LONG_HEADER: u8 = 0x80;
 
 pub(super) struct Group {
     nic: Interface,
@@ -49,20 +49,13 @@ impl Group {
     }
 
     /// The worker that should see a datagram which `receiver` has read.
-    fn owner(&self, keyring: &Keyring, datagram: &[u8], receiver: usize) -> usize {
-        // The fixed bit is greased, so only the header's form is tested.
-        let (id, long) = match datagram {
-            [first, _, _, _, _, len, rest @ ..] if first & LONG_HEADER != 0 => {
-                (rest.get(..(*len).into()), true)
-            }
-            _ => (datagram.get(1..1 + keyring.id_len()), false),
-        };
-        let id = id.unwrap_or_default();
-        match keyring.workers(id).find(|&worker| worker < self.inboxes.len()) {
+    fn owner(&self, router: &mut Router, datagram: &[u8], receiver: usize) -> usize {
+        match router.worker(datagram).filter(|&worker| worker < self.inboxes.len()) {
             Some(worker) => worker,
             // The client chose this ID. Any worker that shares the queue may read its next
             // packet, so they must agree on which of them takes the connection.
-            _ if long => {
+            _ if is_long_header(datagram) => {
+                let id = destination_id(datagram, 0).unwrap_or_default();
                 let first = receiver % self.shards;
                 let sharers = (self.inboxes.len() - first).div_ceil(self.shards);
                 let hash: usize = id.iter().map(|&byte| usize::from(byte)).sum();
@@ -127,6 +120,7 @@ impl Inbox {
 /// One worker's socket. Only its endpoint's driver task reads it.
 pub(super) struct Steered {
     socket: Arc<XdpSocket>,
+    router: Mutex<Router>,
     group: Arc<Group>,
     worker: usize,
 }
@@ -134,15 +128,15 @@ pub(super) struct Steered {
 impl Steered {
     pub(super) fn new(socket: Arc<XdpSocket>, group: Arc<Group>, worker: usize) -> Self {
         group.inboxes[worker].attention.store(true, Ordering::Release);
-        Self { socket, group, worker }
+        Self { socket, router: Mutex::new(group.ids.router()), group, worker }
     }
 
     /// Posts the datagrams of other workers, and closes the gaps that they leave.
-    fn sort(&self, keyring: &Keyring, buffer: &mut [u8], meta: &mut RecvMeta) {
+    fn sort(&self, router: &mut Router, buffer: &mut [u8], meta: &mut RecvMeta) {
         let (mut kept, mut handed, mut dropped) = (0, 0, 0);
         for start in (0..meta.len).step_by(meta.stride.max(1)) {
             let range = start..meta.len.min(start + meta.stride);
-            let owner = self.group.owner(keyring, &buffer[range.clone()], self.worker);
+            let owner = self.group.owner(router, &buffer[range.clone()], self.worker);
             if owner == self.worker {
                 if kept != start {
                     buffer.copy_within(range.clone(), kept);
@@ -188,9 +182,9 @@ impl AsyncUdpSocket for Steered {
             Poll::Pending | Poll::Ready(Err(_)) if posted > 0 => 0,
             polled => ready!(polled)?,
         };
-        let keyring = self.group.ids.keyring();
+        let router = &mut *lock(&self.router);
         for (buffer, meta) in buffers.iter_mut().zip(meta).take(received) {
-            self.sort(&keyring, buffer, meta);
+            self.sort(router, buffer, meta);
         }
         Poll::Ready(Ok(posted + received))
     }

@@ -1,0 +1,151 @@
+//! Making connection IDs.
+
+use std::{fmt, sync::Arc};
+
+use crate::{
+    id::ConnectionId,
+    keyring::{Keyring, Secrets},
+};
+
+/// Makes one worker's connection IDs under the newest key of a [`Keyring`].
+///
+/// All generators of a worker share one counter for each key, which starts at a random point. When
+/// it has used every nonce, the generator warns once and makes *unroutable* IDs until a new key
+/// arrives. Those still name their worker to this keyring, but a balancer routes them by address
+/// and port. They are unique for at least 2<sup>32</sup> IDs of each worker, and for 256 times as
+/// many with each byte of an ID after the sixth.
+#[derive(Clone)]
+pub struct Generator {
+    keyring: Keyring,
+    secrets: Arc<Secrets>,
+    worker: u8,
+}
+
+impl Generator {
+    /// A generator for `worker`. `entropy` must be random and secret.
+    pub fn new(keyring: &Keyring, worker: u8, entropy: [u8; 32]) -> Self {
+        Self { keyring: keyring.clone(), secrets: keyring.add_worker(worker, entropy), worker }
+    }
+
+    /// The next connection ID.
+    pub fn generate(&self) -> ConnectionId {
+        let keys = self.keyring.keys();
+        let (codec, nonces) = (&keys[0].codec, &keys[0].nonces);
+        let used = nonces.counters.take(self.worker, 1);
+        if used < codec.ids_per_worker() {
+            let label = u128::from(nonces.version) << 8 | u128::from(self.worker);
+            let start = self.secrets.starts.derive(label);
+            return codec.encode(self.worker, start.wrapping_add(used.into()));
+        }
+        nonces.warning.call_once(|| {
+            tracing::warn!(
+                worker = self.worker,
+                "a worker has used every QUIC-LB nonce, so a load balancer cannot follow its new \
+                 connections when they migrate: rotate the key, or use a longer nonce"
+            );
+        });
+        self.secrets.unroutable.generate(self.worker, codec.body_len())
+    }
+
+    /// The keyring that this generator draws on.
+    pub fn keyring(&self) -> &Keyring {
+        &self.keyring
+    }
+}
+
+impl fmt::Debug for Generator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Generator(worker {})", self.worker)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+    use crate::{codec::Codec, router::Router};
+
+    fn codec(host_len: usize, key: u8) -> Codec {
+        Codec::new(&vec![1; host_len], [key; 16]).unwrap().nonce_len(4).unwrap()
+    }
+
+    /// Uses up the newest key's nonces, all but `left` of them.
+    fn leave(generator: &Generator, left: u64) {
+        let counters = &generator.keyring.keys()[0].nonces.counters;
+        counters.take(generator.worker, (1 << 24) - left - counters.taken(generator.worker));
+    }
+
+    fn is_routable(id: ConnectionId) -> bool {
+        id[0] >> 5 != 0b111
+    }
+
+    #[test]
+    fn ids_after_the_last_nonce_are_unroutable_and_unique_and_name_their_worker() {
+        for host_len in 1..=13 {
+            let keyring = Keyring::new(codec(host_len, 0));
+            let mut router = Router::new(&keyring);
+            let generator = Generator::new(&keyring, 5, [1; 32]);
+            let mut ids = vec![generator.generate()];
+            leave(&generator, 2);
+            ids.extend((0..1000).map(|_| generator.generate()));
+
+            assert_eq!(ids.iter().collect::<HashSet<_>>().len(), ids.len());
+            for (index, &id) in ids.iter().enumerate() {
+                assert_eq!(is_routable(id), index < 3);
+                assert_eq!(usize::from(id[0] & 0x1f), keyring.id_len() - 1);
+                assert_eq!(keyring.worker(&id), Some(5));
+                assert_eq!(router.worker(&[&[0x40], &id[..]].concat()), Some(5));
+            }
+        }
+    }
+
+    #[test]
+    fn another_hosts_unroutable_ids_are_not_ours() {
+        let [ours, theirs] = [1, 2].map(|entropy| {
+            let generator = Generator::new(&Keyring::new(codec(1, 0)), 0, [entropy; 32]);
+            leave(&generator, 0);
+            generator
+        });
+        for _ in 0..1000 {
+            ours.generate();
+            assert_eq!(ours.keyring.worker(&theirs.generate()), None);
+        }
+    }
+
+    #[test]
+    fn the_endpoints_of_a_worker_share_its_nonces() {
+        let keyring = Keyring::new(codec(2, 0));
+        let [first, second, other_worker] =
+            [(0, 1), (0, 2), (1, 3)].map(|(worker, n)| Generator::new(&keyring, worker, [n; 32]));
+        leave(&first, 2);
+        let ids = [&first, &second, &first, &second, &other_worker].map(Generator::generate);
+        assert_eq!(ids.map(is_routable), [true, true, false, false, true]);
+        assert_eq!(HashSet::from(ids).len(), 5);
+    }
+
+    #[test]
+    fn only_a_new_key_starts_afresh() {
+        let keyring = Keyring::new(codec(2, 0));
+        let generator = Generator::new(&keyring, 5, [1; 32]);
+        leave(&generator, 0);
+        let unroutable = generator.generate();
+        for (key, routable) in [(0, false), (1, true), (0, false), (2, true)] {
+            keyring.rotate(codec(2, key).config_id(3).unwrap()).unwrap();
+            assert_eq!(is_routable(generator.generate()), routable);
+            assert_eq!(keyring.worker(&unroutable), Some(5));
+        }
+    }
+
+    #[test]
+    fn a_restart_and_a_forgotten_key_count_from_another_point() {
+        let start = |entropy| Generator::new(&Keyring::new(codec(2, 0)), 0, [entropy; 32]);
+        let generator = start(1);
+        let first = generator.generate();
+        assert_ne!(start(2).generate(), first);
+        for key in [1, 2, 3, 4, 0] {
+            generator.keyring.rotate(codec(2, key)).unwrap();
+        }
+        assert_ne!(generator.generate(), first);
+    }
+}

@@ -1,0 +1,39 @@
+//! Connection IDs that name a host and a worker, and finding the worker that owns a packet.
+//!
+//! **This crate is unstable**: any release may change it. `quinn-xdp` has the stable API.
+//!
+//! It owns the QUIC-LB format (draft-ietf-quic-load-balancers), the keys and their rotation, and
+//! the little of a QUIC header that holds a connection ID. It imports no QUIC library and no other
+//! quinn-xdp crate, and does no I/O: even its randomness is an argument.
+//!
+//! A [`Codec`] is one key and format. A [`Keyring`] holds the latest few. Each endpoint makes IDs
+//! with a [`Generator`] on that keyring, and each reader of packets has a [`Router`].
+//!
+//! ```
+//! use qxdp_quic::{Codec, Generator, Keyring, Router};
+//!
+//! # let random_bytes = [1; 32];
+//! let keyring = Keyring::new(Codec::new(&[0x00, 0x2a], [7; 16])?);
+//! let id = Generator::new(&keyring, 3, random_bytes).generate();
+//!
+//! let datagram = [&[0x40], &id[..], b"payload"].concat();
+//! assert_eq!(Router::new(&keyring).worker(&datagram), Some(3));
+//! # Ok::<(), qxdp_quic::ConfigError>(())
+//! ```
+
+mod cipher;
+mod codec;
+mod counters;
+mod generator;
+mod header;
+mod id;
+mod keyring;
+mod router;
+mod unroutable;
+
+pub use codec::{Codec, ConfigError};
+pub use generator::Generator;
+pub use header::{destination_id, is_long_header};
+pub use id::ConnectionId;
+pub use keyring::Keyring;
+pub use router::Router;
