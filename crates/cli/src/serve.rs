@@ -11,10 +11,11 @@ mod metrics;
 mod options;
 mod reload;
 mod state;
+mod supervisor;
 
-use std::{sync::Arc, thread::JoinHandle};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use quinn_xdp::{Builder, Datapath, Interface, Workers};
 use qxdp_h3::Server;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -31,6 +32,7 @@ use metrics::Metrics;
 pub(crate) use options::Options;
 use reload::{Reloadable, Reloader};
 use state::Keys;
+use supervisor::Supervisor;
 
 pub(crate) fn run(options: Options) -> Result<()> {
     // Whatever can be refused comes before attaching, which may reset the link.
@@ -93,13 +95,19 @@ pub(crate) fn run(options: Options) -> Result<()> {
         });
     }
     let config = server.quic_config_for(&identities, quinn_xdp::transport_preset())?;
-    let shared = server.clone();
-    let threads = workers.spawn_all(config, move |_, endpoints| {
-        let serve = |endpoint| {
-            let server = shared.clone();
-            async move { server.serve(endpoint).await }
-        };
-        endpoints.into_iter().map(serve).collect::<JoinSet<_>>().join_all()
+    let supervisor = Arc::new(Supervisor::new({
+        let server = server.clone();
+        move || server.shutdown()
+    }));
+    let threads = workers.spawn_all(config, {
+        let (server, supervisor) = (server.clone(), supervisor.clone());
+        move |worker, endpoints| {
+            let serve = |endpoint| {
+                let (server, supervisor) = (server.clone(), supervisor.clone());
+                async move { supervisor.watch(worker, server.serve(endpoint)).await }
+            };
+            endpoints.into_iter().map(serve).collect::<JoinSet<_>>().join_all()
+        }
     })?;
 
     let _certificate_file = made.and_then(|identity| certificate::explain(&identity, addresses[0]));
@@ -116,13 +124,11 @@ pub(crate) fn run(options: Options) -> Result<()> {
         }
 
         let mut ended = tokio::spawn({
-            let server = server.clone();
+            let supervisor = supervisor.clone();
             async move {
-                let join = || threads.into_iter().try_for_each(|thread| JoinHandle::join(thread).map(drop));
-                let joined = tokio::task::spawn_blocking(join).await?;
-                server.shutdown();
+                let joined = tokio::task::spawn_blocking(move || supervisor.join(threads)).await?;
                 tcp.join_all().await.into_iter().collect::<Result<()>>()?;
-                joined.map_err(|_| anyhow!("a worker failed"))
+                joined
             }
         });
         let mut stopping = false;
@@ -139,7 +145,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
                         log::exit(1);
                     }
                     tracing::info!("finishing the open requests; a second signal stops at once");
-                    server.shutdown();
+                    supervisor.stop();
                 }
             }
         };
