@@ -67,7 +67,7 @@ fn main() -> ExitCode {
     let code = match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            log::print(&format!("qxdp: {error:#}\n"));
+            log::print(&format!("qxdp: {}\n", failure::describe(&error)));
             let out_of_range =
                 matches!(error.downcast_ref(), Some(quinn_xdp::Error::Invalid { .. }));
             if out_of_range || error.is::<BadFlags>() { 2 } else { get::exit_code(&error) }.into()

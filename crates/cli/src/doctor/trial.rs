@@ -10,7 +10,10 @@ use qxdp_h3::Trust;
 use qxdp_udp::probe::Survey;
 use serde_json::{Map, Value, json};
 
-use crate::get::{self, Sample, Target};
+use crate::{
+    failure,
+    get::{self, Sample, Target},
+};
 
 /// Generic comes last, since it turns some offloads off for good.
 const MODES: [XdpMode; 5] =
@@ -58,7 +61,7 @@ fn observe(nic: Interface, was_running: bool, peer: Option<(&Target, &Trust)>) -
     let download = peer.map(|(url, trust)| {
         get::sample(&nic, url, trust, DOWNLOAD_TIME).map_err(|error| {
             // The message may hold an address, so the report gets only its kind.
-            tracing::warn!("the download failed: {error:#}");
+            tracing::warn!("the download failed: {}", failure::describe(&error));
             get::failure_kind(&error)
         })
     });

@@ -20,6 +20,7 @@ use super::{
     report::Report,
     retry::{self, Refusal},
 };
+use crate::failure;
 
 const MAX_REDIRECTS: usize = 10;
 /// How often a request that the server did not process is sent again, at once.
@@ -104,7 +105,8 @@ impl Fetcher {
             retries -= 1;
             fruitless += 1;
             tracing::warn!(
-                "{error:#}; trying again in {pause:?}, with {retries} more tries after that"
+                "{}; trying again in {pause:?}, with {retries} more tries after that",
+                failure::describe(&error)
             );
             self.disconnect();
             sleep(pause).await;

@@ -18,7 +18,7 @@ use quinn_xdp::{IdRotation, Interface};
 use super::{
     balancer::Balancer, certificate::Certificates, filter::Filter, input_file::can_be_read_again,
 };
-use crate::privileges;
+use crate::{failure, privileges};
 
 /// How often the certificates' files are looked at.
 const PERIOD: Duration = Duration::from_millis(500);
@@ -60,7 +60,7 @@ impl Reloader {
                 };
                 for error in failures {
                     count.fetch_add(1, Relaxed);
-                    tracing::error!("{error:#}");
+                    tracing::error!("{}", failure::describe(&error));
                 }
             }
         })?;
