@@ -4,6 +4,7 @@
 //! median and the range of the rounds' ratios are reported.
 
 mod compare;
+mod echoes;
 mod experiments;
 mod options;
 mod peers;
@@ -11,6 +12,7 @@ mod profile;
 mod report;
 mod rounds;
 mod scenarios;
+mod shares;
 mod stalls;
 mod summary;
 mod sweep;
@@ -45,6 +47,9 @@ fn measure(options: &Options) -> Result<Report> {
         Name::Latency => compare::LATENCY.run(options),
         Name::LatencySpin => compare::LATENCY_SPIN.run(options),
         Name::Udp => compare::UDP.run(options),
+        Name::UdpPeers => echoes::run(options, &echoes::PEERS),
+        Name::Sockets => echoes::run(options, &echoes::SOCKETS),
+        Name::Loopback => compare::LOOPBACK.run(options),
         Name::Peers => peers::run(options),
         Name::Matrix => experiments::matrix(options),
         Name::Batch => sweep::BATCH.run(options),
@@ -62,6 +67,7 @@ fn measure(options: &Options) -> Result<Report> {
         Name::Tune => tune::run(options),
         Name::Flood => scenarios::flood(options),
         Name::Fairness => scenarios::fairness(options),
+        Name::Shares => shares::run(options),
         Name::Workers => scenarios::workers(options),
         Name::Clients => scenarios::clients(options),
         Name::Stalls => stalls::run(options),

@@ -5,10 +5,12 @@
 
 pub(crate) mod client;
 pub(crate) mod flood;
+pub(crate) mod gateway;
 pub(crate) mod generate;
 mod kernel;
 mod memory;
 pub(crate) mod outcome;
+pub(crate) mod population;
 mod port;
 pub(crate) mod reflect;
 mod runner;

@@ -5,7 +5,7 @@ mod unavailable;
 
 use std::{
     fs,
-    net::{IpAddr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     path::PathBuf,
     process::Command,
 };
@@ -63,6 +63,7 @@ impl Hosts {
             _ if self.are_real() => "real hosts",
             Link::Wire => "wire",
             Link::Veth => "veth",
+            Link::Loopback => "loopback",
         }
     }
 }
@@ -73,6 +74,8 @@ pub(crate) enum Link {
     Wire,
     /// Two containers: a GSO batch crosses as one packet, and the sender's core receives it.
     Veth,
+    /// One host. Each end has an interface of its own to attach to, which carries nothing.
+    Loopback,
 }
 
 #[derive(Clone, Copy)]
@@ -87,6 +90,10 @@ pub(crate) struct Testbed<'a> {
     link: Link,
     /// The build of `qxdp-perf` that plays the roles.
     pub(crate) program: PathBuf,
+    /// Where the client finds the server.
+    pub(crate) target: SocketAddr,
+    /// Whether a run is void if an attached end left over 1% of its packets to the kernel.
+    pub(crate) needs_xdp: bool,
     /// The server's core and the client's.
     pub(crate) cores: [usize; 2],
     /// Where each end's receiving runs on `wire`.
@@ -138,7 +145,19 @@ impl<'a> Testbed<'a> {
         let lab = (!hosts.are_real()).then(|| Lab::try_pair(queues)).transpose()?;
         lab.iter().filter(|_| link == Link::Wire).try_for_each(Lab::send_packets_singly)?;
         let program = hosts.program.clone().map_or_else(std::env::current_exe, Ok)?;
-        Ok(Self { hosts, lab, link, program, cores, napi_cores: cores })
+        let target = SocketAddr::new(hosts.server_address.unwrap_or(TARGET.ip()), TARGET.port());
+        let mut testbed =
+            Self { hosts, lab, link, program, target, needs_xdp: true, cores, napi_cores: cores };
+        if link == Link::Loopback {
+            let lab = testbed.lab()?;
+            lab.server.connect("eth1", &lab.client, "eth1", queues)?;
+            lab.server.configure("eth1", &["198.51.100.1/24"])?;
+            lab.client.configure("eth1", &[])?;
+            lab.wait_for_carrier()?;
+            testbed.target.set_ip(Ipv4Addr::LOCALHOST.into());
+            testbed.needs_xdp = false;
+        }
+        Ok(testbed)
     }
 
     /// For whatever changes devices or looks inside a host, which is never done to real ones.
@@ -152,6 +171,7 @@ impl<'a> Testbed<'a> {
             self.hosts;
         let program = &self.program;
         let mut command = match &self.lab {
+            Some(lab) if self.link == Link::Loopback => lab.server.command(program),
             Some(lab) => [&lab.server, &lab.client][end as usize].command(program),
             None => {
                 let mut prefix = [server_prefix, client_prefix][end as usize]
@@ -163,15 +183,19 @@ impl<'a> Testbed<'a> {
                 command
             }
         };
-        let address =
-            SocketAddr::new(self.hosts.server_address.unwrap_or(TARGET.ip()), TARGET.port());
+        let mut address = self.target;
+        let mut interface =
+            [server_interface, client_interface][end as usize].as_deref().unwrap_or("eth0");
+        match (self.link, end) {
+            // A socket bound to 127.0.0.1 would have nothing to do with the interface.
+            (Link::Loopback, End::Server) => address.set_ip(Ipv4Addr::UNSPECIFIED.into()),
+            (Link::Loopback, End::Client) => interface = "eth1",
+            _ => {}
+        }
         command
             .args(line.split_whitespace())
-            .arg(format!("--{}={address}", ["listen", "target"][end as usize]));
-        command.arg(format!(
-            "--interface={}",
-            [server_interface, client_interface][end as usize].as_deref().unwrap_or("eth0")
-        ));
+            .arg(format!("--{}={address}", ["listen", "target"][end as usize]))
+            .arg(format!("--interface={interface}"));
         Role::start(command.arg(format!("--cores={}", self.cores[end as usize])))
     }
 
@@ -231,7 +255,7 @@ impl<'a> Testbed<'a> {
         for end in [&run.server, &run.client.usage] {
             let share = end.xdp_share;
             ensure!(
-                end.datapath == "kernel" || share >= 0.99,
+                !self.needs_xdp || end.datapath == "kernel" || share >= 0.99,
                 "the run is void: {:.1}% of packets took AF_XDP",
                 100.0 * share
             );

@@ -1,6 +1,6 @@
 //! The measuring kit runs, and says what it could not measure. No test here judges a speed.
 
-use std::process::Command;
+use std::{fs, process::Command, sync::Mutex};
 
 use qxdp_lab::Process;
 use serde_json::Value;
@@ -23,6 +23,24 @@ fn on_two_hosts(name: &str) -> Value {
             .stdout,
     )
     .unwrap()
+}
+
+/// Runs one short round in the benchmark's own namespaces.
+fn in_a_lab(arguments: &[&str]) -> Value {
+    // A lab finds its NAPI threads by looking for new ones, so two at once would mix them up.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
+    let mut command = Command::new(PERF);
+    command.args(["bench", "--json", "--rounds", "1", "--milliseconds", "100"]).args(arguments);
+    serde_json::from_str(&Process::run(&mut command).success().stdout).unwrap()
+}
+
+#[track_caller]
+fn assert_positive(object: &Value, names: &[&str]) {
+    for name in names {
+        let value = object[name].get("median").unwrap_or(&object[name]);
+        assert!(value.as_f64() > Some(0.0), "{name} in {object}");
+    }
 }
 
 #[test]
@@ -49,6 +67,85 @@ fn a_comparison_runs_through_command_prefixes() {
 fn what_cannot_be_measured_is_unavailable_and_not_a_number() {
     let report = on_two_hosts("interrupts");
     assert!(report["unavailable"].is_string() && report["results"].is_null(), "{report}");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_million_peers_get_echoes_while_routes_change() {
+    let report = in_a_lab(&["udp-peers"]);
+    assert_positive(&report["ratios"], &["one-gateway", "two-gateways"]);
+    assert_eq!(report["runs"]["one-peer"][0]["route_changes"], 0);
+    for case in ["one-gateway", "two-gateways"] {
+        let results = &report["results"][case];
+        assert_positive(results, &["value", "peak_resident_mib"]);
+        assert_positive(&report["runs"][case][0], &["route_changes"]);
+        for name in ["xdp_share_of_replies", "route_lookups_per_second", "generator_core_share"] {
+            assert!(results[name]["median"].is_number(), "{name} in {results}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_thousand_sockets_are_compared_with_one() {
+    let report = in_a_lab(&["sockets"]);
+    assert_positive(&report["ratios"], &["one-of-1000", "all-of-1000"]);
+    assert_positive(&report["results"]["all-of-1000"], &["value", "cpu_us_per_echo"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn loopback_passes_through_our_sockets_and_its_baseline_does_not() {
+    let report = in_a_lab(&["loopback"]);
+    assert_positive(&report["ratios"], &["kernel", "fallback/kernel", "fallback-rules/kernel"]);
+    for contestant in ["xdp", "fallback", "fallback-rules", "kernel"] {
+        let run = &report["runs"][contestant][0];
+        for end in [&run["server"], &run["client"]["usage"]] {
+            assert!(
+                end["queues"] == u64::from(contestant == "xdp") && end["xdp_share"] == 0.0,
+                "{contestant}: {end}"
+            );
+            let is_counted = end["counters"]["tx_kernel_packets"].is_number();
+            assert_eq!(is_counted, contestant != "kernel", "{contestant}: {end}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn shares_account_for_every_connection() {
+    let report = in_a_lab(&["shares"]);
+    for case in ["xdp-capped", "xdp", "fallback-capped", "fallback", "kernel"] {
+        let results = &report["results"][case];
+        assert_positive(results, &["jain_index", "goodput_mbps"]);
+        assert!(
+            results["failed"]["max"].is_number() && results["without_a_byte"]["max"].is_number()
+        );
+        assert_eq!(report["runs"][case][0]["client"]["bytes"].as_array().unwrap().len(), 1000);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn another_build_plays_both_ends_of_its_own_turn() {
+    let folder = tempfile::tempdir().unwrap();
+    let other = folder.path().join("other");
+    // A script that this process wrote could not be run while another test's child held it open.
+    let script = format!("#!/bin/sh\necho $1 >> \"$0.log\"\nexec '{PERF}' \"$@\"");
+    let write = r#"printf %s "$1" > "$0"; chmod +x "$0""#;
+    Process::run(Command::new("sh").args(["-ec", write]).arg(&other).arg(script)).success();
+    for (name, ratio) in [("latency", "against"), ("fairness", "jain_index")] {
+        let report = in_a_lab(&[name, "--against", other.to_str().unwrap()]);
+        assert_positive(&report["ratios"], &[ratio]);
+    }
+    let roles = fs::read_to_string(other.with_extension("log")).unwrap();
+    assert_eq!(roles, "server\nclient\n".repeat(2));
+}
+
+#[test]
+fn a_benchmark_that_cannot_compare_builds_says_so() {
+    let refused = Process::run(Command::new(PERF).args(["bench", "rules", "--against", PERF]));
+    assert!(refused.code == Some(1) && refused.stderr.contains("drop --against"));
 }
 
 #[test]

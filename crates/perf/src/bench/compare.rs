@@ -28,6 +28,7 @@ pub(super) const BULK: Comparison = Comparison {
         ("stock", "--stack stock"),
         ("memory", "--stack memory"),
     ],
+    further_ratios: &[],
     unit: "Mbit/s",
     value: Run::goodput_mbps,
     less_is_better: false,
@@ -46,6 +47,7 @@ pub(super) const LATENCY: Comparison = Comparison {
     server: "server",
     work: "client --path /synthetic/64",
     contestants: &[("xdp", "--stack xdp"), KERNEL, SPINNING],
+    further_ratios: &[],
     unit: "us",
     value: |run| run.client.latency.p50_us,
     less_is_better: true,
@@ -60,6 +62,17 @@ pub(super) const UDP: Comparison = Comparison {
     value: Run::datagrams_per_second,
     ..REQUESTS
 };
+pub(super) const LOOPBACK: Comparison = Comparison {
+    link: Link::Loopback,
+    contestants: &[
+        ("xdp", "--stack xdp"),
+        KERNEL,
+        ("fallback", "--stack fallback"),
+        ("fallback-rules", "--stack fallback --deny 203.0.113.0/24"),
+    ],
+    further_ratios: &[["fallback", "kernel"], ["fallback-rules", "kernel"]],
+    ..BULK
+};
 pub(super) const NOISE: Comparison =
     Comparison { contestants: &[("kernel-again", KERNEL.1), KERNEL], ..BULK };
 
@@ -73,6 +86,8 @@ pub(super) struct Comparison {
     work: &'static str,
     /// The ratios say how good the first is.
     contestants: &'static [Contestant],
+    /// Pairs of names, for how good the one is against the other.
+    further_ratios: &'static [[&'static str; 2]],
     unit: &'static str,
     value: fn(&Run) -> f64,
     less_is_better: bool,
@@ -98,9 +113,7 @@ impl Comparison {
             let value = Spread::of(theirs, self.value);
             let mut line = format!("{name:<13} {value:.1} {}", self.unit);
             if index > 0 {
-                let (above, below) =
-                    if self.less_is_better { (theirs, &runs[0]) } else { (&runs[0], theirs) };
-                let ratio = Spread::of_ratios(above, below, self.value);
+                let ratio = self.ratio(&runs[0], theirs);
                 line += &format!("; {} is {ratio} times as good", contestants[0].0);
                 report.add_ratio(name, ratio);
             }
@@ -121,12 +134,26 @@ impl Comparison {
             }
             bars.push(value.bar(name));
         }
+        let runs_of = |name| Some(&runs[contestants.iter().position(|other| other.0 == name)?]);
+        for &[one, other] in self.further_ratios {
+            if let Some((ours, theirs)) = runs_of(one).zip(runs_of(other)) {
+                let ratio = self.ratio(ours, theirs);
+                report.lines.push(format!("{one} is {ratio} times as good as {other}"));
+                report.add_ratio(&format!("{one}/{other}"), ratio);
+            }
+        }
         let better = if self.less_is_better { "less" } else { "more" };
         report.charts.push(Chart {
             title: format!("{}: {} ({better} is better)", options.name.label(), self.unit),
             shape: Shape::Bars(bars),
         });
         Ok(report)
+    }
+
+    /// Above 1 if `ours` is better.
+    fn ratio(&self, ours: &[Run], theirs: &[Run]) -> Spread {
+        let (above, below) = if self.less_is_better { (theirs, ours) } else { (ours, theirs) };
+        Spread::of_ratios(above, below, self.value)
     }
 }
 

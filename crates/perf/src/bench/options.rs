@@ -23,6 +23,9 @@ pub(crate) struct Options {
     /// Packets a second in `flood`
     #[arg(long, default_value_t = 100_000, value_parser = value_parser!(u32).range(1..=1_000_000))]
     pub(super) flood_rate: u32,
+    /// Give each connection in `shares` a socket of its own
+    #[arg(long)]
+    pub(super) own_sockets: bool,
     /// Role flags for both ends, such as '--stack xdp --batch-size 8'. Give it twice or more to
     /// replace the contestants of a comparison
     #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
@@ -70,6 +73,12 @@ pub(super) enum Name {
     LatencySpin,
     /// 64-byte datagrams delivered a second, on `wire`
     Udp,
+    /// 64-byte echoes a second with a million peers and 130,000 routes, against one peer
+    UdpPeers,
+    /// The cost of a 64-byte echo with 1,000 sockets on the interface, against one socket
+    Sockets,
+    /// Goodput of one download over loopback, with sockets of an attached interface and of none
+    Loopback,
     /// Goodput of a file from `qxdp serve`, gtlsserver and caddy, on `wire`
     Peers,
     /// Goodput for each mode of the client with each mode of the server
@@ -104,6 +113,8 @@ pub(super) enum Name {
     Flood,
     /// Eight downloads and a ninth connection's small requests, under a cap of 200 Mbit/s
     Fairness,
+    /// The Jain index of 1,000 downloads on each path, with and without a cap of 200 Mbit/s
+    Shares,
     /// Goodput and requests a second with one worker and with two
     Workers,
     /// The memory of `qxdp serve` when 100 and 1,000 clients each fetch 1 MiB at once

@@ -19,14 +19,11 @@ use super::{
     memory,
     outcome::{Latency, Outcome},
     runner::await_runner,
-    setup::{Setup, Stack, keep_polling, pin},
+    setup::{Setup, Stack, keep_polling, pin, raise_file_limit},
     stock,
     tally::Tally,
     usage::{Meter, Usage},
 };
-
-/// Congestion windows open and paths are cached before the clock starts.
-const WARM_UP: Duration = Duration::from_millis(300);
 
 /// Fetch from a server, once a line of input has come
 #[derive(Args)]
@@ -37,11 +34,17 @@ pub(crate) struct Options {
     path: String,
     #[arg(long, default_value_t = 1000, value_parser = value_parser!(u64).range(1..=3_600_000))]
     milliseconds: u64,
+    /// Milliseconds from the last handshake to the measurement, for congestion windows to open
+    #[arg(long, default_value_t = 300, value_parser = value_parser!(u64).range(..=3_600_000))]
+    warm_up: u64,
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=10_000))]
     connections: u32,
     /// Give each connection a socket and a port of its own
     #[arg(long)]
     own_sockets: bool,
+    /// Count the connections that fail, and go on without them
+    #[arg(long)]
+    count_failures: bool,
     /// Fetch once on each connection, all at the same moment, in place of running for a time
     #[arg(long)]
     once: bool,
@@ -60,11 +63,7 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: Options) -> Result<()> {
     pin(&options.setup.cores)?;
-    let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-    _ = rustix::process::setrlimit(
-        rustix::process::Resource::Nofile,
-        rustix::process::Rlimit { current: files.maximum, ..files },
-    );
+    raise_file_limit();
     let nic = options.setup.builder()?.open()?;
     let runtime = match options.setup.stack {
         Stack::Stock => tokio::runtime::Runtime::new()?,
@@ -80,6 +79,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
 async fn measure(options: Options, nic: Interface) -> Result<Outcome> {
     let tally = Arc::new(Tally {
         bytes: (0..=options.connections).map(|_| AtomicU64::new(0)).collect(),
+        failed: AtomicU64::new(0),
         nanoseconds: Mutex::new(Latency::histogram()?),
         connections: Mutex::default(),
     });
@@ -93,7 +93,7 @@ async fn measure(options: Options, nic: Interface) -> Result<Outcome> {
         _ => start(&options, &nic, &tally).await?,
     };
     if !options.once {
-        sleep(WARM_UP).await;
+        sleep(Duration::from_millis(options.warm_up)).await;
         tally.bytes.iter().for_each(|bytes| bytes.store(0, Relaxed));
         tally.nanoseconds.lock().expect("never poisoned").reset();
     }
@@ -102,7 +102,10 @@ async fn measure(options: Options, nic: Interface) -> Result<Outcome> {
     let (packets, meter) = (tally.packets(), Meter::start(&nic, &options.setup.cores));
     let fetched = async {
         while let Some(fetched) = fetchers.join_next().await {
-            fetched??;
+            match fetched? {
+                Err(error) if options.count_failures => tally.count_failure(&error),
+                fetched => fetched?,
+            }
         }
         anyhow::Ok(())
     };
@@ -119,6 +122,7 @@ async fn measure(options: Options, nic: Interface) -> Result<Outcome> {
             .map(|bytes| bytes.load(Relaxed))
             .collect(),
         requests: nanoseconds.len(),
+        failed: tally.failed.load(Relaxed),
         latency: Latency::of(&nanoseconds),
         traffic: None,
     })
@@ -153,6 +157,12 @@ async fn start(
 
     let mut fetchers = JoinSet::new();
     for (index, connection) in connecting.join_all().await.into_iter().enumerate() {
+        if let Err(error) = &connection
+            && options.count_failures
+        {
+            tally.count_failure(error);
+            continue;
+        }
         let is_probe = index == options.connections as usize;
         let uri: http::Uri =
             format!("https://localhost{}", if is_probe { "/synthetic/64" } else { &options.path })

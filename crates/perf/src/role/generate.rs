@@ -134,11 +134,13 @@ async fn generate(options: Options, nic: Interface) -> Result<Outcome> {
             .filter(|_| last_sent > 0)
             .map(|rate| achieved / f64::from(rate) - 1.0),
         gap_error: options.rate.map(|_| Latency::of(&gaps)),
+        waiting_share: None,
     };
     usage.packets = sent + replies.latency.len();
     Ok(Outcome {
         bytes: Vec::new(),
         requests: replies.latency.len(),
+        failed: 0,
         latency: Latency::of(&replies.latency),
         usage,
         traffic: Some(traffic),

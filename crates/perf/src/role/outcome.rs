@@ -11,6 +11,9 @@ pub(crate) struct Outcome {
     /// The body bytes that each connection received.
     pub(crate) bytes: Vec<u64>,
     pub(crate) requests: u64,
+    /// Connections that never opened, or broke. An older build does not count them.
+    #[serde(default)]
+    pub(crate) failed: u64,
     pub(crate) latency: Latency,
     pub(crate) usage: Usage,
     /// Only from the generator.
@@ -62,4 +65,6 @@ pub(crate) struct Traffic {
     pub(crate) rate_error: Option<f64>,
     /// How far the gaps between packets were from their schedule.
     pub(crate) gap_error: Option<Latency>,
+    /// The share of its time that a closed loop slept with its window full.
+    pub(crate) waiting_share: Option<f64>,
 }

@@ -6,13 +6,14 @@ use std::{
     thread,
 };
 
-use anyhow::Result;
-use clap::Args;
+use anyhow::{Context, Result, ensure};
+use clap::{Args, value_parser};
+use tokio::task::JoinSet;
 
 use super::{
     port::Port,
     runner::meter_for_runner,
-    setup::{Setup, pin},
+    setup::{Setup, pin, raise_file_limit},
 };
 use crate::sys::BATCH;
 
@@ -23,6 +24,9 @@ static PACKETS: AtomicU64 = AtomicU64::new(0);
 pub(crate) struct Options {
     #[arg(long)]
     listen: SocketAddr,
+    /// Bind this many ports from that of `--listen` upwards, each with a task of its own
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u16).range(1..=10_000))]
+    sockets: u16,
     /// Count datagrams without answering
     #[arg(long)]
     sink: bool,
@@ -32,14 +36,30 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     let setup = &options.setup;
+    ensure!(
+        options.sockets == 1 || setup.stack.is_ours(),
+        "a kernel socket blocks its thread, so --sockets needs --stack xdp or --stack fallback"
+    );
     pin(&setup.cores)?;
+    raise_file_limit();
     let (nic, runtime) = (
         setup.builder()?.open()?,
         tokio::runtime::Builder::new_current_thread().enable_all().build()?,
     );
-    let port = runtime.block_on(async { Port::bind(setup.stack, &nic, options.listen) })?;
-    let task = runtime.spawn(reflect(port, options.sink, !setup.spins_on_kernel()));
-    thread::spawn(move || eprintln!("the reflector stopped: {:?}", runtime.block_on(task)));
+    let mut tasks = JoinSet::new();
+    // The first port is bound in the middle, so that no order of searching favours it.
+    for offset in (0..options.sockets).map(|turn| (turn + options.sockets / 2) % options.sockets) {
+        let mut address = options.listen;
+        address.set_port(
+            address.port().checked_add(offset).context("the ports pass 65535: lower --sockets")?,
+        );
+        let _entered = runtime.enter();
+        let port = Port::bind(setup.stack, &nic, address)?;
+        tasks.spawn(reflect(port, options.sink, !setup.spins_on_kernel()));
+    }
+    thread::spawn(move || {
+        eprintln!("the reflector stopped: {:?}", runtime.block_on(tasks.join_next()))
+    });
     meter_for_runner(&nic, setup, "", || PACKETS.load(Relaxed))
 }
 

@@ -6,7 +6,10 @@ use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use quinn::{AckFrequencyConfig, Endpoint, TransportConfig, VarInt};
 use quinn_xdp::{Builder, Interface, Rules, Wait, XdpMode};
-use rustix::thread::{CpuSet, sched_setaffinity};
+use rustix::{
+    process::{Resource, Rlimit, getrlimit, setrlimit},
+    thread::{CpuSet, sched_setaffinity},
+};
 
 use super::kernel;
 
@@ -151,6 +154,12 @@ pub(super) fn pin(cores: &[u16]) -> Result<()> {
         sched_setaffinity(None, &set)?;
     }
     Ok(())
+}
+
+/// For roles with a thousand sockets.
+pub(super) fn raise_file_limit() {
+    let files = getrlimit(Resource::Nofile);
+    _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 }
 
 pub(super) async fn keep_polling() {

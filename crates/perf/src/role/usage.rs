@@ -26,6 +26,9 @@ pub(crate) struct Usage {
     pub(crate) peak_resident_mib: f64,
     /// The modes that really took effect.
     pub(crate) datapath: String,
+    /// The queues with an AF_XDP socket, even if no packet took them. An older build omits it.
+    #[serde(default)]
+    pub(crate) queues: u64,
     pub(crate) wait: String,
     pub(crate) xdp_share: f64,
     /// How far each of the interface's counters moved, if at all.
@@ -110,6 +113,7 @@ impl Meter {
                 - (idle_seconds(&self.cores) - self.idle))
                 .max(0.0),
             datapath: self.nic.datapath().to_string(),
+            queues: self.stats.queues,
             wait: self.nic.wait().to_string(),
             xdp_share: packets("xdp") / (packets("xdp") + packets("kernel")).max(1.0),
             counters,
