@@ -3,7 +3,6 @@
 use std::{
     io::{ErrorKind, IoSliceMut},
     sync::Arc,
-    time::Duration,
 };
 
 use qxdp_lab::Lab;
@@ -11,7 +10,8 @@ use qxdp_udp::{Datapath, Ecn, Error, Interface, RecvMeta, Transmit, Wait, XdpMod
 use tokio::task::JoinSet;
 
 use crate::rig::{
-    Rig, Route, V4, V6, bind, cpu_share, echo, kernel_socket, open, patiently, until,
+    Rig, Route, V4, V6, bind, cpu_share, echo, kernel_socket, open, patiently, send_until_fast,
+    until,
 };
 
 #[tokio::test]
@@ -192,28 +192,43 @@ async fn errors_are_those_of_a_kernel_socket() {
     let rig = Rig::new(Lab::pair());
     let (ours, oracle) =
         (bind(&rig.lab.server, &rig.nic, "0.0.0.0:1"), kernel_socket(&rig.lab.server, "0.0.0.0:2"));
-    for (len, target) in [
+    rig.lab.server.run(
+        "ip route add blackhole 198.18.0.1; ip route add prohibit 198.18.0.2; \
+         ip route add unreachable 198.18.0.3; \
+         for host in $(seq 100 120); do \
+             ip neighbour add 192.0.2.$host dev eth0 lladdr 02:00:00:00:00:01 nud permanent; \
+         done",
+    );
+    send_until_fast(&rig.nic, &ours, "192.0.2.2:1".parse().unwrap()).await;
+    let cases = [
         (1, "203.0.113.1:1"),
+        (1, "198.18.0.1:1"),
+        (1, "198.18.0.2:1"),
+        (1, "198.18.0.3:1"),
         (1, "192.0.2.255:1"),
         (1, "192.0.2.2:0"),
         (65_508, "192.0.2.2:1"),
         (70_000, "192.0.2.2:1"),
         (1, "[2001:db8::2]:1"),
-    ] {
-        for _ in 0..3 {
-            let (payload, target) = (vec![0; len], target.parse().unwrap());
-            let expected = oracle.send_to(&payload, target).await.unwrap_err().raw_os_error();
-            assert_eq!(
-                ours.send_to(&payload, target).await.unwrap_err().raw_os_error(),
-                expected,
-                "{target}"
-            );
-            tokio::time::sleep(Duration::from_millis(10)).await;
-        }
+    ];
+    let mut new_peers = (100..=120).map(|host| ([192, 0, 2, host], 1).into());
+    for (len, target) in cases {
+        let (payload, target) = (vec![0; len], target.parse().unwrap());
+        let expected = oracle.send_to(&payload, target).await.unwrap_err().raw_os_error();
+        let assert_refused = async || {
+            let before = rig.nic.stats().tx_xdp_packets;
+            let error = ours.send_to(&payload, target).await.unwrap_err();
+            assert_eq!(error.raw_os_error(), expected, "{target}");
+            assert_eq!(rig.nic.stats().tx_xdp_packets, before, "{target}");
+        };
+        assert_refused().await;
+        // Route requests are answered in order. Once a later peer is on the fast path, the
+        // answer about this target has come too.
+        send_until_fast(&rig.nic, &ours, new_peers.next().unwrap()).await;
+        assert_refused().await;
     }
     let too_many = ours.send_in_place(V4, 65, 1, |_, _| {}).await;
     assert_eq!(too_many.unwrap_err().kind(), ErrorKind::InvalidInput);
-    assert_eq!(rig.nic.stats().tx_xdp_packets, 0);
 }
 
 #[tokio::test]

@@ -1,6 +1,9 @@
 //! The socket on real links. The oracle is a kernel UDP socket in the same place.
 
+mod blocking;
+mod callbacks;
 mod calls;
+mod capture;
 mod devices;
 mod differential;
 mod filter;
@@ -9,4 +12,8 @@ mod netfilter;
 mod overload;
 mod packets;
 mod paths;
+mod peers;
 mod rig;
+mod routing;
+mod sharing;
+mod tables;

@@ -7,6 +7,7 @@ use std::{
 
 use qxdp_lab::{Host, Lab, eventually};
 use qxdp_udp::{Builder, Interface, Stats, UdpSocket};
+use socket2::{Domain, Socket, Type};
 use tokio::time::{sleep, timeout};
 
 pub(crate) const PORT: u16 = 7000;
@@ -145,6 +146,44 @@ pub(crate) fn large_socket(host: &Host, address: &str) -> std::net::UdpSocket {
     rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, 16 << 20).unwrap();
     socket.set_nonblocking(true).unwrap();
     socket
+}
+
+/// A kernel socket with options that must be set before it is bound, such as to share its port.
+pub(crate) fn shared_socket(
+    host: &Host,
+    address: &str,
+    prepare: impl FnOnce(&Socket) -> std::io::Result<()>,
+) -> std::net::UdpSocket {
+    let address: SocketAddr = address.parse().unwrap();
+    let socket = host.within(|| Socket::new(Domain::for_address(address), Type::DGRAM, None));
+    let socket = socket.unwrap();
+    prepare(&socket).and_then(|()| socket.bind(&address.into())).unwrap();
+    socket.into()
+}
+
+/// Sends to a peer, which need not answer, until three datagrams in a row have taken AF_XDP.
+pub(crate) async fn send_until_fast(nic: &Interface, socket: &UdpSocket, peer: SocketAddr) {
+    let mut streak = 0;
+    patiently(async {
+        while streak < 3 {
+            let before = nic.stats().tx_xdp_packets;
+            socket.send_to(b"warm", peer).await.unwrap();
+            sleep(Duration::from_millis(5)).await;
+            streak = if nic.stats().tx_xdp_packets > before { streak + 1 } else { 0 };
+        }
+    })
+    .await;
+}
+
+/// Runs any number of commands in one `ip` process.
+pub(crate) fn ip_batch(
+    host: &Host,
+    options: &str,
+    commands: impl IntoIterator<Item = String>,
+) -> std::io::Result<String> {
+    let file = tempfile::NamedTempFile::new()?;
+    std::fs::write(&file, commands.into_iter().map(|line| line + "\n").collect::<String>())?;
+    host.try_run(&format!("ip {options} -batch {}", file.path().display()))
 }
 
 /// Another test's child holds a copy of every descriptor between `fork` and `exec`, so what was

@@ -1,0 +1,82 @@
+//! Calls that must not hold up the thread that makes them.
+//!
+//! A loaded host can delay any one call, so each test judges the best of several tries.
+
+use std::{
+    net::Ipv4Addr,
+    thread,
+    time::{Duration, Instant},
+};
+
+use qxdp_lab::{Host, Lab};
+use qxdp_udp::{Interface, Rules, Transmit, UdpSocket};
+use tokio::time::sleep;
+
+use crate::rig::{Rig, V4, at, bind, patiently, send_until_fast};
+
+/// The only handle on an interface, with frames that the rate cap holds back for ten seconds.
+async fn socket_with_stuck_frames(host: &Host) -> UdpSocket {
+    let nic = host.within(|| Interface::builder("eth0").max_rate(64_000).open()).unwrap();
+    let socket = bind(host, &nic, "0.0.0.0:7000");
+    send_until_fast(&nic, &socket, at("192.0.2.2")).await;
+    let mut transmit = Transmit::new(at("192.0.2.2"), &[0; 64 * 1400]);
+    transmit.segment_size = Some(1400);
+    patiently(socket.send_batch(&[transmit])).await.unwrap();
+    assert!(nic.stats().frames_sending >= 32, "{:?}", nic.stats());
+    socket
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn dropping_the_last_socket_in_a_task_does_not_wait_for_its_frames() {
+    let (lab, mut times) = (Lab::pair(), Vec::new());
+    for _ in 0..4 {
+        let socket = socket_with_stuck_frames(&lab.server).await;
+        let started = Instant::now();
+        drop(socket);
+        // The wait must not just move to another task of this thread.
+        sleep(Duration::from_millis(5)).await;
+        times.push(started.elapsed());
+        while lab.server.xdp_program("eth0").is_some() {
+            assert!(started.elapsed() < Duration::from_secs(5), "still attached");
+            sleep(Duration::from_millis(20)).await;
+        }
+    }
+    assert!(times.iter().any(|&time| time < Duration::from_millis(100)), "{times:?}");
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn an_interface_that_was_dropped_with_stuck_frames_opens_again_at_once() {
+    let lab = Lab::pair();
+    for _ in 0..3 {
+        drop(socket_with_stuck_frames(&lab.server).await);
+    }
+    Rig::new(lab).warm(V4).await;
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn the_counters_can_be_read_while_rules_load() {
+    let (rig, mut rules) = (Rig::new(Lab::pair()), Rules::new());
+    for index in 0..Rules::MAX_PREFIXES.min(60_000) as u32 {
+        rules.deny(&Ipv4Addr::from_bits(0xc612_0000 + 2 * index).to_string()).unwrap();
+    }
+    let mut tries = Vec::new();
+    let prompt = (0..5).any(|_| {
+        let (nic, rules) = (rig.nic.clone(), rules.clone());
+        let (started, mut longest) = (Instant::now(), Duration::ZERO);
+        let loading = thread::spawn(move || nic.set_rules(rules).unwrap());
+        while !loading.is_finished() {
+            let called = Instant::now();
+            rig.nic.stats();
+            longest = longest.max(called.elapsed());
+            thread::sleep(Duration::from_millis(1));
+        }
+        loading.join().unwrap();
+        tries.push((longest, started.elapsed()));
+        longest < started.elapsed() / 4
+    });
+    assert!(prompt, "the longest call, and the whole load: {tries:?}");
+    rig.warm(V4).await;
+}
