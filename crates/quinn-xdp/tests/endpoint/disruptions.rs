@@ -156,20 +156,29 @@ async fn route_churn_leaves_a_transfer_on_the_fast_path() {
 #[ignore = "needs root"]
 async fn closing_mid_transfer_detaches_even_if_frames_never_leave() {
     let lab = Lab::pair();
-    // At this rate the queued frames would take a minute to go.
     let server = End::server(&lab.server, eth0().max_rate(64_000));
     let connection = connect(&stock_client(&lab.client), V4).await;
     Download::start(&connection, MIB).await.advance(4000).await;
     let socket = lab.server.within(|| server.nic.bind("[::]:0".parse().unwrap())).unwrap();
-    while socket.try_send_to(&[0; 1400], "192.0.2.2:9".parse().unwrap()).is_ok()
-        || server.nic.stats().frames_sending < 10
-    {
-        sleep(Duration::from_millis(1)).await;
-    }
-    drop((socket, server));
+    // quinn keeps its socket until its connections have drained, which is not ours to bound.
+    server.endpoint.close(0u32.into(), b"");
+    patiently(server.endpoint.wait_idle()).await;
+
+    // At this rate, 120 frames take over 20 seconds to leave. A flow may queue only a few.
+    patiently(async {
+        while server.nic.stats().frames_sending < 120 {
+            for port in 1..=32 {
+                _ = socket.try_send_to(&[0; 1400], ([192, 0, 2, 2], port).into());
+            }
+            sleep(Duration::from_millis(1)).await;
+        }
+    })
+    .await;
     let started = Instant::now();
-    while lab.server.xdp_program("eth0").is_some() {
-        assert!(started.elapsed() < Duration::from_secs(60), "still attached");
+    drop((socket, server));
+    let bound = Duration::from_secs(5);
+    while lab.server.xdp_program("eth0").is_some() && started.elapsed() < bound {
         sleep(Duration::from_millis(50)).await;
     }
+    assert!(started.elapsed() < bound, "attached for {:?} after closing", started.elapsed());
 }

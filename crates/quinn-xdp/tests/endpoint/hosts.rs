@@ -36,9 +36,10 @@ async fn a_transfer_through_dnat_ends_beside_one_on_the_fast_path() {
     lab.server.run("nft 'table ip nat { chain in { type nat hook prerouting priority 0; udp dport 443 dnat to 192.0.2.1:4433; }; }'");
     let server = End::server(&lab.server, eth0());
     exchange(&connect(&stock_client(&lab.client), SocketAddr::new(V4.ip(), 443)).await, MIB).await;
-    assert_eq!(server.nic.stats().xdp_share(), 0.0);
+    let translated = server.nic.stats();
+    assert_eq!(translated.xdp_share(), 0.0);
     exchange(&End::client(&lab.client, eth0()).connect(V4).await, 32 * MIB).await;
-    server.assert_fast();
+    server.assert_fast_since(translated);
 }
 
 #[tokio::test]

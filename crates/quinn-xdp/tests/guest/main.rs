@@ -11,6 +11,10 @@ use quinn_xdp::{Datapath, XdpMode};
 
 use support::{MIB, V4, both, eth0, exchange};
 
+/// The least share of packets on AF_XDP. A new flow uses the kernel until the control thread has
+/// run, which in a virtual machine is a real part of a short transfer.
+const FAST: f64 = 0.8;
+
 /// For Linux 6.1 and 6.12, where neither driver has zero-copy.
 #[tokio::test]
 async fn stepping_down_finds_native_mode() {

@@ -10,16 +10,15 @@ use std::{
 
 use bytes::Bytes;
 use quinn::{ClientConfig, Connection, Endpoint, RecvStream, SendStream, ServerConfig};
-use quinn_xdp::{Builder, Interface};
+use quinn_xdp::{Builder, Interface, Stats};
 use qxdp_lab::{Host, Lab};
 use rustls::{RootCertStore, pki_types::PrivatePkcs8KeyDer};
+
+pub(crate) use crate::FAST;
 
 pub(crate) const V4: SocketAddr = SocketAddr::new(qxdp_lab::SERVER_V4, 4433);
 pub(crate) const V6: SocketAddr = SocketAddr::new(qxdp_lab::SERVER_V6, 4433);
 pub(crate) const MIB: usize = 1 << 20;
-/// The least share of packets on AF_XDP. A new flow uses the kernel until the control thread has
-/// run, which on a busy host is a real part of a short transfer.
-pub(crate) const FAST: f64 = 0.8;
 
 /// Its length is a prime, so that no misplaced packet lines up with it.
 static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| qxdp_lab::random_bytes(65_521, 9));
@@ -87,8 +86,33 @@ impl End {
 
     #[track_caller]
     pub(crate) fn assert_fast(&self) {
-        let stats = self.nic.stats();
+        self.assert_fast_since(Stats::default());
+    }
+
+    /// Leaves out the packets that `before` had counted.
+    #[track_caller]
+    pub(crate) fn assert_fast_since(&self, before: Stats) {
+        let mut stats = self.nic.stats();
+        stats.rx_xdp_packets -= before.rx_xdp_packets;
+        stats.tx_xdp_packets -= before.tx_xdp_packets;
+        stats.rx_kernel_packets -= before.rx_kernel_packets;
+        stats.tx_kernel_packets -= before.tx_kernel_packets;
         assert!(stats.xdp_share() >= FAST && stats.frames_lost == 0, "{stats:?}");
+    }
+
+    /// Uses a connection until this end sends through AF_XDP, and returns the counters by then.
+    ///
+    /// A new path uses the kernel until the control thread has run, which on a busy host is a real
+    /// part of a short transfer.
+    pub(crate) async fn warm(&self, connection: &Connection) -> Stats {
+        let before = self.nic.stats().tx_xdp_packets;
+        patiently(async {
+            while self.nic.stats().tx_xdp_packets < before + 3 {
+                exchange(connection, 1).await;
+            }
+        })
+        .await;
+        self.nic.stats()
     }
 }
 

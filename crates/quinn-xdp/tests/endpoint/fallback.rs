@@ -1,0 +1,90 @@
+//! Endpoints on kernel sockets: from the start, or after leaving AF_XDP.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use quinn::{Endpoint, EndpointConfig, TokioRuntime};
+use quinn_xdp::{Interface, Rules, XdpSocket};
+use qxdp_lab::{Host, Lab};
+use tokio::time::{sleep, timeout};
+
+use crate::support::{
+    Download, MIB, V4, client_config, connect, eth0, exchange, patiently, serve, server_config,
+    stock_client,
+};
+
+#[tokio::test]
+async fn rules_that_are_set_after_binding_filter_a_fallback_socket() {
+    let nic = Interface::builder("no such nic").fallback(true).open().unwrap();
+    let server = quinn_xdp::server(&nic, server_config(), "127.0.0.1:0".parse().unwrap()).unwrap();
+    let address = server.local_addr().unwrap();
+    tokio::spawn(serve(server.clone()));
+    let [allowed, denied] = ["127.0.0.1:0", "127.0.0.2:0"].map(|local| {
+        let mut client = Endpoint::client(local.parse().unwrap()).unwrap();
+        client.set_default_client_config(client_config());
+        client
+    });
+    let connection = connect(&allowed, address).await;
+    exchange(&connection, MIB).await;
+
+    nic.set_rules(Rules::new().deny("127.0.0.2").unwrap().clone()).unwrap();
+    let connecting = denied.connect(address, "localhost").unwrap();
+    patiently(async {
+        while nic.stats().rx_dropped_denied == 0 {
+            assert_eq!(server.stats().accepted_handshakes, 1, "a denied client got in");
+            sleep(Duration::from_millis(5)).await;
+        }
+    })
+    .await;
+    exchange(&connection, MIB).await;
+    assert_eq!(server.stats().accepted_handshakes, 1, "a denied client got in");
+
+    nic.set_rules(Rules::new()).unwrap();
+    exchange(&patiently(connecting).await.unwrap(), MIB).await;
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn an_endpoint_that_is_rebound_to_its_kernel_socket_goes_on_serving() {
+    let lab = Lab::pair();
+    serve_across_a_rebind(&lab, &lab.client, V4).await;
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn an_endpoint_that_is_rebound_to_its_kernel_socket_goes_on_serving_loopback() {
+    let lab = Lab::pair();
+    serve_across_a_rebind(&lab, &lab.server, "127.0.0.1:4433".parse().unwrap()).await;
+}
+
+/// quinn keeps reading its previous socket until the new one receives a connection's packet. When
+/// it runs out of time for that socket, it does not come back unless the socket wakes it.
+async fn serve_across_a_rebind(lab: &Lab, client: &Host, address: SocketAddr) {
+    let (nic, clone, socket) = lab.server.within(|| {
+        let (nic, socket) = (eth0().open().unwrap(), std::net::UdpSocket::bind("[::]:4433"));
+        let socket = socket.unwrap();
+        (nic.clone(), socket.try_clone().unwrap(), XdpSocket::adopt(&nic, socket).unwrap())
+    });
+    let server = Endpoint::new_with_abstract_socket(
+        EndpointConfig::default(),
+        Some(server_config()),
+        Arc::new(socket),
+        Arc::new(TokioRuntime),
+    );
+    let server = server.unwrap();
+    tokio::spawn(serve(server.clone()));
+    let old = connect(&stock_client(client), address).await;
+    let mut download = Download::start(&old, 8 * MIB).await;
+    download.advance(2 * MIB).await;
+    assert_eq!(nic.stats().rx_xdp_packets > 0, !address.ip().is_loopback());
+
+    server.rebind(clone).unwrap();
+    drop(nic);
+    let stall = Duration::from_secs(20);
+    let finished = timeout(stall, download.finish()).await;
+    assert_eq!(finished.expect("the download hangs"), 8 * MIB);
+    for _ in 0..4 {
+        timeout(stall, exchange(&old, 2 * MIB)).await.expect("the old connection hangs");
+        let visit = async { exchange(&connect(&stock_client(client), address).await, MIB).await };
+        timeout(stall, visit).await.expect("a new connection hangs");
+    }
+}
