@@ -10,7 +10,7 @@
 #![allow(internal_features)]
 
 mod filter;
-#[path = "../../crates/udp/src/program/layout.rs"]
+#[path = "../../crates/device/src/program/layout.rs"]
 mod layout;
 mod packet;
 

@@ -18,7 +18,17 @@ use crate::{
 
 /// The part that runs as root.
 pub(crate) const IN_NAMESPACES: &str = "dependents-in-namespaces";
-const PUBLISHED: [&str; 6] = ["qxdp-wire", "qxdp-umem", "qxdp-udp", "quinn-xdp", "qxdp-h3", "qxdp"];
+const PUBLISHED: [&str; 9] = [
+    "qxdp-wire",
+    "qxdp-umem",
+    "qxdp-engine",
+    "qxdp-device",
+    "qxdp-quic",
+    "qxdp-udp",
+    "quinn-xdp",
+    "qxdp-h3",
+    "qxdp",
+];
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// The README's snippet, in a server that sends a megabyte to a client on AF_XDP too.
@@ -37,7 +47,7 @@ pub(crate) fn run() -> Result<()> {
 
     let archives = unpack_archives(scratch.path())?;
     let path = |name: &str| archives.join(format!("{name}-{VERSION}")).display().to_string();
-    let patches = PUBLISHED[..5]
+    let patches = PUBLISHED[..8]
         .iter()
         .map(|name| format!("--config=patch.crates-io.{name}.path={:?}", path(name)));
     let install = ["--path".into(), path("qxdp")];

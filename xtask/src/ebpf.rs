@@ -13,7 +13,7 @@ use crate::{
     system,
 };
 
-const OBJECT: &str = "crates/udp/src/program/quinn_xdp.o";
+const OBJECT: &str = "crates/device/src/program/quinn_xdp.o";
 const TARGET: &str = "bpfel-unknown-none";
 /// Its LLVM must be the one that the pinned rustc has.
 const LINKER_VERSION: &str = "0.13.0";

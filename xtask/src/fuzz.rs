@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::shell::{Run, cached, cargo, has_program, path_with};
 
-const TARGETS: [&str; 3] = ["frame", "request", "files"];
+const TARGETS: [&str; 5] = ["frame", "request", "files", "router", "kernel"];
 
 pub(crate) fn run(seconds: &str) -> Result<()> {
     let install = || {

@@ -9,7 +9,7 @@ use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use qxdp_udp::probe::Survey;
+use qxdp_device::probe::Survey;
 use serde_json::json;
 
 use crate::get;

@@ -22,7 +22,6 @@
 mod connection_ids;
 mod reset_key;
 mod rotation;
-mod slots;
 mod socket;
 mod workers;
 
@@ -59,7 +58,7 @@ pub fn server(nic: &Interface, config: ServerConfig, address: SocketAddr) -> io:
 /// # Ok(()) }
 /// ```
 pub fn client(nic: &Interface, address: SocketAddr) -> io::Result<Endpoint> {
-    endpoint(XdpSocket::adopt(nic, qxdp_udp::quic::bind_dual_stack(address)?)?, None)
+    endpoint(XdpSocket { socket: nic.socket().quic(true).only_v6(false).bind(address)? }, None)
 }
 
 /// The QUIC settings of this project's benchmarks, for long transfers on any socket.

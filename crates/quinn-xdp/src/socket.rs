@@ -1,30 +1,20 @@
-//! quinn's `AsyncUdpSocket`.
+//! quinn's `AsyncUdpSocket`, on the public calls of `qxdp-udp` alone.
 
 use std::{
-    cell::Cell,
     io::{self, IoSliceMut},
     net::{self, SocketAddr},
     pin::Pin,
-    ptr,
     sync::Arc,
     task::{Context, Poll, ready},
 };
 
 use quinn::{
-    AsyncUdpSocket, Runtime, TokioRuntime, UdpPoller,
-    udp::{EcnCodepoint, RecvMeta, Transmit},
+    AsyncUdpSocket, UdpPoller,
+    udp::{BATCH_SIZE, EcnCodepoint, RecvMeta, Transmit},
 };
-use qxdp_udp::{
-    Direction, Ecn, Error, Interface,
-    quic::{self, Blocked},
-};
-
-use crate::slots::Slots;
+use qxdp_udp::{Ecn, Interface, Sender, UdpSocket};
 
 /// A socket for `quinn::Endpoint::new_with_abstract_socket` and `rebind_abstract`.
-///
-/// Where the interface has fallen back to the kernel, this is quinn's own socket, unless rules, a
-/// rate cap or a tap need ours.
 ///
 /// ```no_run
 /// # use std::sync::Arc;
@@ -36,98 +26,45 @@ use crate::slots::Slots;
 /// # Ok(()) }
 /// ```
 #[derive(Debug)]
-pub struct XdpSocket(Inner);
-
-#[derive(Debug)]
-enum Inner {
-    Ours(Arc<quic::Socket>),
-    Quinns(Counted),
-}
-
-/// quinn's own socket, with its traffic added to the interface's counters.
-#[derive(Debug)]
-struct Counted {
-    socket: Arc<dyn AsyncUdpSocket>,
-    nic: Interface,
-    worker: Option<usize>,
-}
-
-impl Counted {
-    fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
-        self.socket.try_send(transmit)?;
-        let len = transmit.contents.len();
-        self.count(Direction::Sent, len, transmit.segment_size.unwrap_or(len));
-        Ok(())
-    }
-
-    fn poll_recv(
-        &self,
-        cx: &mut Context<'_>,
-        buffers: &mut [IoSliceMut<'_>],
-        meta: &mut [RecvMeta],
-    ) -> Poll<io::Result<usize>> {
-        let filled = ready!(self.socket.poll_recv(cx, buffers, meta))?;
-        for meta in &meta[..filled] {
-            self.count(Direction::Received, meta.len, meta.stride);
-        }
-        Poll::Ready(Ok(filled))
-    }
-
-    fn count(&self, direction: Direction, len: usize, segment: usize) {
-        let datagrams = len.div_ceil(segment.max(1)).max(1);
-        quic::count_bypassed(&self.nic, self.worker, direction, datagrams, len);
-    }
+pub struct XdpSocket {
+    pub(crate) socket: UdpSocket,
 }
 
 impl XdpSocket {
     /// Binds a socket, which lives on the current tokio runtime.
     pub fn bind(nic: &Interface, address: SocketAddr) -> io::Result<Self> {
-        Self::adopt(nic, quic::bind(address)?)
+        Ok(Self { socket: nic.socket().quic(true).bind(address)? })
     }
 
     /// Takes over a bound kernel socket, such as one from systemd, and honours its options.
     pub fn adopt(nic: &Interface, socket: net::UdpSocket) -> io::Result<Self> {
-        Self::new(nic, socket, None)
+        Ok(Self { socket: nic.socket().quic(true).adopt(socket)? })
     }
 
-    pub(crate) fn new(
-        nic: &Interface,
-        socket: net::UdpSocket,
-        worker: Option<usize>,
-    ) -> io::Result<Self> {
-        tokio::runtime::Handle::try_current().map_err(|_| Error::NoRuntime)?;
-        Ok(Self(match quic::bypass(nic) {
-            true => Inner::Quinns(Counted {
-                socket: TokioRuntime.wrap_udp_socket(socket)?,
-                nic: nic.clone(),
-                worker,
-            }),
-            false => Inner::Ours(Arc::new(quic::Socket::new(nic, socket, worker)?)),
-        }))
+    /// Leaves the socket's traffic to the kernel from now on.
+    ///
+    /// Call it when an endpoint rebinds to a copy of the adopted socket. quinn keeps its previous
+    /// socket until the new one receives, which would otherwise be never.
+    pub fn release(&self) {
+        self.socket.release();
     }
 }
 
 impl AsyncUdpSocket for XdpSocket {
     fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn UdpPoller>> {
-        match &self.0 {
-            Inner::Ours(socket) => Box::pin(Poller { socket: socket.clone(), blocked: None }),
-            Inner::Quinns(Counted { socket, .. }) => socket.clone().create_io_poller(),
-        }
+        Box::pin(Poller { sender: self.socket.sender() })
     }
 
     fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
-        let socket = match &self.0 {
-            Inner::Ours(socket) => socket,
-            Inner::Quinns(socket) => return socket.try_send(transmit),
-        };
         let mut ours = qxdp_udp::Transmit::new(transmit.destination, transmit.contents);
-        (ours.source_ip, ours.segment_size) = (transmit.src_ip, transmit.segment_size);
+        ours.source_ip = transmit.src_ip;
+        ours.segment_size = transmit.segment_size;
         ours.ecn = Ecn::from_bits(transmit.ecn.map_or(0, |ecn| ecn as u8));
-        let poller = ABOUT_TO_SEND.take();
-        socket.try_send(&ours).map_err(|blocked| {
-            REFUSED.set(Some((poller, blocked)));
-            io::ErrorKind::WouldBlock.into()
-        })
+        match self.socket.try_send(&ours) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(error),
+            // Any other error would end the connection. It is counted, and QUIC sees a loss.
+            _ => Ok(()),
+        }
     }
 
     fn poll_recv(
@@ -136,76 +73,46 @@ impl AsyncUdpSocket for XdpSocket {
         buffers: &mut [IoSliceMut<'_>],
         meta: &mut [RecvMeta],
     ) -> Poll<io::Result<usize>> {
-        let socket = match &self.0 {
-            Inner::Ours(socket) => socket,
-            Inner::Quinns(socket) => return socket.poll_recv(cx, buffers, meta),
-        };
-        let mut slots = Slots::new(buffers, meta);
-        ready!(socket.poll_recv(cx, slots.free(), |datagram| {
-            let meta = RecvMeta {
-                addr: datagram.source,
-                dst_ip: Some(datagram.destination.ip()),
-                ecn: EcnCodepoint::from_bits(datagram.ecn as u8),
-                ..RecvMeta::default()
+        let mut ours = [qxdp_udp::RecvMeta::default(); BATCH_SIZE];
+        let ours = &mut ours[..meta.len().min(BATCH_SIZE)];
+        let filled = ready!(self.socket.poll_recv_merged(cx, buffers, ours))?;
+        for (meta, ours) in meta.iter_mut().zip(&ours[..filled]) {
+            *meta = RecvMeta {
+                addr: ours.source,
+                len: ours.len,
+                stride: ours.stride,
+                ecn: EcnCodepoint::from_bits(ours.ecn as u8),
+                dst_ip: Some(ours.destination_ip),
             };
-            slots.push(meta, datagram.payload);
-        }))?;
-        Poll::Ready(Ok(slots.used()))
+        }
+        Poll::Ready(Ok(filled))
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
-        match &self.0 {
-            Inner::Ours(socket) => Ok(socket.local_addr()),
-            Inner::Quinns(Counted { socket, .. }) => socket.local_addr(),
-        }
+        self.socket.local_addr()
     }
 
     fn max_transmit_segments(&self) -> usize {
-        match &self.0 {
-            Inner::Ours(_) => qxdp_udp::Transmit::MAX_SEGMENTS,
-            Inner::Quinns(Counted { socket, .. }) => socket.max_transmit_segments(),
-        }
+        qxdp_udp::Transmit::MAX_SEGMENTS
     }
 
+    /// With this many, each of quinn's buffers holds whatever GRO has merged.
     fn max_receive_segments(&self) -> usize {
-        match &self.0 {
-            Inner::Ours(_) => quinn::udp::BATCH_SIZE,
-            Inner::Quinns(Counted { socket, .. }) => socket.max_receive_segments(),
-        }
+        64
     }
 
     fn may_fragment(&self) -> bool {
-        matches!(&self.0, Inner::Quinns(Counted { socket, .. }) if socket.may_fragment())
+        false
     }
-}
-
-// quinn does not tell a poller what its connection is sending, yet a full queue must hold back
-// only that connection. It does call `poll_writable`, `try_send` and `poll_writable` in a row on
-// one thread, so these carry the refusal from the socket to the poller that it concerns.
-thread_local! {
-    static ABOUT_TO_SEND: Cell<usize> = const { Cell::new(0) };
-    static REFUSED: Cell<Option<(usize, Blocked)>> = const { Cell::new(None) };
 }
 
 #[derive(Debug)]
 struct Poller {
-    socket: Arc<quic::Socket>,
-    blocked: Option<Blocked>,
+    sender: Sender,
 }
 
 impl UdpPoller for Poller {
     fn poll_writable(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let identity = ptr::from_ref::<Self>(&self).addr();
-        if let Some((poller, blocked)) = REFUSED.take()
-            && poller == identity
-        {
-            self.blocked = Some(blocked);
-        }
-        if let Some(blocked) = self.blocked {
-            ready!(self.socket.poll_unblocked(cx, blocked))?;
-            self.blocked = None;
-        }
-        ABOUT_TO_SEND.set(identity);
-        Poll::Ready(Ok(()))
+        self.sender.poll_ready(cx)
     }
 }

@@ -1,7 +1,5 @@
 //! One endpoint on each core, all on one port.
 
-mod handover;
-
 use std::{
     fs, io,
     net::{self, SocketAddr},
@@ -10,17 +8,17 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use quinn::{AsyncUdpSocket, Endpoint, EndpointConfig, ServerConfig, TokioRuntime};
-use qxdp_udp::{Interface, quic};
+use quinn::{Endpoint, EndpointConfig, ServerConfig, TokioRuntime};
+use qxdp_udp::Interface;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::{ConnectionIds, IdRotation, XdpSocket, reset_key};
-use handover::{Group, Steered};
 
 /// Runs one `quinn::Endpoint` for each of an interface's [workers](crate::Builder::workers).
 ///
 /// Each has a pinned thread, a current-thread runtime and its share of the queues. A connection
-/// stays with its worker when its client's address changes, because its IDs name the worker.
+/// stays with its worker when its client's address changes, because its IDs name the worker. If a
+/// worker ends, the others take over its queues.
 ///
 /// ```no_run
 /// # fn run(config: quinn::ServerConfig) -> Result<(), Box<dyn std::error::Error>> {
@@ -63,7 +61,8 @@ impl Workers {
             let only_v6 = address.is_ipv6()
                 && address.ip().is_unspecified()
                 && addresses.iter().any(shares_port);
-            quic::bind_workers(nic, *address, only_v6)
+            let socket = if only_v6 { nic.socket().only_v6(true) } else { nic.socket() };
+            socket.bind_group(*address)
         };
         let allowed = sched_getaffinity(None)?;
         Ok(Self {
@@ -167,16 +166,17 @@ impl Workers {
         };
         let mut prepared: Vec<_> = (0..count).map(runtime).collect::<io::Result<_>>()?;
         for sockets in self.sockets {
-            let group = Arc::new(Group::new(&self.nic, self.ids.clone(), count));
             for (worker, (socket, (runtime, endpoints))) in
                 sockets.into_iter().zip(&mut prepared).enumerate()
             {
                 let _entered = runtime.enter();
-                let socket = Arc::new(XdpSocket::new(&self.nic, socket, Some(worker))?);
-                let socket: Arc<dyn AsyncUdpSocket> = match count {
-                    1 => socket,
-                    _ => Arc::new(Steered::new(socket, group.clone(), worker)),
-                };
+                // A NIC picks the queue by address and port, so a client that migrates arrives at
+                // another worker, whose endpoint would answer with a reset.
+                let mut router = self.ids.router();
+                let options = self.nic.socket().quic(true).worker(worker);
+                let socket =
+                    options.steer(move |datagram| router.worker(datagram)).adopt(socket)?;
+                let socket = Arc::new(XdpSocket { socket });
                 let (mut endpoint_config, generator) =
                     (self.config.clone(), self.ids.generator(worker as u8)?);
                 endpoint_config.cid_generator(move || Box::new(generator.clone()));

@@ -1,12 +1,17 @@
 //! The options of an interface.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use qxdp_umem::Layout;
 
-use crate::{Direction, Error, Interface, Rules, tap::Tap};
+use crate::{
+    error::Error,
+    modes::{Wait, XdpMode},
+    rules::Rules,
+    tap::{Direction, Tap},
+};
 
-/// Options for an [`Interface`]. The defaults suit most hosts.
+/// Options for an [`Interface`](crate::Interface). The defaults suit most hosts.
 ///
 /// ```no_run
 /// use qxdp_udp::{Interface, Wait};
@@ -149,13 +154,13 @@ impl Builder {
 
     /// Caps what all sockets send together, in bits of IP packets a second: at least 8,000.
     ///
-    /// Flows share the rate equally, and sparse flows go first.
+    /// Each task gets an equal share for each of its peers, and one that sends little goes first.
     pub fn max_rate(mut self, bits_per_second: u64) -> Self {
         self.max_rate = Some(bits_per_second);
         self
     }
 
-    /// Filters what the sockets receive. [`Interface::set_rules`] changes the rules later.
+    /// Filters what the sockets receive. [`Interface::set_rules`](crate::Interface::set_rules) changes the rules later.
     pub fn rules(mut self, rules: Rules) -> Self {
         self.rules = Some(rules);
         self
@@ -164,20 +169,30 @@ impl Builder {
     /// Shows `tap` every Ethernet frame that the sockets send or receive, which tcpdump cannot.
     ///
     /// Datagrams that go through the kernel get made-up headers with zero MAC addresses. `tap`
-    /// runs on the packet path: it must be quick. It may call [`Interface::stats`], but must not
-    /// otherwise use the interface or its sockets.
+    /// runs on the packet path: it must be quick. It may call [`Interface::stats`](crate::Interface::stats), but must not
+    /// otherwise use the interface or its sockets. A panic in it is caught.
     pub fn tap(mut self, tap: impl Fn(Direction, &[u8]) + Send + Sync + 'static) -> Self {
         self.tap = Some(Tap::new(tap));
         self
     }
 
-    /// Attaches to the interface. Many drivers reset the link for a moment.
-    pub fn open(self) -> Result<Interface, Error> {
-        self.check()?;
-        Interface::new(self)
+    /// `None` if no device is to be attached to.
+    pub(crate) fn for_device(&self) -> Option<qxdp_device::Options> {
+        Some(qxdp_device::Options {
+            name: self.name.clone(),
+            mode: self.mode.to_device()?,
+            busy_poll: self.wait == Wait::BusyPoll,
+            need_wakeup: self.need_wakeup,
+            rx_ring: self.rx_ring,
+            tx_ring: self.tx_ring,
+            frame_size: self.frame_size,
+            memory_budget: self.memory_budget,
+            ipv4_checksum: self.ipv4_checksum,
+            workers: self.workers,
+        })
     }
 
-    fn check(&self) -> Result<(), Error> {
+    pub(crate) fn check(&self) -> Result<(), Error> {
         let mut layout = Layout::default();
         layout.frame_size = self.frame_size.unwrap_or(layout.frame_size);
         layout.rx_ring = self.rx_ring.unwrap_or(layout.rx_ring);
@@ -196,61 +211,5 @@ impl Builder {
             return Ok(());
         };
         Err(Error::Invalid(problem))
-    }
-}
-
-/// How to attach to an interface.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum XdpMode {
-    /// The first of zero-copy, native and generic that works, or a kernel socket on the rare
-    /// device where each of them would harm the host.
-    #[default]
-    Auto,
-    /// The device reads and writes our frames itself.
-    ZeroCopy,
-    /// The driver runs the program, and the kernel copies each frame.
-    Native,
-    /// The kernel runs the program after the driver. Every Ethernet device can do this.
-    Generic,
-    /// Do not attach: use kernel sockets, and ignore the interface's name.
-    Off,
-}
-
-impl fmt::Display for XdpMode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Auto => "auto",
-            Self::ZeroCopy => "zero-copy",
-            Self::Native => "native",
-            Self::Generic => "generic",
-            Self::Off => "off",
-        })
-    }
-}
-
-/// How a socket waits for packets. Other tasks keep running in every mode.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Wait {
-    /// Spin briefly after traffic, for as long as that catches packets, then sleep.
-    #[default]
-    Adaptive,
-    /// Sleep at once. This uses the least CPU.
-    Block,
-    /// Never sleep. This takes a whole core.
-    Spin,
-    /// Never sleep, and run the driver's poll on this core. Spins where the driver cannot.
-    BusyPoll,
-}
-
-impl fmt::Display for Wait {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Adaptive => "adaptive",
-            Self::Block => "block",
-            Self::Spin => "spin",
-            Self::BusyPoll => "busy-poll",
-        })
     }
 }

@@ -2,7 +2,9 @@
 
 use std::{io, net::SocketAddr};
 
-use crate::XdpMode;
+use qxdp_device::Error as Device;
+
+use crate::modes::XdpMode;
 
 /// A failure to set up. Each message names the cause and the fix, and includes any inner error.
 #[derive(Debug, thiserror::Error)]
@@ -10,33 +12,22 @@ use crate::XdpMode;
 #[allow(missing_docs, reason = "the messages explain the fields")]
 pub enum Error {
     /// No interface has this name.
-    #[error("there is no interface named {name:?}: use one of {}", .available.join(", "))]
+    #[error("{}", Device::NoSuchInterface { name: name.clone(), available: available.clone() })]
     #[non_exhaustive]
     NoSuchInterface { name: String, available: Vec<String> },
 
     /// The interface does not carry Ethernet frames.
-    #[error(
-        "{name} is not an Ethernet interface: name the Ethernet device that carries the traffic \
-         (loopback and tunnels are served through the kernel anyway)"
-    )]
+    #[error("{}", Device::NotEthernet { name: name.clone() })]
     #[non_exhaustive]
     NotEthernet { name: String },
 
     /// The thread lacks capabilities.
-    #[error(
-        "AF_XDP needs {}, which this process lacks: run it as root, or run \
-         `sudo setcap cap_net_raw,cap_net_admin,cap_bpf+ep PROGRAM`",
-        .missing.join(" and ")
-    )]
+    #[error("{}", Device::Capabilities { missing: missing.clone() })]
     #[non_exhaustive]
     Capabilities { missing: Vec<&'static str> },
 
     /// The frames could not be locked in memory.
-    #[error(
-        "cannot lock {} KiB for frames, because RLIMIT_MEMLOCK is {} KiB for all of this user's \
-         processes: raise it (`ulimit -l`, or LimitMEMLOCK= under systemd), or grant CAP_IPC_LOCK",
-        .needed / 1024, .limit / 1024
-    )]
+    #[error("{}", Device::LockedMemory { needed: *needed, limit: *limit })]
     #[non_exhaustive]
     LockedMemory { needed: usize, limit: usize },
 
@@ -46,7 +37,7 @@ pub enum Error {
     Occupied { name: String, program: String, advice: String },
 
     /// Another AF_XDP socket has one of the queues.
-    #[error("another AF_XDP socket holds queue {queue} of {name}: stop the process that owns it")]
+    #[error("{}", Device::QueueBusy { name: name.clone(), queue: *queue })]
     #[non_exhaustive]
     QueueBusy { name: String, queue: u32 },
 
@@ -63,7 +54,11 @@ pub enum Error {
     /// The address could not be bound.
     #[error("cannot bind {address}: {error}{}", bind_advice(.error, .address))]
     #[non_exhaustive]
-    Bind { address: SocketAddr, error: io::Error },
+    Bind {
+        address: SocketAddr,
+        #[source]
+        error: io::Error,
+    },
 
     /// A socket was made outside a tokio runtime.
     #[error("a socket needs a tokio runtime: make it inside `block_on` or a task")]
@@ -72,12 +67,30 @@ pub enum Error {
     /// A system call failed for another reason.
     #[error("cannot {action}: {error}")]
     #[non_exhaustive]
-    System { action: &'static str, error: io::Error },
+    System {
+        action: &'static str,
+        #[source]
+        error: io::Error,
+    },
 }
 
 impl Error {
-    pub(crate) fn system(action: &'static str) -> impl Fn(io::Error) -> Self {
-        move |error| Self::System { action, error }
+    pub(crate) fn from_device(error: Device) -> Self {
+        match error {
+            Device::NoSuchInterface { name, available } => {
+                Self::NoSuchInterface { name, available }
+            }
+            Device::NotEthernet { name } => Self::NotEthernet { name },
+            Device::Capabilities { missing } => Self::Capabilities { missing },
+            Device::LockedMemory { needed, limit } => Self::LockedMemory { needed, limit },
+            Device::Occupied { name, program, advice } => Self::Occupied { name, program, advice },
+            Device::QueueBusy { name, queue } => Self::QueueBusy { name, queue },
+            Device::Mode { name, mode, reason } => {
+                Self::Mode { name, mode: XdpMode::from_device(mode), reason }
+            }
+            Device::Invalid(problem) => Self::Invalid(problem),
+            Device::System { action, error } => Self::System { action, error },
+        }
     }
 }
 

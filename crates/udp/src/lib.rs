@@ -1,7 +1,7 @@
 //! A UDP socket on AF_XDP that behaves like a kernel socket.
 //!
-//! This crate owns the XDP program, the queues, routes and neighbours, the filter, the egress
-//! scheduler and the counters. It imports `qxdp-wire` and `qxdp-umem`, and knows nothing of quinn.
+//! This crate owns the [`Interface`] and the [`UdpSocket`], and runs `qxdp-engine` on tokio for a
+//! device that `qxdp-device` has attached to. It knows nothing of quinn.
 //!
 //! ```no_run
 //! # async fn echo() -> Result<(), Box<dyn std::error::Error>> {
@@ -15,70 +15,34 @@
 //!
 //! Each [`UdpSocket`] has a kernel socket beside it, its *companion*. The companion holds the
 //! port and carries whatever AF_XDP cannot, such as fragments, loopback traffic and the first
-//! packet to a new peer. So unusual traffic is slower, but not lost.
+//! packet on a new route. So unusual traffic is slower, but not lost.
+//!
+//! An adapter for a QUIC library needs [`Interface::socket`], [`UdpSocket::poll_recv_merged`] and
+//! a [`Sender`] for each connection.
 
-mod attach;
-mod budget;
 mod builder;
-mod control;
-mod device;
+mod closing;
 mod error;
-mod filter;
 mod interface;
-#[doc(hidden)]
-pub mod probe;
-mod program;
+mod modes;
+mod refusals;
+mod roster;
 mod rules;
-mod rx;
+mod shards;
 mod socket;
+mod state;
 mod stats;
 #[allow(unsafe_code)]
 mod sys;
 mod tap;
-mod tx;
+mod task;
 
-use std::{
-    net::{IpAddr, Ipv6Addr},
-    sync::{Mutex, MutexGuard, PoisonError, TryLockError},
-};
-
-pub use builder::{Builder, Wait, XdpMode};
+pub use builder::Builder;
 pub use error::Error;
-pub use interface::{Datapath, Interface};
+pub use interface::Interface;
+pub use modes::{Datapath, Wait, XdpMode};
 pub use qxdp_wire::{Datagram, Ecn};
 pub use rules::{Rules, RulesError};
-#[doc(hidden)]
-pub use socket::quic;
-pub use socket::{RecvMeta, Transmit, UdpSocket};
+pub use socket::{RecvMeta, Sender, SocketBuilder, Transmit, UdpSocket};
 pub use stats::{Metric, Stats};
 pub use tap::Direction;
-
-/// Nanoseconds since an interface opened. Logic takes time as an argument, so tests can set it.
-type Nanos = u64;
-
-const MICROSECOND: Nanos = 1_000;
-const MILLISECOND: Nanos = 1_000_000;
-const SECOND: Nanos = 1_000_000_000;
-
-/// Locks without regard to poison: a caller's closure may panic, but never between two updates.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Like [`lock`], but gives up if the mutex is held, which may be by this very thread.
-fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
-    match mutex.try_lock() {
-        Ok(guard) => Some(guard),
-        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-        Err(TryLockError::WouldBlock) => None,
-    }
-}
-
-/// One form for both families: IPv4 mapped into IPv6.
-#[inline]
-fn widen(ip: IpAddr) -> Ipv6Addr {
-    match ip {
-        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-        IpAddr::V6(ip) => ip,
-    }
-}

@@ -1,14 +1,14 @@
 //! The filter's rules.
 
-// The fuzz targets include this file by its path.
-#[path = "rules/list.rs"]
+mod error;
 mod list;
 
-use std::{collections::HashMap, net::IpAddr};
+use std::net::IpAddr;
 
 use ipnet::IpNet;
+use qxdp_device::RuleSet;
 
-use crate::program::layout::{self, FilterState};
+pub use error::RulesError;
 
 /// Which sources may reach our ports, and how fast.
 ///
@@ -27,16 +27,12 @@ use crate::program::layout::{self, FilterState};
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Rules {
-    /// True for allow.
-    prefixes: HashMap<IpNet, bool>,
-    /// The prefix lengths in use, longest first.
-    lengths: Vec<u8>,
-    source_rate: Option<u32>,
+    set: RuleSet,
 }
 
 impl Rules {
     /// The most prefixes in one set of rules.
-    pub const MAX_PREFIXES: usize = layout::MAX_RULES as usize;
+    pub const MAX_PREFIXES: usize = RuleSet::MAX_PREFIXES;
 
     /// Rules that let everything in.
     pub fn new() -> Self {
@@ -51,6 +47,16 @@ impl Rules {
     /// Drops packets from an address, or from a prefix such as `2001:db8::/32`.
     pub fn deny(&mut self, prefix: &str) -> Result<&mut Self, RulesError> {
         self.insert(list::parse_prefix(prefix)?, false)
+    }
+
+    /// Lets in one address.
+    pub fn allow_ip(&mut self, address: IpAddr) -> Result<&mut Self, RulesError> {
+        self.insert(address.to_canonical().into(), true)
+    }
+
+    /// Drops packets from one address.
+    pub fn deny_ip(&mut self, address: IpAddr) -> Result<&mut Self, RulesError> {
+        self.insert(address.to_canonical().into(), false)
     }
 
     /// Denies each entry of a list, one to a line. On an error, nothing is added.
@@ -73,7 +79,7 @@ impl Rules {
     /// Denies every source that no prefix matches, which makes the rules an allow list.
     pub fn deny_others(&mut self) -> Result<&mut Self, RulesError> {
         for everyone in [IpNet::V4(Default::default()), IpNet::V6(Default::default())] {
-            if !self.prefixes.contains_key(&everyone) {
+            if !self.set.contains(everyone) {
                 self.insert(everyone, false)?;
             }
         }
@@ -87,41 +93,22 @@ impl Rules {
         if !(1..=100_000_000).contains(&packets_per_second) {
             return Err(RulesError::Rate(packets_per_second));
         }
-        self.source_rate = Some(packets_per_second);
+        self.set.source_rate = Some(packets_per_second);
         Ok(self)
     }
 
     /// Whether the prefixes let `source` in.
     pub fn admits(&self, source: IpAddr) -> bool {
-        self.verdict(source.to_canonical()) != Some(false)
+        self.set.verdict(source.to_canonical()) != Some(false)
     }
 
     /// The number of distinct prefixes.
     pub fn prefix_count(&self) -> usize {
-        self.prefixes.len()
+        self.set.prefixes().len()
     }
 
-    pub(crate) fn verdict(&self, source: IpAddr) -> Option<bool> {
-        let covering = self.lengths.iter().filter_map(|&len| IpNet::new(source, len).ok());
-        covering.filter_map(|net| self.prefixes.get(&net.trunc())).next().copied()
-    }
-
-    pub(crate) fn prefixes(&self) -> impl Iterator<Item = (IpNet, bool)> {
-        self.prefixes.iter().map(|(&net, &allow)| (net, allow))
-    }
-
-    pub(crate) fn is_empty(&self) -> bool {
-        self.prefixes.is_empty() && self.source_rate.is_none()
-    }
-
-    /// The rate limit, in the form that the XDP program reads.
-    pub(crate) fn rate(&self) -> FilterState {
-        let packet_cost = self.source_rate.map_or(0, |rate| crate::SECOND / u64::from(rate));
-        FilterState {
-            packet_cost,
-            burst: (crate::SECOND / 10).max(10 * packet_cost) - packet_cost,
-            rule_set: 0,
-        }
+    pub(crate) fn into_set(self) -> RuleSet {
+        self.set
     }
 
     fn insert_list(&mut self, list: &[u8], allow: bool) -> Result<&mut Self, RulesError> {
@@ -132,64 +119,8 @@ impl Rules {
     }
 
     fn insert(&mut self, net: IpNet, allow: bool) -> Result<&mut Self, RulesError> {
-        if self.prefixes.len() >= Self::MAX_PREFIXES && !self.prefixes.contains_key(&net) {
-            return Err(RulesError::TooMany);
-        }
-        *self.prefixes.entry(net).or_insert(allow) &= allow;
-        if let Err(at) = self.lengths.binary_search_by(|len| net.prefix_len().cmp(len)) {
-            self.lengths.insert(at, net.prefix_len());
-        }
-        Ok(self)
+        if self.set.insert(net, allow) { Ok(self) } else { Err(RulesError::TooMany) }
     }
-}
-
-/// Why a rule was refused.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum RulesError {
-    /// The text is neither an address nor a prefix.
-    #[error(
-        "{}{text:?} is not an address or a prefix: write it like 192.0.2.7, 192.0.2.0/24 or \
-         2001:db8::/32",
-        .line.map(|line| format!("line {line}: ")).unwrap_or_default()
-    )]
-    #[non_exhaustive]
-    Syntax {
-        /// The line of a list, from 1.
-        line: Option<usize>,
-        /// The start of the text.
-        text: String,
-    },
-    /// A line of a list has more columns or fields, which could change what it means.
-    #[error(
-        "line {line}: {text:?} has more than one address, prefix or range, and the rest could \
-         change its meaning: write it like 192.0.2.0/24, and put anything else after a #"
-    )]
-    #[non_exhaustive]
-    Ambiguous {
-        /// The line, from 1.
-        line: usize,
-        /// The start of the text.
-        text: String,
-    },
-    /// A line of a list starts as JSON does, and is not one whole object.
-    #[error(
-        "line {line}: {text:?} is not one JSON object: put each on a line of its own, as \
-         `jq -c '.[]'` does"
-    )]
-    #[non_exhaustive]
-    Json {
-        /// The line, from 1.
-        line: usize,
-        /// The start of the text.
-        text: String,
-    },
-    /// There are more than [`Rules::MAX_PREFIXES`].
-    #[error("there are more than {} prefixes: merge or remove some", Rules::MAX_PREFIXES)]
-    TooMany,
-    /// The rate per source is out of range.
-    #[error("a source rate of {0} is not possible: use 1 to 100000000 packets a second")]
-    Rate(u32),
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! Counters. Every packet that is dropped has one that names the reason.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use qxdp_device::DeviceStats;
+use qxdp_engine::{Counters, FrameCount};
 
 macro_rules! stats {
     (
@@ -33,18 +34,21 @@ macro_rules! stats {
                 ]
                 .into_iter()
             }
-        }
 
-        /// One worker's counters, on cache lines of their own.
-        #[derive(Default)]
-        #[repr(align(128))]
-        pub(crate) struct Counters {
-            $(pub(crate) $counted: Counter,)*
-        }
+            pub(crate) fn add_counters(&mut self, counters: &Counters) {
+                $(self.$counted += counters.$counted.get();)*
+            }
 
-        impl Counters {
-            pub(crate) fn add_to(&self, stats: &mut Stats) {
-                $(stats.$counted += self.$counted.0.load(Ordering::Relaxed);)*
+            pub(crate) fn add_device(&mut self, device: &DeviceStats) {
+                $(self.$kernel += device.$kernel;)*
+                self.rx_allowed += device.rx_allowed;
+                self.rx_dropped_denied += device.rx_dropped_denied;
+                self.rx_dropped_source_rate += device.rx_dropped_source_rate;
+                self.link_up = device.link_up;
+                self.queues = device.queues;
+                self.queues_deaf = device.queues_deaf;
+                self.frame_memory_bytes = device.frame_memory_bytes;
+                self.huge_page_bytes = device.huge_page_bytes;
             }
         }
     };
@@ -108,6 +112,8 @@ stats! {
         path_lookups,
         /// Lookups put off by their rate limit or by a full path cache.
         path_lookups_deferred,
+        /// Datagrams that their sender gave up when it was told to wait.
+        tx_dropped_blocked,
     }
     kernel {
         /// Packets that the kernel dropped for want of a free frame.
@@ -154,6 +160,12 @@ impl Stats {
         let all = xdp + self.rx_kernel_packets + self.tx_kernel_packets;
         xdp as f64 / all.max(1) as f64
     }
+
+    pub(crate) fn add_frames(&mut self, count: FrameCount) {
+        self.frames += count.total as u64;
+        self.frames_sending += count.sending as u64;
+        self.frames_lost += count.lost as u64;
+    }
 }
 
 /// One field of [`Stats`].
@@ -168,32 +180,4 @@ pub struct Metric {
     pub is_gauge: bool,
     /// The value.
     pub value: u64,
-}
-
-/// Where the frames of some rings are.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct FrameCount {
-    pub(crate) total: usize,
-    pub(crate) sending: usize,
-    pub(crate) lost: usize,
-}
-
-impl FrameCount {
-    pub(crate) fn add_to(self, stats: &mut Stats) {
-        stats.frames += self.total as u64;
-        stats.frames_sending += self.sending as u64;
-        stats.frames_lost += self.lost as u64;
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct Counter(AtomicU64);
-
-impl Counter {
-    #[inline]
-    pub(crate) fn add(&self, count: usize) {
-        if count != 0 {
-            self.0.fetch_add(count as u64, Ordering::Relaxed);
-        }
-    }
 }

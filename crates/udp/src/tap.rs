@@ -1,12 +1,20 @@
 //! Showing traffic to the caller, for capture.
 
 use std::{
+    collections::HashMap,
     fmt,
-    net::{self, SocketAddr},
-    sync::Arc,
+    net::{self, IpAddr, SocketAddr},
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{Arc, Mutex, Once},
+    time::{Duration, Instant},
 };
 
+use qxdp_device::lock;
 use qxdp_wire::{Datagram, Flow, Template};
+
+/// For how many peers, and for how long, the source address that the kernel picks is remembered.
+const MAX_SOURCES: usize = 4096;
+const SOURCE_TIME: Duration = Duration::from_secs(1);
 
 /// Which way a tapped frame is going.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,15 +28,29 @@ pub enum Direction {
 type Observer = dyn Fn(Direction, &[u8]) + Send + Sync;
 
 #[derive(Clone)]
-pub(crate) struct Tap(Arc<Observer>);
+pub(crate) struct Tap {
+    observer: Arc<Observer>,
+    sources: Arc<Mutex<HashMap<IpAddr, (IpAddr, Instant)>>>,
+}
 
 impl Tap {
+    /// A panic in `tap` goes no further, since it may run on a thread or a task of ours.
     pub(crate) fn new(tap: impl Fn(Direction, &[u8]) + Send + Sync + 'static) -> Self {
-        Self(Arc::new(tap))
+        let warning = Once::new();
+        let observer = move |direction, frame: &[u8]| {
+            if catch_unwind(AssertUnwindSafe(|| tap(direction, frame))).is_err() {
+                warning.call_once(|| tracing::warn!("the tap has panicked; traffic goes on"));
+            }
+        };
+        Self { observer: Arc::new(observer), sources: Arc::default() }
     }
 
-    pub(crate) fn frame(&self, direction: Direction, frame: &[u8]) {
-        self.0(direction, frame);
+    pub(crate) fn for_engine(&self) -> qxdp_engine::Tap {
+        let observer = self.observer.clone();
+        Arc::new(move |direction, frame| match direction {
+            qxdp_engine::Direction::Received => observer(Direction::Received, frame),
+            qxdp_engine::Direction::Sent => observer(Direction::Sent, frame),
+        })
     }
 
     /// Shows a datagram of the kernel's, whose real headers we never see.
@@ -36,15 +58,39 @@ impl Tap {
         let plain = |address: SocketAddr| (address.ip().to_canonical(), address.port()).into();
         let mut flow = Flow::new(plain(datagram.source), plain(datagram.destination));
         if flow.source.ip().is_unspecified() {
-            flow.source = source_for(datagram.destination, flow);
+            let peer =
+                if flow.destination.is_ipv4() { flow.destination } else { datagram.destination };
+            flow.source = SocketAddr::new(self.source_for(peer), flow.source.port());
         }
         let Some(template) = Template::new(&flow) else {
             return;
         };
         let mut frame = vec![0; template.header_len() + datagram.payload.len()];
         if template.emit(&mut frame, datagram.payload, datagram.ecn).is_some() {
-            self.frame(direction, &frame);
+            (self.observer)(direction, &frame);
         }
+    }
+
+    /// The source that the kernel picks for a peer. Connecting a UDP socket sends nothing.
+    fn source_for(&self, peer: SocketAddr) -> IpAddr {
+        let mut sources = lock(&self.sources);
+        if let Some(&(source, _)) =
+            sources.get(&peer.ip()).filter(|(_, at)| at.elapsed() < SOURCE_TIME)
+        {
+            return source;
+        }
+        let any = match peer {
+            SocketAddr::V4(_) => net::Ipv4Addr::UNSPECIFIED.into(),
+            SocketAddr::V6(_) => net::Ipv6Addr::UNSPECIFIED.into(),
+        };
+        let picked = net::UdpSocket::bind(SocketAddr::new(any, 0))
+            .and_then(|socket| socket.connect(peer).and_then(|()| socket.local_addr()));
+        let source = picked.map_or(any, |local| local.ip());
+        if sources.len() >= MAX_SOURCES {
+            sources.clear();
+        }
+        sources.insert(peer.ip(), (source, Instant::now()));
+        source
     }
 }
 
@@ -52,15 +98,4 @@ impl fmt::Debug for Tap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Tap")
     }
-}
-
-/// The source that the kernel picks for a peer. Connecting a UDP socket sends nothing.
-fn source_for(peer: SocketAddr, flow: Flow) -> SocketAddr {
-    let (any, peer) = match flow.destination {
-        SocketAddr::V4(_) => (net::Ipv4Addr::UNSPECIFIED.into(), flow.destination),
-        SocketAddr::V6(_) => (net::Ipv6Addr::UNSPECIFIED.into(), peer),
-    };
-    let picked = net::UdpSocket::bind(SocketAddr::new(any, 0))
-        .and_then(|socket| socket.connect(peer).and_then(|()| socket.local_addr()));
-    SocketAddr::new(picked.map_or(any, |local| local.ip()), flow.source.port())
 }

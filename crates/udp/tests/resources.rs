@@ -29,13 +29,17 @@ async fn a_hundred_opens_work_and_leak_nothing_even_to_a_child() {
     let _child = Process::spawn(Command::new("sleep").arg("600"));
     drop(socket);
 
+    // Inside a runtime, closing goes on in the background.
+    qxdp_lab::eventually("the first is closed", || held().2 == 0);
     let before = held();
     for _ in 0..100 {
         // The socket closes while its driver spins on another thread, and must be free at once.
         let _socket = open();
         std::thread::sleep(std::time::Duration::from_millis(1));
     }
-    qxdp_lab::eventually("everything is released", || held() <= before);
-    assert_eq!((held().0, held().2), (before.0, 0));
+    qxdp_lab::eventually("everything is released", || {
+        let (descriptors, threads, shared) = held();
+        descriptors <= before.0 && threads <= before.1 && shared == 0
+    });
     assert_eq!(lab.server.xdp_program("eth0"), None);
 }

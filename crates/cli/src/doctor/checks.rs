@@ -1,7 +1,7 @@
 //! The findings, each with the command that fixes it.
 
-use quinn_xdp::Datapath;
-use qxdp_udp::probe::{Device, Obstacle, Survey, Treatment};
+use qxdp_device::Datapath;
+use qxdp_device::probe::{Device, Obstacle, Survey, Treatment};
 use serde_json::json;
 
 use super::{

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use qxdp_udp::probe::Device;
+use qxdp_device::probe::Device;
 
 #[derive(Default)]
 pub(super) struct Host {

@@ -40,6 +40,10 @@ async fn either_end_of_the_link_goes_down_for_two_seconds() {
         host.run("ip link set eth0 down");
         let outage = async {
             let calls = || server.nic.stats().tx_system_calls + client.nic.stats().tx_system_calls;
+            // The far end learns of the lost carrier up to a second late.
+            while server.nic.stats().link_up + client.nic.stats().link_up > 0 {
+                sleep(Duration::from_millis(10)).await;
+            }
             let before = calls();
             sleep(Duration::from_secs(2)).await;
             assert!(calls() - before < 200, "kicking a dead link");

@@ -88,3 +88,36 @@ async fn serve_across_a_rebind(lab: &Lab, client: &Host, address: SocketAddr) {
         timeout(stall, visit).await.expect("a new connection hangs");
     }
 }
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn releasing_a_socket_lets_a_rebound_endpoint_give_the_interface_back() {
+    let lab = Lab::pair();
+    let (clone, socket) = lab.server.within(|| {
+        let (nic, socket) =
+            (eth0().open().unwrap(), std::net::UdpSocket::bind("[::]:4433").unwrap());
+        (socket.try_clone().unwrap(), Arc::new(XdpSocket::adopt(&nic, socket).unwrap()))
+    });
+    let (config, runtime) = (Some(server_config()), Arc::new(TokioRuntime));
+    let server = Endpoint::new_with_abstract_socket(
+        EndpointConfig::default(),
+        config,
+        socket.clone(),
+        runtime,
+    );
+    let server = server.unwrap();
+    tokio::spawn(serve(server.clone()));
+    let connection = connect(&stock_client(&lab.client), crate::support::V4).await;
+    exchange(&connection, MIB).await;
+
+    server.rebind(clone).unwrap();
+    socket.release();
+    drop(socket);
+    crate::support::patiently(async {
+        while lab.server.xdp_program("eth0").is_some() {
+            exchange(&connection, MIB).await;
+        }
+    })
+    .await;
+    exchange(&connection, MIB).await;
+}

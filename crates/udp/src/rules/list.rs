@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::{IpNet, Ipv4Net, Ipv4Subnets, Ipv6Subnets};
 use serde_json::{Map, Value};
 
-use super::RulesError;
+use super::error::RulesError;
 
 /// The JSON fields that hold an entry.
 const ENTRY_FIELDS: [&str; 5] = ["cidr", "ip", "prefix", "network", "address"];

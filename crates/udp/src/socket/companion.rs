@@ -1,200 +1,216 @@
 //! The kernel socket beside each of ours.
 
 use std::{
-    io,
-    net::{self, IpAddr, SocketAddr},
+    io::{self, IoSliceMut},
+    net::SocketAddr,
+    pin::Pin,
     sync::{
-        Mutex,
-        atomic::{AtomicU64, Ordering},
+        Arc, Mutex,
+        atomic::{AtomicU32, Ordering},
     },
+    task::{Context, Poll, Waker},
 };
 
-use qxdp_wire::{Datagram, Ecn, Verify};
-use socket2::{Domain, Socket, Type};
+use qxdp_device::{SocketOptions, lock, set_option};
+use qxdp_engine::{Claim, Counters, widen};
+use qxdp_wire::{Ecn, Verify};
+use socket2::Socket;
 use tokio::io::{Interest, unix::AsyncFd};
 
-use crate::{
-    Direction, Error,
-    control::routes::{FamilyOptions, SocketOptions},
-    interface::Common,
-    lock,
-    rx::{Claim, Drained},
-    stats::Counters,
-    sys, widen,
+use super::{
+    transmit::{RecvMeta, Transmit},
+    waiters::{Readable, Readers, Writers},
 };
+use crate::sys::{self, Control, Received};
 
-/// Whole transfers can come this way. Without `CAP_NET_ADMIN`, `rmem_max` and `wmem_max` cap it.
-const BUFFER: i32 = 8 << 20;
-/// Datagrams read in one go, filtered ones included.
-const MAX_READS: usize = 64;
-const UDP_GRO: i32 = 104;
-
-pub(crate) fn bind(address: SocketAddr) -> Result<net::UdpSocket, Error> {
-    bind_with(address, |_| Ok(())).map(Socket::into).map_err(|error| Error::Bind { address, error })
-}
-
-pub(super) fn bind_dual_stack(address: SocketAddr) -> Result<net::UdpSocket, Error> {
-    let prepare =
-        |socket: &Socket| if address.is_ipv6() { socket.set_only_v6(false) } else { Ok(()) };
-    bind_with(address, prepare).map(Socket::into).map_err(|error| Error::Bind { address, error })
-}
-
-/// Binds `count` sockets that share a port, and between which the kernel divides the peers.
-pub(super) fn bind_group(
-    address: SocketAddr,
-    count: usize,
-    only_v6: bool,
-) -> Result<Vec<net::UdpSocket>, Error> {
-    let restrict = |socket: &Socket| if only_v6 { socket.set_only_v6(true) } else { Ok(()) };
-    let group = || {
-        // The first is bound alone, so that a port in use is noticed.
-        let first = bind_with(address, restrict)?;
-        first.set_reuse_port(count > 1)?;
-        let local = first.local_addr()?.as_socket().unwrap_or(address);
-        let others = (1..count).map(|_| {
-            bind_with(local, |socket| socket.set_reuse_port(true).and_then(|()| restrict(socket)))
-        });
-        [Ok(first)]
-            .into_iter()
-            .chain(others)
-            .map(|socket| socket.map(Socket::into))
-            .collect::<io::Result<_>>()
-    };
-    group().map_err(|error| Error::Bind { address, error })
-}
-
-fn bind_with(
-    address: SocketAddr,
-    prepare: impl FnOnce(&Socket) -> io::Result<()>,
-) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
-    prepare(&socket)?;
-    for (forced, capped) in
-        [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)]
-    {
-        let set = |name| sys::set_option(&socket, libc::SOL_SOCKET, name, BUFFER);
-        _ = set(forced).or_else(|_| set(capped));
-    }
-    socket.bind(&address.into())?;
-    Ok(socket)
-}
+/// No message is longer than this, whether it is one datagram or many.
+pub(super) const MAX_MESSAGE: usize = 65_535;
+/// The most payload that one send with GSO takes, under either family.
+const MAX_GSO: usize = 65_507 - 20;
 
 pub(super) struct Companion {
-    pub(super) socket: AsyncFd<Socket>,
-    pub(super) claim: Claim,
+    socket: Arc<AsyncFd<Socket>>,
     pub(super) options: SocketOptions,
-    /// The kernel then drops other senders' datagrams, which we do not imitate.
-    pub(super) connected: bool,
-    /// The times that the driver has seen it become readable, and that count as of the last read
-    /// that found it empty. While they are equal, it costs no system call.
-    signals: AtomicU64,
-    emptied: AtomicU64,
-    reader: Mutex<Reader>,
-}
-
-struct Reader {
-    buffer: Box<[u8]>,
-    drops: u32,
+    local: SocketAddr,
+    quic: bool,
+    readable: Arc<Readable>,
+    pub(super) writers: Arc<Writers>,
+    /// Made of `readable` and `writers`.
+    wakers: [Waker; 2],
+    /// Signals `readable` when ICMP reports an error, which only a connected socket hears of.
+    errors: Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>,
+    drops: AtomicU32,
 }
 
 impl Companion {
-    pub(super) fn new(socket: Socket, quic: bool) -> io::Result<Self> {
+    pub(super) fn new(socket: Socket, quic: bool, readers: Arc<Readers>) -> io::Result<Self> {
         let local = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
         configure(&socket, local, quic)?;
-        let options = read_options(&socket, local)?;
-        Ok(Self {
-            claim: Claim {
-                local,
-                dual_stack: local.is_ipv6() && !socket.only_v6()?,
-                device: options.device,
-                verify: if quic { Verify::Headers } else { Verify::All },
-            },
-            options,
-            connected: socket.peer_addr().is_ok(),
-            signals: AtomicU64::new(1),
-            emptied: AtomicU64::new(0),
-            reader: Mutex::new(Reader { buffer: vec![0; 1 << 16].into(), drops: 0 }),
-            socket: sys::register(socket, Interest::READABLE | Interest::WRITABLE)?,
+        let readable = Arc::new(Readable { signals: 1.into(), emptied: 0.into(), readers });
+        let writers = Arc::<Writers>::default();
+        let companion = Self {
+            options: SocketOptions::read(&socket, local)?,
+            socket: Arc::new(sys::register(socket, Interest::READABLE | Interest::WRITABLE)?),
+            local,
+            quic,
+            wakers: [readable.clone().into(), writers.clone().into()],
+            readable,
+            writers,
+            errors: Mutex::new(None),
+            drops: AtomicU32::new(0),
+        };
+        if companion.socket.get_ref().peer_addr().is_ok() {
+            companion.watch_errors();
+        }
+        Ok(companion)
+    }
+
+    /// The traffic that the kernel gives to the socket now.
+    pub(super) fn claim(&self) -> io::Result<Claim> {
+        let socket = self.socket.get_ref();
+        let local = socket.local_addr()?.as_socket().unwrap_or(self.local);
+        Ok(Claim {
+            local,
+            peer: socket.peer_addr().ok().and_then(|peer| peer.as_socket()),
+            dual_stack: local.is_ipv6() && !socket.only_v6()?,
+            reuse_port: socket.reuse_port()?,
+            device: self.options.device,
+            verify: if self.quic { Verify::Headers } else { Verify::All },
         })
     }
 
-    pub(super) fn send(
-        &self,
-        payload: &[u8],
-        destination: SocketAddr,
-        source: Option<IpAddr>,
-        ecn: Ecn,
-    ) -> io::Result<()> {
-        let class = self.options.for_peer(destination.ip()).class | ecn as u8;
-        sys::send(self.socket.get_ref(), payload, destination, source, class)
+    pub(super) fn connect(&self, peer: SocketAddr) -> io::Result<()> {
+        self.socket.get_ref().connect(&peer.into())?;
+        self.watch_errors();
+        Ok(())
     }
 
-    pub(super) fn signal(&self) {
-        self.signals.fetch_add(1, Ordering::SeqCst);
+    /// Sends with GSO where the route allows it. Returns how many datagrams and bytes were sent
+    /// before any error.
+    pub(super) fn send(&self, transmit: &Transmit<'_>) -> (usize, usize, io::Result<()>) {
+        let Transmit { destination, source_ip, ecn, contents, .. } = *transmit;
+        let (count, size) = transmit.segments();
+        let class = self.options.traffic_class(destination.ip()) | ecn as u8;
+        let (mut datagrams, mut bytes, mut at_once) = (0, 0, (MAX_GSO / size.max(1)).max(1));
+        while datagrams < count {
+            let batch = at_once.min(count - datagrams);
+            let part = &contents[bytes..contents.len().min(bytes + batch * size)];
+            let segment_size = (batch > 1).then_some(size as u16);
+            let control = Control::for_sending(destination.ip(), source_ip, class, segment_size);
+            match sys::send(self.socket.get_ref(), part, destination, &control) {
+                Ok(()) => {
+                    datagrams += batch;
+                    bytes += part.len();
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    self.watch_room();
+                    return (datagrams, bytes, Err(error));
+                }
+                // GSO fails under IPsec, without checksum offload, and where fragments are needed.
+                Err(error)
+                    if batch > 1
+                        && matches!(
+                            error.raw_os_error(),
+                            Some(libc::EIO | libc::EINVAL | libc::EMSGSIZE)
+                        ) =>
+                {
+                    at_once = 1;
+                }
+                Err(error) => return (datagrams, bytes, Err(error)),
+            }
+        }
+        (datagrams, bytes, Ok(()))
     }
 
     #[inline]
     pub(super) fn may_be_readable(&self) -> bool {
-        self.signals.load(Ordering::SeqCst) != self.emptied.load(Ordering::SeqCst)
+        let Readable { signals, emptied, .. } = &*self.readable;
+        signals.load(Ordering::SeqCst) != emptied.load(Ordering::SeqCst)
     }
 
-    #[cold]
-    pub(super) fn drain(
+    /// Reads into some of the buffers, as [`sys::receive`] does. Nothing to read is no error.
+    pub(super) fn receive(
         &self,
-        max: usize,
-        common: &Common,
+        buffers: &mut [IoSliceMut<'_>],
         counters: &Counters,
-        each: &mut impl FnMut(&Datagram<'_>),
-    ) -> io::Result<Drained> {
-        let reader = &mut *lock(&self.reader);
-        let mut delivered = 0;
-        for _ in 0..MAX_READS {
-            // Taken before the read, so that the driver's news of a later arrival is kept.
-            let signals = self.signals.load(Ordering::SeqCst);
-            let received = match sys::receive(self.socket.get_ref(), &mut reader.buffer) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    self.emptied.store(signals, Ordering::SeqCst);
-                    return Ok(Drained { delivered, more: false });
+        mut each: impl FnMut(&mut [IoSliceMut<'_>], usize, RecvMeta),
+    ) -> io::Result<()> {
+        // Readiness is taken before the read, so that news of a later arrival is kept.
+        let signals = self.readable.signals.load(Ordering::SeqCst);
+        let mut cx = Context::from_waker(&self.wakers[0]);
+        let connected = lock(&self.errors).as_mut().map(|errors| errors.as_mut().poll(&mut cx));
+        let ready = self.socket.poll_read_ready(&mut cx);
+
+        let wanted = buffers.len().min(sys::BATCH);
+        let outcome = sys::receive(self.socket.get_ref(), buffers, |buffers, index, received| {
+            each(buffers, index, self.describe(received, counters));
+        });
+        let emptied = match &outcome {
+            // An error can cut a batch short.
+            Ok(count) => *count < wanted && connected.is_none(),
+            Err(error) => error.kind() == io::ErrorKind::WouldBlock,
+        };
+        let will_signal = emptied
+            && match ready {
+                // A socket that has been shut down stays ready, and has nothing more to read.
+                Poll::Ready(Ok(mut ready)) if !ready.ready().is_read_closed() => {
+                    ready.clear_ready();
+                    self.socket.poll_read_ready(&mut cx).is_pending()
                 }
-                Err(_) if delivered > 0 => break,
-                received => received?,
+                _ => true,
             };
-            if let Some(drops) = received.drops {
-                let earlier = std::mem::replace(&mut reader.drops, drops);
-                counters.rx_dropped_companion.add(drops.wrapping_sub(earlier) as usize);
-            }
-            if !common.filter.admits(received.source.ip(), common.now(), counters) {
-                continue;
-            }
-            let mut destination = self.claim.local;
-            match received.destination {
-                Some(ip) if destination.is_ipv6() => destination.set_ip(widen(ip).into()),
-                Some(ip) => destination.set_ip(ip),
-                None => {}
-            }
-            let (ecn, payload) =
-                (Ecn::from_bits(received.traffic_class), &reader.buffer[..received.len]);
-            let datagram = Datagram::new(received.source, destination, ecn, payload);
-            counters.rx_kernel_packets.add(1);
-            counters.rx_kernel_bytes.add(payload.len());
-            if let Some(tap) = &common.tap {
-                tap.datagram(Direction::Received, &datagram);
-            }
-            each(&datagram);
-            delivered += 1;
-            if delivered == max {
-                break;
-            }
+        if will_signal {
+            self.readable.emptied.store(signals, Ordering::SeqCst);
         }
-        Ok(Drained { delivered, more: true })
+        match outcome {
+            // QUIC ignores what ICMP claims.
+            Err(error) if !emptied && !self.quic => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    fn describe(&self, received: Received, counters: &Counters) -> RecvMeta {
+        let Received { len, source, details } = received;
+        if let Some(drops) = details.drops {
+            let earlier = self.drops.swap(drops, Ordering::Relaxed);
+            counters.rx_dropped_companion.add(drops.wrapping_sub(earlier) as usize);
+        }
+        let destination_ip = match details.destination {
+            Some(ip) if self.local.is_ipv6() => widen(ip).into(),
+            ip => ip.unwrap_or(self.local.ip()),
+        };
+        let stride = details.segment_size.unwrap_or(len).max(1);
+        RecvMeta { source, destination_ip, ecn: Ecn::from_bits(details.traffic_class), len, stride }
+    }
+
+    fn watch_room(&self) {
+        let waker = &self.wakers[1];
+        if let Poll::Ready(ready) = self.socket.poll_write_ready(&mut Context::from_waker(waker)) {
+            // This readiness may be old or new, so everyone tries once more.
+            ready.into_iter().for_each(|mut ready| ready.clear_ready());
+            waker.wake_by_ref();
+        }
+    }
+
+    fn watch_errors(&self) {
+        let socket = self.socket.clone();
+        let watch = async move {
+            while let Ok(mut ready) = socket.ready(Interest::ERROR).await {
+                ready.clear_ready();
+            }
+            std::future::pending().await
+        };
+        *lock(&self.errors) = Some(Box::pin(watch));
+        self.wakers[0].wake_by_ref();
     }
 }
 
 fn configure(socket: &Socket, local: SocketAddr, quic: bool) -> io::Result<()> {
-    let set = |level, name, value| sys::set_option(socket, level, name, value);
+    let set = |level, name, value| set_option(socket, level, name, value);
     socket.set_nonblocking(true)?;
     set(libc::SOL_SOCKET, libc::SO_RXQ_OVFL, 1)?;
-    set(libc::IPPROTO_UDP, UDP_GRO, 0)?;
+    // A sandbox such as gVisor has no GRO, and is only slower for it.
+    _ = set(libc::IPPROTO_UDP, libc::UDP_GRO, quic.into());
     set(libc::IPPROTO_IP, libc::IP_RECVTOS, 1)?;
     if quic {
         // QUIC finds the path's MTU itself, so set don't-fragment and ignore what ICMP claims.
@@ -209,27 +225,4 @@ fn configure(socket: &Socket, local: SocketAddr, quic: bool) -> io::Result<()> {
     }
     set(libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, 1)?;
     set(libc::IPPROTO_IPV6, libc::IPV6_RECVTCLASS, 1)
-}
-
-fn read_options(socket: &Socket, local: SocketAddr) -> io::Result<SocketOptions> {
-    const SO_BINDTOIFINDEX: i32 = 62;
-    let read = |socket: &Socket, level, name| {
-        sys::option(socket, level, name).map_or(0, u32::from_ne_bytes)
-    };
-    // The kernel reports its default for a hop limit that was never set.
-    let fresh = Socket::new(Domain::for_address(local), Type::DGRAM, None)?;
-    let family = |level, class, hops| FamilyOptions {
-        class: read(socket, level, class) as u8 & !0b11,
-        hop_limit: Some(read(socket, level, hops))
-            .filter(|&limit| limit != read(&fresh, level, hops))
-            .map(|limit| limit as u8),
-    };
-    Ok(SocketOptions {
-        port: local.port(),
-        uid: rustix::fs::fstat(socket)?.st_uid,
-        mark: socket.mark()?,
-        device: Some(read(socket, libc::SOL_SOCKET, SO_BINDTOIFINDEX)).filter(|&index| index != 0),
-        v4: family(libc::IPPROTO_IP, libc::IP_TOS, libc::IP_TTL),
-        v6: family(libc::IPPROTO_IPV6, libc::IPV6_TCLASS, libc::IPV6_UNICAST_HOPS),
-    })
 }

@@ -1,9 +1,10 @@
-//! The payloads of a transmit by index, for a frame or for the companion.
+//! The payloads of a transmit, for frames or for the companion.
 
 use qxdp_umem::{Frame, FrameError, Pool};
 use qxdp_wire::{Ecn, Template};
 
 pub(super) trait Payloads {
+    /// Writes the datagram of one index into a frame.
     fn build(
         &mut self,
         index: usize,
@@ -12,11 +13,16 @@ pub(super) trait Payloads {
         template: &Template,
         ecn: Ecn,
     ) -> Result<(), FrameError>;
-    fn bytes(&mut self, index: usize) -> &[u8];
+    /// All of them, back to back.
+    fn contents(&mut self) -> &[u8];
 }
 
-/// Payloads that lie back to back, and the length of all but the last.
-pub(super) struct Segments<'a>(pub(super) &'a [u8], pub(super) usize);
+/// Payloads that lie back to back.
+pub(super) struct Segments<'a> {
+    pub(super) contents: &'a [u8],
+    /// The length of all but the last.
+    pub(super) size: usize,
+}
 
 impl Payloads for Segments<'_> {
     #[inline]
@@ -28,21 +34,22 @@ impl Payloads for Segments<'_> {
         template: &Template,
         ecn: Ecn,
     ) -> Result<(), FrameError> {
-        pool.build(frame, template, self.bytes(index), ecn)
+        let rest = &self.contents[index * self.size..];
+        pool.build(frame, template, &rest[..self.size.min(rest.len())], ecn)
     }
 
     #[inline]
-    fn bytes(&mut self, index: usize) -> &[u8] {
-        let rest = &self.0[index * self.1..];
-        &rest[..self.1.min(rest.len())]
+    fn contents(&mut self) -> &[u8] {
+        self.contents
     }
 }
 
 /// Payloads that the caller writes on demand.
 pub(super) struct Generated<F> {
     pub(super) fill: F,
+    pub(super) count: usize,
     pub(super) len: usize,
-    /// Stands in for a frame on the kernel path.
+    /// Stands in for the frames on the kernel path.
     pub(super) spare: Vec<u8>,
 }
 
@@ -59,10 +66,12 @@ impl<F: FnMut(usize, &mut [u8])> Payloads for Generated<F> {
         pool.build_with(frame, template, self.len, ecn, |payload| (self.fill)(index, payload))
     }
 
-    fn bytes(&mut self, index: usize) -> &[u8] {
+    fn contents(&mut self) -> &[u8] {
         self.spare.clear();
-        self.spare.resize(self.len, 0);
-        (self.fill)(index, &mut self.spare);
+        self.spare.resize(self.count * self.len, 0);
+        for index in 0..self.count {
+            (self.fill)(index, &mut self.spare[index * self.len..][..self.len]);
+        }
         &self.spare
     }
 }

@@ -1,26 +1,23 @@
-//! Sending: picks the ring or the companion for each transmit, and decides when to kick.
+//! Sending: holds the shard's sender for the ring, and lets go of it for the companion.
 
 use std::{
     io,
-    net::{IpAddr, SocketAddr},
+    net::SocketAddr,
     sync::{MutexGuard, atomic::Ordering},
     task::{Poll, Waker},
 };
 
-use qxdp_umem::{Frame, Pool};
-use qxdp_wire::{Datagram, Ecn, Template};
+use qxdp_engine::{Claim, Envelope, Followup, KernelSend, Kick, Nanos, Origin, Sender, Verdict};
+use qxdp_wire::{Datagram, Ecn};
 
 use super::{
-    Shared, Transmit,
     payloads::{Payloads, Segments},
+    state::SocketState,
+    transmit::Transmit,
 };
 use crate::{
-    Direction, Nanos,
-    control::{KernelSend, RouteRequest},
-    interface::Attached,
-    lock,
-    tx::{self, Demand, Sender, paths::FlowKey},
-    widen,
+    refusals::{BlockedReason, current_task},
+    tap::Direction,
 };
 
 /// The longest UDP payload, which only IPv6 reaches.
@@ -29,261 +26,197 @@ const MAX_PAYLOAD: usize = 65_527;
 /// Why a transmit was not taken.
 #[derive(Debug)]
 pub(super) enum Refusal {
-    Blocked(Blocked),
+    Blocked(BlockedReason),
     Failed(io::Error),
 }
 
-/// What a sender is waiting for.
-#[derive(Clone, Copy, Debug)]
-pub struct Blocked(Obstacle);
-
-#[derive(Clone, Copy, Debug)]
-enum Obstacle {
-    Queue(Demand),
-    /// Until the socket's `kernel_turn` moves past this.
-    Kernel(u64),
-}
-
-/// Where a transmit's datagrams go, and how many there are.
-#[derive(Clone, Copy)]
-pub(super) struct Envelope {
-    pub(super) destination: SocketAddr,
-    pub(super) source: Option<IpAddr>,
-    pub(super) ecn: Ecn,
-    pub(super) count: usize,
-    pub(super) longest: usize,
-    pub(super) bytes: usize,
-}
-
-/// One hold of the sender's lock, for any number of transmits.
-pub(super) struct Burst<'a> {
-    socket: &'a Shared,
-    now: Nanos,
-    ring: Option<Ring<'a>>,
-    /// Made once the transmit has been tried, so that it can say what the kernel did with it.
-    request: Option<(FlowKey, KernelSend)>,
-    packets: usize,
-    bytes: usize,
-}
-
-struct Ring<'a> {
-    attached: &'a Attached,
-    sender: MutexGuard<'a, Sender>,
-    cx: tx::Context<'a>,
-}
-
-impl<'a> Burst<'a> {
+impl SocketState {
+    /// Runs `send` for any number of transmits, which share one hold of the lock and one kick.
     #[inline]
-    pub(super) fn new(socket: &'a Shared) -> Self {
-        let now = socket.interface.common().now();
-        let ring = socket.attached().map(|attached| Ring {
-            attached,
-            sender: lock(&attached.senders[socket.sender]),
-            cx: attached.context(socket.counters(), now),
-        });
-        Self { socket, now, ring, request: None, packets: 0, bytes: 0 }
+    pub(super) fn burst<T>(&self, kick: Kick, send: impl FnOnce(&mut Burst<'_>) -> T) -> T {
+        let (claim, now) = (self.claim(), self.shards.now());
+        send(&mut Burst { socket: self, claim, now, kick, sender: None, queued: false })
     }
 
+    /// Ready once it is worth trying again.
+    pub(super) fn poll_unblocked(
+        &self,
+        waker: &Waker,
+        reason: BlockedReason,
+    ) -> Poll<io::Result<()>> {
+        let ready = match reason {
+            BlockedReason::Turn(demand) => {
+                let (task, now) = (self.task.id, self.shards.now());
+                let (ready, wake) =
+                    self.shards.sender(self.sender).poll_ready(demand, waker, task, now);
+                if wake {
+                    self.task.start_sending();
+                }
+                ready
+            }
+            BlockedReason::Companion(seen) => self.companion.writers.poll_since(seen, waker),
+        };
+        self.task.check()?;
+        if ready { Poll::Ready(Ok(())) } else { Poll::Pending }
+    }
+}
+
+/// A run of transmits. Dropping it finishes them, even if a caller's closure has panicked.
+pub(super) struct Burst<'a> {
+    socket: &'a SocketState,
+    claim: Claim,
+    now: Nanos,
+    kick: Kick,
+    sender: Option<MutexGuard<'a, Sender>>,
+    queued: bool,
+}
+
+impl Burst<'_> {
     #[inline]
     pub(super) fn transmit(&mut self, transmit: &Transmit<'_>) -> Result<(), Refusal> {
-        let bytes = transmit.contents.len();
-        let (count, longest) = match transmit.segment_size {
-            Some(size) if size > 0 && size < bytes => (bytes.div_ceil(size), size),
-            _ => (1, bytes),
-        };
-        let envelope = Envelope {
-            destination: transmit.destination,
-            source: transmit.source_ip,
-            ecn: transmit.ecn,
-            count,
-            longest,
-            bytes,
-        };
-        self.send(&envelope, &mut Segments(transmit.contents, longest))
+        let Transmit { destination, source_ip: source, ecn, contents, .. } = *transmit;
+        let (count, longest) = transmit.segments();
+        let envelope = Envelope { destination, source, count, longest, bytes: contents.len() };
+        self.send(&envelope, ecn, &mut Segments { contents, size: longest })
     }
 
-    /// Takes all of the datagrams or none, and never splits them between the paths. Should the
-    /// companion fill up part of the way through, the rest are dropped and counted.
+    /// Takes all of the datagrams or none. Should the companion fill up part of the way through,
+    /// the rest are dropped and counted.
     #[inline]
     pub(super) fn send(
         &mut self,
         envelope: &Envelope,
+        ecn: Ecn,
         payloads: &mut impl Payloads,
     ) -> Result<(), Refusal> {
-        if envelope.count > Transmit::MAX_SEGMENTS {
-            let problem = "a transmit holds more than 64 datagrams: split it";
-            return Err(
-                self.failed(io::Error::new(io::ErrorKind::InvalidInput, problem), envelope.count)
+        if envelope.count > Transmit::MAX_SEGMENTS || envelope.longest > MAX_PAYLOAD {
+            return Err(self.too_large(envelope));
+        }
+        let (socket, mut followup) = (self.socket, Followup::default());
+        let mut verdict = Verdict::Kernel;
+        if socket.interface.is_scheduled {
+            let origin = Origin {
+                socket: socket.id,
+                claim: &self.claim,
+                released: socket.released.load(Ordering::Relaxed),
+                kernel_arrival: socket.kernel_arrival.load(Ordering::Relaxed),
+            };
+            verdict = self.sender.get_or_insert_with(|| socket.shards.sender(socket.sender)).send(
+                origin,
+                envelope,
+                &mut followup,
+                current_task,
+                |pool, frame, template, index| payloads.build(index, pool, frame, template, ecn),
+                self.now,
             );
         }
-        let Some((flow, template)) = self.route(envelope) else {
-            let outcome = self.send_through_kernel(envelope, payloads);
-            self.request_route(Some(&outcome));
-            return outcome;
+        let outcome = match verdict {
+            Verdict::Queued => Ok(()),
+            Verdict::Blocked(demand) => Err(Refusal::Blocked(BlockedReason::Turn(demand))),
+            Verdict::Kernel => self.send_through_kernel(envelope, ecn, payloads),
         };
-        if self.request.is_some() {
-            self.request_route(None);
+        self.queued |= verdict == Verdict::Queued;
+        if !followup.is_empty() {
+            self.follow_up(followup, (verdict == Verdict::Kernel).then_some(&outcome));
         }
-        let demand = Demand { flow, frames: envelope.count };
-        let build = |pool: &Pool, frame: &mut Frame, index| {
-            payloads.build(index, pool, frame, &template, envelope.ecn)
-        };
-        if let Some(Ring { attached, sender, cx }) = &mut self.ring
-            && sender.offer(cx, demand, build)
-        {
-            (self.packets, self.bytes) =
-                (self.packets + envelope.count, self.bytes + envelope.bytes);
-            if sender.unkicked() >= attached.batch_size {
-                sender.flush(cx);
+        outcome
+    }
+
+    #[inline]
+    fn unlock(&mut self, kick: Kick) {
+        let task = &self.socket.task;
+        if self.sender.take().is_some_and(|mut sender| sender.finish(task.id, kick, self.now)) {
+            task.start_sending();
+        } else if self.queued {
+            task.note_traffic();
+        }
+    }
+
+    #[inline(never)]
+    fn send_through_kernel(
+        &mut self,
+        envelope: &Envelope,
+        ecn: Ecn,
+        payloads: &mut impl Payloads,
+    ) -> Result<(), Refusal> {
+        // Earlier frames go first, and other sockets need not wait for the system call.
+        self.unlock(Kick::Now);
+        let (socket, counters) = (self.socket, self.socket.counters());
+        let Envelope { destination, source, count, longest, .. } = *envelope;
+        let mut transmit = Transmit::new(destination, payloads.contents());
+        transmit.source_ip = source;
+        transmit.ecn = ecn;
+        transmit.segment_size = Some(longest);
+
+        let signals = socket.companion.writers.signals();
+        let (mut sent, mut bytes, mut outcome) = (0, 0, Ok(()));
+        // Only a run of empty datagrams takes more than one round.
+        while sent < count && outcome.is_ok() {
+            let more;
+            (more, bytes, outcome) = socket.companion.send(&transmit);
+            sent += more;
+        }
+        counters.tx_kernel_packets.add(sent);
+        counters.tx_kernel_bytes.add(bytes);
+        if let Some(tap) = &socket.interface.tap {
+            let local = SocketAddr::new(source.unwrap_or(self.claim.local.ip()), self.claim.port());
+            for start in (0..sent).map(|index| index * longest) {
+                let payload = &transmit.contents[start..bytes.min(start + longest)];
+                tap.datagram(Direction::Sent, &Datagram::new(local, destination, ecn, payload));
             }
-            return Ok(());
         }
-        Err(self.blocked(Obstacle::Queue(demand)))
-    }
-
-    /// Kicks now, so that the datagrams have left when the caller goes on.
-    #[inline]
-    pub(super) fn finish(mut self) {
-        self.count();
-        if let Some(Ring { sender, cx, .. }) = &mut self.ring {
-            sender.flush(cx);
-            if sender.has_work() {
-                self.socket.driver.start_sending();
-            } else {
-                self.socket.driver.note_traffic();
+        match outcome {
+            Ok(()) => Ok(()),
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
+                Err(self.failed(error, count - sent))
+            }
+            Err(_) if sent == 0 => {
+                counters.tx_blocked.add(1);
+                Err(Refusal::Blocked(BlockedReason::Companion(signals)))
+            }
+            // A retry would send the first datagrams twice.
+            Err(_) => {
+                counters.tx_dropped_other.add(count - sent);
+                Ok(())
             }
         }
-    }
-
-    /// Kicks at once after a pause, and otherwise leaves that to a full batch or to the driver.
-    #[inline]
-    pub(super) fn finish_lazily(mut self) {
-        self.count();
-        if let Some(Ring { sender, cx, .. }) = &mut self.ring
-            && self.socket.driver.start_sending()
-        {
-            sender.flush(cx);
-        }
-    }
-
-    #[inline]
-    fn count(&self) {
-        self.socket.counters().tx_xdp_packets.add(self.packets);
-        self.socket.counters().tx_xdp_bytes.add(self.bytes);
-    }
-
-    #[inline]
-    fn route(&mut self, envelope: &Envelope) -> Option<(u32, Template)> {
-        let Ring { attached, sender, cx } = self.ring.as_mut()?;
-        let (socket, claim) = (self.socket, &self.socket.companion.claim);
-        let peer = envelope.destination;
-        let reachable = match claim.local {
-            SocketAddr::V4(_) => peer.is_ipv4(),
-            SocketAddr::V6(_) => claim.dual_stack || peer.ip().to_canonical().is_ipv6(),
-        };
-        if !reachable || peer.port() == 0 || sender.is_stalled() {
-            return None;
-        }
-        let source = envelope.source.filter(|ip| !ip.is_unspecified());
-        let key = FlowKey {
-            destination: widen(peer.ip()),
-            source: widen(source.unwrap_or(claim.local.ip())),
-            socket: socket.id,
-            scope: match peer {
-                SocketAddr::V4(_) => 0,
-                SocketAddr::V6(peer) => peer.scope_id(),
-            },
-            port: peer.port(),
-        };
-        let ask = || self.request = Some((key, KernelSend::Unknown));
-        let (flow, route) =
-            sender.paths.route(&key, attached.control.generation(), cx.now, cx.counters, ask)?;
-        if let Some((_, kernel)) = &mut self.request {
-            *kernel = route.kernel;
-        }
-        if envelope.longest > route.max_payload {
-            return None;
-        }
-        let mut template = route.template;
-        template.set_destination_mac(route.neighbour.mac_for_sending()?);
-        Some((flow, template))
     }
 
     /// `outcome` is the kernel's, if the transmit went that way.
     #[cold]
-    fn request_route(&mut self, outcome: Option<&Result<(), Refusal>>) {
-        let Some(((key, earlier), ring)) = self.request.take().zip(self.ring.as_ref()) else {
+    fn follow_up(&mut self, mut followup: Followup, outcome: Option<&Result<(), Refusal>>) {
+        let socket = self.socket;
+        if let Some(question) = &mut followup.flow {
+            question.kernel = match outcome {
+                Some(Ok(())) => KernelSend::Sent(self.now),
+                Some(Err(Refusal::Failed(error))) if error.raw_os_error() == Some(libc::EPERM) => {
+                    KernelSend::Refused
+                }
+                _ => question.kernel,
+            };
+        }
+        if let (Some(next_hop), Some(Ok(()))) = (followup.probe, outcome) {
+            socket.shards.sender(socket.sender).probed(next_hop);
+        }
+        let Some(attached) = socket.interface.attached() else {
             return;
         };
-        let kernel = match outcome {
-            Some(Ok(())) => KernelSend::Sent(self.now),
-            Some(Err(Refusal::Failed(error))) if error.raw_os_error() == Some(libc::EPERM) => {
-                KernelSend::Refused
+        for question in followup.class.into_iter().chain(followup.flow) {
+            match attached.ask(socket.sender, question, socket.companion.options) {
+                true => socket.counters().path_lookups.add(1),
+                false => socket.counters().path_lookups_deferred.add(1),
             }
-            _ => earlier,
+        }
+    }
+
+    #[cold]
+    fn too_large(&self, envelope: &Envelope) -> Refusal {
+        let problem = "a transmit holds more than 64 datagrams: split it";
+        let error = match envelope.count > Transmit::MAX_SEGMENTS {
+            true => io::Error::new(io::ErrorKind::InvalidInput, problem),
+            false => io::Error::from_raw_os_error(libc::EMSGSIZE),
         };
-        let (shard, options) = (self.socket.sender, self.socket.companion.options);
-        match ring.attached.control.request(RouteRequest { shard, key, options, kernel }) {
-            true => ring.cx.counters.path_lookups.add(1),
-            false => ring.cx.counters.path_lookups_deferred.add(1),
-        }
-    }
-
-    #[cold]
-    fn send_through_kernel(
-        &mut self,
-        envelope: &Envelope,
-        payloads: &mut impl Payloads,
-    ) -> Result<(), Refusal> {
-        if envelope.longest > MAX_PAYLOAD {
-            return Err(self.failed(io::Error::from_raw_os_error(libc::EMSGSIZE), envelope.count));
-        }
-        // Earlier frames go first.
-        if let Some(Ring { sender, cx, .. }) = &mut self.ring {
-            sender.flush(cx);
-        }
-        let (socket, common) = (self.socket, self.socket.interface.common());
-        let turn = Obstacle::Kernel(socket.driver.kernel_turn.load(Ordering::Acquire));
-        if common.limiter.as_ref().is_some_and(|limiter| limiter.kernel_ready_at() > self.now) {
-            return Err(self.blocked(turn));
-        }
-        let Envelope { destination, source, ecn, count, .. } = *envelope;
-        for index in 0..count {
-            let payload = payloads.bytes(index);
-            match socket.companion.send(payload, destination, source, ecn) {
-                Ok(()) => {}
-                Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
-                    return Err(self.failed(error, count - index));
-                }
-                Err(_) if index == 0 => return Err(self.blocked(turn)),
-                // A retry would send the first datagrams twice.
-                Err(_) => {
-                    socket.counters().tx_dropped_other.add(count - index);
-                    break;
-                }
-            }
-            socket.counters().tx_kernel_packets.add(1);
-            socket.counters().tx_kernel_bytes.add(payload.len());
-            if let Some(limiter) = &common.limiter {
-                let headers = if destination.ip().to_canonical().is_ipv4() { 28 } else { 48 };
-                limiter.charge_kernel(headers + payload.len(), self.now);
-            }
-            if let Some(tap) = &common.tap {
-                let local = socket.companion.claim.local;
-                let local = SocketAddr::new(source.unwrap_or(local.ip()), local.port());
-                tap.datagram(Direction::Sent, &Datagram::new(local, destination, ecn, payload));
-            }
-        }
-        Ok(())
-    }
-
-    #[cold]
-    fn blocked(&self, obstacle: Obstacle) -> Refusal {
-        self.socket.counters().tx_blocked.add(1);
-        if let Obstacle::Kernel(_) = obstacle {
-            self.socket.driver.await_kernel();
-        }
-        Refusal::Blocked(Blocked(obstacle))
+        self.failed(error, envelope.count)
     }
 
     #[cold]
@@ -302,27 +235,9 @@ impl<'a> Burst<'a> {
     }
 }
 
-impl Shared {
-    /// Ready once it is worth trying again.
-    pub(super) fn poll_unblocked(
-        &self,
-        waker: &Waker,
-        Blocked(obstacle): Blocked,
-    ) -> Poll<io::Result<()>> {
-        let ready = match (obstacle, self.attached()) {
-            (Obstacle::Queue(demand), Some(attached)) => {
-                let cx = attached.context(self.counters(), attached.common.now());
-                let mut sender = lock(&attached.senders[self.sender]);
-                let ready = sender.is_ready(&cx, demand, waker);
-                if !ready {
-                    self.driver.start_sending();
-                }
-                ready
-            }
-            (Obstacle::Queue(_), None) => true,
-            (Obstacle::Kernel(turn), _) => self.driver.kernel_turn_passed(turn, waker),
-        };
-        self.driver.check()?;
-        if ready { Poll::Ready(Ok(())) } else { Poll::Pending }
+impl Drop for Burst<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.unlock(self.kick);
     }
 }

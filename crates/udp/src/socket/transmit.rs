@@ -39,6 +39,16 @@ impl<'a> Transmit<'a> {
     pub fn new(destination: SocketAddr, contents: &'a [u8]) -> Self {
         Self { destination, source_ip: None, ecn: Ecn::NotEct, contents, segment_size: None }
     }
+
+    /// The number of datagrams, and the length of all but the last.
+    #[inline]
+    pub(super) fn segments(&self) -> (usize, usize) {
+        let bytes = self.contents.len();
+        match self.segment_size {
+            Some(size) if size > 0 && size < bytes => (bytes.div_ceil(size), size),
+            _ => (1, bytes),
+        }
+    }
 }
 
 /// The details of a received datagram.
@@ -53,6 +63,8 @@ pub struct RecvMeta {
     pub ecn: Ecn,
     /// The bytes copied. What did not fit the buffer is lost, as with a kernel socket.
     pub len: usize,
+    /// The length of each datagram in the buffer but the last, which may be shorter. Never 0.
+    pub stride: usize,
 }
 
 impl RecvMeta {
@@ -65,6 +77,7 @@ impl RecvMeta {
             destination_ip: datagram.destination.ip(),
             ecn: datagram.ecn,
             len,
+            stride: len.max(1),
         }
     }
 }
@@ -76,6 +89,7 @@ impl Default for RecvMeta {
             destination_ip: Ipv6Addr::UNSPECIFIED.into(),
             ecn: Ecn::NotEct,
             len: 0,
+            stride: 1,
         }
     }
 }

@@ -13,6 +13,7 @@ mod overload;
 mod packets;
 mod paths;
 mod peers;
+mod polling;
 mod rig;
 mod routing;
 mod sharing;

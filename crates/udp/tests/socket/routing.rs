@@ -19,7 +19,7 @@ use crate::{
 
 const SEEDS: u64 = 2;
 const ROUNDS: usize = 8;
-const NEW_PEERS: usize = 120;
+const NEW_PEERS: usize = 400;
 const OLD_PEERS: usize = 60;
 
 #[tokio::test]

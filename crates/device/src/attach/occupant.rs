@@ -1,0 +1,94 @@
+//! Finds out whose XDP program has an interface, and how to be rid of it.
+
+use std::{
+    fs,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use crate::{control::topology::Link, device::quote, program::NAME};
+
+/// A busy host has millions of descriptors to look through.
+const SEARCH_TIME: Duration = Duration::from_secs(2);
+
+/// The XDP program on an interface.
+#[derive(Clone, Debug)]
+pub struct Occupant {
+    /// Its name, where that can be read, and its id.
+    pub program: String,
+    /// How to be rid of it.
+    pub advice: String,
+}
+
+impl Occupant {
+    pub(crate) fn of(link: &Link) -> Option<Self> {
+        let id = link.xdp_program?;
+        let hook = if link.xdp_generic { "xdpgeneric" } else { "xdp" };
+        let remove = format!("`ip link set dev {} {hook} off`", quote(&link.name));
+        // A program that a BPF link holds goes only when the link does.
+        let advice = match holder(id) {
+            Holder::Process { id, name } => format!("stop process {id} ({name:?}), which holds it"),
+            Holder::Nobody => format!(
+                "no process in sight holds it, so run {remove}; if that is refused, unpin its \
+                 link (`bpftool -f link`) or stop its process in another container"
+            ),
+            Holder::Hidden => format!(
+                "stop the process that `sudo sh -c 'grep -lsx prog_id:.{id} /proc/*/fdinfo/*'` \
+                 shows, or if it shows none, run {remove}"
+            ),
+        };
+        Some(Self { program: describe(id), advice })
+    }
+}
+
+enum Holder {
+    Process {
+        id: u32,
+        name: String,
+    },
+    Nobody,
+    /// Some processes could not be searched.
+    Hidden,
+}
+
+fn holder(program: u32) -> Holder {
+    let deadline = Instant::now() + SEARCH_TIME;
+    let mut otherwise = Holder::Nobody;
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    for id in entries.filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok()) {
+        let process = Path::new("/proc").join(id.to_string());
+        let Ok(descriptors) = fs::read_dir(process.join("fd")) else {
+            if process.exists() {
+                otherwise = Holder::Hidden;
+            }
+            continue;
+        };
+        for descriptor in descriptors.flatten() {
+            if Instant::now() > deadline {
+                return Holder::Hidden;
+            }
+            if !fs::read_link(descriptor.path())
+                .is_ok_and(|target| target == *"anon_inode:bpf_link")
+            {
+                continue;
+            }
+            let info = fs::read_to_string(process.join("fdinfo").join(descriptor.file_name()));
+            if info.is_ok_and(|info| info.contains(&format!("\nprog_id:\t{program}\n"))) {
+                let name = fs::read(process.join("comm")).unwrap_or_default();
+                return Holder::Process { id, name: String::from_utf8_lossy(&name).trim().into() };
+            }
+        }
+    }
+    otherwise
+}
+
+/// Reading a program's name takes `CAP_SYS_ADMIN`.
+fn describe(id: u32) -> String {
+    let mut programs = aya::programs::loaded_programs().map_while(Result::ok);
+    let program = programs.find(|program| program.id() == id);
+    match program.as_ref().and_then(|program| program.name_as_str()) {
+        Some(NAME) => format!("{NAME:?} (id {id}, another user of quinn-xdp)"),
+        Some("") | None => format!("with id {id}"),
+        Some(name) => format!("{name:?} (id {id})"),
+    }
+}

@@ -1,0 +1,471 @@
+//! The control thread's loop: it turns the kernel's events and the shards' questions into messages.
+
+use std::{
+    collections::HashSet,
+    io,
+    net::SocketAddr,
+    os::fd::AsFd,
+    sync::{Arc, atomic::Ordering, mpsc},
+    time::Duration,
+};
+
+use netlink_sys::protocols::NETLINK_ROUTE;
+use qxdp_engine::{KernelSend, MILLISECOND, Message, Nanos, Route, SECOND, Subject};
+use qxdp_umem::Socket;
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::{
+    channel::RouteRequest,
+    exceptions::Exceptions,
+    health::Health,
+    ipsec::{Policies, Watcher},
+    neighbours::Neighbours,
+    netfilter::{Firewall, Translations, Treatment},
+    netlink::Netlink,
+    routes::Resolver,
+    routing::Routing,
+    topology::Topology,
+};
+use crate::{
+    attached::Attached,
+    lock::lock,
+    options::Datapath,
+    program::{Sockets, layout::FlowId},
+    shards::Shards,
+    sys::{self, Ethtool},
+};
+
+const GROUPS: [u32; 9] = [
+    libc::RTNLGRP_LINK,
+    libc::RTNLGRP_NEIGH,
+    libc::RTNLGRP_IPV4_IFADDR,
+    libc::RTNLGRP_IPV6_IFADDR,
+    libc::RTNLGRP_IPV4_ROUTE,
+    libc::RTNLGRP_IPV6_ROUTE,
+    libc::RTNLGRP_IPV4_RULE,
+    libc::RTNLGRP_IPV6_RULE,
+    libc::RTNLGRP_NEXTHOP,
+];
+/// Requests answered before events get a turn.
+const TURN: usize = 64;
+/// Deafness takes up to three audits to find, which must be well within a second.
+const AUDIT_PERIOD: Nanos = 200 * MILLISECOND;
+
+/// What only the control thread needs of an attachment.
+pub(super) struct Setup {
+    pub(super) requests: mpsc::Receiver<RouteRequest>,
+    pub(super) sockets: Sockets,
+    pub(super) frame_capacity: usize,
+    pub(super) ipv4_checksum: bool,
+    /// With a larger receive ring than this, the driver would stop receiving.
+    pub(super) largest_safe_ring: Option<u32>,
+    /// The driver would accept a larger MTU, and then drop every program's large packets.
+    pub(super) largest_safe_mtu: u32,
+}
+
+pub(super) struct Control {
+    attached: Arc<Attached>,
+    shards: Arc<dyn Shards>,
+    requests: mpsc::Receiver<RouteRequest>,
+    /// Questions whose answers a change overtook.
+    overtaken: Vec<RouteRequest>,
+    /// Counts the times that answers were voided or aged.
+    changes: u64,
+    events: Netlink,
+    resolver: Resolver,
+    routing: Routing,
+    neighbours: Neighbours,
+    /// `None` if ICMP cannot be watched, and so no answer may be shared.
+    exceptions: Option<Exceptions>,
+    topology: Topology,
+    /// The topology has changed and has yet to be read.
+    outdated: bool,
+    ipsec: Option<Watcher>,
+    policies: Policies,
+    rule_events: Option<Netlink>,
+    translations: Translations,
+    translations_read: Nanos,
+    /// A cgroup's program may refuse a flow, which only sending it through the kernel shows.
+    egress_programs: bool,
+    warned_of_refusal: bool,
+    health: Health,
+    largest_safe_ring: Option<u32>,
+    largest_safe_mtu: u32,
+}
+
+impl Control {
+    pub(super) fn new(
+        attached: Arc<Attached>,
+        shards: Arc<dyn Shards>,
+        setup: Setup,
+    ) -> io::Result<Self> {
+        // Subscribing comes before reading, so that no change falls between them.
+        let events = Netlink::open(NETLINK_ROUTE, &GROUPS)?;
+        let rule_events = Firewall::subscribe();
+        let mut firewall = Firewall::read();
+        let translations = Translations::open(firewall.may_translate(), &mut firewall.targets);
+        firewall.misses_translations = !translations.is_complete();
+        lock(&attached.steering).firewall = firewall;
+        let mut netlink = Netlink::open(NETLINK_ROUTE, &[])?;
+        let exceptions = Exceptions::open(attached.now()).inspect_err(|error| {
+            tracing::warn!(%error, "cannot watch ICMP, so each peer's route is looked up singly");
+        });
+        let mut control = Self {
+            topology: Topology::read(&mut netlink, attached.ifindex)?,
+            resolver: Resolver::new(netlink, setup.frame_capacity, setup.ipv4_checksum),
+            routing: Routing::open()?,
+            neighbours: Neighbours::default(),
+            exceptions: exceptions.ok(),
+            ipsec: Watcher::open()?,
+            policies: Policies::default(),
+            outdated: false,
+            health: Health::new(setup.sockets, attached.sockets.len()),
+            largest_safe_ring: setup.largest_safe_ring,
+            largest_safe_mtu: setup.largest_safe_mtu,
+            requests: setup.requests,
+            overtaken: Vec::new(),
+            changes: 0,
+            egress_programs: sys::has_egress_programs(),
+            warned_of_refusal: false,
+            attached,
+            shards,
+            events,
+            rule_events,
+            translations,
+            translations_read: 0,
+        };
+        control.read_exceptions();
+        control.read_translations();
+        control.publish();
+        Ok(control)
+    }
+
+    pub(super) fn run(&mut self) {
+        let (mut next_audit, mut next_upkeep) = (0, 0);
+        while !self.attached.control.stopping.load(Ordering::Acquire) {
+            let deadline = self.routing.due_at().min(next_audit);
+            let [_, kernel, ipsec, rules, conntrack, icmp4, icmp6] = self.sleep_until(deadline);
+            if ipsec && self.ipsec.as_mut().is_some_and(Watcher::update) {
+                self.publish();
+            }
+            if kernel || self.outdated {
+                self.read_events();
+            }
+            if rules && let Some(events) = &mut self.rule_events {
+                lock(&self.attached.steering).firewall.follow(events);
+                self.reassess();
+            }
+            if conntrack || rules {
+                self.read_translations();
+            }
+            if icmp4 || icmp6 {
+                self.read_exceptions();
+            }
+            self.publish_classes();
+            self.answer();
+
+            let now = self.attached.now();
+            if now >= next_audit {
+                next_audit = now + AUDIT_PERIOD;
+                lock(&self.attached.steering).leases.set_clock(now);
+                self.read_translations();
+                self.health.audit(&self.attached, &*self.shards);
+                self.health.explain(&self.attached, self.shards.traffic());
+            }
+            if now >= next_upkeep {
+                next_upkeep = now + SECOND;
+                self.check_what_has_no_events();
+                self.read_exceptions();
+                self.resolver.forget_settings();
+                self.service_rings();
+            }
+        }
+    }
+
+    /// Says which sources are ready: requests, routes, IPsec, netfilter, conntrack and ICMP twice.
+    fn sleep_until(&self, deadline: Nanos) -> [bool; 7] {
+        let eventfd = self.attached.control.eventfd.as_fd();
+        let [icmp4, icmp6] = self.exceptions.as_ref().map_or([None; 2], Exceptions::sockets);
+        let fds = [
+            Some(eventfd),
+            Some(self.events.as_fd()),
+            self.ipsec.as_ref().map(AsFd::as_fd),
+            self.rule_events.as_ref().map(AsFd::as_fd),
+            self.translations.events(),
+            icmp4,
+            icmp6,
+        ];
+        let mut fds = fds.map(|fd| PollFd::from_borrowed_fd(fd.unwrap_or(eventfd), PollFlags::IN));
+        let time = Duration::from_nanos(deadline.saturating_sub(self.attached.now()));
+        _ = poll(&mut fds, Some(&time.try_into().unwrap_or_default()));
+        _ = rustix::io::read(eventfd, &mut [0; 8]);
+        fds.map(|fd| !fd.revents().is_empty())
+    }
+
+    /// Says whether every event up to now has been read.
+    fn read_events(&mut self) -> bool {
+        let (mut neighbours, mut ages) = (Vec::new(), false);
+        let read = self.events.events_with_flags(|kind, flags, payload| match kind {
+            libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH => {
+                neighbours.extend(self.neighbours.apply(kind, payload, &self.topology));
+            }
+            libc::RTM_GETNEIGH => {}
+            _ => {
+                self.outdated |= (libc::RTM_NEWLINK..=libc::RTM_DELADDR).contains(&kind);
+                ages |= self.routing.apply(kind, flags, payload);
+            }
+        });
+        if !neighbours.is_empty() {
+            self.shards.tell(None, &Message::Neighbours(neighbours));
+        }
+        if read.lost {
+            self.routing.lose_track();
+            self.read_neighbours();
+            self.outdated = true;
+        }
+        if ages || read.lost {
+            self.publish_classes();
+            self.invalidate(&Message::Age);
+        }
+        if self.outdated {
+            match Topology::read(&mut self.resolver.netlink, self.attached.ifindex) {
+                Ok(topology) => self.set_topology(topology),
+                Err(error) => tracing::warn!(%error, "cannot read the network devices; will retry"),
+            }
+        }
+        !read.more
+    }
+
+    fn read_neighbours(&mut self) {
+        let changes = self.neighbours.read(&mut self.resolver.netlink, &self.topology);
+        self.shards.tell(None, &Message::Neighbours(changes));
+    }
+
+    fn read_exceptions(&mut self) {
+        let now = self.attached.now();
+        let changes = self.exceptions.as_mut().map(|exceptions| exceptions.update(now));
+        if let Some(changes) = changes.filter(|changes| !changes.is_empty()) {
+            self.shards.tell(None, &Message::Exceptions(changes));
+        }
+    }
+
+    fn set_topology(&mut self, topology: Topology) {
+        self.outdated = false;
+        // A new device could get the same index, but it would not get our sockets.
+        if topology == self.topology || self.topology.link.is_none() {
+            return;
+        }
+        let interface = &self.attached.name;
+        match (self.topology.is_running(), topology.is_running()) {
+            _ if topology.link.is_none() => {
+                let reason = "the interface is gone: open it again once it is back";
+                lock(&self.attached.steering).detach(reason.into());
+            }
+            (true, false) => tracing::warn!(interface, "the link is down"),
+            (false, true) => tracing::info!(interface, "the link is up"),
+            _ => {}
+        }
+        let most = self.largest_safe_mtu;
+        if let Some(link) = topology.link.as_ref().filter(|link| link.mtu > most) {
+            lock(&self.attached.steering).detach(format!(
+                "its MTU has grown to {}, and the mode that it was opened in takes only {most}: \
+                 open it again",
+                link.mtu
+            ));
+        }
+        if topology.link != self.topology.link {
+            self.health.retry(&self.attached);
+        }
+        self.topology = topology;
+        self.resolver.forget_settings();
+        self.publish();
+    }
+
+    /// Voids every answer, and brings the shards and the program's maps up to date.
+    fn publish(&mut self) {
+        self.invalidate(&Message::Void);
+        if let Some(watcher) = self.ipsec.as_ref().filter(|new| new.policies != self.policies) {
+            self.policies.clone_from(&watcher.policies);
+            self.routing.set_protected(self.policies.destinations().collect());
+        }
+        self.publish_classes();
+        self.read_neighbours();
+        let running = self.topology.is_running();
+        self.attached.control.running.store(running, Ordering::Relaxed);
+        self.shards.tell(None, &Message::Link(running));
+        lock(&self.attached.steering).follow(&self.topology, &self.policies);
+        self.health.explain(&self.attached, self.shards.traffic());
+        self.service_rings();
+    }
+
+    fn publish_classes(&mut self) {
+        if let Some(classes) = self.routing.update(|| self.attached.now()) {
+            self.shards.tell(None, &Message::Classes(classes));
+        }
+    }
+
+    fn invalidate(&mut self, message: &Message) {
+        self.changes += 1;
+        self.shards.tell(None, message);
+    }
+
+    fn reassess(&mut self) {
+        if lock(&self.attached.steering).reassess() {
+            self.invalidate(&Message::Void);
+        }
+    }
+
+    /// A link reset leaves a zero-copy driver waiting to be woken, and frames on the rings.
+    fn service_rings(&self) {
+        if self.attached.datapath == Datapath::ZeroCopy {
+            self.attached.sockets.iter().for_each(Socket::poll_driver);
+        }
+        self.shards.service_senders();
+    }
+
+    /// Says whether every event up to now has been read.
+    fn read_translations(&mut self) -> bool {
+        let started = self.attached.now();
+        let mut steering = lock(&self.attached.steering);
+        let mut sources = HashSet::new();
+        let added = |source: SocketAddr, first: bool| _ = sources.insert((source, first));
+        let current = self.translations.update(&mut steering.firewall.targets, added);
+        sources.retain(|(source, _)| {
+            steering.assessment(source.port()).is_some() && self.topology.is_local(source.ip())
+        });
+        let targets = std::mem::take(&mut steering.firewall.targets.changed);
+        let targeted = targets.iter().any(|&port| steering.assessment(port).is_some());
+        let misses = !self.translations.is_complete();
+        let changed =
+            std::mem::replace(&mut steering.firewall.misses_translations, misses) != misses;
+        let read = if steering.firewall.may_redirect() { started } else { Nanos::MAX };
+        drop(steering);
+
+        // A flow may have a route from before it was translated, and the first a shared one.
+        if sources.iter().any(|&(_, first)| first) {
+            self.invalidate(&Message::Void);
+        } else if !sources.is_empty() {
+            self.invalidate(&Message::Age);
+        }
+        if changed || targeted {
+            self.reassess();
+        }
+        if current && std::mem::replace(&mut self.translations_read, read) != read {
+            self.shards.tell(None, &Message::TranslationsRead(read));
+        }
+        current
+    }
+
+    fn check_what_has_no_events(&mut self) {
+        self.translations.check_setting();
+        if lock(&self.attached.steering).firewall.look_for_legacy_tables() {
+            self.reassess();
+        }
+        if let Some((most, link)) = self.largest_safe_ring.zip(self.topology.link.as_ref())
+            && let Ok(ring) = Ethtool::new(&link.name).and_then(|ethtool| ethtool.rx_descriptors())
+            && ring > most
+        {
+            self.largest_safe_ring = None;
+            lock(&self.attached.steering).detach(format!(
+                "its receive ring has grown to {ring} entries, and with frames for only {most} \
+                 the driver would stop receiving: open it again"
+            ));
+            self.invalidate(&Message::Void);
+        }
+    }
+
+    fn answer(&mut self) {
+        let mut requests = std::mem::take(&mut self.overtaken);
+        requests.extend(self.requests.try_iter().take(TURN.saturating_sub(requests.len())));
+        if requests.is_empty() {
+            return;
+        }
+        if requests.len() == TURN {
+            self.attached.control.wake();
+        }
+        // Conntrack announces a flow before its first datagram is sent or received.
+        let current = self.read_translations();
+        let (changes, mut shared) = (self.changes, Vec::new());
+        for request in requests {
+            let route = current.then(|| self.resolve(&request)).flatten();
+            match request.question.subject {
+                Subject::Flow => self.reply(&request, route),
+                Subject::Class { .. } => shared.push((request, route)),
+            }
+        }
+
+        // The kernel has answered for one destination, which may have left its class meanwhile.
+        let settled = shared.is_empty() || self.read_events() && self.changes == changes;
+        for (request, route) in shared {
+            if !settled {
+                self.overtaken.push(request);
+                self.attached.control.wake();
+            } else if self.routing.class_of(request.question.flow.destination)
+                == request.question.class
+            {
+                self.reply(&request, route);
+            }
+        }
+    }
+
+    fn reply(&self, request: &RouteRequest, route: Option<Route>) {
+        let RouteRequest { shard, question, .. } = *request;
+        let (peer, port) = (question.flow.destination.to_canonical(), question.flow.port);
+        tracing::trace!(%peer, port, ?question.subject, xdp = route.is_some(), "looked up a route");
+        self.shards.tell(Some(shard), &Message::Answer(question, route));
+    }
+
+    /// `None` leaves a flow to the kernel, and has each flow of a class asked about.
+    fn resolve(&mut self, request: &RouteRequest) -> Option<Route> {
+        let RouteRequest { question, options, .. } = *request;
+        let netfilter = lock(&self.attached.steering).assessment(options.port)?.clone();
+        let mark = Some(options.mark).filter(|_| !netfilter.sets_marks);
+        let (mut route, local, peer) =
+            self.resolver.resolve(&question, &options, &self.topology)?;
+        if question.subject != Subject::Flow {
+            let tells_flows_apart = netfilter.treatment != Treatment::Direct
+                || netfilter.explains_refusals
+                || self.egress_programs
+                || self.exceptions.is_none()
+                || self.translations.has_source(local)
+                || self.policies.cover_outbound(local, peer.ip(), None, mark);
+            return (!tells_flows_apart).then_some(route);
+        }
+
+        let protected = self.policies.cover_outbound(local, peer.ip(), Some(peer.port()), mark);
+        let needs_kernel = protected || self.translations.contains(local, peer);
+        let (flow, kernel) = (FlowId::new(local, peer), question.kernel);
+        match (netfilter.treatment, kernel, needs_kernel) {
+            (Treatment::Direct, KernelSend::Sent(_) | KernelSend::Unknown, false) => {
+                return Some(route);
+            }
+            (Treatment::Tracked, KernelSend::Sent(at), false) => {
+                // Conntrack forgets a flow that it does not see. The lease outlasts the route, so
+                // that a flow which keeps sending is renewed first. It ends long before the
+                // timeout, so that a late reply to the last request under it is still allowed.
+                let timeout = self.resolver.conntrack_timeout();
+                route.expires = at + timeout / 6;
+                lock(&self.attached.steering).leases.grant(flow, at + timeout / 3);
+                return Some(route);
+            }
+            (Treatment::Tracked, ..) => lock(&self.attached.steering).leases.revoke(flow),
+            _ => {}
+        }
+        // An IPsec policy that blocks gives the same error as a firewall.
+        if kernel == KernelSend::Refused && !protected {
+            if !std::mem::replace(&mut self.warned_of_refusal, true) {
+                tracing::warn!(
+                    interface = self.attached.name,
+                    port = options.port,
+                    "the kernel refused a datagram to {peer}, so an output rule of the firewall \
+                     or a cgroup drops it: allow UDP from this port"
+                );
+            }
+            if netfilter.treatment == Treatment::Direct && !netfilter.explains_refusals {
+                lock(&self.attached.steering).firewall.refused = true;
+                self.reassess();
+            }
+        }
+        None
+    }
+}

@@ -1,0 +1,322 @@
+//! The decisions for each driver, on the facts that such a device reports out of the box.
+
+use super::{
+    drivers::{DRIVERS, Need},
+    *,
+};
+use crate::{
+    Datapath::{self, Generic, Kernel, Native, ZeroCopy},
+    Options,
+    budget::Limits,
+    program::Hook,
+};
+
+const MIB: usize = 1 << 20;
+
+/// A device on Linux 6.12 that uses every channel it has. `offers` names its XDP features.
+fn device(driver: &str, mtu: u32, queues: u32, ring: u32, offers: &str) -> Device {
+    Device {
+        name: "eth0".into(),
+        mac: Some([2; 6]),
+        driver: Some(driver.into()),
+        kernel: (6, 12),
+        cpus: 64,
+        mtu,
+        rx_queues: queues,
+        tx_queues: queues,
+        channels: Some(Channels {
+            rx: queues,
+            tx: queues,
+            max_rx: queues,
+            max_tx: queues,
+            combined: true,
+        }),
+        rx_descriptors: Some(ring),
+        offers: Some(Offers {
+            native: offers.contains("native"),
+            zero_copy: offers.contains("zero-copy"),
+            frags: offers.contains("frags"),
+        }),
+        ..Device::default()
+    }
+}
+
+fn on_6_1(device: Device) -> Device {
+    Device { kernel: (6, 1), offers: None, ..device }
+}
+
+fn mlx5(queues: u32) -> Device {
+    device("mlx5_core", 1500, queues, 1024, "native zero-copy frags")
+}
+
+fn gve(mtu: u32, queues: u32) -> Device {
+    let channels = Channels { rx: queues, tx: queues, max_rx: 16, max_tx: 16, combined: false };
+    Device { channels: Some(channels), ..device("gve", mtu, queues, 1024, "native zero-copy") }
+}
+
+fn forecast(device: &Device) -> Forecast {
+    device.forecast(&Options::new("eth0"), Limits::default())
+}
+
+#[test]
+fn each_device_gets_its_best_safe_mode_and_the_fix_for_a_better_one() {
+    const ALL: &str = "native zero-copy frags";
+    let amazon =
+        |mtu, offers| Device { own_version: Some((2, 15)), ..device("ena", mtu, 8, 1024, offers) };
+    let netvsc = device("hv_netvsc", 1500, 8, 9362, "native");
+    let with_port = |device: &Device, queues| Device {
+        widest_port: Some(("vf0".into(), queues)),
+        ..device.clone()
+    };
+    let ixgbe = device("ixgbe", 1500, 63, 512, "native zero-copy");
+    let bnxt = device("bnxt_en", 1500, 8, 511, "native frags");
+    let apart = Channels { rx: 8, tx: 8, max_rx: 32, max_tx: 32, combined: false };
+    let bond = device("bonding", 1500, 16, 0, "native");
+    let cases: &[(Device, Datapath, &str)] = &[
+        (mlx5(63), ZeroCopy, ""),
+        (Device { mtu: 9000, ..mlx5(63) }, Native, "ip link set dev eth0 mtu 3498"),
+        (on_6_1(Device { mtu: 9000, ..mlx5(63) }), Generic, "ip link set dev eth0 mtu 3498"),
+        (Device { large_receive_offload: true, ..mlx5(16) }, Generic, "ethtool -K eth0 lro off"),
+        (Device { controller: Some("bond0".into()), ..mlx5(16) }, Native, "traffic of bond0"),
+        (device("ice", 1500, 64, 2048, ALL), ZeroCopy, ""),
+        (device("ice", 9000, 64, 2048, ALL), Native, "mtu 3046"),
+        (on_6_1(device("ice", 1500, 64, 2048, "")), ZeroCopy, ""),
+        (device("i40e", 1500, 64, 512, ALL), ZeroCopy, ""),
+        (device("i40e", 9000, 64, 512, ALL), Native, "mtu 3046"),
+        (ixgbe.clone(), ZeroCopy, ""),
+        (Device { mtu: 9000, ..ixgbe.clone() }, Generic, "mtu 3050"),
+        (Device { has_virtual_functions: true, ..ixgbe.clone() }, Generic, "SR-IOV"),
+        (Device { cpus: 192, ..ixgbe }, Generic, "more than 128 CPUs"),
+        (
+            Device { channels: None, ..device("ixgbevf", 1500, 2, 512, "native") },
+            Native,
+            "no zero-copy",
+        ),
+        (device("igb", 1500, 8, 256, "native"), Native, "no zero-copy"),
+        (
+            Device { kernel: (7, 3), ..device("igb", 1500, 8, 256, "native zero-copy") },
+            ZeroCopy,
+            "",
+        ),
+        (device("igc", 1500, 4, 256, "native zero-copy"), ZeroCopy, ""),
+        (device("igc", 1600, 4, 256, "native zero-copy"), Generic, "mtu 1500"),
+        (bnxt.clone(), Native, "no zero-copy"),
+        (Device { mtu: 9000, ..bnxt.clone() }, Native, "no zero-copy"),
+        (Device { channels: Some(apart), ..bnxt }, Generic, "ethtool -L eth0 rx 0 tx 0 combined 8"),
+        (device("ena", 9001, 8, 1024, ""), Generic, "mtu 3498; ethtool -L eth0 combined 4"),
+        (on_6_1(device("ena", 1500, 8, 1024, "")), Generic, "ethtool -L eth0 combined 4"),
+        (amazon(9001, ALL), Native, "mtu 3498"),
+        (amazon(1500, ALL), ZeroCopy, ""),
+        (on_6_1(amazon(9001, "")), Native, "mtu 3498"),
+        (gve(1460, 16), Generic, "`ethtool -L eth0 rx 8 tx 8`"),
+        (gve(1460, 8), ZeroCopy, ""),
+        (gve(8896, 8), Generic, "mtu 2032"),
+        (Device { hardware_gro: true, ..gve(1460, 8) }, Generic, "ethtool -K eth0 rx-gro-hw off"),
+        (on_6_1(gve(1460, 8)), Generic, "no native XDP"),
+        (netvsc.clone(), Native, "no zero-copy"),
+        (Device { large_receive_offload: true, ..netvsc.clone() }, Generic, "lro off"),
+        (with_port(&netvsc, 8), Generic, "virtual function vf0"),
+        (with_port(&netvsc, 32), Kernel, "ethtool -L vf0 combined 8"),
+        (device("mana", 1500, 16, 512, "native"), Native, "no zero-copy"),
+        (device("mana", 9000, 16, 512, "native"), Generic, "mtu 3506"),
+        (device("virtio_net", 1500, 4, 256, "native frags"), Native, "no zero-copy"),
+        (device("virtio_net", 9000, 4, 256, ALL), Native, "mtu 3506"),
+        (on_6_1(device("virtio_net", 9000, 4, 256, "")), Generic, "mtu 3506"),
+        (on_6_1(device("veth", 9000, 1, 0, "")), Native, "no zero-copy"),
+        (device("netkit", 1500, 1, 0, ""), Generic, "no native XDP"),
+        (with_port(&bond, 16), Generic, "a bond cannot deliver"),
+        (with_port(&bond, 63), Kernel, "ethtool -L vf0 combined 16"),
+        (device("sfc", 1500, 8, 1024, "native"), Native, "no zero-copy"),
+    ];
+    for (device, datapath, advice) in cases {
+        let forecast = forecast(device);
+        let last =
+            forecast.passed.last().map(|(_, obstacle)| obstacle.to_string()).unwrap_or_default();
+        assert!(
+            forecast.datapath == *datapath && last.contains(advice),
+            "{device:?}\n{forecast:?}"
+        );
+    }
+    for row in DRIVERS {
+        assert!(
+            cases.iter().any(|(device, ..)| std::ptr::eq(device.facts(), row)),
+            "no case for {}",
+            row.name
+        );
+    }
+}
+
+#[test]
+fn a_mode_that_would_do_harm_is_never_tried() {
+    let azure = Device {
+        widest_port: Some(("vf0".into(), 8)),
+        ..device("hv_netvsc", 1500, 8, 0, "native")
+    };
+    for (device, harmful) in [
+        (azure, true),
+        (device("bonding", 1500, 16, 0, "native"), true),
+        (on_6_1(device("virtio_net", 9000, 1, 256, "")), true),
+        (gve(1460, 16), false),
+    ] {
+        assert_eq!(device.native_obstacle().unwrap().harmful, harmful, "{device:?}");
+    }
+    assert_eq!(Device { mtu: 9000, ..mlx5(8) }.native_hooks(), [Hook::NativeWithFrags]);
+}
+
+#[test]
+fn zero_copy_has_the_devices_ring_in_reserve_on_every_queue() {
+    for queues in 1..=128 {
+        for ring in [64, 256, 511, 1024, 2048, 8192] {
+            let device = Device { rx_descriptors: Some(ring), ..mlx5(queues) };
+            let plan = device.zero_copy_plan(&Options::new("eth0"), Limits::default()).unwrap();
+            for layout in (0..queues).map(|queue| plan.layout(queue)) {
+                assert!(
+                    layout.rx_reserve >= ring.max(256) + 64 && layout.rx_ring >= 512,
+                    "{layout:?}"
+                );
+            }
+            assert!(device.largest_safe_ring(&plan) >= Some(ring));
+        }
+    }
+}
+
+#[test]
+fn too_little_memory_steps_down_and_names_a_limit_that_is_enough() {
+    let (device, options) = (mlx5(16), Options::new("eth0"));
+    let locked = |bytes| Limits { locked: Some(bytes), available: None };
+    let budget = |bytes| Options { memory_budget: Some(bytes), ..options.clone() };
+    for (options, limits, advice) in [
+        (options.clone(), locked(64 * MIB), "raise it to 73 MiB (`ulimit -l 74752`"),
+        (budget(32 * MIB), Limits::default(), "raise the budget to 73 MiB"),
+        (
+            options.clone(),
+            Limits { locked: None, available: Some(128 * MIB) },
+            "memory budget of 73 MiB",
+        ),
+    ] {
+        let forecast = device.forecast(&options, limits);
+        assert!(
+            forecast.datapath == Native && forecast.passed[0].1.reason.contains(advice),
+            "{forecast:?}"
+        );
+        assert!(forecast.memory <= options.memory_budget.or(Some(64 * MIB)));
+    }
+    for (options, limits) in
+        [(options.clone(), locked(73 * MIB)), (budget(73 * MIB), Limits::default())]
+    {
+        let forecast = device.forecast(&options, limits);
+        assert!(forecast.datapath == ZeroCopy && forecast.memory <= Some(73 * MIB), "{forecast:?}");
+    }
+}
+
+#[test]
+fn only_the_drivers_that_stall_go_without_preferred_busy_polling() {
+    for (driver, prefers) in
+        [("mlx5_core", true), ("ice", true), ("i40e", true), ("igb", false), ("virtio_net", false)]
+    {
+        let device = device(driver, 1500, 4, 256, "native zero-copy");
+        assert_eq!(
+            [ZeroCopy, Native].map(|mode| device.can_prefer_busy_poll(mode)),
+            [prefers, true],
+            "{driver}"
+        );
+    }
+}
+
+#[test]
+fn the_queues_in_use_are_counted_where_the_driver_cannot_be_asked() {
+    let (sysfs, name) = (tempfile::tempdir().unwrap(), "no such vf");
+    let link = Link {
+        index: 7,
+        name: name.into(),
+        kind: String::new(),
+        mac: Some([2; 6]),
+        mtu: 1500,
+        running: true,
+        loopback: false,
+        controller: None,
+        vlan: None,
+        queues: (8, 8),
+        xdp_program: None,
+        xdp_generic: false,
+    };
+    let folder = sysfs.path().join(name);
+    for queue in ["rx-0", "rx-1", "tx-0"] {
+        fs::create_dir_all(folder.join("queues").join(queue)).unwrap();
+    }
+    fs::write(folder.join("address"), "02:02:02:02:02:02\n").unwrap();
+    for (index, expected) in [("7\n", (2, 1)), ("8\n", (8, 8))] {
+        fs::write(folder.join("ifindex"), index).unwrap();
+        assert_eq!(queues(sysfs.path(), &link), expected);
+    }
+}
+
+/// The manual is not part of the published package.
+fn assert_in_manual(rows: impl Iterator<Item = String>) {
+    let manual =
+        fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/drivers.md")).unwrap();
+    let table: String = rows.map(|row| row + "\n").collect();
+    assert!(manual.contains(&format!("---|\n{table}\n")), "docs/drivers.md should have:\n{table}");
+}
+
+#[test]
+fn the_manual_has_the_table_of_drivers() {
+    assert_in_manual(DRIVERS.iter().map(|row| {
+        let since = |version: Option<Version>| {
+            version.map_or("no".into(), |(major, minor)| format!("{major}.{minor}"))
+        };
+        let need = |need: &Need| match need {
+            Need::HalfTheQueues => Some("at most half the queues".into()),
+            Need::EqualQueues => Some("as many RX as TX queues".into()),
+            Need::CombinedChannels => Some("combined channels".into()),
+            Need::NoLro => Some("LRO off".into()),
+            Need::NoHardwareGro => Some("hardware GRO off".into()),
+            Need::NoSriov => Some("SR-IOV off".into()),
+            Need::MostCpus(most) => Some(format!("at most {most} CPUs")),
+            Need::NoPorts => Some("no device beneath it".into()),
+            Need::MtuCheckedByUs => None,
+        };
+        let native = row.native_since.filter(|_| row.name != "bonding");
+        let cells = [
+            format!("{}{}", row.name, if row.out_of_tree { " (Amazon's)" } else { "" }),
+            if row.tested { "**run**" } else { "read" }.into(),
+            since(native),
+            native.map(|_| row.mtu.to_string()).unwrap_or_default(),
+            since(row.frags_since),
+            since(row.zero_copy.map(|facts| facts.since)),
+            row.zero_copy.map(|facts| facts.ring.to_string()).unwrap_or_default(),
+            if row.resets { "yes" } else { "no" }.into(),
+            row.needs
+                .iter()
+                .filter(|_| native.is_some())
+                .filter_map(need)
+                .collect::<Vec<_>>()
+                .join(", "),
+        ];
+        format!("| {} |", cells.join(" | "))
+    }));
+}
+
+#[test]
+fn the_manual_has_the_memory_of_each_queue_count() {
+    let row = |ring: Option<u32>| {
+        let cells = [1, 8, 16, 64].map(|queues| {
+            let (device, options) =
+                (Device { rx_descriptors: ring, ..mlx5(queues) }, Options::new("eth0"));
+            let bytes = |locked| {
+                let limits = Limits { locked, available: None };
+                let plan = match ring {
+                    Some(_) => device.zero_copy_plan(&options, limits).ok(),
+                    None => device.copy_plan(&options, limits).ok(),
+                };
+                plan.map(|plan| plan.bytes().div_ceil(MIB))
+            };
+            let least = (1..).find(|mib| bytes(Some(mib * MIB)).is_some()).unwrap();
+            format!("{} ({least})", bytes(None).unwrap())
+        });
+        let mode =
+            ring.map_or("Native or generic".into(), |ring| format!("Zero-copy, ring of {ring}"));
+        format!("| {mode} | {} |", cells.join(" | "))
+    };
+    assert_in_manual([None, Some(256), Some(512), Some(1024), Some(2048)].into_iter().map(row));
+}

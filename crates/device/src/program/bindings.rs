@@ -1,0 +1,108 @@
+//! The maps that say which packets the program steers.
+
+use std::{
+    collections,
+    net::{IpAddr, SocketAddr},
+};
+
+use aya::maps::{Array, HashMap, MapData};
+
+use qxdp_engine::{Nanos, widen};
+
+use super::{
+    error::os_error,
+    layout::{self, Admission, Binding, FlowId},
+};
+
+/// The addresses and ports that the program steers.
+pub(crate) struct Bindings {
+    map: HashMap<MapData, Binding, Admission>,
+    installed: collections::HashMap<Binding, Admission>,
+}
+
+impl Bindings {
+    pub(super) fn new(map: HashMap<MapData, Binding, Admission>) -> Self {
+        Self { map, installed: collections::HashMap::new() }
+    }
+
+    /// Makes the map hold `wanted`. Traffic for an entry that does not fit goes to the kernel.
+    pub(crate) fn replace(&mut self, wanted: &collections::HashMap<Binding, Admission>) {
+        let stale = |binding: &Binding| !wanted.contains_key(binding);
+        self.installed.retain(|binding, _| !stale(binding) || self.map.remove(binding).is_err());
+        let mut changed: Vec<_> = wanted
+            .iter()
+            .filter(|&(binding, new)| self.installed.get(binding) != Some(new))
+            .collect();
+        // Without the entries of port 0, the program would take a forged local source for a peer.
+        changed.sort_unstable_by_key(|(binding, _)| binding.port);
+        for (binding, admission) in changed {
+            if let Err(error) = self.map.insert(binding, admission, 0) {
+                let (error, limit) = (os_error(error), layout::MAX_BINDINGS);
+                tracing::warn!(%error, limit, "some addresses and ports go through the kernel");
+                return;
+            }
+            self.installed.insert(*binding, *admission);
+        }
+    }
+}
+
+/// The flows that the program steers on a port whose flows netfilter must see first.
+///
+/// A write that fails leaves a flow with the kernel, so none is reported.
+pub(crate) struct Leases {
+    pub(super) flows: HashMap<MapData, FlowId, Nanos>,
+    pub(super) clock: Array<MapData, Nanos>,
+}
+
+impl Leases {
+    pub(crate) fn grant(&mut self, flow: FlowId, until: Nanos) {
+        _ = self.flows.insert(flow, until, 0);
+    }
+
+    pub(crate) fn revoke(&mut self, flow: FlowId) {
+        _ = self.flows.remove(&flow);
+    }
+
+    pub(crate) fn set_clock(&mut self, now: Nanos) {
+        _ = self.clock.set(0, now, 0);
+    }
+}
+
+impl Binding {
+    pub(crate) fn new(ip: IpAddr, port: u16, vlan: u16) -> Self {
+        Self { address: words(ip), port: port.to_be(), vlan }
+    }
+}
+
+impl Admission {
+    pub(crate) fn new(
+        ifindex: u32,
+        mac: [u8; 6],
+        max_packet: u16,
+        local: impl Iterator<Item = IpAddr>,
+    ) -> Self {
+        let bits = local.filter(IpAddr::is_ipv4).map(|ip| layout::address_bit(words(ip)));
+        Self {
+            own_addresses: bits.fold(0, |all, bit| all | bit),
+            mac: std::array::from_fn(|word| u16::from_ne_bytes([mac[2 * word], mac[2 * word + 1]])),
+            max_packet,
+            ifindex,
+            tracked: 0,
+        }
+    }
+}
+
+impl FlowId {
+    pub(crate) fn new(local: SocketAddr, peer: SocketAddr) -> Self {
+        Self {
+            local: words(local.ip()),
+            peer: words(peer.ip()),
+            local_port: local.port().to_be(),
+            peer_port: peer.port().to_be(),
+        }
+    }
+}
+
+fn words(ip: IpAddr) -> layout::Address {
+    widen(ip).segments().map(u16::to_be)
+}

@@ -1,0 +1,129 @@
+//! The layout of the XDP program's maps.
+//!
+//! The program includes this file too, so it depends on nothing. No type here has padding.
+
+/// The most entries in `BINDINGS`: one for each local address, and one for each of its ports.
+pub(crate) const MAX_BINDINGS: u32 = 65_536;
+/// The most prefixes in one set of rules. `RULES` has room for two sets, so that they can swap.
+pub(crate) const MAX_RULES: u32 = 250_000;
+/// The most sources whose packet rate is tracked at once.
+pub(crate) const MAX_SOURCES: u32 = 32_768;
+
+/// An address, as words in network byte order. IPv4 is mapped into IPv6.
+pub(crate) type Address = [u16; 8];
+
+/// The key of `BINDINGS`. Port 0 marks an address as local without steering anything to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(C)]
+pub(crate) struct Binding {
+    pub(crate) address: Address,
+    /// In network byte order.
+    pub(crate) port: u16,
+    /// 0 for untagged frames.
+    pub(crate) vlan: u16,
+}
+
+/// The value of `BINDINGS`: what a frame must satisfy to be steered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) struct Admission {
+    /// The [`address_bit`] of each local IPv4 address, which spares most sources a lookup.
+    pub(crate) own_addresses: u64,
+    /// In network byte order.
+    pub(crate) mac: [u16; 3],
+    /// A longer IP packet is a merged batch or does not fit a frame. The kernel handles both.
+    pub(crate) max_packet: u16,
+    /// The device that the sockets are bound to. They refuse the frames of any other.
+    pub(crate) ifindex: u32,
+    /// 1 if netfilter must see each flow first, so that only those in `LEASES` are steered.
+    pub(crate) tracked: u32,
+}
+
+/// The key of `LEASES`. Its value is the reading of `CLOCK` at which the lease ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(C)]
+pub(crate) struct FlowId {
+    pub(crate) local: Address,
+    pub(crate) peer: Address,
+    /// In network byte order.
+    pub(crate) local_port: u16,
+    /// In network byte order.
+    pub(crate) peer_port: u16,
+}
+
+/// The value of `GATES`, one for each queue, which user space maps into its memory.
+///
+/// The program redirects a frame only while `redirected` is below `limit`. So the receive ring
+/// never overflows, and never takes the frames that the device needs for other programs'
+/// traffic, even while user space is stopped. Each side writes a cache line of its own.
+#[repr(C)]
+pub(crate) struct Gate<Word> {
+    /// The frames ever redirected, which the program counts.
+    pub(crate) redirected: Word,
+    _first_line: [u64; 7],
+    /// The frames that user space has ever given back, plus the size of the receive ring.
+    pub(crate) limit: Word,
+    _second_line: [u64; 7],
+}
+
+/// The only value of `FILTER`. All zeroes turn filtering off.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub(crate) struct FilterState {
+    /// Nanoseconds that one packet costs its source, or 0 for no limit.
+    pub(crate) packet_cost: u64,
+    /// How far ahead of the clock a source may spend, in nanoseconds.
+    pub(crate) burst: u64,
+    /// The [`RuleKey::set`] in force, or 0 for no rules.
+    pub(crate) rule_set: u64,
+}
+
+/// The key of `RULES`, after its prefix length. The value is [`ALLOWED`] or [`DENIED`].
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub(crate) struct RuleKey {
+    pub(crate) set: u8,
+    /// 1 for IPv4, so that `::/0` does not cover mapped addresses.
+    pub(crate) ipv4: u8,
+    pub(crate) zero: [u8; 2],
+    pub(crate) address: [u8; 16],
+}
+
+/// Bits of a [`RuleKey`] that come before its address.
+pub(crate) const RULE_KEY_HEAD_BITS: u32 = 32;
+
+/// Indexes of `VERDICTS`, which counts packets.
+pub(crate) const ALLOWED: u32 = 0;
+pub(crate) const DENIED: u32 = 1;
+pub(crate) const RATE_LIMITED: u32 = 2;
+/// Dropped at a closed gate.
+pub(crate) const RING_FULL: u32 = 3;
+/// Passed to the kernel, because it came by another device.
+pub(crate) const OTHER_DEVICE: u32 = 4;
+
+/// One of 64 bits, chosen by the end of the address, where neighbours differ.
+#[inline(always)]
+pub(crate) fn address_bit(address: Address) -> u64 {
+    1 << (u16::from_be(address[7]) % 64)
+}
+
+/// Charges one packet to a source whose credit runs out at `paid_until`.
+///
+/// Returns the new `paid_until`, or `None` if the source is over its rate.
+#[inline(always)]
+pub(crate) fn charge(state: &FilterState, paid_until: u64, now: u64) -> Option<u64> {
+    let start = if paid_until > now { paid_until } else { now };
+    if start - now > state.burst {
+        return None;
+    }
+    Some(start + state.packet_cost)
+}
+
+/// The part of an address that shares one rate limit: all of IPv4, and the /64 of IPv6.
+#[inline(always)]
+pub(crate) fn rate_group(mut address: [u8; 16], ipv4: bool) -> [u8; 16] {
+    if !ipv4 {
+        address[8..].fill(0);
+    }
+    address
+}

@@ -1,0 +1,237 @@
+//! The XDP program's verdicts, through the kernel's `test_run`.
+
+use aya::programs::{TestRun, TestRunOptions, Xdp};
+use qxdp_lab::Lab;
+use qxdp_umem::{Bind, Layout, Queue, Socket};
+use qxdp_wire::{Ecn, Flow, Template};
+
+use super::{
+    layout::{Admission, Binding, FlowId},
+    *,
+};
+use crate::rule_set::RuleSet;
+use qxdp_engine::Gate as _;
+
+const DROP: u32 = 1;
+const PASS: u32 = 2;
+const REDIRECT: u32 = 4;
+/// `test_run` makes packets arrive by the loopback device.
+const LOOPBACK: u32 = 1;
+const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
+
+/// The program with port 7 bound on 192.0.2.1, 2001:db8::1, and 192.0.2.1 in VLAN 5.
+struct Rig {
+    program: Program,
+    _queue: (Queue, Socket),
+    _lab: Lab,
+}
+
+impl Rig {
+    fn new() -> Self {
+        Self::with(|admission| admission)
+    }
+
+    fn with(change: impl Fn(Admission) -> Admission) -> Self {
+        let lab = Lab::pair();
+        let queue =
+            lab.server.within(|| Queue::open(&Bind::new("eth0", 0), Layout::default())).unwrap();
+        let mut program = Program::load(1, 16).unwrap();
+        // Only aya's own copy can be run through aya. It has the same maps.
+        <&mut Xdp>::try_from(program._ebpf.program_mut(NAME).unwrap()).unwrap().load().unwrap();
+        program.sockets.set(0, &queue.1).unwrap();
+        program.gate(0).set_limit(u64::MAX);
+        let entry = |(ip, port, vlan): (&str, u16, u16)| {
+            let admission =
+                change(Admission::new(LOOPBACK, MAC, 1500, [qxdp_lab::SERVER_V4].into_iter()));
+            (Binding::new(ip.parse().unwrap(), port, vlan), admission)
+        };
+        let bound =
+            [("192.0.2.1", 7, 0), ("2001:db8::1", 7, 0), ("192.0.2.1", 7, 5), ("192.0.2.1", 0, 0)];
+        program.bindings.replace(&bound.into_iter().map(entry).collect());
+        Self { program, _queue: queue, _lab: lab }
+    }
+
+    fn run(&self, frame: &[u8]) -> u32 {
+        self.run_with(TestRunOptions { data_in: Some(frame), ..TestRunOptions::new() })
+    }
+
+    fn run_with(&self, options: TestRunOptions<'_>) -> u32 {
+        let program: &Xdp = self.program._ebpf.program(NAME).unwrap().try_into().unwrap();
+        program.test_run(options).unwrap().return_value
+    }
+
+    fn from(&self, source: &str) -> u32 {
+        let destination = if source.contains(':') { "[2001:db8::1]:7" } else { "192.0.2.1:7" };
+        self.run(&frame(source, destination, None, 10))
+    }
+}
+
+fn frame(source: &str, destination: &str, vlan: Option<u16>, len: usize) -> Vec<u8> {
+    let source = std::net::SocketAddr::new(source.parse().unwrap(), 9);
+    let mut flow = Flow::new(source, destination.parse().unwrap());
+    (flow.destination_mac, flow.vlan) = (MAC, vlan);
+    let mut frame = vec![0; 2048];
+    let len = Template::new(&flow).unwrap().emit_with(&mut frame, len, Ecn::NotEct, |_| {});
+    frame[..len.unwrap()].to_vec()
+}
+
+#[test]
+#[ignore = "needs root"]
+fn only_udp_for_a_bound_address_and_port_is_steered() {
+    let rig = Rig::new();
+    for (source, destination, vlan, len, verdict) in [
+        ("192.0.2.2", "192.0.2.1:7", None, 0, REDIRECT),
+        ("192.0.2.2", "192.0.2.1:7", None, 1472, REDIRECT),
+        ("192.0.2.2", "192.0.2.1:7", Some(5), 1472, REDIRECT),
+        ("2001:db8::2", "[2001:db8::1]:7", None, 1452, REDIRECT),
+        // This source has the same `address_bit` as the local address.
+        ("192.0.2.65", "192.0.2.1:7", None, 10, REDIRECT),
+        ("192.0.2.2", "192.0.2.1:7", None, 1473, PASS),
+        ("192.0.2.2", "192.0.2.1:7", Some(6), 10, PASS),
+        ("192.0.2.2", "192.0.2.1:8", None, 10, PASS),
+        ("192.0.2.2", "192.0.2.1:0", None, 10, PASS),
+        ("192.0.2.2", "192.0.2.3:7", None, 10, PASS),
+        ("2001:db8::2", "[2001:db8::3]:7", None, 10, PASS),
+        ("2001:db8::2", "[::ffff:192.0.2.1]:7", None, 10, PASS),
+    ] {
+        assert_eq!(
+            rig.run(&frame(source, destination, vlan, len)),
+            verdict,
+            "{destination} {vlan:?} {len}"
+        );
+    }
+    for martian in ["0.0.0.0", "127.0.0.1", "224.0.0.1", "192.0.2.1", "::", "::1", "ff02::1"] {
+        assert_eq!(rig.from(martian), PASS, "{martian}");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn everything_unusual_is_passed_to_the_kernel() {
+    let rig = Rig::new();
+    let v4 = frame("192.0.2.2", "192.0.2.1:7", None, 10);
+    let v6 = frame("2001:db8::2", "[2001:db8::1]:7", None, 10);
+    for (what, frame, offset, value) in [
+        ("another host's MAC", &v4, 5, 2),
+        ("ARP", &v4, 13, 0x06),
+        ("IP options", &v4, 14, 0x46),
+        ("a first fragment", &v4, 20, 0x20),
+        ("a later fragment", &v4, 21, 0x01),
+        ("TCP", &v4, 23, 6),
+        ("ICMP", &v4, 23, 1),
+        ("an extension header", &v6, 20, 60),
+        ("ICMPv6", &v6, 20, 58),
+    ] {
+        let mut frame = frame.clone();
+        frame[offset] = value;
+        assert_eq!(rig.run(&frame), PASS, "{what}");
+    }
+    for len in 14..42 {
+        assert_eq!(rig.run(&v4[..len]), PASS, "cut to {len}");
+    }
+    for len in 14..62 {
+        assert_eq!(rig.run(&v6[..len]), PASS, "IPv6 cut to {len}");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_filter_agrees_with_user_space_and_guards_only_our_port() {
+    let mut rig = Rig::new();
+    let mut rules = RuleSet::default();
+    for (net, allow) in [
+        ("198.51.100.0/24", false),
+        ("198.51.100.128/25", true),
+        ("198.51.100.200/32", false),
+        ("::/0", false),
+        ("2001:db8:1::/48", true),
+    ] {
+        assert!(rules.insert(net.parse().unwrap(), allow));
+    }
+    rig.program.filter.replace(&rules).unwrap();
+    for source in [
+        "198.51.100.1",
+        "198.51.100.129",
+        "198.51.100.200",
+        "203.0.113.1",
+        "2001:db8::2",
+        "2001:db8:1::2",
+    ] {
+        let expected =
+            if rules.verdict(source.parse().unwrap()) != Some(false) { REDIRECT } else { DROP };
+        assert_eq!(rig.from(source), expected, "{source}");
+    }
+    assert_eq!(rig.run(&frame("198.51.100.1", "192.0.2.1:8", None, 10)), PASS);
+
+    let mut rules = RuleSet::default();
+    rules.source_rate = Some(1);
+    rig.program.filter.replace(&rules).unwrap();
+    assert_eq!(rig.program.filter.rules.keys().count(), 0);
+    let admitted = |source| (0..20).filter(|_| rig.from(source) == REDIRECT).count();
+    let sources = ["198.51.100.1", "198.51.100.2", "2001:db8::2", "2001:db8::3", "2001:db8:0:1::2"];
+    assert_eq!(sources.map(admitted), [10, 10, 10, 0, 10]);
+
+    let verdicts = [layout::ALLOWED, layout::DENIED, layout::RATE_LIMITED];
+    assert_eq!(verdicts.map(|verdict| rig.program.verdicts.total(verdict)), [2, 3, 60]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_closed_gate_drops_our_packets_and_no_others() {
+    let rig = Rig::new();
+    rig.program.gate(0).set_limit(2);
+    assert_eq!([(); 3].map(|()| rig.from("192.0.2.2")), [REDIRECT, REDIRECT, DROP]);
+    assert_eq!(rig.run(&frame("192.0.2.2", "192.0.2.1:8", None, 10)), PASS);
+    assert_eq!(
+        (rig.program.gate(0).redirected(), rig.program.verdicts.total(layout::RING_FULL)),
+        (2, 1)
+    );
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_packet_of_another_device_is_counted_and_passed() {
+    let rig = Rig::with(|admission| Admission { ifindex: LOOPBACK + 1, ..admission });
+    assert_eq!(
+        (rig.from("192.0.2.2"), rig.program.verdicts.total(layout::OTHER_DEVICE)),
+        (PASS, 1)
+    );
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_tracked_port_steers_a_flow_only_while_it_has_a_lease() {
+    let mut rig = Rig::with(|admission| Admission { tracked: 1, ..admission });
+    let flow = FlowId::new("192.0.2.1:7".parse().unwrap(), "192.0.2.2:9".parse().unwrap());
+    assert_eq!(rig.from("192.0.2.2"), PASS);
+    rig.program.leases.grant(flow, 10);
+    assert_eq!([rig.from("192.0.2.2"), rig.from("192.0.2.3")], [REDIRECT, PASS]);
+    rig.program.leases.set_clock(10);
+    assert_eq!(rig.from("192.0.2.2"), PASS);
+}
+
+/// Only a recent kernel lets a test choose where the first buffer ends.
+mod in_a_guest {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root"]
+    fn headers_in_a_second_buffer_are_read() {
+        let rig = Rig::new();
+        // `xdp_md`, with `data_end` just past the Ethernet header.
+        let context = [0u32, 14, 0, 0, 0, 0].map(u32::to_ne_bytes).concat();
+        for (source, destination, verdict) in [
+            ("192.0.2.2", "192.0.2.1:7", REDIRECT),
+            ("2001:db8::2", "[2001:db8::1]:7", REDIRECT),
+            ("192.0.2.2", "192.0.2.1:8", PASS),
+        ] {
+            let frame = frame(source, destination, None, 1000);
+            let options = TestRunOptions {
+                data_in: Some(&frame),
+                ctx_in: Some(&context),
+                ..TestRunOptions::new()
+            };
+            assert_eq!(rig.run_with(options), verdict, "{destination}");
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! Socket options.
+
+use std::{
+    ffi::c_int,
+    io,
+    os::fd::{AsFd, AsRawFd},
+};
+
+/// Sets a socket option that is an integer.
+pub fn set_option(socket: impl AsFd, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
+    let (fd, pointer) = (socket.as_fd().as_raw_fd(), (&raw const value).cast());
+    // SAFETY: the pointer is valid for the four bytes stated.
+    check(unsafe { libc::setsockopt(fd, level, name, pointer, 4) } as isize).map(drop)
+}
+
+/// Reads a socket option that is `N` bytes long.
+pub fn option<const N: usize>(socket: impl AsFd, level: c_int, name: c_int) -> io::Result<[u8; N]> {
+    let (mut value, mut len) = ([0; N], N as libc::socklen_t);
+    let (fd, pointer) = (socket.as_fd().as_raw_fd(), value.as_mut_ptr().cast());
+    // SAFETY: the pointer is valid for `len` bytes.
+    check(unsafe { libc::getsockopt(fd, level, name, pointer, &mut len) } as isize)?;
+    Ok(value)
+}
+
+/// Identifies the network namespace that a socket was made in.
+pub fn namespace_of(socket: impl AsFd) -> Option<[u8; 8]> {
+    const SO_NETNS_COOKIE: c_int = 71;
+    option(socket, libc::SOL_SOCKET, SO_NETNS_COOKIE).ok()
+}
+
+pub(super) fn check(result: isize) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}

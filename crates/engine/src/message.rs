@@ -1,0 +1,30 @@
+//! What a sender is told about the kernel's state.
+
+use std::{net::Ipv6Addr, sync::Arc};
+
+use crate::{
+    paths::{Classes, Neighbour, NextHop, Question, Route},
+    time::Nanos,
+};
+
+/// News from whoever follows the kernel. Messages take effect in the order that they are given.
+#[derive(Clone, Debug)]
+pub enum Message {
+    /// Whether the link is up and has a carrier.
+    Link(bool),
+    /// No answer holds any more, so every flow takes the kernel until it has a new one.
+    Void,
+    /// Any answer may be out of date. A busy flow keeps its own until the new one comes.
+    Age,
+    /// The classes of destinations. Without them, each flow is asked about on its own.
+    Classes(Option<Arc<Classes>>),
+    /// Peers that have gained (true) or lost a path MTU or a redirect of their own.
+    Exceptions(Vec<(Ipv6Addr, bool)>),
+    /// Next hops whose entry in the kernel's neighbour table has changed, or has gone.
+    Neighbours(Vec<(NextHop, Option<Neighbour>)>),
+    /// Every flow that NAT began to translate before this time has been taken into account.
+    TranslationsRead(Nanos),
+    /// The reply to a question. Without a route, a flow takes the kernel, and the flows of a class
+    /// are each asked about.
+    Answer(Question, Option<Route>),
+}

@@ -1,0 +1,328 @@
+//! The receiving half of a shard.
+//!
+//! A socket that drains the rings takes its own datagrams in place, and copies the others' to
+//! their inboxes. So a lone socket copies nothing, and one that nobody reads stalls nobody.
+
+mod gated;
+mod inbox;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::{sync::Arc, task::Waker};
+
+use foldhash::HashMap;
+use qxdp_wire::{Datagram, ParseError, Verify};
+
+use crate::{
+    claim::SocketId,
+    counters::{Counters, FrameCount},
+    tap::{Direction, Tap},
+};
+pub use gated::{Gate, GatedRx};
+pub use inbox::Inbox;
+use table::Table;
+pub use table::{Addressee, Member, Steer};
+
+/// On rings that several sockets share, a reader takes at least and at most so many frames at once.
+const SHARED_BATCH: (usize, usize) = (32, 256);
+/// A reader that takes fewer frames than this in a turn is not left to drain shared rings.
+const PROGRESS: u64 = 16;
+
+/// Some of an interface's queues, and the inboxes of the sockets whose home this shard is.
+pub struct Receiver {
+    queues: Vec<GatedRx>,
+    /// The queue that goes first next time, so that a busy one cannot starve the rest.
+    first: usize,
+    sorter: Sorter,
+    /// The socket that last had datagrams, and so probably owns the next.
+    favourite: Option<SocketId>,
+    /// The frames ever taken, and that count when the favourite was last woken to drain.
+    taken: u64,
+    offered_at: Option<u64>,
+}
+
+/// The outcome of one look at a source of datagrams.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Drained {
+    /// The datagrams that the reader got.
+    pub delivered: usize,
+    /// The source may hold more, so it is not yet safe to sleep.
+    pub more: bool,
+}
+
+impl Receiver {
+    pub(crate) fn new(
+        queues: Vec<GatedRx>,
+        (shard, receiving_shards): (usize, usize),
+        ifindex: u32,
+        seed: u64,
+        counters: Arc<Counters>,
+        tap: Option<Tap>,
+    ) -> Self {
+        let sorter = Sorter {
+            table: Table::new(shard, receiving_shards, ifindex, seed),
+            residents: HashMap::default(),
+            outbox: Inbox::default(),
+            shard,
+            ifindex,
+            counters,
+            tap,
+        };
+        Self { queues, first: 0, sorter, favourite: None, taken: 0, offered_at: None }
+    }
+
+    /// Adds a socket, or changes its claim. Every shard must be told, whichever is its home.
+    ///
+    /// `waker` is woken when the socket has something to read.
+    pub fn join(&mut self, member: &Member, waker: &Waker) {
+        // Frames left for an earlier socket on the same port are not this one's.
+        self.sort(usize::MAX);
+        let Addressee { socket, home } = member.addressee;
+        self.sorter.table.remove(socket);
+        self.sorter.table.insert(member);
+        if home == self.sorter.shard {
+            let (waker, verify) = (waker.clone(), member.claim.verify);
+            let resident = || Resident { inbox: Inbox::default(), waker, verify };
+            self.sorter.residents.entry(socket).or_insert_with(resident);
+        }
+    }
+
+    /// Gives a socket no more datagrams from the rings. It may still read its inbox.
+    pub fn withdraw(&mut self, socket: SocketId) {
+        self.sort(usize::MAX);
+        self.sorter.table.remove(socket);
+    }
+
+    /// Removes a socket, and counts what it has not read as dropped.
+    pub fn leave(&mut self, socket: SocketId) {
+        self.sorter.table.remove(socket);
+        if let Some(resident) = self.sorter.residents.remove(&socket) {
+            self.sorter.counters.rx_dropped_no_socket.add(resident.inbox.len());
+        }
+        self.sort(usize::MAX);
+    }
+
+    /// Lends up to `max` of a socket's datagrams to `each`, oldest first.
+    #[inline]
+    pub fn receive(
+        &mut self,
+        socket: SocketId,
+        max: usize,
+        each: &mut impl FnMut(&Datagram<'_>),
+    ) -> Drained {
+        let Some(resident) = self.sorter.residents.get_mut(&socket) else {
+            return Drained::default();
+        };
+        let drained = if resident.inbox.is_empty() {
+            let frames = match self.sorter.table.len() {
+                1 => max,
+                _ => max.clamp(SHARED_BATCH.0, SHARED_BATCH.1),
+            };
+            let reader = Reader { socket, verify: resident.verify, room: max };
+            self.drain(Some(reader), frames, each)
+        } else {
+            // The inbox holds older datagrams than the rings do.
+            let delivered = resident.inbox.collect(max, |_, datagram| each(datagram));
+            Drained { delivered, more: true }
+        };
+        if drained.delivered > 0 {
+            self.favourite = Some(socket);
+        }
+        drained
+    }
+
+    /// Moves up to `max` frames to their inboxes, and says whether there may be more.
+    pub fn sort(&mut self, max: usize) -> bool {
+        self.drain(None, max, &mut |_| {}).more
+    }
+
+    /// Keeps a copy of a datagram for a socket, or counts why it cannot.
+    ///
+    /// If the socket's home is another shard, the copy waits in the outbox.
+    pub fn post(&mut self, to: Addressee, datagram: &Datagram<'_>) {
+        self.sorter.post(to, datagram);
+    }
+
+    /// Who should have a payload that the kernel gave to `reader`, if it is another of its group.
+    pub fn steer(&mut self, reader: SocketId, payload: &[u8]) -> Option<Addressee> {
+        self.sorter.table.steer(reader, payload).filter(|to| to.socket != reader)
+    }
+
+    /// The datagrams for other shards' sockets. Call this after each use, and post them there.
+    #[inline]
+    pub fn take_outbox(&mut self) -> Option<Inbox> {
+        (!self.sorter.outbox.is_empty()).then(|| std::mem::take(&mut self.sorter.outbox))
+    }
+
+    /// Gives an emptied outbox back, so that its memory is used again.
+    pub fn return_outbox(&mut self, outbox: Inbox) {
+        if self.sorter.outbox.is_empty() {
+            self.sorter.outbox = outbox;
+        }
+    }
+
+    /// Whether a ring holds a frame. This only reads memory.
+    #[inline]
+    pub fn has_frames(&mut self) -> bool {
+        self.queues.iter_mut().any(GatedRx::is_ready)
+    }
+
+    /// The shard's queues.
+    pub fn queues(&mut self) -> &mut [GatedRx] {
+        &mut self.queues
+    }
+
+    /// Where the frames of its queues are.
+    pub fn count_frames(&self) -> FrameCount {
+        let mut count = FrameCount::default();
+        for queue in self.queues.iter().map(GatedRx::count_frames) {
+            count.total += queue.total;
+            count.lost += queue.lost;
+        }
+        count
+    }
+
+    /// Sees to it that frames on the rings reach their sockets, and says whether to come back.
+    ///
+    /// It wakes one socket, whatever their number. A lone socket may leave its frames on the
+    /// rings for as long as it likes. One of several gets a turn, and then they are sorted.
+    pub(crate) fn dispatch(&mut self) -> bool {
+        let offered_at = self.offered_at.take();
+        if !self.has_frames() {
+            return false;
+        }
+        let Sorter { table, residents, .. } = &self.sorter;
+        if let Some(lone) = table.lone().and_then(|socket| residents.get(&socket)) {
+            lone.waker.wake_by_ref();
+            return false;
+        }
+        let keeps_up = offered_at.is_none_or(|taken| self.taken - taken >= PROGRESS);
+        match self.favourite.and_then(|socket| residents.get(&socket)).filter(|_| keeps_up) {
+            Some(favourite) => {
+                favourite.waker.wake_by_ref();
+                self.offered_at = Some(self.taken);
+                true
+            }
+            None => {
+                self.favourite = None;
+                self.sort(SHARED_BATCH.1)
+            }
+        }
+    }
+
+    #[inline]
+    fn drain(
+        &mut self,
+        reader: Option<Reader>,
+        max: usize,
+        each: &mut impl FnMut(&Datagram<'_>),
+    ) -> Drained {
+        let sorter = &mut self.sorter;
+        let verify = reader.map_or(Verify::Headers, |reader| reader.verify);
+        let (mut taken, mut delivered, mut packets, mut bytes) = (0, 0, 0, 0);
+        let (later, sooner) = self.queues.split_at_mut(self.first);
+        for queue in sooner.iter_mut().chain(later) {
+            if !queue.is_ready() {
+                continue;
+            }
+            let (frames, system_calls) = queue.receive(max - taken, |frame| {
+                let Some((to, datagram)) = sorter.address(frame, verify) else {
+                    return;
+                };
+                packets += 1;
+                bytes += datagram.payload.len();
+                if reader.is_some_and(|own| own.socket == to.socket && delivered < own.room) {
+                    delivered += 1;
+                    each(&datagram);
+                } else {
+                    sorter.post(to, &datagram);
+                }
+            });
+            sorter.counters.rx_system_calls.add(system_calls);
+            taken += frames;
+            if taken == max {
+                break;
+            }
+        }
+        self.first = if self.first + 1 < self.queues.len() { self.first + 1 } else { 0 };
+        self.taken += taken as u64;
+        sorter.counters.rx_xdp_packets.add(packets);
+        sorter.counters.rx_xdp_bytes.add(bytes);
+        Drained { delivered, more: taken == max }
+    }
+}
+
+/// The socket that is draining the rings, and how many datagrams it wants.
+#[derive(Clone, Copy)]
+struct Reader {
+    socket: SocketId,
+    verify: Verify,
+    room: usize,
+}
+
+/// A socket whose home is this shard.
+struct Resident {
+    inbox: Inbox,
+    waker: Waker,
+    verify: Verify,
+}
+
+/// Finds the socket of each frame, and keeps what cannot be lent in place.
+struct Sorter {
+    table: Table,
+    residents: HashMap<SocketId, Resident>,
+    outbox: Inbox,
+    shard: usize,
+    ifindex: u32,
+    counters: Arc<Counters>,
+    tap: Option<Tap>,
+}
+
+impl Sorter {
+    /// Finds a frame's datagram and its socket, or counts why there is none.
+    #[inline]
+    fn address<'a>(
+        &mut self,
+        frame: &'a [u8],
+        verify: Verify,
+    ) -> Option<(Addressee, Datagram<'a>)> {
+        if let Some(tap) = &self.tap {
+            tap(Direction::Received, frame);
+        }
+        let counters = &self.counters;
+        let count = |error| match error {
+            ParseError::Checksum => counters.rx_dropped_checksum.add(1),
+            _ => counters.rx_dropped_malformed.add(1),
+        };
+        let mut datagram = Datagram::parse(frame, verify).map_err(count).ok()?;
+        let Some((to, claim)) = self.table.find(&datagram) else {
+            counters.rx_dropped_no_socket.add(1);
+            return None;
+        };
+        if claim.verify == Verify::All && verify != Verify::All {
+            Datagram::parse(frame, Verify::All).map_err(count).ok()?;
+        }
+        datagram.source = claim.present(datagram.source, self.ifindex);
+        datagram.destination = claim.present(datagram.destination, self.ifindex);
+        Some((to, datagram))
+    }
+
+    fn post(&mut self, to: Addressee, datagram: &Datagram<'_>) {
+        let counters = &self.counters;
+        if to.home != self.shard {
+            return match self.outbox.post(to, datagram) {
+                true => counters.rx_handed_over.add(1),
+                false => counters.rx_dropped_inbox_full.add(1),
+            };
+        }
+        let Some(Resident { inbox, waker, .. }) = self.residents.get_mut(&to.socket) else {
+            return counters.rx_dropped_no_socket.add(1);
+        };
+        if !inbox.post(to, datagram) {
+            counters.rx_dropped_inbox_full.add(1);
+        } else if inbox.len() == 1 {
+            waker.wake_by_ref();
+        }
+    }
+}

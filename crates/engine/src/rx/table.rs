@@ -1,0 +1,223 @@
+//! Finds a datagram's socket as the kernel does, at a cost that does not grow with their number.
+//!
+//! A connected socket comes before one that is bound to the address, and that before a wildcard.
+//! The sockets of a reuse-port group divide the flows among them.
+
+use std::{hash::BuildHasher, net::Ipv6Addr};
+
+use foldhash::{HashMap, fast::FixedState};
+use qxdp_wire::Datagram;
+
+use crate::{
+    address::widen,
+    claim::{Claim, SocketId},
+};
+
+/// A socket, and the shard that has its inbox.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Addressee {
+    /// The socket.
+    pub socket: SocketId,
+    /// The shard.
+    pub home: usize,
+}
+
+/// What a shard must know of a socket.
+pub struct Member {
+    /// Where its datagrams go.
+    pub addressee: Addressee,
+    /// Which datagrams those are.
+    pub claim: Claim,
+    /// Overrides the choice within its reuse-port group.
+    pub steer: Option<Box<dyn Steer>>,
+}
+
+/// Reads from a payload which member of a reuse-port group should have it.
+pub trait Steer: Send {
+    /// The home shard of that member, or `None` to go by the flow.
+    fn home(&mut self, payload: &[u8]) -> Option<usize>;
+    /// A copy for another shard.
+    fn duplicate(&self) -> Box<dyn Steer>;
+}
+
+impl<F: FnMut(&[u8]) -> Option<usize> + Clone + Send + 'static> Steer for F {
+    #[inline]
+    fn home(&mut self, payload: &[u8]) -> Option<usize> {
+        self(payload)
+    }
+
+    fn duplicate(&self) -> Box<dyn Steer> {
+        Box::new(self.clone())
+    }
+}
+
+pub(super) struct Table {
+    /// By the local port, and the peer's address and port.
+    connected: HashMap<(u16, Ipv6Addr, u16), Vec<Group>>,
+    bound: HashMap<(u16, Ipv6Addr), Vec<Group>>,
+    wildcard: HashMap<u16, Vec<Group>>,
+    claims: HashMap<SocketId, Claim>,
+    /// All of their IDs joined by exclusive or, which is the ID itself if there is only one.
+    all_ids: SocketId,
+    shard: usize,
+    receiving_shards: usize,
+    ifindex: u32,
+    hasher: FixedState,
+}
+
+/// One socket, or several with the same claim and `SO_REUSEPORT`.
+struct Group {
+    claim: Claim,
+    /// In order of their homes, and never empty.
+    members: Vec<Addressee>,
+    /// The members that this shard's queues serve, or all of them if there is no such member.
+    near: Vec<Addressee>,
+    steer: Option<Box<dyn Steer>>,
+}
+
+impl Table {
+    pub(super) fn new(shard: usize, receiving_shards: usize, ifindex: u32, seed: u64) -> Self {
+        Self {
+            connected: HashMap::default(),
+            bound: HashMap::default(),
+            wildcard: HashMap::default(),
+            claims: HashMap::default(),
+            all_ids: 0,
+            shard,
+            receiving_shards: receiving_shards.max(1),
+            ifindex,
+            hasher: FixedState::with_seed(seed),
+        }
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.claims.len()
+    }
+
+    #[inline]
+    pub(super) fn lone(&self) -> Option<SocketId> {
+        (self.len() == 1).then_some(self.all_ids)
+    }
+
+    pub(super) fn insert(&mut self, member: &Member) {
+        let Member { addressee, claim, ref steer } = *member;
+        self.claims.insert(addressee.socket, claim);
+        self.all_ids ^= addressee.socket;
+        let place = (self.shard, self.receiving_shards);
+        let groups = self.groups(&claim);
+        let joined = groups.iter().position(|group| claim.reuse_port && group.claim == claim);
+        let index = joined.unwrap_or_else(|| {
+            // Among equals, the kernel picks the socket that was bound last.
+            let rank = |claim: &Claim| (claim.device.is_some(), claim.local.is_ipv4());
+            let index = groups.partition_point(|group| rank(&group.claim) > rank(&claim));
+            groups.insert(index, Group { claim, members: vec![], near: vec![], steer: None });
+            index
+        });
+        let group = &mut groups[index];
+        let index = group.members.partition_point(|other| other.home <= addressee.home);
+        group.members.insert(index, addressee);
+        group.steer = group.steer.take().or_else(|| steer.as_ref().map(|steer| steer.duplicate()));
+        group.find_near(place);
+    }
+
+    pub(super) fn remove(&mut self, socket: SocketId) {
+        let Some(claim) = self.claims.remove(&socket) else {
+            return;
+        };
+        self.all_ids ^= socket;
+        let place = (self.shard, self.receiving_shards);
+        let groups = self.groups(&claim);
+        groups.retain_mut(|group| {
+            group.members.retain(|member| member.socket != socket);
+            group.find_near(place);
+            !group.members.is_empty()
+        });
+        if groups.is_empty() {
+            match Key::of(&claim) {
+                Key::Connected(key) => self.connected.remove(&key),
+                Key::Bound(key) => self.bound.remove(&key),
+                Key::Wildcard(port) => self.wildcard.remove(&port),
+            };
+        }
+    }
+
+    #[inline]
+    pub(super) fn find(&mut self, datagram: &Datagram<'_>) -> Option<(Addressee, &Claim)> {
+        let Datagram { source, destination, payload, .. } = *datagram;
+        let (port, ifindex) = (destination.port(), self.ifindex);
+        let takes = |group: &&mut Group| {
+            group.claim.accepts(destination) && group.claim.device.is_none_or(|own| own == ifindex)
+        };
+        let mut group = None;
+        if !self.connected.is_empty() {
+            let groups = self.connected.get_mut(&(port, widen(source.ip()), source.port()));
+            group = groups.and_then(|groups| groups.iter_mut().find(takes));
+        }
+        if group.is_none() && !self.bound.is_empty() {
+            let groups = self.bound.get_mut(&(port, widen(destination.ip())));
+            group = groups.and_then(|groups| groups.iter_mut().find(takes));
+        }
+        let group = match group {
+            Some(group) => group,
+            None => self.wildcard.get_mut(&port)?.iter_mut().find(takes)?,
+        };
+        let to = match group.members[..] {
+            [only] => only,
+            _ => group.steer(payload).unwrap_or_else(|| {
+                let hash = self.hasher.hash_one((source, destination.ip()));
+                group.near[((u128::from(hash) * group.near.len() as u128) >> 64) as usize]
+            }),
+        };
+        Some((to, &group.claim))
+    }
+
+    /// The member of `socket`'s group that a payload names.
+    pub(super) fn steer(&mut self, socket: SocketId, payload: &[u8]) -> Option<Addressee> {
+        let claim = *self.claims.get(&socket)?;
+        self.groups(&claim).iter_mut().find(|group| group.claim == claim)?.steer(payload)
+    }
+
+    fn groups(&mut self, claim: &Claim) -> &mut Vec<Group> {
+        match Key::of(claim) {
+            Key::Connected(key) => self.connected.entry(key).or_default(),
+            Key::Bound(key) => self.bound.entry(key).or_default(),
+            Key::Wildcard(port) => self.wildcard.entry(port).or_default(),
+        }
+    }
+}
+
+impl Group {
+    #[inline]
+    fn steer(&mut self, payload: &[u8]) -> Option<Addressee> {
+        let home = self.steer.as_mut()?.home(payload)?;
+        let index = self.members.binary_search_by_key(&home, |member| member.home).ok()?;
+        Some(self.members[index])
+    }
+
+    /// With more workers than queues, workers are dealt to the shards that have some in turn.
+    fn find_near(&mut self, (shard, receiving_shards): (usize, usize)) {
+        self.near.clone_from(&self.members);
+        self.near.retain(|member| member.home % receiving_shards == shard);
+        if self.near.is_empty() {
+            self.near.clone_from(&self.members);
+        }
+    }
+}
+
+enum Key {
+    Connected((u16, Ipv6Addr, u16)),
+    Bound((u16, Ipv6Addr)),
+    Wildcard(u16),
+}
+
+impl Key {
+    fn of(claim: &Claim) -> Self {
+        let (ip, port) = (claim.local.ip(), claim.port());
+        match claim.peer {
+            Some(peer) => Self::Connected((port, widen(peer.ip()), peer.port())),
+            None if ip.to_canonical().is_unspecified() => Self::Wildcard(port),
+            None => Self::Bound((port, widen(ip))),
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Sharing rings between sockets.
+
+use std::collections::HashSet;
+
+use qxdp_umem::{Layout, SimulatedDevice};
+use qxdp_wire::{Ecn, Flow, Template};
+
+use super::*;
+use crate::{
+    Claim, Setup,
+    testing::{self, Wakes, address},
+};
+
+struct Rig {
+    receiver: Receiver,
+    device: SimulatedDevice,
+    counters: Arc<Counters>,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let setup = Setup { receiving_shards: 2, ..Setup::default() };
+        let (shard, device, counters) = testing::shard(Layout::default(), setup);
+        Self { receiver: shard.receiver, device, counters }
+    }
+
+    fn join(&mut self, socket: SocketId, claim: Claim) -> Arc<Wakes> {
+        let ((wakes, waker), addressee) = (Wakes::new(), Addressee { socket, home: 0 });
+        self.receiver.join(&Member { addressee, claim, steer: None }, &waker);
+        wakes
+    }
+
+    fn bind(&mut self, socket: SocketId, local: &str) -> Arc<Wakes> {
+        self.join(socket, Claim::new(address(local)))
+    }
+
+    fn arrive(&self, from_port: u16, to_port: u16, payload: &[u8]) {
+        let flow = Flow::new(([192, 0, 2, 2], from_port).into(), ([192, 0, 2, 1], to_port).into());
+        let mut frame = [0; 1500];
+        let len = Template::new(&flow).unwrap().emit(&mut frame, payload, Ecn::NotEct).unwrap();
+        assert!(self.device.receive(&frame[..len]));
+    }
+
+    /// The source ports of all that the socket can read.
+    fn read(&mut self, socket: SocketId) -> Vec<u16> {
+        let mut ports = Vec::new();
+        while self.receiver.receive(socket, 8, &mut |it| ports.push(it.source.port())).more {}
+        ports
+    }
+}
+
+#[test]
+fn an_unread_socket_fills_only_its_own_inbox_and_its_mail_is_counted_at_close() {
+    let mut rig = Rig::new();
+    rig.bind(1, "0.0.0.0:1");
+    rig.bind(2, "0.0.0.0:2");
+    for _ in 0..5000 {
+        rig.arrive(9, 2, &[0; 1024]);
+        rig.arrive(8, 1, b"wanted");
+        assert_eq!(rig.read(1), [8]);
+    }
+    assert_eq!(rig.counters.rx_dropped_inbox_full.get(), 5000 - 2048);
+    rig.receiver.leave(2);
+    assert_eq!(rig.counters.rx_dropped_no_socket.get(), 2048);
+}
+
+#[test]
+fn the_inbox_wakes_its_reader_and_comes_before_the_ring() {
+    let mut rig = Rig::new();
+    let wakes = rig.bind(1, "[::]:1");
+    rig.arrive(1, 1, b"");
+    rig.receiver.sort(32);
+    rig.arrive(2, 1, b"");
+    assert_eq!((wakes.take(), rig.read(1)), (1, vec![1, 2]));
+}
+
+#[test]
+fn a_new_socket_does_not_get_its_predecessors_datagrams() {
+    let mut rig = Rig::new();
+    rig.bind(1, "0.0.0.0:1");
+    rig.receiver.leave(1);
+    rig.arrive(9, 1, b"late");
+    rig.bind(2, "0.0.0.0:1");
+    assert_eq!((rig.read(2), rig.counters.rx_dropped_no_socket.get()), (vec![], 1));
+}
+
+#[test]
+fn the_most_specific_socket_gets_a_datagram_whoever_reads() {
+    let bound = Claim::new(address("192.0.2.1:1"));
+    let claims = [
+        Claim { peer: Some(address("192.0.2.2:9")), ..bound },
+        Claim { device: Some(7), ..bound },
+        bound,
+        Claim::new(address("0.0.0.0:1")),
+        Claim::new(address("[::]:1")),
+    ];
+    let mut rig = Rig::new();
+    rig.join(10, Claim { device: Some(8), ..bound });
+    rig.join(11, Claim { peer: Some(address("192.0.2.2:8")), ..bound });
+    rig.join(12, Claim { dual_stack: false, ..claims[4] });
+    (0..).zip(claims).for_each(|(socket, claim)| drop(rig.join(socket, claim)));
+    for socket in 0..5 {
+        rig.arrive(9, 1, b"");
+        assert_eq!((rig.read(12), rig.read(socket)), (vec![], vec![9]), "socket {socket}");
+        rig.receiver.leave(socket);
+    }
+}
+
+#[test]
+fn a_reuse_port_group_is_split_by_flow_and_takes_over_from_a_member_that_leaves() {
+    let mut rig = Rig::new();
+    let claim = Claim { reuse_port: true, ..Claim::new(address("[::]:1")) };
+    (0..4).for_each(|socket| drop(rig.join(socket, claim)));
+    let round = |rig: &mut Rig, readers: [SocketId; 4]| {
+        (1..=400).for_each(|port| rig.arrive(port, 1, b""));
+        let mut flows = readers.map(|socket| (socket, rig.read(socket)));
+        flows.sort();
+        flows.map(|(_, ports)| ports)
+    };
+    let flows = round(&mut rig, [0, 1, 2, 3]);
+    assert!(flows.iter().all(|ports| (60..140).contains(&ports.len())), "{flows:?}");
+    assert_eq!(round(&mut rig, [3, 2, 1, 0]), flows);
+    rig.receiver.withdraw(2);
+    let flows = round(&mut rig, [0, 1, 2, 3]);
+    assert!(flows[2].is_empty() && flows.concat().iter().collect::<HashSet<_>>().len() == 400);
+}
+
+#[test]
+fn a_payload_can_name_another_worker_whose_datagram_goes_to_the_outbox() {
+    let mut rig = Rig::new();
+    let claim = Claim { reuse_port: true, ..Claim::new(address("[::]:1")) };
+    for home in 0..2 {
+        let steer = Box::new(|payload: &[u8]| payload.first().map(|&worker| usize::from(worker)));
+        let addressee = Addressee { socket: home as SocketId, home };
+        rig.receiver.join(&Member { addressee, claim, steer: Some(steer) }, Waker::noop());
+    }
+    for (port, payload) in [(1, &[0][..]), (2, &[1]), (3, &[200]), (4, &[])] {
+        rig.arrive(port, 1, payload);
+    }
+    assert_eq!(rig.read(0), [1, 3, 4]);
+    let mut handed = Vec::new();
+    rig.receiver
+        .take_outbox()
+        .unwrap()
+        .collect(9, |to, it| handed.push((to.home, it.source.port())));
+    assert_eq!(handed, [(1, 2)]);
+}
+
+#[test]
+fn a_frame_wakes_at_most_two_of_a_thousand_sockets() {
+    let mut rig = Rig::new();
+    let wakes: Vec<_> = (0..1000).map(|id| rig.bind(id, &format!("[::]:{}", id + 1))).collect();
+    for port in [5, 5, 700, 9] {
+        rig.arrive(1, port, b"");
+        while rig.receiver.dispatch() {}
+        assert_eq!(wakes[usize::from(port) - 1].take().min(1), 1);
+        assert!(wakes.iter().map(|wakes| wakes.take()).sum::<usize>() <= 1);
+        assert_eq!(rig.read(SocketId::from(port) - 1), [1]);
+    }
+}

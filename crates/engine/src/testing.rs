@@ -1,0 +1,72 @@
+//! What the unit tests share: a shard on a simulated device, and wakers that count.
+
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    task::{Wake, Waker},
+};
+
+use qxdp_umem::{Layout, Queue, SimulatedDevice};
+use qxdp_wire::{Flow, Template};
+
+use crate::{Counters, Gate, GatedRx, Nanos, Neighbour, NextHop, Route, Setup, Shard};
+
+pub(crate) const GATEWAY: NextHop =
+    NextHop { device: 7, address: std::net::Ipv4Addr::new(192, 0, 2, 254).to_ipv6_mapped() };
+pub(crate) const FRESH: Option<Neighbour> = Some(Neighbour { mac: [2; 6], stale: false });
+
+struct Open;
+
+impl Gate for Open {
+    fn set_limit(&self, _: u64) {}
+}
+
+pub(crate) fn shard(layout: Layout, setup: Setup) -> (Shard, SimulatedDevice, Arc<Counters>) {
+    let ((queue, device), counters) = (Queue::simulated(layout).unwrap(), setup.counters.clone());
+    let queues = vec![GatedRx::new(queue.rx, Open, layout.rx_ring)];
+    let setup = Setup { queues, tx: Some(queue.tx), ifindex: 7, batch_size: 64, ..setup };
+    (Shard::new(setup), device, counters)
+}
+
+pub(crate) fn address(text: &str) -> SocketAddr {
+    text.parse().unwrap()
+}
+
+/// A route by [`GATEWAY`], which `hop_limit` tells from others.
+pub(crate) fn route(hop_limit: u8) -> Route {
+    let mut flow = Flow::new(address("192.0.2.1:1"), address("192.0.2.2:2"));
+    flow.hop_limit = hop_limit;
+    let gateway = GATEWAY.address.to_canonical();
+    Route {
+        template: Template::new(&flow).unwrap(),
+        max_payload: 1472,
+        device: GATEWAY.device,
+        gateway: Some(gateway),
+        kernel: crate::KernelSend::Unknown,
+        expires: Nanos::MAX,
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Wakes(AtomicUsize);
+
+impl Wakes {
+    pub(crate) fn new() -> (Arc<Self>, Waker) {
+        let wakes = Arc::<Self>::default();
+        (wakes.clone(), wakes.into())
+    }
+
+    /// The wake-ups since the last call.
+    pub(crate) fn take(&self) -> usize {
+        self.0.swap(0, Ordering::Relaxed)
+    }
+}
+
+impl Wake for Wakes {
+    fn wake(self: Arc<Self>) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,339 @@
+//! The sending half of a shard: picks the ring or the kernel for each transmit, and shares both.
+//!
+//! Frames go straight to the ring while it has room. Under a rate cap, or while the ring is the
+//! bottleneck, senders take turns by the bytes that they have sent, and a short backlog
+//! interleaves their frames.
+
+mod kick;
+mod limiter;
+mod ring;
+mod scheduler;
+#[cfg(test)]
+mod tests;
+mod turns;
+
+use std::{
+    hash::BuildHasher,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    task::Waker,
+};
+
+use foldhash::fast::FixedState;
+use qxdp_umem::{Frame, FrameError, Pool, Tx};
+use qxdp_wire::Template;
+
+use crate::{
+    address::widen,
+    claim::{Claim, SocketId},
+    counters::{Counters, FrameCount},
+    message::Message,
+    paths::{FlowKey, Followup, NextHop, Paths},
+    tap::Tap,
+    time::Nanos,
+};
+pub use kick::Kick;
+use kick::Moment;
+pub use limiter::Limiter;
+use ring::Ring;
+use turns::Turns;
+pub use turns::{Demand, Next};
+
+/// Names a [`Task`](crate::Task). Several may look after one sender.
+pub type TaskId = u64;
+
+/// The socket that a transmit comes from.
+#[derive(Clone, Copy, Debug)]
+pub struct Origin<'a> {
+    /// The socket.
+    pub socket: SocketId,
+    /// Its addresses.
+    pub claim: &'a Claim,
+    /// It has left AF_XDP for good.
+    pub released: bool,
+    /// When it last received through the kernel, as every flow does that NAT translates.
+    pub kernel_arrival: Nanos,
+}
+
+/// Where a transmit's datagrams go, and how many there are.
+#[derive(Clone, Copy, Debug)]
+pub struct Envelope {
+    /// The peer.
+    pub destination: SocketAddr,
+    /// The address to send from, if the caller chose one.
+    pub source: Option<IpAddr>,
+    /// The number of datagrams.
+    pub count: usize,
+    /// The bytes in the longest payload.
+    pub longest: usize,
+    /// The bytes in all payloads.
+    pub bytes: usize,
+}
+
+/// What has become of a transmit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// All of its frames are on their way to the ring.
+    Queued,
+    /// The caller is to send it through the kernel now. The rate cap has been charged.
+    Kernel,
+    /// None of it was taken. [`Sender::poll_ready`] says when to try again.
+    Blocked(Demand),
+}
+
+/// A transmit ring with its paths, and the turns of the sockets that send through the kernel.
+pub struct Sender {
+    fast: Option<FastPath>,
+    limiter: Option<Arc<Limiter>>,
+    /// Used only under a rate cap.
+    kernel_turns: Turns,
+    /// The tasks that are awake and will look at the sender again.
+    attendants: Vec<TaskId>,
+    /// Datagrams and payload bytes queued since the last [`finish`](Self::finish).
+    queued: (usize, usize),
+    counters: Arc<Counters>,
+    seed: u64,
+}
+
+struct FastPath {
+    ring: Ring,
+    paths: Paths,
+    batch_size: usize,
+}
+
+impl Sender {
+    pub(crate) fn new(limiter: Option<Arc<Limiter>>, counters: Arc<Counters>, seed: u64) -> Self {
+        Self {
+            fast: None,
+            limiter,
+            kernel_turns: Turns::default(),
+            attendants: Vec::new(),
+            queued: (0, 0),
+            counters,
+            seed,
+        }
+    }
+
+    pub(crate) fn attach(
+        &mut self,
+        tx: Tx,
+        interface: String,
+        batch_size: usize,
+        tap: Option<Tap>,
+    ) {
+        let ring = Ring::new(tx, interface, self.limiter.clone(), self.counters.clone(), tap);
+        let paths = Paths::new(self.seed, self.counters.clone());
+        self.fast = Some(FastPath { ring, paths, batch_size });
+    }
+
+    /// Takes all of a transmit or none, and never splits it between the paths.
+    ///
+    /// `build` writes the datagram of each index into a frame. `owner` names whoever is sending,
+    /// and each owner gets an equal share for each of its peers. Call [`finish`](Self::finish)
+    /// after the last transmit, and carry out `followup` after each.
+    #[inline]
+    pub fn send(
+        &mut self,
+        origin: Origin<'_>,
+        envelope: &Envelope,
+        followup: &mut Followup,
+        owner: impl Fn() -> u64,
+        mut build: impl FnMut(&Pool, &mut Frame, &Template, usize) -> Result<(), FrameError>,
+        now: Nanos,
+    ) -> Verdict {
+        let seed = self.seed;
+        let demand = |kernel| {
+            let peer = envelope.destination;
+            let headers = if peer.ip().to_canonical().is_ipv4() { 28 } else { 48 };
+            Demand {
+                share: FixedState::with_seed(seed).hash_one((owner(), peer.ip(), peer.port())),
+                frames: envelope.count,
+                bytes: envelope.bytes + envelope.count * headers,
+                kernel,
+            }
+        };
+        let Some(FastPath { ring, paths, batch_size }) = &mut self.fast else {
+            return self.admit_to_kernel(|| demand(true), now);
+        };
+        let template = (ring.is_usable()
+            && !origin.released
+            && origin.claim.reaches(envelope.destination))
+        .then(|| paths.find(&flow_key(origin, envelope), origin.kernel_arrival, followup, now))
+        .flatten();
+        let Some((template, _)) = template.filter(|&(_, most)| envelope.longest <= most) else {
+            return self.admit_to_kernel(|| demand(true), now);
+        };
+
+        if !ring.has_room(envelope.count) {
+            kick::consider(ring, Moment::RingFull, now);
+        }
+        let build = |pool: &Pool, frame: &mut Frame, index| build(pool, frame, template, index);
+        if let Err(demand) = ring.offer(envelope.count, || demand(false), build, now) {
+            self.counters.tx_blocked.add(1);
+            return Verdict::Blocked(demand);
+        }
+        self.queued.0 += envelope.count;
+        self.queued.1 += envelope.bytes;
+        kick::consider(ring, Moment::Queued { batch_size: *batch_size }, now);
+        Verdict::Queued
+    }
+
+    /// Ends a run of transmits, and says whether `task` must be woken to see to the rest.
+    #[inline]
+    #[must_use]
+    pub fn finish(&mut self, task: TaskId, kick: Kick, now: Nanos) -> bool {
+        let (packets, bytes) = std::mem::take(&mut self.queued);
+        self.counters.tx_xdp_packets.add(packets);
+        self.counters.tx_xdp_bytes.add(bytes);
+        let attended = self.attendants.contains(&task);
+        if let Some(FastPath { ring, .. }) = &mut self.fast {
+            kick::consider(ring, Moment::Finished { kick, attended }, now);
+        }
+        // A lazy sender needs the task awake, so that its next transmits can share a kick.
+        !attended && (kick == Kick::Lazy && packets > 0 || self.has_work()) && self.attend(task)
+    }
+
+    /// Says whether a blocked transmit is worth trying again, and otherwise keeps `waker`.
+    ///
+    /// The second value says whether `task` must be woken.
+    #[must_use]
+    pub fn poll_ready(
+        &mut self,
+        demand: Demand,
+        waker: &Waker,
+        task: TaskId,
+        now: Nanos,
+    ) -> (bool, bool) {
+        let turns = match (&mut self.fast, &self.limiter) {
+            (Some(fast), _) if !demand.kernel => fast.ring.turns_unless_ready(&demand),
+            (_, Some(limiter)) if !is_kernels_turn(limiter, &self.kernel_turns, &demand, now) => {
+                Some(&mut self.kernel_turns)
+            }
+            _ => None,
+        };
+        let Some(turns) = turns else {
+            return (true, false);
+        };
+        turns.wait(demand, waker);
+        (false, self.attend(task))
+    }
+
+    /// Takes news of the kernel's state. Follow a change of link with [`service`](Self::service).
+    pub fn tell(&mut self, message: &Message, now: Nanos) {
+        let Some(FastPath { ring, paths, .. }) = &mut self.fast else {
+            return;
+        };
+        match message {
+            Message::Link(running) => ring.set_running(*running),
+            Message::Void => paths.void(),
+            Message::Age => paths.age(),
+            Message::Classes(classes) => paths.set_classes(classes.clone()),
+            Message::Exceptions(changes) => paths.update_exceptions(changes),
+            Message::Neighbours(changes) => paths.update_neighbours(changes),
+            Message::TranslationsRead(at) => paths.set_translations_read(*at),
+            Message::Answer(question, route) => paths.answer(question, route.clone(), now),
+        }
+    }
+
+    /// Records that the kernel took the datagram of a [`Followup::probe`].
+    pub fn probed(&mut self, next_hop: NextHop) {
+        if let Some(fast) = &mut self.fast {
+            fast.paths.probed(next_hop);
+        }
+    }
+
+    /// Sends what can be sent, wakes the senders whose turn it is, and says when to come back.
+    pub fn service(&mut self, now: Nanos) -> Next {
+        let kernel = match &self.limiter {
+            Some(limiter) if !self.kernel_turns.is_empty() => match limiter.kernel_ready_at() {
+                at if at > now => Next::At(at),
+                _ => self.kernel_turns.wake(1 + limiter.spare_packets(now), usize::MAX, now),
+            },
+            _ => Next::Idle,
+        };
+        let Some(FastPath { ring, .. }) = &mut self.fast else {
+            return kernel;
+        };
+        let moved = kick::consider(ring, Moment::Service, now);
+        ring.follow_up(moved, now).min(kernel)
+    }
+
+    /// Forgets a task that has ended, and wakes every sender that may have relied on it.
+    pub fn dismiss(&mut self, task: TaskId) {
+        self.attendants.retain(|&other| other != task);
+        self.kernel_turns.wake_all();
+        if let Some(fast) = &mut self.fast {
+            fast.ring.wake_all();
+        }
+    }
+
+    /// Whether frames or senders are waiting.
+    #[inline]
+    pub fn has_work(&mut self) -> bool {
+        !self.kernel_turns.is_empty() || self.fast.as_mut().is_some_and(|fast| fast.ring.has_work())
+    }
+
+    /// Where the frames of its ring are.
+    pub fn count_frames(&self) -> FrameCount {
+        self.fast.as_ref().map(|fast| fast.ring.count_frames()).unwrap_or_default()
+    }
+
+    /// One turn of `task`. `accepted` is the count of transmits that it saw last time.
+    pub(crate) fn turn(&mut self, task: TaskId, accepted: &mut u64, now: Nanos) -> Next {
+        let ring = self.fast.as_ref().map(|fast| &fast.ring);
+        let count = ring.map_or(0, Ring::accepted);
+        let growing = std::mem::replace(accepted, count) != count;
+        let holds = growing && ring.is_some_and(|ring| kick::is_worth_holding(ring, now));
+        let next = if holds { Next::Again } else { self.service(now) };
+        if growing || next == Next::Again {
+            self.attend(task);
+            return Next::Again;
+        }
+        self.attendants.retain(|&other| other != task);
+        next
+    }
+
+    /// Returns whether `task` was not attending yet.
+    #[inline]
+    fn attend(&mut self, task: TaskId) -> bool {
+        let absent = !self.attendants.contains(&task);
+        if absent {
+            self.attendants.push(task);
+        }
+        absent
+    }
+
+    #[cold]
+    fn admit_to_kernel(&mut self, demand: impl FnOnce() -> Demand, now: Nanos) -> Verdict {
+        let Some(limiter) = &self.limiter else {
+            return Verdict::Kernel;
+        };
+        let demand = demand();
+        if !is_kernels_turn(limiter, &self.kernel_turns, &demand, now) {
+            self.counters.tx_blocked.add(1);
+            return Verdict::Blocked(demand);
+        }
+        self.kernel_turns.admit(&demand);
+        limiter.charge_kernel(demand.bytes, now);
+        Verdict::Kernel
+    }
+}
+
+fn is_kernels_turn(limiter: &Limiter, turns: &Turns, demand: &Demand, now: Nanos) -> bool {
+    limiter.kernel_ready_at() <= now && turns.is_next(demand, 0)
+}
+
+#[inline]
+fn flow_key(origin: Origin<'_>, envelope: &Envelope) -> FlowKey {
+    let source = envelope.source.filter(|ip| !ip.is_unspecified());
+    FlowKey {
+        destination: widen(envelope.destination.ip()),
+        source: widen(source.unwrap_or(origin.claim.local.ip())),
+        socket: origin.socket,
+        scope: match envelope.destination {
+            SocketAddr::V4(_) => 0,
+            SocketAddr::V6(peer) => peer.scope_id(),
+        },
+        port: envelope.destination.port(),
+    }
+}

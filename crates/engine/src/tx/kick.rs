@@ -1,0 +1,48 @@
+//! Decides when to kick: to make the system call that sends what is on the ring.
+//!
+//! A lone packet must leave at once, and a burst should share one call.
+
+use super::ring::Ring;
+use crate::time::{MICROSECOND, Nanos};
+
+/// The longest that a frame waits for others to share its system call, while more keep coming.
+/// It is about what quinn takes to fill a batch on a slow core.
+const HOLD: Nanos = 300 * MICROSECOND;
+
+/// How soon a caller needs its datagrams to leave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kick {
+    /// Before the call returns.
+    Now,
+    /// At once after a pause, and otherwise with a full batch or when the sender pauses.
+    Lazy,
+}
+
+/// The moments at which a kick is considered.
+#[derive(Clone, Copy)]
+pub(super) enum Moment {
+    /// A transmit does not fit, and completions may make room.
+    RingFull,
+    /// A transmit has been queued.
+    Queued { batch_size: usize },
+    /// The caller is about to return. If the ring is `attended`, its task will soon look.
+    Finished { kick: Kick, attended: bool },
+    /// No more is coming, or a timer has fired.
+    Service,
+}
+
+/// Kicks if this is the moment for it, and says whether frames have completed.
+#[inline]
+pub(super) fn consider(ring: &mut Ring, moment: Moment, now: Nanos) -> bool {
+    let due = match moment {
+        Moment::RingFull | Moment::Service => true,
+        Moment::Queued { batch_size } => ring.unkicked() >= batch_size,
+        Moment::Finished { kick, attended } => kick == Kick::Now || !attended,
+    };
+    due && ring.flush(now)
+}
+
+/// Whether the task should leave frames for a fuller batch, given that more keep coming.
+pub(super) fn is_worth_holding(ring: &Ring, now: Nanos) -> bool {
+    ring.unkicked_since().is_some_and(|since| now < since + HOLD)
+}

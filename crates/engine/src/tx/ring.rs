@@ -1,0 +1,291 @@
+//! A transmit ring, and the frames and senders that wait for it.
+
+use std::sync::Arc;
+
+use qxdp_umem::{Frame, FrameError, Pool, Tx};
+
+use super::{
+    limiter::Limiter,
+    scheduler::Scheduler,
+    turns::{Demand, Next, Turns},
+};
+use crate::{
+    counters::{Counters, FrameCount},
+    tap::{Direction, Tap},
+    time::{MICROSECOND, MILLISECOND, Nanos, SECOND},
+};
+
+/// With so many frames in the backlog, senders wait. Any more would only delay a sparse one.
+const BACKLOG: usize = 16;
+/// The queues of the backlog, among which shares are hashed.
+const BACKLOG_QUEUES: usize = 4096;
+/// Without a cap, a sender may get this many bytes ahead of a waiter, so that it keeps its batches.
+const LEAD: u64 = 16 << 10;
+/// After this long without a completion, the kernel takes over.
+const STALL: Nanos = 2 * SECOND;
+/// Under a rate cap, frames leave in bursts about this far apart.
+const PACING: Nanos = 200 * MICROSECOND;
+/// The Ethernet header, which does not count against the rate.
+const ETHERNET_HEADER: usize = 14;
+
+pub(super) struct Ring {
+    tx: Tx,
+    backlog: Scheduler<Frame>,
+    turns: Turns,
+    /// All transmits ever accepted, which shows whether a burst is still going.
+    accepted: u64,
+    unkicked_since: Nanos,
+    moved_at: Nanos,
+    stalled: bool,
+    /// The link is up.
+    running: bool,
+    interface: String,
+    limiter: Option<Arc<Limiter>>,
+    counters: Arc<Counters>,
+    tap: Option<Tap>,
+}
+
+impl Ring {
+    pub(super) fn new(
+        tx: Tx,
+        interface: String,
+        limiter: Option<Arc<Limiter>>,
+        counters: Arc<Counters>,
+        tap: Option<Tap>,
+    ) -> Self {
+        Self {
+            backlog: Scheduler::new(BACKLOG_QUEUES, tx.pool().total()),
+            tx,
+            turns: Turns::default(),
+            accepted: 0,
+            unkicked_since: 0,
+            moved_at: 0,
+            stalled: false,
+            running: false,
+            interface,
+            limiter,
+            counters,
+            tap,
+        }
+    }
+
+    /// Builds and queues all of the frames, or takes none and returns what to wait for.
+    #[inline]
+    pub(super) fn offer(
+        &mut self,
+        frames: usize,
+        demand: impl FnOnce() -> Demand,
+        mut build: impl FnMut(&Pool, &mut Frame, usize) -> Result<(), FrameError>,
+        now: Nanos,
+    ) -> Result<(), Demand> {
+        let direct = self.limiter.is_none() && self.has_room(frames);
+        let mut queue = 0;
+        if !direct || !self.turns.is_empty() {
+            let demand = demand();
+            if !self.admits(&demand) {
+                return Err(demand);
+            }
+            self.turns.admit(&demand);
+            queue = (demand.share % BACKLOG_QUEUES as u64) as u32;
+        }
+        self.accepted += 1;
+        for index in 0..frames {
+            let Some(frame) = self.build(|pool, frame| build(pool, frame, index)) else {
+                self.counters.tx_dropped_other.add(1);
+                continue;
+            };
+            let len = frame.len();
+            if direct {
+                self.submit(frame, now);
+            } else if let Err(frame) = self.backlog.push(queue, frame, len) {
+                self.discard(frame);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether so many frames fit without a kick.
+    #[inline]
+    pub(super) fn has_room(&self, frames: usize) -> bool {
+        match self.limiter {
+            None => self.backlog.is_empty() && self.tx.room() >= frames,
+            Some(_) => self.backlog.len() < BACKLOG && self.tx.pool().available() >= frames,
+        }
+    }
+
+    /// The turns to wait in, unless `demand` is worth offering now.
+    pub(super) fn turns_unless_ready(&mut self, demand: &Demand) -> Option<&mut Turns> {
+        (self.is_usable() && !self.admits(demand)).then_some(&mut self.turns)
+    }
+
+    /// Sends what can be sent now, and says whether frames have completed.
+    pub(super) fn flush(&mut self, now: Nanos) -> bool {
+        let mut reclaimed = 0;
+        if !self.backlog.is_empty() {
+            reclaimed += self.tx.reclaim();
+            self.release(now);
+        }
+        // Errors mean that the link is down or gone, which a message will say.
+        if self.tx.unsent() > 0
+            && let Ok(kick) = self.tx.kick()
+        {
+            self.counters.tx_system_calls.add(kick.system_calls as usize);
+            self.counters.tx_dropped_device.add(kick.dropped as usize);
+        }
+        reclaimed += self.tx.reclaim();
+        if reclaimed > 0 {
+            self.moved_at = now;
+            if std::mem::take(&mut self.stalled) {
+                tracing::info!(interface = self.interface, "the transmit ring is moving again");
+            }
+        }
+        reclaimed > 0
+    }
+
+    /// After a flush: notices a stall, wakes the senders that have room, and says when to return.
+    pub(super) fn follow_up(&mut self, moved: bool, now: Nanos) -> Next {
+        let (room, available) = (self.tx.room(), self.tx.pool().available());
+        let ring_room = if self.limiter.is_none() { room } else { 0 };
+        let wanted = (BACKLOG + ring_room).saturating_sub(self.backlog.len());
+        let promise = self.turns.wake(wanted, available, now);
+        // The first waiter then needs frames that are still with the device.
+        let short_of_frames =
+            !self.turns.is_empty() && promise == Next::Idle && self.backlog.is_empty();
+        let held_up = self.tx.unsent() > 0 || room == 0 || short_of_frames;
+        if !held_up || !self.running {
+            self.moved_at = now;
+        }
+        let waited = now.saturating_sub(self.moved_at);
+        if waited >= STALL && !std::mem::replace(&mut self.stalled, true) {
+            self.counters.tx_stalls.add(1);
+            tracing::warn!(
+                interface = self.interface,
+                "the driver has sent nothing for 2 s, so sending goes through the kernel until \
+                 it does: run `qxdp doctor`, or try another XDP mode"
+            );
+        }
+        if !self.is_usable() {
+            self.turns.wake_all();
+        }
+
+        promise.min(match &self.limiter {
+            // Whoever says that the link is back also services the ring.
+            _ if !self.running || !held_up && self.backlog.is_empty() => Next::Idle,
+            Some(limiter) if !held_up => Next::At(limiter.ready_at().max(now) + PACING),
+            _ if moved || !held_up => Next::Again,
+            // Completions wake nobody, so look again, ever more rarely.
+            _ => Next::At(now + (waited / 2).clamp(50 * MICROSECOND, 100 * MILLISECOND)),
+        })
+    }
+
+    pub(super) fn wake_all(&mut self) {
+        self.turns.wake_all();
+    }
+
+    pub(super) fn set_running(&mut self, running: bool) {
+        self.running = running;
+    }
+
+    #[inline]
+    pub(super) fn is_usable(&self) -> bool {
+        self.running && !self.stalled
+    }
+
+    /// Whether frames or senders are waiting.
+    #[inline]
+    pub(super) fn has_work(&mut self) -> bool {
+        !self.backlog.is_empty() || !self.turns.is_empty() || self.tx.unsent() > 0
+    }
+
+    #[inline]
+    pub(super) fn accepted(&self) -> u64 {
+        self.accepted
+    }
+
+    /// The frames that wait only for a kick.
+    #[inline]
+    pub(super) fn unkicked(&self) -> usize {
+        self.tx.unkicked()
+    }
+
+    /// When the oldest frame that waits only for a kick was queued.
+    #[inline]
+    pub(super) fn unkicked_since(&self) -> Option<Nanos> {
+        (self.tx.unkicked() > 0).then_some(self.unkicked_since)
+    }
+
+    pub(super) fn count_frames(&self) -> FrameCount {
+        let (pool, sending) = (self.tx.pool(), self.tx.in_flight() + self.backlog.len());
+        let lost = pool.total().abs_diff(pool.available() + sending);
+        FrameCount { total: pool.total(), sending, lost }
+    }
+
+    /// A sparse sender may pass a full backlog, where the scheduler then puts it first.
+    fn admits(&self, demand: &Demand) -> bool {
+        let lead = if self.limiter.is_none() { LEAD } else { 0 };
+        self.tx.pool().available() >= demand.frames
+            && self.turns.is_next(demand, lead)
+            && (self.backlog.len() < BACKLOG
+                || self.backlog.len() < self.tx.pool().total() / 2 && self.turns.has_credit(demand))
+    }
+
+    #[inline]
+    fn build(
+        &mut self,
+        build: impl FnOnce(&Pool, &mut Frame) -> Result<(), FrameError>,
+    ) -> Option<Frame> {
+        /// Puts the frame back if building fails, or the caller's closure panics.
+        struct Draft<'a> {
+            tx: &'a mut Tx,
+            frame: Option<Frame>,
+        }
+
+        impl Drop for Draft<'_> {
+            #[inline]
+            fn drop(&mut self) {
+                if let Some(frame) = self.frame.take() {
+                    _ = self.tx.put(frame);
+                }
+            }
+        }
+
+        let mut draft = Draft { frame: self.tx.take(), tx: &mut self.tx };
+        build(draft.tx.pool(), draft.frame.as_mut()?).ok()?;
+        draft.frame.take()
+    }
+
+    /// Moves frames from the backlog to the ring, as room and the rate allow.
+    fn release(&mut self, now: Nanos) {
+        while self.tx.room() > 0
+            && self.limiter.as_ref().is_none_or(|limiter| limiter.ready_at() <= now)
+            && let Some(frame) = self.backlog.pop()
+        {
+            if let Some(limiter) = &self.limiter {
+                limiter.charge(frame.len().saturating_sub(ETHERNET_HEADER), now);
+            }
+            self.submit(frame, now);
+        }
+    }
+
+    #[inline]
+    fn submit(&mut self, frame: Frame, now: Nanos) {
+        if self.tx.unkicked() == 0 {
+            self.unkicked_since = now;
+            if self.tx.in_flight() == 0 {
+                self.moved_at = now;
+            }
+        }
+        if let Some(tap) = &self.tap {
+            tap(Direction::Sent, self.tx.pool().bytes(&frame).unwrap_or_default());
+        }
+        if let Err(rejected) = self.tx.submit(frame) {
+            self.discard(rejected.frame);
+        }
+    }
+
+    #[cold]
+    fn discard(&mut self, frame: Frame) {
+        self.counters.tx_dropped_other.add(1);
+        _ = self.tx.put(frame);
+    }
+}

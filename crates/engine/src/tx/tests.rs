@@ -1,0 +1,188 @@
+//! Back-pressure, shares, kicks and stalls.
+
+use qxdp_umem::{Layout, SimulatedDevice};
+use qxdp_wire::Ecn;
+
+use super::*;
+use crate::{
+    Setup,
+    testing::{self, FRESH, GATEWAY, Wakes, address, route},
+    time::{MICROSECOND, MILLISECOND, SECOND},
+};
+
+/// The payload of an IP packet of 1,250 bytes.
+const PAYLOAD: usize = 1222;
+
+struct Rig {
+    sender: Sender,
+    device: SimulatedDevice,
+    counters: Arc<Counters>,
+    now: Nanos,
+}
+
+impl Rig {
+    /// Without a `fast` path, the link is down.
+    fn new(rate: Option<u64>, fast: bool) -> Self {
+        let mut layout = Layout::default();
+        layout.tx_ring = 16;
+        layout.tx_frames = 128;
+        let limiter = rate.map(|rate| Arc::new(Limiter::new(rate)));
+        let (shard, device, counters) =
+            testing::shard(layout, Setup { limiter, ..Setup::default() });
+        let mut rig = Self { sender: shard.sender, device, counters, now: 0 };
+        rig.sender.tell(&Message::Link(true), 0);
+        rig.sender.tell(&Message::Neighbours(vec![(GATEWAY, FRESH)]), 0);
+        let question = rig.send_with(0, 0, |_| {}).1.flow.unwrap();
+        rig.sender.tell(&Message::Answer(question, Some(route(64))), 0);
+        rig.sender.tell(&Message::Link(fast), 0);
+        rig
+    }
+
+    /// Each payload starts with its owner.
+    fn send(&mut self, owner: u16, count: usize) -> Verdict {
+        self.send_with(owner, count, |payload| payload[..2].copy_from_slice(&owner.to_be_bytes())).0
+    }
+
+    fn send_with(
+        &mut self,
+        owner: u16,
+        count: usize,
+        fill: impl Fn(&mut [u8]),
+    ) -> (Verdict, Followup) {
+        let (claim, mut followup) = (Claim::new(address("192.0.2.1:1")), Followup::default());
+        let (destination, bytes) = (address("192.0.2.2:2"), count * PAYLOAD);
+        let verdict = self.sender.send(
+            Origin { socket: 0, claim: &claim, released: false, kernel_arrival: 0 },
+            &Envelope { destination, source: None, count, longest: PAYLOAD, bytes },
+            &mut followup,
+            || owner.into(),
+            |pool, frame, template, _| {
+                pool.build_with(frame, template, PAYLOAD, Ecn::NotEct, &fill)
+            },
+            self.now,
+        );
+        (verdict, followup)
+    }
+
+    /// Sends until it must wait, and returns the datagrams that the kernel was to send.
+    fn fill(&mut self, owner: u16, count: usize, waker: &Waker) -> usize {
+        let mut by_kernel = 0;
+        loop {
+            match self.send(owner, count) {
+                Verdict::Queued => {}
+                Verdict::Kernel => by_kernel += count,
+                Verdict::Blocked(demand) => {
+                    assert!(!self.sender.poll_ready(demand, waker, 0, self.now).0);
+                    return by_kernel;
+                }
+            }
+        }
+    }
+
+    /// The owners of the frames that the device sends, if it may send so many.
+    fn wire(&self, max: usize) -> Vec<u16> {
+        let frames = self.device.transmit(max);
+        self.device.complete(usize::MAX);
+        frames.iter().map(|frame| u16::from_be_bytes([frame[42], frame[43]])).collect()
+    }
+}
+
+#[test]
+fn a_full_ring_holds_back_its_own_sender_and_wakes_it_later() {
+    let (mut rig, (wakes, waker)) = (Rig::new(None, true), Wakes::new());
+    rig.fill(0, 4, &waker);
+    assert_eq!(rig.send(1, 2), Verdict::Queued, "a sparse sender still has room");
+    assert_eq!((rig.sender.service(0), wakes.take()), (Next::At(50 * MICROSECOND), 0));
+
+    let mut owners = rig.wire(99);
+    while rig.sender.service(0) != Next::Idle {
+        owners.extend(rig.wire(99));
+    }
+    owners.extend(rig.wire(99));
+    assert_eq!((wakes.take(), owners.iter().filter(|&&owner| owner == 1).count()), (1, 2));
+    assert_eq!(owners.last(), Some(&0), "the later sender did not wait for the whole backlog");
+}
+
+#[test]
+fn a_ring_that_stops_is_reported_and_releases_its_senders() {
+    let (mut rig, (wakes, waker)) = (Rig::new(None, true), Wakes::new());
+    rig.fill(0, 4, &waker);
+    let mut looks = 0;
+    while rig.counters.tx_stalls.get() == 0 {
+        let Next::At(next) = rig.sender.service(rig.now) else { panic!("no timer was asked for") };
+        rig.now = next;
+        looks += 1;
+    }
+    assert!(rig.now < 3 * SECOND && looks < 50, "{looks} looks in {} ns", rig.now);
+    assert_eq!((wakes.take(), rig.send(0, 1)), (1, Verdict::Kernel));
+
+    rig.wire(99);
+    rig.sender.service(rig.now);
+    assert_eq!(rig.send(1, 1), Verdict::Queued);
+}
+
+#[test]
+fn a_thousand_senders_get_equal_bytes_on_each_path_whatever_their_transmits() {
+    for (rate, fast) in [(Some(400_000_000), true), (Some(400_000_000), false), (None, true)] {
+        let mut rig = Rig::new(rate, fast);
+        let wakes: Vec<_> = (0..1000).map(|_| Wakes::new()).collect();
+        wakes.iter().for_each(|(_, waker)| waker.wake_by_ref());
+        let mut sent = [0.0; 1000];
+        while rig.now < 3 * SECOND {
+            for (owner, (_, waker)) in wakes.iter().enumerate().filter(|(_, it)| it.0.take() > 0) {
+                sent[owner] += rig.fill(owner as u16, 1 + owner % 10, waker) as f64;
+            }
+            let next = rig.sender.service(rig.now);
+            rig.wire(16).into_iter().for_each(|owner| sent[usize::from(owner)] += 1.0);
+            assert_ne!(next, Next::Idle);
+            rig.now += if rate.is_some() { 50 } else { 400 } * MICROSECOND;
+        }
+        let total: f64 = sent.iter().sum();
+        let jain = total * total / 1000.0 / sent.iter().map(|count| count * count).sum::<f64>();
+        assert!(
+            jain > 0.98 && (total / 120_000.0 - 1.0).abs() < 0.01,
+            "{jain} of {total}, {rate:?}, {fast}"
+        );
+    }
+}
+
+#[test]
+fn a_stream_of_new_senders_does_not_starve_an_old_one() {
+    let (mut rig, (wakes, waker)) = (Rig::new(Some(10_000_000), true), Wakes::new());
+    rig.fill(0, 10, &waker);
+    let mut old = 0;
+    for owner in 1..2000 {
+        rig.send(owner, 2);
+        rig.sender.service(rig.now);
+        if wakes.take() > 0 {
+            rig.fill(0, 10, &waker);
+        }
+        old += rig.wire(16).iter().filter(|&&owner| owner == 0).count();
+        rig.now += MILLISECOND;
+    }
+    assert!(old > 200, "{old} of 2,000");
+}
+
+#[test]
+fn a_lone_packet_is_kicked_at_once_and_a_burst_shares_a_kick() {
+    let (mut rig, mut accepted) = (Rig::new(None, true), 0);
+    rig.device.set_synchronous(true);
+    let mut send = |kick| {
+        rig.send(0, 1);
+        (rig.sender.finish(0, kick, 0), rig.device.transmit(99).len())
+    };
+    assert_eq!(send(Kick::Now), (false, 1));
+    assert_eq!([Kick::Lazy; 3].map(&mut send), [(true, 1), (false, 0), (false, 0)]);
+    assert_eq!(rig.sender.turn(0, &mut accepted, 0), Next::Again, "more may be coming");
+    assert_eq!(rig.wire(99).len(), 0);
+    assert_eq!((rig.sender.turn(0, &mut accepted, 0), rig.wire(99).len()), (Next::Idle, 2));
+    assert_eq!(rig.counters.tx_system_calls.get(), 3);
+}
+
+#[test]
+fn a_panic_while_building_loses_no_frame() {
+    let mut rig = Rig::new(None, true);
+    let send = || rig.send_with(0, 4, |_| panic!("a caller's bug"));
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(send)).unwrap_err();
+    assert_eq!(rig.sender.count_frames(), FrameCount { total: 128, sending: 0, lost: 0 });
+}

@@ -1,0 +1,148 @@
+//! Whose turn it is to send, by start-time fair queueing.
+//!
+//! Each share has a *tag*: the bytes that it has sent, on a clock that follows the shares that are
+//! being served. The lowest tag goes next. A share that was idle starts a little behind the clock,
+//! so a handshake or a small reply passes every download.
+
+use std::{collections::VecDeque, task::Waker};
+
+use crate::time::{MILLISECOND, Nanos};
+
+/// Shares whose hashes fall on one of so many slots count as one.
+const SLOTS: usize = 1 << 16;
+/// The bytes by which an idle share starts behind the clock: one flight of a handshake.
+const CREDIT: u64 = 4500;
+/// Marks a tag whose share is waiting, and so keeps its place however far the clock moves.
+const WAITING: u64 = 1 << 63;
+/// How long room is kept for senders that have been woken. They may have been cancelled.
+const PROMISE: Nanos = MILLISECOND;
+
+/// A transmit that waits for its turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Demand {
+    pub(super) share: u64,
+    pub(super) frames: usize,
+    /// Of IP packets.
+    pub(super) bytes: usize,
+    pub(super) kernel: bool,
+}
+
+/// When a sender next needs service. The earlier is the lesser.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Next {
+    /// As soon as other tasks have had a turn.
+    Again,
+    /// At this time.
+    At(Nanos),
+    /// Not until something is sent.
+    Idle,
+}
+
+#[derive(Default)]
+pub(super) struct Turns {
+    /// By slot. Empty until senders first have to take turns.
+    tags: Vec<u64>,
+    clock: u64,
+    /// In order of their tags.
+    waiters: VecDeque<Waiter>,
+    /// Frames of the senders that have been woken and have yet to send.
+    promised: usize,
+    promised_until: Nanos,
+}
+
+struct Waiter {
+    tag: u64,
+    demand: Demand,
+    waker: Waker,
+}
+
+impl Turns {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.waiters.is_empty()
+    }
+
+    /// Whether no waiter is more than `lead` bytes behind this share.
+    pub(super) fn is_next(&self, demand: &Demand, lead: u64) -> bool {
+        self.waiters.front().is_none_or(|first| self.tag(demand) <= first.tag + lead)
+    }
+
+    /// Whether the share has left enough of its due unused to pay for this transmit.
+    pub(super) fn has_credit(&self, demand: &Demand) -> bool {
+        self.tag(demand) + demand.bytes as u64 <= self.clock + CREDIT
+    }
+
+    /// Charges a transmit to its share.
+    pub(super) fn admit(&mut self, demand: &Demand) {
+        let (tag, bytes) = (self.tag(demand), demand.bytes as u64);
+        if *self.slot(demand) <= self.clock {
+            // Otherwise a stream of new shares would stop the clock, and starve the waiters.
+            self.clock += bytes.div_ceil(self.waiters.len() as u64 + 1);
+        }
+        *self.slot(demand) = tag + bytes;
+        // Staying one transmit behind spares a share that missed only this round.
+        let lowest = self.waiters.front().map_or(tag, |first| first.tag.min(tag));
+        self.clock = self.clock.max(lowest.saturating_sub(bytes + CREDIT));
+        self.promised = self.promised.saturating_sub(demand.frames);
+    }
+
+    pub(super) fn wait(&mut self, demand: Demand, waker: &Waker) {
+        let tag = self.tag(&demand);
+        let has_waited = std::mem::replace(self.slot(&demand), tag | WAITING) & WAITING != 0;
+        let start = self.waiters.partition_point(|waiter| waiter.tag < tag);
+        let end = self.waiters.partition_point(|waiter| waiter.tag <= tag);
+        let is_same = |waiter: &&mut Waiter| {
+            waiter.demand.share == demand.share && waiter.waker.will_wake(waker)
+        };
+        match self.waiters.range_mut(start..end).find(is_same) {
+            Some(waiter) => waiter.demand = demand,
+            None => {
+                // It was woken, and others came first after all.
+                if has_waited {
+                    self.promised = self.promised.saturating_sub(demand.frames);
+                }
+                self.waiters.insert(end, Waiter { tag, demand, waker: waker.clone() });
+            }
+        }
+    }
+
+    /// Wakes waiters in turn until `wanted` frames are promised, out of those `available`.
+    ///
+    /// Says when to call again, unless room or frames come sooner.
+    pub(super) fn wake(&mut self, wanted: usize, available: usize, now: Nanos) -> Next {
+        if now >= self.promised_until {
+            self.promised = 0;
+        }
+        while self.promised < wanted
+            && let Some(waiter) =
+                self.waiters.pop_front_if(|first| self.promised + first.demand.frames <= available)
+        {
+            self.promised += waiter.demand.frames.max(1);
+            self.promised_until = now + PROMISE;
+            waiter.waker.wake();
+        }
+        match self.promised > 0 && !self.is_empty() {
+            true => Next::At(self.promised_until),
+            false => Next::Idle,
+        }
+    }
+
+    pub(super) fn wake_all(&mut self) {
+        self.waiters.drain(..).for_each(|waiter| waiter.waker.wake());
+    }
+
+    /// `clock` is kept [`CREDIT`] behind, so it is the tag that an idle share starts with.
+    fn tag(&self, demand: &Demand) -> u64 {
+        match self.tags.get(demand.share as usize % SLOTS) {
+            Some(tag) if tag & WAITING != 0 => tag & !WAITING,
+            tag => tag.map_or(self.clock, |&tag| tag.max(self.clock)),
+        }
+    }
+
+    fn slot(&mut self, demand: &Demand) -> &mut u64 {
+        if self.tags.is_empty() {
+            self.tags = vec![0; SLOTS];
+        }
+        &mut self.tags[demand.share as usize % SLOTS]
+    }
+}

@@ -1,0 +1,35 @@
+//! The engine under seeded schedules of arrivals, completions, route changes, timers and faults.
+//!
+//! Nothing runs unless it has been woken. So once the world is quiet, whatever is left undone
+//! shows a lost wake-up.
+
+mod actors;
+mod world;
+
+use world::{Fault, World};
+
+#[test]
+fn every_datagram_is_delivered_or_counted_and_no_frame_or_wake_up_is_lost() {
+    let mut seen = [0; 5];
+    for seed in 0..4000 {
+        let counters =
+            World::run(seed, None).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+        let events = [
+            &counters.tx_xdp_packets,
+            &counters.tx_blocked,
+            &counters.tx_stalls,
+            &counters.rx_dropped_no_socket,
+            &counters.rx_dropped_checksum,
+        ];
+        seen.iter_mut().zip(events).for_each(|(seeds, count)| *seeds += count.get().min(1));
+    }
+    assert!(seen.iter().all(|&seeds| seeds >= 20), "some cases hardly came up: {seen:?}");
+}
+
+#[test]
+fn a_planted_lost_wake_up_is_caught() {
+    for fault in [Fault::Finish, Fault::Timer, Fault::Again, Fault::Reader, Fault::Sender] {
+        let caught = (0..1000).find_map(|seed| World::run(seed, Some(fault)).err());
+        assert!(caught.as_ref().is_some_and(|it| it.contains("wake-up")), "{fault:?}: {caught:?}");
+    }
+}

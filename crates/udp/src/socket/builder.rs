@@ -1,0 +1,143 @@
+//! The options of a socket, and binding its companion.
+
+use std::{
+    fmt, io,
+    net::{self, SocketAddr},
+    sync::{Arc, Mutex},
+};
+
+use qxdp_device::{lock, namespace_of, set_option};
+use qxdp_engine::Steer;
+use socket2::{Domain, Socket, Type};
+
+use super::{
+    state::{Role, SocketState},
+    udp::UdpSocket,
+};
+use crate::{error::Error, state::InterfaceState};
+
+/// Whole transfers can come this way. Without `CAP_NET_ADMIN`, `rmem_max` and `wmem_max` cap it.
+const BUFFER: i32 = 8 << 20;
+
+/// Options for a [`UdpSocket`], from [`Interface::socket`](crate::Interface::socket).
+///
+/// ```no_run
+/// # fn run(nic: &qxdp_udp::Interface) -> Result<(), Box<dyn std::error::Error>> {
+/// let socket = nic.socket().quic(true).only_v6(false).bind("[::]:4433".parse()?)?;
+/// # Ok(()) }
+/// ```
+#[must_use]
+pub struct SocketBuilder {
+    interface: Arc<InterfaceState>,
+    quic: bool,
+    only_v6: Option<bool>,
+    worker: Option<usize>,
+    /// The lock only makes the builder `Sync`.
+    steer: Mutex<Option<Box<dyn Steer>>>,
+}
+
+impl SocketBuilder {
+    /// Suits the socket to a protocol that finds the path's MTU and authenticates its payloads.
+    ///
+    /// It then never fragments, ignores what ICMP reports, leaves UDP checksums unverified on
+    /// AF_XDP, and receives with GRO through the kernel. Off by default.
+    pub fn quic(mut self, quic: bool) -> Self {
+        self.quic = quic;
+        self
+    }
+
+    /// Whether an IPv6 socket that is bound here leaves IPv4 alone. The default is the host's
+    /// `net.ipv6.bindv6only`.
+    pub fn only_v6(mut self, only_v6: bool) -> Self {
+        self.only_v6 = Some(only_v6);
+        self
+    }
+
+    /// Makes it the socket of one of the interface's [workers](crate::Builder::workers).
+    ///
+    /// In a reuse-port group, it then gets the flows of that worker's queues. If a worker ends,
+    /// the others get its flows.
+    pub fn worker(mut self, worker: usize) -> Self {
+        self.worker = Some(worker);
+        self
+    }
+
+    /// Lets a datagram's payload name the worker that gets it, within a reuse-port group.
+    ///
+    /// On `None`, or if that worker has no socket, the flow decides. `steer` is cloned for each
+    /// worker. It runs for each datagram under the receive lock, so it must be quick and must not
+    /// panic. Give every socket of the group the same one.
+    pub fn steer(self, steer: impl FnMut(&[u8]) -> Option<usize> + Clone + Send + 'static) -> Self {
+        *lock(&self.steer) = Some(Box::new(steer));
+        self
+    }
+
+    /// Binds a socket, which lives on the current tokio runtime. Port 0 picks a free port.
+    pub fn bind(self, address: SocketAddr) -> Result<UdpSocket, Error> {
+        let socket = self.bind_kernel(address, false);
+        self.adopt(socket.map_err(|error| Error::Bind { address, error })?.into())
+    }
+
+    /// Binds one kernel socket for each worker, all on one port, for each to
+    /// [`adopt`](Self::adopt). This needs no runtime.
+    pub fn bind_group(&self, address: SocketAddr) -> Result<Vec<net::UdpSocket>, Error> {
+        let count = self.interface.parts().shards.all.len();
+        let group = || {
+            // The first is bound alone, so that a port in use is noticed.
+            let first = self.bind_kernel(address, false)?;
+            first.set_reuse_port(count > 1)?;
+            let local = first.local_addr()?.as_socket().unwrap_or(address);
+            let others = (1..count).map(|_| self.bind_kernel(local, true));
+            [Ok(first)].into_iter().chain(others).map(|socket| socket.map(Socket::into)).collect()
+        };
+        let group: io::Result<_> = group();
+        group.map_err(|error| Error::Bind { address, error })
+    }
+
+    /// Moves a kernel socket's traffic to AF_XDP, as [`Interface::adopt`](crate::Interface::adopt)
+    /// does.
+    pub fn adopt(self, socket: net::UdpSocket) -> Result<UdpSocket, Error> {
+        let runtime = tokio::runtime::Handle::try_current().map_err(|_| Error::NoRuntime)?;
+        let workers = self.interface.parts().shards.all.len();
+        if let Some(worker) = self.worker.filter(|&worker| worker >= workers) {
+            return Err(Error::Invalid(format!(
+                "there is no worker {worker}: open the interface with more than {workers}"
+            )));
+        }
+        if self.interface.attached().is_some_and(|it| it.namespace != namespace_of(&socket)) {
+            let problem = "the socket is in another network namespace: make it where the interface was opened";
+            return Err(Error::Invalid(problem.into()));
+        }
+        let role = Role { quic: self.quic, worker: self.worker, steer: lock(&self.steer).take() };
+        let state = SocketState::new(self.interface, socket.into(), role, &runtime);
+        state
+            .map(UdpSocket::new)
+            .map_err(|error| Error::System { action: "set up a socket", error })
+    }
+
+    pub(crate) fn new(interface: Arc<InterfaceState>) -> Self {
+        Self { interface, quic: false, only_v6: None, worker: None, steer: Mutex::new(None) }
+    }
+
+    fn bind_kernel(&self, address: SocketAddr, reuse_port: bool) -> io::Result<Socket> {
+        let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+        socket.set_reuse_port(reuse_port)?;
+        if let Some(only_v6) = self.only_v6.filter(|_| address.is_ipv6()) {
+            socket.set_only_v6(only_v6)?;
+        }
+        for (forced, capped) in
+            [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)]
+        {
+            let set = |name| set_option(&socket, libc::SOL_SOCKET, name, BUFFER);
+            _ = set(forced).or_else(|_| set(capped));
+        }
+        socket.bind(&address.into())?;
+        Ok(socket)
+    }
+}
+
+impl fmt::Debug for SocketBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "SocketBuilder(on {:?})", self.interface.name)
+    }
+}
