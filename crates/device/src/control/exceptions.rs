@@ -40,11 +40,12 @@ pub(super) struct Exceptions {
 impl Exceptions {
     /// Starts to watch, and takes in the exceptions that the kernel already has.
     pub(super) fn open(now: Nanos) -> io::Result<Self> {
-        let v6 = match listen(Domain::IPV6, Protocol::ICMPV6, [PACKET_TOO_BIG, REDIRECT_V6]) {
+        let v6 = match listen(Domain::IPV6, Protocol::ICMPV6, [PACKET_TOO_BIG, 0], REDIRECT_V6) {
             Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => None,
             socket => Some(socket?),
         };
-        let v4 = listen(Domain::IPV4, Protocol::ICMPV4, [UNREACHABLE, REDIRECT])?;
+        let v4 =
+            listen(Domain::IPV4, Protocol::ICMPV4, [UNREACHABLE, FRAGMENTATION_NEEDED], REDIRECT)?;
         let mut peers = Peers::default();
         for family in [libc::AF_INET, libc::AF_INET6] {
             let mut header = [0; ROUTE_HEADER];
@@ -97,18 +98,27 @@ pub(crate) fn peer_of(packet: &[u8], ipv4: bool) -> Option<IpAddr> {
     }
 }
 
-/// A raw socket whose classic BPF filter lets only two types of message wake us.
-fn listen(domain: Domain, protocol: Protocol, types: [u8; 2]) -> io::Result<Socket> {
-    use libc::{BPF_B, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JMP, BPF_LD, BPF_LDX, BPF_MSH, BPF_RET};
+/// A raw socket whose classic BPF filter lets only two messages wake us: one type with its code,
+/// and one type with any.
+fn listen(
+    domain: Domain,
+    protocol: Protocol,
+    too_big: [u8; 2],
+    redirect: u8,
+) -> io::Result<Socket> {
+    use libc::{
+        BPF_B, BPF_H, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JMP, BPF_LD, BPF_LDX, BPF_MSH, BPF_RET,
+    };
 
     let step = |code: u32, jump, value| SockFilter::new(code as u16, jump, 0, value);
     let socket = Socket::new(domain, Type::RAW.nonblocking(), Some(protocol))?;
     let start = if domain == Domain::IPV4 { BPF_B | BPF_MSH } else { BPF_IMM };
     socket.attach_filter(&[
         step(BPF_LDX | start, 0, 0),
+        step(BPF_LD | BPF_H | BPF_IND, 0, 0),
+        step(BPF_JMP | BPF_JEQ, 3, u16::from_be_bytes(too_big).into()),
         step(BPF_LD | BPF_B | BPF_IND, 0, 0),
-        step(BPF_JMP | BPF_JEQ, 2, types[0].into()),
-        step(BPF_JMP | BPF_JEQ, 1, types[1].into()),
+        step(BPF_JMP | BPF_JEQ, 1, redirect.into()),
         step(BPF_RET, 0, 0),
         step(BPF_RET, 0, 128),
     ])?;

@@ -14,11 +14,11 @@ use std::{
     collections::{BTreeMap, btree_map::Entry},
     hash::{BuildHasher, Hash},
     io,
-    net::IpAddr,
+    net::{IpAddr, Ipv6Addr},
 };
 
 use foldhash::quality::FixedState;
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv6Net};
 use qxdp_engine::{Class, Classes};
 
 use super::netlink::Netlink;
@@ -38,6 +38,11 @@ const SPECIAL: [&str; 7] = [
     "ff00::/8",
 ];
 
+const FIRST_V6: (IpNet, Place) =
+    (IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::UNSPECIFIED, 0)), Place::FIRST);
+/// So few routes fit one part of a dump, which cannot skip any.
+const ONE_PART: usize = 16;
+
 #[derive(Default)]
 pub(super) struct Fib {
     /// A prefix sorts before all that it covers.
@@ -49,6 +54,8 @@ pub(super) struct Fib {
     era: u32,
     /// The routes whose removal could not be followed.
     unmatched: usize,
+    /// The latest dump may have skipped routes.
+    unconfirmed: bool,
     overflowed: bool,
 }
 
@@ -67,6 +74,8 @@ enum Kind {
     Unique,
     /// Its destinations are each looked up.
     PerFlow,
+    /// Like `Unique`, for a route that one dump has not shown. It goes if the next does not either.
+    Missed,
 }
 
 /// The class of a prefix's addresses, and the signature of the prefix itself.
@@ -83,6 +92,25 @@ impl Fib {
         netlink.dump(libc::RTM_GETROUTE, &[0; route::HEADER], each)
     }
 
+    /// Makes up for what a dump may have skipped, given the mirror from before it.
+    ///
+    /// An IPv6 dump goes on from a count, so a removal during it skips routes without a word. So
+    /// it takes two dumps to remove a route, and a first dump is followed by a second.
+    pub(super) fn reconcile(mut self, earlier: Option<&Self>) -> Self {
+        self.unconfirmed =
+            earlier.is_none() && self.slots.range(FIRST_V6..).nth(ONE_PART).is_some();
+        for (&key, &slot) in earlier.into_iter().flat_map(|fib| fib.slots.range(FIRST_V6..)) {
+            if let Entry::Vacant(entry) = self.slots.entry(key)
+                && slot.kind != Kind::Missed
+                && key.1 != Place::MARK
+            {
+                entry.insert(Slot { kind: Kind::Missed, ..slot });
+                self.unconfirmed = true;
+            }
+        }
+        self
+    }
+
     pub(super) fn apply(&mut self, kind: u16, flags: u16, payload: &[u8]) {
         let Some(RouteEntry { prefix, place, signature, expires }) = RouteEntry::parse(payload)
         else {
@@ -97,12 +125,12 @@ impl Fib {
             Entry::Vacant(entry) => _ = entry.insert(slot),
             Entry::Occupied(mut entry) => {
                 let old = *entry.get();
-                let replaces = flags & libc::NLM_F_REPLACE as u16 != 0;
+                // With `NLM_F_EXCL`, the kernel had no route of this rank: ours went unannounced.
+                let replaces = flags & libc::NLM_F_EXCL as u16 != 0
+                    || flags & libc::NLM_F_REPLACE as u16 != 0 && old.kind == Kind::Ordinary;
                 if old.signature == signature && !added {
                     entry.remove();
-                } else if added
-                    && (old.signature == signature || replaces && old.kind != Kind::Unique)
-                {
+                } else if added && (old.signature == signature || replaces) {
                     entry.insert(slot);
                 } else {
                     // Routes of equal rank, or a next hop among several. No event has this
@@ -124,7 +152,10 @@ impl Fib {
 
     /// Whether reading the table again could free memory, or make fewer classes.
     pub(super) fn has_leftovers(&self) -> bool {
-        self.era > 0 || self.unmatched > 0
+        self.era > 0
+            || self.unmatched > 0
+            || self.unconfirmed
+            || self.overflowed && self.slots.len() < MAX_ROUTES * 9 / 10
     }
 
     /// `protected` are the destinations of IPsec policies.
@@ -148,11 +179,10 @@ impl Fib {
             return None;
         }
         let mut classes = Classes { port_ranges: self.rules.port_ranges(), ..Classes::default() };
-        let first_v6 = (IpNet::V6(Default::default()), Place::default());
-        self.paint(true, self.slots.range(..first_v6), |start, class| {
+        self.paint(true, self.slots.range(..FIRST_V6), |start, class| {
             classes.v4.push(start as u32, class);
         });
-        self.paint(false, self.slots.range(first_v6..), |start, class| {
+        self.paint(false, self.slots.range(FIRST_V6..), |start, class| {
             classes.v6.push(start, class)
         });
         Some(classes)
@@ -166,7 +196,7 @@ impl Fib {
         let prefixes = (0..=128).map_while(|len| Some(IpNet::new(address, len).ok()?.trunc()));
         let cover = prefixes.fold(self.root(address.is_ipv4()), |cover, prefix| {
             let mut slots =
-                self.slots.range((prefix, Place::default())..=(prefix, Place::MARK)).peekable();
+                self.slots.range((prefix, Place::FIRST)..=(prefix, Place::MARK)).peekable();
             match slots.peek() {
                 Some(_) => self.narrow(cover, prefix, slots.map(|(_, slot)| slot)),
                 None => cover,

@@ -1,10 +1,10 @@
 //! Keeps the classes of destinations up to date, for a bounded share of the thread's time.
 
-use std::{io, net::Ipv6Addr, sync::Arc};
+use std::{io, sync::Arc};
 
 use ipnet::IpNet;
 use netlink_sys::protocols::NETLINK_ROUTE;
-use qxdp_engine::{Class, Classes, Nanos};
+use qxdp_engine::{Classes, Nanos, Question, Subject};
 
 use super::{
     fib::{Fib, Rules},
@@ -24,6 +24,9 @@ pub(super) struct Routing {
     published: Option<Arc<Classes>>,
     /// Events were lost, so there are no classes until the table has been read again.
     lost: bool,
+    /// Events from before the loss are still waiting to be read.
+    behind: bool,
+    read_again: bool,
     rules_changed: bool,
     routes_changed: bool,
     /// When the table was last read, and how long that took.
@@ -40,6 +43,8 @@ impl Routing {
             protected: Vec::new(),
             published: None,
             lost: true,
+            behind: false,
+            read_again: false,
             rules_changed: true,
             routes_changed: true,
             read: (0, 0),
@@ -49,7 +54,9 @@ impl Routing {
 
     /// Takes any event but a neighbour's. Says whether answers may have changed with it.
     pub(super) fn apply(&mut self, kind: u16, flags: u16, payload: &[u8]) -> bool {
-        let is_up = u32_at(payload, 8).is_some_and(|flags| flags & libc::IFF_UP as u32 != 0);
+        // Losing the carrier is enough to remove a nexthop object, with its routes.
+        let up = (libc::IFF_UP | libc::IFF_RUNNING | libc::IFF_LOWER_UP) as u32;
+        let is_up = u32_at(payload, 8).is_some_and(|flags| flags & up == up);
         match kind {
             libc::RTM_NEWROUTE | libc::RTM_DELROUTE => {
                 self.fib.apply(kind, flags, payload);
@@ -57,7 +64,11 @@ impl Routing {
                 // With classes, only the destinations that the route covers are affected.
                 return self.published.is_none();
             }
-            libc::RTM_NEWRULE | libc::RTM_DELRULE => self.rules_changed = true,
+            // Answers that follow must be for the new classes, so there is no rest before them.
+            libc::RTM_NEWRULE | libc::RTM_DELRULE => {
+                self.rules_changed = true;
+                self.paint_at = 0;
+            }
             libc::RTM_NEWLINK if is_up => {}
             libc::RTM_NEWLINK | libc::RTM_DELLINK | libc::RTM_DELADDR | RTM_DELNEXTHOP => {
                 self.fib.suspect_silent_removals();
@@ -69,6 +80,21 @@ impl Routing {
 
     pub(super) fn lose_track(&mut self) {
         self.lost = true;
+        self.behind = true;
+    }
+
+    pub(super) fn is_behind(&self) -> bool {
+        self.behind
+    }
+
+    /// Records that no event is waiting, and says whether some were lost before that.
+    pub(super) fn catch_up(&mut self) -> bool {
+        std::mem::take(&mut self.behind)
+    }
+
+    /// Whether the table has been read since the last call, which can bring old classes back.
+    pub(super) fn was_read_again(&mut self) -> bool {
+        std::mem::take(&mut self.read_again)
     }
 
     /// Sets the destinations of IPsec policies, which the next update takes in without delay.
@@ -88,7 +114,9 @@ impl Routing {
     pub(super) fn update(&mut self, now: impl Fn() -> Nanos) -> Option<Option<Arc<Classes>>> {
         let started = now();
         if started >= self.read_at() {
-            let read = Fib::read(&mut self.netlink);
+            let earlier = Some(&self.fib).filter(|_| !self.lost);
+            let read = Fib::read(&mut self.netlink).map(|fib| fib.reconcile(earlier));
+            self.read_again = true;
             self.lost = read.is_err();
             self.fib = read.unwrap_or_default();
             self.rules_changed = true;
@@ -115,17 +143,18 @@ impl Routing {
         })
     }
 
-    /// The class as of the latest event, which the published classes may lag behind.
-    pub(super) fn class_of(&self, destination: Ipv6Addr) -> Class {
-        match self.lost {
-            true => Class::UNKNOWN,
-            false => self.fib.class_of(destination.to_canonical()),
-        }
+    /// Whether the flow is still in the question's class, as of the latest event.
+    pub(super) fn still_holds(&self, question: &Question) -> bool {
+        let Question { flow, class, subject, .. } = *question;
+        let ports = self.published.as_ref().map(|classes| classes.port_range(flow.port));
+        ports.is_some_and(|ports| subject == Subject::Class { ports })
+            && self.fib.class_of(flow.destination.to_canonical()) == class
     }
 
     fn read_at(&self) -> Nanos {
         let (at, took) = self.read;
         match (self.lost, self.fib.has_leftovers()) {
+            _ if self.behind => Nanos::MAX,
             (true, _) => at + REST * took,
             (false, true) => at + LONG_REST * took,
             (false, false) => Nanos::MAX,

@@ -148,7 +148,7 @@ impl Control {
             if ipsec && self.ipsec.as_mut().is_some_and(Watcher::update) {
                 self.publish();
             }
-            if kernel || self.outdated {
+            if kernel || self.outdated || self.routing.is_behind() {
                 self.read_events();
             }
             if rules && let Some(events) = &mut self.rule_events {
@@ -211,17 +211,22 @@ impl Control {
             }
             libc::RTM_GETNEIGH => {}
             _ => {
-                self.outdated |= (libc::RTM_NEWLINK..=libc::RTM_DELADDR).contains(&kind);
+                self.outdated |= self.topology.is_affected_by(kind, payload);
                 ages |= self.routing.apply(kind, flags, payload);
             }
         });
         if !neighbours.is_empty() {
             self.shards.tell(None, &Message::Neighbours(neighbours));
         }
+        // Once it has lost one event, the kernel drops all until we have read those that it kept.
+        // They are older than any dump, so the dump comes after them.
         if read.lost {
             self.routing.lose_track();
+        }
+        if !read.more && self.routing.catch_up() {
             self.read_neighbours();
             self.outdated = true;
+            ages = true;
         }
         if ages || read.lost {
             self.publish_classes();
@@ -301,6 +306,9 @@ impl Control {
     fn publish_classes(&mut self) {
         if let Some(classes) = self.routing.update(|| self.attached.now()) {
             self.shards.tell(None, &Message::Classes(classes));
+        }
+        if self.routing.was_read_again() {
+            self.invalidate(&Message::Age);
         }
     }
 
@@ -400,9 +408,7 @@ impl Control {
             if !settled {
                 self.overtaken.push(request);
                 self.attached.control.wake();
-            } else if self.routing.class_of(request.question.flow.destination)
-                == request.question.class
-            {
+            } else if self.routing.still_holds(&request.question) {
                 self.reply(&request, route);
             }
         }

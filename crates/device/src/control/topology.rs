@@ -106,6 +106,8 @@ pub(crate) struct Topology {
     pub(crate) has_address: bool,
     /// The host has more than one IPv6 address that a distant peer could be sent to from.
     pub(crate) has_several_ipv6: bool,
+    /// The interface, its VLANs, its controller and the loopback device, whether up or down.
+    devices: Vec<u32>,
 }
 
 impl Topology {
@@ -141,16 +143,32 @@ impl Topology {
         let has_address = |port: &Link| {
             addresses.iter().any(|address| serves(port, address) && !is_link_local(&address.1))
         };
-        let is_global_v6 = |ip: &IpAddr| ip.is_ipv6() && !ip.is_loopback() && !is_link_local(ip);
         let controller = link.and_then(|link| link.controller);
         let controller = links.iter().find(|link| Some(link.index) == controller);
+        let devices = links.iter().filter(on_interface).chain(controller).map(|link| link.index);
         Ok(Self {
+            devices: devices.chain(loopback).collect(),
             ports: links.iter().filter(on_interface).filter_map(port).collect(),
             link: link.cloned(),
             controller: controller.map(|controller| controller.name.clone()),
             has_address: links.iter().filter(on_interface).any(has_address),
             has_several_ipv6: addresses.iter().filter(|(_, ip)| is_global_v6(ip)).count() > 1,
         })
+    }
+
+    /// Whether an event could change anything here. Those of containers' devices mostly cannot.
+    pub(crate) fn is_affected_by(&self, kind: u16, payload: &[u8]) -> bool {
+        let is_ours = |index: u32| self.devices.contains(&index);
+        match kind {
+            libc::RTM_NEWLINK | libc::RTM_DELLINK => Link::parse(payload).is_none_or(|link| {
+                is_ours(link.index) || link.vlan.is_some_and(|(parent, _)| is_ours(parent))
+            }),
+            libc::RTM_NEWADDR | libc::RTM_DELADDR => {
+                let ip = Attributes::after(ADDRESS_HEADER, payload).ip(libc::IFA_ADDRESS);
+                u32_at(payload, 4).is_none_or(is_ours) || ip.as_ref().is_some_and(is_global_v6)
+            }
+            _ => false,
+        }
     }
 
     /// Whether the address is one that is steered.
@@ -167,6 +185,10 @@ impl Topology {
 pub(crate) fn addresses(netlink: &mut Netlink) -> io::Result<Vec<(u32, IpAddr)>> {
     let each = |addresses: &mut Vec<_>, payload: &[u8]| addresses.extend(parse_address(payload));
     netlink.dump(libc::RTM_GETADDR, &[0; ADDRESS_HEADER], each)
+}
+
+fn is_global_v6(ip: &IpAddr) -> bool {
+    ip.is_ipv6() && !ip.is_loopback() && !is_link_local(ip)
 }
 
 fn is_link_local(ip: &IpAddr) -> bool {

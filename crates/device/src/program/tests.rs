@@ -69,7 +69,8 @@ impl Rig {
 fn frame(source: &str, destination: &str, vlan: Option<u16>, len: usize) -> Vec<u8> {
     let source = std::net::SocketAddr::new(source.parse().unwrap(), 9);
     let mut flow = Flow::new(source, destination.parse().unwrap());
-    (flow.destination_mac, flow.vlan) = (MAC, vlan);
+    flow.destination_mac = MAC;
+    flow.vlan = vlan;
     let mut frame = vec![0; 2048];
     let len = Template::new(&flow).unwrap().emit_with(&mut frame, len, Ecn::NotEct, |_| {});
     frame[..len.unwrap()].to_vec()

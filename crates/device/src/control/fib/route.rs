@@ -11,11 +11,12 @@ use crate::control::netlink::{Attributes, u32_at};
 
 /// The length of `rtmsg`.
 pub(super) const HEADER: usize = 12;
+const RTNH_F_ONLINK: u32 = 4;
 const RTA_EXPIRES: u16 = 23;
 const RTA_PAD: u16 = 24;
 
 /// What tells the routes of one prefix apart, in the order that they are tried within a table.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Place {
     table: u32,
     /// A hash of the type of service and the source prefix. Its highest bit is clear.
@@ -24,6 +25,7 @@ pub(super) struct Place {
 }
 
 impl Place {
+    pub(super) const FIRST: Self = Self { table: 0, selector: 0, metric: 0 };
     /// Sorts after every route's.
     pub(super) const MARK: Self = Self { table: u32::MAX, selector: u32::MAX, metric: u32::MAX };
 }
@@ -39,14 +41,15 @@ pub(super) struct RouteEntry {
 impl RouteEntry {
     /// `None` unless it is a route of IPv4 or IPv6, and not a cached copy.
     pub(super) fn parse(payload: &[u8]) -> Option<Self> {
-        let &[family, len, source_len, tos, table, _protocol, scope, kind] =
+        let &[family, len, source_len, tos, table, protocol, scope, kind] =
             payload.first_chunk()?;
         let any: IpAddr = match i32::from(family) {
             libc::AF_INET => Ipv4Addr::UNSPECIFIED.into(),
             libc::AF_INET6 => Ipv6Addr::UNSPECIFIED.into(),
             _ => return None,
         };
-        if u32_at(payload, 8)? & libc::RTM_F_CLONED != 0 {
+        let flags = u32_at(payload, 8)?;
+        if flags & libc::RTM_F_CLONED != 0 {
             return None;
         }
         let attributes = Attributes::after(HEADER, payload);
@@ -57,7 +60,7 @@ impl RouteEntry {
             selector: hasher.finish() as u32 >> 1,
             metric: attributes.u32(libc::RTA_PRIORITY).unwrap_or(0),
         };
-        (place.table, scope, kind).hash(&mut hasher);
+        (place.table, protocol, scope, kind, flags & RTNH_F_ONLINK).hash(&mut hasher);
         let mut expires = false;
         for (kind, value) in attributes.iter() {
             match kind {

@@ -123,6 +123,28 @@ fn many_routes_by_two_gateways_make_two_classes() {
 }
 
 #[test]
+fn routes_that_come_back_after_going_unannounced_share_a_class_again() {
+    let (mut fib, prefixes) = (Fib::default(), ["198.18.0.0/24", "198.18.1.0/24"]);
+    prefixes.iter().for_each(|prefix| fib.apply(NEW, 0, &Route::new(prefix, 1).message()));
+    fib.suspect_silent_removals();
+    for prefix in prefixes {
+        fib.apply(NEW, libc::NLM_F_EXCL as u16, &Route::new(prefix, 2).message());
+    }
+    assert_eq!(class(&fib, "198.18.0.1"), class(&fib, "198.18.1.1"));
+}
+
+#[test]
+fn an_ipv6_route_is_forgotten_only_when_two_dumps_lack_it() {
+    let mut fib = Fib::default();
+    fib.apply(NEW, 0, &Route::new("2001:db8:1::/48", 1).message());
+    for is_kept in [true, false] {
+        fib = Fib::default().reconcile(Some(&fib));
+        let has_own_class = class(&fib, "2001:db8:1::1") != class(&fib, "2001:db8:2::1");
+        assert_eq!((has_own_class, fib.has_leftovers()), (is_kept, is_kept));
+    }
+}
+
+#[test]
 fn rules_policies_and_special_addresses_divide_classes() {
     let mut fib = Fib::default();
     for prefix in ["0.0.0.0/0", "198.18.0.0/15", "::/0"] {

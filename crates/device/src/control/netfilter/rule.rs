@@ -114,7 +114,8 @@ impl Rule {
             let expression = Attributes::after(0, expression);
             let name = expression.text(1).unwrap_or_default();
             if rule.add(&name, expression.nested(2), &mut register).is_none() {
-                (rule.uncertain, register) = (true, None);
+                rule.uncertain = true;
+                register = None;
             }
         }
         let idle = rule.kinds == Kinds::default() && rule.verdict == Verdict::Continue;
