@@ -35,6 +35,8 @@ pub struct Receiver {
     /// The queue that goes first next time, so that a busy one cannot starve the rest.
     first: usize,
     sorter: Sorter,
+    /// `None` while an outbox is being delivered.
+    spare_outbox: Option<Inbox>,
     /// The socket that last had datagrams, and so probably owns the next.
     favourite: Option<SocketId>,
     /// The frames ever taken, and that count when the favourite was last woken to drain.
@@ -69,7 +71,15 @@ impl Receiver {
             counters,
             tap,
         };
-        Self { queues, first: 0, sorter, favourite: None, taken: 0, offered_at: None }
+        Self {
+            queues,
+            first: 0,
+            sorter,
+            spare_outbox: Some(Inbox::default()),
+            favourite: None,
+            taken: 0,
+            offered_at: None,
+        }
     }
 
     /// Adds a socket, or changes its claim. Every shard must be told, whichever is its home.
@@ -150,16 +160,17 @@ impl Receiver {
     }
 
     /// The datagrams for other shards' sockets. Call this after each use, and post them there.
+    ///
+    /// Until the outbox is returned there is no other, so that a flow keeps its order.
     #[inline]
     pub fn take_outbox(&mut self) -> Option<Inbox> {
-        (!self.sorter.outbox.is_empty()).then(|| std::mem::take(&mut self.sorter.outbox))
+        let spare = self.spare_outbox.take_if(|_| !self.sorter.outbox.is_empty())?;
+        Some(std::mem::replace(&mut self.sorter.outbox, spare))
     }
 
-    /// Gives an emptied outbox back, so that its memory is used again.
+    /// Gives an emptied outbox back. Another may then be waiting.
     pub fn return_outbox(&mut self, outbox: Inbox) {
-        if self.sorter.outbox.is_empty() {
-            self.sorter.outbox = outbox;
-        }
+        self.spare_outbox = Some(outbox);
     }
 
     /// Whether a ring holds a frame. This only reads memory.

@@ -51,7 +51,7 @@ pub struct Origin<'a> {
     pub claim: &'a Claim,
     /// It has left AF_XDP for good.
     pub released: bool,
-    /// When it last received through the kernel, as every flow does that NAT translates.
+    /// No earlier than when it last heard from this peer through the kernel, as it does under NAT.
     pub kernel_arrival: Nanos,
 }
 

@@ -40,7 +40,7 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-/// All tasks run on this thread, the sockets' drivers among them.
+/// All tasks run on this thread, the shards' among them.
 async fn assert_steady(nics: &[Interface; 2], mut round: impl AsyncFnMut()) {
     let sent = || nics[0].stats().tx_xdp_packets;
     let before = sent();
@@ -88,7 +88,7 @@ async fn steady_sending_and_receiving_allocate_nothing() {
     })
     .await;
 
-    // With a second socket on each interface, the mailboxes are in use too.
+    // With a second socket on each interface, the inboxes are in use too.
     let [near, far] = [0, 1]
         .map(|end| hosts[end].within(|| nics[end].bind("0.0.0.0:2".parse().unwrap())).unwrap());
     let destination = "192.0.2.1:2".parse().unwrap();

@@ -1,6 +1,6 @@
 //! Decides which tasks an interface needs.
 //!
-//! A shard has one task. If its sockets live on several runtimes it has one on each, since a
+//! A shard has one task. If it receives for sockets on several runtimes it has one on each, since a
 //! socket may rely only on its own runtime to run. A shard with queues and no socket gets its task
 //! from any runtime that has a socket, so that a worker which ends takes nobody's traffic with it.
 
@@ -31,7 +31,7 @@ struct Posts(HashMap<(usize, runtime::Id), Post>);
 struct Post {
     task: Arc<TaskHandle>,
     runtime: Handle,
-    sockets: HashMap<SocketId, Orphaned>,
+    sockets: HashMap<SocketId, Option<Orphaned>>,
 }
 
 impl Roster {
@@ -39,19 +39,27 @@ impl Roster {
         Arc::new(Self { site, posts: Mutex::default() })
     }
 
-    /// Returns the task for a new socket, which must [`leave`](Self::leave) in the end.
+    /// Returns the task of a new socket's home. The socket must [`leave`](Self::leave) in the end.
+    ///
+    /// A worker's socket receives from the shard that it is dealt to, and any other from all.
     pub(crate) fn enrol(
         self: &Arc<Self>,
         socket: SocketId,
-        home: usize,
+        worker: Option<usize>,
         runtime: &Handle,
         orphaned: Orphaned,
     ) -> io::Result<Arc<TaskHandle>> {
-        self.change(|posts, started| {
-            let post = posts.staff(&self.site, home, runtime, started)?;
-            post.sockets.insert(socket, orphaned);
-            Ok(post.task.clone())
-        })
+        let receiving = self.site.shards.all.iter().filter(|shard| shard.has_queues).count();
+        let sources = (0..receiving).filter(|&at| worker.is_none_or(|it| it % receiving == at));
+        let enrolled = self.change(|posts, started| {
+            for shard in sources {
+                posts.staff(&self.site, shard, runtime, started)?.sockets.insert(socket, None);
+            }
+            let home = posts.staff(&self.site, worker.unwrap_or(0), runtime, started)?;
+            home.sockets.insert(socket, Some(orphaned));
+            Ok(home.task.clone())
+        });
+        enrolled.inspect_err(|_| self.leave(socket))
     }
 
     pub(crate) fn leave(self: &Arc<Self>, socket: SocketId) {
@@ -65,7 +73,7 @@ impl Roster {
             self.change(|posts, _| posts.0.extract_if(|key, _| key.1 == runtime).collect());
         for (_, post) in lost {
             post.task.end();
-            post.sockets.into_values().for_each(|orphaned| orphaned());
+            post.sockets.into_values().flatten().for_each(|orphaned| orphaned());
         }
     }
 

@@ -72,12 +72,13 @@ impl Shards {
     ) -> T {
         let mut receiver = lock(&self.all[shard].receiver);
         let outcome = work(&mut receiver);
-        if let Some(mut outbox) = receiver.take_outbox() {
+        while let Some(mut outbox) = receiver.take_outbox() {
             drop(receiver);
             outbox.collect(usize::MAX, |to, datagram| {
                 lock(&self.all[to.home].receiver).post(to, datagram);
             });
-            lock(&self.all[shard].receiver).return_outbox(outbox);
+            receiver = lock(&self.all[shard].receiver);
+            receiver.return_outbox(outbox);
         }
         outcome
     }

@@ -33,7 +33,7 @@ async fn a_hundred_opens_work_and_leak_nothing_even_to_a_child() {
     qxdp_lab::eventually("the first is closed", || held().2 == 0);
     let before = held();
     for _ in 0..100 {
-        // The socket closes while its driver spins on another thread, and must be free at once.
+        // The socket closes while its shard's task spins on another thread, and must be free at once.
         let _socket = open();
         std::thread::sleep(std::time::Duration::from_millis(1));
     }

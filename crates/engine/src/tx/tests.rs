@@ -164,6 +164,27 @@ fn a_stream_of_new_senders_does_not_starve_an_old_one() {
 }
 
 #[test]
+fn senders_that_gave_up_waiting_hardly_delay_the_next() {
+    for fast in [true, false] {
+        let (mut rig, (wakes, waker)) = (Rig::new(Some(1_000_000), fast), Wakes::new());
+        (0..5000).for_each(|owner| _ = rig.fill(owner, 1, Waker::noop()));
+        rig.now = 2 * SECOND;
+        while rig.sender.count_frames().sending > 0 {
+            assert!(!rig.sender.finish(0, Kick::Now, rig.now));
+            rig.wire(99);
+            rig.now += MILLISECOND;
+        }
+        rig.fill(5000, 1, &waker);
+        let started = rig.now;
+        while wakes.take() == 0 {
+            rig.sender.service(rig.now);
+            rig.now += MILLISECOND;
+        }
+        assert!(rig.now - started < 100 * MILLISECOND, "{} ns", rig.now - started);
+    }
+}
+
+#[test]
 fn a_lone_packet_is_kicked_at_once_and_a_burst_shares_a_kick() {
     let (mut rig, mut accepted) = (Rig::new(None, true), 0);
     rig.device.set_synchronous(true);

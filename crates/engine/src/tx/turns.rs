@@ -48,6 +48,8 @@ pub(super) struct Turns {
     /// Frames of the senders that have been woken and have yet to send.
     promised: usize,
     promised_until: Nanos,
+    /// How often in a row the woken have not come. Each time, twice as many are woken.
+    absences: u32,
 }
 
 struct Waiter {
@@ -84,6 +86,7 @@ impl Turns {
         let lowest = self.waiters.front().map_or(tag, |first| first.tag.min(tag));
         self.clock = self.clock.max(lowest.saturating_sub(bytes + CREDIT));
         self.promised = self.promised.saturating_sub(demand.frames);
+        self.absences = self.absences.saturating_sub(1);
     }
 
     pub(super) fn wait(&mut self, demand: Demand, waker: &Waker) {
@@ -111,9 +114,10 @@ impl Turns {
     /// Says when to call again, unless room or frames come sooner.
     pub(super) fn wake(&mut self, wanted: usize, available: usize, now: Nanos) -> Next {
         if now >= self.promised_until {
-            self.promised = 0;
+            let absent = std::mem::take(&mut self.promised) > 0;
+            self.absences = (self.absences + u32::from(absent)).min(12);
         }
-        while self.promised < wanted
+        while self.promised < wanted << self.absences
             && let Some(waiter) =
                 self.waiters.pop_front_if(|first| self.promised + first.demand.frames <= available)
         {

@@ -69,7 +69,7 @@ async fn a_connection_that_only_abandons_requests_is_closed() {
 }
 
 #[tokio::test]
-async fn a_reader_that_stops_holds_up_only_itself() {
+async fn a_connection_at_its_stream_limit_waits_and_others_do_not() {
     let rig = Rig::with(false, |limits| limits.streams = 2);
     let mut connection = rig.connect().await.unwrap();
     let first = start(&mut connection, "/synthetic/1G").await;

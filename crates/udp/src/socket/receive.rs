@@ -4,12 +4,13 @@ use std::{
     io::{self, IoSliceMut},
     net::SocketAddr,
     sync::atomic::Ordering,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use qxdp_device::lock;
 use qxdp_engine::{Drained, Receiver};
 use qxdp_wire::Datagram;
+use tokio::task::coop;
 
 use super::{
     companion::MAX_MESSAGE,
@@ -52,7 +53,7 @@ impl SocketState {
         self.in_turn(|source| {
             if source == Source::Companion && buffers.iter().all(|it| it.len() >= MAX_MESSAGE) {
                 let spare = lock(&self.spare);
-                if spare.lent == spare.count {
+                if spare.lent == spare.count && spare.error.is_none() {
                     return self.read_companion(buffers, meta);
                 }
             }
@@ -73,6 +74,7 @@ impl SocketState {
         cx: &mut Context<'_>,
         look: impl FnOnce() -> io::Result<Drained>,
     ) -> Poll<io::Result<usize>> {
+        let budget = ready!(coop::poll_proceed(cx));
         self.readers.set_poller(cx.waker());
         let Drained { delivered, more } = look()?;
         // A caller may stop after any batch. quinn does so with a socket that it has replaced, and
@@ -82,7 +84,10 @@ impl SocketState {
         }
         match delivered {
             0 => self.task.check().map_or_else(|error| Poll::Ready(Err(error)), |()| Poll::Pending),
-            _ => Poll::Ready(Ok(delivered)),
+            _ => {
+                budget.made_progress();
+                Poll::Ready(Ok(delivered))
+            }
         }
     }
 
@@ -141,7 +146,8 @@ impl SocketState {
         max: usize,
         each: &mut impl FnMut(&Datagram<'_>),
     ) -> io::Result<Drained> {
-        let Spare { buffer, meta, lent, count } = &mut *lock(&self.spare);
+        let Spare { buffer, meta, lent, count, error } = &mut *lock(&self.spare);
+        error.take().map_or(Ok(()), Err)?;
         if buffer.is_empty() {
             *buffer = vec![0; MAX_MESSAGE];
         }
@@ -157,7 +163,10 @@ impl SocketState {
                 match read {
                     Ok(Drained { delivered: 0, .. }) => continue,
                     Ok(_) => *count = meta.len.div_ceil(meta.stride).max(1),
-                    Err(_) if delivered > 0 => break,
+                    Err(later) if delivered > 0 => {
+                        *error = Some(later);
+                        break;
+                    }
                     Err(error) => return Err(error),
                 }
             }
@@ -197,7 +206,7 @@ impl SocketState {
     fn screen(&self, buffer: &mut [u8], message: &mut RecvMeta) -> bool {
         let (interface, counters, now) = (&self.interface, self.counters(), self.shards.now());
         if !message.source.ip().to_canonical().is_loopback() {
-            self.kernel_arrival.store(now, Ordering::Relaxed);
+            self.kernel_arrival(message.source).store(now, Ordering::Relaxed);
         }
         let (mut packets, mut bytes) = (0, 0);
         let mut left = retain(buffer, message, |message, payload| {

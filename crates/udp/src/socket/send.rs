@@ -99,7 +99,7 @@ impl Burst<'_> {
                 socket: socket.id,
                 claim: &self.claim,
                 released: socket.released.load(Ordering::Relaxed),
-                kernel_arrival: socket.kernel_arrival.load(Ordering::Relaxed),
+                kernel_arrival: socket.kernel_arrival(envelope.destination).load(Ordering::Relaxed),
             };
             verdict = self.sender.get_or_insert_with(|| socket.shards.sender(socket.sender)).send(
                 origin,

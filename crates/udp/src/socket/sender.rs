@@ -7,6 +7,7 @@ use std::{
 };
 
 use qxdp_engine::Kick;
+use tokio::task::coop;
 
 use super::{send::Refusal, state::SocketState, transmit::Transmit};
 use crate::refusals::BlockedReason;
@@ -40,6 +41,7 @@ impl Sender {
         cx: &mut Context<'_>,
         transmit: &Transmit<'_>,
     ) -> Poll<io::Result<()>> {
+        ready!(coop::poll_proceed(cx)).made_progress();
         loop {
             ready!(self.poll_unblocked(cx))?;
             match self.socket.burst(Kick::Lazy, |burst| burst.transmit(transmit)) {

@@ -45,8 +45,8 @@ pub(super) struct SocketState {
     pub(super) is_steered: bool,
     /// Which source is read first. They take turns, so that neither starves the other.
     pub(super) kernel_first: AtomicBool,
-    /// When the companion last received from another host.
-    pub(super) kernel_arrival: AtomicU64,
+    /// When the companion last received from another host, by the low bits of the peer's port.
+    kernel_arrivals: [AtomicU64; 64],
     pub(super) spare: Mutex<Spare>,
     pub(super) shards: Arc<Shards>,
     // Declared last, so that our hold on the rings has ended when the interface closes.
@@ -61,6 +61,8 @@ pub(super) struct Spare {
     /// The datagrams in it that have been lent, and all of them.
     pub(super) lent: usize,
     pub(super) count: usize,
+    /// An error that ended a batch, and is yet to be reported.
+    pub(super) error: Option<io::Error>,
 }
 
 impl SocketState {
@@ -80,7 +82,7 @@ impl SocketState {
         let orphan = made.clone();
         let orphaned =
             move || orphan.get().and_then(Weak::upgrade).iter().for_each(|it| it.retire());
-        let task = interface.parts().roster.enrol(id, home, runtime, Box::new(orphaned))?;
+        let task = interface.parts().roster.enrol(id, role.worker, runtime, Box::new(orphaned))?;
         let socket = Arc::new(Self {
             id,
             companion,
@@ -95,7 +97,7 @@ impl SocketState {
             is_worker: role.worker.is_some(),
             is_steered: role.steer.is_some() && claim.reuse_port,
             kernel_first: AtomicBool::new(false),
-            kernel_arrival: AtomicU64::new(0),
+            kernel_arrivals: [const { AtomicU64::new(0) }; _],
             spare: Mutex::default(),
             shards,
             interface,
@@ -116,6 +118,11 @@ impl SocketState {
     #[inline]
     pub(super) fn counters(&self) -> &Counters {
         &self.shards.all[self.home].counters
+    }
+
+    #[inline]
+    pub(super) fn kernel_arrival(&self, peer: SocketAddr) -> &AtomicU64 {
+        &self.kernel_arrivals[usize::from(peer.port()) % self.kernel_arrivals.len()]
     }
 
     pub(super) fn connect(&self, peer: SocketAddr) -> io::Result<()> {

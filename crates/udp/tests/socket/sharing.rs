@@ -145,3 +145,24 @@ async fn a_wildcard_socket_takes_af_xdp_on_each_of_5_000_addresses() {
     assert_eq!((stats.rx_xdp_packets, stats.rx_kernel_packets), (500, 0));
     rig.warm(V6).await;
 }
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_socket_hears_every_queue_though_an_earlier_sockets_runtime_is_idle() {
+    let lab = Lab::with_queues(4);
+    let open = || qxdp_udp::Interface::builder("eth0").workers(4).open();
+    let nic = lab.server.within(open).unwrap();
+    let idle = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let earlier = {
+        let _entered = idle.enter();
+        crate::rig::bind(&lab.server, &nic, "[::]:1")
+    };
+    let socket = crate::rig::bind(&lab.server, &nic, "[::]:7000");
+    for _ in 0..64 {
+        crate::rig::echo(&socket, &crate::rig::kernel_socket(&lab.client, "[::]:0"), V4, b"x")
+            .await;
+    }
+    assert_eq!(nic.stats().rx_xdp_packets, 64);
+    drop(earlier);
+    idle.shutdown_background();
+}
