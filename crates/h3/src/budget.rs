@@ -82,7 +82,9 @@ impl Pool {
     }
 
     fn give_back(&self, amount: usize) {
-        self.used.fetch_sub(amount, Relaxed);
+        if amount > 0 {
+            self.used.fetch_sub(amount, Relaxed);
+        }
     }
 }
 

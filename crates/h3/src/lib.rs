@@ -17,6 +17,7 @@
 
 mod budget;
 mod client;
+mod latch;
 mod server;
 mod site;
 mod tls;

@@ -23,7 +23,10 @@ use h3::{
 };
 use quinn::ConnectionError;
 
-use crate::lock;
+use crate::{
+    latch::{Latch, latched},
+    lock,
+};
 pub(crate) use client_state::{ClientState, Reader};
 pub(crate) use errors::code_of;
 use errors::{connection_error, lost};
@@ -32,7 +35,8 @@ pub(crate) use response::Fault;
 pub(crate) use stream::{BidiStream, Writer};
 use stream::{RecvStream, SendStream};
 
-type Pending<T> = Option<Pin<Box<dyn Future<Output = Result<T, ConnectionError>> + Send + Sync>>>;
+type Operation<T> = Pin<Box<dyn Future<Output = Result<T, ConnectionError>> + Send + Sync>>;
+type Pending<T> = Option<Operation<T>>;
 type Bidi = (quinn::SendStream, quinn::RecvStream);
 
 /// Holds the [`Writer`] of the request that was accepted last, which h3 does not hand out.
@@ -52,6 +56,8 @@ pub(crate) struct Transport {
     max_frame: u64,
     latest: LatestWriter,
     accept_bi: Pending<Bidi>,
+    /// Made on first use, since a client clones its transport for each request.
+    accept_bi_latch: Option<Latch>,
     accept_uni: Pending<quinn::RecvStream>,
     open_bi: Pending<Bidi>,
     open_uni: Pending<quinn::SendStream>,
@@ -66,6 +72,7 @@ impl Transport {
             max_frame,
             latest: LatestWriter::default(),
             accept_bi: None,
+            accept_bi_latch: None,
             accept_uni: None,
             open_bi: None,
             open_uni: None,
@@ -105,14 +112,11 @@ impl quic::Connection<Bytes> for Transport {
         &mut self,
         cx: &mut Context<'_>,
     ) -> Poll<Result<RecvStream, ConnectionErrorIncoming>> {
-        let start = async |connection: quinn::Connection| connection.accept_uni().await;
+        let start = async |connection: quinn::Connection| latched(connection.accept_uni()).await;
         let stream = ready!(poll(&mut self.accept_uni, &self.connection, start, cx))
             .map_err(connection_error)?;
-        Poll::Ready(Ok(RecvStream::new(
-            stream,
-            FrameLimit::unidirectional(self.max_frame),
-            self.client.clone(),
-        )))
+        let limit = FrameLimit::unidirectional(self.max_frame);
+        Poll::Ready(Ok(RecvStream::new(stream, limit, self.client.clone()).seldom_read()))
     }
 
     fn poll_accept_bidi(
@@ -120,8 +124,10 @@ impl quic::Connection<Bytes> for Transport {
         cx: &mut Context<'_>,
     ) -> Poll<Result<BidiStream, ConnectionErrorIncoming>> {
         let start = async |connection: quinn::Connection| connection.accept_bi().await;
-        let streams = ready!(poll(&mut self.accept_bi, &self.connection, start, cx))
-            .map_err(connection_error)?;
+        let latch = self.accept_bi_latch.get_or_insert_default();
+        let streams =
+            ready!(latch.poll(cx, |cx| poll(&mut self.accept_bi, &self.connection, start, cx)))
+                .map_err(connection_error)?;
         let stream = self.bidi(streams);
         self.latest.replace(Some(stream.send.writer()));
         Poll::Ready(Ok(stream))

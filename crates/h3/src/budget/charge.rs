@@ -35,6 +35,11 @@ impl Account {
 
     /// Waits for room for a new response, or returns `None` if too much of this connection's waits.
     pub(crate) async fn admit(self: &Arc<Self>, memory: usize) -> Option<Charge> {
+        if self.waiting.load(Relaxed) == 0
+            && let Some(charge) = self.try_admit(memory)
+        {
+            return Some(charge);
+        }
         let others = self.waiting.fetch_add(memory, Relaxed);
         let _waiting = OnDrop(|| _ = self.waiting.fetch_sub(memory, Relaxed));
         if others > 0 && others + memory > MAX_WAITING {

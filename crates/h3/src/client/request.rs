@@ -13,13 +13,16 @@ impl Connection {
         let is_head = request.method() == Method::HEAD;
         let mut goaway = self.state.goaway.subscribe();
         // A server that has sent GOAWAY may allow no further stream, so opening one could hang.
+        if goaway.borrow().is_some() {
+            return Err(ClientError::Rejected);
+        }
         let mut stream = tokio::select! {
             biased;
-            _ = goaway.wait_for(Option::is_some) => return Err(ClientError::Rejected),
             sent = self.requests.send_request(request) => sent.map_err(|error| match error {
                 StreamError::RemoteTerminate { code, .. } if code == Code::H3_REQUEST_REJECTED => ClientError::Rejected,
                 error => ClientError::request(&self.quic, error),
             })?,
+            _ = goaway.wait_for(Option::is_some) => return Err(ClientError::Rejected),
         };
         let id = stream.id();
         let reader = self.state.reader(id).expect("the transport registers every request");

@@ -1,8 +1,9 @@
 //! One HTTP/3 connection and its requests.
 
-use std::{collections::HashMap, error::Error, pin::pin, sync::Arc, time::Duration};
+use std::{error::Error, pin::pin, sync::Arc, time::Duration};
 
 use bytes::{Buf, Bytes};
+use foldhash::HashMap;
 use h3::{
     error::{Code, StreamError},
     server::RequestResolver,
@@ -18,6 +19,7 @@ use tokio::{
 use super::{PATIENCE, Server, record::Record, settle};
 use crate::{
     budget::{Account, Charge, MIN_WINDOW},
+    latch::latched,
     transport::{BidiStream, Transport, Writer, code_of},
 };
 
@@ -40,6 +42,20 @@ struct Requests {
 }
 
 impl Requests {
+    fn start(
+        &mut self,
+        server: &Server,
+        connection: &quinn::Connection,
+        account: &Arc<Account>,
+        turn: OwnedSemaphorePermit,
+        (request, writer): (RequestResolver<Transport, Bytes>, Writer),
+    ) {
+        let (server, connection, account) = (server.clone(), connection.clone(), account.clone());
+        let task =
+            self.tasks.spawn(answer(server, connection, account, turn, request, writer.clone()));
+        self.writers.insert(task.id(), writer);
+    }
+
     /// Waits for one to end, and says whether it could be read.
     async fn next(&mut self) -> Option<bool> {
         let (id, read) =
@@ -69,11 +85,11 @@ pub(super) async fn serve(
                 _ = timeout(Duration::from_millis(100), async { while requests.next().await.is_some() {} }).await;
             }
         }
-        () = account.evicted() => {
+        () = latched(account.evicted()) => {
             tracing::debug!(peer = %connection.remote_address(), "evicted a stalled connection");
             connection.close(code_of(Code::H3_EXCESSIVE_LOAD.value()), b"the server needs the room that unread responses take");
         }
-        true = async { cut.wait_for(|cut| *cut).await.is_ok() } => {
+        true = latched(async { cut.wait_for(|cut| *cut).await.is_ok() }) => {
             requests.tasks.shutdown().await;
             while !requests.writers.values().all(Writer::is_closed) && connection.close_reason().is_none() {
                 sleep(Duration::from_millis(10)).await;
@@ -103,7 +119,8 @@ async fn run(
 
     // While requests wait for room, the later ones stay with QUIC, under its flow control.
     let (mut waiting, turns) = (None, Arc::new(Semaphore::new(MAX_UNADMITTED)));
-    let (mut stopped, mut idle) = (pin!(server.stopped()), pin!(sleep(limits.idle_timeout)));
+    let (mut stopped, mut idle) =
+        (pin!(latched(server.stopped())), pin!(sleep(limits.idle_timeout)));
     let (mut last_active, mut unread) = (Instant::now(), 0);
     loop {
         tokio::select! {
@@ -113,14 +130,18 @@ async fn run(
                 _ if unread == MAX_UNREAD => break,
                 _ => unread += 1,
             },
-            accepted = h3.accept(), if waiting.is_none() => match accepted?.zip(latest.replace(None)) {
-                Some(request) => waiting = Some(request),
-                None => break,
-            },
-            Ok(turn) = turns.clone().acquire_owned(), if waiting.is_some() => {
-                if let Some((request, writer)) = waiting.take() {
-                    let task = requests.tasks.spawn(answer(server.clone(), connection.clone(), account.clone(), turn, request, writer.clone()));
-                    requests.writers.insert(task.id(), writer);
+            accepted = h3.accept(), if waiting.is_none() => {
+                let Some(request) = accepted?.zip(latest.replace(None)) else {
+                    break;
+                };
+                match turns.clone().try_acquire_owned() {
+                    Ok(turn) => requests.start(server, connection, account, turn, request),
+                    Err(_) => waiting = Some(request),
+                }
+            }
+            Ok(turn) = async { turns.clone().acquire_owned().await }, if waiting.is_some() => {
+                if let Some(request) = waiting.take() {
+                    requests.start(server, connection, account, turn, request);
                 }
             }
             _ = connection.closed(), if waiting.is_some() => return Ok(()),

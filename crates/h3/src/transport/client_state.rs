@@ -1,10 +1,8 @@
 //! What the transport shares with a client, past h3.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard},
-};
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use foldhash::HashMap;
 use h3::quic;
 use tokio::sync::watch;
 

@@ -20,7 +20,7 @@ use super::{
     frames::FrameLimit,
     response::ResponseReader,
 };
-use crate::lock;
+use crate::{latch::Latch, lock};
 
 /// `HEADERS` frames with nothing but a status: 400 from QPACK's static table, and a literal 431.
 const BAD_REQUEST: &[u8] = &[0x01, 4, 0, 0, 0xff, 0x04];
@@ -131,7 +131,8 @@ impl quic::SendStream<Bytes> for SendStream {
                 "an earlier frame is still being written".into(),
             ));
         }
-        (self.pending, self.untouched) = (Some(data.into()), false);
+        self.pending = Some(data.into());
+        self.untouched = false;
         Ok(())
     }
 
@@ -158,6 +159,7 @@ pub(crate) struct RecvStream {
     source: Source,
     id: StreamId,
     client: Option<Arc<ClientState>>,
+    latch: Option<Latch>,
 }
 
 enum Source {
@@ -173,7 +175,18 @@ impl RecvStream {
         limit: FrameLimit,
         client: Option<Arc<ClientState>>,
     ) -> Self {
-        Self { id: stream_id(stream.id()), source: Source::Direct { stream, limit }, client }
+        Self {
+            id: stream_id(stream.id()),
+            source: Source::Direct { stream, limit },
+            client,
+            latch: None,
+        }
+    }
+
+    /// For a stream that h3 polls with every request, and that seldom has data.
+    pub(super) fn seldom_read(mut self) -> Self {
+        self.latch = Some(Latch::default());
+        self
     }
 
     pub(super) fn response(
@@ -186,7 +199,7 @@ impl RecvStream {
         let reader =
             Reader(Arc::new(Mutex::new(ResponseReader::new(stream, connection, max_headers))));
         lock(&client.readers).insert(id, reader.clone());
-        Self { source: Source::Response(reader), id, client: Some(client) }
+        Self { source: Source::Response(reader), id, client: Some(client), latch: None }
     }
 }
 
@@ -206,8 +219,12 @@ impl quic::RecvStream for RecvStream {
                 });
             }
         };
-        let chunk =
-            ready!(pin!(stream.read_chunk(usize::MAX, true)).poll(cx)).map_err(read_error)?;
+        let mut read = |cx: &mut Context<'_>| pin!(stream.read_chunk(usize::MAX, true)).poll(cx);
+        let chunk = match &mut self.latch {
+            Some(latch) => ready!(latch.poll(cx, read)),
+            None => ready!(read(cx)),
+        };
+        let chunk = chunk.map_err(read_error)?;
         if chunk.as_ref().is_some_and(|chunk| !limit.admits(&chunk.bytes)) {
             _ = stream.stop(code_of(Code::H3_EXCESSIVE_LOAD.value()));
             return Poll::Ready(Err(StreamErrorIncoming::Unknown(

@@ -26,19 +26,23 @@ pub(super) fn run(options: &Options) -> Result<Report> {
     // even a fair server looks unfair over one second.
     let (warm_up, window) = (3 * options.milliseconds, 10 * options.milliseconds);
     let sockets = if options.own_sockets { "--own-sockets" } else { "" };
-    let runs = in_turns(options, CASES.len(), |index| {
-        let (_, stack, cap) = CASES[index];
+    let usual = CASES.map(|(name, stack, cap)| (name, format!("--stack {stack}"), cap));
+    let chosen: Vec<_> =
+        options.contestant.iter().map(|flags| (&flags[..], flags.clone(), "")).collect();
+    let cases = if chosen.is_empty() { &usual[..] } else { &chosen };
+    let runs = in_turns(options, cases.len(), |index| {
+        let (_, flags, cap) = &cases[index];
         let client = format!(
-            "client --stack {stack} --path /synthetic/1T --connections {CONNECTIONS} {sockets} \
+            "client {flags} --path /synthetic/1T --connections {CONNECTIONS} {sockets} \
              --count-failures --warm-up {warm_up} --milliseconds {window}"
         );
-        options.testbed(Link::Wire)?.measure(&format!("server --stack {stack} {cap}"), &client)
+        options.testbed(Link::Wire)?.measure(&format!("server {flags} {cap}"), &client)
     })?;
 
     let mut report = Report::new(options, Link::Wire);
     report.json["connections"] = json!(CONNECTIONS);
     report.json["own_sockets"] = json!(options.own_sockets);
-    for ((name, ..), runs) in CASES.iter().zip(&runs) {
+    for ((name, ..), runs) in cases.iter().zip(&runs) {
         let [jain, goodput, failed, starved, server, client] = [
             Run::jain_index as fn(&Run) -> f64,
             Run::goodput_mbps,

@@ -68,6 +68,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let client = Client::new(endpoint, &Trust::insecure(), transport)?;
 
     let (tally, handshakes) = (Arc::<Tally>::default(), Arc::new(Semaphore::new(HANDSHAKES)));
+    let entered = runtime.enter();
     for _ in 0..options.connections {
         let (client, tally, handshakes) = (client.clone(), tally.clone(), handshakes.clone());
         let (target, return_after) = (options.target, options.return_after);
@@ -103,6 +104,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     report();
     await_runner();
     report();
+    drop(entered);
     runtime.shutdown_background();
     Ok(())
 }

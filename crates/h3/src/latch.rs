@@ -1,0 +1,95 @@
+//! Polls a source only after it has woken the task.
+//!
+//! A connection's task runs several times for each request. Each time it would poll every source
+//! that seldom fires, such as the control stream, and most of those polls take a lock.
+
+use std::{
+    future::poll_fn,
+    pin::pin,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    task::{Context, Poll, Wake, Waker},
+};
+
+use crate::lock;
+
+/// Stands between one source and its task. The source must keep its waker between polls.
+pub(crate) struct Latch {
+    signal: Arc<Signal>,
+    /// Made of `signal`.
+    waker: Waker,
+    /// A copy of the signal's, which needs no lock to compare.
+    task: Waker,
+}
+
+struct Signal {
+    woken: AtomicBool,
+    task: Mutex<Waker>,
+}
+
+impl Latch {
+    pub(crate) fn poll<T>(
+        &mut self,
+        cx: &Context<'_>,
+        source: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+    ) -> Poll<T> {
+        if !self.task.will_wake(cx.waker()) {
+            self.task.clone_from(cx.waker());
+            lock(&self.signal.task).clone_from(cx.waker());
+        }
+        if !self.signal.woken.load(Ordering::Acquire)
+            || !self.signal.woken.swap(false, Ordering::AcqRel)
+        {
+            return Poll::Pending;
+        }
+        let polled = source(&mut Context::from_waker(&self.waker));
+        if polled.is_ready() {
+            self.signal.woken.store(true, Ordering::Release);
+        }
+        polled
+    }
+}
+
+impl Default for Latch {
+    fn default() -> Self {
+        let task = Waker::noop().clone();
+        let signal = Arc::new(Signal { woken: AtomicBool::new(true), task: task.clone().into() });
+        Self { waker: signal.clone().into(), signal, task }
+    }
+}
+
+impl Wake for Signal {
+    fn wake(self: Arc<Self>) {
+        self.woken.store(true, Ordering::Release);
+        lock(&self.task).wake_by_ref();
+    }
+}
+
+/// Awaits `future` behind a [`Latch`].
+pub(crate) async fn latched<T>(future: impl Future<Output = T>) -> T {
+    let (mut future, mut latch) = (pin!(future), Latch::default());
+    poll_fn(|cx| latch.poll(cx, |cx| future.as_mut().poll(cx))).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_source_is_polled_once_for_each_wake_up_and_wakes_the_latest_task() {
+        let (sender, mut receiver) = tokio::sync::oneshot::channel();
+        let (mut latch, mut polls) = (Latch::default(), 0);
+        let mut poll = |cx: &mut Context<'_>| {
+            latch.poll(cx, |cx| {
+                polls += 1;
+                pin!(&mut receiver).poll(cx)
+            })
+        };
+        assert!((0..9).all(|_| poll(&mut Context::from_waker(Waker::noop())).is_pending()));
+        tokio::spawn(async move { sender.send(7) });
+        assert_eq!(poll_fn(poll).await, Ok(7));
+        assert_eq!(polls, 2);
+    }
+}
