@@ -33,6 +33,8 @@ const SEARCH_PERIOD: Duration = Duration::from_millis(100);
 /// Threads that wait for the disk, and those of them that read a folder.
 const DISK_THREADS: usize = 32;
 const LISTING_THREADS: usize = 2;
+/// The most of them that connections with many responses get, so that others find one free.
+const GREEDY_THREADS: usize = 24;
 /// Smaller budgets are raised to this, so that a listing fits.
 const LEAST_MEMORY: usize = 16 << 20;
 /// The bounds of a connection's unacknowledged data.
@@ -98,6 +100,7 @@ pub(crate) struct Budget {
     accounts: Mutex<HashMap<usize, Weak<Account>>>,
     stalled: Mutex<Stalled>,
     disk: Arc<Semaphore>,
+    greedy: Semaphore,
     listings: Arc<Semaphore>,
     epoch: Instant,
 }
@@ -131,6 +134,7 @@ impl Budget {
             accounts: Mutex::default(),
             stalled: Mutex::default(),
             disk: Arc::new(Semaphore::new(DISK_THREADS)),
+            greedy: Semaphore::new(GREEDY_THREADS),
             listings: Arc::new(Semaphore::new(LISTING_THREADS)),
             epoch: Instant::now(),
         }
@@ -376,6 +380,23 @@ mod tests {
         let searcher = budget.clone();
         assert!(!account.on_disk(move || Ok(searcher.evict_one())).await.unwrap());
         assert!(account.quiet_for() < STALL);
+    }
+
+    #[tokio::test]
+    async fn a_modest_connection_does_not_queue_for_the_disk_behind_a_greedy_one() {
+        let budget = budget(8000, 8000);
+        let (greedy, modest) = (Account::open(&budget), Account::open(&budget));
+        let (_responses, closed) = (fill(&greedy), Arc::new(Semaphore::new(0)));
+        for _ in 0..100 {
+            let (greedy, closed) = (greedy.clone(), closed.clone());
+            let stuck =
+                move || Ok(tokio::runtime::Handle::current().block_on(closed.acquire()).is_ok());
+            tokio::spawn(async move { greedy.on_disk(stuck).await });
+        }
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        let served = tokio::time::timeout(STALL, modest.on_disk(|| Ok(()))).await;
+        closed.close();
+        assert!(served.is_ok());
     }
 
     #[tokio::test]

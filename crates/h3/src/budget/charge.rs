@@ -86,6 +86,10 @@ impl Account {
         work: impl FnOnce() -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let _delay = self.delay();
+        let _turn = match self.responses() > FEW_RESPONSES {
+            true => self.budget.greedy.acquire().await.ok(),
+            false => None,
+        };
         blocking(self.budget.disk.clone().acquire_owned().await.ok(), work).await
     }
 

@@ -18,12 +18,14 @@ const FILE_BYTES: u64 = 12 << 20;
 const ROUND_TRIP: Duration = Duration::from_millis(50);
 /// Each crowd's connections, and the seconds after which one that is cut off comes back.
 const CROWDS: [(u16, Option<u64>); 4] = [(21, None), (1000, None), (1000, Some(5)), (10_000, None)];
-/// Downloads in a row, from the moment that the whole crowd has asked.
+/// Downloads in a row. One such run starts as the last of the crowd asks, and the next follows it.
 const DOWNLOADS: usize = 5;
 
 #[derive(Serialize)]
 struct Run {
     alone_mbps: f64,
+    /// While the server still works through the crowd's requests.
+    rush_mbps: f64,
     crowded_mbps: f64,
     peak_resident_mib: f64,
     /// Connections of the crowd, at the end.
@@ -44,8 +46,9 @@ pub(super) fn run(options: &Options) -> Result<Report> {
         let kept = Spread::of(&runs, |run| run.crowded_mbps / run.alone_mbps);
         let median = |value: fn(&Run) -> f64| Spread::of(&runs, value).median;
         report.lines.push(format!(
-            "{label:<16} keeps {kept} of {:.0} Mbit/s; the server peaked at {:.0} MiB; {:.0} stayed and {:.0} were cut off",
+            "{label:<16} keeps {kept} of {:.0} Mbit/s, and {} in the rush; the server peaked at {:.0} MiB; {:.0} stayed and {:.0} were cut off",
             median(|run| run.alone_mbps),
+            Spread::of(&runs, |run| run.rush_mbps / run.alone_mbps),
             Spread::of(&runs, |run| run.peak_resident_mib),
             median(|run| run.open),
             median(|run| run.cut_off),
@@ -75,6 +78,7 @@ fn measure(
         End::Client,
         &format!("stall --stack kernel --connections {connections} {returning}"),
     )?;
+    let rush_mbps = goodput(&testbed)?;
     let crowded_mbps = goodput(&testbed)?;
     crowd.go()?;
     let tally: Value = crowd.read()?;
@@ -85,7 +89,7 @@ fn measure(
         "the run is void: only {tally} of the crowd connected"
     );
     let peak_resident_mib = server.peak_resident() as f64 / f64::from(1 << 20);
-    Ok(Run { alone_mbps, crowded_mbps, peak_resident_mib, open, cut_off })
+    Ok(Run { alone_mbps, rush_mbps, crowded_mbps, peak_resident_mib, open, cut_off })
 }
 
 /// Of new connections, from each request to its last byte.
