@@ -1,7 +1,7 @@
 //! The sending half of a shard: picks the ring or the kernel for each transmit, and shares both.
 //!
-//! Frames go straight to the ring while it has room. Under a rate cap, or while the ring is the
-//! bottleneck, senders take turns by the bytes that they have sent, and a short backlog
+//! Frames go straight to the ring while it has room. Under a rate cap, or while the ring or the core
+//! is the bottleneck, senders take turns by the bytes that they have sent, and a short backlog
 //! interleaves their frames.
 
 mod kick;
@@ -36,8 +36,8 @@ pub use kick::Kick;
 use kick::Moment;
 pub use limiter::Limiter;
 use ring::Ring;
-use turns::Turns;
 pub use turns::{Demand, Next};
+use turns::{LEAD, ROUND, Turns};
 
 /// Names a [`Task`](crate::Task). Several may look after one sender.
 pub type TaskId = u64;
@@ -85,7 +85,6 @@ pub enum Verdict {
 pub struct Sender {
     fast: Option<FastPath>,
     limiter: Option<Arc<Limiter>>,
-    /// Used only under a rate cap.
     kernel_turns: Turns,
     /// The tasks that are awake and will look at the sender again.
     attendants: Vec<TaskId>,
@@ -153,7 +152,7 @@ impl Sender {
             }
         };
         let Some(FastPath { ring, paths, batch_size }) = &mut self.fast else {
-            return self.admit_to_kernel(|| demand(true), now);
+            return self.admit_to_kernel(envelope.count, || demand(true), now);
         };
         let template = (ring.is_usable()
             && !origin.released
@@ -161,7 +160,7 @@ impl Sender {
         .then(|| paths.find(&flow_key(origin, envelope), origin.kernel_arrival, followup, now))
         .flatten();
         let Some((template, _)) = template.filter(|&(_, most)| envelope.longest <= most) else {
-            return self.admit_to_kernel(|| demand(true), now);
+            return self.admit_to_kernel(envelope.count, || demand(true), now);
         };
 
         if !ring.has_room(envelope.count) {
@@ -188,9 +187,16 @@ impl Sender {
         let attended = self.attendants.contains(&task);
         if let Some(FastPath { ring, .. }) = &mut self.fast {
             kick::consider(ring, Moment::Finished { kick, attended }, now);
+            // The task does not follow such a caller, so it does not see the rounds end.
+            if kick == Kick::Now && packets > 0 {
+                ring.start_round();
+            }
         }
         // A lazy sender needs the task awake, so that its next transmits can share a kick.
-        !attended && (kick == Kick::Lazy && packets > 0 || self.has_work()) && self.attend(task)
+        let is_lazy = kick == Kick::Lazy && packets > 0;
+        !attended
+            && (is_lazy || self.kernel_turns.is_round_half_over() || self.has_work())
+            && self.attend(task)
     }
 
     /// Says whether a blocked transmit is worth trying again, and otherwise keeps `waker`.
@@ -204,12 +210,10 @@ impl Sender {
         task: TaskId,
         now: Nanos,
     ) -> (bool, bool) {
-        let turns = match (&mut self.fast, &self.limiter) {
-            (Some(fast), _) if !demand.kernel => fast.ring.turns_unless_ready(&demand),
-            (_, Some(limiter)) if !is_kernels_turn(limiter, &self.kernel_turns, &demand, now) => {
-                Some(&mut self.kernel_turns)
-            }
-            _ => None,
+        let kernel_waits = demand.kernel && !self.is_kernels_turn(&demand, now);
+        let turns = match &mut self.fast {
+            Some(fast) if !demand.kernel => fast.ring.turns_unless_ready(&demand),
+            _ => kernel_waits.then_some(&mut self.kernel_turns),
         };
         let Some(turns) = turns else {
             return (true, false);
@@ -244,12 +248,14 @@ impl Sender {
 
     /// Sends what can be sent, wakes the senders whose turn it is, and says when to come back.
     pub fn service(&mut self, now: Nanos) -> Next {
+        self.kernel_turns.start_round();
         let kernel = match &self.limiter {
-            Some(limiter) if !self.kernel_turns.is_empty() => match limiter.kernel_ready_at() {
+            _ if self.kernel_turns.is_empty() => Next::Idle,
+            Some(limiter) => match limiter.kernel_ready_at() {
                 at if at > now => Next::At(at),
                 _ => self.kernel_turns.wake(1 + limiter.spare_packets(now), usize::MAX, now),
             },
-            _ => Next::Idle,
+            None => self.kernel_turns.wake(ROUND, usize::MAX, now),
         };
         let Some(FastPath { ring, .. }) = &mut self.fast else {
             return kernel;
@@ -280,11 +286,14 @@ impl Sender {
 
     /// One turn of `task`. `accepted` is the count of transmits that it saw last time.
     pub(crate) fn turn(&mut self, task: TaskId, accepted: &mut u64, now: Nanos) -> Next {
-        let ring = self.fast.as_ref().map(|fast| &fast.ring);
-        let count = ring.map_or(0, Ring::accepted);
+        let (mut count, mut holds) = (0, false);
+        if let Some(FastPath { ring, .. }) = &mut self.fast {
+            ring.start_round();
+            count = ring.accepted();
+            holds = self.kernel_turns.is_empty() && kick::is_worth_holding(ring, now);
+        }
         let growing = std::mem::replace(accepted, count) != count;
-        let holds = growing && ring.is_some_and(|ring| kick::is_worth_holding(ring, now));
-        let next = if holds { Next::Again } else { self.service(now) };
+        let next = if growing && holds { Next::Again } else { self.service(now) };
         if growing || next == Next::Again {
             self.attend(task);
             return Next::Again;
@@ -303,24 +312,32 @@ impl Sender {
         absent
     }
 
-    #[cold]
-    fn admit_to_kernel(&mut self, demand: impl FnOnce() -> Demand, now: Nanos) -> Verdict {
-        let Some(limiter) = &self.limiter else {
-            return Verdict::Kernel;
-        };
-        let demand = demand();
-        if !is_kernels_turn(limiter, &self.kernel_turns, &demand, now) {
-            self.counters.tx_blocked.add(1);
-            return Verdict::Blocked(demand);
+    fn admit_to_kernel(
+        &mut self,
+        count: usize,
+        demand: impl FnOnce() -> Demand,
+        now: Nanos,
+    ) -> Verdict {
+        if self.limiter.is_some() || self.kernel_turns.is_contended() {
+            let demand = demand();
+            if !self.is_kernels_turn(&demand, now) {
+                self.counters.tx_blocked.add(1);
+                return Verdict::Blocked(demand);
+            }
+            self.kernel_turns.admit(&demand);
+            self.limiter.iter().for_each(|limiter| limiter.charge_kernel(demand.bytes, now));
         }
-        self.kernel_turns.admit(&demand);
-        limiter.charge_kernel(demand.bytes, now);
+        self.kernel_turns.count(count);
         Verdict::Kernel
     }
-}
 
-fn is_kernels_turn(limiter: &Limiter, turns: &Turns, demand: &Demand, now: Nanos) -> bool {
-    limiter.kernel_ready_at() <= now && turns.is_next(demand, 0)
+    fn is_kernels_turn(&self, demand: &Demand, now: Nanos) -> bool {
+        let turns = &self.kernel_turns;
+        match &self.limiter {
+            Some(limiter) => limiter.kernel_ready_at() <= now && turns.is_next(demand, 0),
+            None => turns.fits_round(demand) && turns.is_next(demand, LEAD),
+        }
+    }
 }
 
 #[inline]

@@ -25,7 +25,7 @@ pub(crate) struct InterfaceState {
     /// Keeps the program's copy of the rules in step with `filter`.
     pub(crate) setting_rules: Mutex<()>,
     pub(crate) tap: Option<Tap>,
-    /// Transmits pass a sender, for its ring or its rate cap.
+    /// All transmits pass a sender, for its ring or its rate cap.
     pub(crate) is_scheduled: bool,
     /// `None` only while this is dropped.
     parts: Option<Parts>,

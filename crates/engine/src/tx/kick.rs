@@ -44,5 +44,5 @@ pub(super) fn consider(ring: &mut Ring, moment: Moment, now: Nanos) -> bool {
 
 /// Whether the task should leave frames for a fuller batch, given that more keep coming.
 pub(super) fn is_worth_holding(ring: &Ring, now: Nanos) -> bool {
-    ring.unkicked_since().is_some_and(|since| now < since + HOLD)
+    !ring.has_waiters() && ring.unkicked_since().is_some_and(|since| now < since + HOLD)
 }

@@ -7,7 +7,7 @@ use qxdp_umem::{Frame, FrameError, Pool, Tx};
 use super::{
     limiter::Limiter,
     scheduler::Scheduler,
-    turns::{Demand, Next, Turns},
+    turns::{Demand, LEAD, Next, ROUND, Turns},
 };
 use crate::{
     counters::{Counters, FrameCount},
@@ -19,8 +19,6 @@ use crate::{
 const BACKLOG: usize = 16;
 /// The queues of the backlog, among which shares are hashed.
 const BACKLOG_QUEUES: usize = 4096;
-/// Without a cap, a sender may get this many bytes ahead of a waiter, so that it keeps its batches.
-const LEAD: u64 = 16 << 10;
 /// After this long without a completion, the kernel takes over.
 const STALL: Nanos = 2 * SECOND;
 /// Under a rate cap, frames leave in bursts about this far apart.
@@ -80,7 +78,7 @@ impl Ring {
     ) -> Result<(), Demand> {
         let direct = self.limiter.is_none() && self.has_room(frames);
         let mut queue = 0;
-        if !direct || !self.turns.is_empty() {
+        if !direct || self.turns.is_contended() {
             let demand = demand();
             if !self.admits(&demand) {
                 return Err(demand);
@@ -89,6 +87,7 @@ impl Ring {
             queue = (demand.share % BACKLOG_QUEUES as u64) as u32;
         }
         self.accepted += 1;
+        self.turns.count(frames);
         for index in 0..frames {
             let Some(frame) = self.build(|pool, frame| build(pool, frame, index)) else {
                 self.counters.tx_dropped_other.add(1);
@@ -145,7 +144,8 @@ impl Ring {
     /// After a flush: notices a stall, wakes the senders that have room, and says when to return.
     pub(super) fn follow_up(&mut self, moved: bool, now: Nanos) -> Next {
         let (room, available) = (self.tx.room(), self.tx.pool().available());
-        let ring_room = if self.limiter.is_none() { room } else { 0 };
+        let ring_room = if self.limiter.is_none() { room.min(ROUND) } else { 0 };
+        self.start_round();
         let wanted = (BACKLOG + ring_room).saturating_sub(self.backlog.len());
         let promise = self.turns.wake(wanted, available, now);
         // The first waiter then needs frames that are still with the device.
@@ -176,6 +176,16 @@ impl Ring {
             // Completions wake nobody, so look again, ever more rarely.
             _ => Next::At(now + (waited / 2).clamp(50 * MICROSECOND, 100 * MILLISECOND)),
         })
+    }
+
+    #[inline]
+    pub(super) fn start_round(&mut self) {
+        self.turns.start_round();
+    }
+
+    #[inline]
+    pub(super) fn has_waiters(&self) -> bool {
+        !self.turns.is_empty()
     }
 
     pub(super) fn wake_all(&mut self) {
@@ -224,6 +234,7 @@ impl Ring {
     fn admits(&self, demand: &Demand) -> bool {
         let lead = if self.limiter.is_none() { LEAD } else { 0 };
         self.tx.pool().available() >= demand.frames
+            && self.turns.fits_round(demand)
             && self.turns.is_next(demand, lead)
             && (self.backlog.len() < BACKLOG
                 || self.backlog.len() < self.tx.pool().total() / 2 && self.turns.has_credit(demand))

@@ -164,6 +164,33 @@ fn a_stream_of_new_senders_does_not_starve_an_old_one() {
 }
 
 #[test]
+fn where_only_the_core_is_short_a_large_window_gets_no_more_than_a_small_one() {
+    for fast in [true, false] {
+        let mut rig = Rig::new(None, fast);
+        rig.device.set_synchronous(true);
+        let (wakes, mut sent): (Vec<_>, _) = ((0..100).map(|_| Wakes::new()).collect(), [0; 100]);
+        wakes.iter().for_each(|(_, waker)| waker.wake_by_ref());
+        for _ in 0..1000 {
+            for (owner, (_, waker)) in wakes.iter().enumerate().filter(|(_, it)| it.0.take() > 0) {
+                let count = 4 + owner % 2 * 6;
+                match rig.send(owner as u16, count) {
+                    Verdict::Blocked(it) => _ = rig.sender.poll_ready(it, waker, 0, rig.now),
+                    _ => {
+                        sent[owner] += count;
+                        waker.wake_by_ref();
+                    }
+                }
+            }
+            rig.sender.service(rig.now);
+            rig.wire(usize::MAX);
+            rig.now += MILLISECOND;
+        }
+        let (least, most) = (sent.iter().min().unwrap(), sent.iter().max().unwrap());
+        assert!(most * 4 < least * 5, "{least} to {most}, {fast}");
+    }
+}
+
+#[test]
 fn senders_that_gave_up_waiting_hardly_delay_the_next() {
     for fast in [true, false] {
         let (mut rig, (wakes, waker)) = (Rig::new(Some(1_000_000), fast), Wakes::new());

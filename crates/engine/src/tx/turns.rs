@@ -12,6 +12,12 @@ use crate::time::{MILLISECOND, Nanos};
 const SLOTS: usize = 1 << 16;
 /// The bytes by which an idle share starts behind the clock: one flight of a handshake.
 const CREDIT: u64 = 4500;
+/// Without a cap, a sender may get this many bytes ahead of a waiter, so that it keeps its batches.
+pub(super) const LEAD: u64 = 16 << 10;
+/// Transmits of at least [`BULK`] frames get so many in one round of the run queue, and then take
+/// turns. Where the core is the bottleneck, the largest windows would otherwise take most of it.
+pub(super) const ROUND: usize = 128;
+const BULK: usize = 3;
 /// Marks a tag whose share is waiting, and so keeps its place however far the clock moves.
 const WAITING: u64 = 1 << 63;
 /// How long room is kept for senders that have been woken. They may have been cancelled.
@@ -50,6 +56,8 @@ pub(super) struct Turns {
     promised_until: Nanos,
     /// How often in a row the woken have not come. Each time, twice as many are woken.
     absences: u32,
+    /// The frames that count against [`ROUND`].
+    in_round: usize,
 }
 
 struct Waiter {
@@ -62,6 +70,36 @@ impl Turns {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.waiters.is_empty()
+    }
+
+    /// Whether transmits must be judged and charged even if there is room for them.
+    #[inline]
+    pub(super) fn is_contended(&self) -> bool {
+        !self.is_empty() || self.in_round >= ROUND
+    }
+
+    /// Counts a transmit against the round.
+    #[inline]
+    pub(super) fn count(&mut self, frames: usize) {
+        self.in_round += if frames >= BULK { frames } else { 0 };
+    }
+
+    /// One that has waited always fits, or those that ran just before it could keep it out for good.
+    pub(super) fn fits_round(&self, demand: &Demand) -> bool {
+        let has_waited =
+            self.tags.get(demand.share as usize % SLOTS).is_some_and(|tag| tag & WAITING != 0);
+        self.in_round < ROUND || demand.frames < BULK || has_waited
+    }
+
+    /// Whether the task should be asked to end the round, before a lone sender reaches its limit.
+    #[inline]
+    pub(super) fn is_round_half_over(&self) -> bool {
+        self.in_round >= ROUND / 2
+    }
+
+    #[inline]
+    pub(super) fn start_round(&mut self) {
+        self.in_round = 0;
     }
 
     /// Whether no waiter is more than `lead` bytes behind this share.

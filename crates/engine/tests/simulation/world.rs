@@ -87,7 +87,7 @@ impl World {
     fn new(mut random: Rng, fault: Option<Fault>) -> Self {
         let mut layout = Layout::default();
         layout.rx_ring = 1 << random.u32(2..7);
-        layout.tx_ring = 1 << random.u32(1..6);
+        layout.tx_ring = 1 << random.choice([1, 2, 3, 4, 5, 8]).unwrap();
         layout.tx_frames = layout.tx_ring + random.u32(10..60);
         let (queue, device) = Queue::simulated(layout).unwrap();
         device.set_synchronous(random.u8(..4) == 0);

@@ -94,7 +94,8 @@ impl Burst<'_> {
         }
         let (socket, mut followup) = (self.socket, Followup::default());
         let mut verdict = Verdict::Kernel;
-        if socket.interface.is_scheduled {
+        // With neither a ring nor a cap, only those who poll for their turn take turns.
+        if socket.interface.is_scheduled || self.kick == Kick::Lazy {
             let origin = Origin {
                 socket: socket.id,
                 claim: &self.claim,

@@ -14,7 +14,7 @@ use crate::refusals::BlockedReason;
 
 /// Sends on a [`UdpSocket`](crate::UdpSocket) for one connection, and waits for its own turn.
 ///
-/// When the ring or the rate cap is the bottleneck, each task gets an equal share of the bytes for
+/// When the ring, the rate cap or the core is the bottleneck, each task gets an equal share of the bytes for
 /// each of its peers, and one that sends little goes first. The socket stays open while any of its
 /// senders exists.
 ///
