@@ -186,7 +186,7 @@ fn where_only_the_core_is_short_a_large_window_gets_no_more_than_a_small_one() {
             rig.now += MILLISECOND;
         }
         let (least, most) = (sent.iter().min().unwrap(), sent.iter().max().unwrap());
-        assert!(most * 4 < least * 5, "{least} to {most}, {fast}");
+        assert!(most * 10 < least * 11, "{least} to {most}, {fast}");
     }
 }
 

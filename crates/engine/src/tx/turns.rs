@@ -75,7 +75,7 @@ impl Turns {
     /// Whether transmits must be judged and charged even if there is room for them.
     #[inline]
     pub(super) fn is_contended(&self) -> bool {
-        !self.is_empty() || self.in_round >= ROUND
+        !self.is_empty() || self.in_round + self.promised >= ROUND
     }
 
     /// Counts a transmit against the round.
@@ -84,11 +84,11 @@ impl Turns {
         self.in_round += if frames >= BULK { frames } else { 0 };
     }
 
-    /// One that has waited always fits, or those that ran just before it could keep it out for good.
+    /// Room is kept for those that have been woken, or those that run before them could take it all.
     pub(super) fn fits_round(&self, demand: &Demand) -> bool {
         let has_waited =
             self.tags.get(demand.share as usize % SLOTS).is_some_and(|tag| tag & WAITING != 0);
-        self.in_round < ROUND || demand.frames < BULK || has_waited
+        self.in_round + self.promised < ROUND || demand.frames < BULK || has_waited
     }
 
     /// Whether the task should be asked to end the round, before a lone sender reaches its limit.
@@ -138,11 +138,13 @@ impl Turns {
         match self.waiters.range_mut(start..end).find(is_same) {
             Some(waiter) => waiter.demand = demand,
             None => {
-                // It was woken, and others came first after all.
+                // It was woken, and others came first after all. One of them may share its slot,
+                // and would do so every time if it stayed ahead.
                 if has_waited {
                     self.promised = self.promised.saturating_sub(demand.frames);
                 }
-                self.waiters.insert(end, Waiter { tag, demand, waker: waker.clone() });
+                let place = if has_waited { start } else { end };
+                self.waiters.insert(place, Waiter { tag, demand, waker: waker.clone() });
             }
         }
     }
@@ -187,4 +189,30 @@ impl Turns {
         }
         &mut self.tags[demand.share as usize % SLOTS]
     }
+}
+
+#[test]
+fn two_shares_in_one_slot_take_turns() {
+    use crate::testing::Wakes;
+
+    let (mut turns, mut sent) = (Turns::default(), [0; 3]);
+    let demands = [1, 1 + SLOTS as u64, 2].map(|share| Demand {
+        share,
+        frames: 1,
+        bytes: 1000,
+        kernel: true,
+    });
+    let wakes = [(); 3].map(|()| Wakes::new());
+    demands.iter().zip(&wakes).for_each(|(&demand, (_, waker))| turns.wait(demand, waker));
+    for round in 0..400 {
+        turns.wake(1, usize::MAX, round * PROMISE);
+        for (index, (_, waker)) in wakes.iter().enumerate().filter(|(_, it)| it.0.take() > 0) {
+            if turns.is_next(&demands[index], 0) {
+                turns.admit(&demands[index]);
+                sent[index] += 1;
+            }
+            turns.wait(demands[index], waker);
+        }
+    }
+    assert!(sent.iter().all(|&count| count > 50), "{sent:?}");
 }
