@@ -49,7 +49,7 @@ struct Ceiling {
 }
 
 impl Ceiling {
-    /// Eviction begins above this, and a connection with many responses gets no more.
+    /// Above this, a connection with many responses gets no more, and its asking starts eviction.
     const PRESSURE: Self = Self { memory: 4, descriptors: 6 };
     /// Eviction ends below this.
     const RELIEF: Self = Self { memory: 3, descriptors: 5 };
@@ -170,8 +170,9 @@ impl Budget {
             taken = false;
         }
         let over = |pool: &Pool, eighths| pool.used() > pool.level(eighths);
+        // Under loss an honest reader can stall too, so memory that nobody lacks evicts nobody.
         if !taken
-            || over(&self.memory, Ceiling::PRESSURE.memory)
+            || over(&self.memory, Ceiling::MODEST.memory)
             || over(&self.descriptors, Ceiling::PRESSURE.descriptors)
         {
             self.relieve();
@@ -418,8 +419,9 @@ mod tests {
             (account, charges)
         });
         let evicted = || accounts.each_ref().map(|(account, _)| account.is_evicted());
-        assert_eq!(evicted(), [false; 5], "nothing is short yet");
         let _newcomer = Account::open(&budget).try_admit(UNIT).unwrap();
+        assert_eq!(evicted(), [false; 5], "nobody has been refused yet");
+        assert!(accounts[2].0.try_admit(UNIT).is_none());
         assert_eq!(evicted(), [false, true, false, true, false]);
 
         assert_eq!([(); 3].map(|()| budget.evict_one()), [true, true, false]);
