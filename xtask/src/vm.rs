@@ -36,7 +36,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(25 * 60);
 const DRIVER_TESTS: &str = "quinn-xdp/tests/guest/main.rs";
 const COMMAND_TESTS: &str = "cli/tests/guest/main.rs";
 const SOCKET_TESTS: &str = "udp/tests/socket/main.rs";
-const UNIT_TESTS: &str = "udp/src/lib.rs";
+const UNIT_TESTS: &str = "device/src/lib.rs";
 
 /// A million packets take minutes under emulation, and test nothing of the kernel's.
 const OLDER: &[(&str, &str)] =
