@@ -4,7 +4,9 @@
 
 use qxdp_quic::{Codec, Generator, Keyring, Router};
 
-libfuzzer_sys::fuzz_target!(|input: (u8, u8, Vec<(u8, u8, &[u8])>)| {
+type Input<'a> = (u8, u8, Vec<(u8, u8, &'a [u8])>);
+
+libfuzzer_sys::fuzz_target!(|input: Input<'_>| {
     let (host_len, nonce_len, steps) = input;
     let host_id = vec![1; usize::from(host_len % 16)];
     let codec = |key| Codec::new(&host_id, [key; 16])?.nonce_len(usize::from(nonce_len % 20));
