@@ -38,9 +38,10 @@ const COMMAND_TESTS: &str = "cli/tests/guest/main.rs";
 const SOCKET_TESTS: &str = "udp/tests/socket/main.rs";
 const UNIT_TESTS: &str = "device/src/lib.rs";
 
-/// A million packets take minutes under emulation, and test nothing of the kernel's.
-const OLDER: &[(&str, &str)] =
-    &[(DRIVER_TESTS, "stepping_down"), (SOCKET_TESTS, "--skip a_million")];
+/// These take minutes under emulation, or test nothing of the kernel's.
+const SLOW: &str = "--skip a_million --skip 100_000 --skip routing:: --skip blocking:: \
+                    --skip callbacks:: --skip sharing::";
+const OLDER: &[(&str, &str)] = &[(DRIVER_TESTS, "stepping_down"), (SOCKET_TESTS, SLOW)];
 const GUESTS: [Guest; 3] = [
     Guest {
         name: "newest",
