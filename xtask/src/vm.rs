@@ -32,17 +32,25 @@ pub(crate) const GUEST_MODULE: &str = "in_a_guest";
 /// A guest that prints nothing for this long has hung, since no test may take as long.
 const SILENCE: Duration = harness::TIME_LIMIT.saturating_add(Duration::from_secs(60));
 const TIME_LIMIT: Duration = Duration::from_secs(25 * 60);
+/// An emulated CPU now and then loses its timer while Linux boots, before any code of ours has run.
+/// A guest that is not ready for its tests in this time is started again.
+const BOOT_TIME: Duration = Duration::from_secs(150);
+const BOOT_ATTEMPTS: usize = 3;
 
 const DRIVER_TESTS: &str = "quinn-xdp/tests/guest/main.rs";
 const COMMAND_TESTS: &str = "cli/tests/guest/main.rs";
 const SOCKET_TESTS: &str = "udp/tests/socket/main.rs";
 const UNIT_TESTS: &str = "device/src/lib.rs";
 
-/// These take minutes under emulation, or test nothing of the kernel's. The last cannot be set up:
-/// Linux 6.1 in a guest does not take in the test's ICMP redirect.
-const SLOW: &str = "--skip a_million --skip 100_000 --skip routing:: --skip blocking:: \
-                    --skip callbacks:: --skip sharing:: --skip that_was_redirected";
-const OLDER: &[(&str, &str)] = &[(DRIVER_TESTS, "stepping_down"), (SOCKET_TESTS, SLOW)];
+/// The older guests share the socket tests between them, since emulation is slow. Those left out take
+/// minutes, or test nothing of the kernel's, or cannot be set up: Linux 6.1 in a guest does not take
+/// in the test's ICMP redirect.
+const ON_6_1: &str = "calls::both_families devices:: differential:: filter:: packets:: paths:: \
+                      netfilter::a_flow_outlives netfilter::a_flow_that_an_output_rule \
+                      --skip a_million --skip 100_000 --skip that_was_redirected";
+const ON_6_12: &str = "calls::a_burst calls::both_families devices::a_jumbo devices::auto_steps \
+                       differential:: overload:: peers::a_new_peer_with polling:: \
+                       netfilter::a_flow_that_was_translated netfilter::replies_to";
 const GUESTS: [Guest; 3] = [
     Guest {
         name: "newest",
@@ -54,8 +62,18 @@ const GUESTS: [Guest; 3] = [
             (UNIT_TESTS, GUEST_MODULE),
         ],
     },
-    Guest { name: "6.12", suite: "bookworm-backports", series: "6.12.", tests: OLDER },
-    Guest { name: "6.1", suite: "bookworm", series: "6.1.", tests: OLDER },
+    Guest {
+        name: "6.12",
+        suite: "bookworm-backports",
+        series: "6.12.",
+        tests: &[(DRIVER_TESTS, "stepping_down"), (SOCKET_TESTS, ON_6_12)],
+    },
+    Guest {
+        name: "6.1",
+        suite: "bookworm",
+        series: "6.1.",
+        tests: &[(DRIVER_TESTS, "stepping_down"), (SOCKET_TESTS, ON_6_1)],
+    },
 ];
 
 /// Joins two taps in the namespace that it runs in, and then runs its arguments.
@@ -128,7 +146,7 @@ pub(crate) fn run(names: &[&str]) -> Result<()> {
     // Guests mostly wait on emulated timers, so they run side by side.
     let failures: Vec<String> = thread::scope(|scope| {
         let start = |(name, kernel, script): &'_ (&'static str, Kernel, String)| {
-            boot(name, &tools, kernel, script).err().map(|error| format!("{name}: {error:#}"))
+            test(name, &tools, kernel, script).err().map(|error| format!("{name}: {error:#}"))
         };
         let running: Vec<_> =
             prepared.iter().map(|guest| scope.spawn(move || start(guest))).collect();
@@ -141,9 +159,20 @@ pub(crate) fn run(names: &[&str]) -> Result<()> {
     Ok(())
 }
 
-fn boot(name: &str, tools: &Path, kernel: &Kernel, script: &str) -> Result<()> {
+fn test(name: &str, tools: &Path, kernel: &Kernel, script: &str) -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let initramfs = initramfs(scratch.path(), tools, kernel, script)?;
+    for _ in 0..BOOT_ATTEMPTS {
+        let verdict = boot(name, tools, kernel, &initramfs)?;
+        if verdict.ready {
+            return verdict.check();
+        }
+        println!("[{name}] the guest did not boot");
+    }
+    bail!("the guest did not boot in {BOOT_ATTEMPTS} attempts");
+}
+
+fn boot(name: &str, tools: &Path, kernel: &Kernel, initramfs: &Path) -> Result<Verdict> {
     let mut qemu =
         qemu(tools).arg("-kernel").arg(kernel.image()?).arg("-initrd").arg(initramfs).spawn()?;
     let (sender, lines) = mpsc::channel();
@@ -153,29 +182,36 @@ fn boot(name: &str, tools: &Path, kernel: &Kernel, script: &str) -> Result<()> {
     });
 
     let mut verdict = Verdict::default();
-    let deadline = Instant::now() + TIME_LIMIT;
-    while let Ok(line) =
-        lines.recv_timeout(SILENCE.min(deadline.saturating_duration_since(Instant::now())))
-    {
+    let started = Instant::now();
+    while let Ok(line) = lines.recv_timeout(verdict.patience(started.elapsed())) {
         let line = String::from_utf8_lossy(&line);
         println!("[{name}] {}", line.trim_end());
         verdict.read(line.trim_end());
     }
     _ = qemu.kill();
     qemu.wait()?;
-    verdict.check()
+    Ok(verdict)
 }
 
 /// QEMU does not return the guest's exit status, so the console decides.
 #[derive(Default)]
 struct Verdict {
+    /// The guest has booted, and is about to run its first test.
+    ready: bool,
     passed: bool,
     finished: bool,
     warning: Option<String>,
 }
 
 impl Verdict {
+    /// How long to wait for the next line from a guest of this age.
+    fn patience(&self, age: Duration) -> Duration {
+        let limit = if self.ready { TIME_LIMIT } else { BOOT_TIME };
+        SILENCE.min(limit.saturating_sub(age))
+    }
+
     fn read(&mut self, line: &str) {
+        self.ready |= line == "guest ready";
         let splat = ["WARNING: CPU", "BUG:", "Call Trace:", "Kernel panic"]
             .iter()
             .any(|mark| line.contains(mark));
@@ -279,6 +315,16 @@ fn quote(word: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_guest_that_prints_but_never_boots_is_given_up_early() {
+        let mut verdict = Verdict::default();
+        verdict.read("rcu: INFO: rcu_preempt detected stalls on CPUs/tasks:");
+        assert_eq!(verdict.patience(BOOT_TIME), Duration::ZERO);
+        verdict.read("guest ready");
+        assert_eq!(verdict.patience(BOOT_TIME), SILENCE);
+        assert_eq!(verdict.patience(TIME_LIMIT), Duration::ZERO);
+    }
 
     #[test]
     fn a_failed_test_a_hang_and_a_warning_each_fail_the_run() {

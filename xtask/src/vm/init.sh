@@ -29,6 +29,7 @@ chmod +x /sbin/modprobe
 ip link set lo up
 uname -r
 dmesg -c > /dev/null
+echo "guest ready"
 status=0
 run() {
     TMPDIR=/run PATH=/usr/sbin:/usr/bin:/sbin:/bin /busybox chroot /host \
