@@ -1,25 +1,34 @@
-//! What an HTTP client controls: paths, ranges, codings, field sections and frame lengths.
+//! What an HTTP client controls: paths, ranges, codings, field sections and frames.
 //!
 //! These parsers are private, so their files are compiled in.
 
 #![no_main]
 #![allow(dead_code)]
 
+#[path = "../../crates/h3/src/protocol/code.rs"]
+mod code;
 #[path = "../../crates/h3/src/site/coding.rs"]
 mod coding;
 #[path = "../../crates/h3/src/site/conditions.rs"]
 mod conditions;
-#[path = "../../crates/h3/src/transport/fields.rs"]
-mod fields;
-#[path = "../../crates/h3/src/transport/frames.rs"]
+#[path = "../../crates/h3/src/protocol/frames.rs"]
 mod frames;
+#[path = "../../crates/h3/src/protocol/head.rs"]
+mod head;
+#[path = "../../crates/h3/src/protocol/huffman.rs"]
+mod huffman;
+#[path = "../../crates/h3/src/protocol/qpack.rs"]
+mod qpack;
+#[path = "../../crates/h3/src/protocol/static_table.rs"]
+mod static_table;
 #[path = "../../crates/h3/src/site/target.rs"]
 mod target;
 
 use std::path::Component;
 
+use bytes::Bytes;
 use conditions::Selection;
-use frames::FrameLimit;
+use frames::{Deframer, Event};
 use target::Target;
 
 libfuzzer_sys::fuzz_target!(|input: (u16, &[u8])| {
@@ -49,12 +58,26 @@ libfuzzer_sys::fuzz_target!(|input: (u16, &[u8])| {
         let codings = coding::Codings::accepted(request.headers());
         assert_eq!(codings.iter().next().is_none(), codings.is_empty());
     }
-    fields::has_pseudo_fields(bytes, usize::from(number % 2));
 
-    for new in [FrameLimit::request, FrameLimit::unidirectional] {
-        let mut piecewise = new(100);
-        let verdict =
-            bytes.chunks(usize::from(number % 16) + 1).all(|chunk| piecewise.admits(chunk));
-        assert_eq!(verdict, new(100).admits(bytes));
+    _ = head::parse_response(bytes, number.into());
+    if let Ok(request) = head::parse_request(bytes, number.into()) {
+        let frame = head::emit_request(&request).unwrap();
+        let again = head::parse_request(&frame[5..], usize::MAX).unwrap();
+        assert_eq!((again.method(), again.headers()), (request.method(), request.headers()));
     }
+    assert_eq!(deframe(bytes, usize::from(number % 16) + 1), deframe(bytes, usize::MAX));
 });
+
+/// The whole frames and the data of a stream that comes in pieces, unless it breaks a rule.
+fn deframe(bytes: &[u8], piece: usize) -> Option<(Vec<Event>, Vec<u8>)> {
+    let (mut deframer, mut events, mut data) = (Deframer::new(100), Vec::new(), Vec::new());
+    for mut unread in bytes.chunks(piece).map(Bytes::copy_from_slice) {
+        while let Some(event) = deframer.next(&mut unread).ok()? {
+            match event {
+                Event::Data(bytes) => data.extend(bytes),
+                other => events.push(other),
+            }
+        }
+    }
+    Some((events, data))
+}

@@ -35,8 +35,6 @@ const DISK_THREADS: usize = 32;
 const LISTING_THREADS: usize = 2;
 /// The most of them that connections with many responses get, so that others find one free.
 const GREEDY_THREADS: usize = 24;
-/// Smaller budgets are raised to this, so that a listing fits.
-const LEAST_MEMORY: usize = 16 << 20;
 /// The bounds of a connection's unacknowledged data.
 pub(crate) const MIN_WINDOW: u64 = 64 << 10;
 const MAX_WINDOW: u64 = 16 << 20;
@@ -119,10 +117,7 @@ impl Budget {
         // The rest of the process needs some, and finding a file takes up to three for a moment.
         let open = fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
         let spare = open + 3 * DISK_THREADS + limit / 16;
-        Self::with_limits(
-            memory.max(LEAST_MEMORY),
-            limit.saturating_sub(spare).max(limit / 4).max(8),
-        )
+        Self::with_limits(memory, limit.saturating_sub(spare).max(limit / 4).max(8))
     }
 
     fn with_limits(memory: usize, descriptors: usize) -> Self {
@@ -284,8 +279,19 @@ impl Account {
     }
 
     /// The time since it last made progress, or began or ended its responses.
-    pub(crate) fn quiet_for(&self) -> Duration {
+    fn quiet_for(&self) -> Duration {
         self.budget.epoch.elapsed().saturating_sub(self.progressed_at())
+    }
+
+    /// Ends once there has been no response for `time`.
+    pub(crate) async fn idle(&self, time: Duration) {
+        loop {
+            let quiet = if self.responses() == 0 { self.quiet_for() } else { Duration::ZERO };
+            match time.checked_sub(quiet) {
+                Some(left) => tokio::time::sleep(left.max(Duration::from_millis(10))).await,
+                None => return,
+            }
+        }
     }
 
     /// Ends when the connection must be closed, to make room for others.

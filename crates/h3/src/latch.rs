@@ -1,7 +1,7 @@
 //! Polls a source only after it has woken the task.
 //!
 //! A connection's task runs several times for each request. Each time it would poll every source
-//! that seldom fires, such as the control stream, and most of those polls take a lock.
+//! that seldom fires, such as the shutdown signal, and most of those polls take a lock.
 
 use std::{
     future::poll_fn,
@@ -16,7 +16,7 @@ use std::{
 use crate::lock;
 
 /// Stands between one source and its task. The source must keep its waker between polls.
-pub(crate) struct Latch {
+struct Latch {
     signal: Arc<Signal>,
     /// Made of `signal`.
     waker: Waker,
@@ -30,7 +30,7 @@ struct Signal {
 }
 
 impl Latch {
-    pub(crate) fn poll<T>(
+    fn poll<T>(
         &mut self,
         cx: &Context<'_>,
         source: impl FnOnce(&mut Context<'_>) -> Poll<T>,
@@ -67,7 +67,7 @@ impl Wake for Signal {
     }
 }
 
-/// Awaits `future` behind a [`Latch`].
+/// Awaits `future`, and polls it only when it has asked for that.
 pub(crate) async fn latched<T>(future: impl Future<Output = T>) -> T {
     let (mut future, mut latch) = (pin!(future), Latch::default());
     poll_fn(|cx| latch.poll(cx, |cx| future.as_mut().poll(cx))).await

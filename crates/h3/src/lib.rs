@@ -1,6 +1,6 @@
 //! An HTTP/3 file server and client for any `quinn::Endpoint`.
 //!
-//! This crate owns HTTP and TLS set-up. It imports quinn and h3, and knows nothing of XDP.
+//! This crate owns HTTP and TLS set-up. It imports quinn, and knows nothing of XDP.
 //!
 //! ```no_run
 //! use qxdp_h3::{Identity, Limits, Server, Site};
@@ -18,10 +18,10 @@
 mod budget;
 mod client;
 mod latch;
+mod protocol;
 mod server;
 mod site;
 mod tls;
-mod transport;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -2,6 +2,8 @@
 
 mod access;
 mod connection;
+mod exchange;
+mod outgoing;
 mod quic;
 mod record;
 mod stats;
@@ -19,8 +21,8 @@ use tokio::sync::watch;
 
 use crate::{
     Identities, Identity, Site, TlsError,
-    budget::{Budget, Charge, Place},
-    site::Body,
+    budget::{Account, Budget, Charge, Place},
+    site::{Body, Cache},
 };
 pub use access::Access;
 pub use stats::{ConnectionStats, Stats};
@@ -30,6 +32,10 @@ use stats::{Counters, Gauge, Member};
 const RESPONSE_OVERHEAD: usize = 6 << 10;
 /// The memory of a header field apart from its text.
 const FIELD_OVERHEAD: usize = 128;
+/// Smaller budgets are raised to this, so that a listing fits.
+const LEAST_MEMORY: usize = 16 << 20;
+/// The cache of small files gets one part in so many of the budget.
+const CACHE_SHARE: usize = 16;
 /// The time that a client has to finish its handshake, and to send a request's headers.
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -56,7 +62,8 @@ pub struct Limits {
     /// How long [`Server::shutdown`] lets responses finish. 10 seconds by default.
     pub drain_timeout: Duration,
     /// Bytes of memory for all responses together: their state, their listings and their
-    /// unacknowledged data. 512 MiB by default, and at least 16 MiB.
+    /// unacknowledged data. 512 MiB by default, and at least 16 MiB. A sixteenth of it is kept for
+    /// the cache of small files.
     ///
     /// Descriptors are bounded likewise, by `RLIMIT_NOFILE` as it is when the server is made. When
     /// either runs short, or a place for a connection does, the connections whose readers have
@@ -86,6 +93,7 @@ type Log = Box<dyn Fn(&Access<'_>) + Send + Sync>;
 
 struct Shared {
     site: Site,
+    cache: Cache,
     limits: Limits,
     log: OnceLock<Log>,
     stopping: watch::Sender<bool>,
@@ -98,12 +106,14 @@ struct Shared {
 impl Server {
     /// Makes a server that is not yet listening.
     pub fn new(site: Site, limits: Limits) -> Self {
+        let memory = limits.response_memory.max(LEAST_MEMORY);
         Self(Arc::new(Shared {
             site,
+            cache: Cache::new(memory / CACHE_SHARE),
             limits,
             log: OnceLock::new(),
             stopping: watch::Sender::new(false),
-            budget: Arc::new(Budget::new(limits.response_memory)),
+            budget: Arc::new(Budget::new(memory - memory / CACHE_SHARE)),
             handshakes: Gauge::default(),
             quic: Counters::default(),
             tcp: Counters::default(),
@@ -190,6 +200,10 @@ impl Server {
         // A redirect repeats the target, percent-encoded.
         let own_headers = 12 * (FIELD_OVERHEAD + 64) + 3 * target_len(request);
         request_cost(request) + own_headers + headers_cost(self.0.site.extra_headers())
+    }
+
+    async fn respond(&self, request: &Request<()>, account: &Arc<Account>) -> Response<Body> {
+        self.0.site.respond(request, account, &self.0.cache).await
     }
 
     async fn stopped(&self) {

@@ -1,11 +1,16 @@
 //! Turns requests into responses, for any version of HTTP.
 
 mod body;
+mod cache;
 mod coding;
 mod conditions;
+mod evidence;
 mod file;
+mod folder;
 mod listing;
 mod media_type;
+mod reach;
+mod response;
 mod root;
 mod target;
 mod watch;
@@ -22,15 +27,19 @@ use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, header,
     uri::Authority,
 };
-use rustix::io::Errno;
 
-use crate::budget::Account;
+use crate::budget::{Account, Charge};
 pub(crate) use body::Body;
+pub(crate) use cache::Cache;
+use cache::Key;
 use coding::Codings;
-use conditions::{Selection, Validators};
-use file::SMALL_FILE;
+use file::{Representation, SMALL_FILE};
+use folder::{Found, Lookup};
 use listing::Listing;
-use root::{Found, Lookup, Root};
+use reach::Reach;
+use response::{authority, finish, plain, redirect, select, status_of, typed};
+pub(crate) use response::{redirect_to_https, unavailable};
+use root::Root;
 use target::Target;
 
 /// How long a request waits for a file that is being written.
@@ -164,8 +173,9 @@ impl Site {
         &self,
         request: &Request<()>,
         account: &Arc<Account>,
+        cache: &Cache,
     ) -> Response<Body> {
-        let mut response = self.get(request, account).await.unwrap_or_else(plain);
+        let mut response = self.get(request, account, cache).await.unwrap_or_else(plain);
         let headers = response.headers_mut();
         for name in self.headers.keys().filter(|&name| name != header::VARY) {
             headers.remove(name);
@@ -180,6 +190,7 @@ impl Site {
         &self,
         request: &Request<()>,
         account: &Arc<Account>,
+        cache: &Cache,
     ) -> Result<Response<Body>, StatusCode> {
         match request.method().as_str() {
             "GET" | "HEAD" => {}
@@ -192,17 +203,47 @@ impl Site {
             request.uri().path().strip_prefix("/synthetic/").filter(|_| self.synthetic)
         {
             let len = target::parse_size(size).ok_or(StatusCode::BAD_REQUEST)?;
-            return Ok(select(request, len, None, media_type::UNKNOWN, Body::synthetic));
+            let media_type = const { HeaderValue::from_static(media_type::UNKNOWN) };
+            return Ok(select(request, len, None, media_type, Body::synthetic));
         }
+        let codings = match self.precompressed {
+            true => Codings::accepted(request.headers()),
+            false => Codings::default(),
+        };
+        match self.get_cached(request, codings, account, cache) {
+            Some(response) => Ok(response),
+            // Finding a file takes a large future, which a response that is stalled need not keep.
+            None => Box::pin(self.find(request, codings, account, cache)).await,
+        }
+    }
+
+    fn get_cached(
+        &self,
+        request: &Request<()>,
+        codings: Codings,
+        account: &Arc<Account>,
+        cache: &Cache,
+    ) -> Option<Response<Body>> {
+        let now = Instant::now();
+        let folder = self.root_for(request).folder(now, Reach::Memory).ok()?;
+        let entry =
+            cache.get(Key { folder: folder.id, codings, path: request.uri().path() }, now)?;
+        // The response may hold the contents for longer than the cache does.
+        let room = account.try_buffer(entry.file.len as usize)?;
+        entry.evidence.holds(&folder.dir).then(|| self.send(request, &entry.file, Some(room)))
+    }
+
+    async fn find(
+        &self,
+        request: &Request<()>,
+        codings: Codings,
+        account: &Arc<Account>,
+        cache: &Cache,
+    ) -> Result<Response<Body>, StatusCode> {
         let target = Target::parse(request.uri().path()).ok_or(StatusCode::BAD_REQUEST)?;
         if self.hide_dotfiles && target.is_hidden() {
             return Err(StatusCode::NOT_FOUND);
         }
-        let codings = if self.precompressed {
-            Codings::accepted(request.headers())
-        } else {
-            Codings::default()
-        };
         let revalidates = [header::IF_NONE_MATCH, header::IF_MODIFIED_SINCE]
             .iter()
             .any(|name| request.headers().contains_key(name));
@@ -217,30 +258,24 @@ impl Site {
             reads_at_once: room.is_some(),
         });
 
-        let deadline = Instant::now() + WRITER_PATIENCE;
+        let (root, started) = (self.root_for(request), Instant::now());
         loop {
-            let (root, shared) = (self.root_for(request).clone(), lookup.clone());
-            match account.on_disk(move || root.find(&shared)).await.map_err(status_of)? {
-                Found::File { file, media_type, coding, served_since } => {
-                    // One date can stand for a file and for each of its siblings.
-                    let validators =
-                        Validators::new(file.metadata(), served_since, coding, codings.is_empty());
-                    let len = file.metadata().len();
-                    let mut response =
-                        select(request, len, Some(&validators), &media_type, |start, len| {
-                            Body::file(file, start, len, room)
-                        });
-                    if response.status().is_success() {
-                        set(response.headers_mut(), header::CONTENT_ENCODING, coding);
-                    }
-                    set(
-                        response.headers_mut(),
-                        header::VARY,
-                        self.precompressed.then_some("accept-encoding"),
-                    );
-                    return Ok(response);
+            let found = match root.find(&lookup, Reach::Memory) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    let (root, lookup) = (root.clone(), lookup.clone());
+                    account.on_disk(move || root.find(&lookup, Reach::Disk)).await
                 }
-                Found::Unsettled(pause) if Instant::now() < deadline => {
+                found => found,
+            };
+            match found.map_err(status_of)? {
+                Found::File { file, evidence } => {
+                    if let Some((folder, evidence)) = evidence {
+                        let key = Key { folder, codings, path: request.uri().path() };
+                        cache.insert(key, &file, evidence, started);
+                    }
+                    return Ok(self.send(request, &file, room));
+                }
+                Found::Unsettled(pause) if started.elapsed() < WRITER_PATIENCE => {
                     tokio::time::sleep(pause).await
                 }
                 Found::Unsettled(_) => return Err(StatusCode::SERVICE_UNAVAILABLE),
@@ -255,10 +290,34 @@ impl Site {
                         move |charge| Listing::read(&folder, &lookup.target, hide_dotfiles, charge);
                     let listing =
                         account.list(listing::MAX_MEMORY, read).await.map_err(status_of)?;
-                    return Ok(typed(Body::listing(listing), "text/html; charset=utf-8"));
+                    let media_type = HeaderValue::from_static("text/html; charset=utf-8");
+                    return Ok(typed(Body::listing(listing), media_type));
                 }
             }
         }
+    }
+
+    /// `room` is the charge for the contents of a file that was read at once.
+    fn send(
+        &self,
+        request: &Request<()>,
+        file: &Representation,
+        room: Option<Charge>,
+    ) -> Response<Body> {
+        let body = |start, len| Body::file(&file.contents, start, len, room);
+        let mut response =
+            select(request, file.len, Some(&file.validators), file.media_type.clone(), body);
+        if let Some(coding) = file.coding.filter(|_| response.status().is_success()) {
+            response
+                .headers_mut()
+                .insert(header::CONTENT_ENCODING, HeaderValue::from_static(coding));
+        }
+        if self.precompressed {
+            response
+                .headers_mut()
+                .insert(header::VARY, HeaderValue::from_static("accept-encoding"));
+        }
+        response
     }
 
     fn root_for(&self, request: &Request<()>) -> &Arc<Root> {
@@ -272,139 +331,10 @@ impl Site {
     }
 }
 
-/// The host and port that a request is for.
-pub(crate) fn authority(request: &Request<()>) -> Option<Authority> {
-    let from_header = || Authority::try_from(request.headers().get(header::HOST)?.as_bytes()).ok();
-    request.uri().authority().cloned().or_else(from_header)
-}
-
-/// Sends a request to the same host and path over HTTPS.
-pub(crate) fn redirect_to_https(request: &Request<()>, port: u16) -> Response<Body> {
-    let to_https = || {
-        let authority = authority(request).ok_or(StatusCode::BAD_REQUEST)?;
-        let port = if port == 443 { String::new() } else { format!(":{port}") };
-        let target = request.uri().path_and_query().map(|target| target.as_str());
-        let target = target.filter(|target| target.starts_with('/')).unwrap_or("/");
-        let status = match *request.method() {
-            Method::GET | Method::HEAD => StatusCode::MOVED_PERMANENTLY,
-            _ => StatusCode::PERMANENT_REDIRECT,
-        };
-        redirect(status, format!("https://{}{port}{target}", authority.host()))
-    };
-    finish(request, to_https().unwrap_or_else(plain))
-}
-
-/// Asks the client to come back in a second.
-pub(crate) fn unavailable(request: &Request<()>) -> Response<Body> {
-    finish(request, plain(StatusCode::SERVICE_UNAVAILABLE))
-}
-
-/// Adds the headers that follow from the status and the body, and then drops the body of a HEAD.
-fn finish(request: &Request<()>, mut response: Response<Body>) -> Response<Body> {
-    let (status, len) = (response.status(), response.body().len());
-    let headers = response.headers_mut();
-    match status {
-        StatusCode::METHOD_NOT_ALLOWED => set(headers, header::ALLOW, Some("GET, HEAD")),
-        StatusCode::SERVICE_UNAVAILABLE => set(headers, header::RETRY_AFTER, Some("1")),
-        _ => {}
-    }
-    if status != StatusCode::NOT_MODIFIED {
-        headers.insert(header::CONTENT_LENGTH, len.into());
-    }
-    headers.insert(header::DATE, conditions::date_now());
-    if request.method() == Method::HEAD {
-        *response.body_mut() = Body::empty();
-    }
-    response
-}
-
-/// Applies a request's conditions and range to `len` bytes, of which `body` makes any part.
-fn select(
-    request: &Request<()>,
-    len: u64,
-    validators: Option<&Validators>,
-    media_type: &str,
-    body: impl FnOnce(u64, u64) -> Body,
-) -> Response<Body> {
-    let with = |mut response: Response<Body>, status, range: Option<String>| {
-        *response.status_mut() = status;
-        set(response.headers_mut(), header::CONTENT_RANGE, range.as_deref());
-        response
-    };
-    let mut response = match conditions::select(request, len, validators) {
-        Selection::Whole => typed(body(0, len), media_type),
-        Selection::Part { start, last } => {
-            let range = format!("bytes {start}-{last}/{len}");
-            with(
-                typed(body(start, last - start + 1), media_type),
-                StatusCode::PARTIAL_CONTENT,
-                Some(range),
-            )
-        }
-        Selection::NotModified => {
-            with(Response::new(Body::empty()), StatusCode::NOT_MODIFIED, None)
-        }
-        Selection::PreconditionFailed => return plain(StatusCode::PRECONDITION_FAILED),
-        Selection::Unsatisfiable => {
-            let status = StatusCode::RANGE_NOT_SATISFIABLE;
-            return with(plain(status), status, Some(format!("bytes */{len}")));
-        }
-    };
-    if let Some(validators) = validators {
-        validators.write(response.headers_mut());
-        response.headers_mut().insert(header::ACCEPT_RANGES, HeaderValue::from_static("bytes"));
-    }
-    response
-}
-
-fn redirect(status: StatusCode, location: String) -> Result<Response<Body>, StatusCode> {
-    let mut response = plain(status);
-    let location = location.try_into().map_err(|_| StatusCode::BAD_REQUEST)?;
-    response.headers_mut().insert(header::LOCATION, location);
-    Ok(response)
-}
-
-fn typed(body: Body, media_type: &str) -> Response<Body> {
-    let mut response = Response::new(body);
-    set(response.headers_mut(), header::CONTENT_TYPE, Some(media_type));
-    response
-}
-
-fn plain(status: StatusCode) -> Response<Body> {
-    let mut response = typed(Body::bytes(format!("{status}\n")), "text/plain; charset=utf-8");
-    *response.status_mut() = status;
-    response
-}
-
-fn set(headers: &mut HeaderMap, name: HeaderName, value: Option<&str>) {
-    if let Some(Ok(value)) = value.map(HeaderValue::from_str) {
-        headers.insert(name, value);
-    }
-}
-
 fn canonical_host(name: &str) -> String {
     name.trim_end_matches('.').to_ascii_lowercase()
 }
 
 fn invalid(problem: String) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, problem)
-}
-
-fn status_of(error: io::Error) -> StatusCode {
-    match (error.kind(), Errno::from_io_error(&error)) {
-        (io::ErrorKind::NotFound, _)
-        | (
-            _,
-            Some(Errno::NOTDIR | Errno::NAMETOOLONG | Errno::LOOP | Errno::NXIO | Errno::INVAL),
-        ) => StatusCode::NOT_FOUND,
-        (io::ErrorKind::PermissionDenied, _) => StatusCode::FORBIDDEN,
-        (_, Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::AGAIN)) => {
-            tracing::warn!(%error, "cannot open a file: raise the limit on open files");
-            StatusCode::SERVICE_UNAVAILABLE
-        }
-        _ => {
-            tracing::warn!(%error, "cannot open a file");
-            StatusCode::INTERNAL_SERVER_ERROR
-        }
-    }
 }

@@ -2,45 +2,54 @@
 
 use std::{fmt, sync::Arc};
 
-use bytes::Bytes;
-
 use super::ClientError;
-use crate::transport::{ClientState, Transport};
+use crate::protocol::control::{Control, GoAway};
 
-const MAX_HEADERS: u64 = 64 << 10;
+pub(super) const MAX_HEADERS: usize = 64 << 10;
 
 /// An HTTP/3 connection. It closes when it and its clones are dropped.
 #[derive(Clone)]
-pub struct Connection {
-    pub(super) requests: h3::client::SendRequest<Transport, Bytes>,
-    pub(super) state: Arc<ClientState>,
-    pub(super) quic: quinn::Connection,
+pub struct Connection(Arc<Open>);
+
+struct Open {
+    quic: quinn::Connection,
+    goaway: GoAway,
+    _control: Control,
 }
 
 impl Connection {
     pub(super) async fn new(quic: quinn::Connection) -> Result<Self, ClientError> {
-        let (mut builder, state) = (h3::client::builder(), Arc::<ClientState>::default());
-        builder.max_field_section_size(MAX_HEADERS).send_grease(false);
-        let transport = Transport::new(quic.clone(), 2 * MAX_HEADERS).for_client(state.clone());
-        let built = builder.build(transport).await;
-        let (mut control, requests) = built.map_err(|error| ClientError::request(&quic, error))?;
-        tokio::spawn(async move { control.wait_idle().await });
-        Ok(Self { requests, state, quic })
+        let opened = Control::open(&quic, MAX_HEADERS).await;
+        let (control, goaway) = opened.map_err(|error| ClientError::request(&quic, error))?;
+        Ok(Self(Arc::new(Open { quic, goaway, _control: control })))
     }
 
     /// Whether it can take a request: it is not closed, and the server has sent no `GOAWAY`.
     pub fn is_open(&self) -> bool {
-        self.quic.close_reason().is_none() && self.state.goaway.borrow().is_none()
+        self.quic().close_reason().is_none() && !self.refuses(u64::MAX)
     }
 
     /// The QUIC connection beneath, for its statistics and its peer.
     pub fn quic(&self) -> &quinn::Connection {
-        &self.quic
+        &self.0.quic
+    }
+
+    /// Whether the server has said that it will not answer on this stream.
+    pub(super) fn refuses(&self, stream: u64) -> bool {
+        self.0.goaway.borrow().is_some_and(|first| first <= stream)
+    }
+
+    /// Ends once it [`refuses`](Self::refuses) this stream.
+    pub(super) async fn refused(&self, stream: u64) {
+        let covers = |first: &Option<u64>| first.is_some_and(|first| first <= stream);
+        if self.0.goaway.clone().wait_for(covers).await.is_err() {
+            std::future::pending().await
+        }
     }
 }
 
 impl fmt::Debug for Connection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Connection({})", self.quic.remote_address())
+        write!(f, "Connection({})", self.quic().remote_address())
     }
 }

@@ -2,10 +2,9 @@
 
 use std::{fmt, net::SocketAddr};
 
-use h3::error::Code;
 use quinn::{ConnectionError, ReadError};
 
-use crate::transport::Fault;
+use crate::protocol::{Code, Fault};
 
 /// A failure of the [`Client`](crate::Client). Text from the server is escaped.
 #[derive(Debug, thiserror::Error)]
@@ -50,10 +49,9 @@ impl ClientError {
 
     pub(super) fn from_fault(connection: &quinn::Connection, fault: Fault) -> Self {
         match fault {
-            Fault::Quic(ReadError::Reset(code)) => Self::Protocol(format!(
-                "the server reset the stream with {}",
-                Code::from(u64::from(code))
-            )),
+            Fault::Quic(ReadError::Reset(code)) => {
+                Self::Protocol(format!("the server reset the stream with {}", Code::from(code)))
+            }
             Fault::Quic(ReadError::ConnectionLost(error)) => Self::request(connection, error),
             other => Self::Protocol(escape(other)),
         }

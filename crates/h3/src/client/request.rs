@@ -1,57 +1,70 @@
 //! Sending a request, and waiting for the head of its response.
 
-use h3::error::{Code, StreamError};
-use http::{Method, Request};
-use quinn::ReadError;
+use std::future::poll_fn;
 
-use super::{ClientError, Connection, Response};
-use crate::transport::Fault;
+use http::{Method, Request};
+use quinn::{ReadError, SendStream, WriteError};
+
+use super::{ClientError, Connection, Response, connection::MAX_HEADERS};
+use crate::protocol::{Code, Fault, MessageReader, head};
 
 impl Connection {
     /// Sends a request without a body, and waits for the response's headers.
     pub async fn send(&mut self, request: Request<()>) -> Result<Response, ClientError> {
-        let is_head = request.method() == Method::HEAD;
-        let mut goaway = self.state.goaway.subscribe();
+        let frame = head::emit_request(&request);
+        let frame = frame.map_err(|problem| ClientError::Protocol(problem.into()))?;
         // A server that has sent GOAWAY may allow no further stream, so opening one could hang.
-        if goaway.borrow().is_some() {
+        if self.refuses(u64::MAX) {
             return Err(ClientError::Rejected);
         }
-        let mut stream = tokio::select! {
+        let (send, recv) = tokio::select! {
             biased;
-            sent = self.requests.send_request(request) => sent.map_err(|error| match error {
-                StreamError::RemoteTerminate { code, .. } if code == Code::H3_REQUEST_REJECTED => ClientError::Rejected,
-                error => ClientError::request(&self.quic, error),
-            })?,
-            _ = goaway.wait_for(Option::is_some) => return Err(ClientError::Rejected),
+            opened = self.quic().open_bi() => opened.map_err(|error| ClientError::request(self.quic(), error))?,
+            () = self.refused(u64::MAX) => return Err(ClientError::Rejected),
         };
-        let id = stream.id();
-        let reader = self.state.reader(id).expect("the transport registers every request");
-        // A server that answers early may have stopped reading, which is no failure.
-        _ = stream.finish().await;
-
-        let unprocessed = |first: &Option<u64>| first.is_some_and(|first| first <= id.into_inner());
-        loop {
-            let received = tokio::select! {
-                biased;
-                received = stream.recv_response() => received,
-                _ = goaway.wait_for(unprocessed) => return Err(ClientError::Rejected),
-            };
-            let fault = reader.lock().fault.clone();
-            let head = match (received, fault) {
-                (Ok(head), _) => head.into_parts().0,
-                (_, Some(Fault::Quic(ReadError::Reset(code))))
-                    if u64::from(code) == Code::H3_REQUEST_REJECTED.value() =>
-                {
-                    return Err(ClientError::Rejected);
+        let (id, mut reader) = (send.id().into(), MessageReader::response(recv, MAX_HEADERS));
+        let exchange = async {
+            write(send, frame).await?;
+            loop {
+                let (status, headers) =
+                    poll_fn(|cx| reader.poll_head(cx, head::parse_response)).await?;
+                if !status.is_informational() {
+                    return Ok((status, headers));
                 }
-                _ if unprocessed(&goaway.borrow()) => return Err(ClientError::Rejected),
-                (_, Some(fault)) => return Err(ClientError::from_fault(&self.quic, fault)),
-                (Err(error), None) => return Err(ClientError::request(&self.quic, error)),
-            };
-            // HTTP/3 has no 101, which the response then refuses.
-            if !head.status.is_informational() || head.status.as_u16() == 101 {
-                return Response::new(head, is_head, stream, reader, self.clone());
+                tokio::task::coop::consume_budget().await;
+            }
+        };
+        let outcome: Result<_, Fault> = tokio::select! {
+            biased;
+            outcome = exchange => outcome,
+            () = self.refused(id) => return Err(ClientError::Rejected),
+        };
+        match outcome {
+            Ok((status, headers)) => {
+                let is_head = request.method() == Method::HEAD;
+                Response::new(status, headers, is_head, reader, self.clone())
+            }
+            Err(Fault::Quic(ReadError::Reset(code)))
+                if code == Code::H3_REQUEST_REJECTED.into() =>
+            {
+                Err(ClientError::Rejected)
+            }
+            Err(_) if self.refuses(id) => Err(ClientError::Rejected),
+            Err(fault) => {
+                reader.enforce(self.quic(), &fault);
+                Err(ClientError::from_fault(self.quic(), fault))
             }
         }
+    }
+}
+
+/// Dropping the stream ends it.
+async fn write(mut stream: SendStream, frame: Vec<u8>) -> Result<(), ReadError> {
+    match stream.write_chunk(frame.into()).await {
+        Err(WriteError::Stopped(code)) if code == Code::H3_REQUEST_REJECTED.into() => {
+            Err(ReadError::Reset(code))
+        }
+        // A server that answers early may stop reading. Any other failure shows in the response.
+        _ => Ok(()),
     }
 }

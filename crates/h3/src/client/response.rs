@@ -3,56 +3,49 @@
 use std::{fmt, future::poll_fn};
 
 use bytes::Bytes;
-use h3::error::Code;
-use http::{HeaderMap, StatusCode, header, response::Parts};
+use http::{HeaderMap, StatusCode, header};
 
 use super::{ClientError, Connection};
-use crate::transport::{BidiStream, Reader};
-
-/// Fields that only HTTP/1.1 has (RFC 9114, section 4.2).
-const CONNECTION_FIELDS: [&str; 5] =
-    ["connection", "keep-alive", "proxy-connection", "transfer-encoding", "upgrade"];
-
-type Stream = h3::client::RequestStream<BidiStream, Bytes>;
+use crate::protocol::{Code, Fault, MessageReader, Violation};
 
 /// A response whose body has yet to be read. It keeps its connection open.
 pub struct Response {
-    head: Parts,
-    stream: Stream,
-    reader: Reader,
+    status: StatusCode,
+    headers: HeaderMap,
+    reader: MessageReader,
     connection: Connection,
     expected: Option<u64>,
     received: u64,
+    /// What ended the body, for every later call.
+    fault: Option<Fault>,
 }
 
 impl Response {
     pub(super) fn new(
-        head: Parts,
+        status: StatusCode,
+        headers: HeaderMap,
         is_head: bool,
-        stream: Stream,
-        reader: Reader,
+        mut reader: MessageReader,
         connection: Connection,
     ) -> Result<Self, ClientError> {
-        let declared = declared_length(&head).map_err(|problem| {
-            ClientError::from_fault(
-                connection.quic(),
-                reader.lock().fail(Code::H3_MESSAGE_ERROR, problem),
-            )
+        let declared = declared_length(&headers).map_err(|violation| {
+            reader.stop(violation.code);
+            ClientError::from_fault(connection.quic(), violation.into())
         })?;
         let bodiless =
-            is_head || [StatusCode::NO_CONTENT, StatusCode::NOT_MODIFIED].contains(&head.status);
+            is_head || [StatusCode::NO_CONTENT, StatusCode::NOT_MODIFIED].contains(&status);
         let expected = if bodiless { Some(0) } else { declared };
-        Ok(Self { head, stream, reader, connection, expected, received: 0 })
+        Ok(Self { status, headers, reader, connection, expected, received: 0, fault: None })
     }
 
     /// The status code.
     pub fn status(&self) -> StatusCode {
-        self.head.status
+        self.status
     }
 
     /// The headers.
     pub fn headers(&self) -> &HeaderMap {
-        &self.head.headers
+        &self.headers
     }
 
     /// The length of the body, if the server said.
@@ -62,23 +55,24 @@ impl Response {
 
     /// The next part of the body. `None` means that all of it has come.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, ClientError> {
-        let error = match poll_fn(|cx| self.reader.lock().poll_body(cx)).await {
+        let read = match &self.fault {
+            Some(fault) => Err(fault.clone()),
+            None => poll_fn(|cx| self.reader.poll_body(cx)).await,
+        };
+        let error = match read {
             Ok(Some(chunk)) => {
                 self.received += chunk.len() as u64;
                 if self.expected.is_some_and(|expected| self.received > expected) {
-                    let fault = self
-                        .reader
-                        .lock()
-                        .fail(Code::H3_MESSAGE_ERROR, "the body is longer than its Content-Length");
-                    return Err(ClientError::from_fault(self.connection.quic(), fault));
+                    let reason = "the body is longer than its Content-Length";
+                    return Err(self.fail(Code::H3_MESSAGE_ERROR.because(reason).into()));
                 }
                 return Ok(Some(chunk));
             }
             Ok(None) if self.expected.is_none_or(|expected| self.received == expected) => {
-                return self.check_trailers().await.map(|()| None);
+                return Ok(None);
             }
             Ok(None) => ClientError::Protocol("the server ended the stream".into()),
-            Err(fault) => ClientError::from_fault(self.connection.quic(), fault),
+            Err(fault) => self.fail(fault),
         };
         let ClientError::Protocol(problem) = error else {
             return Err(error);
@@ -87,29 +81,23 @@ impl Response {
         Err(ClientError::ShortBody(format!("{}{expected} bytes ({problem})", self.received)))
     }
 
-    async fn check_trailers(&mut self) -> Result<(), ClientError> {
-        if !self.reader.lock().has_trailers() {
-            return Ok(());
+    fn fail(&mut self, fault: Fault) -> ClientError {
+        if self.fault.replace(fault.clone()).is_none() {
+            self.reader.enforce(self.connection.quic(), &fault);
         }
-        let trailers = self.stream.recv_trailers().await;
-        trailers.map(drop).map_err(|error| ClientError::request(self.connection.quic(), error))
+        ClientError::from_fault(self.connection.quic(), fault)
     }
 }
 
 impl fmt::Debug for Response {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.head.fmt(f)
+        let mut debug = f.debug_struct("Response");
+        debug.field("status", &self.status).field("headers", &self.headers).finish()
     }
 }
 
-/// Fails for a head that RFC 9114 calls malformed.
-fn declared_length(head: &Parts) -> Result<Option<u64>, &'static str> {
-    if head.status == StatusCode::SWITCHING_PROTOCOLS
-        || CONNECTION_FIELDS.iter().any(|name| head.headers.contains_key(*name))
-    {
-        return Err("the response has a status or a header that only HTTP/1.1 has");
-    }
-    let values = head.headers.get_all(header::CONTENT_LENGTH).into_iter();
+fn declared_length(headers: &HeaderMap) -> Result<Option<u64>, Violation> {
+    let values = headers.get_all(header::CONTENT_LENGTH).into_iter();
     // A list is allowed, if all its numbers are the same.
     let mut lengths =
         values.flat_map(|value| value.as_bytes().split(|&byte| byte == b',')).map(|digits| {
@@ -118,7 +106,7 @@ fn declared_length(head: &Parts) -> Result<Option<u64>, &'static str> {
         });
     match lengths.next() {
         Some(first) if first.is_none() || lengths.any(|other| other != first) => {
-            Err("the Content-Length is not one number")
+            Err(Code::H3_MESSAGE_ERROR.because("the Content-Length is not one number"))
         }
         first => Ok(first.flatten()),
     }

@@ -1,297 +1,131 @@
-//! One HTTP/3 connection and its requests.
+//! One HTTP/3 connection: taking its requests, and closing it.
 
-use std::{error::Error, pin::pin, sync::Arc, time::Duration};
-
-use bytes::{Buf, Bytes};
-use foldhash::HashMap;
-use h3::{
-    error::{Code, StreamError},
-    server::RequestResolver,
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    task::{Context, Waker},
+    time::Duration,
 };
-use http::Response;
-use quinn::{ConnectionError, StoppedError};
+
 use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore, watch},
-    task::{self, JoinSet},
-    time::{Instant, sleep, timeout},
+    sync::{Semaphore, watch},
+    task::JoinSet,
+    time::{sleep, timeout},
 };
 
-use super::{PATIENCE, Server, record::Record, settle};
+use super::{PATIENCE, Server, exchange::Client};
 use crate::{
-    budget::{Account, Charge, MIN_WINDOW},
+    budget::{Account, MIN_WINDOW},
     latch::latched,
-    transport::{BidiStream, Transport, Writer, code_of},
+    protocol::{Code, control::Control},
 };
 
-/// The most of a request's body that is read, only to be discarded.
-const MAX_REQUEST_BODY: usize = 64 << 10;
-
-/// Requests that end before their headers. h3 remembers each for the life of the connection.
-const MAX_UNREAD: usize = 1000;
-
+/// Requests that are malformed or abandoned, past which the client is sent away.
+const MAX_UNREADABLE: usize = 1000;
 /// Requests of one connection whose headers are being read, or that wait for a place.
 const MAX_UNADMITTED: usize = 8;
-
-type Stream = h3::server::RequestStream<BidiStream, Bytes>;
-
-/// The requests that are being answered.
-#[derive(Default)]
-struct Requests {
-    tasks: JoinSet<bool>,
-    writers: HashMap<task::Id, Writer>,
-}
-
-impl Requests {
-    fn start(
-        &mut self,
-        server: &Server,
-        connection: &quinn::Connection,
-        account: &Arc<Account>,
-        turn: OwnedSemaphorePermit,
-        (request, writer): (RequestResolver<Transport, Bytes>, Writer),
-    ) {
-        let (server, connection, account) = (server.clone(), connection.clone(), account.clone());
-        let task =
-            self.tasks.spawn(answer(server, connection, account, turn, request, writer.clone()));
-        self.writers.insert(task.id(), writer);
-    }
-
-    /// Waits for one to end, and says whether it could be read.
-    async fn next(&mut self) -> Option<bool> {
-        let (id, read) =
-            self.tasks.join_next_with_id().await?.unwrap_or_else(|error| (error.id(), false));
-        self.writers.remove(&id);
-        Some(read)
-    }
-}
+/// How often a closing connection looks whether the client has everything.
+const CLOSING_PERIOD: Duration = Duration::from_millis(10);
 
 /// Serves until the connection ends, is evicted, or `cut` becomes true.
-pub(super) async fn serve(
-    server: Server,
-    connection: quinn::Connection,
-    mut cut: watch::Receiver<bool>,
-) {
-    connection.set_send_window(MIN_WINDOW);
-    let (account, mut requests) = (Account::open(&server.0.budget), Requests::default());
-    // h3 closes the connection when it is dropped, so it must outlive the reason that we give.
-    let mut h3 = None;
-    tokio::select! {
-        outcome = run(&server, &connection, &account, &mut h3, &mut requests) => {
-            if let Err(error) = outcome && !error.is_h3_no_error() {
-                tracing::debug!(peer = %connection.remote_address(), error = ?error.to_string(), "a connection failed");
+pub(super) async fn serve(server: Server, quic: quinn::Connection, mut cut: watch::Receiver<bool>) {
+    quic.set_send_window(MIN_WINDOW);
+    let opening = Control::open(&quic, server.0.limits.header_bytes as usize);
+    let Ok(Ok((mut control, _))) = timeout(PATIENCE, opening).await else {
+        return quic.close(Code::H3_STREAM_CREATION_ERROR.into(), b"no control stream is allowed");
+    };
+    let account = Account::open(&server.0.budget);
+    let client =
+        Arc::new(Client { server, quic, account, ended: <_>::default(), unreadable: 0.into() });
+    let mut requests = Requests { client: client.clone(), tasks: JoinSet::new(), next_stream: 0 };
+    let Client { server, quic, account, ended, .. } = &*client;
+
+    let run = async {
+        let over = async {
+            tokio::select! {
+                () = server.stopped() => {}
+                () = account.idle(server.0.limits.idle_timeout) => {}
+                _ = quic.closed() => {}
             }
-            // Each response learns for itself how a closed connection left it.
-            if connection.close_reason().is_some() {
-                _ = timeout(Duration::from_millis(100), async { while requests.next().await.is_some() {} }).await;
-            }
+        };
+        tokio::select! {
+            biased;
+            () = latched(over) => {}
+            () = requests.accept() => {}
         }
+        requests.drain(&mut control).await;
+    };
+    tokio::select! {
+        biased;
         () = latched(account.evicted()) => {
-            tracing::debug!(peer = %connection.remote_address(), "evicted a stalled connection");
-            connection.close(code_of(Code::H3_EXCESSIVE_LOAD.value()), b"the server needs the room that unread responses take");
+            tracing::debug!(peer = %quic.remote_address(), "evicted a stalled connection");
+            quic.close(Code::H3_EXCESSIVE_LOAD.into(), b"the server needs the room that unread responses take");
         }
         true = latched(async { cut.wait_for(|cut| *cut).await.is_ok() }) => {
             requests.tasks.shutdown().await;
-            while !requests.writers.values().all(Writer::is_closed) && connection.close_reason().is_none() {
-                sleep(Duration::from_millis(10)).await;
-            }
-            connection.close(code_of(Code::H3_REQUEST_CANCELLED.value()), b"shutting down");
+            ended.reset(Code::H3_INTERNAL_ERROR);
+            acknowledged(&client).await;
+            quic.close(Code::H3_REQUEST_CANCELLED.into(), b"shutting down");
         }
+        () = run => {}
     }
 }
 
-async fn run(
-    server: &Server,
-    connection: &quinn::Connection,
-    account: &Arc<Account>,
-    h3: &mut Option<h3::server::Connection<Transport, Bytes>>,
-    requests: &mut Requests,
-) -> Result<(), h3::error::ConnectionError> {
-    let limits = server.0.limits;
-    let transport =
-        Transport::new(connection.clone(), (2 * u64::from(limits.header_bytes)).max(1024));
-    let latest = transport.latest_writer();
-    let mut builder = h3::server::builder();
-    builder.max_field_section_size(limits.header_bytes.into()).send_grease(false);
-    let Ok(built) = timeout(PATIENCE, builder.build(transport)).await else {
-        return Ok(());
-    };
-    let h3 = h3.insert(built?);
+struct Requests {
+    client: Arc<Client>,
+    /// For those that have had to wait.
+    tasks: JoinSet<()>,
+    /// The ID of the first stream that has not been accepted.
+    next_stream: u64,
+}
 
-    // While requests wait for room, the later ones stay with QUIC, under its flow control.
-    let (mut waiting, turns) = (None, Arc::new(Semaphore::new(MAX_UNADMITTED)));
-    let (mut stopped, mut idle) =
-        (pin!(latched(server.stopped())), pin!(sleep(limits.idle_timeout)));
-    let (mut last_active, mut unread) = (Instant::now(), 0);
-    loop {
+impl Requests {
+    /// Starts requests until the connection closes, or too many were unreadable.
+    async fn accept(&mut self) {
+        // While requests wait for room, the later ones stay with QUIC, under its flow control.
+        let turns = Arc::new(Semaphore::new(MAX_UNADMITTED));
+        while self.client.unreadable.load(Relaxed) <= MAX_UNREADABLE
+            && let Ok(turn) = turns.clone().acquire_owned().await
+            && let Ok((send, recv)) = self.client.quic.accept_bi().await
+        {
+            self.next_stream = u64::from(send.id()) + 4;
+            // Most responses are whole after this poll, before quinn next looks for data to send.
+            let mut answer = Box::pin(self.client.clone().answer(turn, send, recv));
+            if answer.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
+                while self.tasks.try_join_next().is_some() {}
+                self.tasks.spawn(answer);
+            }
+        }
+    }
+
+    /// Sends `GOAWAY`, and waits until the client has every response, or has gone.
+    async fn drain(&mut self, control: &mut Control) {
+        let quic = &self.client.quic;
+        let finish = async {
+            _ = timeout(PATIENCE, control.go_away(self.next_stream)).await;
+            // Closing discards what is unsent, so the frame needs a moment to leave.
+            sleep(quic.rtt()).await;
+            while self.tasks.join_next().await.is_some() {}
+            acknowledged(&self.client).await;
+        };
+        let reject = async {
+            while let Ok((mut send, mut recv)) = quic.accept_bi().await {
+                _ = send.reset(Code::H3_REQUEST_REJECTED.into());
+                _ = recv.stop(Code::H3_REQUEST_REJECTED.into());
+            }
+        };
         tokio::select! {
             biased;
-            Some(answered) = requests.next() => match answered {
-                true => last_active = Instant::now(),
-                _ if unread == MAX_UNREAD => break,
-                _ => unread += 1,
-            },
-            accepted = h3.accept(), if waiting.is_none() => {
-                let Some(request) = accepted?.zip(latest.replace(None)) else {
-                    break;
-                };
-                match turns.clone().try_acquire_owned() {
-                    Ok(turn) => requests.start(server, connection, account, turn, request),
-                    Err(_) => waiting = Some(request),
-                }
-            }
-            Ok(turn) = async { turns.clone().acquire_owned().await }, if waiting.is_some() => {
-                if let Some(request) = waiting.take() {
-                    requests.start(server, connection, account, turn, request);
-                }
-            }
-            _ = connection.closed(), if waiting.is_some() => return Ok(()),
-            () = &mut stopped => break,
-            () = &mut idle => match limits.idle_timeout.checked_sub(last_active.elapsed()) {
-                _ if !requests.tasks.is_empty() => idle.set(sleep(limits.idle_timeout)),
-                Some(left) => idle.set(sleep(left)),
-                None => break,
-            },
+            () = reject => {}
+            () = finish => return,
         }
+        // Each response learns for itself how a closed connection left it.
+        let logged = async { while self.tasks.join_next().await.is_some() {} };
+        _ = timeout(Duration::from_millis(100), logged).await;
     }
-
-    if let Some((_, writer)) = waiting {
-        writer.reset(Code::H3_REQUEST_REJECTED);
-    }
-    // GOAWAY names the first request that will not be answered, which h3 counts from the last one.
-    if let Ok(sent) = timeout(PATIENCE, h3.shutdown(1)).await {
-        sent?;
-    }
-    // Closing discards what is unsent, so the frame needs a moment to leave.
-    let moment = sleep(connection.rtt());
-    requests.tasks.spawn(async move {
-        moment.await;
-        true
-    });
-    let mut accepting = true;
-    while !requests.tasks.is_empty() {
-        tokio::select! {
-            _ = requests.next() => {}
-            accepted = h3.accept(), if accepting => {
-                accepting = accepted?.is_some();
-                latest.replace(None).inspect(|writer| writer.reset(Code::H3_REQUEST_REJECTED));
-            }
-        }
-    }
-    Ok(())
 }
 
-/// Ends when the client has the whole response, since closing earlier would discard the rest.
-///
-/// Returns whether the request could be read.
-async fn answer(
-    server: Server,
-    connection: quinn::Connection,
-    account: Arc<Account>,
-    turn: OwnedSemaphorePermit,
-    request: RequestResolver<Transport, Bytes>,
-    writer: Writer,
-) -> bool {
-    let mut guard = ResetOnDrop(Some(&writer));
-    let (request, mut stream) = match timeout(PATIENCE, request.resolve_request()).await {
-        Ok(Ok(resolved)) => resolved,
-        Ok(Err(error)) => {
-            // h3 or the transport has answered the first two already.
-            let answered = match error {
-                StreamError::HeaderTooBig { .. } => true,
-                StreamError::StreamError { code, .. } => code == Code::H3_MESSAGE_ERROR,
-                StreamError::Undefined { .. } => writer.refuse(true),
-                _ => false,
-            };
-            if answered {
-                guard.0 = None;
-                _ = writer.finish().await;
-            }
-            return false;
-        }
-        Err(_) => return false,
-    };
-    let Some(charge) = account.admit(server.admission_cost(&request)).await else {
-        guard.0 = None;
-        writer.reset(Code::H3_REQUEST_REJECTED);
-        return true;
-    };
-    drop(turn);
-    let mut record = Record::new(server.clone(), connection.remote_address(), request);
-    if let Err(error) =
-        respond(&server, &connection, charge, &mut record, &mut stream, &writer).await
-    {
-        tracing::debug!(error = ?error.to_string(), "a response was cut short");
-        return true;
-    }
-    let acknowledged = writer.finish();
-    let log = async move {
-        record.complete = match acknowledged.await {
-            Ok(stopped) => stopped.is_none(),
-            // A client that has everything may close without acknowledging the end.
-            Err(StoppedError::ConnectionLost(ConnectionError::ApplicationClosed(close))) => {
-                [0, Code::H3_NO_ERROR.value()].contains(&close.error_code.into())
-            }
-            Err(_) => false,
-        };
-        drop(record);
-    };
-    tokio::join!(log, discard_request_body(stream));
-    guard.0 = None;
-    true
-}
-
-async fn respond(
-    server: &Server,
-    connection: &quinn::Connection,
-    charge: Charge,
-    record: &mut Record,
-    stream: &mut Stream,
-    writer: &Writer,
-) -> Result<(), Box<dyn Error + Send + Sync>> {
-    // Finding a file takes a large future, which a response that is stalled need not keep.
-    let response = Box::pin(server.0.site.respond(&record.request, charge.account())).await;
-    let place = settle(charge, &record.request, &response);
-    let (head, mut body) = response.into_parts();
-    record.begin(head.status, place.clone(), body.len());
-    stream.send_response(Response::from_parts(head, ())).await?;
-    if body.len() > 0 {
-        writer.start_data(body.len()).await?;
-    }
-    let large = body.len() > MIN_WINDOW / 16;
-    let log_failure =
-        |error: &std::io::Error| tracing::warn!(path = ?record.request.uri().path(), "{error}");
-    while let Some(chunk) = body.next(&place).await.inspect_err(log_failure)? {
-        if large {
-            connection.set_send_window(server.0.budget.send_window(connection.stats().path.cwnd));
-        }
-        let len = chunk.len() as u64;
-        writer.write(chunk, |taken| place.account().note_taken(taken)).await?;
-        record.queued += len;
-    }
-    Ok(())
-}
-
-/// Dropping an unread request sends `STOP_SENDING`, which curl takes for an error.
-async fn discard_request_body(mut stream: Stream) {
-    let read_to_end = async {
-        let mut total = 0;
-        while total <= MAX_REQUEST_BODY
-            && let Ok(Some(chunk)) = stream.recv_data().await
-        {
-            total += chunk.remaining();
-        }
-    };
-    _ = timeout(PATIENCE, read_to_end).await;
-    stream.stop_sending(Code::H3_NO_ERROR);
-}
-
-/// quinn finishes a dropped stream cleanly, which would make a cut response look whole.
-struct ResetOnDrop<'a>(Option<&'a Writer>);
-
-impl Drop for ResetOnDrop<'_> {
-    fn drop(&mut self) {
-        if let Some(writer) = self.0 {
-            writer.reset(Code::H3_INTERNAL_ERROR);
-        }
+async fn acknowledged(client: &Client) {
+    while !client.ended.are_acknowledged() && client.quic.close_reason().is_none() {
+        sleep(CLOSING_PERIOD).await;
     }
 }

@@ -6,7 +6,7 @@ use quinn::{Endpoint, Incoming};
 use tokio::{sync::watch, task::JoinSet, time::timeout};
 
 use super::{PATIENCE, Server, Shared, connection};
-use crate::transport::code_of;
+use crate::protocol::Code;
 
 /// How long the resets of cut responses may take to reach the client.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -41,7 +41,7 @@ impl Server {
             cut.send_replace(true);
             _ = timeout(FAREWELL, async { while connections.join_next().await.is_some() {} }).await;
         }
-        endpoint.close(code_of(h3::error::Code::H3_REQUEST_CANCELLED.value()), b"shutting down");
+        endpoint.close(Code::H3_REQUEST_CANCELLED.into(), b"shutting down");
         connections.shutdown().await;
         _ = timeout(Duration::from_millis(500), endpoint.wait_idle()).await;
     }

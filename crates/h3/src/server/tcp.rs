@@ -180,28 +180,13 @@ impl Client {
         tokio::select! {
             _ = &mut connection => return,
             () = self.server.stopped() => {}
-            () = self.idle(self.server.0.limits.idle_timeout) => {}
+            () = self.account.idle(self.server.0.limits.idle_timeout) => {}
         }
         shut_down(connection.as_mut());
         // An HTTP/2 client need not answer.
         tokio::select! {
             _ = connection => {}
-            () = async { sleep(PATIENCE).await; self.idle(PATIENCE).await } => {}
-        }
-    }
-
-    /// Ends once there has been no response for `time`.
-    async fn idle(&self, time: Duration) {
-        loop {
-            let quiet = if self.account.responses() == 0 {
-                self.account.quiet_for()
-            } else {
-                Duration::ZERO
-            };
-            match time.checked_sub(quiet) {
-                Some(left) => sleep(left.max(Duration::from_millis(10))).await,
-                None => return,
-            }
+            () = async { sleep(PATIENCE).await; self.account.idle(PATIENCE).await } => {}
         }
     }
 
@@ -209,12 +194,12 @@ impl Client {
         let Self { server, role, account, peer } = self;
         let request = request.map(drop);
         let charge = account.admit(server.admission_cost(&request)).await;
-        let mut record = Record::new(server.clone(), peer, request);
-        let (request, site) = (&record.request, &server.0.site);
+        let mut record = Record::new(&server, || peer, request);
+        let request = &record.request;
         let response = match role {
             _ if charge.is_none() => site::unavailable(request),
             Role::Https { alt_svc, .. } => {
-                let mut response = site.respond(request, &account).await;
+                let mut response = server.respond(request, &account).await;
                 response.headers_mut().entry(header::ALT_SVC).or_insert(alt_svc);
                 response
             }
@@ -225,7 +210,7 @@ impl Client {
                     .strip_prefix(ACME_CHALLENGES)
                     .is_some_and(|token| !token.is_empty());
                 let proof =
-                    if is_challenge { Some(site.respond(request, &account).await) } else { None };
+                    if is_challenge { Some(server.respond(request, &account).await) } else { None };
                 proof
                     .filter(|proof| proof.status().is_success())
                     .unwrap_or_else(|| site::redirect_to_https(request, https_port))

@@ -7,7 +7,10 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{file::OpenFile, listing::Listing};
+use super::{
+    file::{Contents, OpenFile},
+    listing::Listing,
+};
 use crate::budget::{Charge, Place};
 
 /// The bounds of a chunk, which is what a response holds while its reader is slow.
@@ -50,17 +53,17 @@ impl Body {
 
     /// `room` is the charge for the contents of a file that was read at once.
     pub(super) fn file(
-        file: Arc<OpenFile>,
+        contents: &Contents,
         start: u64,
         len: u64,
         mut room: Option<Charge>,
     ) -> Self {
-        let source = match &file.contents {
-            Some(all) => {
+        let source = match contents {
+            Contents::Read(all) => {
                 room.iter_mut().for_each(|room| room.shrink_to(all.len(), 0));
                 Source::Bytes(all.slice(start as usize..(start + len) as usize), room)
             }
-            None => Source::File(file),
+            Contents::Open(file) => Source::File(file.clone()),
         };
         Self::new(start, len, source)
     }

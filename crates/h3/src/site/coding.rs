@@ -8,7 +8,7 @@ use http::{HeaderMap, header};
 const CODINGS: [(&str, &str); 3] = [("br", "br"), ("zstd", "zst"), ("gzip", "gz")];
 
 /// The weight of each of [`CODINGS`], in thousandths. 0 is for one that must not be used.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Hash, PartialEq, Eq)]
 pub(super) struct Codings([u16; 3]);
 
 impl Codings {

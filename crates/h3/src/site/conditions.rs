@@ -17,9 +17,10 @@ use http::{HeaderMap, HeaderValue, Method, Request, header};
 const PLACEHOLDER_DATES: Duration = Duration::from_secs(315_619_200);
 
 pub(super) struct Validators {
-    tag: Option<ETag>,
+    tag: Option<HeaderValue>,
     /// `None` if the file's date is a placeholder.
     modified: Option<SystemTime>,
+    last_modified: Option<HeaderValue>,
     /// When the inode last changed, which no tool can set, or its folder replaced another.
     changed: SystemTime,
     /// No other representation can have the same date.
@@ -50,20 +51,25 @@ impl Validators {
         let modified =
             Some(date(file.mtime())).filter(|&time| time > UNIX_EPOCH + PLACEHOLDER_DATES);
         Self {
-            tag: tag.parse().ok(),
+            tag: tag.try_into().ok(),
             modified,
+            last_modified: modified.map(|time| encode(&LastModified::from(time))),
             changed: date(file.ctime()).max(served_since),
             is_sole,
         }
     }
 
     pub(super) fn write(&self, headers: &mut HeaderMap) {
-        if let Some(modified) = self.modified {
-            headers.typed_insert(LastModified::from(modified));
+        if let Some(date) = &self.last_modified {
+            headers.insert(header::LAST_MODIFIED, date.clone());
         }
         if let Some(tag) = &self.tag {
-            headers.typed_insert(tag.clone());
+            headers.insert(header::ETAG, tag.clone());
         }
+    }
+
+    fn parsed_tag(&self) -> Option<ETag> {
+        ETag::decode(&mut self.tag.iter()).ok()
     }
 
     /// A later date than the file's proves nothing, since a rollback brings an older file back.
@@ -78,7 +84,7 @@ impl Validators {
             modified.elapsed().is_ok_and(|age| age >= Duration::from_secs(1))
         };
         let date = self.modified.filter(|modified| self.is_sole && settled(modified));
-        self.tag.as_ref().is_some_and(|tag| encode(tag) == value)
+        self.tag.as_ref() == Some(value)
             || date.is_some_and(|date| encode(&Date::from(date)) == value)
     }
 }
@@ -98,7 +104,10 @@ pub(super) fn select(
     validators: Option<&Validators>,
 ) -> Selection {
     let headers = request.headers();
-    if let Some(file @ Validators { tag: Some(tag), .. }) = validators {
+    let is_conditional = headers.keys().any(|name| name.as_str().starts_with("if-"));
+    if let Some(file) = validators.filter(|_| is_conditional)
+        && let Some(tag) = &file.parsed_tag()
+    {
         let unchanged = match headers.typed_get::<IfMatch>() {
             Some(condition) => condition.precondition_passes(tag),
             None => headers

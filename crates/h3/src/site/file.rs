@@ -9,17 +9,33 @@ use std::{
 };
 
 use bytes::Bytes;
+use http::HeaderValue;
 use rustix::io::{ReadWriteFlags, preadv2};
 
-use super::watch::Watch;
+use super::{conditions::Validators, reach::Reach, watch::Watch};
 
 /// A file up to this size is read at once, and then needs no descriptor.
 pub(super) const SMALL_FILE: usize = 64 << 10;
 /// A file that was written to less long ago may be half of a copy.
 const SETTLE: Duration = Duration::from_millis(100);
 
+/// A file as it is served.
+pub(super) struct Representation {
+    pub(super) validators: Validators,
+    pub(super) media_type: HeaderValue,
+    pub(super) coding: Option<&'static str>,
+    pub(super) len: u64,
+    pub(super) contents: Contents,
+}
+
+pub(super) enum Contents {
+    /// All of a small file.
+    Read(Bytes),
+    Open(Arc<OpenFile>),
+}
+
 pub(super) enum Opened {
-    Settled(Arc<OpenFile>),
+    Settled(Metadata, Contents),
     /// Try again after this time.
     Unsettled(Duration),
 }
@@ -28,17 +44,15 @@ pub(super) struct OpenFile {
     file: File,
     metadata: Metadata,
     watch: Option<Watch>,
-    /// All of a small file.
-    pub(super) contents: Option<Bytes>,
 }
 
 impl OpenFile {
-    /// This may wait for the disk.
     pub(super) fn open(
         file: File,
         mut metadata: Metadata,
         sends_body: bool,
         reads_at_once: bool,
+        reach: Reach,
     ) -> io::Result<Opened> {
         let small = metadata.len() <= SMALL_FILE as u64;
         let mut watch = None;
@@ -51,20 +65,22 @@ impl OpenFile {
         {
             return Ok(Opened::Unsettled(left));
         }
-        let mut this = Self { file, metadata, watch, contents: None };
-        if small && reads_at_once {
-            let mut contents = vec![0; this.metadata.len() as usize];
-            let read = this.file.read_exact_at(&mut contents, 0);
-            if !this.is_unchanged()? {
-                return Ok(Opened::Unsettled(SETTLE));
-            }
-            this.contents = Some(read.map(|()| contents.into())?);
+        let this = Self { file, metadata, watch };
+        if !(small && reads_at_once) {
+            return Ok(Opened::Settled(this.metadata.clone(), Contents::Open(Arc::new(this))));
         }
-        Ok(Opened::Settled(Arc::new(this)))
-    }
-
-    pub(super) fn metadata(&self) -> &Metadata {
-        &self.metadata
+        let mut contents = vec![0; this.metadata.len() as usize];
+        let read = match reach {
+            Reach::Memory if this.read_without_waiting(&mut contents, 0) == contents.len() => {
+                Ok(())
+            }
+            Reach::Memory => return Err(io::ErrorKind::WouldBlock.into()),
+            Reach::Disk => this.file.read_exact_at(&mut contents, 0),
+        };
+        if !this.is_unchanged()? {
+            return Ok(Opened::Unsettled(SETTLE));
+        }
+        read.map(|()| Opened::Settled(this.metadata, Contents::Read(contents.into())))
     }
 
     /// Reads what the page cache has, or returns `None` if that would wait for the disk.
@@ -73,15 +89,19 @@ impl OpenFile {
         buffer: &mut [u8],
         position: u64,
     ) -> io::Result<Option<usize>> {
-        match preadv2(&self.file, &mut [IoSliceMut::new(buffer)], position, ReadWriteFlags::NOWAIT)
-        {
-            Ok(read @ 1..) => self.verified(read).map(Some),
-            _ => Ok(None),
+        match self.read_without_waiting(buffer, position) {
+            0 => Ok(None),
+            read => self.verified(read).map(Some),
         }
     }
 
     pub(super) fn read(&self, buffer: &mut [u8], position: u64) -> io::Result<usize> {
         self.verified(self.file.read_at(buffer, position)?)
+    }
+
+    fn read_without_waiting(&self, buffer: &mut [u8], position: u64) -> usize {
+        let buffers = &mut [IoSliceMut::new(buffer)];
+        preadv2(&self.file, buffers, position, ReadWriteFlags::NOWAIT).unwrap_or(0)
     }
 
     /// The kernel changes a file's times before its bytes, so checking after a read is enough.

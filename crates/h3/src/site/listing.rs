@@ -6,7 +6,7 @@ use cap_std::fs::MetadataExt;
 use time::OffsetDateTime;
 
 use super::{
-    root::Subfolder,
+    folder::Subfolder,
     target::{Target, encode, is_hidden},
 };
 use crate::budget::Charge;

@@ -2,9 +2,11 @@
 
 use std::{ffi::OsStr, path::Path};
 
+use http::HeaderValue;
+
 pub(super) const UNKNOWN: &str = "application/octet-stream";
 
-pub(super) fn of(path: &Path) -> String {
+pub(super) fn of(path: &Path) -> HeaderValue {
     let extension =
         path.extension().and_then(OsStr::to_str).unwrap_or_default().to_ascii_lowercase();
     // mime_guess lacks these files of a mirror, or takes them for formats that are long gone.
@@ -25,7 +27,9 @@ pub(super) fn of(path: &Path) -> String {
         _ => mime_guess::from_ext(&extension).first_raw(),
     };
     match known {
-        Some(text) if text.starts_with("text/") => format!("{text}; charset=utf-8"),
-        other => other.unwrap_or(UNKNOWN).into(),
+        Some(text) if text.starts_with("text/") => {
+            format!("{text}; charset=utf-8").try_into().unwrap_or(HeaderValue::from_static(text))
+        }
+        other => HeaderValue::from_static(other.unwrap_or(UNKNOWN)),
     }
 }

@@ -5,7 +5,10 @@ use std::{sync::Arc, time::Duration};
 use qxdp_h3::{Client, ClientError, Connection, Identity, Limits, Server, Site, Trust};
 use tokio::time::{sleep, timeout};
 
-use crate::rig::{read, request};
+use crate::{
+    rig::{read, request},
+    script::{data, field, frame, headers},
+};
 
 /// Fields from QPACK's static table.
 const OK: &[u8] = &[0xd9];
@@ -13,27 +16,6 @@ const EARLY_HINTS: &[u8] = &[0xd8];
 const NO_CONTENT: &[u8] = &[0xff, 0x01];
 const GET: &[u8] = &[0xd1];
 const ACCEPT_RANGES: &[u8] = &[0xe0];
-
-fn frame(kind: u8, payload: &[u8]) -> Vec<u8> {
-    [&[kind][..], &(payload.len() as u32 | 0b10 << 30).to_be_bytes(), payload].concat()
-}
-
-fn data(payload: &[u8]) -> Vec<u8> {
-    frame(0, payload)
-}
-
-fn headers(fields: &[&[u8]]) -> Vec<u8> {
-    frame(1, &[&[0, 0], &fields.concat()[..]].concat())
-}
-
-fn field(name: &str, value: &str) -> Vec<u8> {
-    let name_len = if name.len() < 7 {
-        vec![0x20 | name.len() as u8]
-    } else {
-        vec![0x27, name.len() as u8 - 7]
-    };
-    [&name_len, name.as_bytes(), &[value.len() as u8], value.as_bytes()].concat()
-}
 
 /// A connection, as the client and as the server hold it, and the server's control stream.
 async fn connect() -> (Connection, quinn::Connection, quinn::SendStream) {

@@ -1,15 +1,22 @@
 //! Limits, slow clients and shutting down.
 
-use std::{net::UdpSocket, time::Duration};
+use std::{
+    cell::Cell,
+    net::UdpSocket,
+    pin::pin,
+    time::{Duration, Instant},
+};
 
 use qxdp_h3::ClientError;
+use rustix::fs::{Advice, fadvise, fstatfs};
 use tokio::time::{sleep, timeout};
 
 use crate::rig::{Rig, read, request, start};
 
 const LONG: Duration = Duration::from_secs(30);
+const TMPFS: rustix::fs::FsWord = 0x0102_1994;
 
-/// A request stream that h3 has no say in, with these bytes on it.
+/// A request stream with these bytes on it.
 async fn raw(rig: &Rig, bytes: &[u8]) -> Vec<u8> {
     let connection = rig.connect().await.unwrap();
     let (mut send, mut recv) = connection.quic().open_bi().await.unwrap();
@@ -47,10 +54,7 @@ async fn large_headers_get_a_431_and_are_not_buffered() {
     let rig = Rig::with(false, |limits| limits.header_bytes = 1024);
     // 400 fields from the static table: a short frame that expands past the limit.
     let expanding = [&[0x01, 0x41, 0x92, 0, 0][..], &[0xd1; 400]].concat();
-    assert!(
-        raw(&rig, &expanding).await.ends_with(&[0x5f, 0x09, 0x83, 0x69, 0x90, 0xff]),
-        "431 in Huffman code"
-    );
+    assert!(raw(&rig, &expanding).await.ends_with(b"431"));
     // A frame that claims a gigabyte is answered before any of it has come.
     assert!(raw(&rig, &[0x01, 0xbf, 0xff, 0xff, 0xff]).await.ends_with(b"431"));
     assert_eq!(rig.ask("GET", "/synthetic/1", &[("x", &"y".repeat(500))]).await.status, 200);
@@ -87,8 +91,8 @@ async fn a_connection_at_its_stream_limit_waits_and_others_do_not() {
 }
 
 #[test]
-fn a_slow_disk_holds_up_only_requests_for_files() {
-    // Taking the one blocking thread makes every file operation wait, as a slow disk would.
+fn a_slow_disk_holds_up_only_requests_that_need_it() {
+    // Taking the one blocking thread makes every disk operation wait, as a slow disk would.
     let runtime = tokio::runtime::Builder::new_current_thread()
         .max_blocking_threads(1)
         .enable_all()
@@ -96,15 +100,28 @@ fn a_slow_disk_holds_up_only_requests_for_files() {
         .unwrap();
     runtime.block_on(async {
         let (rig, (release, released)) = (Rig::new(), std::sync::mpsc::channel::<()>());
-        std::fs::write(rig.path("file"), "late").unwrap();
+        std::fs::write(rig.path("hot"), "early").unwrap();
+        std::fs::write(rig.path("cold"), "late").unwrap();
+        let cold = std::fs::File::open(rig.path("cold")).unwrap();
+        cold.sync_all().unwrap();
+        fadvise(&cold, 0, None, Advice::DontNeed).unwrap();
+        let is_in_memory = fstatfs(&cold).unwrap().f_type == TMPFS;
+        sleep(Duration::from_millis(200)).await;
+        assert_eq!(rig.get("/hot").await.body, b"early");
+
         tokio::task::spawn_blocking(move || released.recv());
-        let mut file = std::pin::pin!(rig.get("/file"));
+        let (mut cold, mut unknown) = (pin!(rig.get("/cold")), pin!(rig.get("/unknown")));
+        let others = async {
+            assert_eq!(rig.get("/hot").await.body, b"early");
+            assert_eq!(rig.get("/synthetic/8M").await.status, 200);
+        };
         tokio::select! {
-            _ = &mut file => panic!("the file was opened on the network's thread"),
-            other = rig.get("/synthetic/8M") => assert_eq!(other.status, 200),
+            _ = &mut cold, if !is_in_memory => panic!("the network's thread read the disk"),
+            _ = &mut unknown => panic!("the network's thread searched a folder"),
+            others = timeout(LONG, others) => others.expect("a hot file waited for the disk"),
         }
         drop(release);
-        assert_eq!(file.await.body, b"late");
+        assert_eq!((cold.await.body, unknown.await.status), (b"late".into(), 404));
     });
 }
 
@@ -149,4 +166,37 @@ async fn shutdown_sends_goaway_and_finishes_open_responses() {
 
     assert_eq!(read(&mut response).await.unwrap().len(), 64 << 20);
     timeout(LONG, rig.serving).await.unwrap().unwrap();
+}
+
+#[tokio::test]
+async fn shutdown_waits_for_a_small_response_that_is_still_on_its_way() {
+    let rig = Rig::with(false, |limits| limits.drain_timeout = 2 * LONG);
+    let relay = tokio::net::UdpSocket::bind("127.0.0.1:0").await.unwrap();
+    let (port, cut_until) = (relay.local_addr().unwrap().port(), Cell::new(Instant::now()));
+    let pass = async {
+        let (mut packet, mut client) = ([0; 2000], rig.address);
+        loop {
+            let (len, from) = relay.recv_from(&mut packet).await.unwrap();
+            if from != rig.address {
+                client = from;
+                _ = relay.send_to(&packet[..len], rig.address).await;
+            } else if Instant::now() > cut_until.get() {
+                _ = relay.send_to(&packet[..len], client).await;
+            }
+        }
+    };
+    let fetch = async {
+        let mut connection = rig.client.connect("127.0.0.1", port).await.unwrap();
+        cut_until.set(Instant::now() + Duration::from_millis(500));
+        let stop = async {
+            while rig.server.stats().response_memory == 0 {
+                sleep(Duration::from_millis(1)).await;
+            }
+            rig.server.shutdown();
+        };
+        let (mut response, ()) = tokio::join!(start(&mut connection, "/synthetic/100"), stop);
+        read(&mut response).await.unwrap()
+    };
+    let body = tokio::select! { body = timeout(LONG, fetch) => body.unwrap(), () = pass => unreachable!() };
+    assert_eq!(body.len(), 100);
 }

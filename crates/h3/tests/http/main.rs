@@ -3,6 +3,9 @@
 mod crowds;
 mod files;
 mod framing;
+mod freshness;
 mod limits;
 mod mirror;
+mod requests;
 mod rig;
+mod script;

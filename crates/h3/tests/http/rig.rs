@@ -1,9 +1,11 @@
 //! A server for a temporary folder, and a connection to it.
 
-use std::{fs, net::SocketAddr, path::PathBuf};
+use std::{fs, net::SocketAddr, path::PathBuf, sync::Arc};
 
 use http::{HeaderMap, Request};
+use quinn::crypto::rustls::QuicClientConfig;
 use qxdp_h3::{Client, ClientError, Connection, Identity, Limits, Response, Server, Site, Trust};
+use rustls::pki_types::{CertificateDer, pem::PemObject};
 use tempfile::TempDir;
 use tokio::task::JoinHandle;
 
@@ -12,6 +14,7 @@ pub(crate) struct Rig {
     pub(crate) serving: JoinHandle<()>,
     pub(crate) client: Client,
     pub(crate) address: SocketAddr,
+    identity: Identity,
     folder: TempDir,
 }
 
@@ -57,7 +60,7 @@ impl Rig {
         );
         let (address, shared) = (endpoint.local_addr().unwrap(), server.clone());
         let serving = tokio::spawn(async move { shared.serve(endpoint).await });
-        Self { server, serving, client: client.unwrap(), address, folder }
+        Self { server, serving, client: client.unwrap(), address, identity, folder }
     }
 
     pub(crate) fn path(&self, name: impl AsRef<std::path::Path>) -> PathBuf {
@@ -66,6 +69,21 @@ impl Rig {
 
     pub(crate) async fn connect(&self) -> Result<Connection, ClientError> {
         self.client.connect("127.0.0.1", self.address.port()).await
+    }
+
+    /// A connection on which nothing of HTTP/3 has been sent.
+    pub(crate) async fn connect_bare(&self) -> quinn::Connection {
+        let mut roots = rustls::RootCertStore::empty();
+        let pem = self.identity.certificate_pem();
+        roots.add(CertificateDer::from_pem_slice(pem.as_bytes()).unwrap()).unwrap();
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let builder = rustls::ClientConfig::builder_with_provider(provider);
+        let builder = builder.with_safe_default_protocol_versions().unwrap();
+        let mut tls = builder.with_root_certificates(roots).with_no_client_auth();
+        tls.alpn_protocols = vec![b"h3".into()];
+        let config = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).unwrap()));
+        let endpoint = quinn::Endpoint::client("127.0.0.1:0".parse().unwrap()).unwrap();
+        endpoint.connect_with(config, self.address, "127.0.0.1").unwrap().await.unwrap()
     }
 
     pub(crate) async fn get(&self, path: &str) -> Answer {

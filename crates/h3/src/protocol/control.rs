@@ -1,0 +1,209 @@
+//! The unidirectional streams: our control stream, and whatever the peer opens (RFC 9114, 6.2).
+
+use std::{
+    future::poll_fn,
+    sync::{
+        Arc,
+        atomic::{AtomicU8, Ordering::Relaxed},
+    },
+};
+
+use quinn::{Connection, ReadError, RecvStream, SendStream, WriteError};
+use tokio::{sync::watch, task::coop::consume_budget};
+
+use super::{
+    code::{Code, Violation},
+    fault::Fault,
+    frames::{self, CANCEL_PUSH, DATA, Event, GOAWAY, HEADERS, Integer, MAX_PUSH_ID},
+    frames::{PUSH_PROMISE, SETTINGS},
+    reader::FrameReader,
+};
+
+const CONTROL_STREAM: u64 = 0x00;
+const PUSH_STREAM: u64 = 0x01;
+const ENCODER_STREAM: u64 = 0x02;
+const DECODER_STREAM: u64 = 0x03;
+const MAX_FIELD_SECTION_SIZE: u64 = 0x06;
+/// The settings of HTTP/2 that HTTP/3 forbids.
+const RESERVED_SETTINGS: [u64; 5] = [0x00, 0x02, 0x03, 0x04, 0x05];
+/// The one instruction that an encoder without a dynamic table can give: a capacity of 0.
+const NO_CAPACITY: u8 = 0x20;
+const MAX_FRAME: usize = 4 << 10;
+const CLOSED: Violation =
+    Code::H3_CLOSED_CRITICAL_STREAM.because("a control or QPACK stream was closed");
+const CUT: Violation = Code::H3_FRAME_ERROR.because("a control frame has the wrong length");
+
+/// The ID in the peer's latest `GOAWAY`.
+pub(crate) type GoAway = watch::Receiver<Option<u64>>;
+
+/// Our control stream. Dropping it closes the connection, since the stream may not end first.
+pub(crate) struct Control {
+    connection: Connection,
+    stream: SendStream,
+}
+
+impl Control {
+    /// Sends our settings, and reads the peer's streams on tasks that end with the connection.
+    pub(crate) async fn open(
+        connection: &Connection,
+        max_field_section_size: usize,
+    ) -> Result<(Self, GoAway), WriteError> {
+        let mut this =
+            Self { connection: connection.clone(), stream: connection.open_uni().await? };
+        let size = max_field_section_size as u64;
+        let mut bytes = vec![CONTROL_STREAM as u8];
+        bytes.extend(frame(SETTINGS, &[MAX_FIELD_SECTION_SIZE, size]));
+        this.stream.write_all(&bytes).await?;
+
+        let (goaway, receiver) = watch::channel(None);
+        let peer = Arc::new(Peer { connection: connection.clone(), opened: 0.into(), goaway });
+        tokio::spawn(async move {
+            // QUIC's limit on streams bounds these tasks.
+            while let Ok(stream) = peer.connection.accept_uni().await {
+                tokio::spawn(peer.clone().follow(stream));
+            }
+        });
+        Ok((this, receiver))
+    }
+
+    /// Says that the request on this stream and all later ones will not be answered.
+    pub(crate) async fn go_away(&mut self, first_unanswered: u64) -> Result<(), WriteError> {
+        self.stream.write_all(&frame(GOAWAY, &[first_unanswered])).await
+    }
+}
+
+impl Drop for Control {
+    fn drop(&mut self) {
+        if self.connection.close_reason().is_none() {
+            self.connection.close(Code::H3_NO_ERROR.into(), b"");
+        }
+    }
+}
+
+struct Peer {
+    connection: Connection,
+    /// A bit for each type of stream of which there may be only one.
+    opened: AtomicU8,
+    goaway: watch::Sender<Option<u64>>,
+}
+
+impl Peer {
+    async fn follow(self: Arc<Self>, stream: RecvStream) {
+        let violation = match self.read(stream).await {
+            Err(Fault::Violation(violation)) => violation,
+            Err(Fault::Quic(ReadError::Reset(_))) => CLOSED,
+            _ => return,
+        };
+        // A peer that closes the connection may end its streams in the same packet.
+        if self.connection.close_reason().is_none() {
+            tracing::debug!(peer = %self.connection.remote_address(), %violation, "a connection failed");
+            self.connection.close(violation.code.into(), violation.reason.as_bytes());
+        }
+    }
+
+    async fn read(&self, mut stream: RecvStream) -> Result<(), Fault> {
+        let Some(kind) = read_type(&mut stream).await else {
+            return Ok(());
+        };
+        let violation = match kind {
+            PUSH_STREAM if self.is_server() => Code::H3_ID_ERROR.because("no push was allowed"),
+            PUSH_STREAM => Code::H3_STREAM_CREATION_ERROR.because("a client cannot push"),
+            ..=DECODER_STREAM if self.opened.fetch_or(1 << kind, Relaxed) & 1 << kind != 0 => {
+                Code::H3_STREAM_CREATION_ERROR.because("a control or QPACK stream came twice")
+            }
+            CONTROL_STREAM => {
+                self.read_frames(FrameReader::new(stream, MAX_FRAME)).await?;
+                CLOSED
+            }
+            ENCODER_STREAM | DECODER_STREAM => loop {
+                let Some(chunk) = stream.read_chunk(usize::MAX, true).await? else {
+                    break CLOSED;
+                };
+                if kind == ENCODER_STREAM && chunk.bytes.iter().any(|&byte| byte != NO_CAPACITY) {
+                    break Code::QPACK_ENCODER_STREAM_ERROR.because("no dynamic table was allowed");
+                }
+            },
+            _ => {
+                _ = stream.stop(Code::H3_STREAM_CREATION_ERROR.into());
+                return Ok(());
+            }
+        };
+        Err(violation.into())
+    }
+
+    async fn read_frames(&self, mut reader: FrameReader) -> Result<(), Fault> {
+        let mut has_settings = false;
+        while let Some(event) = poll_fn(|cx| reader.poll_event(cx)).await? {
+            self.handle(event, &mut has_settings)?;
+            consume_budget().await;
+        }
+        Ok(())
+    }
+
+    fn handle(&self, event: Event, has_settings: &mut bool) -> Result<(), Violation> {
+        let unexpected =
+            Code::H3_FRAME_UNEXPECTED.because("the control stream cannot have that frame");
+        match event {
+            Event::Begun { kind } if !std::mem::replace(has_settings, true) => match kind {
+                SETTINGS => Ok(()),
+                _ => Err(Code::H3_MISSING_SETTINGS.because("the settings must come first")),
+            },
+            Event::Begun { kind: DATA | HEADERS | SETTINGS | PUSH_PROMISE } => Err(unexpected),
+            Event::Begun { kind: MAX_PUSH_ID } if self.is_server() => Err(unexpected),
+            Event::Begun { kind: CANCEL_PUSH } => {
+                Err(Code::H3_ID_ERROR.because("a push was cancelled, and there is none"))
+            }
+            Event::Whole { kind: SETTINGS, payload } => check_settings(&payload),
+            Event::Whole { kind, payload } => {
+                let mut rest = &payload[..];
+                let id = frames::parse_integer(&mut rest).filter(|_| rest.is_empty()).ok_or(CUT)?;
+                if kind == GOAWAY { self.note_goaway(id) } else { Ok(()) }
+            }
+            Event::Begun { .. } | Event::Data(_) => Ok(()),
+        }
+    }
+
+    fn note_goaway(&self, id: u64) -> Result<(), Violation> {
+        let grew = self.goaway.borrow().is_some_and(|earlier| id > earlier);
+        if grew || self.is_server() && !id.is_multiple_of(4) {
+            return Err(Code::H3_ID_ERROR.because("GOAWAY names a stream that it cannot"));
+        }
+        self.goaway.send_replace(Some(id));
+        Ok(())
+    }
+
+    /// Whether the peer is the server.
+    fn is_server(&self) -> bool {
+        self.connection.side().is_client()
+    }
+}
+
+/// `None` if the stream ends first, which is allowed.
+async fn read_type(stream: &mut RecvStream) -> Option<u64> {
+    let mut integer = Integer::default();
+    loop {
+        let chunk = stream.read_chunk(1, true).await.ok()??;
+        if let Some(kind) = integer.push(*chunk.bytes.first()?) {
+            return Some(kind);
+        }
+    }
+}
+
+/// None of them changes what we send: a peer that finds our headers too long says so itself.
+fn check_settings(mut payload: &[u8]) -> Result<(), Violation> {
+    while !payload.is_empty() {
+        let id = frames::parse_integer(&mut payload).ok_or(CUT)?;
+        frames::parse_integer(&mut payload).ok_or(CUT)?;
+        if RESERVED_SETTINGS.contains(&id) {
+            return Err(Code::H3_SETTINGS_ERROR.because("a setting came that only HTTP/2 has"));
+        }
+    }
+    Ok(())
+}
+
+fn frame(kind: u64, integers: &[u64]) -> Vec<u8> {
+    let (mut frame, mut payload) = (Vec::new(), Vec::new());
+    integers.iter().for_each(|&integer| frames::emit_integer(&mut payload, integer));
+    frames::emit_header(&mut frame, kind, payload.len() as u64);
+    [frame, payload].concat()
+}

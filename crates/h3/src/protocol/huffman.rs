@@ -1,0 +1,130 @@
+//! Decodes the Huffman code of header fields (RFC 7541, appendix B).
+//!
+//! The code is canonical: sorted by length and then by symbol, its words count up. So the lengths
+//! are all that defines it.
+
+use bytes::{BufMut, BytesMut};
+
+/// The bits of each byte's word, and last of the end-of-string symbol.
+const LENGTHS: [u8; 257] = [
+    13, 23, 28, 28, 28, 28, 28, 28, 28, 24, 30, 28, 28, 30, 28, 28, 28, 28, 28, 28, 28, 28, 30, 28,
+    28, 28, 28, 28, 28, 28, 28, 28, 6, 10, 10, 12, 13, 6, 8, 11, 10, 10, 8, 11, 8, 6, 6, 6, 5, 5,
+    5, 6, 6, 6, 6, 6, 6, 6, 7, 8, 15, 6, 12, 10, 13, 6, 7, 7, 7, 7, 7, 7, 7, 7, 7, 7, 7, 7, 7, 7,
+    7, 7, 7, 7, 7, 7, 7, 7, 8, 7, 8, 13, 19, 13, 14, 6, 15, 5, 6, 5, 6, 5, 6, 6, 6, 5, 7, 7, 6, 6,
+    6, 5, 6, 7, 6, 5, 5, 6, 7, 7, 7, 7, 7, 15, 11, 14, 13, 28, 20, 22, 20, 20, 22, 22, 22, 23, 22,
+    23, 23, 23, 23, 23, 24, 23, 24, 24, 22, 23, 24, 23, 23, 23, 23, 21, 22, 23, 22, 23, 23, 24, 22,
+    21, 20, 22, 22, 23, 23, 21, 23, 22, 22, 24, 21, 22, 23, 23, 21, 21, 22, 21, 23, 22, 23, 23, 20,
+    22, 22, 22, 23, 22, 22, 23, 26, 26, 20, 19, 22, 23, 22, 25, 26, 26, 26, 27, 27, 26, 24, 25, 19,
+    21, 26, 27, 27, 26, 27, 24, 21, 21, 26, 26, 28, 27, 27, 27, 20, 24, 20, 21, 22, 21, 21, 23, 22,
+    22, 25, 25, 24, 24, 26, 23, 26, 27, 26, 26, 27, 27, 27, 27, 27, 28, 27, 27, 27, 27, 27, 26, 30,
+];
+const SHORTEST: usize = 5;
+const LONGEST: usize = 30;
+
+struct Tables {
+    /// The symbols in the order of their words.
+    symbols: [u16; 257],
+    /// For each length, its first word and that word's place in `symbols`.
+    first: [(u32, u16); LONGEST + 2],
+    /// The symbol and the length of the word that starts a byte, or a length of 0 if it is longer.
+    short: [(u8, u8); 256],
+}
+
+static TABLES: Tables = {
+    let mut tables =
+        Tables { symbols: [0; 257], first: [(0, 0); LONGEST + 2], short: [(0, 0); 256] };
+    let (mut word, mut place, mut len) = (0u32, 0, 1);
+    while len <= LONGEST + 1 {
+        tables.first[len] = (word, place as u16);
+        let mut symbol = 0;
+        while symbol < LENGTHS.len() {
+            if LENGTHS[symbol] as usize == len {
+                tables.symbols[place] = symbol as u16;
+                let mut tail = 0;
+                while len <= 8 && tail < 1 << (8 - len) {
+                    tables.short[(word << (8 - len)) as usize + tail] = (symbol as u8, len as u8);
+                    tail += 1;
+                }
+                word += 1;
+                place += 1;
+            }
+            symbol += 1;
+        }
+        word = word.wrapping_shl(1);
+        len += 1;
+    }
+    tables
+};
+
+/// The most bytes that so many encoded ones can give.
+pub(super) fn max_decoded_len(encoded: usize) -> usize {
+    encoded * 8 / SHORTEST
+}
+
+/// Appends the decoded bytes, or returns `None` if the input is no valid string.
+pub(super) fn decode(mut input: &[u8], output: &mut BytesMut) -> Option<()> {
+    // The unread bits are the highest `count`.
+    let (mut bits, mut count) = (0u64, 0);
+    loop {
+        while count <= 48
+            && let Some(&byte) = input.split_off_first()
+        {
+            bits |= u64::from(byte) << (56 - count);
+            count += 8;
+        }
+        // Padding is up to seven ones, with which no shorter word begins.
+        if count < 8 && bits.leading_ones() == count {
+            return Some(());
+        }
+        let (symbol, len) = match TABLES.short[(bits >> 56) as usize] {
+            (_, 0) => long_word(bits)?,
+            short => short,
+        };
+        count = count.checked_sub(len.into())?;
+        bits <<= len;
+        output.put_u8(symbol);
+    }
+}
+
+/// `None` for the end-of-string symbol, which a string must not hold.
+#[cold]
+fn long_word(bits: u64) -> Option<(u8, u8)> {
+    let (place, len) = (9..=LONGEST).find_map(|len| {
+        let (first, start) = TABLES.first[len];
+        let place = usize::from(start) + ((bits >> (64 - len)) as u32).checked_sub(first)? as usize;
+        (place < TABLES.first[len + 1].1.into()).then_some((place, len))
+    })?;
+    Some((TABLES.symbols[place].try_into().ok()?, len as u8))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn decoded(hex: &str) -> Option<Vec<u8>> {
+        let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
+        let (input, mut output) =
+            ((0..hex.len()).step_by(2).map(byte).collect::<Vec<_>>(), BytesMut::new());
+        decode(&input, &mut output).map(|()| output.to_vec())
+    }
+
+    #[test]
+    fn the_examples_of_rfc_7541_decode() {
+        for (hex, text) in [
+            ("", ""),
+            ("f1e3c2e5f23a6ba0ab90f4ff", "www.example.com"),
+            ("25a849e95bb8e8b4bf", "custom-value"),
+            ("d07abe941054d444a8200595040b8166e082a62d1bff", "Mon, 21 Oct 2013 20:13:21 GMT"),
+            ("ffc7", "\0"),
+        ] {
+            assert_eq!(decoded(hex).as_deref(), Some(text.as_bytes()));
+        }
+    }
+
+    #[test]
+    fn bad_padding_and_the_end_of_string_symbol_are_refused() {
+        for hex in ["ff", "1fff", "18", "1e", "ffffffff", "fffffffc1f", "fe"] {
+            assert_eq!(decoded(hex), None, "{hex}");
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Small files that were served within the last second.
+//!
+//! A hit is checked against the file system, with one `stat` for each name that its look-up tried,
+//! so the cache is as fresh as opening the file. The kernel has just had those names in hand, and
+//! will not need the disk for them.
+
+use std::{
+    hash::BuildHasher,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use foldhash::{HashMap, fast::RandomState};
+
+use super::{coding::Codings, evidence::Evidence, file::Representation};
+use crate::lock;
+
+/// Each shard is emptied this often. That is all the eviction there is, and it also bounds how long
+/// a write through a mapping, which may leave a file's times alone, can go unseen.
+const LIFETIME: Duration = Duration::from_secs(1);
+const SHARDS: usize = 8;
+/// The memory of an entry apart from its paths and its contents.
+const ENTRY_OVERHEAD: usize = 768;
+
+/// All that a request's look-up depends on.
+#[derive(Clone, Copy, Hash, PartialEq, Eq)]
+pub(super) struct Key<P> {
+    pub(super) folder: u64,
+    pub(super) codings: Codings,
+    /// As the client wrote it.
+    pub(super) path: P,
+}
+
+pub(super) struct Entry {
+    key: Key<Box<str>>,
+    pub(super) file: Arc<Representation>,
+    pub(super) evidence: Evidence,
+}
+
+pub(crate) struct Cache {
+    shards: [Mutex<Shard>; SHARDS],
+    shard_memory: usize,
+    hasher: RandomState,
+}
+
+#[derive(Default)]
+struct Shard {
+    /// By the hash of their keys.
+    entries: HashMap<u64, Arc<Entry>>,
+    memory: usize,
+    /// When its first entry came.
+    since: Option<Instant>,
+}
+
+impl Cache {
+    pub(crate) fn new(memory: usize) -> Self {
+        Self { shards: <_>::default(), shard_memory: memory / SHARDS, hasher: <_>::default() }
+    }
+
+    /// The caller must check its evidence.
+    pub(super) fn get(&self, key: Key<&str>, now: Instant) -> Option<Arc<Entry>> {
+        let (hash, shard) = self.locate(key);
+        let shard = &mut lock(shard);
+        shard.expire(now);
+        let is_same = |entry: &&Arc<Entry>| {
+            let Key { folder, codings, path } = &entry.key;
+            key == Key { folder: *folder, codings: *codings, path }
+        };
+        shard.entries.get(&hash).filter(is_same).cloned()
+    }
+
+    /// Keeps a file that was read whole, if there is room.
+    pub(super) fn insert(
+        &self,
+        key: Key<&str>,
+        file: &Arc<Representation>,
+        evidence: Evidence,
+        now: Instant,
+    ) {
+        let memory = ENTRY_OVERHEAD + key.path.len() + evidence.memory() + file.len as usize;
+        let (hash, shard) = self.locate(key);
+        let shard = &mut lock(shard);
+        shard.expire(now);
+        if shard.memory + memory <= self.shard_memory {
+            shard.memory += memory;
+            shard.since.get_or_insert(now);
+            let key = Key { folder: key.folder, codings: key.codings, path: key.path.into() };
+            shard.entries.insert(hash, Arc::new(Entry { key, file: file.clone(), evidence }));
+        }
+    }
+
+    fn locate(&self, key: Key<&str>) -> (u64, &Mutex<Shard>) {
+        let hash = self.hasher.hash_one(key);
+        (hash, &self.shards[hash as usize % SHARDS])
+    }
+}
+
+impl Shard {
+    fn expire(&mut self, now: Instant) {
+        if self.since.take_if(|since| now >= *since + LIFETIME).is_some() {
+            self.entries.clear();
+            self.memory = 0;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use http::HeaderValue;
+
+    use super::*;
+    use crate::site::{conditions::Validators, file::Contents};
+
+    #[test]
+    fn it_keeps_to_its_memory_and_forgets_after_a_second() {
+        let metadata = std::env::temp_dir().metadata().unwrap();
+        let file = Arc::new(Representation {
+            validators: Validators::new(&metadata, std::time::UNIX_EPOCH, None, true),
+            media_type: HeaderValue::from_static("text/plain"),
+            coding: None,
+            len: 10_000,
+            contents: Contents::Read(vec![0; 10_000].into()),
+        });
+        let (cache, start) = (Cache::new(1 << 20), Instant::now());
+        let paths: Vec<_> = (0..1000).map(|n| format!("/{n}")).collect();
+        let keys =
+            paths.iter().map(|path| Key { folder: 1, codings: <_>::default(), path: &**path });
+        let hits = |now| keys.clone().filter_map(|key| cache.get(key, now)).count();
+        for now in [start, start + LIFETIME] {
+            assert_eq!(hits(now), 0);
+            keys.clone().for_each(|key| cache.insert(key, &file, Evidence::default(), now));
+            assert!((90..=104).contains(&hits(now + LIFETIME / 2)));
+            assert!(keys.clone().all(|key| cache.get(Key { folder: 2, ..key }, now).is_none()));
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! What a look-up saw of the file system, so that it can be told cheaply whether that still holds.
+
+use std::{
+    ffi::CString,
+    fs::Metadata,
+    io,
+    os::{
+        fd::AsFd,
+        unix::{ffi::OsStrExt, fs::MetadataExt},
+    },
+    path::Path,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use rustix::{
+    fs::{AtFlags, statat},
+    io::Errno,
+};
+
+/// A second change within one tick of the file system's clock would leave the change time as it is.
+/// These are well above that tick, for times with nanoseconds and for those without.
+const FINE_TICK: Duration = Duration::from_millis(100);
+const COARSE_TICK: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub(super) struct Evidence {
+    /// `None` for a name that led nowhere.
+    names: Vec<(CString, Option<Version>)>,
+    /// Something was seen that a `stat` cannot vouch for.
+    is_incomplete: bool,
+}
+
+/// Every write, rename and change of permissions moves the change time.
+#[derive(PartialEq, Eq)]
+struct Version {
+    device: u64,
+    inode: u64,
+    len: u64,
+    changed: (i64, i64),
+}
+
+impl Evidence {
+    /// Records what opening `path` gave.
+    pub(super) fn note(&mut self, path: &Path, seen: Result<&Metadata, &io::Error>) {
+        let version = match seen {
+            // The name that is tried next, in this folder, vouches for it.
+            Ok(folder) if folder.is_dir() && self.names.is_empty() => return,
+            Ok(file) if has_settled(file) => Some(Version {
+                device: file.dev(),
+                inode: file.ino(),
+                len: file.len(),
+                changed: (file.ctime(), file.ctime_nsec()),
+            }),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            _ => return self.give_up(),
+        };
+        match CString::new(path.as_os_str().as_bytes()) {
+            Ok(name) => self.names.push((name, version)),
+            Err(_) => self.give_up(),
+        }
+    }
+
+    pub(super) fn give_up(&mut self) {
+        self.is_incomplete = true;
+    }
+
+    pub(super) fn is_complete(&self) -> bool {
+        !self.is_incomplete
+    }
+
+    /// Whether each name beneath `folder` leads to what it did.
+    pub(super) fn holds(&self, folder: impl AsFd) -> bool {
+        self.names.iter().all(|(name, version)| {
+            match (statat(&folder, name, AtFlags::NO_AUTOMOUNT), version) {
+                (Ok(now), Some(Version { device, inode, len, changed })) => {
+                    (now.st_dev, now.st_ino, now.st_size as u64) == (*device, *inode, *len)
+                        && (now.st_ctime, now.st_ctime_nsec as i64) == *changed
+                }
+                (Err(Errno::NOENT), None) => true,
+                _ => false,
+            }
+        })
+    }
+
+    pub(super) fn memory(&self) -> usize {
+        self.names.iter().map(|(name, _)| name.count_bytes()).sum()
+    }
+}
+
+fn has_settled(file: &Metadata) -> bool {
+    let tick = if file.ctime_nsec() == 0 { COARSE_TICK } else { FINE_TICK };
+    let changed = Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32);
+    UNIX_EPOCH.elapsed().is_ok_and(|now| now >= changed.saturating_add(tick))
+}

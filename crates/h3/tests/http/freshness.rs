@@ -1,0 +1,105 @@
+//! A file that is hot is still as fresh as the file system.
+
+use std::{
+    fs::{self, File},
+    os::unix::fs::{FileExt, symlink},
+    path::Path,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use tokio::{task::JoinSet, time::sleep};
+
+use crate::rig::Rig;
+
+/// Every version has the same date and the same size, so that neither betrays a change.
+fn write(path: impl AsRef<Path>, contents: &str) {
+    let file = File::options().write(true).create(true).truncate(false).open(path).unwrap();
+    file.write_all_at(contents.as_bytes(), 0).unwrap();
+    file.set_modified(UNIX_EPOCH + Duration::from_secs(1_000_000_000)).unwrap();
+}
+
+#[tokio::test]
+async fn the_request_after_any_change_sees_it() {
+    type Change = fn(&Path);
+    fn replace(www: &Path, new: &str, old: &str) {
+        fs::rename(www.join(new), www.join(old)).unwrap();
+    }
+    fn link(www: &Path, target: &str, name: &str) {
+        symlink(target, www.join("next")).unwrap();
+        replace(www, "next", name);
+    }
+    let cases: [(&str, Change, &str); 11] = [
+        ("/a/file", |www| write(www.join("a/file"), "new"), "new"),
+        ("/a/", |www| write(www.join("a/index.html"), "new"), "new"),
+        ("/a/file", |www| replace(www, "b/file", "a/file"), "new"),
+        ("/a/file", |www| fs::remove_file(www.join("a/file")).unwrap(), "404"),
+        ("/a/file", |www| link(www, "../../secret", "a/file"), "404"),
+        ("/current/file", |www| link(www, "b", "current"), "new"),
+        (
+            "/a/file",
+            |www| {
+                replace(www, "a", "c");
+                replace(www, "b", "a")
+            },
+            "new",
+        ),
+        ("/a/file", |www| write(www.join("a/file.gz"), "new"), "new"),
+        ("/a/packed", |www| write(www.join("a/packed.br"), "new"), "new"),
+        ("/a/packed", |www| write(www.join("a/packed.gz"), "new"), "new"),
+        ("/a/packed", |www| fs::remove_file(www.join("a/packed.gz")).unwrap(), "raw"),
+    ];
+    let mut running = JoinSet::new();
+    for (index, (path, change, expected)) in cases.into_iter().enumerate() {
+        running.spawn(async move {
+            let rig = Rig::with_site(|site, _| site.precompressed(true), |_| {});
+            for folder in ["a", "b"] {
+                fs::create_dir(rig.path(folder)).unwrap();
+            }
+            for name in ["a/file", "a/index.html", "a/packed.gz"] {
+                write(rig.path(name), "old");
+            }
+            write(rig.path("a/packed"), "raw");
+            write(rig.path("b/file"), "new");
+            symlink("a", rig.path("current")).unwrap();
+            sleep(Duration::from_millis(200)).await;
+            let get = async || {
+                let answer = rig.ask("GET", path, &[("accept-encoding", "br, gzip")]).await;
+                String::from_utf8(answer.body).unwrap()[..3].to_string()
+            };
+            for _ in 0..3 {
+                assert_eq!(get().await, "old", "case {index}");
+            }
+            change(&rig.path(""));
+            assert_eq!(get().await, expected, "case {index}");
+        });
+        if running.len() == 3 {
+            running.join_next().await.unwrap().unwrap();
+        }
+    }
+    running.join_all().await;
+}
+
+#[tokio::test]
+async fn a_hot_file_is_told_apart_by_host_and_coding_and_keeps_its_conditions() {
+    let other = tempfile::tempdir().unwrap();
+    let configure =
+        |site: qxdp_h3::Site, _: &Path| site.precompressed(true).host("b.test", &other).unwrap();
+    let rig = Rig::with_site(configure, |_| {});
+    write(rig.path("file"), "plain");
+    write(rig.path("file.gz"), "packed");
+    write(other.path().join("file"), "other");
+    sleep(Duration::from_millis(200)).await;
+    for _ in 0..3 {
+        let plain = rig.get("/file").await;
+        assert_eq!(plain.body, b"plain");
+        assert_eq!(rig.ask("GET", "/file", &[("accept-encoding", "gzip")]).await.body, b"packed");
+        assert_eq!(rig.ask("GET", "/file", &[("range", "bytes=1-2")]).await.body, b"la");
+        let revalidated = rig.ask("GET", "/file", &[("if-none-match", plain.header("etag"))]).await;
+        assert_eq!(revalidated.status, 304);
+        assert_eq!(rig.ask("HEAD", "/file", &[]).await.header("content-length"), "5");
+
+        let request = http::Request::get("https://b.test/file").body(()).unwrap();
+        let mut response = rig.connect().await.unwrap().send(request).await.unwrap();
+        assert_eq!(crate::rig::read(&mut response).await.unwrap(), b"other");
+    }
+}
