@@ -18,7 +18,7 @@ use crate::{
 
 /// The part that runs as root.
 pub(crate) const IN_NAMESPACES: &str = "dependents-in-namespaces";
-const PUBLISHED: [&str; 9] = [
+const PUBLISHED: [&str; 10] = [
     "qxdp-wire",
     "qxdp-umem",
     "qxdp-engine",
@@ -26,6 +26,7 @@ const PUBLISHED: [&str; 9] = [
     "qxdp-quic",
     "qxdp-udp",
     "quinn-xdp",
+    "qxdp-crypto",
     "qxdp-h3",
     "qxdp",
 ];
@@ -47,7 +48,7 @@ pub(crate) fn run() -> Result<()> {
 
     let archives = unpack_archives(scratch.path())?;
     let path = |name: &str| archives.join(format!("{name}-{VERSION}")).display().to_string();
-    let patches = PUBLISHED[..8]
+    let patches = PUBLISHED[..PUBLISHED.len() - 1]
         .iter()
         .map(|name| format!("--config=patch.crates-io.{name}.path={:?}", path(name)));
     let install = ["--path".into(), path("qxdp")];
@@ -125,7 +126,7 @@ fn check(
     outside().args(["build", "--quiet"]).run()?;
     let tree =
         outside().args(["tree", "--quiet", "--package", "quinn-xdp", "--prefix", "none"]).read()?;
-    for name in ["h3", "http", "clap", "aws-lc-rs"] {
+    for name in ["h3", "http", "clap", "aws-lc-rs", "ring"] {
         ensure!(!tree.contains(&format!("\n{name} v")), "a user of quinn-xdp would compile {name}");
     }
     outside().args(["install", "--quiet", "--debug", "--root", "."]).args(install).run()?;

@@ -31,7 +31,7 @@ impl TlsError {
 
 /// AES-128 comes first: every QUIC peer has it, and it takes fewer rounds than AES-256.
 fn provider() -> Arc<CryptoProvider> {
-    let mut provider = aws_lc_rs::default_provider();
+    let mut provider = qxdp_crypto::with_fastest_gcm(aws_lc_rs::default_provider());
     let first = aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256;
     provider.cipher_suites.sort_by_key(|suite| *suite != first);
     Arc::new(provider)

@@ -8,7 +8,7 @@ use std::{
 };
 
 use qxdp_h3::ClientError;
-use rustix::fs::{Advice, fadvise, fstatfs};
+use rustix::fs::{Advice, fadvise, statfs};
 use tokio::time::{sleep, timeout};
 
 use crate::rig::{Rig, read, request, start};
@@ -101,16 +101,22 @@ fn a_slow_disk_holds_up_only_requests_that_need_it() {
     runtime.block_on(async {
         let (rig, (release, released)) = (Rig::new(), std::sync::mpsc::channel::<()>());
         std::fs::write(rig.path("hot"), "early").unwrap();
-        std::fs::write(rig.path("cold"), "late").unwrap();
-        let cold = std::fs::File::open(rig.path("cold")).unwrap();
-        cold.sync_all().unwrap();
-        fadvise(&cold, 0, None, Advice::DontNeed).unwrap();
-        let is_in_memory = fstatfs(&cold).unwrap().f_type == TMPFS;
+        // A read that may not wait still starts the disk, which now and then is done in time.
+        let names = ["/cold-1", "/cold-2", "/cold-3"];
+        for name in names {
+            let file = std::fs::File::create(rig.path(&name[1..])).unwrap();
+            std::io::Write::write_all(&mut &file, b"late").unwrap();
+            file.sync_all().unwrap();
+            fadvise(&file, 0, None, Advice::DontNeed).unwrap();
+        }
+        let is_in_memory = statfs(rig.path("")).unwrap().f_type == TMPFS;
         sleep(Duration::from_millis(200)).await;
         assert_eq!(rig.get("/hot").await.body, b"early");
 
         tokio::task::spawn_blocking(move || released.recv());
-        let (mut cold, mut unknown) = (pin!(rig.get("/cold")), pin!(rig.get("/unknown")));
+        let [first, second, third] = names.map(|name| rig.get(name));
+        let mut cold = pin!(async { tokio::join!(first, second, third) });
+        let mut unknown = pin!(rig.get("/unknown"));
         let others = async {
             assert_eq!(rig.get("/hot").await.body, b"early");
             assert_eq!(rig.get("/synthetic/8M").await.status, 200);
@@ -121,7 +127,7 @@ fn a_slow_disk_holds_up_only_requests_that_need_it() {
             others = timeout(LONG, others) => others.expect("a hot file waited for the disk"),
         }
         drop(release);
-        assert_eq!((cold.await.body, unknown.await.status), (b"late".into(), 404));
+        assert_eq!((cold.await.2.body, unknown.await.status), (b"late".into(), 404));
     });
 }
 

@@ -1,0 +1,153 @@
+//! The fastest AES-GCM on this CPU for QUIC packets, with any rustls provider.
+//!
+//! Which library is faster depends on the CPU: ring has code for 256-bit VAES, and aws-lc for
+//! 512-bit. So [`with_fastest_gcm`] times the provider's against ring's, once. The handshake, with
+//! its post-quantum key exchange, stays the provider's.
+//!
+//! ```
+//! # fn run() -> Result<(), rustls::Error> {
+//! let provider = qxdp_crypto::with_fastest_gcm(rustls::crypto::aws_lc_rs::default_provider());
+//! let builder = rustls::ServerConfig::builder_with_provider(provider.into())
+//!     .with_protocol_versions(&[&rustls::version::TLS13])?;
+//! # Ok(()) }
+//! # run().unwrap();
+//! ```
+//!
+//! This crate imports only rustls and ring, and turns on none of rustls's providers.
+
+mod gcm;
+
+use std::{
+    hint::black_box,
+    sync::{Mutex, PoisonError},
+    time::{Duration, Instant},
+};
+
+use rustls::{
+    SupportedCipherSuite, Tls13CipherSuite,
+    crypto::CryptoProvider,
+    quic::{Keys, Version},
+};
+
+/// Returns `provider`, with ring's AES-GCM for QUIC packets where that is faster.
+///
+/// The first call takes under a millisecond. Suites in FIPS mode are left as they are.
+pub fn with_fastest_gcm(mut provider: CryptoProvider) -> CryptoProvider {
+    /// Each suite that was seen, and its replacement. rustls needs them to live for ever.
+    static CHOSEN: Mutex<Vec<[&Tls13CipherSuite; 2]>> = Mutex::new(Vec::new());
+    let mut chosen = CHOSEN.lock().unwrap_or_else(PoisonError::into_inner);
+    for suite in &mut provider.cipher_suites {
+        let Some(own) = suite.tls13() else {
+            continue;
+        };
+        let known = chosen.iter().find(|pair| pair.iter().any(|&seen| std::ptr::eq(seen, own)));
+        let best = known.map(|pair| pair[1]).unwrap_or_else(|| {
+            let best = gcm::with_ring(own).filter(|ring| is_faster(ring, own)).unwrap_or(own);
+            chosen.push([own, best]);
+            best
+        });
+        *suite = SupportedCipherSuite::Tls13(best);
+    }
+    provider
+}
+
+/// Compares the best of several turns, since an interruption can only make one slower.
+fn is_faster(first: &'static Tls13CipherSuite, second: &'static Tls13CipherSuite) -> bool {
+    let Some(keys) = keys_of(first).zip(keys_of(second)) else {
+        return false;
+    };
+    let (mut best, mut packet) = ([Duration::MAX; 2], [0; 1400]);
+    for _ in 0..16 {
+        for (keys, best) in [&keys.0, &keys.1].into_iter().zip(&mut best) {
+            let started = Instant::now();
+            for number in 0..8 {
+                _ = black_box(keys.local.packet.encrypt_in_place(number, &[0; 12], &mut packet));
+            }
+            *best = started.elapsed().min(*best);
+        }
+    }
+    best[0] < best[1]
+}
+
+/// Keys that protect nothing.
+fn keys_of(suite: &'static Tls13CipherSuite) -> Option<Keys> {
+    Some(suite.quic_suite()?.keys(&[0; 8], rustls::Side::Client, Version::V1))
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::{CipherSuite, Side, crypto::aws_lc_rs};
+
+    use super::*;
+
+    #[test]
+    fn ring_and_the_provider_read_each_others_packets_and_refuse_forged_ones() {
+        let mut replaced = Vec::new();
+        for own in
+            aws_lc_rs::default_provider().cipher_suites.iter().filter_map(|suite| suite.tls13())
+        {
+            let Some(ring) = gcm::with_ring(own) else {
+                continue;
+            };
+            replaced.push(ring.common.suite);
+            for (sender, receiver) in [(own, ring), (ring, own)] {
+                let keys = |suite: &'static Tls13CipherSuite, side| {
+                    suite.quic_suite().unwrap().keys(b"an ID", side, Version::V1)
+                };
+                let sealer = keys(sender, Side::Client).local.packet;
+                let opener = keys(receiver, Side::Server).remote.packet;
+                assert_eq!(
+                    (sealer.tag_len(), sealer.confidentiality_limit(), sealer.integrity_limit()),
+                    (opener.tag_len(), opener.confidentiality_limit(), opener.integrity_limit())
+                );
+                for (len, number) in [(0, 0), (1, 1), (1420, 1 << 40), (8950, (1 << 62) - 1)] {
+                    let plain: Vec<_> = (0..len).map(|n| n as u8).collect();
+                    let (mut sealed, mut on_path) = (plain.clone(), plain.clone());
+                    let tag = sealer.encrypt_in_place(number, b"head", &mut sealed).unwrap();
+                    sealed.extend(tag.as_ref());
+                    let open = |number, header: &[u8], mut packet: Vec<u8>| {
+                        opener.decrypt_in_place(number, header, &mut packet).ok().map(Vec::from)
+                    };
+                    assert_eq!(open(number, b"head", sealed.clone()).as_ref(), Some(&plain));
+                    assert_eq!(open(number ^ 1, b"head", sealed.clone()), None);
+                    assert_eq!(open(number, b"hear", sealed.clone()), None);
+                    assert_eq!(open(number, b"head", sealed[1..].into()), None);
+
+                    let tag =
+                        sealer.encrypt_in_place_for_path(3, number, b"", &mut on_path).unwrap();
+                    on_path.extend(tag.as_ref());
+                    assert_eq!(
+                        opener.decrypt_in_place_for_path(3, number, b"", &mut on_path).unwrap(),
+                        plain
+                    );
+                }
+            }
+        }
+        replaced.sort_by_key(|&suite| u16::from(suite));
+        assert_eq!(
+            replaced,
+            [CipherSuite::TLS13_AES_128_GCM_SHA256, CipherSuite::TLS13_AES_256_GCM_SHA384]
+        );
+    }
+
+    #[test]
+    fn the_handshake_stays_the_providers_and_the_choice_is_made_once() {
+        let own = aws_lc_rs::default_provider();
+        let first = with_fastest_gcm(own.clone());
+        let groups = |provider: &CryptoProvider| -> Vec<_> {
+            provider.kx_groups.iter().map(|group| group.name()).collect()
+        };
+        assert_eq!((groups(&first), &first.cipher_suites), (groups(&own), &own.cipher_suites));
+        assert_eq!(groups(&first)[0], rustls::NamedGroup::X25519MLKEM768);
+        let addresses = |provider: CryptoProvider| -> Vec<_> {
+            provider
+                .cipher_suites
+                .iter()
+                .map(|suite| suite.tls13().map(std::ptr::from_ref))
+                .collect()
+        };
+        for again in [own, first.clone()] {
+            assert_eq!(addresses(with_fastest_gcm(again)), addresses(first.clone()));
+        }
+    }
+}
