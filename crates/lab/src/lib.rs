@@ -9,6 +9,7 @@
 mod bystander;
 mod content;
 mod host;
+pub mod ngtcp2;
 mod process;
 mod relay;
 #[allow(unsafe_code)]

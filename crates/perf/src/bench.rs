@@ -6,13 +6,16 @@
 mod compare;
 mod echoes;
 mod experiments;
+mod files;
 mod options;
 mod peers;
 mod profile;
 mod report;
 mod rounds;
 mod scenarios;
+mod servers;
 mod shares;
+mod site;
 mod stalls;
 mod summary;
 mod sweep;
@@ -51,6 +54,7 @@ fn measure(options: &Options) -> Result<Report> {
         Name::Sockets => echoes::run(options, &echoes::SOCKETS),
         Name::Loopback => compare::LOOPBACK.run(options),
         Name::Peers => peers::run(options),
+        Name::Files => files::run(options),
         Name::Matrix => experiments::matrix(options),
         Name::Batch => sweep::BATCH.run(options),
         Name::Ring => sweep::RING.run(options),

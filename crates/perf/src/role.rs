@@ -15,7 +15,7 @@ mod port;
 pub(crate) mod reflect;
 mod runner;
 pub(crate) mod server;
-mod setup;
+pub(crate) mod setup;
 pub(crate) mod stall;
 mod stock;
 mod tally;

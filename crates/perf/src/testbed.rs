@@ -271,7 +271,7 @@ pub(crate) fn qxdp() -> Result<PathBuf> {
     Ok(qxdp)
 }
 
-fn cpu_seconds(thread: u32) -> f64 {
+pub(crate) fn cpu_seconds(thread: u32) -> f64 {
     let times = fs::read_to_string(format!("/proc/{thread}/schedstat")).unwrap_or_default();
     times.split(' ').next().and_then(|nanoseconds| nanoseconds.parse::<f64>().ok()).unwrap_or(0.0)
         / 1e9

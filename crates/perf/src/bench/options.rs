@@ -9,6 +9,9 @@ use crate::testbed::{Hosts, Link, Testbed};
 
 /// Run one benchmark
 #[derive(Args, Clone)]
+#[command(
+    after_help = "`cargo xtask bench cost` counts instructions under QEMU, and has its own --help."
+)]
 pub(crate) struct Options {
     pub(super) name: Name,
     /// Print one JSON object, with every run and the settings that took effect
@@ -79,8 +82,10 @@ pub(super) enum Name {
     Sockets,
     /// Goodput of one download over loopback, with sockets of an attached interface and of none
     Loopback,
-    /// Goodput of a file from `qxdp serve`, gtlsserver and caddy, on `wire`
+    /// Goodput and server CPU for a file from `qxdp serve`, gtlsserver, TQUIC and caddy, on `wire`
     Peers,
+    /// Server CPU for a request for a 1 KiB file, from `qxdp serve`, gtlsserver and TQUIC, on `wire`
+    Files,
     /// Goodput for each mode of the client with each mode of the server
     Matrix,
     /// Goodput against batch size

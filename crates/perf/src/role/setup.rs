@@ -147,7 +147,7 @@ impl Setup {
     }
 }
 
-pub(super) fn pin(cores: &[u16]) -> Result<()> {
+pub(crate) fn pin(cores: &[u16]) -> Result<()> {
     if !cores.is_empty() {
         let mut set = CpuSet::new();
         cores.iter().for_each(|&core| set.set(core.into()));
@@ -157,7 +157,7 @@ pub(super) fn pin(cores: &[u16]) -> Result<()> {
 }
 
 /// For roles with a thousand sockets.
-pub(super) fn raise_file_limit() {
+pub(crate) fn raise_file_limit() {
     let files = getrlimit(Resource::Nofile);
     _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 }

@@ -1,0 +1,51 @@
+//! The folder that file servers run in: a certificate, its key, and the files under `www`.
+
+use std::{
+    fs::{self, File},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    thread,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::Result;
+use tempfile::TempDir;
+
+use crate::testbed::TARGET;
+
+const AGE: Duration = Duration::from_secs(24 * 60 * 60);
+/// A file's time of last change cannot be set, so it gets this long to become old.
+const SETTLING: Duration = Duration::from_secs(3);
+
+pub(super) struct Site(TempDir);
+
+impl Site {
+    /// `fill` writes the files. They then look like deployed ones: old, and with no dirty pages.
+    pub(super) fn new(fill: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<Self> {
+        let site = Self(tempfile::tempdir()?);
+        let made = rcgen::generate_simple_self_signed([TARGET.ip().to_string()])?;
+        fs::write(site.folder().join("cert.pem"), made.cert.pem())?;
+        fs::write(site.folder().join("key.pem"), made.signing_key.serialize_pem())?;
+        fs::create_dir(site.www())?;
+        fs::set_permissions(site.www(), fs::Permissions::from_mode(0o755))?;
+        fill(&site.www())?;
+
+        let modified = SystemTime::now() - AGE;
+        for entry in fs::read_dir(site.www())? {
+            File::open(entry?.path())?.set_modified(modified)?;
+        }
+        let www = File::open(site.www())?;
+        www.set_modified(modified)?;
+        rustix::fs::syncfs(&www)?;
+        thread::sleep(SETTLING);
+        Ok(site)
+    }
+
+    pub(super) fn folder(&self) -> &Path {
+        self.0.path()
+    }
+
+    pub(super) fn www(&self) -> PathBuf {
+        self.folder().join("www")
+    }
+}
