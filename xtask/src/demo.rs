@@ -1,4 +1,4 @@
-//! Downloads one file over AF_XDP and then over the kernel, and compares.
+//! A download, small requests and small datagrams, each over AF_XDP and then over the kernel.
 
 use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Command, time::Duration};
 
@@ -16,10 +16,13 @@ pub(crate) const IN_NAMESPACES: &str = "demo-in-namespaces";
 const SIZE: u64 = 512 << 20;
 /// Left in the folder when bytes differ, which falling back must not hide.
 const DAMAGED: &str = "damaged";
+/// The benchmarks that follow the download, and what each row is called.
+const BENCHMARKS: [(&str, &str); 2] =
+    [("requests", "1 KiB requests a second"), ("udp", "64-byte datagrams a second")];
 
 pub(crate) fn run() -> Result<()> {
     system::install(system::BUILD)?;
-    let [qxdp] = build_release(["qxdp"])?;
+    let [perf, qxdp] = build_release(["qxdp-perf", "qxdp"])?;
     let folder = tempfile::tempdir()?;
     // The server drops its capabilities, after which even root needs permission.
     fs::set_permissions(&folder, fs::Permissions::from_mode(0o755))?;
@@ -33,7 +36,7 @@ pub(crate) fn run() -> Result<()> {
         );
         system::install(system::LAB)?;
         let mut command = as_root(std::env::current_exe()?, []);
-        let status = command.arg(IN_NAMESPACES).arg(&qxdp).arg(folder.path()).status()?;
+        let status = command.arg(IN_NAMESPACES).args([&qxdp, &perf]).arg(folder.path()).status()?;
         ensure!(status.success(), "see the message above");
         Ok(())
     };
@@ -42,15 +45,15 @@ pub(crate) fn run() -> Result<()> {
     };
     ensure!(!folder.path().join(DAMAGED).exists(), "the file did not arrive whole");
     eprintln!("AF_XDP cannot be had here ({error:#}), so the transfer runs over loopback");
-    let rate =
+    let Download { mbps, .. } =
         download([Command::new(&qxdp), Command::new(&qxdp)], &[], "127.0.0.1:0", folder.path())?;
-    println!("kernel, over loopback: {rate}");
+    println!("kernel, over loopback: {mbps:.0} Mbit/s; all {} MiB match", SIZE >> 20);
     Ok(())
 }
 
-pub(crate) fn in_namespaces(qxdp: &Path, folder: &Path) -> Result<()> {
-    let (mut rates, cores) = (Vec::new(), qxdp_lab::cores()?);
-    for (name, flags) in [("AF_XDP", &["--interface", "eth0"][..]), ("kernel", &[])] {
+pub(crate) fn in_namespaces(qxdp: &Path, perf: &Path, folder: &Path) -> Result<()> {
+    let cores = qxdp_lab::cores()?;
+    let on_wire = |flags: &[&str]| {
         let lab = Lab::try_pair(1)?;
         lab.send_packets_singly()?;
         let ends = [(&lab.server, cores[0]), (&lab.client, cores[cores.len() - 1])];
@@ -58,22 +61,58 @@ pub(crate) fn in_namespaces(qxdp: &Path, folder: &Path) -> Result<()> {
             host.pin_napi("eth0", core)?;
         }
         let commands = ends.map(|(host, core)| host.pinned_command(core, qxdp));
-        rates.push(format!("{name}: {}", download(commands, flags, "192.0.2.1:4433", folder)?));
+        download(commands, flags, "192.0.2.1:4433", folder)
+    };
+    let (ours, kernel) = (on_wire(&["--interface", "eth0"])?, on_wire(&[])?);
+    println!("{:<28}{:>10}{:>10}{:>10}", "", "AF_XDP", "kernel", "speed-up");
+    println!("{}", row("A download, Mbit/s", [ours.mbps, kernel.mbps]));
+    for (name, title) in BENCHMARKS {
+        // AF_XDP has worked by now, so a failure here is no reason to fall back to loopback.
+        match benchmark(perf, name) {
+            Ok(rates) => println!("{}", row(title, rates)),
+            Err(error) => println!("{title:<28}not measured: {error:#}"),
+        }
     }
-    println!("{}", rates.join("\n"));
+    println!(
+        "\nIn each download all {} MiB match, and in the first {:.1}% of packets took AF_XDP.",
+        SIZE >> 20,
+        100.0 * ours.xdp_share
+    );
     println!(
         "One run each, with a core for each end. `cargo xtask bench report` measures properly."
     );
     Ok(())
 }
 
-/// Serves `folder/file`, downloads it, compares the bytes, and describes the rate.
+fn row(title: &str, [ours, kernel]: [f64; 2]) -> String {
+    format!("{title:<28}{ours:>10.0}{kernel:>10.0}{:>9.2}x", ours / kernel)
+}
+
+/// Runs one round of a benchmark, and returns the rates of AF_XDP and of the kernel.
+fn benchmark(perf: &Path, name: &str) -> Result<[f64; 2]> {
+    let report = Command::new(perf).args(["bench", name, "--json", "--rounds", "1"]).read()?;
+    let report: Value = serde_json::from_str(&report)?;
+    if let Some(reason) = report["unavailable"].as_str() {
+        bail!("{reason}");
+    }
+    let rate = |contestant: &str| {
+        report["results"][contestant]["value"]["median"].as_f64().context("the report lacks a rate")
+    };
+    Ok([rate("xdp")?, rate("kernel")?])
+}
+
+struct Download {
+    mbps: f64,
+    xdp_share: f64,
+}
+
+/// Serves `folder/file`, downloads it, and compares the bytes.
 fn download(
     [mut server, mut client]: [Command; 2],
     flags: &[&str],
     listen: &str,
     folder: &Path,
-) -> Result<String> {
+) -> Result<Download> {
     let mut server =
         Process::spawn(server.arg("serve").arg(folder).args(["--listen", listen]).args(flags));
     while !server.output().contains("listening on") {
@@ -100,9 +139,5 @@ fn download(
     }
     let report: Value = serde_json::from_str(&report?)?;
     let number = |name| report[name].as_f64().context("the client's report lacks a field");
-    let (rate, share) = (number("goodput_mbps")?, 100.0 * number("xdp_share")?);
-    Ok(format!(
-        "{rate:.0} Mbit/s; all {} MiB match, and {share:.1}% of packets took AF_XDP",
-        SIZE >> 20
-    ))
+    Ok(Download { mbps: number("goodput_mbps")?, xdp_share: number("xdp_share")? })
 }

@@ -2,6 +2,7 @@
 
 mod compatibility;
 mod consumer;
+mod cost;
 mod demo;
 mod ebpf;
 mod fuzz;
@@ -21,13 +22,14 @@ use shell::{Run, as_root};
 const USAGE: &str = "\
 usage: cargo xtask COMMAND
 
-  demo                   download a file over AF_XDP between two namespaces
+  demo                   a download, requests and datagrams, on AF_XDP and on the kernel
   test                   format check, linters and every test
   test-vm [GUEST..]      the tests that need real drivers or other kernels, under QEMU
   test-dependents        build and run crates that depend on this project
   test-api               compare each library's API with the released one
   imports                find source files that import each other in a circle
   bench NAME [--json]    one benchmark; `bench --help` lists them
+  bench cost [--json]    count a server's instructions on real drivers, under QEMU
   soak [--seconds N]     transfers under churn, link flaps and loss (600 s by default)
   fuzz [SECONDS]         run each fuzz target (600 s by default)
   build-ebpf [--check]   rebuild the committed XDP object, or compare it with its source
@@ -48,7 +50,9 @@ fn main() -> ExitCode {
 fn run(arguments: &[&str]) -> Result<()> {
     match arguments {
         ["demo"] => demo::run(),
-        [demo::IN_NAMESPACES, qxdp, folder] => demo::in_namespaces(qxdp.as_ref(), folder.as_ref()),
+        [demo::IN_NAMESPACES, qxdp, perf, folder] => {
+            demo::in_namespaces(qxdp.as_ref(), perf.as_ref(), folder.as_ref())
+        }
         ["test"] => test::run(),
         [harness::COMMAND, program, arguments @ ..] => harness::run(program, arguments),
         ["test-api"] => compatibility::run(),
@@ -56,16 +60,22 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["test-vm", guests @ ..] => vm::run(guests),
         ["test-dependents"] => consumer::run(),
         [consumer::IN_NAMESPACES, dependent, qxdp] => consumer::in_namespaces(dependent, qxdp),
+        ["bench", "cost", flags @ ..] => cost::run(flags),
+        ["bench", "--json", "cost", flags @ ..] => cost::run(&[&["--json"], flags].concat()),
+        [cost::AS_ROOT, flags @ ..] => cost::as_root(flags),
         ["bench" | "soak", ..] => {
             system::install(&[system::BUILD, system::LAB, &[("linux-perf", "perf")]].concat())?;
             let [perf, _] = shell::build_release(["qxdp-perf", "qxdp"])?;
-            let mut caddy = None;
-            if arguments.contains(&"peers") {
+            let mut servers = Vec::new();
+            if arguments.contains(&"peers") || arguments.contains(&"files") {
                 system::install(system::NGTCP2)?;
-                caddy = Some(system::caddy()?);
+                servers.push(("QXDP_TQUIC", system::tquic()?));
             }
-            let variable = caddy.as_deref().map(|caddy| ("QXDP_CADDY", caddy.as_os_str()));
-            as_root(perf, variable).args(arguments).run()
+            if arguments.contains(&"peers") {
+                servers.push(("QXDP_CADDY", system::caddy()?));
+            }
+            let variables = servers.iter().map(|(name, path)| (*name, path.as_os_str()));
+            as_root(perf, variables).args(arguments).run()
         }
         ["fuzz"] => fuzz::run("600"),
         ["fuzz", seconds] => fuzz::run(seconds),

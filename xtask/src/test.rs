@@ -57,7 +57,7 @@ fn lint() -> Result<()> {
 
     Command::new("shellcheck")
         .current_dir(workspace())
-        .args([".ci/run", "xtask/src/vm/init.sh"])
+        .args([".ci/run", "xtask/src/vm/init.sh", "xtask/src/cost/agent.sh"])
         .run()?;
     for arguments in [&["check"][..], &["format", "--check"]] {
         Command::new(system::python()?.join("ruff"))

@@ -3,13 +3,12 @@
 //! A guest sees the host's files read-only and has no link to any network. Its NICs come in
 //! pairs that are joined only to each other, within QEMU or in a namespace of QEMU's own.
 
-mod debian;
+pub(crate) mod debian;
+pub(crate) mod machine;
 
 use std::{
-    fs::{self, File},
     io::{BufRead, BufReader},
-    os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
+    path::Path,
     process::{Command, Stdio},
     sync::mpsc,
     thread,
@@ -20,10 +19,11 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
     harness,
-    shell::{Run, cargo, executables, is_root, path_with},
+    shell::{cargo, executables, is_root},
     system,
 };
 use debian::Kernel;
+use machine::{BOOT_ATTEMPTS, BOOT_TIME, VIRTIO};
 
 /// The name of the test programs that run only in a guest.
 pub(crate) const GUEST_TESTS: &str = "guest";
@@ -32,10 +32,6 @@ pub(crate) const GUEST_MODULE: &str = "in_a_guest";
 /// A guest that prints nothing for this long has hung, since no test may take as long.
 const SILENCE: Duration = harness::TIME_LIMIT.saturating_add(Duration::from_secs(60));
 const TIME_LIMIT: Duration = Duration::from_secs(25 * 60);
-/// An emulated CPU now and then loses its timer while Linux boots, before any code of ours has run.
-/// A guest that is not ready for its tests in this time is started again.
-const BOOT_TIME: Duration = Duration::from_secs(150);
-const BOOT_ATTEMPTS: usize = 3;
 
 const DRIVER_TESTS: &str = "quinn-xdp/tests/guest/main.rs";
 const COMMAND_TESTS: &str = "cli/tests/guest/main.rs";
@@ -54,7 +50,7 @@ const ON_6_12: &str = "calls::a_burst calls::both_families devices::a_jumbo devi
 const GUESTS: [Guest; 3] = [
     Guest {
         name: "newest",
-        suite: "trixie-backports",
+        suite: debian::NEWEST,
         series: "",
         tests: &[
             (DRIVER_TESTS, "--skip stepping_down"),
@@ -110,10 +106,7 @@ pub(crate) fn run(names: &[&str]) -> Result<()> {
     if let Some(name) = names.iter().find(|name| GUESTS.iter().all(|guest| guest.name != **name)) {
         bail!("there is no guest {name:?}: use newest, 6.12 or 6.1");
     }
-    system::install(
-        &[system::BUILD, system::LAB, system::GUEST, &[("kmod", "depmod"), ("xz-utils", "xz")]]
-            .concat(),
-    )?;
+    system::install(&[system::BUILD, system::LAB, system::GUEST, machine::PACKAGES].concat())?;
     let harness = quote(&harness::program()?.to_string_lossy());
     let mut build = cargo();
     build.args(["test", "--workspace", "--no-run", "--lib"]);
@@ -161,7 +154,7 @@ pub(crate) fn run(names: &[&str]) -> Result<()> {
 
 fn test(name: &str, tools: &Path, kernel: &Kernel, script: &str) -> Result<()> {
     let scratch = tempfile::tempdir()?;
-    let initramfs = initramfs(scratch.path(), tools, kernel, script)?;
+    let initramfs = machine::initramfs(scratch.path(), tools, kernel, script)?;
     for _ in 0..BOOT_ATTEMPTS {
         let verdict = boot(name, tools, kernel, &initramfs)?;
         if verdict.ready {
@@ -173,8 +166,7 @@ fn test(name: &str, tools: &Path, kernel: &Kernel, script: &str) -> Result<()> {
 }
 
 fn boot(name: &str, tools: &Path, kernel: &Kernel, initramfs: &Path) -> Result<Verdict> {
-    let mut qemu =
-        qemu(tools).arg("-kernel").arg(kernel.image()?).arg("-initrd").arg(initramfs).spawn()?;
+    let mut qemu = qemu(tools, kernel, initramfs)?.spawn()?;
     let (sender, lines) = mpsc::channel();
     let console = BufReader::new(qemu.stdout.take().context("no console")?);
     thread::spawn(move || {
@@ -235,28 +227,16 @@ impl Verdict {
     }
 }
 
-fn qemu(tools: &Path) -> Command {
-    let libraries = std::env::join_paths(
-        ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"].map(|folder| tools.join(folder)),
-    );
+fn qemu(tools: &Path, kernel: &Kernel, initramfs: &Path) -> Result<Command> {
     let mut command = Command::new("unshare");
     command
         .args((!is_root()).then_some("--map-root-user"))
         .args(["--net", "sh", "-ec", TAPS, "sh"])
-        .arg(tools.join("usr/bin/qemu-system-x86_64"))
-        .env("PATH", path_with(&[]))
-        .env("LD_LIBRARY_PATH", libraries.unwrap_or_default())
-        .env("QEMU_MODULE_DIR", tools.join("usr/lib/x86_64-linux-gnu/qemu"))
-        .args(["share/qemu", "share/seabios"].iter().flat_map(|folder| ["-L".into(), tools.join("usr").join(folder)]))
-        .args("-nodefaults -no-reboot -display none -serial stdio -M q35 -accel tcg -cpu max -smp 2 -m 1536".split(' '))
-        .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off nokaslr"])
-        .args(["-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"])
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped());
-    // Without the IOMMU flag, virtio-net does not use the DMA interface that zero-copy needs.
-    let virtio = "virtio-net-pci,disable-legacy=on,iommu_platform=on";
-    let multiqueue = format!("{virtio},mq=on,vectors=10");
-    for (pair, model) in [virtio, "igb", &multiqueue].into_iter().enumerate() {
+        .arg(machine::emulator(tools));
+    machine::configure(&mut command, tools, kernel, initramfs)?;
+    command.args(["-cpu", "max", "-smp", "2"]).stdin(Stdio::null());
+    let multiqueue = format!("{VIRTIO},mq=on,vectors=10");
+    for (pair, model) in [VIRTIO, "igb", &multiqueue].into_iter().enumerate() {
         for end in 0..2 {
             let id = 2 * pair + end;
             let backend = match model == multiqueue {
@@ -273,39 +253,7 @@ fn qemu(tools: &Path) -> Command {
             ]);
         }
     }
-    command
-}
-
-/// Busybox, the modules that reach the host's files, and the scripts.
-fn initramfs(scratch: &Path, tools: &Path, kernel: &Kernel, script: &str) -> Result<PathBuf> {
-    let root = scratch.join("root");
-    fs::create_dir_all(root.join("early"))?;
-    fs::copy(tools.join("bin/busybox"), root.join("busybox"))?;
-    fs::write(root.join("init"), include_str!("vm/init.sh"))?;
-    fs::set_permissions(root.join("init"), fs::Permissions::from_mode(0o755))?;
-    fs::write(root.join("tests"), script)?;
-    fs::write(root.join("kernel"), kernel.root.as_os_str().as_encoded_bytes())?;
-
-    let mut modprobe = Command::new("modprobe");
-    modprobe
-        .env("PATH", path_with(&[]))
-        .arg("--dirname")
-        .arg(&kernel.root)
-        .args(["--set-version", &kernel.version]);
-    let order = modprobe
-        .args(["--config=/dev/null", "--show-depends", "--all", "virtio_pci", "9pnet_virtio", "9p"])
-        .read()?;
-    for (index, module) in order.lines().filter_map(|line| line.strip_prefix("insmod ")).enumerate()
-    {
-        let unpacked = File::create(root.join(format!("early/{index:02}.ko")))?;
-        Command::new("xz")
-            .args(["--decompress", "--stdout", "--force", module.trim()])
-            .stdout(unpacked)
-            .run()?;
-    }
-    let pack = "./busybox find . | ./busybox cpio -o -H newc > ../initramfs 2> /dev/null";
-    Command::new("sh").args(["-ec", pack]).current_dir(root).run()?;
-    Ok(scratch.join("initramfs"))
+    Ok(command)
 }
 
 fn quote(word: &str) -> String {

@@ -14,12 +14,14 @@ use crate::{
     system::{unpack, update_lists},
 };
 
-const SUITES: [&str; 3] = ["bookworm", "bookworm-backports", "trixie-backports"];
+/// The suite whose kernel has zero-copy on both igb and virtio-net.
+pub(crate) const NEWEST: &str = "trixie-backports";
+const SUITES: [&str; 3] = ["bookworm", "bookworm-backports", NEWEST];
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
-pub(super) struct Kernel {
+pub(crate) struct Kernel {
     pub(super) root: PathBuf,
-    pub(super) version: String,
+    pub(crate) version: String,
 }
 
 impl Kernel {
@@ -37,7 +39,7 @@ impl Kernel {
 }
 
 /// QEMU 10, the first with igb in Debian 12, with the libraries that the host lacks; and busybox.
-pub(super) fn tools() -> Result<PathBuf> {
+pub(crate) fn tools() -> Result<PathBuf> {
     cached("qemu", |folder| {
         let mut plan = apt("apt-get")?;
         plan.args([
@@ -66,7 +68,7 @@ pub(super) fn tools() -> Result<PathBuf> {
 }
 
 /// The suite's current kernel, or `None` if it cannot be downloaded.
-pub(super) fn kernel(suite: &str, series: &str) -> Result<Option<Kernel>> {
+pub(crate) fn kernel(suite: &str, series: &str) -> Result<Option<Kernel>> {
     let mut downloaded = true;
     let root = cached(&format!("linux-{suite}"), |root| {
         let version = download(suite, series, root).inspect_err(|_| downloaded = false)?;

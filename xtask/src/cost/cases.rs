@@ -1,0 +1,84 @@
+//! What `bench cost` counts, on which NIC, and for whom.
+
+use clap::ValueEnum;
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub(super) enum Case {
+    /// Sending a real file on igb, to `qxdp get`
+    File,
+    /// The same from memory
+    Memory,
+    /// Sending a real file on igb, to gtlsclient
+    Gtlsclient,
+    /// Receiving a download on igb
+    Receive,
+    /// Requests for 1 KiB from memory on igb, from 200 connections
+    Requests,
+    /// Requests for a real 1 KiB file on igb, from gtlsclient
+    SmallFile,
+    /// Echoing 64-byte datagrams on igb
+    Udp,
+    /// Sending a real file on virtio-net, with GSO in software
+    Virtio,
+    /// The same with a NIC that segments UDP
+    Segmenting,
+}
+
+impl Case {
+    pub(super) fn all() -> impl Iterator<Item = Self> {
+        Self::value_variants().iter().copied()
+    }
+
+    pub(super) fn contestants(self) -> &'static [Contestant] {
+        use Contestant::*;
+        match self {
+            Self::File | Self::Gtlsclient | Self::Virtio | Self::Segmenting => {
+                &[Xdp, Kernel, Gtlsserver]
+            }
+            Self::Memory => &[Xdp, Kernel, KernelPlain],
+            Self::Receive | Self::Requests | Self::Udp => &[Xdp, Kernel],
+            Self::SmallFile => &[Xdp, Fallback, Gtlsserver],
+        }
+    }
+
+    pub(super) fn nic(self) -> Nic {
+        match self {
+            Self::Virtio | Self::Segmenting => Nic::Virtio,
+            _ => Nic::Igb,
+        }
+    }
+
+    /// What a count is divided by.
+    pub(super) fn unit(self) -> &'static str {
+        match self {
+            Self::Requests | Self::SmallFile => "request",
+            Self::Udp => "echo",
+            _ => "KiB",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub(super) enum Contestant {
+    /// This stack, in zero-copy mode
+    Xdp,
+    /// The same server on quinn's own socket, with GSO and GRO
+    Kernel,
+    /// `kernel` with one datagram for each send call
+    KernelPlain,
+    /// `qxdp serve` on a kernel socket
+    Fallback,
+    /// ngtcp2's example server
+    Gtlsserver,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Nic {
+    Igb,
+    Virtio,
+}
+
+/// The name of a case or a contestant, as in the flags.
+pub(super) fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+}

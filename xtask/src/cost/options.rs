@@ -1,0 +1,62 @@
+//! The command line of `bench cost`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::{Parser, value_parser};
+
+use super::cases::{Case, Contestant};
+
+/// Count the instructions that a server runs in an emulated guest, with its kernel and NIC driver
+#[derive(Parser)]
+#[command(name = "cargo xtask bench cost", no_binary_name = true, args_override_self = true)]
+pub(super) struct Options {
+    /// Print one JSON object
+    #[arg(long)]
+    pub(super) json: bool,
+    /// Run only these cases
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    case: Vec<Case>,
+    /// Run only these contestants
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    contestant: Vec<Contestant>,
+    /// Counts for each contestant, of which the median is reported
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=100))]
+    pub(super) rounds: u32,
+    /// Measure this build of qxdp, and build nothing
+    #[arg(long, value_name = "PROGRAM")]
+    pub(super) qxdp: Option<PathBuf>,
+    /// The qxdp-perf that goes with it [default: the one in the same folder]
+    #[arg(long, value_name = "PROGRAM", requires = "qxdp")]
+    pub(super) perf: Option<PathBuf>,
+}
+
+impl Options {
+    /// What to count, in order.
+    pub(super) fn plan(&self) -> Result<Vec<(Case, Contestant)>> {
+        let plan: Vec<_> = Case::all()
+            .filter(|case| self.case.is_empty() || self.case.contains(case))
+            .flat_map(|case| case.contestants().iter().map(move |&contestant| (case, contestant)))
+            .filter(|(_, one)| self.contestant.is_empty() || self.contestant.contains(one))
+            .collect();
+        ensure!(!plan.is_empty(), "those cases have no such contestant: drop --contestant");
+        Ok(plan)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn flags_narrow_the_plan_and_may_not_empty_it() {
+        let plan = |line: &str| Options::try_parse_from(line.split(' '))?.plan();
+        assert_eq!(
+            plan("--case udp,file --contestant xdp").unwrap(),
+            [(Case::File, Contestant::Xdp), (Case::Udp, Contestant::Xdp)]
+        );
+        for line in ["--case udp --contestant gtlsserver", "--case nothing", "--rounds 0"] {
+            assert!(plan(line).is_err(), "{line}");
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! Runs one contestant through one case, checks that it did the work, and counts.
+
+use std::{
+    fs,
+    net::UdpSocket,
+    process::Command,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use qxdp_lab::{Finished, Process, ngtcp2, same_contents};
+use serde_json::Value;
+
+use super::{
+    cases::{Case, Contestant, name},
+    disk::{Disk, FILE_MIB, SMALL_BYTES},
+    echo,
+    guest::{Guest, INSIDE, OUTSIDE, Traffic},
+};
+
+const ZERO_COPY: &str = "--interface nic --xdp-mode zero-copy";
+const IDENTITY: &str = "--cert cert.pem --key key.pem";
+const GET: &str = "get --insecure --json --connect-timeout 60";
+const SMALL_REQUESTS: u64 = 5000;
+const ECHOES: u64 = 50_000;
+
+/// The instructions that some work took.
+pub(super) struct Count {
+    pub(super) instructions: u64,
+    /// How much work, in the case's unit.
+    pub(super) work: u64,
+}
+
+pub(super) struct Trial<'a> {
+    pub(super) guest: &'a mut Guest,
+    pub(super) disk: &'a Disk,
+    pub(super) case: Case,
+    pub(super) contestant: Contestant,
+}
+
+impl Trial<'_> {
+    pub(super) fn run(mut self) -> Result<Count> {
+        self.guest.connect(self.case.nic(), self.case == Case::Segmenting)?;
+        let before = self.guest.traffic()?;
+        let count = match self.case {
+            Case::Receive => self.receive(),
+            Case::Requests => self.with_server(Self::requests),
+            Case::SmallFile => self.with_server(Self::small_file),
+            Case::Udp => self.with_server(Self::echoes),
+            _ => self.with_server(Self::download),
+        }?;
+        if self.contestant == Contestant::Xdp {
+            self.guest.traffic()?.since(before).check_took_xdp()?;
+        }
+        Ok(count)
+    }
+
+    fn with_server(&mut self, work: fn(&mut Self) -> Result<Count>) -> Result<Count> {
+        let (ready, command) = self.server();
+        self.guest.run(&format!("start_server '{ready}' {command} && age_files"))?;
+        let count = work(self)?;
+        if self.contestant == Contestant::Xdp {
+            // The guest's kernel says which mode the socket is in.
+            let sockets = self.guest.run("inside ss --xdp --all --extended")?;
+            ensure!(sockets.contains("zc:1"), "the run is void: no zero-copy socket in\n{sockets}");
+        }
+        self.guest.run("stop_server")?;
+        Ok(count)
+    }
+
+    /// What the server prints once it is ready, and its command.
+    fn server(&self) -> (&'static str, String) {
+        let role = |role: &str, flags: &str| {
+            let stack = name(self.contestant);
+            ("client_flags", format!("qxdp-perf {role} --listen {INSIDE} --stack {stack} {flags}"))
+        };
+        let serve = |flags: &str| {
+            let flags = format!("--listen {INSIDE} {IDENTITY} --synthetic --wait block {flags}");
+            ("listening on", format!("qxdp serve www {flags}"))
+        };
+        match (self.contestant, self.case) {
+            (Contestant::Xdp, Case::Udp) => role("reflect", &format!("{ZERO_COPY} --spin-time 0")),
+            (_, Case::Udp) => role("reflect", ""),
+            (Contestant::Xdp, _) => serve(ZERO_COPY),
+            (Contestant::Fallback, _) => serve(""),
+            (Contestant::Gtlsserver, _) => {
+                let (flags, ip, port) = (ngtcp2::SERVER_FLAGS, INSIDE.ip(), INSIDE.port());
+                ("document root", format!("gtlsserver {flags} -d www {ip} {port} key.pem cert.pem"))
+            }
+            (_, Case::Memory | Case::Requests) => role("server", ""),
+            // The role writes a file with the same contents as the disk's.
+            _ => role("server", &format!("--file-mib {FILE_MIB}")),
+        }
+    }
+
+    /// The first download fills the page cache, and the second is counted.
+    fn download(&mut self) -> Result<Count> {
+        let copies = tempfile::tempdir()?;
+        let copy = copies.path().join("file");
+        let mut client = match self.case {
+            Case::Gtlsclient => self.gtlsclient(ngtcp2::QUIET_CLIENT_FLAGS, "file"),
+            Case::Memory => {
+                self.outside("qxdp", &format!("{GET} https://{INSIDE}/synthetic/{FILE_MIB}M"))
+            }
+            _ => self.outside("qxdp", &format!("{GET} https://{INSIDE}/file")),
+        };
+        match self.case {
+            Case::Gtlsclient => client.arg("--download").arg(copies.path()),
+            _ => client.arg("--output").arg(&copy),
+        };
+        finish(&mut client)?;
+        fs::remove_file(&copy)?;
+        let (instructions, _) = self.count(|_| finish(&mut client))?;
+        let is_whole = match self.case {
+            Case::Memory => fs::metadata(&copy)?.len() == FILE_MIB << 20,
+            _ => same_contents(&copy, &self.disk.folder.join("www/file"))?,
+        };
+        ensure!(is_whole, "the run is void: the download differs from what was served");
+        Ok(Count { instructions, work: FILE_MIB << 10 })
+    }
+
+    /// The guest is the client. A short download is subtracted, to take out starting and attaching.
+    fn receive(&mut self) -> Result<Count> {
+        const SHORT_MIB: u64 = 4;
+        let address = format!("{OUTSIDE}:{}", INSIDE.port());
+        let line = format!("serve www --listen {address} {IDENTITY} --synthetic");
+        let mut server = Process::spawn(&mut self.outside("qxdp", &line));
+        await_output(&mut server, |output| output.contains("listening on"))?;
+
+        let is_ours = self.contestant == Contestant::Xdp;
+        let mut fetch = |mib: u64| {
+            let path = format!("/synthetic/{mib}M");
+            let command = match is_ours {
+                true => format!("qxdp {GET} {ZERO_COPY} --wait block https://{address}{path}"),
+                false => format!(
+                    "qxdp-perf client --stack kernel --once --milliseconds 300000 \
+                     --target {address} --path {path}"
+                ),
+            };
+            self.guest.run("await_carrier")?;
+            let (instructions, output) =
+                self.count(|guest| guest.run(&format!("inside {command}")))?;
+            let report = last_report(&output)?;
+            let bytes = if is_ours { &report["bytes"] } else { &report["bytes"][0] };
+            ensure!(*bytes == mib << 20, "the run is void: {bytes} bytes came, and not {mib} MiB");
+            ensure!(!is_ours || report["datapath"] == "zero-copy", "the run is void: no zero-copy");
+            Ok(instructions)
+        };
+        fetch(1)?;
+        let (short, long) = (fetch(SHORT_MIB)?, fetch(SHORT_MIB + FILE_MIB)?);
+        let instructions =
+            long.checked_sub(short).context("the run is void: the counts are noise")?;
+        Ok(Count { instructions, work: FILE_MIB << 10 })
+    }
+
+    /// The client prints a line when it is ready, one when it has warmed up, and then its report.
+    fn requests(&mut self) -> Result<Count> {
+        let line = format!(
+            "client --stack kernel --target {INSIDE} --path /synthetic/1K --connections 200 \
+             --warm-up 3000 --milliseconds 6000"
+        );
+        let mut client = Process::spawn(&mut self.outside("qxdp-perf", &line));
+        await_output(&mut client, |output| output.matches("{}\n").count() == 2)?;
+        let (instructions, ()) =
+            self.count(|_| await_output(&mut client, |output| output.contains("\"requests\"")))?;
+        let requests = last_report(&client.finish().stdout)?["requests"].as_u64();
+        let work = requests.filter(|&requests| requests > 0).context("no request was answered")?;
+        Ok(Count { instructions, work })
+    }
+
+    /// The requests that warm the server up are logged, and each response is checked.
+    fn small_file(&mut self) -> Result<Count> {
+        const LOGGED: u64 = 1000;
+        let copies = tempfile::tempdir()?;
+        let mut client =
+            self.gtlsclient(&format!("{} -n {LOGGED}", ngtcp2::LOGGING_CLIENT_FLAGS), "small");
+        let log = finish(client.arg("--download").arg(copies.path()))?.stderr;
+        ngtcp2::check_responses(&log, LOGGED, SMALL_BYTES)?;
+        ensure!(
+            same_contents(&copies.path().join("small"), &self.disk.folder.join("www/small"))?,
+            "the run is void: the download differs from what was served"
+        );
+
+        let flags = format!("{} -n {SMALL_REQUESTS}", ngtcp2::QUIET_CLIENT_FLAGS);
+        let (mut client, before) = (self.gtlsclient(&flags, "small"), self.guest.traffic()?);
+        let (instructions, client) = self.count(|_| finish(&mut client))?;
+        let Traffic { sent_bytes, sent_packets, .. } = self.guest.traffic()?.since(before);
+        ngtcp2::check_quiet_run(
+            &client.stderr,
+            sent_bytes,
+            sent_packets,
+            SMALL_REQUESTS * SMALL_BYTES,
+        )?;
+        Ok(Count { instructions, work: SMALL_REQUESTS })
+    }
+
+    fn echoes(&mut self) -> Result<Count> {
+        let socket = self.guest.outside.within(|| UdpSocket::bind((OUTSIDE, 0)))?;
+        socket.connect(INSIDE)?;
+        echo::exchange(&socket, ECHOES / 10)?;
+        let (instructions, ()) = self.count(|_| echo::exchange(&socket, ECHOES))?;
+        Ok(Count { instructions, work: ECHOES })
+    }
+
+    fn count<T>(&mut self, work: impl FnOnce(&mut Guest) -> Result<T>) -> Result<(u64, T)> {
+        let before = self.guest.instructions()?;
+        let outcome = work(self.guest)?;
+        Ok((self.guest.instructions()? - before, outcome))
+    }
+
+    /// One of the disk's programs, at the other end of the cable.
+    fn outside(&self, program: &str, arguments: &str) -> Command {
+        let mut command = self.guest.outside.command(self.disk.folder.join(program));
+        command.args(arguments.split(' ')).current_dir(&self.disk.folder);
+        command
+    }
+
+    fn gtlsclient(&self, flags: &str, file: &str) -> Command {
+        let (ip, port) = (INSIDE.ip(), INSIDE.port());
+        let line = format!("{flags} --handshake-timeout=60s {ip} {port} https://{INSIDE}/{file}");
+        let mut command = self.guest.outside.command("gtlsclient");
+        command.args(line.split(' '));
+        command
+    }
+}
+
+fn finish(client: &mut Command) -> Result<Finished> {
+    let finished = Process::run(client);
+    ensure!(finished.code == Some(0), "the client failed: {}", finished.stderr.trim());
+    Ok(finished)
+}
+
+fn await_output(process: &mut Process, is_there: impl Fn(&str) -> bool) -> Result<()> {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    let mut ended = None;
+    while !is_there(&process.output()) {
+        // The last output of a process may be read just after its end.
+        let limit = match process.is_running() {
+            true => deadline,
+            false => *ended.get_or_insert(Instant::now() + Duration::from_secs(1)),
+        };
+        ensure!(Instant::now() < limit, "a program failed or hung: {}", process.output().trim());
+        thread::sleep(Duration::from_millis(2));
+    }
+    Ok(())
+}
+
+fn last_report(output: &str) -> Result<Value> {
+    let report = output.lines().rev().find_map(|line| serde_json::from_str(line).ok());
+    report.with_context(|| format!("the client gave no report: {output}"))
+}
