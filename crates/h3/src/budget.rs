@@ -283,10 +283,11 @@ impl Account {
         self.budget.epoch.elapsed().saturating_sub(self.progressed_at())
     }
 
-    /// Ends once there has been no response for `time`.
+    /// Ends once there has been no response, and no request that waits, for `time`.
     pub(crate) async fn idle(&self, time: Duration) {
         loop {
-            let quiet = if self.responses() == 0 { self.quiet_for() } else { Duration::ZERO };
+            let is_busy = self.responses() > 0 || self.waiting.load(Relaxed) > 0;
+            let quiet = if is_busy { Duration::ZERO } else { self.quiet_for() };
             match time.checked_sub(quiet) {
                 Some(left) => tokio::time::sleep(left.max(Duration::from_millis(10))).await,
                 None => return,

@@ -1,6 +1,7 @@
 //! Turns requests into responses, for any version of HTTP.
 
 mod body;
+mod buffer;
 mod cache;
 mod coding;
 mod conditions;

@@ -40,6 +40,11 @@ impl Account {
         {
             return Some(charge);
         }
+        // A large future, which most requests need not carry.
+        Box::pin(self.wait_for_admission(memory)).await
+    }
+
+    async fn wait_for_admission(self: &Arc<Self>, memory: usize) -> Option<Charge> {
         let others = self.waiting.fetch_add(memory, Relaxed);
         let _waiting = OnDrop(|| _ = self.waiting.fetch_sub(memory, Relaxed));
         if others > 0 && others + memory > MAX_WAITING {

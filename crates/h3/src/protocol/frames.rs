@@ -29,7 +29,7 @@ pub(super) enum Event {
 
 pub(super) struct Deframer {
     /// The longest frame that is buffered.
-    max_len: usize,
+    pub(super) max_len: usize,
     state: State,
     integer: Integer,
 }

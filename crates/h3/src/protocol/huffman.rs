@@ -3,7 +3,7 @@
 //! The code is canonical: sorted by length and then by symbol, its words count up. So the lengths
 //! are all that defines it.
 
-use bytes::{BufMut, BytesMut};
+use bytes::BytesMut;
 
 /// The bits of each byte's word, and last of the end-of-string symbol.
 const LENGTHS: [u8; 257] = [
@@ -18,7 +18,6 @@ const LENGTHS: [u8; 257] = [
     21, 26, 27, 27, 26, 27, 24, 21, 21, 26, 26, 28, 27, 27, 27, 20, 24, 20, 21, 22, 21, 21, 23, 22,
     22, 25, 25, 24, 24, 26, 23, 26, 27, 26, 26, 27, 27, 27, 27, 27, 28, 27, 27, 27, 27, 27, 26, 30,
 ];
-const SHORTEST: usize = 5;
 const LONGEST: usize = 30;
 
 struct Tables {
@@ -56,33 +55,35 @@ static TABLES: Tables = {
     tables
 };
 
-/// The most bytes that so many encoded ones can give.
-pub(super) fn max_decoded_len(encoded: usize) -> usize {
-    encoded * 8 / SHORTEST
-}
-
 /// Appends the decoded bytes, or returns `None` if the input is no valid string.
 pub(super) fn decode(mut input: &[u8], output: &mut BytesMut) -> Option<()> {
     // The unread bits are the highest `count`.
     let (mut bits, mut count) = (0u64, 0);
     loop {
-        while count <= 48
-            && let Some(&byte) = input.split_off_first()
-        {
-            bits |= u64::from(byte) << (56 - count);
-            count += 8;
+        let mut block = [0; 64];
+        for at in 0..block.len() {
+            if count < LONGEST as u32 {
+                while count <= 48
+                    && let Some(&byte) = input.split_off_first()
+                {
+                    bits |= u64::from(byte) << (56 - count);
+                    count += 8;
+                }
+                // Padding is up to seven ones, which no word is.
+                if count < 8 && bits.leading_ones() == count {
+                    output.extend_from_slice(&block[..at]);
+                    return Some(());
+                }
+            }
+            let (symbol, len) = match TABLES.short[(bits >> 56) as usize] {
+                (_, 0) => long_word(bits)?,
+                short => short,
+            };
+            count = count.checked_sub(len.into())?;
+            bits <<= len;
+            block[at] = symbol;
         }
-        // Padding is up to seven ones, with which no shorter word begins.
-        if count < 8 && bits.leading_ones() == count {
-            return Some(());
-        }
-        let (symbol, len) = match TABLES.short[(bits >> 56) as usize] {
-            (_, 0) => long_word(bits)?,
-            short => short,
-        };
-        count = count.checked_sub(len.into())?;
-        bits <<= len;
-        output.put_u8(symbol);
+        output.extend_from_slice(&block);
     }
 }
 

@@ -15,6 +15,8 @@ use super::{
 
 /// Frames without data that are read before other tasks get a turn.
 const TURN: usize = 1024;
+/// The server has no use for trailers, so it buffers little of them, and else stops reading.
+const MAX_REQUEST_TRAILERS: usize = 1024;
 
 /// After a fault, the caller must [`enforce`](Self::enforce) it and read no further.
 pub(crate) struct MessageReader {
@@ -55,6 +57,9 @@ impl MessageReader {
                 None => Err(Code::H3_REQUEST_INCOMPLETE.because("the stream has no request")),
             };
             self.frames.release_packet();
+            if !self.is_response {
+                self.frames.deframer.max_len = MAX_REQUEST_TRAILERS;
+            }
             return Poll::Ready(Ok(head?));
         }
         cx.waker().wake_by_ref();

@@ -14,7 +14,7 @@ const UNREADABLE: Violation =
     Code::QPACK_DECOMPRESSION_FAILED.because("the headers cannot be decoded");
 pub(super) const TOO_LONG: Violation = Code::H3_EXCESSIVE_LOAD.because("the headers are too long");
 
-/// Reads a section's fields. They share one new buffer, so none keeps a received packet alive.
+/// Reads a section's fields. They are copies, so none keeps a received packet alive.
 pub(super) struct Decoder<'a> {
     unread: &'a [u8],
     text: BytesMut,
@@ -24,7 +24,8 @@ pub(super) struct Decoder<'a> {
 
 impl<'a> Decoder<'a> {
     pub(super) fn new(section: &'a [u8], max_size: usize) -> Result<Self, Violation> {
-        let text = BytesMut::with_capacity(huffman::max_decoded_len(section.len()));
+        // A response is charged for the decoded length, so a long section grows it as needed.
+        let text = BytesMut::with_capacity((2 * section.len()).min(1024));
         let mut this = Self { unread: section, text, room: max_size };
         // The required insert count, and the base, which may not be negative.
         match (this.integer(8), this.unread.first().map(|sign| sign >> 7), this.integer(7)) {

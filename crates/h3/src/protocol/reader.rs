@@ -21,7 +21,7 @@ const LONG_FRAME: u64 = 8 << 10;
 
 pub(super) struct FrameReader {
     pub(super) stream: RecvStream,
-    deframer: Deframer,
+    pub(super) deframer: Deframer,
     unread: Bytes,
     /// What comes after `unread`.
     queued: VecDeque<Bytes>,

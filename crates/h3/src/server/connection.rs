@@ -105,7 +105,11 @@ impl Requests {
             // Closing discards what is unsent, so the frame needs a moment to leave.
             sleep(quic.rtt()).await;
             while self.tasks.join_next().await.is_some() {}
-            acknowledged(&self.client).await;
+            // What remains then is resets, which a client need never acknowledge.
+            tokio::select! {
+                () = acknowledged(&self.client) => {}
+                () = async { sleep(PATIENCE).await; self.client.account.idle(PATIENCE).await } => {}
+            }
         };
         let reject = async {
             while let Ok((mut send, mut recv)) = quic.accept_bi().await {

@@ -23,10 +23,13 @@ use super::{
     settle,
 };
 use crate::{
-    budget::{Account, Charge, MIN_WINDOW},
+    budget::{Account, Charge, MIN_WINDOW, Place},
     protocol::{Code, Fault, MessageReader, frames, head},
+    site::Body,
 };
 
+/// A body up to this size leaves the send window as it is.
+const SMALL_BODY: u64 = MIN_WINDOW / 16;
 /// The most of a request's body that is read, only to be discarded.
 const MAX_REQUEST_BODY: usize = 64 << 10;
 
@@ -68,28 +71,34 @@ impl Client {
         };
         drop(turn);
         let mut record = Record::new(server, || self.quic.remote_address(), request);
-        if let Err(error) = self.respond(charge, &mut record, outgoing.stream()).await {
-            return tracing::debug!(error = ?error.to_string(), "a response was cut short");
-        }
+        let is_large = match self.respond(charge, &mut record, outgoing.stream()).await {
+            Ok(is_large) => is_large,
+            Err(error) => {
+                return tracing::debug!(error = ?error.to_string(), "a response was cut short");
+            }
+        };
         outgoing.finish();
-        // Only a log needs to hear of the end. Without one, a small response needs no task.
-        let acknowledged = record.is_logged().then(|| outgoing.stream().stopped());
-        drop(outgoing);
-        let log = async move {
-            if let Some(acknowledged) = acknowledged {
-                record.complete = is_delivered(acknowledged.await);
+        let follow = async move {
+            // Otherwise nothing depends on how it ends, and it needs no task to wait for that.
+            if is_large || record.is_logged() {
+                let stopped = outgoing.stream().stopped().await;
+                if let Ok(Some(code)) = stopped {
+                    outgoing.reset(code.into());
+                }
+                record.complete = is_delivered(stopped);
             }
             drop(record);
         };
-        tokio::join!(biased; log, self.discard_body(&mut reader));
+        tokio::join!(biased; follow, self.discard_body(&mut reader));
     }
 
+    /// Hands the whole response to quinn, and says whether it is large.
     async fn respond(
         &self,
         charge: Charge,
         record: &mut Record,
         stream: &mut SendStream,
-    ) -> Result<(), Box<dyn Error + Send + Sync>> {
+    ) -> Result<bool, Box<dyn Error + Send + Sync>> {
         let response = self.server.respond(&record.request, &self.account).await;
         let place = settle(charge, &record.request, &response);
         let (parts, mut body) = response.into_parts();
@@ -98,33 +107,54 @@ impl Client {
         drop(parts);
         if body.len() == 0 {
             // The response keeps its place until quinn lets go of its last chunk.
-            return Ok(stream.write_chunk(place.chunk(frames, None)).await?);
+            stream.write_chunk(place.chunk(frames, None)).await?;
+            return Ok(false);
         }
         // One frame has the whole body, so if fewer bytes follow, no client takes it for complete.
         frames::emit_header(&mut frames, frames::DATA, body.len());
+        let len = body.len();
+        if len <= SMALL_BODY
+            && let Some(whole) = body.take_ready(&place)
+        {
+            self.write(stream, &mut [frames.into(), whole]).await?;
+            record.queued = len;
+            return Ok(false);
+        }
         stream.write_chunk(frames.into()).await?;
+        // A large future, which a small response need not carry.
+        Box::pin(self.stream_body(body, &place, record, stream)).await?;
+        Ok(len > SMALL_BODY)
+    }
 
-        let large = body.len() > MIN_WINDOW / 16;
+    async fn stream_body(
+        &self,
+        mut body: Body,
+        place: &Arc<Place>,
+        record: &mut Record,
+        stream: &mut SendStream,
+    ) -> Result<(), Box<dyn Error + Send + Sync>> {
+        let large = body.len() > SMALL_BODY;
         let log_failure =
             |error: &std::io::Error| tracing::warn!(path = ?record.request.uri().path(), "{error}");
-        while let Some(chunk) = body.next(&place).await.inspect_err(log_failure)? {
+        while let Some(chunk) = body.next(place).await.inspect_err(log_failure)? {
             if large {
                 let congestion_window = self.quic.stats().path.cwnd;
                 self.quic.set_send_window(self.server.0.budget.send_window(congestion_window));
             }
             let len = chunk.len() as u64;
-            self.write(stream, chunk).await?;
+            self.write(stream, &mut [chunk]).await?;
             record.queued += len;
         }
         Ok(())
     }
 
     /// Counts each part that had to wait for the reader as progress.
-    async fn write(&self, stream: &mut SendStream, bytes: Bytes) -> Result<(), WriteError> {
-        let mut chunks = [bytes];
-        stream.write_chunks(&mut chunks).await?;
-        while !chunks[0].is_empty() {
-            self.account.note_taken(stream.write_chunks(&mut chunks).await?.bytes);
+    async fn write(&self, stream: &mut SendStream, chunks: &mut [Bytes]) -> Result<(), WriteError> {
+        let mut done = stream.write_chunks(chunks).await?.chunks;
+        while done < chunks.len() {
+            let written = stream.write_chunks(&mut chunks[done..]).await?;
+            self.account.note_taken(written.bytes);
+            done += written.chunks;
         }
         Ok(())
     }

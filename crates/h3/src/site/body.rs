@@ -8,6 +8,7 @@ use std::{
 use bytes::Bytes;
 
 use super::{
+    buffer::{self, Buffer},
     file::{Contents, OpenFile},
     listing::Listing,
 };
@@ -15,7 +16,7 @@ use crate::budget::{Charge, Place};
 
 /// The bounds of a chunk, which is what a response holds while its reader is slow.
 const MIN_CHUNK: u64 = 4 << 10;
-const MAX_CHUNK: u64 = 64 << 10;
+const MAX_CHUNK: u64 = buffer::FULL as u64;
 
 /// Byte `n` of a synthetic body is `n % PERIOD`. A prime, so that misplaced packets show.
 const PERIOD: u64 = 251;
@@ -86,6 +87,19 @@ impl Body {
         }
     }
 
+    /// All of it as one chunk, if that takes no waiting.
+    pub(crate) fn take_ready(&mut self, place: &Arc<Place>) -> Option<Bytes> {
+        let chunk = match &mut self.source {
+            Source::Bytes(bytes, charge) => place.chunk(std::mem::take(bytes), charge.take()),
+            Source::Synthetic if self.left <= MAX_CHUNK => {
+                place.chunk(pattern(self.position, self.left), None)
+            }
+            _ => return None,
+        };
+        self.position += std::mem::take(&mut self.left);
+        Some(chunk)
+    }
+
     /// The next chunk. Fails rather than go on with a file that has changed.
     pub(crate) async fn next(&mut self, place: &Arc<Place>) -> io::Result<Option<Bytes>> {
         let account = place.account();
@@ -97,11 +111,8 @@ impl Body {
         let size = share.max((self.position - self.start) / 4).clamp(MIN_CHUNK, MAX_CHUNK);
         let chunk = match &mut self.source {
             _ if self.left == 0 => return Ok(None),
-            Source::Bytes(bytes, charge) => place.chunk(std::mem::take(bytes), charge.take()),
-            Source::Synthetic => {
-                let start = (self.position % PERIOD) as usize;
-                place.chunk(&PATTERN[start..][..self.left.min(4 * size) as usize], None)
-            }
+            Source::Bytes(..) => return Ok(self.take_ready(place)),
+            Source::Synthetic => place.chunk(pattern(self.position, self.left.min(4 * size)), None),
             Source::Listing(listing) => {
                 let charge = account.buffer(size as usize).await;
                 place.chunk(listing.render(size as usize), Some(charge))
@@ -109,7 +120,7 @@ impl Body {
             Source::File(file) => {
                 let (len, position) = (size.min(self.left) as usize, self.position);
                 let mut charge = account.buffer(len).await;
-                let mut buffer = vec![0; len];
+                let mut buffer = Buffer::new(len);
                 let read;
                 (buffer, charge, read) = match file.read_cached(&mut buffer, position)? {
                     Some(read) => (buffer, charge, read),
@@ -134,4 +145,8 @@ impl Body {
     fn new(start: u64, len: u64, source: Source) -> Self {
         Self { source, start, position: start, left: len }
     }
+}
+
+fn pattern(position: u64, len: u64) -> &'static [u8] {
+    &PATTERN[(position % PERIOD) as usize..][..len as usize]
 }

@@ -136,12 +136,13 @@ pub(super) fn select(
 /// The `Date` header, which is formatted once a second.
 pub(super) fn date_now() -> HeaderValue {
     thread_local! {
-        static LATEST: RefCell<Option<(Date, HeaderValue)>> = const { RefCell::new(None) };
+        static LATEST: RefCell<Option<(u64, HeaderValue)>> = const { RefCell::new(None) };
     }
-    let now = Date::from(SystemTime::now());
+    let now = SystemTime::now();
+    let second = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
     LATEST.with_borrow_mut(|latest| {
-        latest.take_if(|(date, _)| *date != now);
-        latest.get_or_insert_with(|| (now, encode(&now))).1.clone()
+        latest.take_if(|(formatted, _)| *formatted != second);
+        latest.get_or_insert_with(|| (second, encode(&Date::from(now)))).1.clone()
     })
 }
 

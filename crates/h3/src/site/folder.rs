@@ -85,7 +85,11 @@ impl Folder {
     pub(super) fn find(self: &Arc<Self>, lookup: &Lookup, reach: Reach) -> io::Result<Found> {
         let mut evidence = Evidence::default();
         let mut open = |path: &Path| {
-            let opened = self.open_entry(path, reach, &mut evidence);
+            let opened = self.open_entry(path, reach);
+            let is_remote = |(file, _): &(File, _)| reach == Reach::Disk && !reach::is_local(file);
+            if !self.is_local || opened.as_ref().is_ok_and(is_remote) {
+                evidence.give_up();
+            }
             evidence.note(path, opened.as_ref().map(|(_, metadata)| metadata));
             opened
         };
@@ -142,29 +146,21 @@ impl Folder {
         Ok(Found::File { file, evidence: may_be_cached.then_some((self.id, evidence)) })
     }
 
-    fn open_entry(
-        &self,
-        path: &Path,
-        reach: Reach,
-        evidence: &mut Evidence,
-    ) -> io::Result<(File, Metadata)> {
+    fn open_entry(&self, path: &Path, reach: Reach) -> io::Result<(File, Metadata)> {
         // Without these flags, opening a pipe would wait for a writer.
         let flags = OFlags::NONBLOCK | OFlags::NOCTTY;
-        // Another mount could be one that waits for a server.
-        let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_XDEV;
-        let cached = match self.is_local {
-            true => reach::open_cached(&self.dir, path, flags, resolve),
-            false => Err(io::ErrorKind::WouldBlock.into()),
-        };
-        let file = match cached {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock && reach == Reach::Disk => {
-                // Checking such a name later could wait, or could follow it out of the folder.
-                evidence.give_up();
+        let file = match reach {
+            Reach::Memory if !self.is_local => return Err(io::ErrorKind::WouldBlock.into()),
+            // Another mount could be one that waits for a server.
+            Reach::Memory => {
+                let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_XDEV;
+                reach::open_cached(&self.dir, path, flags, resolve)?
+            }
+            Reach::Disk => {
                 let mut options = OpenOptions::new();
                 options.read(true).custom_flags(flags.bits() as i32);
                 self.confined(path, |path| self.dir.open_with(path, &options))?.into_std()
             }
-            cached => cached?,
         };
         let metadata = file.metadata()?;
         Ok((file, metadata))

@@ -58,7 +58,13 @@ impl Identities {
         versions: &[&'static SupportedProtocolVersion],
         protocols: &[&[u8]],
     ) -> Result<rustls::ServerConfig, TlsError> {
-        let mut config = rustls::ServerConfig::builder_with_provider(provider())
+        let provider = provider();
+        // aws-lc seeds its generator on first use, which would hold up a worker for about 50 ms.
+        provider
+            .secure_random
+            .fill(&mut [0])
+            .map_err(|error| TlsError::other(rustls::Error::from(error)))?;
+        let mut config = rustls::ServerConfig::builder_with_provider(provider)
             .with_protocol_versions(versions)
             .map_err(TlsError::other)?
             .with_no_client_auth()

@@ -206,3 +206,20 @@ async fn shutdown_waits_for_a_small_response_that_is_still_on_its_way() {
     let body = tokio::select! { body = timeout(LONG, fetch) => body.unwrap(), () = pass => unreachable!() };
     assert_eq!(body.len(), 100);
 }
+
+#[tokio::test]
+async fn a_response_that_is_dropped_after_its_last_write_is_reset() {
+    let rig = Rig::new();
+    let mut connection = rig.connect().await.unwrap();
+    // The client's window takes all of it, so the server is done writing long before it is sent.
+    // The congestion window of a new connection takes a fifth.
+    for _ in 0..5 {
+        drop(start(&mut connection, "/synthetic/60K").await);
+        let deadline = Instant::now() + LONG;
+        while rig.server.stats().response_memory > 0 {
+            assert!(Instant::now() < deadline);
+            sleep(Duration::from_millis(5)).await;
+        }
+    }
+    assert!(connection.quic().stats().frame_rx.reset_stream > 0);
+}
