@@ -14,8 +14,12 @@ become() {
         PATH=/run/disk:/usr/sbin:/usr/bin:/sbin:/bin "$@"
 }
 
+# Runs such a program to its end. It gets no terminal, on which it might draw a progress bar.
 inside() {
-    (become "$@")
+    (become "$@") > /output 2>&1
+    code=$?
+    cat /output
+    return "$code"
 }
 
 # Makes the NIC with this MAC address the only one that is up, and calls it `nic`.

@@ -12,7 +12,7 @@ pub(super) enum Case {
     Gtlsclient,
     /// Receiving a download on igb
     Receive,
-    /// Requests for 1 KiB from memory on igb, from 200 connections
+    /// Requests for 1 KiB from memory on igb, from 50 connections
     Requests,
     /// Requests for a real 1 KiB file on igb, from gtlsclient
     SmallFile,

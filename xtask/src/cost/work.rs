@@ -157,8 +157,8 @@ impl Trial<'_> {
     /// The client prints a line when it is ready, one when it has warmed up, and then its report.
     fn requests(&mut self) -> Result<Count> {
         let line = format!(
-            "client --stack kernel --target {INSIDE} --path /synthetic/1K --connections 200 \
-             --warm-up 3000 --milliseconds 6000"
+            "client --stack kernel --target {INSIDE} --path /synthetic/1K --connections 50 \
+             --warm-up 2000 --milliseconds 8000"
         );
         let mut client = Process::spawn(&mut self.outside("qxdp-perf", &line));
         await_output(&mut client, |output| output.matches("{}\n").count() == 2)?;
