@@ -24,8 +24,8 @@ use crate::{
 
 const CADDYFILE: &str = "{\nadmin off\nauto_https off\nocsp_stapling off\nskip_install_trust\n}\n\
                          :4433 {\ntls cert.pem key.pem\nroot * www\nfile_server\n}\n";
-/// By default, TQUIC's packets hold only 1,200 bytes.
-const TQUIC_FLAGS: &str = "--log-level OFF --send-udp-payload-size 1472";
+/// With its default, BBR, a download takes about a tenth more packets. The others use CUBIC too.
+const TQUIC_FLAGS: &str = "--log-level OFF --congestion-control-algor CUBIC";
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Server {
