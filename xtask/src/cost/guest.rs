@@ -16,7 +16,7 @@ use qxdp_lab::{Host, SERVER_V4};
 use super::{cases::Nic, monitor::Monitor};
 use crate::vm::{
     debian::Kernel,
-    machine::{self, BOOT_ATTEMPTS, BOOT_TIME, VIRTIO},
+    machine::{self, BOOT_ATTEMPTS, VIRTIO},
 };
 
 /// Where a server in the guest listens.
@@ -24,7 +24,8 @@ pub(super) const INSIDE: SocketAddr = SocketAddr::new(SERVER_V4, 4433);
 /// The address of the tap that is in use.
 pub(super) const OUTSIDE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 
-const COMMAND_TIME: Duration = Duration::from_secs(300);
+/// For a boot or a command. Counting slows the emulator, above all on a busy machine.
+const PATIENCE: Duration = Duration::from_secs(300);
 /// Without the string instructions' flags, a copy counts by the word and not by the byte.
 const COUNTING: &str = "-smp 1 -icount shift=1 -cpu max,erms=off,fsrm=off";
 
@@ -66,7 +67,7 @@ impl Guest {
 
         for _ in 0..BOOT_ATTEMPTS {
             let mut console = Console::new(qemu.spawn().context("cannot start QEMU")?)?;
-            match console.await_status(BOOT_TIME) {
+            match console.await_status() {
                 Ok(_) => {
                     let monitor = Monitor::connect(&socket)?;
                     return Ok(Self { outside, console, monitor, nic: None });
@@ -81,7 +82,7 @@ impl Guest {
     pub(super) fn run(&mut self, line: &str) -> Result<String> {
         let input = self.console.qemu.stdin.as_mut().context("no console")?;
         writeln!(input, "{line}").context("the guest has ended")?;
-        self.console.await_status(COMMAND_TIME).with_context(|| format!("`{line}` in the guest"))
+        self.console.await_status().with_context(|| format!("`{line}` in the guest"))
     }
 
     pub(super) fn instructions(&mut self) -> Result<u64> {
@@ -178,9 +179,9 @@ impl Console {
     }
 
     /// Returns what the guest prints before the agent's next status, if that is 0.
-    fn await_status(&mut self, limit: Duration) -> Result<String> {
+    fn await_status(&mut self) -> Result<String> {
         let (mut output, started) = (String::new(), Instant::now());
-        while let Ok(line) = self.lines.recv_timeout(limit.saturating_sub(started.elapsed())) {
+        while let Ok(line) = self.lines.recv_timeout(PATIENCE.saturating_sub(started.elapsed())) {
             let line = String::from_utf8_lossy(&line);
             if let Some((_, status)) = line.trim_end().split_once("agent status ") {
                 ensure!(status == "0", "it failed with status {status}:\n{output}");
