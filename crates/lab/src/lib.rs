@@ -9,6 +9,7 @@
 mod bystander;
 mod content;
 mod host;
+mod path;
 mod process;
 mod relay;
 #[allow(unsafe_code)]
@@ -26,6 +27,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 pub use bystander::Bystanders;
 pub use content::{random_bytes, same_contents, write_random_file};
 pub use host::Host;
+pub use path::{Bottleneck, Path, PathCounts};
 pub use process::{Finished, Process};
 pub use relay::Relay;
 

@@ -1,4 +1,4 @@
-//! A distant or slow path for one UDP client, since not every kernel has netem.
+//! A distant, slow or lossy path for one UDP client, since not every kernel has netem.
 
 use std::{
     io,
@@ -10,17 +10,20 @@ use std::{
 
 use rustix::net::sockopt::set_socket_recv_buffer_size_force;
 
-/// How long a datagram may queue at the bottleneck before it is dropped.
-const QUEUE_TIME: Duration = Duration::from_millis(100);
+use crate::path::{Bottleneck, Path, PathCounts};
+
 /// The most datagrams on their way in one direction.
 const IN_FLIGHT: usize = 65_536;
+/// Datagrams that follow each other closely are delivered together, as by a NIC that coalesces its
+/// interrupts. Waking the relay and the receiver for each would take much of a core.
+const SHORTEST_SLEEP: Duration = Duration::from_micros(500);
 
 /// Passes datagrams between its latest client and a server, until it is dropped.
 #[derive(Debug)]
 pub struct Relay {
     /// Where the client sends to, on loopback.
     pub address: SocketAddr,
-    _client: Arc<Mutex<Option<SocketAddr>>>,
+    state: Arc<Mutex<State>>,
 }
 
 impl Relay {
@@ -30,52 +33,77 @@ impl Relay {
         round_trip: Duration,
         bits_per_second: f64,
     ) -> io::Result<Self> {
+        let queue = Duration::from_millis(100);
+        Self::over(server, Path { round_trip, bits_per_second, queue, loss: 0.0, seed: 0 })
+    }
+
+    /// Like [`start`](Self::start), with every property of the path given.
+    pub fn over(server: SocketAddr, path: Path) -> io::Result<Self> {
         let (front, back) = (UdpSocket::bind("127.0.0.1:0")?, UdpSocket::bind("0.0.0.0:0")?);
-        let client = Arc::new(Mutex::new(None));
-        let path = Path { delay: round_trip / 2, bits_per_second, client: Arc::downgrade(&client) };
-        path.clone().carry(front.try_clone()?, back.try_clone()?, Some(server))?;
+        let [to_server, to_client] = path.directions();
+        let state = State { client: None, first_datagram: None, to_server, to_client };
+        let state = Arc::new(Mutex::new(state));
+        carry(Arc::downgrade(&state), front.try_clone()?, back.try_clone()?, Some(server))?;
         let address = front.local_addr()?;
-        path.carry(back, front, None)?;
-        Ok(Self { address, _client: client })
+        carry(Arc::downgrade(&state), back, front, None)?;
+        Ok(Self { address, state })
+    }
+
+    /// When a client first sent something.
+    pub fn first_datagram(&self) -> Option<Instant> {
+        self.state.lock().expect("never poisoned").first_datagram
+    }
+
+    /// What became of the server's datagrams.
+    pub fn to_client(&self) -> PathCounts {
+        self.state.lock().expect("never poisoned").to_client.counts
     }
 }
 
-#[derive(Clone)]
-struct Path {
-    delay: Duration,
-    bits_per_second: f64,
-    client: Weak<Mutex<Option<SocketAddr>>>,
+#[derive(Debug)]
+struct State {
+    client: Option<SocketAddr>,
+    first_datagram: Option<Instant>,
+    to_server: Bottleneck,
+    to_client: Bottleneck,
 }
 
-impl Path {
-    /// Without a `server`, datagrams go to the client.
-    fn carry(self, from: UdpSocket, to: UdpSocket, server: Option<SocketAddr>) -> io::Result<()> {
-        from.set_read_timeout(Some(Duration::from_millis(100)))?;
-        _ = set_socket_recv_buffer_size_force(&from, 32 << 20);
-        let (queue, arrivals) = mpsc::sync_channel::<(Instant, SocketAddr, Vec<u8>)>(IN_FLIGHT);
-        thread::spawn(move || {
-            for (due, target, datagram) in arrivals {
-                thread::sleep(due.saturating_duration_since(Instant::now()));
-                _ = to.send_to(&datagram, target);
+/// Without a `server`, datagrams go to the client.
+fn carry(
+    state: Weak<Mutex<State>>,
+    from: UdpSocket,
+    to: UdpSocket,
+    server: Option<SocketAddr>,
+) -> io::Result<()> {
+    from.set_read_timeout(Some(Duration::from_millis(100)))?;
+    _ = set_socket_recv_buffer_size_force(&from, 32 << 20);
+    let (queue, arrivals) = mpsc::sync_channel::<(Instant, SocketAddr, Vec<u8>)>(IN_FLIGHT);
+    thread::spawn(move || {
+        for (due, target, datagram) in arrivals {
+            if let Some(wait) = due.checked_duration_since(Instant::now()) {
+                thread::sleep(wait.max(SHORTEST_SLEEP));
             }
-        });
-        thread::spawn(move || {
-            let (mut buffer, mut free_at) = ([0; 2048], Instant::now());
-            loop {
-                let received = from.recv_from(&mut buffer);
-                let Some(client) = self.client.upgrade() else { return };
-                let (Ok((len, source)), now) = (received, Instant::now()) else { continue };
-                let mut client = client.lock().expect("never poisoned");
-                if server.is_some() {
-                    *client = Some(source);
-                }
-                if let Some(target) = server.or(*client).filter(|_| free_at < now + QUEUE_TIME) {
-                    free_at = free_at.max(now)
-                        + Duration::from_secs_f64(8.0 * len as f64 / self.bits_per_second);
-                    _ = queue.try_send((free_at + self.delay, target, buffer[..len].into()));
-                }
+            _ = to.send_to(&datagram, target);
+        }
+    });
+    thread::spawn(move || {
+        let mut buffer = [0; 2048];
+        loop {
+            let received = from.recv_from(&mut buffer);
+            let Some(state) = state.upgrade() else { return };
+            let (Ok((len, source)), now) = (received, Instant::now()) else { continue };
+            let mut state = state.lock().expect("never poisoned");
+            let due = if server.is_some() {
+                state.client = Some(source);
+                state.first_datagram.get_or_insert(now);
+                state.to_server.carry(now, len)
+            } else {
+                state.to_client.carry(now, len)
+            };
+            if let Some((due, target)) = due.zip(server.or(state.client)) {
+                _ = queue.try_send((due, target, buffer[..len].into()));
             }
-        });
-        Ok(())
-    }
+        }
+    });
+    Ok(())
 }
