@@ -19,6 +19,7 @@
 //! This crate owns only the adapter to quinn, and imports `qxdp-udp` for everything beneath it.
 //! It turns on none of quinn's crypto features.
 
+mod congestion;
 mod connection_ids;
 mod reset_key;
 mod rotation;
@@ -29,6 +30,7 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use quinn::{AckFrequencyConfig, Endpoint, ServerConfig, TokioRuntime, TransportConfig};
 
+use congestion::{PACKETS_PER_ACK, TolerantCubicFactory};
 pub use connection_ids::ConnectionIds;
 pub use qxdp_udp::{
     Builder, Datapath, Direction, Error, Interface, Metric, Rules, RulesError, Stats, Wait, XdpMode,
@@ -61,11 +63,15 @@ pub fn client(nic: &Interface, address: SocketAddr) -> io::Result<Endpoint> {
     endpoint(XdpSocket { socket: nic.socket().quic(true).only_v6(false).bind(address)? }, None)
 }
 
-/// The QUIC settings of this project's benchmarks, for long transfers on any socket.
+/// The QUIC settings of this project's benchmarks and of `qxdp`, for any socket.
 ///
-/// - The peer is asked to acknowledge every 64 packets, or after 1 ms. That spares a sender which
-///   is the bottleneck, but adds up to 2 ms to each round of slow start. For short transfers on a
-///   local network, undo it with `ack_frequency_config(None)`.
+/// - The peer is asked to acknowledge every 32 packets, or after 1 ms. That spares a sender which
+///   is the bottleneck.
+/// - The congestion controller is Cubic, and starts with ten packets. If the round trip is under
+///   2 ms it starts with 33, so that a short transfer does not wait for delayed acknowledgements.
+/// - While the round trip shows no queue, only every third lost packet cuts the congestion window.
+///   That nearly doubles goodput under random loss. At a bottleneck whose queue is under 4 ms, it
+///   also takes more than plain Cubic's share. `congestion_controller_factory` replaces it.
 /// - The windows are 8 MiB for a stream, which fills 1 Gbit/s over 60 ms, and 16 MiB for a
 ///   connection each way. They bound the memory that a connection may hold.
 ///
@@ -79,10 +85,12 @@ pub fn client(nic: &Interface, address: SocketAddr) -> io::Result<Endpoint> {
 pub fn transport_preset() -> TransportConfig {
     // Each acknowledgement costs the sender about as much as a packet of data.
     let mut acks = AckFrequencyConfig::default();
-    acks.ack_eliciting_threshold(63u32.into()).max_ack_delay(Some(Duration::from_millis(1)));
+    acks.ack_eliciting_threshold((PACKETS_PER_ACK - 1).into());
+    acks.max_ack_delay(Some(Duration::from_millis(1)));
     let mut transport = TransportConfig::default();
     transport
         .ack_frequency_config(Some(acks))
+        .congestion_controller_factory(Arc::new(TolerantCubicFactory))
         .stream_receive_window((8u32 << 20).into())
         .receive_window((16u32 << 20).into())
         .send_window(16 << 20);

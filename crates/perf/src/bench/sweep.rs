@@ -51,7 +51,7 @@ pub(super) const SPIN: Sweep = Sweep {
 };
 pub(super) const ACKS: Sweep = Sweep {
     axis: "packets for each ACK",
-    settings: &["2", "8", "16", "64", "256"],
+    settings: &["2", "8", "16", "32", "64", "256"],
     // QUIC's own rule is every second packet.
     flags: |packets| format!("--ack-every {}", if packets == "2" { "0" } else { packets }),
     works: &[GOODPUT, FIRST_FETCH],

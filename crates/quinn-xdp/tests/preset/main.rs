@@ -1,0 +1,96 @@
+//! What the preset gains and costs against quinn's defaults. All times are simulated.
+
+mod simulation;
+
+use std::{sync::Arc, time::Duration};
+
+use quinn::{TransportConfig, congestion::CubicConfig};
+use quinn_xdp::transport_preset;
+use qxdp_lab::Path;
+
+use simulation::{Outcome, simulate};
+
+const LOCAL: Path = Path {
+    round_trip: Duration::from_micros(100),
+    bits_per_second: 10e9,
+    queue: Duration::from_millis(1),
+    loss: 0.0,
+    seed: 0,
+};
+const DISTANT: Path = Path {
+    round_trip: Duration::from_millis(50),
+    bits_per_second: 10e6,
+    queue: Duration::from_millis(50),
+    loss: 0.0,
+    seed: 0,
+};
+
+fn download(path: Path, transport: fn() -> TransportConfig, len: usize) -> Outcome {
+    let outcome = simulate(path, &[transport], len, Duration::from_secs(60));
+    assert_eq!(outcome.bytes, [len]);
+    outcome
+}
+
+/// The preset with quinn's own controller, and the same initial window.
+fn with_plain_cubic() -> TransportConfig {
+    let (mut transport, mut cubic) = (transport_preset(), CubicConfig::default());
+    cubic.initial_window(14_720);
+    transport.congestion_controller_factory(Arc::new(cubic));
+    transport
+}
+
+/// A probe of the MTU draws an ACK at once, which would hide a wait while the probing lasts.
+fn after_probing(mut transport: TransportConfig) -> TransportConfig {
+    transport.initial_mtu(1452).mtu_discovery_config(None);
+    transport
+}
+
+#[test]
+fn a_short_local_download_never_waits_for_a_delayed_ack() {
+    for len in [20 << 10, 64 << 10, 256 << 10] {
+        let preset = download(LOCAL, || after_probing(transport_preset()), len);
+        let default = download(LOCAL, || after_probing(TransportConfig::default()), len);
+        assert_eq!(preset.timer_waits, 0);
+        assert!(preset.time <= default.time, "{preset:?} against {default:?}");
+        assert!(download(LOCAL, || after_probing(with_plain_cubic()), len).timer_waits > 0);
+    }
+}
+
+#[test]
+fn a_long_local_download_needs_few_acks() {
+    let [acks, data] = download(LOCAL, transport_preset, 4 << 20).datagrams;
+    assert!(acks * 25 < data, "{acks} for {data}");
+}
+
+#[test]
+fn a_short_distant_download_takes_no_longer_than_by_default() {
+    let path = Path { bits_per_second: 100e6, ..DISTANT };
+    let [preset, default] = [transport_preset, TransportConfig::default]
+        .map(|transport| download(path, transport, 256 << 10).time);
+    assert!(preset <= default, "{preset:?} against {default:?}");
+}
+
+#[test]
+fn a_distant_path_that_drops_only_from_its_queue_sees_plain_cubic() {
+    let len = 8 << 20;
+    let [preset, cubic] =
+        [transport_preset, with_plain_cubic].map(|transport| download(DISTANT, transport, len));
+    assert!(preset.queue_drops > 0);
+    assert_eq!(preset, cubic);
+}
+
+#[test]
+fn random_loss_costs_less_than_with_plain_cubic() {
+    let path = Path { loss: 0.01, bits_per_second: 100e6, ..DISTANT };
+    let [preset, cubic] = [transport_preset, with_plain_cubic]
+        .map(|transport| download(path, transport, 8 << 20).time);
+    assert!(preset.mul_f64(1.4) < cubic, "{preset:?} against {cubic:?}");
+}
+
+#[test]
+fn plain_cubic_is_not_starved_behind_a_queue_too_short_to_see() {
+    let path = Path { queue: Duration::from_millis(2), bits_per_second: 30e6, ..DISTANT };
+    let rivals = [transport_preset, with_plain_cubic];
+    let bytes = simulate(path, &rivals, usize::MAX, Duration::from_secs(10)).bytes;
+    assert!(bytes[0] < 4 * bytes[1], "{bytes:?}");
+}
