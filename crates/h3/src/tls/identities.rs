@@ -58,7 +58,14 @@ impl Identities {
         versions: &[&'static SupportedProtocolVersion],
         protocols: &[&[u8]],
     ) -> Result<rustls::ServerConfig, TlsError> {
-        let mut config = rustls::ServerConfig::builder_with_provider(provider())
+        let mut provider = provider();
+        if protocols.contains(&crate::ALPN) {
+            // rustls prefers P-384 to X25519 and P-256, even if the client sent a key share only
+            // for those. Asking for another costs a round trip, and TLS 1.3 requires P-256.
+            let groups = &mut Arc::make_mut(&mut provider).kx_groups;
+            groups.retain(|group| group.name() != rustls::NamedGroup::secp384r1);
+        }
+        let mut config = rustls::ServerConfig::builder_with_provider(provider)
             .with_protocol_versions(versions)
             .map_err(TlsError::other)?
             .with_no_client_auth()
@@ -88,5 +95,35 @@ impl ResolvesServerCert for Resolver {
         };
         let named = all.iter().filter(|_| all.len() > 1).filter(is_named).min_by_key(flaws);
         named.or(all.first()).map(|identity| identity.certified.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::{
+        ClientConfig, ClientConnection, HandshakeKind, RootCertStore, ServerConnection,
+        crypto::{CryptoProvider, aws_lc_rs::kx_group},
+    };
+
+    use super::*;
+
+    #[test]
+    fn a_client_of_http_3_with_a_share_for_x25519_is_not_asked_for_another() {
+        let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+        let classical = CryptoProvider { kx_groups, ..(*provider()).clone() };
+        let client = ClientConfig::builder_with_provider(Arc::new(classical))
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(RootCertStore::empty())
+            .with_no_client_auth();
+        let (name, mut hello) = ("localhost".try_into().unwrap(), Vec::new());
+        ClientConnection::new(Arc::new(client), name).unwrap().write_tls(&mut hello).unwrap();
+
+        let identities = Identities::new(Identity::self_signed(["localhost"]).unwrap());
+        let server = identities.server_config(&[&rustls::version::TLS13], &[crate::ALPN]).unwrap();
+        let mut server = ServerConnection::new(Arc::new(server)).unwrap();
+        server.read_tls(&mut &hello[..]).unwrap();
+        server.process_new_packets().unwrap();
+        assert_eq!(server.handshake_kind(), Some(HandshakeKind::Full));
     }
 }
