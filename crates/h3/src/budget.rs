@@ -141,12 +141,12 @@ impl Budget {
     }
 
     /// As TCP does, buffer twice what the network holds. Once memory is short, only a fair share.
-    pub(crate) fn send_window(&self, congestion_window: u64) -> u64 {
+    pub(crate) fn send_window(&self, in_use: u64) -> u64 {
         let share = match self.memory.used() > self.memory.level(5) {
             true => (self.memory.level(4) / self.busy.load(Relaxed).max(1)) as u64,
             false => MAX_WINDOW,
         };
-        congestion_window.saturating_mul(2).min(share).clamp(MIN_WINDOW, MAX_WINDOW)
+        in_use.saturating_mul(2).min(share).clamp(MIN_WINDOW, MAX_WINDOW)
     }
 
     fn is_short_of_memory(&self) -> bool {

@@ -257,14 +257,17 @@ async fn respond(
     if body.len() > 0 {
         writer.start_data(body.len()).await?;
     }
-    let large = body.len() > MIN_WINDOW / 16;
+    let (large, mut in_use) = (body.len() > MIN_WINDOW / 16, 0u64);
     let log_failure =
         |error: &std::io::Error| tracing::warn!(path = ?record.request.uri().path(), "{error}");
     while let Some(chunk) = body.next(&place).await.inspect_err(log_failure)? {
-        if large {
-            connection.set_send_window(server.0.budget.send_window(connection.stats().path.cwnd));
-        }
         let len = chunk.len() as u64;
+        if large {
+            // quinn counts a chunk against the window until all up to its end is acknowledged. So
+            // the most room is needed just after a loss, and this follows a cut only slowly.
+            in_use = in_use.saturating_sub(len / 4).max(connection.stats().path.cwnd + len);
+            connection.set_send_window(server.0.budget.send_window(in_use));
+        }
         writer.write(chunk, |taken| place.account().note_taken(taken)).await?;
         record.queued += len;
     }
