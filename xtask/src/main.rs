@@ -59,6 +59,9 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["bench" | "soak", ..] => {
             system::install(&[system::BUILD, system::LAB, &[("linux-perf", "perf")]].concat())?;
             let [perf, _] = shell::build_release(["qxdp-perf", "qxdp"])?;
+            if arguments.contains(&"wan") {
+                system::install(system::NGTCP2)?;
+            }
             let mut caddy = None;
             if arguments.contains(&"peers") {
                 system::install(system::NGTCP2)?;

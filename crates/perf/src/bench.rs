@@ -17,6 +17,7 @@ mod stalls;
 mod summary;
 mod sweep;
 mod tune;
+mod wan;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
@@ -71,6 +72,7 @@ fn measure(options: &Options) -> Result<Report> {
         Name::Workers => scenarios::workers(options),
         Name::Clients => scenarios::clients(options),
         Name::Stalls => stalls::run(options),
+        Name::Wan => wan::run(options),
         Name::Rules => scenarios::rules(options),
     })?;
     let mut report = report.unwrap_or_else(|reason| Report::instead("unavailable", &reason));

@@ -4,8 +4,10 @@ mod batch;
 mod calls;
 mod counter;
 mod packet;
+mod pipe;
 
 pub(crate) use batch::{BATCH, receive_batch, send_batch};
 pub(crate) use calls::{sleeps_and_peak_memory, system_calls};
 pub(crate) use counter::CoreCounter;
 pub(crate) use packet::FrameCounter;
+pub(crate) use pipe::enlarge_pipe;

@@ -121,6 +121,8 @@ pub(super) enum Name {
     Clients,
     /// Goodput 50 ms away, and memory, beside up to 10,000 connections with 100 unread downloads each
     Stalls,
+    /// The time to fetch 256 KiB and 100 MiB over 50 ms, with and without loss, against gtlsserver
+    Wan,
     /// The time to load 100,000 prefixes into the filter
     Rules,
 }
