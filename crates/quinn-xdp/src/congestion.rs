@@ -1,8 +1,10 @@
-//! The preset's congestion controller: quinn's Cubic, with two changes.
+//! The preset's congestion controller: quinn's Cubic, with three changes.
 //!
 //! - quinn asks for the ACK frequency once, at the start. A window of fewer packets than that draws
 //!   no ACK until the peer's timer fires, which on a local network takes many round trips. There
 //!   the window therefore starts large enough to draw one.
+//! - quinn's slow start doubles the window until a loss is found, by when it is twice too large.
+//!   Here it grows at a quarter of that pace while a queue is building, as with HyStart++.
 //! - A path that loses a packet while its queue is empty is probably not congested, so Cubic hears
 //!   of only every third such loss. It must hear of some, since a very short queue looks the same.
 //!
@@ -27,6 +29,8 @@ const LOCAL_WINDOW: u64 = (PACKETS_PER_ACK as u64 + 1) * 1472;
 const LOCAL_ROUND_TRIP: Duration = Duration::from_millis(2);
 /// A queue counts from a sixteenth of the round trip, or from this, which is below CoDel's 5 ms.
 const SHORT_QUEUE: Duration = Duration::from_millis(4);
+/// A smaller window is never slowed: it can do little harm, and its own bursts look like a queue.
+const LARGE_WINDOW: u64 = 128 << 10;
 /// The packets that may be lost without a queue, between two losses that Cubic hears of.
 const EXCUSED_PACKETS: u64 = 2;
 
@@ -56,6 +60,15 @@ struct TolerantCubic {
     excused_bytes: u64,
 }
 
+impl TolerantCubic {
+    /// Whether slow start has filled the path and begun to fill its queue.
+    fn is_overshooting(&self, rtt: &RttEstimator) -> bool {
+        let ControllerMetrics { congestion_window, ssthresh, .. } = self.cubic.metrics();
+        (LARGE_WINDOW..ssthresh.unwrap_or(0)).contains(&congestion_window)
+            && rtt.get() > rtt.min() + (rtt.min() / 8).clamp(SHORT_QUEUE, 4 * SHORT_QUEUE)
+    }
+}
+
 impl Controller for TolerantCubic {
     fn on_ack(
         &mut self,
@@ -72,7 +85,8 @@ impl Controller for TolerantCubic {
         }
         // A loss is found through the packets behind it, which met the same queue.
         self.sees_queue = latest > rtt.min() + (rtt.min() / 16).min(SHORT_QUEUE);
-        self.cubic.on_ack(now, sent, bytes, app_limited, rtt);
+        let growth = if self.is_overshooting(rtt) { bytes / 4 } else { bytes };
+        self.cubic.on_ack(now, sent, growth, app_limited, rtt);
     }
 
     fn on_congestion_event(

@@ -69,6 +69,7 @@ pub fn client(nic: &Interface, address: SocketAddr) -> io::Result<Endpoint> {
 ///   is the bottleneck.
 /// - The congestion controller is Cubic, and starts with ten packets. If the round trip is under
 ///   2 ms it starts with 33, so that a short transfer does not wait for delayed acknowledgements.
+/// - Slow start eases off once the round trip grows, so that it overflows the path's queue less.
 /// - While the round trip shows no queue, only every third lost packet cuts the congestion window.
 ///   That nearly doubles goodput under random loss. At a bottleneck whose queue is under 4 ms, it
 ///   also takes more than plain Cubic's share. `congestion_controller_factory` replaces it.

@@ -71,10 +71,20 @@ fn a_short_distant_download_takes_no_longer_than_by_default() {
 }
 
 #[test]
-fn a_distant_path_that_drops_only_from_its_queue_sees_plain_cubic() {
-    let len = 8 << 20;
+fn slow_start_loses_fewer_packets_and_no_time() {
+    let path = Path { bits_per_second: 100e6, ..DISTANT };
     let [preset, cubic] =
-        [transport_preset, with_plain_cubic].map(|transport| download(DISTANT, transport, len));
+        [transport_preset, with_plain_cubic].map(|transport| download(path, transport, 16 << 20));
+    assert!(3 * preset.queue_drops < 2 * cubic.queue_drops, "{preset:?} against {cubic:?}");
+    assert!(preset.time < cubic.time.mul_f64(1.01), "{preset:?} against {cubic:?}");
+}
+
+#[test]
+fn no_drop_from_a_visible_queue_is_excused() {
+    // The window stays too small for slow start to ease off, so nothing else differs from Cubic.
+    let path = Path { bits_per_second: 4e6, ..DISTANT };
+    let [preset, cubic] =
+        [transport_preset, with_plain_cubic].map(|transport| download(path, transport, 4 << 20));
     assert!(preset.queue_drops > 0);
     assert_eq!(preset, cubic);
 }
