@@ -66,6 +66,9 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["bench" | "soak", ..] => {
             system::install(&[system::BUILD, system::LAB, &[("linux-perf", "perf")]].concat())?;
             let [perf, _] = shell::build_release(["qxdp-perf", "qxdp"])?;
+            if arguments.contains(&"wan") {
+                system::install(system::NGTCP2)?;
+            }
             let mut servers = Vec::new();
             if arguments.contains(&"peers") || arguments.contains(&"files") {
                 system::install(system::NGTCP2)?;

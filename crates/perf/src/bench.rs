@@ -20,6 +20,7 @@ mod stalls;
 mod summary;
 mod sweep;
 mod tune;
+mod wan;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
@@ -75,6 +76,7 @@ fn measure(options: &Options) -> Result<Report> {
         Name::Workers => scenarios::workers(options),
         Name::Clients => scenarios::clients(options),
         Name::Stalls => stalls::run(options),
+        Name::Wan => wan::run(options),
         Name::Rules => scenarios::rules(options),
     })?;
     let mut report = report.unwrap_or_else(|reason| Report::instead("unavailable", &reason));

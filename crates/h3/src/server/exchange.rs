@@ -133,15 +133,17 @@ impl Client {
         record: &mut Record,
         stream: &mut SendStream,
     ) -> Result<(), Box<dyn Error + Send + Sync>> {
-        let large = body.len() > SMALL_BODY;
+        let (large, mut in_use) = (body.len() > SMALL_BODY, 0u64);
         let log_failure =
             |error: &std::io::Error| tracing::warn!(path = ?record.request.uri().path(), "{error}");
         while let Some(chunk) = body.next(place).await.inspect_err(log_failure)? {
-            if large {
-                let congestion_window = self.quic.stats().path.cwnd;
-                self.quic.set_send_window(self.server.0.budget.send_window(congestion_window));
-            }
             let len = chunk.len() as u64;
+            if large {
+                // quinn counts a chunk against the window until all up to its end is acknowledged.
+                // So the most room is needed just after a loss, and this follows a cut only slowly.
+                in_use = in_use.saturating_sub(len / 4).max(self.quic.stats().path.cwnd + len);
+                self.quic.set_send_window(self.server.0.budget.send_window(in_use));
+            }
             self.write(stream, &mut [chunk]).await?;
             record.queued += len;
         }
