@@ -72,7 +72,7 @@ pub(crate) fn open(bind: &Bind<'_>, layout: Layout) -> Result<Opened, OpenError>
     let opened = unsafe { xsk_rs::Socket::new(config, &umem, &Interface::new(device), bind.queue) };
     let (tx, rx, rest) = opened.map_err(|error| OpenError::Bind(os_error(&error)))?;
     let (fill, completion) = rest.ok_or(OpenError::Bind(io::ErrorKind::AddrInUse.into()))?;
-    let socket = Socket::new(rx.fd(), huge_pages, layout.tx_ring).map_err(OpenError::Bind)?;
+    let socket = Socket::new(rx.fd(), huge_pages, layout).map_err(OpenError::Bind)?;
 
     // SAFETY: the descriptor is this memory's, and no ring has it yet.
     let first = unsafe { umem.data(&descs[0]) }.contents().as_ptr().addr();
@@ -132,6 +132,7 @@ fn socket_config(bind: &Bind<'_>, layout: Layout) -> io::Result<SocketConfig> {
         false => BindFlags::XDP_COPY,
     };
     flags.set(BindFlags::XDP_USE_NEED_WAKEUP, bind.need_wakeup);
+    flags.set(BindFlags::XDP_USE_SG, layout.chains);
     Ok(SocketConfig::builder()
         .rx_queue_size(ring(layout.rx_ring)?)
         .tx_queue_size(ring(layout.tx_ring)?)

@@ -21,11 +21,18 @@ pub struct Layout {
     pub tx_ring: u32,
     /// Frames for sending. 0 makes a queue that only receives.
     pub tx_frames: u32,
+    /// Carry a packet that is longer than a frame as a chain of frames, up to
+    /// [`MAX_CHAIN_BYTES`](Self::MAX_CHAIN_BYTES). Each ring in use must hold the longest chain.
+    ///
+    /// This binds with `XDP_USE_SG`, which needs Linux 6.6, and in zero-copy a driver that has it.
+    pub chains: bool,
 }
 
 impl Layout {
     /// The largest `rx_ring` or `tx_ring`.
     pub const MAX_RING: u32 = 1 << 16;
+    /// The longest link-layer frame in a chain: an MTU of 9,216, behind one VLAN tag.
+    pub const MAX_CHAIN_BYTES: usize = 9216 + 18;
 
     /// The memory that the frames take, all of it locked.
     pub fn bytes(&self) -> usize {
@@ -36,6 +43,16 @@ impl Layout {
     /// The longest link-layer frame that fits: the frame size, less the kernel's headroom.
     pub fn frame_capacity(&self) -> usize {
         self.frame_size.saturating_sub(HEADROOM) as usize
+    }
+
+    /// The longest link-layer frame that the queue carries, in one frame or in a chain.
+    pub fn packet_capacity(&self) -> usize {
+        if self.chains { Self::MAX_CHAIN_BYTES } else { self.frame_capacity() }
+    }
+
+    /// The frames that the longest packet takes.
+    pub fn longest_chain(&self) -> u32 {
+        self.packet_capacity().div_ceil(self.frame_capacity().max(1)) as u32
     }
 
     /// Returns the first size that is not possible. Making a queue checks this too.
@@ -53,6 +70,10 @@ impl Layout {
         }
         if self.rx_reserve > 2 * Self::MAX_RING {
             return Err(LayoutError::RxReserve(self.rx_reserve));
+        }
+        let chain = self.longest_chain();
+        if self.rx_ring < chain || self.tx_frames > 0 && self.tx_ring < chain {
+            return Err(LayoutError::Chain(chain));
         }
         Ok(())
     }
@@ -76,7 +97,14 @@ impl Layout {
 
 impl Default for Layout {
     fn default() -> Self {
-        Self { frame_size: 2048, rx_ring: 512, rx_reserve: 0, tx_ring: 512, tx_frames: 512 }
+        Self {
+            frame_size: 2048,
+            rx_ring: 512,
+            rx_reserve: 0,
+            tx_ring: 512,
+            tx_frames: 512,
+            chains: false,
+        }
     }
 }
 
@@ -96,4 +124,7 @@ pub enum LayoutError {
     /// There are too many frames in reserve.
     #[error("a reserve of {0} frames is too large: use at most 131072")]
     RxReserve(u32),
+    /// A ring is too small for the longest chain.
+    #[error("a chain takes up to {0} frames: use rings that hold at least so many")]
+    Chain(u32),
 }

@@ -9,6 +9,9 @@
 //!   the frame, so its bytes are out of reach until the kernel gives it back.
 //! - To receive, borrow a [`Batch`] from an [`Rx`]. Its frames go back to the kernel on drop.
 //!
+//! With [`Layout::chains`], a jumbo packet takes a *chain* of frames. One [`Frame`] from
+//! [`Tx::take_for`] owns a whole chain, and [`Batch::for_each_packet`] joins the received ones.
+//!
 //! [`Queue::open`] binds rings to a device. [`Queue::pair`] joins two queues in memory. For
 //! tests, the cargo feature `simulation` adds `Queue::simulated`, whose device is driven by hand,
 //! and `Queue::pair_through_mlx5`.

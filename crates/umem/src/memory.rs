@@ -10,6 +10,16 @@ pub(crate) const HEADROOM: u32 = 256;
 pub(crate) struct Span {
     pub(crate) offset: u32,
     pub(crate) len: u32,
+    /// The packet goes on in the ring's next entry (`XDP_PKT_CONTD`).
+    pub(crate) continues: bool,
+}
+
+impl Span {
+    /// A span that ends its packet.
+    #[inline]
+    pub(crate) fn new(offset: u32, len: u32) -> Self {
+        Self { offset, len, continues: false }
+    }
 }
 
 pub(crate) struct Memory {

@@ -2,7 +2,6 @@
 
 use std::{
     fmt,
-    ops::Range,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -11,9 +10,15 @@ use std::{
 
 use qxdp_wire::{Ecn, Template};
 
-use crate::memory::{Memory, Span};
+use crate::{
+    layout::Layout,
+    memory::{HEADROOM, Memory, Span},
+};
 
-/// The sole right to one frame of a [`Pool`].
+/// The frames in the longest chain of the smallest frames.
+const MAX_CHAIN: usize = Layout::MAX_CHAIN_BYTES.div_ceil(2048 - HEADROOM as usize);
+
+/// The sole right to one frame of a [`Pool`], or to a chain of them that holds one packet.
 ///
 /// A frame cannot be copied, and its bytes are reached only through its pool. Dropping it takes
 /// it out of use for good, so submit it or put it back.
@@ -21,20 +26,29 @@ use crate::memory::{Memory, Span};
 #[must_use = "a dropped frame is lost to its pool"]
 pub struct Frame {
     pool: u64,
-    span: Span,
+    /// Where the first frame's data starts.
+    offset: u32,
+    len: u16,
+    frames: u16,
 }
 
 impl Frame {
     /// The bytes written since the frame was taken.
     #[inline]
     pub fn len(&self) -> usize {
-        self.span.len as usize
+        self.len.into()
     }
 
     /// Whether nothing has been written.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.span.len == 0
+        self.len == 0
+    }
+
+    /// The frames that this owns: 1, unless it is a chain.
+    #[inline]
+    pub fn frames(&self) -> usize {
+        self.frames.into()
     }
 }
 
@@ -44,15 +58,21 @@ pub struct Pool {
     memory: Arc<Memory>,
     free: Vec<u32>,
     total: usize,
+    /// By a frame's index: the offset of the next one, while a [`Frame`] owns both as a chain.
+    links: Box<[u32]>,
+    longest_chain: usize,
 }
 
 impl Pool {
-    /// No other pool or ring may be given any of `frames`.
-    pub(crate) fn new(memory: Arc<Memory>, frames: Range<u32>) -> Self {
+    /// No other pool or ring may be given any of the layout's frames for sending.
+    pub(crate) fn new(memory: Arc<Memory>, layout: Layout) -> Self {
+        let frames = layout.tx_range();
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             total: frames.len(),
+            links: vec![0; if layout.chains { frames.end as usize } else { 0 }].into(),
+            longest_chain: layout.longest_chain() as usize,
             free: frames.rev().map(|index| memory.offset_of(index)).collect(),
             memory,
         }
@@ -67,10 +87,15 @@ impl Pool {
         payload: &[u8],
         ecn: Ecn,
     ) -> Result<(), FrameError> {
+        if frame.frames > 1 {
+            return self.build_chain(frame, template, payload, ecn);
+        }
         self.write(frame, |bytes| template.emit(bytes, payload, ecn))
     }
 
     /// Lends `len` zeroed payload bytes to `fill`, then writes the headers before them.
+    ///
+    /// For a chain, `fill` writes to a buffer that is then copied.
     #[inline]
     pub fn build_with(
         &self,
@@ -80,24 +105,60 @@ impl Pool {
         ecn: Ecn,
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), FrameError> {
+        if frame.frames > 1 {
+            return self.build_chain_with(frame, template, len, ecn, fill);
+        }
         self.write(frame, |bytes| template.emit_with(bytes, len, ecn, fill))
     }
 
     /// Copies a whole link-layer frame into `frame`.
     #[inline]
     pub fn copy(&self, frame: &mut Frame, contents: &[u8]) -> Result<(), FrameError> {
+        if frame.frames > 1 {
+            return self.write_chain(frame, contents.len(), |buffers| {
+                let parts = contents.chunks(self.memory.capacity() as usize);
+                for (buffer, part) in buffers.zip(parts) {
+                    buffer[..part.len()].copy_from_slice(part);
+                }
+                Some(())
+            });
+        }
         self.write(frame, |bytes| {
             bytes.get_mut(..contents.len())?.copy_from_slice(contents);
             Some(contents.len())
         })
     }
 
-    /// What has been written to `frame`.
+    /// What has been written to `frame`, unless that runs over several frames of a chain.
     #[inline]
     pub fn bytes<'a>(&'a self, frame: &'a Frame) -> Result<&'a [u8], FrameError> {
         let span = self.span(frame)?;
+        if span.len > self.memory.capacity() {
+            return Err(FrameError::Chained);
+        }
         // SAFETY: the frame is ours, and borrowing it keeps writers and rings away.
         Ok(unsafe { self.memory.get(span) })
+    }
+
+    /// Lends what has been written to `frame` as one slice, which for a chain is a copy.
+    pub fn read<T>(&self, frame: &Frame, read: impl FnOnce(&[u8]) -> T) -> Result<T, FrameError> {
+        match self.bytes(frame) {
+            Err(FrameError::Chained) => Ok(self.read_chain(frame, read)),
+            bytes => bytes.map(read),
+        }
+    }
+
+    /// The frames that a link-layer frame of `len` bytes takes.
+    #[inline]
+    pub fn frames_for(&self, len: usize) -> usize {
+        let capacity = self.memory.capacity() as usize;
+        if len <= capacity { 1 } else { len.div_ceil(capacity) }
+    }
+
+    /// The frames in the longest chain: 1 without [`Layout::chains`].
+    #[inline]
+    pub fn longest_chain(&self) -> usize {
+        self.longest_chain
     }
 
     /// The frames that can be taken now.
@@ -115,7 +176,37 @@ impl Pool {
     #[inline]
     pub(crate) fn take(&mut self) -> Option<Frame> {
         let offset = self.free.pop()?;
-        Some(Frame { pool: self.id, span: Span { offset, len: 0 } })
+        Some(Frame { pool: self.id, offset, len: 0, frames: 1 })
+    }
+
+    /// Takes all of the frames, or none.
+    pub(crate) fn take_chain(&mut self, frames: usize) -> Option<Frame> {
+        if frames > self.longest_chain.min(self.free.len()) {
+            return None;
+        }
+        let mut chain = self.take()?;
+        let mut last = chain.offset;
+        for offset in self.free.drain(self.free.len() + 1 - frames..).rev() {
+            self.links[self.memory.index_of(last) as usize] = offset;
+            last = offset;
+            chain.frames += 1;
+        }
+        Some(chain)
+    }
+
+    /// A span for each frame that `frame` owns, which must be ours. Unused ones are empty.
+    pub(crate) fn parts(&self, frame: &Frame) -> impl Iterator<Item = Span> + use<> {
+        let mut parts = [Span::default(); MAX_CHAIN];
+        let (mut offset, mut rest) = (frame.offset, u32::from(frame.len));
+        for (index, part) in parts.iter_mut().enumerate().take(frame.frames()) {
+            if index > 0 {
+                offset = self.links[self.index_of(offset) as usize];
+            }
+            let len = rest.min(self.memory.capacity());
+            rest -= len;
+            *part = Span { offset, len, continues: rest > 0 };
+        }
+        parts.into_iter().take(frame.frames())
     }
 
     /// The caller has given up the `Frame` for `index`, and no ring holds it.
@@ -129,10 +220,11 @@ impl Pool {
         self.memory.index_of(offset)
     }
 
+    /// The start of `frame`, with its whole length.
     #[inline]
     pub(crate) fn span(&self, frame: &Frame) -> Result<Span, FrameError> {
         match frame.pool == self.id {
-            true => Ok(frame.span),
+            true => Ok(Span::new(frame.offset, frame.len.into())),
             false => Err(FrameError::Foreign),
         }
     }
@@ -144,12 +236,77 @@ impl Pool {
         frame: &mut Frame,
         emit: impl FnOnce(&mut [u8]) -> Option<usize>,
     ) -> Result<(), FrameError> {
-        let whole = Span { offset: self.span(frame)?.offset, len: self.memory.capacity() };
-        frame.span.len = 0;
+        let whole = Span::new(self.span(frame)?.offset, self.memory.capacity());
+        frame.len = 0;
         // SAFETY: the frame is ours, it is the only one for this span, and we borrow it uniquely.
         let bytes = unsafe { self.memory.get_mut(whole) };
-        frame.span.len = emit(bytes).ok_or(FrameError::TooLong)? as u32;
+        frame.len = emit(bytes).ok_or(FrameError::TooLong)? as u16;
         Ok(())
+    }
+
+    #[inline(never)]
+    fn build_chain(
+        &self,
+        frame: &mut Frame,
+        template: &Template,
+        payload: &[u8],
+        ecn: Ecn,
+    ) -> Result<(), FrameError> {
+        let len = template.header_len() + payload.len();
+        self.write_chain(frame, len, |buffers| {
+            template.emit_across(buffers, payload, ecn).map(drop)
+        })
+    }
+
+    /// Not inlined, so that only chains pay for the buffer on the stack.
+    #[inline(never)]
+    fn build_chain_with(
+        &self,
+        frame: &mut Frame,
+        template: &Template,
+        len: usize,
+        ecn: Ecn,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), FrameError> {
+        self.write_chain(frame, template.header_len().saturating_add(len), |buffers| {
+            let payload = &mut [0; Layout::MAX_CHAIN_BYTES][..len];
+            fill(payload);
+            template.emit_across(buffers, payload, ecn).map(drop)
+        })
+    }
+
+    /// Runs `emit` only if `len` bytes fit. It must then overwrite so many, or return `None`.
+    fn write_chain(
+        &self,
+        frame: &mut Frame,
+        len: usize,
+        emit: impl FnOnce(&mut dyn Iterator<Item = &mut [u8]>) -> Option<()>,
+    ) -> Result<(), FrameError> {
+        self.span(frame)?;
+        frame.len = 0;
+        if len > Layout::MAX_CHAIN_BYTES || self.frames_for(len) > frame.frames() {
+            return Err(FrameError::TooLong);
+        }
+        let mut buffers = self.parts(frame).map(|part| {
+            // SAFETY: the chain is ours and we borrow it uniquely. Its frames are distinct, since
+            // each came off the free list, and only the owner of a frame follows its link.
+            unsafe { self.memory.get_mut(Span::new(part.offset, self.memory.capacity())) }
+        });
+        emit(&mut buffers).ok_or(FrameError::TooLong)?;
+        frame.len = len as u16;
+        Ok(())
+    }
+
+    /// `frame` must be ours.
+    #[inline(never)]
+    fn read_chain<T>(&self, frame: &Frame, read: impl FnOnce(&[u8]) -> T) -> T {
+        let joined = &mut [0; Layout::MAX_CHAIN_BYTES][..frame.len()];
+        let targets = joined.chunks_mut(self.memory.capacity() as usize);
+        for (target, part) in targets.zip(self.parts(frame)) {
+            // SAFETY: the chain is ours, and borrowing it keeps writers and rings away.
+            target.copy_from_slice(unsafe { self.memory.get(part) });
+        }
+        read(joined)
     }
 }
 
@@ -175,6 +332,9 @@ pub enum FrameError {
     /// The ring has no room until frames are reclaimed.
     #[error("the transmit ring is full")]
     RingFull,
+    /// The contents run over several frames, so no one slice has them.
+    #[error("the contents run over several frames: use `Pool::read`")]
+    Chained,
 }
 
 /// A frame that was not accepted, returned to its owner.

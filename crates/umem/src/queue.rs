@@ -81,8 +81,8 @@ impl Queue {
         layout: Layout,
     ) -> Self {
         Self {
-            rx: Rx::new(Box::new(rx), memory.clone(), layout.rx_range()),
-            tx: Tx::new(Box::new(tx), memory, layout.tx_range(), layout.tx_ring),
+            rx: Rx::new(Box::new(rx), memory.clone(), layout),
+            tx: Tx::new(Box::new(tx), memory, layout),
         }
     }
 }

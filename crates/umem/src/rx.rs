@@ -1,8 +1,14 @@
 //! The receive and fill rings.
 
-use std::{fmt, ops::Range, sync::Arc};
+mod chains;
 
-use crate::memory::{Loans, Memory, Span, prefetch};
+use std::{fmt, sync::Arc};
+
+use crate::{
+    layout::Layout,
+    memory::{Loans, Memory, Span, prefetch},
+};
+use chains::Chains;
 
 /// The receiving half of a queue.
 pub struct Rx {
@@ -15,19 +21,26 @@ pub struct Rx {
     held: Vec<Span>,
     /// Frames on their way to the fill ring.
     spare: Vec<u32>,
+    /// `None` unless the layout has chains.
+    chains: Option<Chains>,
+    /// Descriptors on their way to `chains`.
+    arrivals: Vec<Span>,
     total: usize,
     received: u64,
     system_calls: u64,
 }
 
 impl Rx {
-    pub(crate) fn new(ring: Box<dyn RxRing>, memory: Arc<Memory>, frames: Range<u32>) -> Self {
+    pub(crate) fn new(ring: Box<dyn RxRing>, memory: Arc<Memory>, layout: Layout) -> Self {
+        let frames = layout.rx_range();
         let mut rx = Self {
             ring,
             memory,
             loans: Loans::new(frames.clone()),
             held: Vec::with_capacity(frames.len()),
             total: frames.len(),
+            chains: layout.chains.then(Chains::new),
+            arrivals: Vec::with_capacity(if layout.chains { frames.len() } else { 0 }),
             spare: frames.collect(),
             received: 0,
             system_calls: 0,
@@ -36,11 +49,15 @@ impl Rx {
         rx
     }
 
-    /// Borrows up to `max` received frames, oldest first.
+    /// Borrows up to `max` received packets, oldest first. A chain comes whole, in one batch.
     #[inline]
     pub fn receive(&mut self, max: usize) -> Batch<'_> {
         // A forgotten batch leaves its frames here.
         self.recycle();
+        if self.chains.is_some() {
+            self.gather(max);
+            return Batch { rx: self };
+        }
         self.ring.consume(max.min(self.total), &mut self.held);
         self.held.retain_mut(|span| {
             if !self.memory.within_a_frame(*span) {
@@ -90,9 +107,34 @@ impl Rx {
         self.total
     }
 
-    /// Frames that are with the kernel or on their way there: all of them, between batches.
+    /// Frames that are with the kernel or on their way there, or that wait for the end of their
+    /// chain: all of them, between batches.
     pub fn in_service(&self) -> usize {
-        self.loans.count() + self.spare.len()
+        self.loans.count() + self.spare.len() + self.chains.as_ref().map_or(0, Chains::unfinished)
+    }
+
+    /// Takes descriptors until `max` packets have ended, or the ring is empty.
+    fn gather(&mut self, max: usize) {
+        let Self { ring, memory, loans, held, spare, chains, arrivals, received, total, .. } = self;
+        let Some(chains) = chains else { return };
+        let (mut packets, mut allowance) = (max, *total);
+        // Each packet has at least one descriptor, so no round takes too many.
+        while packets > 0 && allowance > 0 {
+            ring.consume(packets.min(allowance), arrivals);
+            if arrivals.is_empty() {
+                return;
+            }
+            allowance -= arrivals.len();
+            for mut span in arrivals.drain(..) {
+                if !memory.within_a_frame(span) {
+                    span.len = 0;
+                }
+                let owns = loans.end(memory.index_of(span.offset), *received);
+                *received += 1;
+                packets -= usize::from(!span.continues);
+                chains.push(span, owns, held, |span| spare.push(memory.index_of(span.offset)));
+            }
+        }
     }
 
     #[inline]
@@ -128,7 +170,7 @@ pub struct Batch<'a> {
 }
 
 impl Batch<'_> {
-    /// The bytes of each frame.
+    /// The bytes of each frame. With [`Layout::chains`], a frame may be only a part of a packet.
     #[inline]
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &[u8]> {
         // SAFETY: the kernel gave these frames back, and gets them again only after this borrow.
@@ -140,6 +182,37 @@ impl Batch<'_> {
             }
             bytes(span)
         })
+    }
+
+    /// Lends each packet to `each` as one slice: in place, or as a copy if it came in a chain.
+    ///
+    /// A chain that was too long, or that a faulty driver has damaged, is an empty packet.
+    #[inline]
+    pub fn for_each_packet(&mut self, mut each: impl FnMut(&[u8])) {
+        let Rx { memory, held, chains, .. } = &mut *self.rx;
+        let mut rest = &held[..];
+        while let Some((first, later)) = rest.split_first() {
+            let packet = match chains {
+                Some(chains) if first.continues => {
+                    let parts = 1 + later.iter().take_while(|span| span.continues).count();
+                    let chain;
+                    (chain, rest) = rest.split_at(rest.len().min(parts + 1));
+                    // SAFETY: the kernel gave these frames back, and gets them again only after
+                    // this borrow.
+                    unsafe { chains.join(memory, chain) }
+                }
+                _ => {
+                    rest = later;
+                    // SAFETY: as for a chain.
+                    unsafe { memory.get(*first) }
+                }
+            };
+            if let Some(next) = rest.first() {
+                // SAFETY: as for a chain.
+                prefetch(unsafe { memory.get(*next) });
+            }
+            each(packet);
+        }
     }
 
     /// The number of frames.
@@ -177,7 +250,7 @@ impl Drop for Batch<'_> {
 pub(crate) unsafe trait RxRing: Send {
     /// Puts the first of these frames on the fill ring, and returns how many.
     fn fill(&mut self, indexes: &[u32]) -> usize;
-    /// Appends up to `max` received frames.
+    /// Puts up to `max` received frames in `spans`, which is empty.
     fn consume(&mut self, max: usize, spans: &mut Vec<Span>);
     fn is_ready(&mut self) -> bool;
     /// The descriptors that `consume` has yet to return.

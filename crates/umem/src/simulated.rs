@@ -40,23 +40,27 @@ pub struct SimulatedDevice {
 impl SimulatedDevice {
     /// Copies `frame` into a frame from the fill ring, and puts that on the receive ring.
     ///
-    /// Returns false if there is no free frame, the receive ring is full, or `frame` is too long.
+    /// If the layout has chains, it takes as many frames as it needs. Returns false, and takes
+    /// none, if there are too few free frames, the receive ring lacks room, or `frame` is too long.
     pub fn receive(&self, frame: &[u8]) -> bool {
         let state = &mut *self.rings.lock();
-        if frame.len() > state.memory.capacity() as usize || state.receive_ring_is_full() {
-            return false;
-        }
-        let Some(index) = state.fill.pop_front() else {
-            return false;
-        };
-        let span = Span { offset: state.memory.offset_of(index), len: frame.len() as u32 };
-        // SAFETY: the frame came from the fill ring, so it is on loan to us, and the span fits it.
-        unsafe { state.memory.get_mut(span) }.copy_from_slice(frame);
-        state.received.push_back(Entry::Genuine(span));
-        true
+        let capacity = state.layout.frame_capacity();
+        let frames = frame.len().div_ceil(capacity).max(1);
+        let room = (state.layout.rx_ring as usize - state.received.len()).min(state.fill.len());
+        frame.len() <= state.layout.packet_capacity()
+            && frames <= room
+            && (0..frames).all(|index| {
+                let rest = &frame[index * capacity..];
+                state.receive(&rest[..capacity.min(rest.len())], index + 1 < frames)
+            })
     }
 
-    /// Picks up to `max` frames that were published and kicked, and returns their bytes.
+    /// Like [`receive`](Self::receive) for one frame of a chain, which need not be full.
+    pub fn receive_part(&self, part: &[u8], continues: bool) -> bool {
+        self.rings.lock().receive(part, continues)
+    }
+
+    /// Picks up to `max` packets that were published and kicked, and returns their bytes.
     ///
     /// The queue gets the frames back only after [`complete`](Self::complete).
     pub fn transmit(&self, max: usize) -> Vec<Vec<u8>> {
@@ -106,7 +110,7 @@ impl SimulatedDevice {
     pub fn bogus_descriptor(&self) {
         let state = &mut *self.rings.lock();
         let past_the_end = state.memory.offset_of(state.layout.frames());
-        let entry = Entry::Faulty(Span { offset: past_the_end, len: 64 });
+        let entry = Entry::Faulty(Span::new(past_the_end, 64));
         state.completions.push_back(entry);
         if !state.receive_ring_is_full() {
             state.received.push_back(entry);
@@ -247,7 +251,7 @@ struct State {
     /// How many of `published` the device has been told about.
     kicked: usize,
     picked_up: VecDeque<Span>,
-    /// The bytes of picked-up frames that `transmit` has not returned.
+    /// The bytes of picked-up packets that `transmit` has not returned.
     sent: VecDeque<Vec<u8>>,
     completions: VecDeque<Entry>,
     /// Cleared when that frame is published again.
@@ -262,13 +266,35 @@ impl State {
     }
 
     fn pick_up(&mut self, max: usize) {
-        let count = max.min(self.kicked);
-        self.kicked -= count;
-        for span in self.published.drain(..count) {
+        let (mut packet, mut count) = (Vec::new(), 0);
+        while count < max
+            && self.kicked > 0
+            && let Some(span) = self.published.pop_front()
+        {
+            self.kicked -= 1;
             // SAFETY: the frame is published and not completed, so nothing writes to it.
-            self.sent.push_back(unsafe { self.memory.get(span) }.to_vec());
+            packet.extend_from_slice(unsafe { self.memory.get(span) });
             self.picked_up.push_back(span);
+            if !span.continues {
+                self.sent.push_back(mem::take(&mut packet));
+                count += 1;
+            }
         }
+        assert!(packet.is_empty(), "a chain was published without its end");
+    }
+
+    fn receive(&mut self, part: &[u8], continues: bool) -> bool {
+        if part.len() > self.memory.capacity() as usize || self.receive_ring_is_full() {
+            return false;
+        }
+        let Some(index) = self.fill.pop_front() else {
+            return false;
+        };
+        let span = Span { offset: self.memory.offset_of(index), len: part.len() as u32, continues };
+        // SAFETY: the frame came from the fill ring, so it is on loan to us, and the span fits it.
+        unsafe { self.memory.get_mut(span) }.copy_from_slice(part);
+        self.received.push_back(Entry::Genuine(span));
+        true
     }
 
     fn complete(&mut self, max: usize) -> usize {
@@ -326,6 +352,6 @@ mod tests {
     #[test]
     #[should_panic = "two owners"]
     fn publishing_a_frame_twice_panics() {
-        rings().publish(&[Span { offset: 256, len: 1 }; 2]);
+        rings().publish(&[Span::new(256, 1); 2]);
     }
 }

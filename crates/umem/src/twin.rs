@@ -60,7 +60,7 @@ unsafe impl TxRing for Sender {
     fn wake(&mut self) -> io::Result<Wake> {
         let Inbound { fill, received, ring_size, device } = &mut *self.receiver.lock();
         let copy = |sent: Span, index| {
-            let target = Span { offset: self.to.offset_of(index), len: sent.len };
+            let target = Span { offset: self.to.offset_of(index), ..sent };
             // SAFETY: both frames are on loan to this ring, and have the same capacity.
             unsafe { self.to.get_mut(target).copy_from_slice(self.from.get(sent)) };
             target

@@ -1,8 +1,9 @@
 //! The transmit and completion rings.
 
-use std::{fmt, io, ops::Range, sync::Arc};
+use std::{fmt, io, sync::Arc};
 
 use crate::{
+    layout::Layout,
     memory::{Loans, Memory, Span},
     pool::{Frame, FrameError, Pool, Rejected},
 };
@@ -23,17 +24,12 @@ pub struct Tx {
 }
 
 impl Tx {
-    pub(crate) fn new(
-        ring: Box<dyn TxRing>,
-        memory: Arc<Memory>,
-        frames: Range<u32>,
-        ring_size: u32,
-    ) -> Self {
-        let ring_size = ring_size as usize;
+    pub(crate) fn new(ring: Box<dyn TxRing>, memory: Arc<Memory>, layout: Layout) -> Self {
+        let ring_size = layout.tx_ring as usize;
         Self {
             ring,
-            pool: Pool::new(memory, frames.clone()),
-            loans: Loans::new(frames),
+            pool: Pool::new(memory, layout),
+            loans: Loans::new(layout.tx_range()),
             staged: Vec::with_capacity(ring_size),
             completed: Vec::with_capacity(ring_size),
             completions: 0,
@@ -53,22 +49,40 @@ impl Tx {
         self.pool.take()
     }
 
+    /// Takes room for a link-layer frame of `len` bytes: one frame, or a chain of them.
+    ///
+    /// `None` is back-pressure too, unless `len` needs more than [`Pool::longest_chain`] frames.
+    #[inline]
+    pub fn take_for(&mut self, len: usize) -> Option<Frame> {
+        match self.pool.frames_for(len) {
+            1 => self.pool.take(),
+            frames => self.pool.take_chain(frames),
+        }
+    }
+
     /// Puts a frame back unsent.
     #[inline]
     pub fn put(&mut self, frame: Frame) -> Result<(), Rejected> {
         match self.pool.span(&frame) {
-            Ok(span) => self.pool.restore(self.pool.index_of(span.offset)),
+            Ok(_) => {
+                for part in self.pool.parts(&frame) {
+                    self.pool.restore(self.pool.index_of(part.offset));
+                }
+            }
             Err(reason) => return Err(Rejected { frame, reason }),
         }
         Ok(())
     }
 
     /// Gives a frame up, to leave on the next [`kick`](Self::kick).
+    ///
+    /// A chain is accepted whole or not at all. Its unused frames go back to the pool.
     #[inline]
     pub fn submit(&mut self, frame: Frame) -> Result<(), Rejected> {
         let reason = match self.pool.span(&frame) {
             Err(reason) => reason,
             Ok(_) if frame.is_empty() => FrameError::Empty,
+            Ok(_) if frame.frames() > 1 => return self.submit_chain(frame),
             Ok(_) if self.room() == 0 => FrameError::RingFull,
             Ok(span) => {
                 self.staged.push(span);
@@ -138,6 +152,20 @@ impl Tx {
         self.staged.len() + self.ring.unsent()
     }
 
+    /// `chain` is ours, and not empty.
+    fn submit_chain(&mut self, chain: Frame) -> Result<(), Rejected> {
+        if self.room() < self.pool.frames_for(chain.len()) {
+            return Err(Rejected { frame: chain, reason: FrameError::RingFull });
+        }
+        for part in self.pool.parts(&chain) {
+            match part.len {
+                0 => self.pool.restore(self.pool.index_of(part.offset)),
+                _ => self.staged.push(part),
+            }
+        }
+        Ok(())
+    }
+
     fn publish(&mut self) {
         if self.staged.is_empty() {
             return;
@@ -180,7 +208,7 @@ pub struct Kick {
 /// An offset that is out of range, or that was queued before `publish` accepted its frame, does
 /// not count as returning a frame. [`Tx`] ignores it.
 pub(crate) unsafe trait TxRing: Send {
-    /// Puts the first of `spans` on the ring, and returns how many.
+    /// Puts the first of `spans` on the ring, and returns how many. It splits no chain.
     fn publish(&mut self, spans: &[Span]) -> usize;
     fn wake(&mut self) -> io::Result<Wake>;
     /// Appends the offsets of finished frames.

@@ -162,6 +162,44 @@ impl Template {
         Some(self.write_headers(headers, len, sum, ecn))
     }
 
+    /// Like [`emit`](Self::emit), but fills one buffer after another, as a jumbo frame needs.
+    ///
+    /// The first buffer must hold the headers, and each one that is filled before the payload
+    /// ends must have an even length. Otherwise, or if the buffers run out, this returns `None`.
+    pub fn emit_across<'a>(
+        &self,
+        buffers: impl IntoIterator<Item = &'a mut [u8]>,
+        payload: &[u8],
+        ecn: Ecn,
+    ) -> Option<usize> {
+        if payload.len() > self.max_payload() {
+            return None;
+        }
+        let mut buffers = buffers.into_iter();
+        let (headers, mut room) = buffers.next()?.split_at_mut_checked(self.header_len())?;
+        let (mut rest, mut sum) = (payload, Sum::default());
+        loop {
+            let (part, later) = rest.split_at(room.len().min(rest.len()));
+            match self.checksum {
+                true => sum = sum + checksum::copy_and_sum(&mut room[..part.len()], part),
+                false => room[..part.len()].copy_from_slice(part),
+            }
+            if later.is_empty() {
+                let sum = self.checksum.then_some(sum);
+                return Some(self.write_headers(headers, payload.len(), sum, ecn));
+            }
+            // The sums of the parts add up only if each starts on a word.
+            room = buffers.next().filter(|_| part.len() % 2 == 0)?;
+            rest = later;
+        }
+    }
+
+    /// What the 16-bit length fields allow.
+    #[inline]
+    fn max_payload(&self) -> usize {
+        usize::from(u16::MAX) - if self.ipv4 { self.overhead() } else { UdpHeader::LEN }
+    }
+
     /// Overwrites a field, and returns what that adds to a sum which covers it.
     #[inline]
     fn replace<const N: usize>(&mut self, offset: usize, value: [u8; N]) -> Sum {
@@ -173,8 +211,7 @@ impl Template {
 
     #[inline]
     fn split<'a>(&self, frame: &'a mut [u8], len: usize) -> Option<(&'a mut [u8], &'a mut [u8])> {
-        let counted = if self.ipv4 { self.overhead() } else { UdpHeader::LEN };
-        if len > usize::from(u16::MAX) - counted {
+        if len > self.max_payload() {
             return None;
         }
         let (headers, rest) = frame.split_at_mut_checked(self.header_len())?;

@@ -14,6 +14,7 @@ use crate::{
 
 /// Descriptors moved to or from a ring in one step.
 const STEP: usize = 64;
+const XDP_PKT_CONTD: u32 = 1;
 
 pub(crate) struct Sender {
     ring: TxQueue,
@@ -54,14 +55,22 @@ unsafe impl TxRing for Sender {
         let count = spans.len().min(self.ring.nb_free(spans.len() as u32) as usize);
         let shift = self.layout.frame_size.trailing_zeros();
         let mut published = 0;
-        for step in spans[..count].chunks(STEP) {
+        // A driver may look at the ring between two steps, so each ends where a packet does.
+        while let Some(last) =
+            spans[published..count.min(published + STEP)].iter().rposition(|span| !span.continues)
+        {
+            let step = &spans[published..][..=last];
             for (desc, span) in self.scratch.iter_mut().zip(step) {
                 *desc = self.descs[(span.offset >> shift) as usize];
+                desc.set_options(if span.continues { XDP_PKT_CONTD } else { 0 });
                 // SAFETY: the frame is this memory's and was given up, so nothing borrows it.
                 unsafe { self.umem.data_mut(desc) }.cursor().set_pos(span.len as usize);
             }
             // SAFETY: the frames are this memory's, and stay untouched until they complete.
-            published += unsafe { self.ring.produce(&self.scratch[..step.len()]) };
+            match unsafe { self.ring.produce(&self.scratch[..step.len()]) } {
+                0 => break,
+                produced => published += produced,
+            }
         }
         published
     }
@@ -149,11 +158,11 @@ unsafe impl RxRing for Receiver {
             if count == 0 {
                 return;
             }
-            spans.extend(
-                step[..count]
-                    .iter()
-                    .map(|desc| Span { offset: offset(desc), len: desc.lengths().data() as u32 }),
-            );
+            spans.extend(step[..count].iter().map(|desc| Span {
+                offset: offset(desc),
+                len: desc.lengths().data() as u32,
+                continues: desc.options() & XDP_PKT_CONTD != 0,
+            }));
         }
     }
 

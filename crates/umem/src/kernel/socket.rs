@@ -7,6 +7,12 @@ use std::{
     ptr,
 };
 
+use crate::layout::Layout;
+
+/// Copy mode charges a jumbo packet 16 KiB of the send buffer until the device has sent it, so the
+/// default holds only 13. The kernel doubles this value, which then holds 32.
+const CHAIN_SEND_BUFFER: u32 = 256 << 10;
+
 const XDP_MAX_TX_SKB_BUDGET: c_int = 9;
 const SO_INCOMING_NAPI_ID: c_int = 56;
 const SO_PREFER_BUSY_POLL: c_int = 69;
@@ -22,7 +28,7 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub(super) fn new(fd: &impl AsRawFd, huge_pages: bool, tx_ring: u32) -> io::Result<Self> {
+    pub(super) fn new(fd: &impl AsRawFd, huge_pages: bool, layout: Layout) -> io::Result<Self> {
         // SAFETY: the caller's borrow keeps the descriptor open.
         let fd = unsafe { BorrowedFd::borrow_raw(fd.as_raw_fd()) };
         // libxdp leaves this off, and `close_on_exec` cannot set it where `close_range` is refused.
@@ -30,7 +36,10 @@ impl Socket {
         check(unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_SETFD, libc::FD_CLOEXEC) })?;
         let socket = Self { fd: fd.try_clone_to_owned()?, huge_pages };
         // Before Linux 6.17, copy mode sends 32 frames a call whatever we ask.
-        _ = socket.set(libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, tx_ring);
+        _ = socket.set(libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, layout.tx_ring);
+        if layout.chains {
+            _ = socket.set(libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, CHAIN_SEND_BUFFER);
+        }
         Ok(socket)
     }
 
