@@ -142,7 +142,7 @@ impl Receiver {
         drained
     }
 
-    /// Moves up to `max` frames to their inboxes, and says whether there may be more.
+    /// Moves up to `max` packets to their inboxes, and says whether there may be more.
     pub fn sort(&mut self, max: usize) -> bool {
         self.drain(None, max, &mut |_| {}).more
     }
@@ -251,8 +251,9 @@ impl Receiver {
                 }
             });
             sorter.counters.rx_system_calls.add(system_calls);
+            // Chains make for more frames than packets.
             taken += frames;
-            if taken == max {
+            if taken >= max {
                 break;
             }
         }
@@ -260,7 +261,7 @@ impl Receiver {
         self.taken += taken as u64;
         sorter.counters.rx_xdp_packets.add(packets);
         sorter.counters.rx_xdp_bytes.add(bytes);
-        Drained { delivered, more: taken == max }
+        Drained { delivered, more: taken >= max }
     }
 }
 

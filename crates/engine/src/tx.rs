@@ -127,9 +127,9 @@ impl Sender {
 
     /// Takes all of a transmit or none, and never splits it between the paths.
     ///
-    /// `build` writes the datagram of each index into a frame. `owner` names whoever is sending,
-    /// and each owner gets an equal share for each of its peers. Call [`finish`](Self::finish)
-    /// after the last transmit, and carry out `followup` after each.
+    /// `build` writes the datagram of each index into a frame or a chain. `owner` names whoever is
+    /// sending, and each owner gets an equal share for each of its peers. Call
+    /// [`finish`](Self::finish) after the last transmit, and carry out `followup` after each.
     #[inline]
     pub fn send(
         &mut self,
@@ -163,11 +163,17 @@ impl Sender {
             return self.admit_to_kernel(envelope.count, || demand(true), now);
         };
 
-        if !ring.has_room(envelope.count) {
+        let len = template.header_len() + envelope.longest;
+        let Some(frames) = ring.frames_for(envelope.count, len) else {
+            return self.admit_to_kernel(envelope.count, || demand(true), now);
+        };
+
+        if !ring.has_room(frames) {
             kick::consider(ring, Moment::RingFull, now);
         }
         let build = |pool: &Pool, frame: &mut Frame, index| build(pool, frame, template, index);
-        if let Err(demand) = ring.offer(envelope.count, || demand(false), build, now) {
+        let demand = || Demand { frames, ..demand(false) };
+        if let Err(demand) = ring.offer((envelope.count, len), frames, demand, build, now) {
             self.counters.tx_blocked.add(1);
             return Verdict::Blocked(demand);
         }

@@ -63,7 +63,7 @@ pub enum KernelSend {
 pub struct Route {
     /// The headers. The sender fills in the peer and the next hop's MAC address.
     pub template: Template,
-    /// The longest payload that fits both the MTU and a frame.
+    /// The longest payload that fits both the MTU and a frame, or a chain of them.
     pub max_payload: usize,
     /// The index of the device that it leaves by.
     pub device: u32,

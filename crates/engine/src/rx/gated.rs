@@ -18,19 +18,37 @@ pub struct GatedRx {
     size: u64,
     /// Frames that passed the gate and will never arrive.
     written_off: u64,
+    /// The bytes that the gate takes each frame of a chain to hold.
+    frame_bytes: usize,
+    /// Frames that the gate has counted beyond those that the chains really had.
+    overcounted: u64,
 }
 
 impl GatedRx {
     /// `size` is the number of entries in the ring.
     pub fn new(rx: Rx, gate: impl Gate + 'static, size: u32) -> Self {
-        let this = Self { rx, gate: Box::new(gate), size: size.into(), written_off: 0 };
+        let this = Self {
+            rx,
+            gate: Box::new(gate),
+            size: size.into(),
+            written_off: 0,
+            frame_bytes: usize::MAX,
+            overcounted: 0,
+        };
         this.open_gate();
         this
     }
 
-    /// The frames that have ever reached the ring.
+    /// For a ring with chains, whose gate counts one frame for every `frame_bytes` of a packet.
+    ///
+    /// The program cannot see a packet's frames, and a driver may put more than that in each.
+    pub fn with_chains(self, frame_bytes: usize) -> Self {
+        Self { frame_bytes: frame_bytes.max(1), ..self }
+    }
+
+    /// The frames that have ever reached the ring, as the gate has counted them.
     pub fn arrived(&mut self) -> u64 {
-        self.rx.received() + self.rx.waiting() as u64
+        self.taken() + self.rx.waiting() as u64
     }
 
     /// Opens the gate further by the frames that passed it and will never arrive.
@@ -45,9 +63,9 @@ impl GatedRx {
         self.rx.is_ready()
     }
 
-    /// Lends up to `max` frames to `each`. Returns how many, and the system calls that it took.
+    /// Lends up to `max` packets to `each`. Returns their frames, and the system calls that it took.
     #[inline]
-    pub(super) fn receive(&mut self, max: usize, each: impl FnMut(&[u8])) -> (usize, usize) {
+    pub(super) fn receive(&mut self, max: usize, mut each: impl FnMut(&[u8])) -> (usize, usize) {
         /// Opens the gate once the frames are back with the driver, even if `each` panics.
         struct Reopen<'a>(&'a mut GatedRx);
 
@@ -61,7 +79,15 @@ impl GatedRx {
         let (received, calls) = (self.rx.received(), self.rx.system_calls());
         {
             let Reopen(this) = &mut Reopen(self);
-            this.rx.receive(max).iter().for_each(each);
+            let (mut batch, mut counted) = (this.rx.receive(max), 0);
+            batch.for_each_packet(|packet| {
+                counted += match packet.len() {
+                    len if len <= this.frame_bytes => 1,
+                    len => len.div_ceil(this.frame_bytes),
+                };
+                each(packet);
+            });
+            this.overcounted += counted.saturating_sub(batch.len()) as u64;
         }
         // A batch leaves out the descriptors that a faulty driver repeats, but they were taken.
         ((self.rx.received() - received) as usize, (self.rx.system_calls() - calls) as usize)
@@ -74,6 +100,47 @@ impl GatedRx {
 
     #[inline]
     fn open_gate(&self) {
-        self.gate.set_limit(self.size + self.rx.received() + self.written_off);
+        self.gate.set_limit(self.size + self.taken() + self.written_off);
+    }
+
+    #[inline]
+    fn taken(&self) -> u64 {
+        self.rx.received() + self.overcounted
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    };
+
+    use qxdp_umem::{Layout, Queue};
+
+    use super::*;
+
+    impl Gate for Arc<AtomicU64> {
+        fn set_limit(&self, limit: u64) {
+            self.store(limit, Relaxed);
+        }
+    }
+
+    #[test]
+    fn the_gate_gets_back_what_it_counted_however_full_the_driver_makes_the_frames() {
+        let mut layout = Layout::default();
+        layout.frame_size = 4096;
+        layout.chains = true;
+        for frame_bytes in [3456, 3840] {
+            let (queue, device) = Queue::simulated(layout).unwrap();
+            let (limit, mut counted) = (Arc::new(AtomicU64::new(0)), 0);
+            let mut rx = GatedRx::new(queue.rx, limit.clone(), 512).with_chains(frame_bytes);
+            for len in [60, 3456, 3457, 3840, 3841, 7000, 9018] {
+                assert!(device.receive(&vec![0; len]));
+                counted += len.div_ceil(frame_bytes) as u64;
+                rx.receive(1, |packet| assert_eq!(packet.len(), len));
+                assert_eq!((limit.load(Relaxed), rx.arrived()), (512 + counted, counted), "{len}");
+            }
+        }
     }
 }

@@ -29,6 +29,8 @@ const ETHERNET_HEADER: usize = 14;
 pub(super) struct Ring {
     tx: Tx,
     backlog: Scheduler<Frame>,
+    /// The frames in the backlog, where a chain is one item.
+    backlog_frames: usize,
     turns: Turns,
     /// All transmits ever accepted, which shows whether a burst is still going.
     accepted: u64,
@@ -53,6 +55,7 @@ impl Ring {
     ) -> Self {
         Self {
             backlog: Scheduler::new(BACKLOG_QUEUES, tx.pool().total()),
+            backlog_frames: 0,
             tx,
             turns: Turns::default(),
             accepted: 0,
@@ -67,10 +70,23 @@ impl Ring {
         }
     }
 
-    /// Builds and queues all of the frames, or takes none and returns what to wait for.
+    /// The frames for `count` packets of up to `len` bytes, unless the pool could never have them.
+    #[inline]
+    pub(super) fn frames_for(&self, count: usize, len: usize) -> Option<usize> {
+        let pool = self.tx.pool();
+        match pool.frames_for(len) {
+            1 => Some(count),
+            each => Some(count * each).filter(|&all| all <= pool.total()),
+        }
+    }
+
+    /// Builds and queues all of the packets, or takes none and returns what to wait for.
+    ///
+    /// `frames` is what [`frames_for`](Self::frames_for) says of `count` and `len`.
     #[inline]
     pub(super) fn offer(
         &mut self,
+        (count, len): (usize, usize),
         frames: usize,
         demand: impl FnOnce() -> Demand,
         mut build: impl FnMut(&Pool, &mut Frame, usize) -> Result<(), FrameError>,
@@ -88,16 +104,19 @@ impl Ring {
         }
         self.accepted += 1;
         self.turns.count(frames);
-        for index in 0..frames {
-            let Some(frame) = self.build(|pool, frame| build(pool, frame, index)) else {
+        for index in 0..count {
+            let Some(frame) = self.build(len, |pool, frame| build(pool, frame, index)) else {
                 self.counters.tx_dropped_other.add(1);
                 continue;
             };
-            let len = frame.len();
             if direct {
                 self.submit(frame, now);
-            } else if let Err(frame) = self.backlog.push(queue, frame, len) {
-                self.discard(frame);
+                continue;
+            }
+            let (len, frames) = (frame.len(), frame.frames());
+            match self.backlog.push(queue, frame, len) {
+                Ok(()) => self.backlog_frames += frames,
+                Err(frame) => self.discard(frame),
             }
         }
         Ok(())
@@ -108,7 +127,7 @@ impl Ring {
     pub(super) fn has_room(&self, frames: usize) -> bool {
         match self.limiter {
             None => self.backlog.is_empty() && self.tx.room() >= frames,
-            Some(_) => self.backlog.len() < BACKLOG && self.tx.pool().available() >= frames,
+            Some(_) => self.backlog_frames < BACKLOG && self.tx.pool().available() >= frames,
         }
     }
 
@@ -146,12 +165,12 @@ impl Ring {
         let (room, available) = (self.tx.room(), self.tx.pool().available());
         let ring_room = if self.limiter.is_none() { room.min(ROUND) } else { 0 };
         self.start_round();
-        let wanted = (BACKLOG + ring_room).saturating_sub(self.backlog.len());
+        let wanted = (BACKLOG + ring_room).saturating_sub(self.backlog_frames);
         let promise = self.turns.wake(wanted, available, now);
         // The first waiter then needs frames that are still with the device.
         let short_of_frames =
             !self.turns.is_empty() && promise == Next::Idle && self.backlog.is_empty();
-        let held_up = self.tx.unsent() > 0 || room == 0 || short_of_frames;
+        let held_up = self.tx.unsent() > 0 || !self.fits_any_packet() || short_of_frames;
         if !held_up || !self.running {
             self.moved_at = now;
         }
@@ -225,7 +244,7 @@ impl Ring {
     }
 
     pub(super) fn count_frames(&self) -> FrameCount {
-        let (pool, sending) = (self.tx.pool(), self.tx.in_flight() + self.backlog.len());
+        let (pool, sending) = (self.tx.pool(), self.tx.in_flight() + self.backlog_frames);
         let lost = pool.total().abs_diff(pool.available() + sending);
         FrameCount { total: pool.total(), sending, lost }
     }
@@ -236,13 +255,15 @@ impl Ring {
         self.tx.pool().available() >= demand.frames
             && self.turns.fits_round(demand)
             && self.turns.is_next(demand, lead)
-            && (self.backlog.len() < BACKLOG
-                || self.backlog.len() < self.tx.pool().total() / 2 && self.turns.has_credit(demand))
+            && (self.backlog_frames < BACKLOG
+                || self.backlog_frames < self.tx.pool().total() / 2
+                    && self.turns.has_credit(demand))
     }
 
     #[inline]
     fn build(
         &mut self,
+        len: usize,
         build: impl FnOnce(&Pool, &mut Frame) -> Result<(), FrameError>,
     ) -> Option<Frame> {
         /// Puts the frame back if building fails, or the caller's closure panics.
@@ -260,17 +281,23 @@ impl Ring {
             }
         }
 
-        let mut draft = Draft { frame: self.tx.take(), tx: &mut self.tx };
+        let mut draft = Draft { frame: self.tx.take_for(len), tx: &mut self.tx };
         build(draft.tx.pool(), draft.frame.as_mut()?).ok()?;
         draft.frame.take()
     }
 
+    #[inline]
+    fn fits_any_packet(&self) -> bool {
+        self.tx.room() >= self.tx.pool().longest_chain()
+    }
+
     /// Moves frames from the backlog to the ring, as room and the rate allow.
     fn release(&mut self, now: Nanos) {
-        while self.tx.room() > 0
+        while self.fits_any_packet()
             && self.limiter.as_ref().is_none_or(|limiter| limiter.ready_at() <= now)
             && let Some(frame) = self.backlog.pop()
         {
+            self.backlog_frames -= frame.frames();
             if let Some(limiter) = &self.limiter {
                 limiter.charge(frame.len().saturating_sub(ETHERNET_HEADER), now);
             }
@@ -287,7 +314,7 @@ impl Ring {
             }
         }
         if let Some(tap) = &self.tap {
-            tap(Direction::Sent, self.tx.pool().bytes(&frame).unwrap_or_default());
+            _ = self.tx.pool().read(&frame, |bytes| tap(Direction::Sent, bytes));
         }
         if let Err(rejected) = self.tx.submit(frame) {
             self.discard(rejected.frame);

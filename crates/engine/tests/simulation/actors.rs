@@ -49,8 +49,8 @@ pub(crate) struct Socket {
 #[derive(Default)]
 pub(crate) struct Writer {
     pub(crate) runnable: Arc<Runnable>,
-    /// The last byte of each peer's address, and the number of datagrams for it.
-    pub(crate) transmits: VecDeque<(u8, usize)>,
+    /// The last byte of each peer's address, and the number and length of the datagrams for it.
+    pub(crate) transmits: VecDeque<(u8, usize, usize)>,
     pub(crate) blocked: Option<Demand>,
 }
 

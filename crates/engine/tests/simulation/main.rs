@@ -10,7 +10,7 @@ use world::{Fault, World};
 
 #[test]
 fn every_datagram_is_delivered_or_counted_and_no_frame_or_wake_up_is_lost() {
-    let mut seen = [0; 5];
+    let (mut seen, mut jumbo) = ([0; 5], [0; 2]);
     for seed in 0..4000 {
         let counters =
             World::run(seed, None).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
@@ -22,7 +22,10 @@ fn every_datagram_is_delivered_or_counted_and_no_frame_or_wake_up_is_lost() {
             &counters.rx_dropped_checksum,
         ];
         seen.iter_mut().zip(events).for_each(|(seeds, count)| *seeds += count.get().min(1));
+        jumbo[0] += u32::from(counters.rx_xdp_bytes.get() > 3840 * counters.rx_xdp_packets.get());
+        jumbo[1] += u32::from(counters.tx_xdp_bytes.get() > 3840 * counters.tx_xdp_packets.get());
     }
+    assert!(jumbo.iter().all(|&seeds| seeds >= 200), "chains hardly came up: {jumbo:?}");
     assert!(seen.iter().all(|&seeds| seeds >= 20), "some cases hardly came up: {seen:?}");
 }
 

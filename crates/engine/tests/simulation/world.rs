@@ -46,6 +46,8 @@ pub(crate) struct World {
     device: SimulatedDevice,
     counters: Arc<Counters>,
     wait: Wait,
+    /// The longest payload, which on a jumbo link takes a chain of frames.
+    longest: usize,
     tasks: Vec<Attendant>,
     sockets: Vec<Socket>,
     questions: Vec<Question>,
@@ -89,6 +91,13 @@ impl World {
         layout.rx_ring = 1 << random.u32(2..7);
         layout.tx_ring = 1 << random.choice([1, 2, 3, 4, 5, 8]).unwrap();
         layout.tx_frames = layout.tx_ring + random.u32(10..60);
+        if random.u8(..3) == 0 {
+            layout.chains = true;
+            layout.frame_size = 4096;
+            layout.rx_ring *= 2;
+            layout.tx_frames += layout.tx_ring;
+            layout.tx_ring *= 2;
+        }
         let (queue, device) = Queue::simulated(layout).unwrap();
         device.set_synchronous(random.u8(..4) == 0);
         let setup = Setup {
@@ -101,6 +110,7 @@ impl World {
         };
         let mut world = Self {
             wait: random.choice([Wait::Block, Wait::Adaptive]).unwrap(),
+            longest: if layout.chains { 8972 } else { 200 },
             tasks: (0..random.u64(1..3)).map(Attendant::new).collect(),
             random,
             fault,
@@ -167,10 +177,15 @@ impl World {
     fn arrive(&mut self) {
         let source = ([198, 51, 100, 1], self.random.u16(1..9)).into();
         let template = Template::new(&Flow::new(source, (LOCAL, self.random.u16(1..5)).into()));
-        let (mut frame, payload) = ([0; 46], self.next_serial().to_be_bytes());
-        template.unwrap().emit(&mut frame, &payload, Ecn::NotEct).unwrap();
-        frame[45] ^= u8::from(self.random.u8(..50) == 0);
-        if self.device.receive(&frame[..if self.random.u8(..50) == 0 { 40 } else { 46 }]) {
+        let (len, serial) = (self.random.usize(4..=self.longest), self.next_serial());
+        let mut frame = vec![0; 42 + len];
+        let fill = |payload: &mut [u8]| {
+            payload.fill(serial as u8);
+            payload[..4].copy_from_slice(&serial.to_be_bytes());
+        };
+        template.unwrap().emit_with(&mut frame, len, Ecn::NotEct, fill).unwrap();
+        frame[41 + len] ^= u8::from(self.random.u8(..50) == 0);
+        if self.device.receive(&frame[..if self.random.u8(..50) == 0 { 40 } else { 42 + len }]) {
             self.arrived += 1;
             self.signal_frames();
         }
@@ -186,7 +201,8 @@ impl World {
         // A writer that is waiting for its turn has no reason to run.
         writer.runnable.set(writer.runnable.get() || writer.transmits.is_empty());
         for _ in 0..self.random.usize(1..5) {
-            writer.transmits.push_back((self.random.u8(126..130), self.random.usize(1..=10)));
+            let (count, len) = (self.random.usize(1..=10), self.random.usize(200..=self.longest));
+            writer.transmits.push_back((self.random.u8(126..130), count, len));
         }
     }
 
@@ -210,7 +226,7 @@ impl World {
             let peer = (question.flow.destination.to_canonical(), question.flow.port).into();
             let route = Route {
                 template: Template::new(&Flow::new((LOCAL, 1).into(), peer)).unwrap(),
-                max_payload: 1472,
+                max_payload: self.longest,
                 device: 0,
                 gateway: Some(GATEWAY.into()),
                 kernel: question.kernel,
@@ -309,7 +325,7 @@ impl World {
             return Ok(());
         }
         let drained = self.shard.receiver.receive(socket.id, max, &mut |datagram| {
-            let serial = u32::from_be_bytes(datagram.payload.try_into().unwrap());
+            let serial = u32::from_be_bytes(*datagram.payload.first_chunk().unwrap());
             in_order &= std::mem::replace(&mut socket.latest, serial) < serial
                 && datagram.destination == socket.claim.local;
         });
@@ -340,20 +356,20 @@ impl World {
             writer.blocked = None;
         }
         for _ in 0..self.random.usize(1..4) {
-            let Some(&(peer, count)) = writer.transmits.front() else {
+            let Some(&(peer, count, len)) = writer.transmits.front() else {
                 break;
             };
             let (destination, mut followup) =
                 (([198, 51, 100, peer], 9).into(), Followup::default());
             let verdict = sender.send(
                 Origin { socket: *id, claim, released: false, kernel_arrival: 0 },
-                &Envelope { destination, source: None, count, longest: 200, bytes: 200 * count },
+                &Envelope { destination, source: None, count, longest: len, bytes: len * count },
                 &mut followup,
                 || *id * 3 + owner as u64,
                 |pool, frame, template, _| {
                     self.serial += 1;
                     self.queued.insert(self.serial);
-                    pool.build_with(frame, template, 200, Ecn::NotEct, |payload| {
+                    pool.build_with(frame, template, len, Ecn::NotEct, |payload| {
                         payload[..4].copy_from_slice(&self.serial.to_be_bytes());
                         payload[4] = peer;
                     })
