@@ -25,6 +25,7 @@ use aya_ebpf::{
 
 use layout::{
     Admission, Binding, FlowId, Gate, MAX_BINDINGS, OTHER_DEVICE, RING_FULL, address_bit,
+    frames_for,
 };
 use packet::Packet;
 
@@ -95,13 +96,15 @@ fn steer(ctx: &XdpContext) -> Option<u32> {
     // SAFETY: the map's values are aligned and stay mapped, and user space writes whole words.
     unsafe {
         let redirected = &raw mut (*gate).redirected;
-        if redirected.read_volatile() >= (&raw const (*gate).limit).read_volatile() {
+        let len = u64::from(packet.len) + u64::from(packet.link_header_len);
+        let frames = frames_for(len, (&raw const (*gate).frame_bytes).read_volatile());
+        if redirected.read_volatile() + frames > (&raw const (*gate).limit).read_volatile() {
             count(RING_FULL);
             return Some(XDP_DROP);
         }
         let verdict = SOCKETS.redirect(queue, XDP_PASS.into()).ok()?;
         // In generic mode, several cores can serve one queue.
-        atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(redirected, 1);
+        atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(redirected, frames);
         Some(verdict)
     }
 }

@@ -30,6 +30,8 @@ pub(crate) struct Packet {
     pub(crate) ipv4: bool,
     /// Everything after the link header, padding included.
     pub(crate) len: u16,
+    /// The bytes before that.
+    pub(crate) link_header_len: u16,
 }
 
 impl Packet {
@@ -105,6 +107,7 @@ impl Packet {
             destination: Binding { address, port, vlan },
             ipv4,
             len: u16::try_from(frame_len - ip).ok()?,
+            link_header_len: ip as u16,
         })
     }
 }

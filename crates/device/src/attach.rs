@@ -144,7 +144,8 @@ impl Attempt<'_> {
             }
         }
         if let Some(queues) = early {
-            match program.attach(self.device.index, Hook::Native) {
+            let hook = if queues.plan.has_chains() { Hook::NativeWithFrags } else { Hook::Native };
+            match program.attach(self.device.index, hook) {
                 Ok(link) => {
                     return self.read_again().map(|()| Ok((link, queues, Datapath::ZeroCopy)));
                 }
@@ -170,6 +171,7 @@ impl Attempt<'_> {
             let plan = self.device.zero_copy_plan(self.options, self.limits);
             let bound = plan.and_then(|plan| match hook {
                 Hook::Native => self.bind_zero_copy(plan),
+                _ if plan.has_chains() => self.bind_zero_copy(plan),
                 _ => Err(Obstacle::absent(format!(
                     "at an MTU of {}, packets come in several buffers",
                     self.device.mtu

@@ -20,8 +20,8 @@ const DEFAULT_TX_RING: u32 = 256;
 const ROOMY_RING: u32 = 512;
 /// Rings do not shrink below this unless the caller asks.
 const MIN_RING: u32 = 64;
-/// Enough for two of the longest transmits, however small the ring.
-const MIN_TX_FRAMES: u32 = 128;
+/// Enough for two of the longest transmits, however small the ring, in packets.
+const MIN_TX_PACKETS: u32 = 128;
 
 /// What a device asks of a [`Plan`].
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +32,8 @@ pub(crate) struct Shape {
     pub(crate) senders: u32,
     /// Frames on each queue for the device's own ring, which never shrink.
     pub(crate) reserve: u32,
+    /// Packets may take several frames. The plan has no chains if its rings are too small for one.
+    pub(crate) chains: bool,
 }
 
 /// The layouts of all queues.
@@ -52,9 +54,14 @@ impl Plan {
             layout.rx_ring = options.rx_ring.unwrap_or(ring);
             layout.rx_reserve = shape.reserve;
             layout.tx_ring = options.tx_ring.unwrap_or(ring.min(DEFAULT_TX_RING));
+            layout.chains = shape.chains;
+            if layout.rx_ring.min(layout.tx_ring) < layout.longest_chain() {
+                layout.chains = false;
+            }
             // Beyond the ring's own frames, the rest wait in the scheduler.
             let backlog = (2 * ring).min(3 * DEFAULT_TX_RING);
-            layout.tx_frames = (layout.tx_ring + backlog).max(MIN_TX_FRAMES);
+            layout.tx_frames =
+                (layout.tx_ring + backlog).max(MIN_TX_PACKETS * layout.longest_chain());
             Self { layout, queues: shape.queues, senders: shape.senders, budget: 0 }
         };
         let reserve = shape.queues as usize * shape.reserve as usize * shape.frame_size as usize;
@@ -89,6 +96,10 @@ impl Plan {
             layout.tx_frames = 0;
         }
         layout
+    }
+
+    pub(crate) fn has_chains(&self) -> bool {
+        self.layout.chains
     }
 
     /// The most that a queue may take when it rounds up to huge pages.
@@ -172,7 +183,7 @@ mod tests {
     use super::*;
 
     fn copying(frame_size: u32, queues: u32, senders: u32) -> Shape {
-        Shape { frame_size, queues, senders, reserve: 0 }
+        Shape { frame_size, queues, senders, reserve: 0, chains: false }
     }
 
     #[test]

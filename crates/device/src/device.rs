@@ -80,6 +80,8 @@ pub struct Offers {
     pub zero_copy: bool,
     /// Packets in several buffers.
     pub frags: bool,
+    /// The most frames that a packet may take in zero-copy.
+    pub zero_copy_chain: u32,
 }
 
 impl Device {
@@ -209,6 +211,7 @@ fn offers(ifindex: u32) -> Option<Offers> {
     const FAMILY_NAME: u16 = 2;
     const IFINDEX: u16 = 1;
     const XDP_FEATURES: u16 = 3;
+    const ZERO_COPY_MAX_SEGMENTS: u16 = 4;
     const REDIRECT: u64 = 1 << 1;
     const ZERO_COPY: u64 = 1 << 3;
     const RX_SG: u64 = 1 << 5;
@@ -220,5 +223,12 @@ fn offers(ifindex: u32) -> Option<Offers> {
     let features = Attributes::after(HEADER, &device).bytes(XDP_FEATURES)?;
     let features = u64::from_ne_bytes(features.try_into().ok()?);
     let has = |feature| features & feature != 0;
-    Some(Offers { native: has(REDIRECT), zero_copy: has(ZERO_COPY), frags: has(RX_SG) })
+    Some(Offers {
+        native: has(REDIRECT),
+        zero_copy: has(ZERO_COPY),
+        frags: has(RX_SG),
+        zero_copy_chain: Attributes::after(HEADER, &device)
+            .u32(ZERO_COPY_MAX_SEGMENTS)
+            .unwrap_or(1),
+    })
 }

@@ -119,6 +119,11 @@ impl Gate {
         self.words().redirected.load(Ordering::Acquire)
     }
 
+    /// Has the program count one frame for every so many bytes of a packet.
+    pub(crate) fn set_frame_bytes(&self, bytes: usize) {
+        self.words().frame_bytes.store(bytes as u64, Ordering::Release);
+    }
+
     #[inline]
     fn words(&self) -> &layout::Gate<AtomicU64> {
         &self.mapping.gates()[self.queue]
@@ -137,10 +142,12 @@ impl Gate {
         Self { mapping: Arc::new(GateMapping::detached(1).unwrap()), queue: 0 }
     }
 
-    /// What the program does for each of our frames.
-    pub(crate) fn pass(&self) -> bool {
-        let open = self.redirected() < self.words().limit.load(Ordering::Acquire);
-        self.words().redirected.fetch_add(open.into(), Ordering::Release);
+    /// What the program does for each of our packets.
+    pub(crate) fn pass(&self, len: usize) -> bool {
+        let frame_bytes = self.words().frame_bytes.load(Ordering::Acquire);
+        let frames = layout::frames_for(len as u64, frame_bytes);
+        let open = self.redirected() + frames <= self.words().limit.load(Ordering::Acquire);
+        self.words().redirected.fetch_add(if open { frames } else { 0 }, Ordering::Release);
         open
     }
 }

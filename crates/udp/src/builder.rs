@@ -113,7 +113,8 @@ impl Builder {
         self
     }
 
-    /// Bytes in a frame: 2,048 or 4,096. Packets that do not fit go through the kernel.
+    /// Bytes in a frame: 2,048 or 4,096. A longer packet takes a chain of frames, or goes through
+    /// the kernel before Linux 6.6.
     ///
     /// The default is 4,096 for zero-copy or a large MTU, and otherwise 2,048, which is as fast
     /// in half the memory.

@@ -70,6 +70,13 @@ impl Interface {
         &self.state.name
     }
 
+    /// The MTU that the interface had when it was opened, whichever datapath it took.
+    ///
+    /// `None` if no device has its name, which a fallback or the mode `Off` allows.
+    pub fn mtu(&self) -> Option<u32> {
+        self.state.mtu
+    }
+
     /// The path that ordinary traffic takes. [`Stats::xdp_share`] shows what really did.
     ///
     /// It is [`Datapath::Kernel`] whenever there is a [`kernel_reason`](Self::kernel_reason).

@@ -21,6 +21,7 @@ use crate::{
 
 pub(crate) struct InterfaceState {
     pub(crate) name: String,
+    pub(crate) mtu: Option<u32>,
     pub(crate) filter: Filter,
     /// Keeps the program's copy of the rules in step with `filter`.
     pub(crate) setting_rules: Mutex<()>,
@@ -98,6 +99,7 @@ impl InterfaceState {
             Roster::new(Site { shards: shards.clone(), attached, waiting: waiting.clone() });
         Self {
             name: options.name.clone(),
+            mtu: Ethtool::new(&options.name).and_then(|device| device.mtu()).ok(),
             filter: Filter::default(),
             setting_rules: Mutex::new(()),
             tap: options.tap.clone(),

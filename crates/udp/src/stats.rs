@@ -120,7 +120,7 @@ stats! {
         rx_dropped_no_frame,
         /// Packets dropped because a receive ring was full.
         rx_dropped_ring_full,
-        /// Packets that the XDP program redirected and no socket received.
+        /// Packets that the XDP program redirected and no socket received, a chain by its frames.
         rx_dropped_undelivered,
         /// Packets left to the kernel because they arrived by a device beneath the interface.
         rx_other_device,

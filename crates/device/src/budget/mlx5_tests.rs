@@ -42,7 +42,7 @@ impl Mlx5 {
         let program = move |frame: &[u8]| {
             let ours = Datagram::parse(frame, Verify::All).unwrap().destination.port() == 1;
             count.fetch_add((!ours).into(), Ordering::Relaxed);
-            ours && shared.pass()
+            ours && shared.pass(frame.len())
         };
         let (near, far) = Queue::pair_through_mlx5(layout, 1024, program).unwrap();
         let queues = vec![GatedRx::new(far.rx, gate, layout.rx_ring)];
@@ -68,7 +68,7 @@ fn mlx5_never_stops_receiving_whatever_the_queue_count_the_mix_and_the_reader() 
             rx_queues: queues,
             tx_queues: queues,
             rx_descriptors: Some(1024),
-            offers: Some(Offers { native: true, zero_copy: true, frags: true }),
+            offers: Some(Offers { native: true, zero_copy: true, frags: true, zero_copy_chain: 1 }),
             ..Device::default()
         };
         let options = Options { memory_budget: budget, ..Options::new("eth0") };

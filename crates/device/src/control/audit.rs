@@ -13,7 +13,8 @@ pub(crate) struct Tally {
     pub(crate) redirected: u64,
     /// On the receive ring, or taken off it.
     pub(crate) arrived: u64,
-    /// Dropped by the kernel, which counted them.
+    /// Dropped by the kernel, which counted them. It counts a chain once, so the chain's other
+    /// frames are written off as undelivered.
     pub(crate) dropped: u64,
 }
 

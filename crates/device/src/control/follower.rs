@@ -18,6 +18,7 @@ use super::{
 use crate::{
     attach::Attachment,
     attached::Attached,
+    device::Device,
     error::Error,
     lock::lock,
     options::Options,
@@ -48,7 +49,12 @@ impl Follower {
         let (mut sockets, mut huge_page_bytes) = (Vec::new(), 0);
         for (index, (queue, socket)) in queues.bound.into_iter().enumerate() {
             let (layout, shard) = (plan.layout(index as u32), &mut rings[index % receiving_shards]);
-            shard.queues.push(GatedRx::new(queue.rx, gates[index].clone(), layout.rx_ring));
+            let mut rx = GatedRx::new(queue.rx, gates[index].clone(), layout.rx_ring);
+            if let Some(bytes) = Device::chained_frame_bytes(datapath, &plan) {
+                gates[index].set_frame_bytes(bytes);
+                rx = rx.with_chains(bytes);
+            }
+            shard.queues.push(rx);
             if index < plan.senders as usize {
                 shard.tx = Some(queue.tx);
             }
@@ -57,8 +63,7 @@ impl Follower {
             }
             sockets.push(socket);
         }
-        let frame_capacity = plan.layout(0).frame_capacity();
-        let max_packet = device.longest_steered_packet(frame_capacity);
+        let max_packet = device.longest_steered_packet(datapath, &plan);
         let attached = Attached {
             steering: Mutex::new(Steering::new(link, program.bindings, program.leases, max_packet)),
             filter: Mutex::new(program.filter),
@@ -81,10 +86,10 @@ impl Follower {
         let setup = Setup {
             requests,
             sockets: program.sockets,
-            frame_capacity,
+            packet_capacity: plan.layout(0).packet_capacity(),
             ipv4_checksum: options.ipv4_checksum,
             largest_safe_ring: device.largest_safe_ring(&plan),
-            largest_safe_mtu: device.largest_safe_mtu(datapath, plan.layout(0).frame_size),
+            largest_safe_mtu: device.largest_safe_mtu(datapath, &plan),
         };
         Ok((rings, Self { attached: Arc::new(attached), setup }))
     }

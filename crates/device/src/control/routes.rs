@@ -87,13 +87,13 @@ pub(crate) struct Resolver {
     pub(crate) netlink: Netlink,
     /// Settings under `/proc/sys/net`, which change without an event.
     settings: HashMap<String, Option<u32>>,
-    frame_capacity: usize,
+    packet_capacity: usize,
     ipv4_checksum: bool,
 }
 
 impl Resolver {
-    pub(crate) fn new(netlink: Netlink, frame_capacity: usize, ipv4_checksum: bool) -> Self {
-        Self { netlink, settings: HashMap::new(), frame_capacity, ipv4_checksum }
+    pub(crate) fn new(netlink: Netlink, packet_capacity: usize, ipv4_checksum: bool) -> Self {
+        Self { netlink, settings: HashMap::new(), packet_capacity, ipv4_checksum }
     }
 
     /// The route, and the flow's two ends. `None` if no route of ours would do the same.
@@ -158,7 +158,7 @@ impl Resolver {
         let route = Route {
             max_payload: (mtu as usize)
                 .checked_sub(template.overhead())?
-                .min(self.frame_capacity - template.header_len()),
+                .min(self.packet_capacity - template.header_len()),
             template,
             device,
             gateway: gateway(route),

@@ -55,7 +55,7 @@ const AUDIT_PERIOD: Nanos = 200 * MILLISECOND;
 pub(super) struct Setup {
     pub(super) requests: mpsc::Receiver<RouteRequest>,
     pub(super) sockets: Sockets,
-    pub(super) frame_capacity: usize,
+    pub(super) packet_capacity: usize,
     pub(super) ipv4_checksum: bool,
     /// With a larger receive ring than this, the driver would stop receiving.
     pub(super) largest_safe_ring: Option<u32>,
@@ -112,7 +112,7 @@ impl Control {
         });
         let mut control = Self {
             topology: Topology::read(&mut netlink, attached.ifindex)?,
-            resolver: Resolver::new(netlink, setup.frame_capacity, setup.ipv4_checksum),
+            resolver: Resolver::new(netlink, setup.packet_capacity, setup.ipv4_checksum),
             routing: Routing::open()?,
             neighbours: Neighbours::default(),
             exceptions: exceptions.ok(),

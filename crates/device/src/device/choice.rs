@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use qxdp_umem::Layout;
+
 use super::{
     Device, Driver, Version,
     drivers::{Need, ZeroCopy},
@@ -20,6 +22,15 @@ const FRAME_OVERHEAD: u32 = 256 + 26;
 const LEAST_RING: u32 = 256;
 /// Drivers take frames in groups of up to this many.
 const REFILL_GROUP: u32 = 64;
+/// An Ethernet header with one VLAN tag.
+const TAGGED_HEADER: usize = 18;
+/// The largest MTU whose packets fit a chain of frames.
+const MAX_CHAINED_MTU: u32 = (Layout::MAX_CHAIN_BYTES - TAGGED_HEADER) as u32;
+/// The first kernel whose sockets take a packet in several frames.
+const CHAINS_SINCE: Version = (6, 6);
+/// The room that some kernels keep at the end of each zero-copy frame of a chain: for their list
+/// of its fragments, and to leave a multiple of 128 bytes.
+const CHAIN_TAILROOM: usize = 384;
 
 /// Why a mode cannot be had.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,6 +89,8 @@ pub struct Forecast {
     pub passed: Vec<(Datapath, Obstacle)>,
     /// Bytes of frames, unless even the smallest rings do not fit.
     pub memory: Option<usize>,
+    /// The longest IP packet that would arrive by AF_XDP, if any would.
+    pub longest_packet: Option<usize>,
 }
 
 impl Device {
@@ -101,18 +114,22 @@ impl Device {
         for (datapath, plan) in modes {
             match plan {
                 Ok(plan) => {
-                    return Forecast { datapath, passed, memory: plan.map(|plan| plan.bytes()) };
+                    let memory = plan.map(|plan| plan.bytes());
+                    let longest_packet =
+                        plan.map(|plan| self.longest_steered_packet(datapath, &plan));
+                    return Forecast { datapath, passed, memory, longest_packet };
                 }
                 Err(obstacle) => passed.push((datapath, obstacle)),
             }
         }
-        Forecast { datapath: Datapath::Kernel, passed, memory: None }
+        Forecast { datapath: Datapath::Kernel, passed, memory: None, longest_packet: None }
     }
 
     /// The ways to attach natively, in the order to try them.
     ///
-    /// Without the frags flag comes first: zero-copy needs it, and it keeps the MTU from being
-    /// raised past our frames later. A veth whose peer has a jumbo MTU refuses it all the same.
+    /// Without the frags flag comes first: zero-copy without chains needs it, and it keeps the MTU
+    /// from being raised past our frames later. A veth whose peer has a jumbo MTU refuses it all
+    /// the same.
     pub(crate) fn native_hooks(&self) -> &'static [Hook] {
         match self.mtu > self.facts().mtu {
             true => &[Hook::NativeWithFrags],
@@ -190,20 +207,27 @@ impl Device {
             )));
         }
         // Older kernels bind all the same, and then drop every program's larger packets.
-        let most = facts.mtu.min(frame_size - FRAME_OVERHEAD);
-        if self.mtu > most {
+        let unchained = facts.mtu.min(frame_size - FRAME_OVERHEAD);
+        let can_chain = self.can_chain_in_zero_copy(zero_copy, frame_size);
+        let most = if can_chain { MAX_CHAINED_MTU } else { unchained };
+        let too_large = |most| {
             let reason = format!("zero-copy takes no MTU over {most} here, and it is {}", self.mtu);
-            return Err(Obstacle::absent(reason).fix(format!("ip link set dev {name} mtu {most}")));
+            Obstacle::absent(reason).fix(format!("ip link set dev {name} mtu {most}"))
+        };
+        if self.mtu > most {
+            return Err(too_large(most));
         }
+        let chains = self.mtu > unchained;
         let ring = self.rx_descriptors.unwrap_or(zero_copy.ring);
-        let shape = Shape { frame_size, reserve: reserve_for(ring), ..self.shape(options) };
-        Plan::new(options, shape, limits).map_err(|shortfall| {
+        let shape = Shape { frame_size, reserve: reserve_for(ring), chains, ..self.shape(options) };
+        let plan = Plan::new(options, shape, limits).map_err(|shortfall| {
             Obstacle::new(format!(
                 "the device's {} rings of {ring} entries need {shortfall}, or make them fewer \
                  (`ethtool -L`) or smaller (`ethtool -G`)",
                 shape.queues
             ))
-        })
+        })?;
+        if chains && !plan.has_chains() { Err(too_large(unchained)) } else { Ok(plan) }
     }
 
     pub(crate) fn copy_plan(&self, options: &Options, limits: Limits) -> Result<Plan, Error> {
@@ -233,23 +257,33 @@ impl Device {
     }
 
     /// The largest MTU that it can be given while attached. Most drivers refuse a larger one.
-    pub(crate) fn largest_safe_mtu(&self, datapath: Datapath, frame_size: u32) -> u32 {
+    pub(crate) fn largest_safe_mtu(&self, datapath: Datapath, plan: &Plan) -> u32 {
         let facts = self.facts();
         let unchecked = facts.needs.contains(&Need::MtuCheckedByUs) && self.mtu <= facts.mtu;
         match datapath {
-            Datapath::ZeroCopy => facts.mtu.min(frame_size - FRAME_OVERHEAD),
+            Datapath::ZeroCopy if plan.has_chains() => MAX_CHAINED_MTU,
+            Datapath::ZeroCopy => facts.mtu.min(plan.layout(0).frame_size - FRAME_OVERHEAD),
             Datapath::Native if unchecked => facts.mtu,
             _ => u32::MAX,
         }
     }
 
-    /// The longest IP packet that the program may redirect to frames of this capacity.
-    pub(crate) fn longest_steered_packet(&self, frame_capacity: usize) -> usize {
-        /// An Ethernet header with one VLAN tag.
-        const TAGGED_HEADER: usize = 18;
+    /// The longest IP packet that the program may redirect to the frames of `plan`.
+    pub(crate) fn longest_steered_packet(&self, datapath: Datapath, plan: &Plan) -> usize {
+        // Most of a sender's batches would fit a chain, and the kernel alone can split them.
+        let capacity = match datapath == Datapath::Generic && self.facts().passes_batches {
+            true => plan.layout(0).frame_capacity(),
+            false => plan.layout(0).packet_capacity(),
+        };
         // Older kernels silently drop a packet in several buffers, and this much is in one.
-        let one_buffer = if self.kernel < (6, 6) { 3000 } else { usize::MAX };
-        one_buffer.min(frame_capacity - TAGGED_HEADER)
+        let one_buffer = if self.kernel < CHAINS_SINCE { 3000 } else { usize::MAX };
+        one_buffer.min(capacity - TAGGED_HEADER)
+    }
+
+    /// The least that the kernel puts in each frame of a received chain, apart from the last.
+    pub(crate) fn chained_frame_bytes(datapath: Datapath, plan: &Plan) -> Option<usize> {
+        let tailroom = if datapath == Datapath::ZeroCopy { CHAIN_TAILROOM } else { 0 };
+        plan.has_chains().then(|| plan.layout(0).frame_capacity() - tailroom)
     }
 
     pub(crate) fn can_prefer_busy_poll(&self, datapath: Datapath) -> bool {
@@ -263,13 +297,26 @@ impl Device {
 
     /// For the copy modes.
     fn shape(&self, options: &Options) -> Shape {
+        let frame_size = options.frame_size.unwrap_or(if self.mtu > 1774 { 4096 } else { 2048 });
+        let mut layout = Layout::default();
+        layout.frame_size = frame_size;
         Shape {
-            frame_size: options.frame_size.unwrap_or(if self.mtu > 1774 { 4096 } else { 2048 }),
+            frame_size,
             queues: self.rx_queues,
             // A socket past the last transmit queue would silently send nothing.
             senders: self.rx_queues.min(self.tx_queues).min(options.workers as u32),
             reserve: 0,
+            chains: self.kernel >= CHAINS_SINCE
+                && self.mtu as usize + TAGGED_HEADER > layout.frame_capacity(),
         }
+    }
+
+    /// Intel's devices receive into at most five frames, which is too few of the small ones.
+    fn can_chain_in_zero_copy(&self, zero_copy: ZeroCopy, frame_size: u32) -> bool {
+        const FRAMES: u32 = 3;
+        frame_size == 4096
+            && self.has(zero_copy.chains_since)
+            && self.offers.is_some_and(|offers| offers.frags && offers.zero_copy_chain >= FRAMES)
     }
 
     fn has(&self, since: Option<Version>) -> bool {

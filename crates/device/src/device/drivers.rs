@@ -26,6 +26,8 @@ pub(crate) struct Driver {
     pub(crate) hint: Option<&'static str>,
     /// Attaching and detaching interrupt all traffic.
     pub(crate) resets: bool,
+    /// A sender's GSO batch can arrive whole, and generic mode takes it for one datagram.
+    pub(crate) passes_batches: bool,
     pub(crate) zero_copy: Option<ZeroCopy>,
 }
 
@@ -48,6 +50,9 @@ pub(crate) enum Need {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ZeroCopy {
     pub(crate) since: Version,
+    /// From when a packet may take a chain of frames. Before that, ice and i40e offer chains too,
+    /// but corrupt every chained packet that the program passes to the kernel.
+    pub(crate) chains_since: Option<Version>,
     /// Smaller frames bind, but then packets are cut short or dropped.
     pub(crate) least_frame: u32,
     /// The default size of its receive ring.
@@ -87,6 +92,7 @@ const NEWEST: Version = (7, 3);
 
 const ANY_ZERO_COPY: ZeroCopy = ZeroCopy {
     since: OLDEST,
+    chains_since: None,
     least_frame: 2048,
     ring: 1024,
     needs_whole_ring: false,
@@ -105,6 +111,7 @@ const UNKNOWN: Driver = Driver {
     needs: &[],
     hint: None,
     resets: true,
+    passes_batches: true,
     zero_copy: Some(ZeroCopy {
         ring: 2048,
         needs_whole_ring: true,
@@ -114,7 +121,11 @@ const UNKNOWN: Driver = Driver {
 };
 
 /// Native XDP in one buffer, and no more.
-const PLAIN: Driver = Driver { frags_since: None, zero_copy: None, ..UNKNOWN };
+const PLAIN: Driver =
+    Driver { frags_since: None, passes_batches: false, zero_copy: None, ..UNKNOWN };
+
+/// The same for a device that is made of software, and has no link to reset.
+const VIRTUAL: Driver = Driver { resets: false, passes_batches: true, ..PLAIN };
 
 pub(super) static DRIVERS: &[Driver] = &[
     Driver {
@@ -133,14 +144,14 @@ pub(super) static DRIVERS: &[Driver] = &[
         hint: Some(
             "it needs its DDP firmware package, and a free transmit queue for every two CPUs",
         ),
-        zero_copy: Some(ZeroCopy { ring: 2048, ..ANY_ZERO_COPY }),
+        zero_copy: Some(ZeroCopy { chains_since: Some(NEWEST), ring: 2048, ..ANY_ZERO_COPY }),
         ..PLAIN
     },
     Driver {
         name: "i40e",
         mtu: 3046,
         frags_since: Some(MIDDLE),
-        zero_copy: Some(ZeroCopy { ring: 512, ..ANY_ZERO_COPY }),
+        zero_copy: Some(ZeroCopy { chains_since: Some(NEWEST), ring: 512, ..ANY_ZERO_COPY }),
         ..PLAIN
     },
     Driver {
@@ -206,13 +217,7 @@ pub(super) static DRIVERS: &[Driver] = &[
         zero_copy: Some(ZeroCopy { since: MIDDLE, ..ANY_ZERO_COPY }),
         ..PLAIN
     },
-    Driver {
-        name: "hv_netvsc",
-        mtu: 3506,
-        needs: &[Need::NoPorts, Need::NoLro],
-        resets: false,
-        ..PLAIN
-    },
+    Driver { name: "hv_netvsc", mtu: 3506, needs: &[Need::NoPorts, Need::NoLro], ..VIRTUAL },
     Driver { name: "mana", mtu: 3506, ..PLAIN },
     Driver {
         name: "virtio_net",
@@ -221,7 +226,6 @@ pub(super) static DRIVERS: &[Driver] = &[
         frags_since: Some(MIDDLE),
         needs: &[Need::MtuCheckedByUs],
         hint: Some("the hypervisor must let the guest turn its receive offloads off"),
-        resets: false,
         zero_copy: Some(ZeroCopy {
             since: NEWEST,
             ring: 256,
@@ -229,7 +233,7 @@ pub(super) static DRIVERS: &[Driver] = &[
             can_prefer_busy_poll: false,
             ..ANY_ZERO_COPY
         }),
-        ..PLAIN
+        ..VIRTUAL
     },
     Driver {
         name: "veth",
@@ -237,9 +241,8 @@ pub(super) static DRIVERS: &[Driver] = &[
         mtu: 3506,
         frags_since: Some(OLDEST),
         hint: Some("it needs as many receive queues as its peer has transmit queues"),
-        resets: false,
-        ..PLAIN
+        ..VIRTUAL
     },
-    Driver { name: "netkit", native_since: None, resets: false, ..PLAIN },
-    Driver { name: "bonding", tested: true, needs: &[Need::NoPorts], resets: false, ..PLAIN },
+    Driver { name: "netkit", native_since: None, ..VIRTUAL },
+    Driver { name: "bonding", tested: true, needs: &[Need::NoPorts], ..VIRTUAL },
 ];

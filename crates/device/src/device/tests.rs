@@ -36,6 +36,7 @@ fn device(driver: &str, mtu: u32, queues: u32, ring: u32, offers: &str) -> Devic
             native: offers.contains("native"),
             zero_copy: offers.contains("zero-copy"),
             frags: offers.contains("frags"),
+            zero_copy_chain: if matches!(driver, "ice" | "i40e") { 8 } else { 1 },
         }),
         ..Device::default()
     }
@@ -161,6 +162,46 @@ fn a_mode_that_would_do_harm_is_never_tried() {
         assert_eq!(device.native_obstacle().unwrap().harmful, harmful, "{device:?}");
     }
     assert_eq!(Device { mtu: 9000, ..mlx5(8) }.native_hooks(), [Hook::NativeWithFrags]);
+}
+
+#[test]
+fn jumbo_packets_take_chains_wherever_that_is_safe() {
+    const ALL: &str = "native zero-copy frags";
+    let jumbo = |driver, kernel, offers| Device { kernel, ..device(driver, 9000, 8, 1024, offers) };
+    let (old, new) = ((6, 12), (7, 3));
+    let ice = jumbo("ice", new, ALL);
+    let unchained = ice.offers.map(|offers| Offers { zero_copy_chain: 1, ..offers });
+    for (device, datapath, longest) in [
+        (ice.clone(), ZeroCopy, 9216),
+        (jumbo("i40e", new, ALL), ZeroCopy, 9216),
+        (jumbo("ice", old, ALL), Native, 9216),
+        (jumbo("i40e", old, ALL), Native, 9216),
+        (Device { offers: unchained, ..ice.clone() }, Native, 9216),
+        (Device { mtu: 9700, ..ice.clone() }, Native, 9216),
+        (Device { mtu: 1500, ..ice.clone() }, ZeroCopy, 3822),
+        (jumbo("mlx5_core", new, ALL), Native, 9216),
+        (jumbo("virtio_net", new, ALL), Native, 9216),
+        (Device { own_version: Some((2, 15)), ..jumbo("ena", old, ALL) }, Native, 9216),
+        (jumbo("ena", old, ""), Generic, 9216),
+        (jumbo("netkit", old, ""), Generic, 3822),
+        (on_6_1(jumbo("veth", old, "")), Native, 3000),
+        (Device { mtu: 1500, ..jumbo("veth", new, "native frags") }, Native, 1774),
+    ] {
+        let forecast = forecast(&device);
+        let outcome = (forecast.datapath, forecast.longest_packet);
+        assert_eq!(outcome, (datapath, Some(longest)), "{device:?}");
+    }
+
+    let options = Options::new("eth0");
+    for options in [
+        Options { frame_size: Some(2048), ..options.clone() },
+        Options { rx_ring: Some(2), ..options },
+    ] {
+        assert!(ice.zero_copy_plan(&options, Limits::default()).is_err());
+        let tight = Limits { locked: Some(6 * MIB), available: None };
+        let layout = ice.copy_plan(&options, tight).unwrap().layout(0);
+        assert!(layout.check().is_ok() && layout.tx_frames >= 128 * layout.longest_chain());
+    }
 }
 
 #[test]

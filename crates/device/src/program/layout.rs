@@ -31,7 +31,7 @@ pub(crate) struct Admission {
     pub(crate) own_addresses: u64,
     /// In network byte order.
     pub(crate) mac: [u16; 3],
-    /// A longer IP packet is a merged batch or does not fit a frame. The kernel handles both.
+    /// A longer IP packet is a merged batch or does not fit our frames. The kernel handles both.
     pub(crate) max_packet: u16,
     /// The device that the sockets are bound to. They refuse the frames of any other.
     pub(crate) ifindex: u32,
@@ -53,9 +53,9 @@ pub(crate) struct FlowId {
 
 /// The value of `GATES`, one for each queue, which user space maps into its memory.
 ///
-/// The program redirects a frame only while `redirected` is below `limit`. So the receive ring
-/// never overflows, and never takes the frames that the device needs for other programs'
-/// traffic, even while user space is stopped. Each side writes a cache line of its own.
+/// The program redirects a packet only if all of its frames keep `redirected` within `limit`. So
+/// the receive ring never overflows, and never takes the frames that the device needs for other
+/// programs' traffic, even while user space is stopped. Each side writes a cache line of its own.
 #[repr(C)]
 pub(crate) struct Gate<Word> {
     /// The frames ever redirected, which the program counts.
@@ -63,7 +63,17 @@ pub(crate) struct Gate<Word> {
     _first_line: [u64; 7],
     /// The frames that user space has ever given back, plus the size of the receive ring.
     pub(crate) limit: Word,
-    _second_line: [u64; 7],
+    /// The bytes that the kernel puts in each frame of a chain, or 0 if there are no chains.
+    pub(crate) frame_bytes: Word,
+    _second_line: [u64; 6],
+}
+
+/// The frames that a packet of `len` bytes takes, given [`Gate::frame_bytes`].
+#[allow(dead_code, reason = "only the program and the tests of its gate call it")]
+#[inline(always)]
+pub(crate) fn frames_for(len: u64, frame_bytes: u64) -> u64 {
+    // Most packets are spared the division.
+    if len <= frame_bytes || frame_bytes == 0 { 1 } else { (len - 1) / frame_bytes + 1 }
 }
 
 /// The only value of `FILTER`. All zeroes turn filtering off.

@@ -191,6 +191,28 @@ fn a_closed_gate_drops_our_packets_and_no_others() {
 
 #[test]
 #[ignore = "needs root"]
+fn the_gate_counts_every_frame_of_a_chain_and_lets_none_through_in_part() {
+    let rig = Rig::new();
+    let gate = rig.program.gate(0);
+    gate.set_frame_bytes(500);
+    gate.set_limit(8);
+    for (vlan, len, verdict, redirected) in [
+        (None, 500, REDIRECT, 1),
+        (None, 501, REDIRECT, 3),
+        (Some(5), 1001, REDIRECT, 6),
+        (None, 1500, DROP, 6),
+        (Some(5), 1000, REDIRECT, 8),
+        (None, 60, DROP, 8),
+    ] {
+        let headers = if vlan.is_some() { 46 } else { 42 };
+        let outcome = rig.run(&frame("192.0.2.2", "192.0.2.1:7", vlan, len - headers));
+        assert_eq!((outcome, gate.redirected()), (verdict, redirected), "{len}");
+    }
+    assert_eq!(rig.program.verdicts.total(layout::RING_FULL), 2);
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_packet_of_another_device_is_counted_and_passed() {
     let rig = Rig::with(|admission| Admission { ifindex: LOOPBACK + 1, ..admission });
     assert_eq!(

@@ -91,6 +91,16 @@ impl Ethtool {
         Ok(i32::from(flags) & libc::IFF_RUNNING != 0)
     }
 
+    /// The device's MTU.
+    pub fn mtu(&self) -> io::Result<u32> {
+        let (fd, mut request) = (self.socket.as_raw_fd(), self.request(&mut [])?);
+        // SAFETY: the call writes only to the request, where it sets the MTU.
+        unsafe {
+            check(libc::ioctl(fd, libc::SIOCGIFMTU as _, &raw mut request) as isize)?;
+            Ok(request.ifr_ifru.ifru_mtu as u32)
+        }
+    }
+
     fn get(&self, command: &[u32], reply_len: usize) -> io::Result<Vec<u32>> {
         let mut words = command.to_vec();
         words.resize(reply_len, 0);

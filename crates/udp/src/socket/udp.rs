@@ -99,7 +99,8 @@ impl UdpSocket {
     ///
     /// `fill` gets each datagram's index and a zeroed payload, and may be called again for an
     /// index if the kernel path is full. It must not use the interface or its sockets. `count` is
-    /// at most [`Transmit::MAX_SEGMENTS`].
+    /// at most [`Transmit::MAX_SEGMENTS`]. A datagram that needs several frames is written to a
+    /// buffer, and then copied.
     pub async fn send_in_place(
         &self,
         target: SocketAddr,
@@ -162,6 +163,8 @@ impl UdpSocket {
     }
 
     /// Waits for a datagram, lends up to `max` of them to `each` uncopied, and returns how many.
+    ///
+    /// A jumbo datagram that arrived in several frames is first copied into one buffer.
     ///
     /// `each` runs under the receive lock. It may call [`try_send_to`](Self::try_send_to) and
     /// [`Interface::stats`](crate::Interface::stats), but must not otherwise use the interface or its sockets.

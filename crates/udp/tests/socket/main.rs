@@ -8,6 +8,7 @@ mod devices;
 mod differential;
 mod filter;
 mod frames;
+mod jumbo;
 mod netfilter;
 mod overload;
 mod packets;
