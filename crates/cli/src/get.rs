@@ -21,7 +21,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, value_parser};
 use quinn::Endpoint;
-use quinn_xdp::Interface;
+use quinn_xdp::{Interface, JumboPreset};
 use qxdp_h3::{Client, ClientError, Trust};
 use tokio::time::timeout;
 
@@ -159,10 +159,11 @@ pub(crate) fn run(options: Options) -> Result<()> {
 }
 
 fn open_client(nic: &Interface, trust: &Trust) -> Result<(Endpoint, Client)> {
-    let bind = |any| quinn_xdp::client(nic, std::net::SocketAddr::new(any, 0));
+    let preset = JumboPreset::of(nic);
+    let bind = |any| preset.client(nic, std::net::SocketAddr::new(any, 0));
     let endpoint =
         bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into()))?;
-    let mut transport = quinn_xdp::transport_preset();
+    let mut transport = preset.transport();
     // Silence is timed by --timeout, and a slow consumer must not let the connection lapse. A
     // server that has restarted can say so only in answer to a packet.
     transport.max_idle_timeout(None).keep_alive_interval(Some(Duration::from_millis(500)));

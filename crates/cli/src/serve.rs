@@ -16,7 +16,7 @@ mod supervisor;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use quinn_xdp::{Builder, Datapath, Interface, Workers};
+use quinn_xdp::{Builder, Datapath, Interface, JumboPreset, Workers};
 use qxdp_h3::Server;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
@@ -58,8 +58,11 @@ pub(crate) fn run(options: Options) -> Result<()> {
         let builder = rules.into_iter().fold(builder.workers(options.workers), Builder::rules);
         options.max_rate.into_iter().fold(builder, Builder::max_rate)
     })?;
-    let mut workers =
-        Workers::bind_all(&nic, &options.listen)?.connection_ids(ids).reset_key(keys.resets);
+    let preset = JumboPreset::of(&nic);
+    let mut workers = Workers::bind_all(&nic, &options.listen)?
+        .endpoint_config(preset.endpoint_config()?)
+        .connection_ids(ids)
+        .reset_key(keys.resets);
     if !options.cores.is_empty() || options.workers == 1 {
         workers = workers.cores(options.cores.iter().copied());
     }
@@ -94,7 +97,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
             requests.iter().for_each(|requests| requests.count(access));
         });
     }
-    let config = server.quic_config_for(&identities, quinn_xdp::transport_preset())?;
+    let config = server.quic_config_for(&identities, preset.transport())?;
     let supervisor = Arc::new(Supervisor::new({
         let server = server.clone();
         move || server.shutdown()

@@ -7,6 +7,7 @@ pub(crate) mod client;
 pub(crate) mod flood;
 pub(crate) mod gateway;
 pub(crate) mod generate;
+mod jumbo_socket;
 mod kernel;
 mod memory;
 pub(crate) mod outcome;

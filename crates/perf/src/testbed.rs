@@ -221,6 +221,7 @@ impl<'a> Testbed<'a> {
         client: &str,
         before: impl FnOnce() -> Result<()>,
     ) -> Result<Run> {
+        self.set_mtu(server)?;
         let (mut server, ready) = self.start(End::Server, server)?;
         let (mut client, _) = self.start(
             End::Client,
@@ -261,6 +262,18 @@ impl<'a> Testbed<'a> {
             );
         }
         Ok(run)
+    }
+
+    /// Gives a lab's link the MTU that a role's flags expect. Real hosts must already have it.
+    fn set_mtu(&self, flags: &str) -> Result<()> {
+        let mut words = flags.split([' ', '=']).skip_while(|&word| word != "--mtu");
+        if let (Some(lab), Some(mtu)) = (&self.lab, words.nth(1)) {
+            let mtu: u16 = mtu.parse().context("--mtu needs a number")?;
+            for host in [&lab.server, &lab.client] {
+                host.try_run(&format!("ip link set eth0 mtu {mtu}"))?;
+            }
+        }
+        Ok(())
     }
 }
 

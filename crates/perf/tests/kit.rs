@@ -71,6 +71,19 @@ fn what_cannot_be_measured_is_unavailable_and_not_a_number() {
 
 #[test]
 #[ignore = "needs root"]
+fn only_the_jumbo_contestants_send_jumbo_packets() {
+    let report = in_a_lab(&["bulk-jumbo"]);
+    assert_positive(&report["ratios"], &["xdp-1500", "kernel"]);
+    for (contestant, is_jumbo) in [("xdp", true), ("xdp-1500", false), ("kernel", true)] {
+        let run = &report["runs"][contestant][0];
+        let [bytes, packets] = [&run["client"]["bytes"][0], &run["server"]["packets"]];
+        let each = bytes.as_f64().unwrap() / packets.as_f64().unwrap();
+        assert_eq!(each > 3000.0, is_jumbo, "{contestant}: {each} bytes a packet");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_million_peers_get_echoes_while_routes_change() {
     let report = in_a_lab(&["udp-peers"]);
     assert_positive(&report["ratios"], &["one-gateway", "two-gateways"]);

@@ -13,6 +13,7 @@
 //!
 //! - [`Interface::builder`] has the options, and [`Interface::stats`] the counters.
 //! - [`XdpSocket`] is for an endpoint with its own `EndpointConfig`.
+//! - [`JumboPreset`] lets packets grow to an MTU of 9,000.
 //! - [`Workers`] runs one endpoint on each core.
 //! - For plain UDP, depend on `qxdp-udp`, which has the same `Interface`.
 //!
@@ -20,6 +21,7 @@
 //! It turns on none of quinn's crypto features.
 
 mod connection_ids;
+mod jumbo;
 mod reset_key;
 mod rotation;
 mod socket;
@@ -30,6 +32,7 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 use quinn::{AckFrequencyConfig, Endpoint, ServerConfig, TokioRuntime, TransportConfig};
 
 pub use connection_ids::ConnectionIds;
+pub use jumbo::JumboPreset;
 pub use qxdp_udp::{
     Builder, Datapath, Direction, Error, Interface, Metric, Rules, RulesError, Stats, Wait, XdpMode,
 };
@@ -41,7 +44,7 @@ pub use workers::Workers;
 ///
 /// Call it inside a tokio runtime. An error from binding holds an [`Error`].
 pub fn server(nic: &Interface, config: ServerConfig, address: SocketAddr) -> io::Result<Endpoint> {
-    endpoint(XdpSocket::bind(nic, address)?, Some(config))
+    endpoint(XdpSocket::bind(nic, address)?, reset_key::endpoint_config()?, Some(config))
 }
 
 /// Makes an endpoint for outgoing connections, like `quinn::Endpoint::client`.
@@ -58,7 +61,7 @@ pub fn server(nic: &Interface, config: ServerConfig, address: SocketAddr) -> io:
 /// # Ok(()) }
 /// ```
 pub fn client(nic: &Interface, address: SocketAddr) -> io::Result<Endpoint> {
-    endpoint(XdpSocket { socket: nic.socket().quic(true).only_v6(false).bind(address)? }, None)
+    endpoint(XdpSocket::bind_client(nic, address)?, reset_key::endpoint_config()?, None)
 }
 
 /// The QUIC settings of this project's benchmarks, for long transfers on any socket.
@@ -89,9 +92,13 @@ pub fn transport_preset() -> TransportConfig {
     transport
 }
 
-fn endpoint(socket: XdpSocket, config: Option<ServerConfig>) -> io::Result<Endpoint> {
+fn endpoint(
+    socket: XdpSocket,
+    endpoint_config: quinn::EndpointConfig,
+    config: Option<ServerConfig>,
+) -> io::Result<Endpoint> {
     Endpoint::new_with_abstract_socket(
-        reset_key::endpoint_config()?,
+        endpoint_config,
         config,
         Arc::new(socket),
         Arc::new(TokioRuntime),

@@ -48,6 +48,11 @@ impl XdpSocket {
     pub fn release(&self) {
         self.socket.release();
     }
+
+    /// As with quinn's own client, an IPv6 socket reaches IPv4 too.
+    pub(crate) fn bind_client(nic: &Interface, address: SocketAddr) -> io::Result<Self> {
+        Ok(Self { socket: nic.socket().quic(true).only_v6(false).bind(address)? })
+    }
 }
 
 impl AsyncUdpSocket for XdpSocket {

@@ -90,7 +90,9 @@ fn driver(survey: &Survey) -> Finding {
 
 fn mtu(survey: &Survey) -> Finding {
     let mtu = survey.device.mtu;
-    let note = if mtu > 3822 { "; packets over 3,822 bytes go through the kernel" } else { "" };
+    let longest = survey.forecast.longest_packet.filter(|&longest| longest < mtu as usize);
+    let note = longest.map(|bytes| format!("; packets over {bytes} bytes go through the kernel"));
+    let note = note.unwrap_or_default();
     Finding::ok("mtu", mtu, format!("{mtu}{note}")).unless_in_the_way(survey, " mtu ")
 }
 

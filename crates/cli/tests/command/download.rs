@@ -38,6 +38,24 @@ fn two_gibibytes_arrive_whole_over_both_families_in_bounded_memory() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_download_uses_the_whole_mtu_of_a_jumbo_link() {
+    let (lab, site) = (Lab::pair(), Site::new());
+    for host in [&lab.server, &lab.client] {
+        host.run("ip link set eth0 mtu 9000");
+    }
+    write_random_file(&site.path("www/big"), 64 << 20).unwrap();
+    let server = site.serve(&lab.server, "");
+    for host in ["192.0.2.1", "[2001:db8::1]"] {
+        let (report, _) = site.get(&lab.client, &format!("https://{host}:4433/big -o copy"));
+        assert!(same_contents(&site.path("www/big"), &site.path("copy")).unwrap());
+        let packets = report["counters"]["rx_xdp_packets"].as_u64().unwrap();
+        assert!((64 << 20) / packets > 7000, "{report}");
+    }
+    stop_fast(server);
+}
+
+#[test]
+#[ignore = "needs root"]
 fn ping_and_tcp_keep_working_during_a_download() {
     let (lab, site) = (Lab::pair(), Site::new());
     let server = site.serve(&lab.server, "--synthetic --max-rate 200mbit --drain-timeout 0.1");

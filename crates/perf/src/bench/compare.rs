@@ -35,6 +35,14 @@ pub(super) const BULK: Comparison = Comparison {
 };
 pub(super) const BULK_VETH: Comparison =
     Comparison { link: Link::Veth, contestants: &[("xdp", "--stack xdp"), KERNEL], ..BULK };
+pub(super) const BULK_JUMBO: Comparison = Comparison {
+    contestants: &[
+        ("xdp", "--stack xdp --mtu 9000"),
+        ("xdp-1500", "--stack xdp"),
+        ("kernel", "--stack kernel --mtu 9000"),
+    ],
+    ..BULK
+};
 pub(super) const REQUESTS: Comparison = Comparison {
     link: Link::Wire,
     work: "client --path /synthetic/1K --connections 200",

@@ -65,6 +65,8 @@ pub(super) enum Name {
     Bulk,
     /// The same on a default veth pair
     BulkVeth,
+    /// The same on `wire` at an MTU of 9,000, against ourselves at 1,500 and `kernel` at 9,000
+    BulkJumbo,
     /// Requests a second, with 200 connections that fetch 1 KiB in turn, on `wire`
     Requests,
     /// The median time of one 64-byte request at a time, on `veth`

@@ -6,16 +6,29 @@ use std::{
     sync::Arc,
 };
 
-use quinn::{Endpoint, EndpointConfig, ServerConfig, TokioRuntime};
+use quinn::{Endpoint, EndpointConfig, Runtime, ServerConfig, TokioRuntime};
 use rustix::net::sockopt::{set_socket_recv_buffer_size_force, set_socket_send_buffer_size_force};
 use socket2::SockRef;
+
+use super::jumbo_socket::JumboSocket;
 
 /// The same as a companion socket's.
 const BUFFER: usize = 8 << 20;
 
 /// An endpoint on quinn's own socket. Call it inside a tokio runtime.
-pub(super) fn endpoint(address: SocketAddr, config: Option<ServerConfig>) -> io::Result<Endpoint> {
-    Endpoint::new(EndpointConfig::default(), config, bind(address)?, Arc::new(TokioRuntime))
+pub(super) fn endpoint(
+    address: SocketAddr,
+    config: Option<ServerConfig>,
+    mtu: u16,
+) -> io::Result<Endpoint> {
+    let (mut endpoint_config, runtime) = (EndpointConfig::default(), Arc::new(TokioRuntime));
+    let mut socket = runtime.wrap_udp_socket(bind(address)?)?;
+    if mtu > 1500 {
+        let payload = mtu - 28;
+        endpoint_config.max_udp_payload_size(payload).map_err(io::Error::other)?;
+        socket = Arc::new(JumboSocket::new(socket, payload));
+    }
+    Endpoint::new_with_abstract_socket(endpoint_config, config, socket, runtime)
 }
 
 /// Without `CAP_NET_ADMIN`, `rmem_max` and `wmem_max` cap the buffers.

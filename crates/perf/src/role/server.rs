@@ -68,12 +68,14 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 }
             };
             if setup.stack.is_ours() {
-                Workers::bind(&nic, *listen)?.spawn(config, serve)?;
+                Workers::bind(&nic, *listen)?
+                    .endpoint_config(setup.preset().endpoint_config()?)
+                    .spawn(config, serve)?;
             } else {
                 // Like a worker: one thread with a current-thread runtime.
                 let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-                let endpoint =
-                    runtime.block_on(async { kernel::endpoint(*listen, Some(config)) })?;
+                let endpoint = runtime
+                    .block_on(async { kernel::endpoint(*listen, Some(config), setup.mtu) })?;
                 thread::spawn(move || runtime.block_on(serve(0, endpoint)));
             }
             (None, String::new())

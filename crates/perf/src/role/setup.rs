@@ -5,7 +5,7 @@ use std::{io, net::SocketAddr, time::Duration};
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use quinn::{AckFrequencyConfig, Endpoint, TransportConfig, VarInt};
-use quinn_xdp::{Builder, Interface, Rules, Wait, XdpMode};
+use quinn_xdp::{Builder, Interface, JumboPreset, Rules, Wait, XdpMode};
 use rustix::{
     process::{Resource, Rlimit, getrlimit, setrlimit},
     thread::{CpuSet, sched_setaffinity},
@@ -82,6 +82,9 @@ pub(crate) struct Setup {
     /// The receive window in KiB [default: the preset's]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     window: Option<u32>,
+    /// Let QUIC's packets grow to this MTU. A benchmark gives its link the same
+    #[arg(long, default_value_t = 1500)]
+    pub(super) mtu: u16,
     /// Drop packets from this prefix
     #[arg(long)]
     deny: Option<String>,
@@ -118,7 +121,7 @@ impl Setup {
 
     /// Every contestant but `stock` gets the same QUIC settings.
     pub(super) fn transport(&self) -> TransportConfig {
-        let mut transport = quinn_xdp::transport_preset();
+        let mut transport = self.preset().transport();
         if let Some(packets) = self.ack_every {
             transport.ack_frequency_config(packets.checked_sub(1).map(|threshold| {
                 let mut acks = AckFrequencyConfig::default();
@@ -134,6 +137,10 @@ impl Setup {
         transport
     }
 
+    pub(super) fn preset(&self) -> JumboPreset {
+        JumboPreset::new(self.mtu.into())
+    }
+
     pub(super) fn spins_on_kernel(&self) -> bool {
         self.spin && !self.stack.is_ours()
     }
@@ -141,8 +148,8 @@ impl Setup {
     /// Call it inside a tokio runtime.
     pub(super) fn client(&self, nic: &Interface, address: SocketAddr) -> io::Result<Endpoint> {
         match self.stack.is_ours() {
-            true => quinn_xdp::client(nic, address),
-            false => kernel::endpoint(address, None),
+            true => self.preset().client(nic, address),
+            false => kernel::endpoint(address, None, self.mtu),
         }
     }
 }

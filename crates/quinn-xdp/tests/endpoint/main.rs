@@ -7,6 +7,7 @@ mod fairness;
 mod fallback;
 mod features;
 mod hosts;
+mod jumbo;
 #[path = "../support/mod.rs"]
 mod support;
 mod workers;

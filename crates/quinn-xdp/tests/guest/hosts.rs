@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use crate::{
     nics::{Driver, IGB, VIRTIO},
-    support::{MIB, V4, V6, both, eth0, exchange, patiently},
+    support::{End, MIB, V4, V6, eth0, exchange, grow_to, patiently},
 };
 
 /// Reads until nothing comes for a second.
@@ -113,10 +113,12 @@ async fn virtio_carries_quic_natively_on_a_jumbo_link() {
     for host in [&lab.server, &lab.client] {
         host.run("ip link set eth0 mtu 9000");
     }
-    let (server, client) = both(&lab);
+    let (server, client) = (End::jumbo(&lab.server, eth0()), End::jumbo(&lab.client, eth0()));
     lab.wait_for_carrier().unwrap();
     for address in [V4, V6] {
-        exchange(&client.connect(address).await, 2 * MIB).await;
+        let connection = client.connect(address).await;
+        grow_to(&connection, 8952).await;
+        exchange(&connection, 8 * MIB).await;
     }
     lab.client.run(&format!("ping -M do -s 8972 -c 2 -i 0.2 -w 20 {}", V4.ip()));
     for end in [server, client] {

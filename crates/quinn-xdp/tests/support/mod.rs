@@ -10,7 +10,7 @@ use std::{
 
 use bytes::Bytes;
 use quinn::{ClientConfig, Connection, Endpoint, RecvStream, SendStream, ServerConfig};
-use quinn_xdp::{Builder, Interface, Stats};
+use quinn_xdp::{Builder, Interface, JumboPreset, Stats};
 use qxdp_lab::{Host, Lab};
 use rustls::{RootCertStore, pki_types::PrivatePkcs8KeyDer};
 
@@ -78,6 +78,22 @@ impl End {
             endpoint.set_default_client_config(client_config());
             Self { endpoint, nic }
         })
+    }
+
+    /// An endpoint on port 4433 with the preset for its link, which both serves and connects.
+    pub(crate) fn jumbo(host: &Host, builder: Builder) -> Self {
+        let end = host.within(|| {
+            let (nic, mut server, mut client) =
+                (builder.open().unwrap(), server_config(), client_config());
+            let preset = JumboPreset::of(&nic);
+            server.transport_config(Arc::new(preset.transport()));
+            client.transport_config(Arc::new(preset.transport()));
+            let mut endpoint = preset.server(&nic, server, "[::]:4433".parse().unwrap()).unwrap();
+            endpoint.set_default_client_config(client);
+            Self { endpoint, nic }
+        });
+        tokio::spawn(serve(end.endpoint.clone()));
+        end
     }
 
     pub(crate) async fn connect(&self, address: SocketAddr) -> Connection {
@@ -207,6 +223,16 @@ impl Download {
 /// Uploads `len` bytes, which the server checks, and downloads as many.
 pub(crate) async fn exchange(connection: &Connection, len: usize) {
     assert_eq!(Download::after_upload(connection, len, len).await.finish().await, len);
+}
+
+/// Uses a connection until its packets may have `size` bytes.
+pub(crate) async fn grow_to(connection: &Connection, size: u16) {
+    patiently(async {
+        while connection.stats().path.current_mtu < size {
+            exchange(connection, 1).await;
+        }
+    })
+    .await;
 }
 
 /// Fails a test that would otherwise hang.

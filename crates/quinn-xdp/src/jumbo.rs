@@ -1,0 +1,140 @@
+//! QUIC settings for links whose MTU is over 1,500.
+
+use std::{io, net::SocketAddr};
+
+use quinn::{Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig};
+use qxdp_udp::Interface;
+
+use crate::{XdpSocket, endpoint, reset_key};
+
+const ETHERNET_MTU: u16 = 1500;
+/// The largest MTU whose packets take AF_XDP.
+const MAX_MTU: u16 = 9216;
+/// The IP and UDP headers of each family.
+const IPV4_OVERHEAD: u16 = 28;
+const IPV6_OVERHEAD: u16 = 48;
+/// The payload that QUIC starts with, and the largest that every path of 1,280 bytes carries.
+const SAFE_PAYLOADS: (u16, u16) = (1200, 1280 - IPV6_OVERHEAD);
+
+/// The QUIC settings that let a connection's packets grow to the MTU of a jumbo link.
+///
+/// quinn's own settings stop at 1,452 bytes. Both ends need these, since a receiver's
+/// [`endpoint_config`](Self::endpoint_config) limits what its peer may send. For an MTU up to 1,500
+/// the preset changes nothing, so it suits any interface.
+///
+/// Behind a hop of 1,500 bytes, a connection reaches 1,452 bytes or more, as it does by default.
+/// If its peer accepts jumbo packets too, it first loses 12 probes, which is no sign of congestion
+/// to QUIC.
+///
+/// Use it with an [`XdpSocket`], in any mode. On its own socket, quinn hands the kernel ten jumbo
+/// packets in one call, which is over the limit of 64 KiB, and they are lost.
+///
+/// ```no_run
+/// # fn run(mut config: quinn::ServerConfig) -> Result<(), Box<dyn std::error::Error>> {
+/// let nic = quinn_xdp::Interface::open("eth0")?;
+/// let jumbo = quinn_xdp::JumboPreset::of(&nic);
+/// config.transport_config(std::sync::Arc::new(jumbo.transport()));
+/// let endpoint = jumbo.server(&nic, config, "[::]:4433".parse()?)?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct JumboPreset {
+    /// `None` up to 1,500.
+    mtu: Option<u16>,
+}
+
+impl JumboPreset {
+    /// The preset for a link with this MTU, of which up to 9,216 bytes are used.
+    pub fn new(mtu: u32) -> Self {
+        let mtu = mtu.min(MAX_MTU.into()) as u16;
+        Self { mtu: (mtu > ETHERNET_MTU).then_some(mtu) }
+    }
+
+    /// The preset for [`Interface::mtu`], or for 1,500 if that is unknown.
+    pub fn of(nic: &Interface) -> Self {
+        Self::new(nic.mtu().unwrap_or(0))
+    }
+
+    /// [`transport_preset`](crate::transport_preset), with MTU discovery up to the link's MTU.
+    pub fn transport(&self) -> TransportConfig {
+        let mut transport = crate::transport_preset();
+        if let Some(largest) = self.mtu.map(|mtu| mtu - IPV6_OVERHEAD) {
+            let mut discovery = MtuDiscoveryConfig::default();
+            // By default the search gives up as much as 40 bytes short of what the path carries.
+            discovery.upper_bound(largest).minimum_change(2);
+            transport.initial_mtu(first_payload(largest)).mtu_discovery_config(Some(discovery));
+        }
+        transport
+    }
+
+    /// quinn's default configuration with a random reset key, accepting packets up to the MTU.
+    ///
+    /// Give it to [`Workers::endpoint_config`](crate::Workers::endpoint_config), before any
+    /// [`reset_key`](crate::Workers::reset_key).
+    pub fn endpoint_config(&self) -> io::Result<EndpointConfig> {
+        let mut config = reset_key::endpoint_config()?;
+        if let Some(mtu) = self.mtu {
+            config.max_udp_payload_size(mtu - IPV4_OVERHEAD).map_err(io::Error::other)?;
+        }
+        Ok(config)
+    }
+
+    /// Like [`server`](crate::server), with [`endpoint_config`](Self::endpoint_config).
+    ///
+    /// `config` should have the preset's [`transport`](Self::transport).
+    pub fn server(
+        &self,
+        nic: &Interface,
+        config: ServerConfig,
+        address: SocketAddr,
+    ) -> io::Result<Endpoint> {
+        endpoint(XdpSocket::bind(nic, address)?, self.endpoint_config()?, Some(config))
+    }
+
+    /// Like [`client`](crate::client), with [`endpoint_config`](Self::endpoint_config).
+    ///
+    /// Each connection's configuration should have the preset's [`transport`](Self::transport).
+    pub fn client(&self, nic: &Interface, address: SocketAddr) -> io::Result<Endpoint> {
+        endpoint(XdpSocket::bind_client(nic, address)?, self.endpoint_config()?, None)
+    }
+}
+
+/// The payload to start from, so that behind a hop of 1,500 the first probe to pass has 1,452 bytes.
+///
+/// quinn probes halfway between the size that works and the least that has failed. Starting from
+/// 1,452 itself would cost a timeout on every narrower path, and then a minute at 1,200.
+fn first_payload(largest: u16) -> u16 {
+    let (wanted, (least, most)) = (ETHERNET_MTU - IPV6_OVERHEAD, SAFE_PAYLOADS);
+    let first_to_pass = |start: u16| {
+        let mut probe = start.midpoint(largest);
+        while probe > wanted {
+            probe = start.midpoint(probe - 1);
+        }
+        probe
+    };
+    (least..=most).rev().max_by_key(|&start| first_to_pass(start)).unwrap_or(least)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_common_mtus_start_where_the_fifth_probe_has_1452_bytes() {
+        for mtu in [8500, 8896, 9000, 9001, 9216] {
+            let start = first_payload(mtu - IPV6_OVERHEAD);
+            let fifth = (0..5).fold(mtu - IPV6_OVERHEAD + 1, |failed, _| (start + failed - 1) / 2);
+            assert!(start <= 1232 && fifth == 1452, "{mtu}: {start}, then {fifth}");
+        }
+    }
+
+    #[test]
+    fn only_a_jumbo_link_changes_what_an_endpoint_accepts() {
+        for (mtu, payload) in
+            [(0, 1472), (1280, 1472), (1500, 1472), (1501, 1473), (9001, 8973), (u32::MAX, 9188)]
+        {
+            let config = JumboPreset::new(mtu).endpoint_config().unwrap();
+            assert_eq!(config.get_max_udp_payload_size(), payload, "an MTU of {mtu}");
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! MTU discovery with `JumboPreset`, on a jumbo link and behind a narrower hop.
+
+use quinn_xdp::XdpMode;
+use qxdp_lab::Lab;
+
+use crate::support::{End, MIB, V4, V6, eth0, exchange, grow_to};
+
+fn raise_mtu(lab: &Lab, mtu: u16) {
+    for host in [&lab.server, &lab.client] {
+        host.run(&format!("ip link set eth0 mtu {mtu}"));
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn packets_grow_to_the_links_mtu_on_af_xdp_and_on_a_kernel_socket() {
+    for mode in [XdpMode::Auto, XdpMode::Off] {
+        let lab = Lab::pair();
+        raise_mtu(&lab, 9000);
+        let server = End::jumbo(&lab.server, eth0());
+        let client = End::jumbo(&lab.client, eth0().mode(mode));
+        for address in [V4, V6] {
+            let connection = client.connect(address).await;
+            grow_to(&connection, 8952).await;
+            let before = server.warm(&connection).await;
+            exchange(&connection, 16 * MIB).await;
+            server.assert_fast_since(before);
+            let after = server.nic.stats();
+            // Acknowledgements are among them. Packets of one frame would be over 4,300.
+            let sent = after.tx_xdp_packets - before.tx_xdp_packets;
+            let received = after.rx_xdp_packets - before.rx_xdp_packets;
+            assert!(sent < 3500 && received < 3500, "{sent} sent and {received} received");
+            assert_eq!(connection.stats().path.current_mtu, 8952);
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn behind_a_narrower_hop_packets_grow_as_large_as_by_default() {
+    // A tunnel's 1,400 bytes show that nothing relies on 1,500.
+    for (hop, size, lost_probes) in [(1500, 1452, 12), (1400, 1331, 15)] {
+        let lab = Lab::routed();
+        raise_mtu(&lab, 9000);
+        lab.send_packets_singly().unwrap();
+        // The router drops what is too large and its ICMP is not heard, as on many real paths.
+        lab.router().run(&format!(
+            "ip link set to-server mtu 9000; ip link set to-client mtu 9000; \
+             nft 'table inet hop {{ chain forward {{ type filter hook forward priority 0; \
+             meta length > {hop} drop; }}; }}'"
+        ));
+        let (server, client) = (End::jumbo(&lab.server, eth0()), End::jumbo(&lab.client, eth0()));
+        for address in [V4, V6] {
+            let connection = client.connect(address).await;
+            grow_to(&connection, size).await;
+            let path = connection.stats().path;
+            // The search goes on upwards, and may have lost a few more by now.
+            assert!(path.lost_plpmtud_probes <= lost_probes + 2, "{path:?}");
+            assert_eq!(path.black_holes_detected, 0, "{path:?}");
+            let before = server.warm(&connection).await;
+            exchange(&connection, 4 * MIB).await;
+            server.assert_fast_since(before);
+            assert!((size..=hop - 28).contains(&connection.stats().path.current_mtu));
+        }
+    }
+}
