@@ -1,11 +1,17 @@
 //! QUIC settings for links whose MTU is over 1,500.
 
-use std::{io, net::SocketAddr};
+mod probing;
 
-use quinn::{Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig};
+use std::{io, net::SocketAddr, sync::Arc};
+
+use quinn::{
+    Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig,
+    congestion::CubicConfig,
+};
 use qxdp_udp::Interface;
 
 use crate::{XdpSocket, endpoint, reset_key};
+use probing::ProbingFactory;
 
 const ETHERNET_MTU: u16 = 1500;
 /// The largest MTU whose packets take AF_XDP.
@@ -56,6 +62,9 @@ impl JumboPreset {
     }
 
     /// [`transport_preset`](crate::transport_preset), with MTU discovery up to the link's MTU.
+    ///
+    /// Its congestion controller also makes a busy sender pause for each probe. With another
+    /// controller, a sender that is limited by its CPU may not finish the search.
     pub fn transport(&self) -> TransportConfig {
         let mut transport = crate::transport_preset();
         if let Some(largest) = self.mtu.map(|mtu| mtu - IPV6_OVERHEAD) {
@@ -63,6 +72,9 @@ impl JumboPreset {
             // By default the search gives up as much as 40 bytes short of what the path carries.
             discovery.upper_bound(largest).minimum_change(2);
             transport.initial_mtu(first_payload(largest)).mtu_discovery_config(Some(discovery));
+            // This must be the controller that `transport_preset` has.
+            let inner = Arc::new(CubicConfig::default());
+            transport.congestion_controller_factory(Arc::new(ProbingFactory { inner, largest }));
         }
         transport
     }

@@ -3,7 +3,7 @@
 use quinn_xdp::XdpMode;
 use qxdp_lab::Lab;
 
-use crate::support::{End, MIB, V4, V6, eth0, exchange, grow_to};
+use crate::support::{Download, End, MIB, V4, V6, eth0, exchange, grow_to};
 
 fn raise_mtu(lab: &Lab, mtu: u16) {
     for host in [&lab.server, &lab.client] {
@@ -35,20 +35,25 @@ async fn packets_grow_to_the_links_mtu_on_af_xdp_and_on_a_kernel_socket() {
     }
 }
 
+/// Both ends have an MTU of 9,000. The router drops what is over `hop` and sends no ICMP for it.
+fn behind_hop(hop: u16) -> Lab {
+    let lab = Lab::routed();
+    raise_mtu(&lab, 9000);
+    lab.send_packets_singly().unwrap();
+    lab.router().run(&format!(
+        "ip link set to-server mtu 9000; ip link set to-client mtu 9000; \
+         nft 'table inet hop {{ chain forward {{ type filter hook forward priority 0; \
+         meta length > {hop} drop; }}; }}'"
+    ));
+    lab
+}
+
 #[tokio::test]
 #[ignore = "needs root"]
 async fn behind_a_narrower_hop_packets_grow_as_large_as_by_default() {
     // A tunnel's 1,400 bytes show that nothing relies on 1,500.
     for (hop, size, lost_probes) in [(1500, 1452, 12), (1400, 1331, 15)] {
-        let lab = Lab::routed();
-        raise_mtu(&lab, 9000);
-        lab.send_packets_singly().unwrap();
-        // The router drops what is too large and its ICMP is not heard, as on many real paths.
-        lab.router().run(&format!(
-            "ip link set to-server mtu 9000; ip link set to-client mtu 9000; \
-             nft 'table inet hop {{ chain forward {{ type filter hook forward priority 0; \
-             meta length > {hop} drop; }}; }}'"
-        ));
+        let lab = behind_hop(hop);
         let (server, client) = (End::jumbo(&lab.server, eth0()), End::jumbo(&lab.client, eth0()));
         for address in [V4, V6] {
             let connection = client.connect(address).await;
@@ -62,5 +67,23 @@ async fn behind_a_narrower_hop_packets_grow_as_large_as_by_default() {
             server.assert_fast_since(before);
             assert!((size..=hop - 28).contains(&connection.stats().path.current_mtu));
         }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_download_that_never_pauses_finds_the_size_of_a_narrower_hop_too() {
+    let lab = behind_hop(1500);
+    let (server, client) = (End::jumbo(&lab.server, eth0()), End::jumbo(&lab.client, eth0()));
+    for address in [V4, V6] {
+        let connection = client.connect(address).await;
+        let mut download = Download::start(&connection, 24 * MIB).await;
+        download.advance(8 * MIB).await;
+        let before = server.nic.stats();
+        download.finish().await;
+        let after = server.nic.stats();
+        let each = (after.tx_xdp_bytes - before.tx_xdp_bytes)
+            / (after.tx_xdp_packets - before.tx_xdp_packets);
+        assert!(each >= 1400, "{each} bytes a packet");
     }
 }
