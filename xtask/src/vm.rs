@@ -41,7 +41,8 @@ const UNIT_TESTS: &str = "device/src/lib.rs";
 /// These take minutes under emulation, or test nothing of the kernel's. The last cannot be set up:
 /// Linux 6.1 in a guest does not take in the test's ICMP redirect.
 const SLOW: &str = "--skip a_million --skip 100_000 --skip routing:: --skip blocking:: \
-                    --skip callbacks:: --skip sharing:: --skip that_was_redirected";
+                    --skip callbacks:: --skip sharing:: --skip every_size_up \
+                    --skip that_was_redirected";
 const OLDER: &[(&str, &str)] = &[(DRIVER_TESTS, "stepping_down"), (SOCKET_TESTS, SLOW)];
 const GUESTS: [Guest; 3] = [
     Guest {

@@ -20,8 +20,9 @@ const DEFAULT_TX_RING: u32 = 256;
 const ROOMY_RING: u32 = 512;
 /// Rings do not shrink below this unless the caller asks.
 const MIN_RING: u32 = 64;
-/// Enough for two of the longest transmits, however small the ring, in packets.
-const MIN_TX_PACKETS: u32 = 128;
+/// Enough for two of the longest transmits, however small the ring. A transmit of chains that
+/// needs more frames than there are goes through the kernel.
+const MIN_TX_FRAMES: u32 = 128;
 
 /// What a device asks of a [`Plan`].
 #[derive(Clone, Copy, Debug)]
@@ -60,8 +61,7 @@ impl Plan {
             }
             // Beyond the ring's own frames, the rest wait in the scheduler.
             let backlog = (2 * ring).min(3 * DEFAULT_TX_RING);
-            layout.tx_frames =
-                (layout.tx_ring + backlog).max(MIN_TX_PACKETS * layout.longest_chain());
+            layout.tx_frames = (layout.tx_ring + backlog).max(MIN_TX_FRAMES);
             Self { layout, queues: shape.queues, senders: shape.senders, budget: 0 }
         };
         let reserve = shape.queues as usize * shape.reserve as usize * shape.frame_size as usize;
@@ -190,7 +190,8 @@ mod tests {
     fn the_default_budget_holds_at_every_queue_count() {
         for queues in 1..=64 {
             for (frame_size, senders) in [(2048, 1), (4096, 1), (4096, queues)] {
-                let shape = copying(frame_size, queues, senders);
+                let shape =
+                    Shape { chains: frame_size == 4096, ..copying(frame_size, queues, senders) };
                 let plan = Plan::new(&Options::new("x"), shape, Limits::default()).unwrap();
                 let most: usize = (0..queues).map(|queue| plan.allowance(queue)).sum();
                 assert!(plan.bytes() <= most && most <= 64 << 20);

@@ -102,3 +102,24 @@ async fn steady_sending_and_receiving_allocate_nothing() {
     })
     .await;
 }
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn chains_of_frames_allocate_nothing() {
+    let lab = Lab::pair();
+    let hosts = [&lab.client, &lab.server];
+    for host in hosts {
+        host.run("ip link set eth0 mtu 9000");
+    }
+    let nics = hosts.map(|host| host.within(|| Interface::open("eth0")).unwrap());
+    let [near, far] = [0, 1]
+        .map(|end| hosts[end].within(|| nics[end].bind("0.0.0.0:2".parse().unwrap())).unwrap());
+    let (destination, mut memory) = ("192.0.2.1:2".parse().unwrap(), [0; 8972]);
+    assert_steady(&nics, async || {
+        near.send_to(&[1; 8972], destination).await.unwrap();
+        near.send_in_place(destination, 1, 8972, |_, payload| payload[0] = 1).await.unwrap();
+        far.recv_from(&mut memory).await.unwrap();
+        far.recv_in_place(1, |_| {}).await.unwrap();
+    })
+    .await;
+}

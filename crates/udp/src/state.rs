@@ -99,7 +99,7 @@ impl InterfaceState {
             Roster::new(Site { shards: shards.clone(), attached, waiting: waiting.clone() });
         Self {
             name: options.name.clone(),
-            mtu: Ethtool::new(&options.name).and_then(|device| device.mtu()).ok(),
+            mtu: mtu(&options.name),
             filter: Filter::default(),
             setting_rules: Mutex::new(()),
             tap: options.tap.clone(),
@@ -118,6 +118,14 @@ impl Drop for InterfaceState {
             Closing { running, shards }.start(&self.name);
         }
     }
+}
+
+fn mtu(name: &str) -> Option<u32> {
+    // The kernel would try to load a module for the missing device.
+    if name.is_empty() {
+        return None;
+    }
+    Ethtool::new(name).and_then(|device| device.mtu()).ok()
 }
 
 /// The device and its shards, or why every mode would harm the host.

@@ -198,9 +198,8 @@ fn jumbo_packets_take_chains_wherever_that_is_safe() {
         Options { rx_ring: Some(2), ..options },
     ] {
         assert!(ice.zero_copy_plan(&options, Limits::default()).is_err());
-        let tight = Limits { locked: Some(6 * MIB), available: None };
-        let layout = ice.copy_plan(&options, tight).unwrap().layout(0);
-        assert!(layout.check().is_ok() && layout.tx_frames >= 128 * layout.longest_chain());
+        let plan = ice.copy_plan(&options, Limits::default()).unwrap();
+        assert!((0..8).all(|queue| plan.layout(queue).check().is_ok()), "{plan:?}");
     }
 }
 
