@@ -81,13 +81,14 @@ async fn padding_is_cut_and_foreign_frames_are_not_delivered() {
 #[ignore = "needs root"]
 async fn fragments_options_and_large_frames_come_through_the_kernel() {
     let lab = Lab::pair();
-    lab.server.run("ip link set eth0 mtu 3000");
-    lab.client.run("ip link set eth0 mtu 3000");
+    lab.server.run("ip link set eth0 mtu 12000");
+    lab.client.run("ip link set eth0 mtu 12000");
     let rig = Rig::with(lab, |builder| builder.frame_size(2048));
     let mut injector = Injector::new(&rig.lab);
     for address in [V4, V6] {
         rig.warm(address).await;
-        for len in [2500, 20_000] {
+        // The first fits the MTU, but not the longest chain of frames.
+        for len in [10_000, 20_000] {
             assert_eq!(rig.echo(address, &random_bytes(len, 1)).await.1, Route::KERNEL);
         }
         let mut frame = injector.frame(sender(address), address, b"extended", Ecn::NotEct);
