@@ -8,7 +8,7 @@ use std::{
     any::Any,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Instant,
 };
@@ -40,10 +40,11 @@ impl ControllerFactory for ProbingFactory {
                 mtu,
                 largest: self.largest,
                 pauses_left: FIRST_PAUSES,
-                last_sent: 0,
                 due_at: FIRST_PACKET,
+                acked_bytes: 0,
+                step: Step::Wait,
             },
-            pause: AtomicU64::new(0),
+            pause: AtomicBool::new(false),
         })
     }
 }
@@ -51,8 +52,8 @@ impl ControllerFactory for ProbingFactory {
 struct Probing {
     inner: Box<dyn Controller>,
     search: Search,
-    /// The window to report once, or 0.
-    pause: AtomicU64,
+    /// The next look at the window is to find it full.
+    pause: AtomicBool,
 }
 
 #[derive(Clone, Copy)]
@@ -60,14 +61,44 @@ struct Search {
     mtu: u16,
     largest: u16,
     pauses_left: u8,
-    last_sent: u64,
     /// The packet whose acknowledgement makes the next probe due.
     due_at: u64,
+    /// By the ACK that is being read.
+    acked_bytes: u64,
+    step: Step,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Step {
+    Wait,
+    /// The sender is to pause after its next batch.
+    Due,
+    /// It was told to pause after this packet.
+    Told(u64),
+}
+
+impl Probing {
+    /// Counts a pause that has been taken. One that has not is called off, since the packets whose
+    /// ACK was to end it may have left the flight.
+    fn settle(&mut self) {
+        let search = &mut self.search;
+        if let Step::Told(packet) = search.step {
+            search.step = Step::Wait;
+            if !std::mem::take(self.pause.get_mut()) {
+                search.pauses_left = search.pauses_left.saturating_sub(1);
+                search.due_at = packet + PACKETS_TO_RESOLVE;
+            }
+        }
+    }
 }
 
 impl Controller for Probing {
     fn on_sent(&mut self, now: Instant, bytes: u64, last_packet: u64) {
-        self.search.last_sent = last_packet;
+        // Several packets are more than an ACK of ours, so an ACK or a timeout follows them.
+        if self.search.step == Step::Due && bytes > self.search.mtu.into() {
+            self.search.step = Step::Told(last_packet);
+            *self.pause.get_mut() = true;
+        }
         self.inner.on_sent(now, bytes, last_packet);
     }
 
@@ -79,33 +110,31 @@ impl Controller for Probing {
         app_limited: bool,
         rtt: &RttEstimator,
     ) {
+        self.search.acked_bytes += bytes;
         self.inner.on_ack(now, sent, bytes, app_limited, rtt);
     }
 
     fn on_end_acks(&mut self, now: Instant, in_flight: u64, app_limited: bool, acked: Option<u64>) {
         self.inner.on_end_acks(now, in_flight, app_limited, acked);
+        self.settle();
         let search = &mut self.search;
-        // With more than a probe in flight, an ACK or a timeout is sure to end the pause.
-        if in_flight <= search.largest.into() {
-            *self.pause.get_mut() = 0;
-            return;
-        }
-        // A sender that runs out of data or of window pauses by itself.
-        let never_pauses = !app_limited && in_flight < self.inner.window() / 2;
-        if search.pauses_left > 0 && never_pauses && acked >= Some(search.due_at) {
-            search.pauses_left -= 1;
-            search.due_at = search.last_sent + PACKETS_TO_RESOLVE;
-            *self.pause.get_mut() = search.mtu.into();
-        }
+        // A sender that runs out of data or of window pauses by itself. In slow start, this ACK
+        // may have doubled a window that was full.
+        let used = in_flight + std::mem::take(&mut search.acked_bytes);
+        let is_due = search.pauses_left > 0
+            && acked >= Some(search.due_at)
+            && !app_limited
+            && used < self.inner.window() / 3;
+        search.step = if is_due { Step::Due } else { Step::Wait };
     }
 
     fn on_congestion_event(&mut self, now: Instant, sent: Instant, persistent: bool, lost: u64) {
-        // The lost packets may have been all that was in flight.
-        *self.pause.get_mut() = 0;
+        self.settle();
         self.inner.on_congestion_event(now, sent, persistent, lost);
     }
 
     fn on_mtu_update(&mut self, mtu: u16) {
+        self.settle();
         let search = &mut self.search;
         // Next to nothing is left to find at the size of an ordinary link, in either family.
         let goes_on = mtu > search.mtu && mtu < search.largest && !(1452..=1472).contains(&mtu);
@@ -115,13 +144,10 @@ impl Controller for Probing {
     }
 
     fn window(&self) -> u64 {
-        match self.pause.load(Relaxed) {
-            0 => self.inner.window(),
-            window => {
-                self.pause.store(0, Relaxed);
-                window
-            }
+        if self.pause.load(Relaxed) && self.pause.swap(false, Relaxed) {
+            return self.search.mtu.into();
         }
+        self.inner.window()
     }
 
     fn metrics(&self) -> ControllerMetrics {
@@ -130,8 +156,8 @@ impl Controller for Probing {
 
     /// A copy is for a new path, which has nothing in flight.
     fn clone_box(&self) -> Box<dyn Controller> {
-        let pause = AtomicU64::new(0);
-        Box::new(Self { inner: self.inner.clone_box(), search: self.search, pause })
+        let search = Search { step: Step::Wait, ..self.search };
+        Box::new(Self { inner: self.inner.clone_box(), search, pause: AtomicBool::new(false) })
     }
 
     fn initial_window(&self) -> u64 {
@@ -164,24 +190,19 @@ mod tests {
             Self { controller: factory.build(Instant::now(), 1212), sent: 100 }
         }
 
-        /// Sends 40 packets, and hears of all but the last 20.
-        fn round(&mut self, in_flight: u64, app_limited: bool) {
+        /// Hears of all packets so far, and sends some more.
+        fn round(&mut self, in_flight: u64, app_limited: bool, packets: u64) {
+            self.controller.on_end_acks(Instant::now(), in_flight, app_limited, Some(self.sent));
+            self.controller.on_sent(Instant::now(), packets * 1200, self.sent + packets);
             self.sent += 40;
-            self.controller.on_sent(Instant::now(), 1212, self.sent);
-            self.controller.on_end_acks(
-                Instant::now(),
-                in_flight,
-                app_limited,
-                Some(self.sent - 20),
-            );
         }
 
-        fn pauses(&mut self, in_flight: u64, app_limited: bool) -> u8 {
+        fn pauses(&mut self, in_flight: u64, app_limited: bool, packets: u64) -> u8 {
             let pauses = |_: &u8| {
-                self.round(in_flight, app_limited);
+                self.round(in_flight, app_limited, packets);
                 let first = self.controller.window();
                 assert_eq!(self.controller.window(), WINDOW);
-                first < in_flight
+                first < WINDOW
             };
             (0..100).filter(pauses).count() as u8
         }
@@ -190,23 +211,24 @@ mod tests {
     #[test]
     fn only_a_sender_that_never_pauses_is_made_to_and_only_while_the_search_gains() {
         let mut rig = Rig::new();
-        assert_eq!([rig.pauses(24_000, true), rig.pauses(WINDOW * 3 / 4, false)], [0, 0]);
-        assert_eq!(rig.pauses(24_000, false), FIRST_PAUSES);
+        assert_eq!([rig.pauses(0, true, 10), rig.pauses(WINDOW / 2, false, 10)], [0, 0]);
+        assert_eq!(rig.pauses(0, false, 10), FIRST_PAUSES);
         for (mtu, pauses) in [(1331, 4), (1452, 0), (5082, 4), (8952, 0), (1200, 0)] {
             rig.controller.on_mtu_update(mtu);
-            assert_eq!(rig.pauses(24_000, false), pauses, "at {mtu}");
+            assert_eq!(rig.pauses(0, false, 10), pauses, "at {mtu}");
         }
     }
 
     #[test]
-    fn a_pause_is_called_off_if_no_ack_might_come_to_end_it() {
+    fn there_is_no_pause_unless_an_ack_is_sure_to_end_it() {
         let mut rig = Rig::new();
-        rig.round(24_000, false);
+        assert_eq!(rig.pauses(0, false, 1), 0);
+        rig.round(0, false, 10);
         assert_eq!(rig.controller.clone_box().window(), WINDOW);
-        rig.round(8952, false);
+        rig.round(0, false, 0);
         assert_eq!(rig.controller.window(), WINDOW);
-        rig.round(24_000, false);
-        rig.controller.on_congestion_event(Instant::now(), Instant::now(), false, 24_000);
+        rig.round(0, false, 10);
+        rig.controller.on_congestion_event(Instant::now(), Instant::now(), false, 12_000);
         assert!(rig.controller.window() > WINDOW / 2);
     }
 }

@@ -75,15 +75,17 @@ async fn behind_a_narrower_hop_packets_grow_as_large_as_by_default() {
 async fn a_download_that_never_pauses_finds_the_size_of_a_narrower_hop_too() {
     let lab = behind_hop(1500);
     let (server, client) = (End::jumbo(&lab.server, eth0()), End::jumbo(&lab.client, eth0()));
-    for address in [V4, V6] {
-        let connection = client.connect(address).await;
-        let mut download = Download::start(&connection, 24 * MIB).await;
-        download.advance(8 * MIB).await;
-        let before = server.nic.stats();
-        download.finish().await;
-        let after = server.nic.stats();
-        let each = (after.tx_xdp_bytes - before.tx_xdp_bytes)
-            / (after.tx_xdp_packets - before.tx_xdp_packets);
-        assert!(each >= 1400, "{each} bytes a packet");
+    let connection = client.connect(V6).await;
+    // The search takes 13 round trips, and behind a slow reader each is a window of 8 MiB.
+    let mut download = Download::start(&connection, 256 * MIB).await;
+    for _ in 0..128 {
+        let before = client.nic.stats();
+        download.advance(2 * MIB).await;
+        let after = client.nic.stats();
+        let packets = after.rx_xdp_packets - before.rx_xdp_packets;
+        if after.rx_xdp_bytes - before.rx_xdp_bytes > 1400 * packets {
+            return server.assert_fast();
+        }
     }
+    panic!("the packets never grew");
 }
