@@ -13,6 +13,7 @@
 //!
 //! - [`Interface::builder`] has the options, and [`Interface::stats`] the counters.
 //! - [`XdpSocket`] is for an endpoint with its own `EndpointConfig`.
+//! - [`JumboPreset`] lets packets grow to an MTU of 9,000.
 //! - [`Workers`] runs one endpoint on each core.
 //! - For plain UDP, depend on `qxdp-udp`, which has the same `Interface`.
 //!
@@ -21,6 +22,7 @@
 
 mod congestion;
 mod connection_ids;
+mod jumbo;
 mod reset_key;
 mod rotation;
 mod socket;
@@ -32,6 +34,7 @@ use quinn::{AckFrequencyConfig, Endpoint, ServerConfig, TokioRuntime, TransportC
 
 use congestion::{PACKETS_PER_ACK, TolerantCubicFactory};
 pub use connection_ids::ConnectionIds;
+pub use jumbo::JumboPreset;
 pub use qxdp_udp::{
     Builder, Datapath, Direction, Error, Interface, Metric, Rules, RulesError, Stats, Wait, XdpMode,
 };
@@ -43,7 +46,7 @@ pub use workers::Workers;
 ///
 /// Call it inside a tokio runtime. An error from binding holds an [`Error`].
 pub fn server(nic: &Interface, config: ServerConfig, address: SocketAddr) -> io::Result<Endpoint> {
-    endpoint(XdpSocket::bind(nic, address)?, Some(config))
+    endpoint(XdpSocket::bind(nic, address)?, reset_key::endpoint_config()?, Some(config))
 }
 
 /// Makes an endpoint for outgoing connections, like `quinn::Endpoint::client`.
@@ -60,7 +63,7 @@ pub fn server(nic: &Interface, config: ServerConfig, address: SocketAddr) -> io:
 /// # Ok(()) }
 /// ```
 pub fn client(nic: &Interface, address: SocketAddr) -> io::Result<Endpoint> {
-    endpoint(XdpSocket { socket: nic.socket().quic(true).only_v6(false).bind(address)? }, None)
+    endpoint(XdpSocket::bind_client(nic, address)?, reset_key::endpoint_config()?, None)
 }
 
 /// The QUIC settings of this project's benchmarks and of `qxdp`, for any socket.
@@ -98,9 +101,13 @@ pub fn transport_preset() -> TransportConfig {
     transport
 }
 
-fn endpoint(socket: XdpSocket, config: Option<ServerConfig>) -> io::Result<Endpoint> {
+fn endpoint(
+    socket: XdpSocket,
+    endpoint_config: quinn::EndpointConfig,
+    config: Option<ServerConfig>,
+) -> io::Result<Endpoint> {
     Endpoint::new_with_abstract_socket(
-        reset_key::endpoint_config()?,
+        endpoint_config,
         config,
         Arc::new(socket),
         Arc::new(TokioRuntime),

@@ -21,6 +21,7 @@ use crate::{
 
 pub(crate) struct InterfaceState {
     pub(crate) name: String,
+    pub(crate) mtu: Option<u32>,
     pub(crate) filter: Filter,
     /// Keeps the program's copy of the rules in step with `filter`.
     pub(crate) setting_rules: Mutex<()>,
@@ -98,6 +99,7 @@ impl InterfaceState {
             Roster::new(Site { shards: shards.clone(), attached, waiting: waiting.clone() });
         Self {
             name: options.name.clone(),
+            mtu: mtu(&options.name),
             filter: Filter::default(),
             setting_rules: Mutex::new(()),
             tap: options.tap.clone(),
@@ -116,6 +118,14 @@ impl Drop for InterfaceState {
             Closing { running, shards }.start(&self.name);
         }
     }
+}
+
+fn mtu(name: &str) -> Option<u32> {
+    // The kernel would try to load a module for the missing device.
+    if name.is_empty() {
+        return None;
+    }
+    Ethtool::new(name).and_then(|device| device.mtu()).ok()
 }
 
 /// The device and its shards, or why every mode would harm the host.
