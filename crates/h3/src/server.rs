@@ -108,8 +108,8 @@ impl Server {
     pub fn new(site: Site, limits: Limits) -> Self {
         let memory = limits.response_memory.max(LEAST_MEMORY);
         Self(Arc::new(Shared {
+            cache: Cache::new(memory / CACHE_SHARE, headers_cost(site.extra_headers())),
             site,
-            cache: Cache::new(memory / CACHE_SHARE),
             limits,
             log: OnceLock::new(),
             stopping: watch::Sender::new(false),
@@ -221,10 +221,11 @@ impl fmt::Debug for Server {
 }
 
 /// Lowers a response's charge from the cost of admission to what it really holds.
-fn settle(mut charge: Charge, request: &Request<()>, response: &Response<Body>) -> Arc<Place> {
-    let (memory, descriptors) = response.body().holdings();
-    charge
-        .shrink_to(request_cost(request) + headers_cost(response.headers()) + memory, descriptors);
+///
+/// `head` is the memory of the response's headers.
+fn settle(mut charge: Charge, request: &Request<()>, head: usize, body: &Body) -> Arc<Place> {
+    let (memory, descriptors) = body.holdings();
+    charge.shrink_to(request_cost(request) + head + memory, descriptors);
     Place::new(charge)
 }
 

@@ -1,5 +1,6 @@
 //! Turns requests into responses, for any version of HTTP.
 
+mod answer;
 mod body;
 mod buffer;
 mod cache;
@@ -16,35 +17,17 @@ mod root;
 mod target;
 mod watch;
 
-use std::{
-    collections::HashMap,
-    io,
-    path::Path,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, io, path::Path, sync::Arc};
 
-use http::{
-    HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, header,
-    uri::Authority,
-};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, uri::Authority};
 
-use crate::budget::{Account, Charge};
 pub(crate) use body::Body;
 pub(crate) use cache::Cache;
-use cache::Key;
-use coding::Codings;
-use file::{Representation, SMALL_FILE};
-use folder::{Found, Lookup};
-use listing::Listing;
-use reach::Reach;
-use response::{authority, finish, plain, redirect, select, status_of, typed};
+pub(crate) use conditions::date_now;
+use response::authority;
 pub(crate) use response::{redirect_to_https, unavailable};
 use root::Root;
-use target::Target;
 
-/// How long a request waits for a file that is being written.
-const WRITER_PATIENCE: Duration = Duration::from_secs(1);
 /// Headers that say how a response is framed, or which bytes it holds.
 const OWN_HEADERS: [&str; 14] = [
     "accept-ranges",
@@ -168,157 +151,6 @@ impl Site {
 
     pub(crate) fn extra_headers(&self) -> &HeaderMap {
         &self.headers
-    }
-
-    pub(crate) async fn respond(
-        &self,
-        request: &Request<()>,
-        account: &Arc<Account>,
-        cache: &Cache,
-    ) -> Response<Body> {
-        let mut response = self.get(request, account, cache).await.unwrap_or_else(plain);
-        let headers = response.headers_mut();
-        for name in self.headers.keys().filter(|&name| name != header::VARY) {
-            headers.remove(name);
-        }
-        for (name, value) in &self.headers {
-            headers.append(name, value.clone());
-        }
-        finish(request, response)
-    }
-
-    async fn get(
-        &self,
-        request: &Request<()>,
-        account: &Arc<Account>,
-        cache: &Cache,
-    ) -> Result<Response<Body>, StatusCode> {
-        match request.method().as_str() {
-            "GET" | "HEAD" => {}
-            "POST" | "PUT" | "PATCH" | "DELETE" | "CONNECT" | "OPTIONS" | "TRACE" => {
-                return Err(StatusCode::METHOD_NOT_ALLOWED);
-            }
-            _ => return Err(StatusCode::NOT_IMPLEMENTED),
-        }
-        if let Some(size) =
-            request.uri().path().strip_prefix("/synthetic/").filter(|_| self.synthetic)
-        {
-            let len = target::parse_size(size).ok_or(StatusCode::BAD_REQUEST)?;
-            let media_type = const { HeaderValue::from_static(media_type::UNKNOWN) };
-            return Ok(select(request, len, None, media_type, Body::synthetic));
-        }
-        let codings = match self.precompressed {
-            true => Codings::accepted(request.headers()),
-            false => Codings::default(),
-        };
-        match self.get_cached(request, codings, account, cache) {
-            Some(response) => Ok(response),
-            // Finding a file takes a large future, which a response that is stalled need not keep.
-            None => Box::pin(self.find(request, codings, account, cache)).await,
-        }
-    }
-
-    fn get_cached(
-        &self,
-        request: &Request<()>,
-        codings: Codings,
-        account: &Arc<Account>,
-        cache: &Cache,
-    ) -> Option<Response<Body>> {
-        let now = Instant::now();
-        let folder = self.root_for(request).folder(now, Reach::Memory).ok()?;
-        let entry =
-            cache.get(Key { folder: folder.id, codings, path: request.uri().path() }, now)?;
-        // The response may hold the contents for longer than the cache does.
-        let room = account.try_buffer(entry.file.len as usize)?;
-        entry.evidence.holds(&folder.dir).then(|| self.send(request, &entry.file, Some(room)))
-    }
-
-    async fn find(
-        &self,
-        request: &Request<()>,
-        codings: Codings,
-        account: &Arc<Account>,
-        cache: &Cache,
-    ) -> Result<Response<Body>, StatusCode> {
-        let target = Target::parse(request.uri().path()).ok_or(StatusCode::BAD_REQUEST)?;
-        if self.hide_dotfiles && target.is_hidden() {
-            return Err(StatusCode::NOT_FOUND);
-        }
-        let revalidates = [header::IF_NONE_MATCH, header::IF_MODIFIED_SINCE]
-            .iter()
-            .any(|name| request.headers().contains_key(name));
-        let sends_body = request.method() == Method::GET;
-        // A revalidation is likely to need none of the file.
-        let room = (sends_body && !revalidates).then(|| account.try_buffer(SMALL_FILE)).flatten();
-        let lookup = Arc::new(Lookup {
-            target,
-            codings,
-            listings: self.listings,
-            sends_body,
-            reads_at_once: room.is_some(),
-        });
-
-        let (root, started) = (self.root_for(request), Instant::now());
-        loop {
-            let found = match root.find(&lookup, Reach::Memory) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    let (root, lookup) = (root.clone(), lookup.clone());
-                    account.on_disk(move || root.find(&lookup, Reach::Disk)).await
-                }
-                found => found,
-            };
-            match found.map_err(status_of)? {
-                Found::File { file, evidence } => {
-                    if let Some((folder, evidence)) = evidence {
-                        let key = Key { folder, codings, path: request.uri().path() };
-                        cache.insert(key, &file, evidence, started);
-                    }
-                    return Ok(self.send(request, &file, room));
-                }
-                Found::Unsettled(pause) if started.elapsed() < WRITER_PATIENCE => {
-                    tokio::time::sleep(pause).await
-                }
-                Found::Unsettled(_) => return Err(StatusCode::SERVICE_UNAVAILABLE),
-                Found::FolderWithoutSlash => {
-                    let mut location = lookup.target.folder_url();
-                    location.extend(request.uri().query().map(|query| format!("?{query}")));
-                    return redirect(StatusCode::MOVED_PERMANENTLY, location);
-                }
-                Found::Folder(folder) => {
-                    let hide_dotfiles = self.hide_dotfiles;
-                    let read =
-                        move |charge| Listing::read(&folder, &lookup.target, hide_dotfiles, charge);
-                    let listing =
-                        account.list(listing::MAX_MEMORY, read).await.map_err(status_of)?;
-                    let media_type = HeaderValue::from_static("text/html; charset=utf-8");
-                    return Ok(typed(Body::listing(listing), media_type));
-                }
-            }
-        }
-    }
-
-    /// `room` is the charge for the contents of a file that was read at once.
-    fn send(
-        &self,
-        request: &Request<()>,
-        file: &Representation,
-        room: Option<Charge>,
-    ) -> Response<Body> {
-        let body = |start, len| Body::file(&file.contents, start, len, room);
-        let mut response =
-            select(request, file.len, Some(&file.validators), file.media_type.clone(), body);
-        if let Some(coding) = file.coding.filter(|_| response.status().is_success()) {
-            response
-                .headers_mut()
-                .insert(header::CONTENT_ENCODING, HeaderValue::from_static(coding));
-        }
-        if self.precompressed {
-            response
-                .headers_mut()
-                .insert(header::VARY, HeaderValue::from_static("accept-encoding"));
-        }
-        response
     }
 
     fn root_for(&self, request: &Request<()>) -> &Arc<Root> {

@@ -83,6 +83,12 @@ pub(crate) fn emit_response(status: StatusCode, headers: &HeaderMap) -> Vec<u8> 
     emit(&[(":status", status.as_str().as_bytes())], headers)
 }
 
+/// Adds a field to a frame that was emitted here.
+pub(crate) fn append_field(frame: &mut Vec<u8>, name: &HeaderName, value: &HeaderValue) {
+    qpack::emit_field(frame, name.as_str(), value.as_bytes(), value.is_sensitive());
+    set_length(frame);
+}
+
 /// Returns the values of the `allowed` pseudo-headers, and the other fields.
 fn parse<const N: usize>(
     section: &[u8],
@@ -147,9 +153,13 @@ fn emit(pseudo: &[(&str, &[u8])], headers: &HeaderMap) -> Vec<u8> {
     for (name, value) in headers {
         qpack::emit_field(&mut frame, name.as_str(), value.as_bytes(), value.is_sensitive());
     }
+    set_length(&mut frame);
+    frame
+}
+
+fn set_length(frame: &mut [u8]) {
     let len = (frame.len() - FRAME_HEADER) as u32 | 2 << 30;
     frame[1..FRAME_HEADER].copy_from_slice(&len.to_be_bytes());
-    frame
 }
 
 fn malformed(reason: &'static str) -> Violation {

@@ -12,12 +12,12 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, StatusCode, header};
 use quinn::{ConnectionError, RecvStream, SendStream, StoppedError, WriteError};
 use tokio::{sync::OwnedSemaphorePermit, time::timeout};
 
 use super::{
-    PATIENCE, Server,
+    PATIENCE, Server, Shared,
     outgoing::{Ended, Outgoing},
     record::Record,
     settle,
@@ -25,7 +25,7 @@ use super::{
 use crate::{
     budget::{Account, Charge, MIN_WINDOW, Place},
     protocol::{Code, Fault, MessageReader, frames, head},
-    site::Body,
+    site::{Body, date_now},
 };
 
 /// A body up to this size leaves the send window as it is.
@@ -99,12 +99,21 @@ impl Client {
         record: &mut Record,
         stream: &mut SendStream,
     ) -> Result<bool, Box<dyn Error + Send + Sync>> {
-        let response = self.server.respond(&record.request, &self.account).await;
-        let place = settle(charge, &record.request, &response);
-        let (parts, mut body) = response.into_parts();
-        record.begin(parts.status, place.clone(), body.len());
-        let mut frames = head::emit_response(parts.status, &parts.headers);
-        drop(parts);
+        let (request, Shared { site, cache, .. }) = (&record.request, &*self.server.0);
+        let (status, mut frames, mut body) =
+            match site.respond_again(request, &self.account, cache, head::emit_response) {
+                Some((mut frame, body)) => {
+                    head::append_field(&mut frame, &header::DATE, &date_now());
+                    (StatusCode::OK, frame, body)
+                }
+                None => {
+                    let (parts, body) =
+                        self.server.respond(request, &self.account).await.into_parts();
+                    (parts.status, head::emit_response(parts.status, &parts.headers), body)
+                }
+            };
+        let place = settle(charge, request, frames.capacity(), &body);
+        record.begin(status, place.clone(), body.len());
         if body.len() == 0 {
             // The response keeps its place until quinn lets go of its last chunk.
             stream.write_chunk(place.chunk(frames, None)).await?;

@@ -27,7 +27,7 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::{PATIENCE, Server, record::Record, settle};
+use super::{PATIENCE, Server, headers_cost, record::Record, settle};
 use crate::{
     Identities, Identity, TlsError,
     budget::{Account, Place},
@@ -216,7 +216,8 @@ impl Client {
                     .unwrap_or_else(|| site::redirect_to_https(request, https_port))
             }
         };
-        let place = settle(charge.unwrap_or_else(|| account.no_charge()), request, &response);
+        let charge = charge.unwrap_or_else(|| account.no_charge());
+        let place = settle(charge, request, headers_cost(response.headers()), response.body());
         record.begin(response.status(), place.clone(), response.body().len());
         record.complete = response.body().len() == 0;
         Ok(response.map(|body| Streaming { next: next_chunk(body, place), record }))

@@ -6,7 +6,7 @@
 
 use std::{
     hash::BuildHasher,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     time::{Duration, Instant},
 };
 
@@ -19,8 +19,8 @@ use crate::lock;
 /// a write through a mapping, which may leave a file's times alone, can go unseen.
 const LIFETIME: Duration = Duration::from_secs(1);
 const SHARDS: usize = 8;
-/// The memory of an entry apart from its paths and its contents.
-const ENTRY_OVERHEAD: usize = 768;
+/// The memory of an entry apart from its paths, its contents and the site's extra headers.
+const ENTRY_OVERHEAD: usize = 1024;
 
 /// All that a request's look-up depends on.
 #[derive(Clone, Copy, Hash, PartialEq, Eq)]
@@ -35,11 +35,14 @@ pub(super) struct Entry {
     key: Key<Box<str>>,
     pub(super) file: Arc<Representation>,
     pub(super) evidence: Evidence,
+    /// The encoded headers for a plain `GET`.
+    pub(super) head: OnceLock<Box<[u8]>>,
 }
 
 pub(crate) struct Cache {
     shards: [Mutex<Shard>; SHARDS],
     shard_memory: usize,
+    extra_headers: usize,
     hasher: RandomState,
 }
 
@@ -53,8 +56,14 @@ struct Shard {
 }
 
 impl Cache {
-    pub(crate) fn new(memory: usize) -> Self {
-        Self { shards: <_>::default(), shard_memory: memory / SHARDS, hasher: <_>::default() }
+    /// `extra_headers` is the memory that the site's add to each response.
+    pub(crate) fn new(memory: usize, extra_headers: usize) -> Self {
+        Self {
+            shards: <_>::default(),
+            shard_memory: memory / SHARDS,
+            extra_headers,
+            hasher: <_>::default(),
+        }
     }
 
     /// The caller must check its evidence.
@@ -77,7 +86,11 @@ impl Cache {
         evidence: Evidence,
         now: Instant,
     ) {
-        let memory = ENTRY_OVERHEAD + key.path.len() + evidence.memory() + file.len as usize;
+        let memory = ENTRY_OVERHEAD
+            + self.extra_headers
+            + key.path.len()
+            + evidence.memory()
+            + file.len as usize;
         let (hash, shard) = self.locate(key);
         let shard = &mut lock(shard);
         shard.expire(now);
@@ -85,7 +98,10 @@ impl Cache {
             shard.memory += memory;
             shard.since.get_or_insert(now);
             let key = Key { folder: key.folder, codings: key.codings, path: key.path.into() };
-            shard.entries.insert(hash, Arc::new(Entry { key, file: file.clone(), evidence }));
+            shard.entries.insert(
+                hash,
+                Arc::new(Entry { key, file: file.clone(), evidence, head: OnceLock::new() }),
+            );
         }
     }
 
@@ -121,7 +137,7 @@ mod tests {
             len: 10_000,
             contents: Contents::Read(vec![0; 10_000].into()),
         });
-        let (cache, start) = (Cache::new(1 << 20), Instant::now());
+        let (cache, start) = (Cache::new(1 << 20, 0), Instant::now());
         let paths: Vec<_> = (0..1000).map(|n| format!("/{n}")).collect();
         let keys =
             paths.iter().map(|path| Key { folder: 1, codings: <_>::default(), path: &**path });
@@ -129,7 +145,7 @@ mod tests {
         for now in [start, start + LIFETIME] {
             assert_eq!(hits(now), 0);
             keys.clone().for_each(|key| cache.insert(key, &file, Evidence::default(), now));
-            assert!((90..=104).contains(&hits(now + LIFETIME / 2)));
+            assert!((80..=104).contains(&hits(now + LIFETIME / 2)));
             assert!(keys.clone().all(|key| cache.get(Key { folder: 2, ..key }, now).is_none()));
         }
     }

@@ -134,7 +134,7 @@ pub(super) fn select(
 }
 
 /// The `Date` header, which is formatted once a second.
-pub(super) fn date_now() -> HeaderValue {
+pub(crate) fn date_now() -> HeaderValue {
     thread_local! {
         static LATEST: RefCell<Option<(u64, HeaderValue)>> = const { RefCell::new(None) };
     }

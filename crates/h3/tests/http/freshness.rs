@@ -82,16 +82,20 @@ async fn the_request_after_any_change_sees_it() {
 #[tokio::test]
 async fn a_hot_file_is_told_apart_by_host_and_coding_and_keeps_its_conditions() {
     let other = tempfile::tempdir().unwrap();
-    let configure =
-        |site: qxdp_h3::Site, _: &Path| site.precompressed(true).host("b.test", &other).unwrap();
+    let configure = |site: qxdp_h3::Site, _: &Path| {
+        site.precompressed(true).header("x-a", "b").unwrap().host("b.test", &other).unwrap()
+    };
     let rig = Rig::with_site(configure, |_| {});
     write(rig.path("file"), "plain");
     write(rig.path("file.gz"), "packed");
     write(other.path().join("file"), "other");
     sleep(Duration::from_millis(200)).await;
+    let mut first = rig.get("/file").await.headers;
+    first.remove("date");
     for _ in 0..3 {
-        let plain = rig.get("/file").await;
-        assert_eq!(plain.body, b"plain");
+        let mut plain = rig.get("/file").await;
+        assert!(plain.headers.remove("date").is_some());
+        assert_eq!((&plain.body[..], &plain.headers), (&b"plain"[..], &first));
         assert_eq!(rig.ask("GET", "/file", &[("accept-encoding", "gzip")]).await.body, b"packed");
         assert_eq!(rig.ask("GET", "/file", &[("range", "bytes=1-2")]).await.body, b"la");
         let revalidated = rig.ask("GET", "/file", &[("if-none-match", plain.header("etag"))]).await;
