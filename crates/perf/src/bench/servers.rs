@@ -24,8 +24,8 @@ use crate::{
 
 const CADDYFILE: &str = "{\nadmin off\nauto_https off\nocsp_stapling off\nskip_install_trust\n}\n\
                          :4433 {\ntls cert.pem key.pem\nroot * www\nfile_server\n}\n";
-/// With its default, BBR, a download takes about a tenth more packets. The others use CUBIC too.
-const TQUIC_FLAGS: &str = "--log-level OFF --congestion-control-algor CUBIC";
+/// TQUIC discovers the largest packets by itself, and CUBIC or larger batches save it no CPU time.
+const TQUIC_FLAGS: &str = "--log-level OFF";
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Server {
