@@ -163,7 +163,8 @@ fn open_client(nic: &Interface, trust: &Trust) -> Result<(Endpoint, Client)> {
     let bind = |any| preset.client(nic, std::net::SocketAddr::new(any, 0));
     let endpoint =
         bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into()))?;
-    let mut transport = preset.transport();
+    // The endpoint accepts jumbo packets. We send only small ones, so we need not search for more.
+    let mut transport = quinn_xdp::transport_preset();
     // Silence is timed by --timeout, and a slow consumer must not let the connection lapse. A
     // server that has restarted can say so only in answer to a packet.
     transport.max_idle_timeout(None).keep_alive_interval(Some(Duration::from_millis(500)));

@@ -97,7 +97,13 @@ pub(crate) fn run(options: Options) -> Result<()> {
             requests.iter().for_each(|requests| requests.count(access));
         });
     }
-    let config = server.quic_config_for(&identities, preset.transport())?;
+    let config = server.quic_config_for(&identities, quinn_xdp::transport_preset())?;
+    let mut jumbo = config.clone();
+    jumbo.transport = server.quic_config_for(&identities, preset.transport())?.transport;
+    let jumbo = Arc::new(jumbo);
+    let choose = move |client: &quinn::Incoming| {
+        preset.suits(client.local_ip(), client.remote_address().ip()).then(|| jumbo.clone())
+    };
     let supervisor = Arc::new(Supervisor::new({
         let server = server.clone();
         move || server.shutdown()
@@ -107,7 +113,8 @@ pub(crate) fn run(options: Options) -> Result<()> {
         move |worker, endpoints| {
             let serve = |endpoint| {
                 let (server, supervisor) = (server.clone(), supervisor.clone());
-                async move { supervisor.watch(worker, server.serve(endpoint)).await }
+                let choose = choose.clone();
+                async move { supervisor.watch(worker, server.serve_with(endpoint, choose)).await }
             };
             endpoints.into_iter().map(serve).collect::<JoinSet<_>>().join_all()
         }

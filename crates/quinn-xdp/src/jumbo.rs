@@ -2,7 +2,11 @@
 
 mod probing;
 
-use std::{io, net::SocketAddr, sync::Arc};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use quinn::{Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig};
 use qxdp_udp::Interface;
@@ -27,7 +31,7 @@ const SAFE_PAYLOADS: (u16, u16) = (1200, 1280 - IPV6_OVERHEAD);
 ///
 /// Behind a hop of 1,500 bytes, a connection reaches 1,452 bytes or more, as it does by default.
 /// If its peer accepts jumbo packets too, it first loses 12 probes, which is no sign of congestion
-/// to QUIC.
+/// to QUIC. [`suits`](Self::suits) says which peers are worth that.
 ///
 /// Use it with an [`XdpSocket`], in any mode. On its own socket, quinn hands the kernel ten jumbo
 /// packets in one call, which is over the limit of 64 KiB, and they are lost.
@@ -75,6 +79,24 @@ impl JumboPreset {
         transport
     }
 
+    /// Whether a path from `local` to `peer` may carry jumbo packets, judged by the addresses.
+    ///
+    /// The Internet carries none. So this is false for a public peer, unless it is in our own /24
+    /// or /48. Give such a peer [`transport_preset`](crate::transport_preset), with
+    /// `Incoming::accept_with`, and it pays nothing for the search.
+    pub fn suits(&self, local: Option<IpAddr>, peer: IpAddr) -> bool {
+        let is_near = match (local.map(|local| local.to_canonical()), peer.to_canonical()) {
+            (Some(IpAddr::V4(ours)), IpAddr::V4(theirs)) => {
+                ours.octets()[..3] == theirs.octets()[..3]
+            }
+            (Some(IpAddr::V6(ours)), IpAddr::V6(theirs)) => {
+                ours.octets()[..6] == theirs.octets()[..6]
+            }
+            _ => false,
+        };
+        self.mtu.is_some() && (is_near || !is_public(peer.to_canonical()))
+    }
+
     /// quinn's default configuration with a random reset key, accepting packets up to the MTU.
     ///
     /// Give it to [`Workers::endpoint_config`](crate::Workers::endpoint_config), before any
@@ -107,6 +129,25 @@ impl JumboPreset {
     }
 }
 
+fn is_public(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(ip) => {
+            // Shared address space (RFC 6598), and benchmarking (RFC 2544).
+            let is_special = matches!(ip.octets(), [100, 64..128, ..] | [198, 18 | 19, ..]);
+            !(is_special
+                || ip.is_private()
+                || ip.is_loopback()
+                || ip.is_link_local()
+                || ip.is_documentation())
+        }
+        // Global unicast, but for documentation and benchmarking.
+        IpAddr::V6(ip) => match ip.segments() {
+            [0x2001, 0xdb8, ..] | [0x2001, 2, 0, ..] => false,
+            [first, ..] => first >> 13 == 1,
+        },
+    }
+}
+
 /// The payload to start from, so that behind a hop of 1,500 the first probe to pass has 1,452 bytes.
 ///
 /// quinn probes halfway between the size that works and the least that has failed. Starting from
@@ -133,6 +174,28 @@ mod tests {
             let start = first_payload(mtu - IPV6_OVERHEAD);
             let fifth = (0..5).fold(mtu - IPV6_OVERHEAD + 1, |failed, _| (start + failed - 1) / 2);
             assert!(start <= 1232 && fifth == 1452, "{mtu}: {start}, then {fifth}");
+        }
+    }
+
+    #[test]
+    fn only_a_peer_that_is_not_across_the_internet_is_probed() {
+        for (local, peer, expected) in [
+            ("10.0.0.1", "10.9.9.9", true),
+            ("10.0.0.1", "::ffff:172.16.0.1", true),
+            ("10.0.0.1", "100.127.0.1", true),
+            ("10.0.0.1", "100.128.0.1", false),
+            ("10.0.0.1", "::ffff:11.0.0.1", false),
+            ("::ffff:11.0.0.2", "11.0.0.1", true),
+            ("11.0.1.2", "11.0.0.1", false),
+            ("2001:db8::1", "fd00::1", true),
+            ("2001:db8::1", "2001:db8:1::1", true),
+            ("2001:db8::1", "2a00::1", false),
+            ("2a00:0:0:1::1", "2a00::1", true),
+            ("2a00:0:1::1", "2a00::1", false),
+        ] {
+            let (local, peer) = (local.parse().ok(), peer.parse().unwrap());
+            assert_eq!(JumboPreset::new(9000).suits(local, peer), expected, "{peer}");
+            assert!(!JumboPreset::new(1500).suits(local, peer));
         }
     }
 

@@ -12,7 +12,7 @@ use quinn::{
     AsyncUdpSocket, UdpPoller,
     udp::{BATCH_SIZE, EcnCodepoint, RecvMeta, Transmit},
 };
-use qxdp_udp::{Ecn, Interface, Sender, UdpSocket};
+use qxdp_udp::{Datapath, Ecn, Interface, Sender, UdpSocket};
 
 /// A socket for `quinn::Endpoint::new_with_abstract_socket` and `rebind_abstract`.
 ///
@@ -27,18 +27,19 @@ use qxdp_udp::{Ecn, Interface, Sender, UdpSocket};
 /// ```
 #[derive(Debug)]
 pub struct XdpSocket {
-    pub(crate) socket: UdpSocket,
+    socket: UdpSocket,
+    max_segments: usize,
 }
 
 impl XdpSocket {
     /// Binds a socket, which lives on the current tokio runtime.
     pub fn bind(nic: &Interface, address: SocketAddr) -> io::Result<Self> {
-        Ok(Self { socket: nic.socket().quic(true).bind(address)? })
+        Ok(Self::new(nic, nic.socket().quic(true).bind(address)?))
     }
 
     /// Takes over a bound kernel socket, such as one from systemd, and honours its options.
     pub fn adopt(nic: &Interface, socket: net::UdpSocket) -> io::Result<Self> {
-        Ok(Self { socket: nic.socket().quic(true).adopt(socket)? })
+        Ok(Self::new(nic, nic.socket().quic(true).adopt(socket)?))
     }
 
     /// Leaves the socket's traffic to the kernel from now on.
@@ -51,7 +52,19 @@ impl XdpSocket {
 
     /// As with quinn's own client, an IPv6 socket reaches IPv4 too.
     pub(crate) fn bind_client(nic: &Interface, address: SocketAddr) -> io::Result<Self> {
-        Ok(Self { socket: nic.socket().quic(true).only_v6(false).bind(address)? })
+        Ok(Self::new(nic, nic.socket().quic(true).only_v6(false).bind(address)?))
+    }
+
+    pub(crate) fn new(nic: &Interface, socket: UdpSocket) -> Self {
+        // The kernel takes 64 KiB in one call. If its buffer filled between two calls for one
+        // transmit, the rest would be lost.
+        let fitting = match (nic.datapath(), nic.mtu()) {
+            (Datapath::Kernel, Some(mtu @ 1501..)) => {
+                usize::from(u16::MAX) / mtu.min(9216) as usize
+            }
+            _ => usize::MAX,
+        };
+        Self { socket, max_segments: fitting.min(qxdp_udp::Transmit::MAX_SEGMENTS) }
     }
 }
 
@@ -98,7 +111,7 @@ impl AsyncUdpSocket for XdpSocket {
     }
 
     fn max_transmit_segments(&self) -> usize {
-        qxdp_udp::Transmit::MAX_SEGMENTS
+        self.max_segments
     }
 
     /// With this many, each of quinn's buffers holds whatever GRO has merged.

@@ -176,7 +176,7 @@ impl Workers {
                 let options = self.nic.socket().quic(true).worker(worker);
                 let socket =
                     options.steer(move |datagram| router.worker(datagram)).adopt(socket)?;
-                let socket = Arc::new(XdpSocket { socket });
+                let socket = Arc::new(XdpSocket::new(&self.nic, socket));
                 let (mut endpoint_config, generator) =
                     (self.config.clone(), self.ids.generator(worker as u8)?);
                 endpoint_config.cid_generator(move || Box::new(generator.clone()));

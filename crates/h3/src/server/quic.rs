@@ -1,8 +1,11 @@
 //! Accepting QUIC connections on an endpoint, and draining them.
 
-use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
-use quinn::{Endpoint, Incoming};
+use quinn::{Endpoint, Incoming, ServerConfig};
 use tokio::{sync::watch, task::JoinSet, time::timeout};
 
 use super::{PATIENCE, Server, Shared, connection};
@@ -14,13 +17,25 @@ const FAREWELL: Duration = Duration::from_secs(2);
 impl Server {
     /// Serves HTTP/3 until [`shutdown`](Self::shutdown) has drained, or the endpoint is closed.
     pub async fn serve(&self, endpoint: Endpoint) {
+        self.serve_with(endpoint, |_| None).await;
+    }
+
+    /// Like [`serve`](Self::serve), where `choose` may give a client another configuration.
+    ///
+    /// That should be a clone of the endpoint's, with the `transport` of another
+    /// [`quic_config`](Self::quic_config), so that it has the same keys and this server's limits.
+    pub async fn serve_with(
+        &self,
+        endpoint: Endpoint,
+        choose: impl Fn(&Incoming) -> Option<Arc<ServerConfig>>,
+    ) {
         let mut connections = JoinSet::new();
         let mut stopped = std::pin::pin!(self.stopped());
         let cut = watch::Sender::new(false);
         loop {
             tokio::select! {
                 incoming = endpoint.accept() => match incoming {
-                    Some(incoming) => self.admit(incoming, &mut connections, &cut),
+                    Some(incoming) => self.admit(choose(&incoming), incoming, &mut connections, &cut),
                     None => break,
                 },
                 Some(_) = connections.join_next() => {}
@@ -46,7 +61,13 @@ impl Server {
         _ = timeout(Duration::from_millis(500), endpoint.wait_idle()).await;
     }
 
-    fn admit(&self, incoming: Incoming, connections: &mut JoinSet<()>, cut: &watch::Sender<bool>) {
+    fn admit(
+        &self,
+        config: Option<Arc<ServerConfig>>,
+        incoming: Incoming,
+        connections: &mut JoinSet<()>,
+        cut: &watch::Sender<bool>,
+    ) {
         let Shared { limits, handshakes, quic, .. } = &*self.0;
         // Forged addresses can then take only a few of the places, and evict nobody.
         let crowded = handshakes.get() >= limits.handshakes.min(limits.connections.div_ceil(2));
@@ -63,7 +84,11 @@ impl Server {
         };
         let (server, handshake, cut) = (self.clone(), handshakes.enter(), cut.subscribe());
         connections.spawn(async move {
-            let connected = timeout(PATIENCE, incoming.into_future()).await;
+            let connecting = match config {
+                Some(config) => incoming.accept_with(config),
+                None => incoming.accept(),
+            };
+            let connected = timeout(PATIENCE, async { connecting?.await }).await;
             drop(handshake);
             server.0.quic.count_handshake(matches!(connected, Ok(Ok(_))));
             match connected {
