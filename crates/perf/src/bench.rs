@@ -48,6 +48,7 @@ fn measure(options: &Options) -> Result<Report> {
         Name::Bulk => compare::BULK.run(options),
         Name::BulkVeth => compare::BULK_VETH.run(options),
         Name::BulkJumbo => compare::BULK_JUMBO.run(options),
+        Name::Requests if options.own_sockets => compare::REQUESTS_OWN_SOCKETS.run(options),
         Name::Requests => compare::REQUESTS.run(options),
         Name::Latency => compare::LATENCY.run(options),
         Name::LatencySpin => compare::LATENCY_SPIN.run(options),

@@ -50,6 +50,8 @@ pub(super) const REQUESTS: Comparison = Comparison {
     value: Run::requests_per_second,
     ..BULK_VETH
 };
+pub(super) const REQUESTS_OWN_SOCKETS: Comparison =
+    Comparison { work: "client --path /synthetic/1K --connections 200 --own-sockets", ..REQUESTS };
 pub(super) const LATENCY: Comparison = Comparison {
     link: Link::Veth,
     server: "server",

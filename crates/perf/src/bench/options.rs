@@ -26,7 +26,7 @@ pub(crate) struct Options {
     /// Packets a second in `flood`
     #[arg(long, default_value_t = 100_000, value_parser = value_parser!(u32).range(1..=1_000_000))]
     pub(super) flood_rate: u32,
-    /// Give each connection in `shares` a socket of its own
+    /// Give each connection in `requests` or `shares` a socket of its own
     #[arg(long)]
     pub(super) own_sockets: bool,
     /// Role flags for both ends, such as '--stack xdp --batch-size 8'. Give it twice or more to
