@@ -126,7 +126,7 @@ fn check(
     outside().args(["build", "--quiet"]).run()?;
     let tree =
         outside().args(["tree", "--quiet", "--package", "quinn-xdp", "--prefix", "none"]).read()?;
-    for name in ["h3", "http", "clap", "aws-lc-rs", "ring"] {
+    for name in ["h3", "http", "clap", "aws-lc-rs", "qxdp-crypto"] {
         ensure!(!tree.contains(&format!("\n{name} v")), "a user of quinn-xdp would compile {name}");
     }
     outside().args(["install", "--quiet", "--debug", "--root", "."]).args(install).run()?;
