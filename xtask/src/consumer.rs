@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use qxdp_lab::{Lab, Process};
 
 use crate::{
+    harness,
     shell::{Run, as_root, cargo, workspace},
     system,
 };
@@ -131,7 +132,7 @@ fn check(
     }
     outside().args(["install", "--quiet", "--debug", "--root", "."]).args(install).run()?;
     let programs = [target.join("debug/dependent"), folder.join("bin/qxdp")];
-    as_root(std::env::current_exe()?, []).arg(IN_NAMESPACES).args(programs).run()?;
+    as_root(harness::program()?, []).arg(IN_NAMESPACES).args(programs).run()?;
     println!("a dependent crate and `cargo install {}` both work", install.join(" "));
     Ok(())
 }

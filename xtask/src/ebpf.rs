@@ -18,6 +18,10 @@ const TARGET: &str = "bpfel-unknown-none";
 /// Its LLVM must be the one that the pinned rustc has.
 const LINKER_VERSION: &str = "0.13.0";
 const LLVM: &str = "/usr/lib/llvm-22";
+pub(crate) const PACKAGES: &[system::Package] = &[
+    ("llvm-22-dev", "/usr/lib/llvm-22/include/llvm"),
+    ("libpolly-22-dev", "/usr/lib/llvm-22/lib/libPolly.a"),
+];
 
 pub(crate) fn rebuild() -> Result<()> {
     Ok(fs::write(workspace().join(OBJECT), build()?)?)
@@ -62,11 +66,7 @@ fn ebpf_cargo(subcommand: &str) -> Result<Command> {
 
 /// The folder that holds `bpf-linker`.
 fn linker() -> Result<PathBuf> {
-    let packages = [
-        ("llvm-22-dev", "/usr/lib/llvm-22/include/llvm"),
-        ("libpolly-22-dev", "/usr/lib/llvm-22/lib/libPolly.a"),
-    ];
-    system::install(&packages)?;
+    system::install(PACKAGES)?;
     let root = cached(&format!("bpf-linker-{LINKER_VERSION}"), |root| {
         cargo()
             .args(["install", "bpf-linker", "--locked", "--debug", "--version", LINKER_VERSION])

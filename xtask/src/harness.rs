@@ -28,10 +28,14 @@ pub(crate) fn run(program: &str, arguments: &[&str]) -> Result<()> {
 
 /// A copy of this program, since cargo replaces the original whenever it builds the workspace.
 pub(crate) fn program() -> Result<PathBuf> {
-    let copy = workspace().join("target/harness");
-    fs::create_dir_all(workspace().join("target"))?;
-    _ = fs::remove_file(&copy);
-    fs::copy("/proc/self/exe", &copy)?;
+    let (folder, copy) = (workspace().join("target"), workspace().join("target/harness"));
+    fs::create_dir_all(&folder)?;
+    // Another step may be about to run it, so it is replaced in one move. A program that is open
+    // for writing cannot run, and our own descriptor could linger in another thread's child.
+    let fresh = tempfile::tempdir_in(folder)?;
+    let original = format!("/proc/{}/exe", std::process::id());
+    Command::new("cp").arg(original).arg(fresh.path().join("harness")).run()?;
+    fs::rename(fresh.path().join("harness"), &copy)?;
     Ok(copy)
 }
 

@@ -1,8 +1,15 @@
 //! Every check, quickest first.
 
-use std::{ffi::OsString, process::Command, time::Instant};
+use std::{
+    ffi::OsString,
+    panic,
+    process::Command,
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+    time::Instant,
+};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::{
     compatibility, consumer, ebpf, harness, imports,
@@ -13,29 +20,44 @@ use crate::{
 /// Workspaces beside the main one.
 const APART: [&str; 2] = ["xdp-ebpf/Cargo.toml", "fuzz/Cargo.toml"];
 
+/// A name, and the check.
+type Step = (&'static str, fn() -> Result<()>);
+
+/// These only compile, so they can use the time that the tests spend waiting.
+const BUILDS: [Step; 3] = [
+    ("the XDP object", ebpf::check),
+    ("the released API", compatibility::run),
+    ("dependent crates", consumer::run),
+];
+const TESTS: [Step; 4] = [
+    ("format and lints", lint),
+    ("tests without root", without_root),
+    ("tests with root", with_root),
+    ("virtual machines", || vm::run(&[])),
+];
+
 pub(crate) fn run() -> Result<()> {
-    type Step = fn() -> Result<()>;
-    let steps: [(&str, Step); 8] = [
-        ("system packages", || {
-            system::install(
-                &[system::BUILD, system::LAB, system::GUEST, system::NGTCP2, system::TEST].concat(),
-            )
-        }),
-        ("format and lints", lint),
-        ("tests without root", without_root),
-        ("tests with root", with_root),
-        ("the XDP object", ebpf::check),
-        ("the released API", compatibility::run),
-        ("virtual machines", || vm::run(&[])),
-        ("dependent crates", consumer::run),
-    ];
-    for (name, step) in steps {
-        let started = Instant::now();
-        eprintln!("== {name}");
-        step()?;
-        eprintln!("== {name}: passed in {:.0?}", started.elapsed());
-    }
-    Ok(())
+    let packages =
+        [system::BUILD, system::LAB, system::GUEST, system::NGTCP2, system::TEST, ebpf::PACKAGES];
+    system::install(&[&packages.concat(), vm::machine::PACKAGES].concat())?;
+    let failed = AtomicBool::new(false);
+    let run = |steps: &[Step]| {
+        for (name, step) in steps.iter().take_while(|_| !failed.load(Ordering::Relaxed)) {
+            let started = Instant::now();
+            eprintln!("== {name}");
+            step().inspect_err(|_| failed.store(true, Ordering::Relaxed)).context(*name)?;
+            eprintln!("== {name}: passed in {:.0?}", started.elapsed());
+        }
+        Ok(())
+    };
+    thread::scope(|scope| {
+        let builds = scope.spawn(|| {
+            // On Linux, that holds for this thread and the programs that it starts.
+            rustix::process::setpriority_process(None, 19)?;
+            run(&BUILDS)
+        });
+        run(&TESTS).and(builds.join().unwrap_or_else(|panic| panic::resume_unwind(panic)))
+    })
 }
 
 fn lint() -> Result<()> {
