@@ -1,7 +1,8 @@
 //! The XDP program: filters UDP for bound addresses and ports, then steers it to the AF_XDP
 //! socket of the arrival queue.
 //!
-//! Whatever is unusual goes to the kernel, which then delivers or drops it by its own rules.
+//! Whatever is unusual goes to the next program, if there is one, and else to the kernel, which
+//! then delivers or drops it by its own rules.
 
 #![no_std]
 #![no_main]
@@ -19,13 +20,13 @@ use core::intrinsics::{AtomicOrdering, atomic_xadd};
 use aya_ebpf::{
     bindings::xdp_action::{XDP_DROP, XDP_PASS},
     macros::{map, xdp},
-    maps::{Array, HashMap, LruHashMap, PerCpuArray, XskMap},
+    maps::{Array, HashMap, LruHashMap, PerCpuArray, ProgramArray, XskMap},
     programs::XdpContext,
 };
 
 use layout::{
-    Admission, Binding, FlowId, Gate, MAX_BINDINGS, OTHER_DEVICE, RING_FULL, address_bit,
-    frames_for,
+    Admission, Binding, FlowId, Gate, MAX_BINDINGS, NEXT_PROGRAM, OTHER_DEVICE, RING_FULL,
+    address_bit, frames_for, slot_of_queue,
 };
 use packet::Packet;
 
@@ -55,9 +56,28 @@ static CLOCK: Array<u64> = Array::with_max_entries(1, 0);
 #[map]
 static VERDICTS: PerCpuArray<u64> = PerCpuArray::with_max_entries(OTHER_DEVICE + 1, 0);
 
+/// The next program, and on a shared hook the program of each queue. User space sizes this.
+#[map]
+static PROGRAMS: ProgramArray = ProgramArray::with_max_entries(1, 0);
+
 #[xdp]
 fn quinn_xdp(ctx: XdpContext) -> u32 {
-    steer(&ctx).unwrap_or(XDP_PASS)
+    steer(&ctx).unwrap_or_else(|| pass_on(&ctx))
+}
+
+/// Sits on a hook that several processes share, and runs the program of the queue's owner.
+#[xdp]
+fn quinn_xdp_share(ctx: XdpContext) -> u32 {
+    // SAFETY: the context is the program's own. The call returns only if the slot is empty.
+    unsafe { PROGRAMS.tail_call(&ctx, slot_of_queue(ctx.rx_queue_index())) };
+    pass_on(&ctx)
+}
+
+#[inline(always)]
+fn pass_on(ctx: &XdpContext) -> u32 {
+    // SAFETY: the context is the program's own. The call returns only if the slot is empty.
+    unsafe { PROGRAMS.tail_call(ctx, NEXT_PROGRAM) };
+    XDP_PASS
 }
 
 #[inline(always)]
@@ -68,6 +88,9 @@ fn steer(ctx: &XdpContext) -> Option<u32> {
     // `==` on arrays would become a call to `memcmp`.
     let ([a, b, c], [x, y, z]) = (packet.mac, admission.mac);
     if packet.len > admission.max_packet || (a, b, c) != (x, y, z) {
+        return None;
+    }
+    if packet.link_local && admission.link_local == 0 {
         return None;
     }
     // Whether an IPv4 source may be one of our own addresses is up to `accept_local`.

@@ -28,6 +28,8 @@ pub(crate) struct Packet {
     pub(crate) source_port: u16,
     pub(crate) destination: Binding,
     pub(crate) ipv4: bool,
+    /// The source is an IPv6 address that means something only on one link.
+    pub(crate) link_local: bool,
     /// Everything after the link header, padding included.
     pub(crate) len: u16,
     /// The bytes before that.
@@ -85,9 +87,7 @@ impl Packet {
                     (read::<LINEAR, _>(ctx, ip + 8)?, read::<LINEAR, _>(ctx, ip + 24)?);
                 // `::/8` holds the unspecified, loopback and mapped addresses.
                 let special = matches!(first(source[0]), 0 | 0xff) || first(destination[0]) == 0;
-                // User space does not know which VLAN device a link-local source is scoped to.
-                let scoped = vlan != 0 && first(source[0]) == 0xfe;
-                if first(version) >> 4 != 6 || first(next_header) != UDP || special || scoped {
+                if first(version) >> 4 != 6 || first(next_header) != UDP || special {
                     return None;
                 }
                 (source, destination, [from, to], false)
@@ -106,6 +106,7 @@ impl Packet {
             source_port,
             destination: Binding { address, port, vlan },
             ipv4,
+            link_local: first(source[0]) == 0xfe,
             len: u16::try_from(frame_len - ip).ok()?,
             link_header_len: ip as u16,
         })

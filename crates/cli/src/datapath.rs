@@ -4,16 +4,29 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
-use quinn_xdp::{Builder, Datapath, Interface, Wait, XdpMode};
+use quinn_xdp::{Builder, Datapath, Device, Interface, Wait, XdpMode};
 
-use crate::{background::FlushOnDrop, capture, failure::BadFlags};
+use crate::{background::FlushOnDrop, capture, failure::BadFlags, queue_list::QueueList};
 
 #[derive(Args)]
 #[command(next_help_heading = "Datapath")]
 pub(crate) struct Flags {
-    /// Attach AF_XDP to this interface. Without it, a kernel socket is used
+    /// Attach AF_XDP to this interface, or with `auto` to those of the default routes. May be
+    /// repeated. Without it, a kernel socket is used
     #[arg(long, short, value_name = "IF")]
-    interface: Option<String>,
+    interface: Vec<String>,
+    /// Own only these queues, such as 0-3,8, and leave the others to other processes
+    #[arg(long, value_name = "LIST", requires = "interface", value_parser = QueueList::parse)]
+    queues: Option<QueueList>,
+    /// Keep the rights to bind queues and devices that appear later
+    #[arg(long, requires = "interface")]
+    follow_devices: bool,
+    /// A pinned XDP program that gets all that ours passes
+    #[arg(long, value_name = "PATH", requires = "interface")]
+    next_program: Option<PathBuf>,
+    /// Leave the XDP hook to its owner, and pin our program in this folder for it to call
+    #[arg(long, value_name = "DIR", requires = "interface")]
+    pin_program: Option<PathBuf>,
     /// How to attach
     #[arg(long, value_enum, default_value = "auto")]
     xdp_mode: ModeFlag,
@@ -71,7 +84,7 @@ impl Flags {
         &self,
         configure: impl FnOnce(Builder) -> Builder,
     ) -> Result<(Interface, Option<FlushOnDrop>)> {
-        let mode = match (&self.interface, self.xdp_mode) {
+        let mode = match (self.interface.first(), self.xdp_mode) {
             (None, ModeFlag::Auto) => XdpMode::Off,
             (None, _) => {
                 bail!(BadFlags(
@@ -89,12 +102,18 @@ impl Flags {
             WaitFlag::Spin => Wait::Spin,
             WaitFlag::BusyPoll => Wait::BusyPoll,
         };
-        let mut builder = Interface::builder(self.interface.as_deref().unwrap_or_default())
+        let mut builder = Interface::builder(self.interface.first().map_or("", String::as_str))
             .mode(mode)
             .wait(wait)
             .fallback(self.fallback)
+            .follow_devices(self.follow_devices)
             .need_wakeup(!self.no_need_wakeup)
             .ipv4_checksum(!self.no_ipv4_checksum);
+        builder =
+            self.interface.iter().skip(1).map(String::as_str).fold(builder, Builder::interface);
+        builder = self.queues.iter().map(|list| list.0.clone()).fold(builder, Builder::queues);
+        builder = self.next_program.iter().fold(builder, Builder::next_program);
+        builder = self.pin_program.iter().fold(builder, Builder::pin_program);
         builder = self.rx_ring.into_iter().fold(builder, Builder::rx_ring);
         builder = self.tx_ring.into_iter().fold(builder, Builder::tx_ring);
         builder = self.frame_size.into_iter().fold(builder, Builder::frame_size);
@@ -116,13 +135,22 @@ impl Flags {
     /// Says which path is in use.
     pub(crate) fn describe(&self, nic: &Interface) -> String {
         match nic.datapath() {
-            Datapath::Kernel if self.interface.is_none() => {
+            Datapath::Kernel if self.interface.is_empty() => {
                 "a kernel socket (--interface IF turns on AF_XDP)".into()
             }
             Datapath::Kernel => {
                 format!("a kernel socket, because {}", nic.kernel_reason().unwrap_or_default())
             }
-            mode => format!("AF_XDP on {} in {mode} mode", nic.name()),
+            mode => match &nic.devices()[..] {
+                [only] if only.name == nic.name() => {
+                    format!("AF_XDP on {} in {mode} mode", only.name)
+                }
+                devices => {
+                    let each = |it: &Device| format!("{} in {} mode", it.name, it.datapath);
+                    let each: Vec<_> = devices.iter().map(each).collect();
+                    format!("AF_XDP on {}, by {}", nic.name(), each.join(" and "))
+                }
+            },
         }
     }
 }

@@ -3,16 +3,18 @@
 mod checks;
 mod finding;
 mod host;
+mod steering;
 mod trial;
 
 use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use qxdp_device::probe::Survey;
+use quinn_xdp::{Builder, Interface};
+use qxdp_device::probe::{Survey, Surveys};
 use serde_json::json;
 
-use crate::get;
+use crate::{get, queue_list::QueueList};
 use finding::{Finding, Status};
 use host::Host;
 use trial::Trial;
@@ -24,9 +26,10 @@ use trial::Trial;
 #[derive(Args)]
 #[command(after_help = "Example:
   qxdp doctor eth0
+  qxdp doctor bond0 --queues 0-3 --port 443
   qxdp doctor eth0 --try --peer https://example.com/big.iso --json")]
 pub(crate) struct Options {
-    /// The interface
+    /// The interface, or `auto` for those of the default routes
     #[arg(value_name = "IF")]
     interface: String,
     /// Print one JSON object
@@ -35,6 +38,9 @@ pub(crate) struct Options {
     /// Check the firewall and NAT for this UDP port [default: for any]
     #[arg(long)]
     port: Option<u16>,
+    /// Check for a process that owns only these queues, and print its flow-steering rule
+    #[arg(long, value_name = "LIST", value_parser = QueueList::parse)]
+    queues: Option<QueueList>,
     /// Open the interface in each mode, which may reset its link several times
     #[arg(long = "try")]
     try_modes: bool,
@@ -47,13 +53,22 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     let trust = options.peer.as_ref().map(|_| options.trust.get()).transpose()?;
-    let survey = Survey::new(&options.interface, options.port)?;
-    let name = &survey.device.name;
-    let findings = checks::all(&survey, &Host::read(&survey.device));
-    let healthy = findings.iter().all(|finding| finding.status != Status::Problem);
+    let queues = options.queues.as_ref().map(|list| list.0.clone());
+    let Surveys { name, nics } = &Surveys::new(&options.interface, options.port, queues.clone())?;
+    let check = |survey: &Survey| {
+        let mut findings = checks::all(survey, &Host::read(&survey.device), queues.is_some());
+        findings
+            .extend(queues.iter().map(|it| steering::finding(&survey.device, it, options.port)));
+        findings
+    };
+    let findings: Vec<_> = nics.iter().map(check).collect();
+    let healthy = findings.iter().flatten().all(|finding| finding.status != Status::Problem);
     let mut stdout = io::stdout().lock();
-    if !options.json {
-        for Finding { name, status, summary, fix, .. } in &findings {
+    for (Survey { device, .. }, findings) in nics.iter().zip(&findings).filter(|_| !options.json) {
+        if device.name != *name {
+            writeln!(stdout, "{}, which carries packets of {name}:", device.name)?;
+        }
+        for Finding { name, status, summary, fix, .. } in findings {
             writeln!(stdout, "{:<8} {:<14} {summary}", status.name(), name.replace('_', " "))?;
             if let Some(fix) = fix {
                 writeln!(stdout, "{:<23} fix: {fix}", "")?;
@@ -68,7 +83,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             "Trying each mode on {name}. This may reset its link several times, which interrupts \
              all its traffic, and may leave LRO and hardware GRO off."
         )?;
-        for trial in trial::all(&survey, options.peer.as_ref().zip(trust.as_ref())) {
+        let builder =
+            queues.into_iter().fold(Interface::builder(&options.interface), Builder::queues);
+        for trial in trial::all(builder, nics, options.peer.as_ref().zip(trust.as_ref())) {
             if !options.json {
                 writeln!(stdout, "{trial}")?;
             }
@@ -77,8 +94,13 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
 
     if options.json {
-        let checks: Vec<_> = findings.iter().map(Finding::to_json).collect();
-        let mut report = json!({ "interface": name, "checks": checks });
+        let device = |(survey, findings): (&Survey, &Vec<Finding>)| {
+            let checks: Vec<_> = findings.iter().map(Finding::to_json).collect();
+            json!({ "interface": survey.device.name, "checks": checks })
+        };
+        let devices: Vec<_> = nics.iter().zip(&findings).map(device).collect();
+        let checks = devices[0]["checks"].clone();
+        let mut report = json!({ "interface": name, "checks": checks, "devices": devices });
         if options.try_modes {
             report["version"] = env!("CARGO_PKG_VERSION").into();
             report["trials"] = trials.iter().map(Trial::to_json).collect();

@@ -10,6 +10,7 @@ mod failure;
 mod get;
 mod log;
 mod privileges;
+mod queue_list;
 mod serve;
 mod units;
 

@@ -1,39 +1,41 @@
 //! Attaching to a device: tries each mode that the device's facts allow, best first.
 
+mod hook;
 mod occupant;
+mod pin;
 mod queues;
-#[cfg(test)]
-mod tests;
+mod sharing;
 
 use std::{
+    io,
     os::fd::OwnedFd,
     thread,
     time::{Duration, Instant},
 };
 
-use netlink_sys::protocols::NETLINK_ROUTE;
-use qxdp_engine::FLOWS;
-use rustix::thread::{CapabilitySet, capabilities};
-
 use crate::{
     budget::{Limits, Plan},
-    control::netlink::Netlink,
+    control::{link::Link, netlink::Netlink},
     device::{self, Bind, Device, Obstacle},
     error::Error,
     options::{Datapath, Options, XdpMode},
-    program::{Hook, Program},
+    program::{Hook, NextProgram, Program, SharedMaps},
 };
+pub(crate) use hook::Hold;
+use hook::Installer;
 pub use occupant::Occupant;
+pub(crate) use pin::Pins;
 use queues::Queues;
+use sharing::Entry;
 
 /// A child process holds our previous link for the moment between `fork` and `exec`.
 const DETACH_TIME: Duration = Duration::from_millis(200);
 
 /// A device with the program attached and a socket on each queue. Nothing is steered yet.
 ///
-/// The link is dropped first, so that the driver does not restart a queue for each socket.
-pub struct Attachment {
-    pub(crate) link: OwnedFd,
+/// The hold is dropped first, so that the driver does not restart a queue for each socket.
+pub(crate) struct Attachment {
+    pub(crate) hold: Hold,
     pub(crate) program: Program,
     pub(crate) queues: Queues,
     pub(crate) datapath: Datapath,
@@ -41,94 +43,173 @@ pub struct Attachment {
 }
 
 /// How attaching has ended, short of an error.
-pub enum Outcome {
-    /// The device is ready.
+pub(crate) enum Outcome {
     Attached(Box<Attachment>),
     /// The only mode left would harm the host, for this reason.
     Declined(String),
 }
 
-/// Attaches in the best mode that the options and the device allow. This blocks.
-pub fn attach(options: &Options) -> Result<Outcome, Error> {
-    let netlink = Netlink::open(NETLINK_ROUTE, &[]);
-    let mut netlink = netlink.map_err(Error::system("open a netlink socket"))?;
-    let device = Device::read(&mut netlink, &options.name)?;
-    Attempt { options, netlink, device, limits: Limits::current() }.run()
+/// What this process already has of a device's hook.
+pub(crate) enum Prior {
+    /// A predecessor's link.
+    Inherited(OwnedFd),
+    /// Our own program, whose queues are to be bound again.
+    Own(Hold, Program),
 }
 
-/// The capabilities that opening an interface needs and this thread lacks.
-pub(crate) fn missing_capabilities() -> Vec<&'static str> {
-    let held = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
-    let needed = [
-        ("CAP_NET_RAW", CapabilitySet::NET_RAW),
-        ("CAP_NET_ADMIN", CapabilitySet::NET_ADMIN),
-        ("CAP_BPF", CapabilitySet::BPF | CapabilitySet::SYS_ADMIN),
-    ];
-    needed.into_iter().filter(|(_, any)| !held.intersects(*any)).map(|(name, _)| name).collect()
+/// One try at one NIC.
+pub(crate) struct Attempt<'a> {
+    pub(crate) options: &'a Options,
+    pub(crate) maps: &'a SharedMaps,
+    pub(crate) next: Option<&'a NextProgram>,
+    pub(crate) netlink: &'a mut Netlink,
+    pub(crate) device: Device,
+    pub(crate) limits: Limits,
 }
 
-struct Attempt<'a> {
-    options: &'a Options,
-    netlink: Netlink,
-    device: Device,
-    limits: Limits,
-}
+type Mode = (Hold, Queues, Datapath);
 
-type Mode = (OwnedFd, Queues, Datapath);
+/// The device once its hook is empty, or as it is when it has not become so in a moment.
+pub(crate) fn once_vacant(netlink: &mut Netlink, name: &str) -> Result<Link, Error> {
+    let deadline = Instant::now() + DETACH_TIME;
+    loop {
+        let link = device::find(netlink, name)?;
+        if link.xdp_program.is_none() || Instant::now() > deadline {
+            return Ok(link);
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
+}
 
 impl Attempt<'_> {
-    fn run(mut self) -> Result<Outcome, Error> {
-        if self.device.mac.is_none() {
-            return Err(Error::NotEthernet { name: self.device.name });
+    /// Attaches in the best mode that the options and the device allow. This blocks.
+    pub(crate) fn run(mut self, prior: Option<Prior>) -> Result<Outcome, Error> {
+        self.device.check_queues(self.options)?;
+        let (own, program, inherited) = match prior {
+            Some(Prior::Own(hold, program)) => (Some(hold), program, None),
+            Some(Prior::Inherited(link)) => (None, self.new_program()?, Some(link)),
+            None => (None, self.new_program()?, None),
+        };
+        let (mut held, mut listener) = (own, None);
+        if held.is_none() && self.options.queues.is_some() && self.options.pin_program.is_none() {
+            match sharing::enter(self.device.index, &self.device.name)? {
+                Entry::First(first) => listener = Some(first),
+                Entry::Joined(share) => {
+                    let set = share.slots().set_next(self.next);
+                    set.map_err(Error::system("set the next program of the shared hook"))?;
+                    // The first process may have attached only now.
+                    self.read_again()?;
+                    held = Some(Hold::Shared(share));
+                }
+            }
         }
-        let missing = missing_capabilities();
-        if !missing.is_empty() {
-            return Err(Error::Capabilities { missing });
+
+        let installer = Installer { program: &program, next: self.next, listener, inherited };
+        let (hold, queues, datapath) = match (held, &self.options.pin_program) {
+            (Some(hold), _) => self.bind_under_hook().map(|(queues, path)| (hold, queues, path))?,
+            (None, Some(folder)) => {
+                let (queues, datapath) = self.bind_under_hook()?;
+                let pins = Pins::new(folder, &self.device.name, &program, self.next);
+                (
+                    Hold::Pinned(pins.map_err(Error::system("pin the XDP program"))?),
+                    queues,
+                    datapath,
+                )
+            }
+            (None, None) if installer.inherited.is_some() => self.take_over(&installer)?,
+            (None, None) => match self.attach(&installer)? {
+                Ok(mode) => mode,
+                Err(reason) => return Ok(Outcome::Declined(reason)),
+            },
+        };
+        let attachment = Attachment { hold, program, queues, datapath, device: self.device };
+        let Attachment { hold, program, queues, device, .. } = &attachment;
+        let claimed = hold.claim_queues(program, &queues.numbers);
+        claimed.map_err(Error::system("put the XDP program on the shared hook"))?;
+        for (_, socket) in queues.bound.iter().filter(|_| self.options.busy_poll) {
+            let enabled = socket.enable_busy_poll(64, device.can_prefer_busy_poll(datapath));
+            enabled.map_err(Error::system("turn on busy polling"))?;
         }
+        Ok(Outcome::Attached(Box::new(attachment)))
+    }
+
+    fn new_program(&self) -> Result<Program, Error> {
+        let program = Program::new(self.maps, self.device.allocated_queues);
+        program.map_err(Error::system("load the XDP program"))
+    }
+
+    /// For an empty hook. The inner error says why every mode would harm the host.
+    fn attach(&mut self, installer: &Installer<'_>) -> Result<Result<Mode, String>, Error> {
         self.wait_until_vacant()?;
         // Attaching can reset the link, so first find out whether the memory could ever do.
         self.device.copy_plan(self.options, self.limits)?;
-        let program =
-            Program::load(self.device.allocated_queues, (FLOWS * self.options.workers) as u32);
-        let mut program = program.map_err(Error::system("load the XDP program"))?;
-
         let before = self.device.clone();
         let native = match self.options.mode {
             XdpMode::Generic => Err(Obstacle::new("it was asked for")),
-            _ => self.native(&program)?,
+            _ => self.native(installer)?,
         };
-        let (link, queues, datapath) =
-            match (native, self.options.mode, self.device.generic_obstacle()) {
-                (Ok(mode), ..) => mode,
-                (Err(native), XdpMode::ZeroCopy | XdpMode::Native, _) => {
-                    return Err(self.refusal(&native));
-                }
-                (Err(_), XdpMode::Generic, Some(generic)) => return Err(self.refusal(&generic)),
-                (Err(native), _, Some(generic)) => {
-                    return Ok(Outcome::Declined(format!("{native}, and {generic}")));
-                }
-                (Err(native), _, None) => self.generic(&program, &native)?,
-            };
-        let device = self.device;
-        warn_of_lost_offloads(&before, &device);
-
-        for (queue, (_, socket)) in queues.bound.iter().enumerate() {
-            let set = program.sockets.set(queue, socket);
-            set.map_err(Error::system("give the XDP program its sockets"))?;
-            if self.options.busy_poll {
-                let enabled = socket.enable_busy_poll(64, device.can_prefer_busy_poll(datapath));
-                enabled.map_err(Error::system("turn on busy polling"))?;
+        let mode = match (native, self.options.mode, self.device.generic_obstacle()) {
+            (Ok(mode), ..) => mode,
+            (Err(native), XdpMode::ZeroCopy | XdpMode::Native, _) => {
+                return Err(self.refusal(&native));
             }
+            (Err(_), XdpMode::Generic, Some(generic)) => return Err(self.refusal(&generic)),
+            (Err(native), _, Some(generic)) => return Ok(Err(format!("{native}, and {generic}"))),
+            (Err(native), _, None) => self.generic(installer, &native)?,
+        };
+        warn_of_lost_offloads(&before, &self.device);
+        Ok(Ok(mode))
+    }
+
+    /// The queues come first, so that a hook is not taken from a process that still uses it.
+    fn take_over(&mut self, installer: &Installer<'_>) -> Result<Mode, Error> {
+        let (queues, datapath) = self.bind_under_hook()?;
+        let mut hooks = match datapath {
+            Datapath::Generic => vec![Hook::Generic],
+            _ => installer.native_hooks(&self.device),
+        };
+        if datapath == Datapath::ZeroCopy && queues.plan.has_chains() {
+            hooks.retain(|&hook| hook == Hook::NativeWithFrags);
         }
-        Ok(Outcome::Attached(Box::new(Attachment { link, program, queues, datapath, device })))
+        let (hold, _) = self
+            .install_first(installer, &hooks)
+            .map_err(Error::system("replace the XDP program of the previous process"))?;
+        Ok((hold, queues, datapath))
+    }
+
+    /// Binds the queues in the best mode that the hook allows as it is.
+    fn bind_under_hook(&mut self) -> Result<(Queues, Datapath), Error> {
+        let link = device::find(self.netlink, &self.device.name)?;
+        let held_in = |mode| Obstacle::new(format!("its XDP hook is held in {mode} mode"));
+        let zero_copy = match (self.options.mode, link.xdp_program.map(|_| link.xdp_generic)) {
+            (XdpMode::ZeroCopy | XdpMode::Native, Some(true)) => {
+                return Err(self.refusal(&held_in(Datapath::Generic)));
+            }
+            (XdpMode::Generic, Some(false)) => return Err(self.refusal(&held_in(Datapath::Native))),
+            (XdpMode::Generic, _) | (_, Some(true)) => {
+                return Ok((self.bind_copying()?, Datapath::Generic));
+            }
+            (XdpMode::Native, _) => return Ok((self.bind_copying()?, Datapath::Native)),
+            (_, None) => Err(Obstacle::new("no XDP program is on its hook yet")),
+            (_, Some(false)) => self.device.zero_copy_plan(self.options, self.limits),
+        };
+        match zero_copy.and_then(|plan| self.bind_zero_copy(plan)) {
+            Ok(queues) => return Ok((queues, Datapath::ZeroCopy)),
+            Err(obstacle) => self.forgo_zero_copy(&obstacle)?,
+        }
+        Ok((self.bind_copying()?, Datapath::Native))
     }
 
     /// Zero-copy is had only under a native attach: under a generic one it binds, then stalls.
-    fn native(&mut self, program: &Program) -> Result<Result<Mode, Obstacle>, Error> {
+    fn native(&mut self, installer: &Installer<'_>) -> Result<Result<Mode, Obstacle>, Error> {
         let foreseen = self.device.native_obstacle();
         if let Some(harmful) = foreseen.clone().filter(|obstacle| obstacle.harmful) {
             return Ok(Err(harmful));
         }
+        let hooks = installer.native_hooks(&self.device);
+        let Some(&preferred) = hooks.first() else {
+            return Ok(Err(Obstacle::new(NextProgram::mismatch(false))));
+        };
         let mut zero_copy = self.options.mode != XdpMode::Native;
         let mut early = None;
         if zero_copy && foreseen.is_none() {
@@ -144,10 +225,10 @@ impl Attempt<'_> {
             }
         }
         if let Some(queues) = early {
-            let hook = if queues.plan.has_chains() { Hook::NativeWithFrags } else { Hook::Native };
-            match program.attach(self.device.index, hook) {
-                Ok(link) => {
-                    return self.read_again().map(|()| Ok((link, queues, Datapath::ZeroCopy)));
+            let hook = if queues.plan.has_chains() { Hook::NativeWithFrags } else { preferred };
+            match installer.install(&self.device, hook) {
+                Ok(hold) => {
+                    return self.read_again().map(|()| Ok((hold, queues, Datapath::ZeroCopy)));
                 }
                 Err(error) => {
                     drop(queues);
@@ -162,59 +243,46 @@ impl Attempt<'_> {
             }
         }
 
-        let (link, hook) = match self.attach_natively(program, foreseen) {
-            Ok(attached) => attached,
-            Err(obstacle) => return self.wait_until_vacant().map(|()| Err(obstacle)),
+        let (hold, hook) = match self.install_first(installer, &hooks) {
+            Ok(installed) => installed,
+            Err(refusal) => {
+                let obstacle = foreseen.unwrap_or_else(|| self.device.explain_refusal(&refusal));
+                return self.wait_until_vacant().map(|()| Err(obstacle));
+            }
         };
         self.read_again()?;
         if zero_copy {
             let plan = self.device.zero_copy_plan(self.options, self.limits);
-            let bound = plan.and_then(|plan| match hook {
-                Hook::Native => self.bind_zero_copy(plan),
-                _ if plan.has_chains() => self.bind_zero_copy(plan),
-                _ => Err(Obstacle::absent(format!(
+            let bound = plan.and_then(|plan| match hook == preferred || plan.has_chains() {
+                true => self.bind_zero_copy(plan),
+                false => Err(Obstacle::absent(format!(
                     "at an MTU of {}, packets come in several buffers",
                     self.device.mtu
                 ))),
             });
             match bound {
-                Ok(queues) => return Ok(Ok((link, queues, Datapath::ZeroCopy))),
+                Ok(queues) => return Ok(Ok((hold, queues, Datapath::ZeroCopy))),
                 Err(obstacle) => self.forgo_zero_copy(&obstacle)?,
             }
         }
-        Ok(Ok((link, self.bind_copying()?, Datapath::Native)))
+        Ok(Ok((hold, self.bind_copying()?, Datapath::Native)))
     }
 
-    fn attach_natively(
-        &self,
-        program: &Program,
-        foreseen: Option<Obstacle>,
-    ) -> Result<(OwnedFd, Hook), Obstacle> {
-        let (device, driver) = (&self.device, self.device.driver_name());
-        let mut refusal = std::io::ErrorKind::Unsupported.into();
-        for &hook in device.native_hooks() {
-            match program.attach(device.index, hook) {
-                Ok(link) => return Ok((link, hook)),
+    /// Takes the first of `hooks` that the driver accepts.
+    fn install_first(&self, installer: &Installer<'_>, hooks: &[Hook]) -> io::Result<(Hold, Hook)> {
+        let mut refusal = io::Error::other(NextProgram::mismatch(false));
+        for &hook in hooks {
+            match installer.install(&self.device, hook) {
+                Ok(hold) => return Ok((hold, hook)),
                 Err(error) => refusal = error,
             }
         }
-        Err(foreseen.unwrap_or_else(|| match (refusal.raw_os_error(), device.mtu) {
-            (_, mtu @ 3001..) if !device.facts().is_known() => Obstacle::new(format!(
-                "the {driver} driver refuses XDP at an MTU of {mtu} ({refusal})"
-            ))
-            .fix(format!("ip link set dev {} mtu 3000", device.shell_name())),
-            (Some(libc::EOPNOTSUPP), _) => device.with_hint(Obstacle::absent(format!(
-                "the {driver} driver offers no native XDP here"
-            ))),
-            _ => device.with_hint(Obstacle::new(format!(
-                "the {driver} driver refused the program ({refusal})"
-            ))),
-        }))
+        Err(refusal)
     }
 
-    fn generic(&mut self, program: &Program, why: &Obstacle) -> Result<Mode, Error> {
-        let link = match program.attach(self.device.index, Hook::Generic) {
-            Ok(link) => link,
+    fn generic(&mut self, installer: &Installer<'_>, why: &Obstacle) -> Result<Mode, Error> {
+        let hold = match installer.install(&self.device, Hook::Generic) {
+            Ok(hold) => hold,
             Err(error) => {
                 self.wait_until_vacant()?;
                 return Err(Error::system("attach the XDP program")(error));
@@ -226,7 +294,7 @@ impl Attempt<'_> {
              the kernel turns GRO off while we are attached, and may copy each packet"
         );
         self.read_again()?;
-        Ok((link, self.bind_copying()?, Datapath::Generic))
+        Ok((hold, self.bind_copying()?, Datapath::Generic))
     }
 
     fn bind_zero_copy(&self, plan: Plan) -> Result<Queues, Obstacle> {
@@ -265,23 +333,18 @@ impl Attempt<'_> {
 
     /// Attaching changes offloads, and on virtio-net and ixgbevf the number of queues.
     fn read_again(&mut self) -> Result<(), Error> {
-        self.device = Device::read(&mut self.netlink, &self.device.name)?;
+        let controller = self.device.controller.take();
+        self.device = Device { controller, ..Device::read(self.netlink, &self.device.name)? };
         Ok(())
     }
 
     fn wait_until_vacant(&mut self) -> Result<(), Error> {
-        let deadline = Instant::now() + DETACH_TIME;
-        loop {
-            let link = device::find(&mut self.netlink, &self.device.name)?;
-            if link.xdp_program.is_none() {
-                return Ok(());
+        let link = once_vacant(self.netlink, &self.device.name)?;
+        match Occupant::of(&link) {
+            Some(Occupant { program, advice, .. }) => {
+                Err(Error::Occupied { name: link.name, program, advice })
             }
-            if Instant::now() > deadline
-                && let Some(Occupant { program, advice }) = Occupant::of(&link)
-            {
-                return Err(Error::Occupied { name: link.name, program, advice });
-            }
-            thread::sleep(Duration::from_millis(10));
+            None => Ok(()),
         }
     }
 

@@ -75,7 +75,13 @@ impl Plan {
             limits.available.filter(|_| options.memory_budget.is_none()).map(Bound::Available),
         ];
         let bounds = || bounds.into_iter().flatten();
-        let budget = bounds().map(Bound::bytes).min().unwrap_or(default);
+        // The default grows with the NICs, and what is in use is no longer available.
+        let share = |bound: Bound| match bound {
+            Bound::Budget(bytes) if options.memory_budget.is_none() => bytes,
+            Bound::Available(_) => bound.bytes() / limits.nics(),
+            _ => bound.bytes().saturating_sub(limits.in_use) / limits.nics(),
+        };
+        let budget = bounds().map(share).min().unwrap_or(default);
 
         let rings = std::iter::successors(Some(DEFAULT_RX_RING), |ring| Some(ring / 2));
         let mut plans = rings.take_while(|&ring| ring >= MIN_RING).map(with_ring);
@@ -83,7 +89,8 @@ impl Plan {
             || {
                 let needed = with_ring(MIN_RING).bytes();
                 let bound =
-                    bounds().find(|bound| bound.bytes() < needed).unwrap_or(Bound::Budget(budget));
+                    bounds().find(|bound| share(*bound) < needed).unwrap_or(Bound::Budget(budget));
+                let needed = needed * limits.nics() + limits.in_use;
                 Shortfall { queues: shape.queues, needed, bound }
             },
         )
@@ -201,9 +208,26 @@ mod tests {
     }
 
     #[test]
+    fn the_ports_of_a_bond_share_a_budget_and_the_lock_limit() {
+        let budget = Options { memory_budget: Some(16 << 20), ..Options::new("x") };
+        for (options, locked) in [(budget, None), (Options::new("x"), Some(16 << 20))] {
+            let mut limits = Limits { locked, ..Limits::default() };
+            let rings = [3, 2, 1, 0].map(|others| {
+                let plan = Plan::new(&options, copying(2048, 4, 1), Limits { others, ..limits });
+                limits.in_use += plan.unwrap().bytes();
+                plan.unwrap().layout(3).rx_ring
+            });
+            assert!(
+                limits.in_use <= 16 << 20 && rings.iter().all(|&ring| ring >= 256),
+                "{rings:?}"
+            );
+        }
+    }
+
+    #[test]
     fn rings_shrink_to_the_lock_limit_but_chosen_sizes_do_not() {
         let (shape, limits) =
-            (copying(2048, 4, 1), Limits { locked: Some(8 << 20), available: None });
+            (copying(2048, 4, 1), Limits { locked: Some(8 << 20), ..Limits::default() });
         let plan = Plan::new(&Options::new("x"), shape, limits).unwrap();
         assert_eq!(plan.layout(3).rx_ring, 512);
 

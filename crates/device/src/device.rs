@@ -10,10 +10,11 @@ use std::{fs, path::Path};
 use netlink_sys::protocols::NETLINK_GENERIC;
 
 use crate::{
-    Error,
+    Error, Options,
     control::{
+        link::Link,
         netlink::{Attributes, Netlink},
-        topology::Link,
+        stack::Carrier,
     },
     sys::{Channels, Ethtool},
 };
@@ -65,8 +66,6 @@ pub struct Device {
     pub hardware_gro: bool,
     /// `rx-vlan-offload` is on.
     pub strips_vlan_tags: bool,
-    /// There are VLAN devices on it.
-    pub has_vlans: bool,
     /// SR-IOV functions are enabled on it.
     pub has_virtual_functions: bool,
 }
@@ -120,11 +119,36 @@ impl Device {
             large_receive_offload: has("rx-lro"),
             hardware_gro: has("rx-gro-hw"),
             strips_vlan_tags: has("rx-vlan-hw-parse"),
-            has_vlans: links
-                .iter()
-                .any(|other| other.vlan.is_some_and(|(parent, _)| parent == link.index)),
             has_virtual_functions: functions.is_some_and(|count| count.trim() != "0"),
         })
+    }
+
+    /// Reads a NIC that carries another interface's packets, to which it thus loses none.
+    pub(crate) fn read_carrier(netlink: &mut Netlink, carrier: &Carrier) -> Result<Self, Error> {
+        let mut device = Self::read(netlink, &carrier.link.name)?;
+        device.controller.take_if(|_| carrier.receiver != carrier.link.index);
+        Ok(device)
+    }
+
+    /// The receive queues that are to be bound.
+    pub(crate) fn queue_numbers(&self, options: &Options) -> Vec<u32> {
+        let is_chosen = |queue: &u32| options.queues.as_ref().is_none_or(|all| all.contains(queue));
+        (0..self.rx_queues).filter(is_chosen).collect()
+    }
+
+    /// Where devices are followed, all but one of the chosen queues may come later.
+    pub(crate) fn check_queues(&self, options: &Options) -> Result<(), Error> {
+        let chosen = options.queues.as_deref().unwrap_or_default();
+        let needed = if options.follow_devices { chosen.first() } else { chosen.last() };
+        match needed.filter(|&&queue| queue >= self.rx_queues) {
+            Some(queue) => Err(Error::Invalid(format!(
+                "{} has no receive queue {queue}: choose from 0 to {}, or add queues with \
+                 `ethtool -L`",
+                self.name,
+                self.rx_queues - 1
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// The name, fit for a command that is advised.
@@ -155,6 +179,10 @@ pub(crate) fn quote(name: &str) -> String {
         true => name.into(),
         false => format!("'{}'", name.replace('\'', r"'\''")),
     }
+}
+
+pub(crate) fn receive_queues(link: &Link) -> u32 {
+    queues(Path::new(SYSFS), link).0
 }
 
 /// The receive and transmit queues in use.
@@ -190,7 +218,7 @@ fn folder(sysfs: &Path, link: &Link) -> Option<std::path::PathBuf> {
 fn widest_port(links: &[Link], controller: u32) -> Option<(String, u32)> {
     let ports = links.iter().filter(|link| link.controller == Some(controller));
     let widths = ports.map(|port| {
-        let own = || (port.name.clone(), queues(Path::new(SYSFS), port).0);
+        let own = || (port.name.clone(), receive_queues(port));
         widest_port(links, port.index).unwrap_or_else(own)
     });
     widths.max_by_key(|&(_, queues)| queues)

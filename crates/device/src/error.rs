@@ -12,6 +12,13 @@ pub enum Error {
     #[error("there is no interface named {name:?}: use one of {}", .available.join(", "))]
     NoSuchInterface { name: String, available: Vec<String> },
 
+    /// `auto` found no device to take.
+    #[error(
+        "the interface `auto` needs a default route by an Ethernet device, and there is none: \
+         name the interface that `ip route` shows"
+    )]
+    NoDefaultRoute,
+
     /// The interface does not carry Ethernet frames.
     #[error(
         "{name} is not an Ethernet interface: name the Ethernet device that carries the traffic \
@@ -40,7 +47,9 @@ pub enum Error {
     Occupied { name: String, program: String, advice: String },
 
     /// Another AF_XDP socket has one of the queues.
-    #[error("another AF_XDP socket holds queue {queue} of {name}: stop the process that owns it")]
+    #[error(
+        "another AF_XDP socket holds queue {queue} of {name}: stop the process that owns it, or choose other queues"
+    )]
     QueueBusy { name: String, queue: u32 },
 
     /// A forced mode does not work on this interface.

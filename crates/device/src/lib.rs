@@ -2,37 +2,42 @@
 //!
 //! **This crate is unstable.** Any version may change it, so applications use `qxdp-udp`.
 //!
-//! It owns the XDP program and its maps, the queues, the facts about drivers, and a thread that
-//! follows netlink. It imports `qxdp-engine`, which it answers by message, and knows nothing of
-//! tokio or of our sockets.
+//! It owns the XDP program and its maps, the queues, the facts about drivers, and two threads: one
+//! follows netlink, and one binds and gives up NICs. It imports `qxdp-engine`, which it answers by
+//! message, and knows nothing of tokio or of our sockets.
 //!
-//! [`attach`] gives an [`Attachment`]. Its [`Rings`] become the caller's shards, and
-//! [`Follower::start`] then starts the thread that keeps them informed.
+//! [`Prepared::start`] gives the caller's [`Shards`] their [`Rings`], and keeps them informed.
 
 mod attach;
 mod attached;
+mod binder;
 mod budget;
 mod control;
 mod device;
 mod error;
 mod filter;
 mod lock;
+mod names;
+mod nic;
+mod open;
 mod options;
 pub mod probe;
 mod program;
+mod rights;
 mod rule_set;
 mod shards;
 #[allow(unsafe_code)]
 mod sys;
 
-pub use attach::{Attachment, Outcome, attach};
-pub use attached::{Attached, DeviceStats};
+pub use attached::{Attached, NicSummary};
 #[cfg(feature = "fuzzing")]
 pub use control::fuzzing::parse_as_every_message;
-pub use control::{Follower, Running, routes::SocketOptions};
+pub use control::routes::SocketOptions;
 pub use error::Error;
 pub use filter::Filter;
 pub use lock::{lock, try_lock};
+pub use nic::{DeviceStats, ShardSockets};
+pub use open::{Prepared, Running};
 pub use options::{Datapath, Options, XdpMode};
 pub use rule_set::RuleSet;
 pub use shards::{Rings, Shards, Traffic};

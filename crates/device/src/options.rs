@@ -1,13 +1,14 @@
 //! How to attach, and how that turned out.
 
-use std::fmt;
+use std::{fmt, path::PathBuf};
 
 /// The options that bear on the device.
 #[derive(Clone, Debug)]
 #[allow(missing_docs, reason = "`qxdp_udp::Builder` has a method for each, which explains it")]
 pub struct Options {
-    pub name: String,
+    pub names: Vec<String>,
     pub mode: XdpMode,
+    pub fallback: bool,
     pub busy_poll: bool,
     pub need_wakeup: bool,
     pub rx_ring: Option<u32>,
@@ -16,14 +17,21 @@ pub struct Options {
     pub memory_budget: Option<usize>,
     pub ipv4_checksum: bool,
     pub workers: usize,
+    /// In rising order.
+    pub queues: Option<Vec<u32>>,
+    pub follow_devices: bool,
+    pub standby: bool,
+    pub next_program: Option<PathBuf>,
+    pub pin_program: Option<PathBuf>,
 }
 
 impl Options {
     /// The defaults, for the named interface.
     pub fn new(name: &str) -> Self {
         Self {
-            name: name.into(),
+            names: vec![name.into()],
             mode: XdpMode::Auto,
+            fallback: false,
             busy_poll: false,
             need_wakeup: true,
             rx_ring: None,
@@ -32,7 +40,17 @@ impl Options {
             memory_budget: None,
             ipv4_checksum: true,
             workers: 1,
+            queues: None,
+            follow_devices: false,
+            standby: false,
+            next_program: None,
+            pin_program: None,
         }
+    }
+
+    /// Whether queues may be bound after opening.
+    pub fn keeps_rights(&self) -> bool {
+        self.follow_devices || self.standby
     }
 }
 
@@ -57,8 +75,8 @@ impl fmt::Display for XdpMode {
     }
 }
 
-/// The way that packets take between the device and a socket.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The way that packets take between the device and a socket. The faster is the lesser.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[allow(missing_docs, reason = "`qxdp_udp::Datapath` explains them")]
 pub enum Datapath {
     ZeroCopy,

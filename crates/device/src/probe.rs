@@ -7,14 +7,16 @@ use std::net::IpAddr;
 use netlink_sys::protocols::NETLINK_ROUTE;
 
 use crate::{
-    Error, Options, attach,
+    Error, Options,
     budget::Limits,
     control::{
+        link::Link,
         netfilter::{Firewall, Translations},
         netlink::Netlink,
-        topology::{self, Link, Topology},
+        stack::Carrier,
+        topology::{self, Named, Topology},
     },
-    device,
+    device, names, rights,
 };
 pub use crate::{
     attach::Occupant,
@@ -22,7 +24,7 @@ pub use crate::{
     device::{Device, Forecast, Obstacle, Offers},
 };
 
-/// All that can be told about an interface without attaching to it.
+/// All that can be told about a NIC without attaching to it.
 #[derive(Debug)]
 pub struct Survey {
     pub device: Device,
@@ -45,37 +47,81 @@ pub struct Survey {
     pub netfilter: Option<Assessment>,
 }
 
-impl Survey {
+/// An interface, and the NICs that carry its packets.
+#[derive(Debug)]
+pub struct Surveys {
+    /// The kernel's name for it, or for each device that `auto` takes.
+    pub name: String,
+    /// At least one.
+    pub nics: Vec<Survey>,
+}
+
+impl Surveys {
     /// Without a `port`, a netfilter rule counts if it could match any.
-    pub fn new(name: &str, port: Option<u16>) -> Result<Self, Error> {
+    pub fn new(name: &str, port: Option<u16>, queues: Option<Vec<u32>>) -> Result<Self, Error> {
         let netlink = Netlink::open(NETLINK_ROUTE, &[]);
         let mut netlink = netlink.map_err(Error::system("open a netlink socket"))?;
-        let device = Device::read(&mut netlink, name)?;
-        let topology = Topology::read(&mut netlink, device.index);
+        let (options, mut named) = (Options { queues, ..Options::new(name) }, Vec::new());
+        for name in names::expand(&mut netlink, &options.names)? {
+            let Link { name, index, .. } = device::find(&mut netlink, &name)?;
+            named.push(Named { name, index: Some(index) });
+        }
+        let topology = Topology::read(&mut netlink, &named, &[]);
         let topology = topology.map_err(Error::system("list the interfaces"))?;
-        let (options, limits) = (Options::new(name), Limits::current());
-        let missing_capabilities = attach::missing_capabilities();
-        let may_read_rules = !missing_capabilities.contains(&"CAP_NET_ADMIN");
+        let mut carriers = Vec::<Carrier>::new();
+        for interface in &topology.interfaces {
+            let itself = interface.link.iter().filter(|_| interface.carriers.is_empty());
+            for carrier in interface.carriers.iter().cloned().chain(itself.map(Carrier::itself)) {
+                if carriers.iter().all(|other| other.link.index != carrier.link.index) {
+                    carriers.push(carrier);
+                }
+            }
+        }
+        if carriers.is_empty() {
+            return Err(Error::NoSuchInterface { name: name.into(), available: Vec::new() });
+        }
+        let netfilter = (!rights::missing().contains(&"CAP_NET_ADMIN")).then(|| {
+            let mut firewall = Firewall::read();
+            firewall.misses_translations =
+                !Translations::open(false, &mut firewall.targets).is_complete();
+            firewall.assess(port, &topology)
+        });
+        let limits = Limits { others: carriers.len() - 1, ..Limits::current() };
+        let survey = |carrier: &Carrier| {
+            let device = Device::read_carrier(&mut netlink, carrier)?;
+            device.check_queues(&options)?;
+            Ok(Survey::new(device, &carrier.link, &options, limits, netfilter.clone()))
+        };
         Ok(Self {
+            name: named.into_iter().map(|it| it.name).collect::<Vec<_>>().join(","),
+            nics: carriers.iter().map(survey).collect::<Result<_, Error>>()?,
+        })
+    }
+}
+
+impl Survey {
+    fn new(
+        device: Device,
+        link: &Link,
+        options: &Options,
+        limits: Limits,
+        netfilter: Option<Assessment>,
+    ) -> Self {
+        Self {
             known_driver: device.facts().is_known(),
             resets_link: device.facts().resets,
-            occupant: Occupant::of(&device::find(&mut netlink, name)?),
-            forecast: device.forecast(&options, limits),
-            unlimited: device.forecast(&options, Limits { locked: None, ..limits }),
-            least_memory: match device.copy_plan(&options, Limits { locked: Some(0), ..limits }) {
+            occupant: Occupant::of(link),
+            forecast: device.forecast(options, limits),
+            unlimited: device.forecast(options, Limits { locked: None, ..limits }),
+            least_memory: match device.copy_plan(options, Limits { locked: Some(0), ..limits }) {
                 Err(Error::LockedMemory { needed, .. }) => needed,
                 _ => usize::MAX,
             },
-            missing_capabilities,
+            missing_capabilities: rights::missing(),
             lock_limit: limits.locked,
-            netfilter: may_read_rules.then(|| {
-                let mut firewall = Firewall::read();
-                firewall.misses_translations =
-                    !Translations::open(false, &mut firewall.targets).is_complete();
-                firewall.assess(port, &topology)
-            }),
+            netfilter,
             device,
-        })
+        }
     }
 
     /// Whether the named device is up now, with a carrier.

@@ -1,51 +1,63 @@
 //! Loading the XDP program, and reaching its maps.
+//!
+//! Each NIC has a program of its own, with its own sockets, gates and bindings. The filter, the
+//! leases and the counters are shared, so that a source has one rate limit whichever NIC it uses.
 
 mod bindings;
 mod error;
 mod filter;
 pub(crate) mod layout;
+mod object;
+mod slots;
 #[cfg(test)]
 mod tests;
 
 use std::{
     io,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
 };
 
-use aya::{
-    Ebpf, EbpfLoader,
-    maps::{Map, MapData, MapError, PerCpuArray, XskMap},
-};
-use aya_obj::Object;
+use aya::maps::{MapData, PerCpuArray, XskMap};
 
-use crate::sys::{self, GateMapping};
+use crate::sys::GateMapping;
 pub(crate) use bindings::{Bindings, Leases};
 use error::os_error;
 pub(crate) use filter::KernelFilter;
+use object::Maps;
+pub(crate) use object::{DISPATCHER, NAME};
+pub(crate) use slots::{NextProgram, Slots};
 
-/// The program's name, as `ip link` shows it.
-pub(crate) const NAME: &str = "quinn_xdp";
+/// The maps that the programs of all NICs use.
+pub(crate) struct SharedMaps(Maps);
 
-/// Built from `xdp-ebpf` by `cargo xtask build-ebpf`.
-static OBJECT: &[u8] = aya::include_bytes_aligned!("program/quinn_xdp.o");
+impl SharedMaps {
+    /// `flows` is the most that can have a lease.
+    pub(crate) fn new(flows: u32) -> io::Result<Self> {
+        let names = ["CLOCK", "FILTER", "RULES", "SOURCES", "VERDICTS"].map(|name| (name, None));
+        Maps::default().with(&names)?.with(&[("LEASES", Some(flows))]).map(Self)
+    }
 
+    pub(crate) fn leases(&self) -> io::Result<Leases> {
+        Ok(Leases { flows: self.0.typed("LEASES")?, clock: self.0.typed("CLOCK")? })
+    }
+
+    pub(crate) fn filter(&self) -> io::Result<KernelFilter> {
+        Ok(KernelFilter::new(self.0.typed("FILTER")?, self.0.typed("RULES")?))
+    }
+
+    pub(crate) fn verdicts(&self) -> io::Result<Verdicts> {
+        self.0.typed("VERDICTS").map(Verdicts)
+    }
+}
+
+/// One NIC's maps, for which the program can be loaded.
 pub(crate) struct Program {
-    /// Relocated to the maps below.
-    object: Object,
-    /// The program for packets in one buffer, which also keeps every map alive.
-    loaded: OwnedFd,
-    /// Holds the descriptors of the maps that only the program uses.
-    _ebpf: Ebpf,
+    maps: Maps,
     gates: Arc<GateMapping>,
-    pub(crate) sockets: Sockets,
-    pub(crate) bindings: Bindings,
-    pub(crate) leases: Leases,
-    pub(crate) filter: KernelFilter,
-    pub(crate) verdicts: Verdicts,
 }
 
 /// Where the program runs.
@@ -59,34 +71,25 @@ pub(crate) enum Hook {
 }
 
 impl Program {
-    /// `flows` is the most that can have a lease.
-    pub(crate) fn load(queues: u32, flows: u32) -> io::Result<Self> {
-        // The program needs no type information, and parsing the kernel's takes time and memory.
-        let mut loader = EbpfLoader::new();
-        loader.btf(None).map_max_entries("LEASES", flows);
-        loader.map_max_entries("SOCKETS", queues).map_max_entries("GATES", queues);
-        let mut ebpf = loader.load(OBJECT).map_err(os_error)?;
-        let object = relocate(&ebpf)?;
-        Ok(Self {
-            loaded: load(&object, false)?,
-            object,
-            gates: Arc::new(GateMapping::new(descriptor(&ebpf, "GATES")?, queues as usize)?),
-            sockets: Sockets(take(&mut ebpf, "SOCKETS")?),
-            bindings: Bindings::new(take(&mut ebpf, "BINDINGS")?),
-            leases: Leases { flows: take(&mut ebpf, "LEASES")?, clock: take(&mut ebpf, "CLOCK")? },
-            filter: KernelFilter::new(take(&mut ebpf, "FILTER")?, take(&mut ebpf, "RULES")?),
-            verdicts: Verdicts(take(&mut ebpf, "VERDICTS")?),
-            _ebpf: ebpf,
-        })
+    pub(crate) fn new(shared: &SharedMaps, queues: u32) -> io::Result<Self> {
+        let own = [("SOCKETS", Some(queues)), ("GATES", Some(queues)), ("BINDINGS", None)];
+        let maps = shared.0.clone().with(&own)?;
+        let gates = Arc::new(GateMapping::new(maps.descriptor("GATES")?, queues as usize)?);
+        Ok(Self { maps, gates })
     }
 
-    /// Attaches until the returned link is closed, which even `SIGKILL` does.
-    pub(crate) fn attach(&self, ifindex: u32, hook: Hook) -> io::Result<OwnedFd> {
-        let with_frags = (hook == Hook::NativeWithFrags).then(|| load(&self.object, true));
-        let with_frags = with_frags.transpose()?;
-        let program = with_frags.as_ref().unwrap_or(&self.loaded);
-        // aya's own attach falls back to netlink, which outlives the process.
-        sys::link_xdp(program.as_fd(), ifindex, hook != Hook::Generic)
+    pub(crate) fn sockets(&self) -> io::Result<Sockets> {
+        self.maps.typed("SOCKETS").map(Sockets)
+    }
+
+    /// The map must be empty.
+    pub(crate) fn bindings(&self) -> io::Result<Bindings> {
+        self.maps.typed("BINDINGS").map(Bindings::new)
+    }
+
+    /// Loads a copy that gives what it passes to the next program in `slots`.
+    pub(crate) fn load(&self, slots: &Slots) -> io::Result<OwnedFd> {
+        object::load(NAME, slots.frags, |name| self.maps.descriptor(name).unwrap_or(slots.as_fd()))
     }
 
     pub(crate) fn gate(&self, queue: usize) -> Gate {
@@ -117,6 +120,12 @@ pub(crate) struct Gate {
 impl Gate {
     pub(crate) fn redirected(&self) -> u64 {
         self.words().redirected.load(Ordering::Acquire)
+    }
+
+    /// Starts counting afresh, for a queue that has no socket now.
+    pub(crate) fn reset(&self) {
+        self.words().redirected.store(0, Ordering::Release);
+        self.set_frame_bytes(0);
     }
 
     /// Has the program count one frame for every so many bytes of a packet.
@@ -159,43 +168,4 @@ impl Verdicts {
     pub(crate) fn total(&self, verdict: u32) -> u64 {
         self.0.get(&verdict, 0).map_or(0, |cores| cores.iter().sum())
     }
-}
-
-/// Points the object's instructions at the maps that aya has made.
-fn relocate(ebpf: &Ebpf) -> io::Result<Object> {
-    let mut object = Object::parse(OBJECT).map_err(os_error)?;
-    let maps = std::mem::take(&mut object.maps);
-    let mut descriptors = Vec::new();
-    for (name, map) in &maps {
-        descriptors.push((name.as_str(), descriptor(ebpf, name)?.as_raw_fd(), map));
-    }
-    let sections = object.functions.keys().map(|&(section, _)| section).collect();
-    object.relocate_maps(descriptors.into_iter(), &sections).map_err(os_error)?;
-    object.relocate_calls(&sections).map_err(os_error)?;
-    Ok(object)
-}
-
-/// aya's own load leaves the program without a name, unless the caller has `CAP_PERFMON`.
-fn load(object: &Object, frags: bool) -> io::Result<OwnedFd> {
-    let program = object.programs.get(NAME).ok_or(io::ErrorKind::NotFound)?;
-    let function = object.functions.get(&program.function_key()).ok_or(io::ErrorKind::NotFound)?;
-    sys::load_xdp(NAME, &function.instructions, &program.license, frags)
-}
-
-fn descriptor<'a>(ebpf: &'a Ebpf, name: &str) -> io::Result<BorrowedFd<'a>> {
-    match ebpf.map(name) {
-        Some(
-            Map::Array(map)
-            | Map::HashMap(map)
-            | Map::LpmTrie(map)
-            | Map::LruHashMap(map)
-            | Map::PerCpuArray(map)
-            | Map::XskMap(map),
-        ) => Ok(map.fd().as_fd()),
-        _ => Err(io::ErrorKind::NotFound.into()),
-    }
-}
-
-fn take<M: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> io::Result<M> {
-    M::try_from(ebpf.take_map(name).ok_or(io::ErrorKind::NotFound)?).map_err(os_error)
 }

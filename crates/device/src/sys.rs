@@ -4,7 +4,12 @@ mod bpf;
 mod device;
 mod socket;
 
-pub(crate) use bpf::{GateMapping, has_egress_programs, link_xdp, load_xdp};
+#[cfg(test)]
+pub(crate) use bpf::test_run;
+pub(crate) use bpf::{
+    GateMapping, describe_link, has_egress_programs, is_xdp_program, link_xdp, load_xdp,
+    open_pinned, pin, set_program, update_link,
+};
 pub(crate) use device::Channels;
 pub use device::Ethtool;
 pub use socket::{namespace_of, option, set_option};

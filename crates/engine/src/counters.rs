@@ -1,6 +1,9 @@
 //! Counters. Every packet that is dropped has one that names the reason.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::{
+    iter::Sum,
+    sync::atomic::{AtomicU64, Ordering},
+};
 
 /// One shard's counters, on cache lines of their own. Any thread may read them at any time.
 #[derive(Debug, Default)]
@@ -66,4 +69,14 @@ pub struct FrameCount {
     pub sending: usize,
     /// Not accounted for, which is a bug.
     pub lost: usize,
+}
+
+impl Sum for FrameCount {
+    fn sum<I: Iterator<Item = Self>>(counts: I) -> Self {
+        counts.fold(Self::default(), |all, one| Self {
+            total: all.total + one.total,
+            sending: all.sending + one.sending,
+            lost: all.lost + one.lost,
+        })
+    }
 }

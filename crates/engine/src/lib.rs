@@ -8,7 +8,8 @@
 //!
 //! A [`Shard`] has a [`Receiver`] and a [`Sender`], which share nothing that changes, so a caller
 //! can lock them apart. A [`Task`] decides what to do for them when no socket is calling. The
-//! kernel's routes arrive as [`Message`]s, in reply to [`Question`]s.
+//! kernel's routes arrive as [`Message`]s, in reply to [`Question`]s. The rings of any number of
+//! NICs can be added and removed while sockets are open.
 
 mod address;
 mod claim;
@@ -27,12 +28,12 @@ mod tx;
 pub use address::widen;
 pub use claim::{Claim, SocketId};
 pub use counters::{Counter, Counters, FrameCount};
-pub use message::Message;
+pub use message::{Message, NicId};
 pub use paths::{
     Class, Classes, FLOWS, FlowKey, Followup, Intervals, KernelSend, Neighbour, NextHop, Question,
     Route, Subject,
 };
-pub use rx::{Addressee, Drained, Gate, GatedRx, Inbox, Member, Receiver, Steer};
+pub use rx::{Addressee, Drained, Gate, GatedRx, Inbox, Member, Queue, Receiver, Steer};
 pub use shard::{Halves, Setup, Shard};
 pub use tap::{Direction, Tap};
 pub use task::{Plan, Signals, Task, Wait};

@@ -7,11 +7,14 @@ use crate::{
     time::Nanos,
 };
 
+/// Names one binding of a NIC's queues. No number is used twice.
+pub type NicId = u32;
+
 /// News from whoever follows the kernel. Messages take effect in the order that they are given.
 #[derive(Clone, Debug)]
 pub enum Message {
-    /// Whether the link is up and has a carrier.
-    Link(bool),
+    /// For each [`Route::exit`], the NICs that may send its packets now. Flows are hashed over them.
+    Exits(Vec<Vec<NicId>>),
     /// No answer holds any more, so every flow takes the kernel until it has a new one.
     Void,
     /// Any answer may be out of date. A busy flow keeps its own until the new one comes.

@@ -69,11 +69,17 @@ pub(crate) struct Paths {
     recent: Option<Recent>,
 }
 
-/// The headers of the latest flow.
+/// How to send one flow.
+pub(crate) struct Path {
+    pub(crate) template: Template,
+    pub(crate) max_payload: usize,
+    pub(crate) exit: u8,
+}
+
+/// The path of the latest flow.
 struct Recent {
     key: FlowKey,
-    template: Template,
-    max_payload: usize,
+    path: Path,
     until: Nanos,
 }
 
@@ -91,7 +97,7 @@ impl Paths {
         }
     }
 
-    /// The flow's headers and its longest payload, or `None` to use the kernel.
+    /// The flow's path, or `None` to use the kernel.
     #[inline]
     pub(crate) fn find(
         &mut self,
@@ -99,11 +105,11 @@ impl Paths {
         kernel_arrival: Nanos,
         followup: &mut Followup,
         now: Nanos,
-    ) -> Option<(&Template, usize)> {
+    ) -> Option<&Path> {
         if !self.recent.as_ref().is_some_and(|recent| recent.key == *key && now < recent.until) {
             self.recent = self.look_up(key, kernel_arrival, followup, now);
         }
-        self.recent.as_ref().map(|recent| (&recent.template, recent.max_payload))
+        self.recent.as_ref().map(|recent| &recent.path)
     }
 
     pub(crate) fn answer(&mut self, question: &Question, route: Option<Route>, now: Nanos) {
@@ -194,8 +200,7 @@ impl Paths {
         template.set_destination(SocketAddr::new(key.destination.to_canonical(), key.port)).then(
             || Recent {
                 key: *key,
-                template,
-                max_payload: route.max_payload,
+                path: Path { template, max_payload: route.max_payload, exit: route.exit },
                 until: if fresh { route.expires.min(now + RECENT) } else { 0 },
             },
         )

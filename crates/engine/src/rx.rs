@@ -17,6 +17,7 @@ use qxdp_wire::{Datagram, ParseError, Verify};
 use crate::{
     claim::SocketId,
     counters::{Counters, FrameCount},
+    message::NicId,
     tap::{Direction, Tap},
 };
 pub use gated::{Gate, GatedRx};
@@ -31,7 +32,7 @@ const PROGRESS: u64 = 16;
 
 /// Some of an interface's queues, and the inboxes of the sockets whose home this shard is.
 pub struct Receiver {
-    queues: Vec<GatedRx>,
+    queues: Vec<Queue>,
     /// The queue that goes first next time, so that a busy one cannot starve the rest.
     first: usize,
     sorter: Sorter,
@@ -44,6 +45,18 @@ pub struct Receiver {
     offered_at: Option<u64>,
 }
 
+/// One receive queue of a NIC.
+pub struct Queue {
+    /// The NIC.
+    pub nic: NicId,
+    /// The queue's number there.
+    pub number: u32,
+    /// The index of the device that the kernel would say its untagged frames came by.
+    pub device: u32,
+    /// Its ring.
+    pub rx: GatedRx,
+}
+
 /// The outcome of one look at a source of datagrams.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Drained {
@@ -54,25 +67,17 @@ pub struct Drained {
 }
 
 impl Receiver {
-    pub(crate) fn new(
-        queues: Vec<GatedRx>,
-        (shard, receiving_shards): (usize, usize),
-        ifindex: u32,
-        seed: u64,
-        counters: Arc<Counters>,
-        tap: Option<Tap>,
-    ) -> Self {
+    pub(crate) fn new(shard: usize, seed: u64, counters: Arc<Counters>, tap: Option<Tap>) -> Self {
         let sorter = Sorter {
-            table: Table::new(shard, receiving_shards, ifindex, seed),
+            table: Table::new(shard, seed),
             residents: HashMap::default(),
             outbox: Inbox::default(),
             shard,
-            ifindex,
             counters,
             tap,
         };
         Self {
-            queues,
+            queues: Vec::new(),
             first: 0,
             sorter,
             spare_outbox: Some(Inbox::default()),
@@ -80,6 +85,23 @@ impl Receiver {
             taken: 0,
             offered_at: None,
         }
+    }
+
+    /// Starts receiving from a queue.
+    pub fn add_queue(&mut self, queue: Queue) {
+        self.queues.push(queue);
+    }
+
+    /// Gives up a NIC's queues, once what is on them has gone to the inboxes.
+    pub fn remove_queues(&mut self, nic: NicId) -> Vec<Queue> {
+        self.sort(usize::MAX);
+        self.first = 0;
+        self.queues.extract_if(.., |queue| queue.nic == nic).collect()
+    }
+
+    /// Says how many shards have queues. They are the first so many.
+    pub fn set_receiving_shards(&mut self, count: usize) {
+        self.sorter.table.set_receiving_shards(count);
     }
 
     /// Adds a socket, or changes its claim. Every shard must be told, whichever is its home.
@@ -176,22 +198,18 @@ impl Receiver {
     /// Whether a ring holds a frame. This only reads memory.
     #[inline]
     pub fn has_frames(&mut self) -> bool {
-        self.queues.iter_mut().any(GatedRx::is_ready)
+        self.queues.iter_mut().any(|queue| queue.rx.is_ready())
     }
 
-    /// The shard's queues.
-    pub fn queues(&mut self) -> &mut [GatedRx] {
-        &mut self.queues
+    /// The ring of one queue, if this shard has it.
+    pub fn ring(&mut self, nic: NicId, number: u32) -> Option<&mut GatedRx> {
+        let queue = self.queues.iter_mut().find(|queue| (queue.nic, queue.number) == (nic, number));
+        queue.map(|queue| &mut queue.rx)
     }
 
     /// Where the frames of its queues are.
     pub fn count_frames(&self) -> FrameCount {
-        let mut count = FrameCount::default();
-        for queue in self.queues.iter().map(GatedRx::count_frames) {
-            count.total += queue.total;
-            count.lost += queue.lost;
-        }
-        count
+        self.queues.iter().map(|queue| queue.rx.count_frames()).sum()
     }
 
     /// Sees to it that frames on the rings reach their sockets, and says whether to come back.
@@ -233,12 +251,12 @@ impl Receiver {
         let verify = reader.map_or(Verify::Headers, |reader| reader.verify);
         let (mut taken, mut delivered, mut packets, mut bytes) = (0, 0, 0, 0);
         let (later, sooner) = self.queues.split_at_mut(self.first);
-        for queue in sooner.iter_mut().chain(later) {
-            if !queue.is_ready() {
+        for &mut Queue { ref mut rx, device, .. } in sooner.iter_mut().chain(later) {
+            if !rx.is_ready() {
                 continue;
             }
-            let (frames, system_calls) = queue.receive(max - taken, |frame| {
-                let Some((to, datagram)) = sorter.address(frame, verify) else {
+            let (frames, system_calls) = rx.receive(max - taken, |frame| {
+                let Some((to, datagram)) = sorter.address(frame, device, verify) else {
                     return;
                 };
                 packets += 1;
@@ -286,7 +304,6 @@ struct Sorter {
     residents: HashMap<SocketId, Resident>,
     outbox: Inbox,
     shard: usize,
-    ifindex: u32,
     counters: Arc<Counters>,
     tap: Option<Tap>,
 }
@@ -297,6 +314,7 @@ impl Sorter {
     fn address<'a>(
         &mut self,
         frame: &'a [u8],
+        device: u32,
         verify: Verify,
     ) -> Option<(Addressee, Datagram<'a>)> {
         if let Some(tap) = &self.tap {
@@ -308,15 +326,15 @@ impl Sorter {
             _ => counters.rx_dropped_malformed.add(1),
         };
         let mut datagram = Datagram::parse(frame, verify).map_err(count).ok()?;
-        let Some((to, claim)) = self.table.find(&datagram) else {
+        let Some((to, claim)) = self.table.find(&datagram, device) else {
             counters.rx_dropped_no_socket.add(1);
             return None;
         };
         if claim.verify == Verify::All && verify != Verify::All {
             Datagram::parse(frame, Verify::All).map_err(count).ok()?;
         }
-        datagram.source = claim.present(datagram.source, self.ifindex);
-        datagram.destination = claim.present(datagram.destination, self.ifindex);
+        datagram.source = claim.present(datagram.source, device);
+        datagram.destination = claim.present(datagram.destination, device);
         Some((to, datagram))
     }
 

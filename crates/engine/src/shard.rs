@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use qxdp_umem::Tx;
-
 use crate::{
     counters::Counters,
-    rx::{GatedRx, Receiver},
+    rx::Receiver,
     tap::Tap,
     tx::{Limiter, Sender},
 };
@@ -14,18 +12,8 @@ use crate::{
 /// What a [`Shard`] is made from.
 #[derive(Default)]
 pub struct Setup {
-    /// The interface's name, for the log.
-    pub interface: String,
-    /// The interface's index.
-    pub ifindex: u32,
     /// This shard's number.
     pub shard: usize,
-    /// The shards that have queues, which are the first so many.
-    pub receiving_shards: usize,
-    /// The queues that it receives from.
-    pub queues: Vec<GatedRx>,
-    /// The ring that it sends on. Without one, it only schedules the kernel path.
-    pub tx: Option<Tx>,
     /// Frames that are gathered for one kick under load.
     pub batch_size: usize,
     /// The interface's rate cap.
@@ -47,15 +35,13 @@ pub struct Shard {
 }
 
 impl Shard {
-    /// A shard without sockets, whose link is down until it is told otherwise.
+    /// A shard without sockets or rings. Until it has rings, it only schedules the kernel path.
     pub fn new(setup: Setup) -> Self {
-        let Setup { interface, queues, tx, limiter, tap, counters, seed, .. } = setup;
-        let place = (setup.shard, setup.receiving_shards);
-        let mut sender = Sender::new(limiter, counters.clone(), seed);
-        if let Some(tx) = tx {
-            sender.attach(tx, interface, setup.batch_size, tap.clone());
+        let Setup { shard, batch_size, limiter, tap, counters, seed } = setup;
+        Self {
+            sender: Sender::new(batch_size, limiter, counters.clone(), tap.clone(), seed),
+            receiver: Receiver::new(shard, seed, counters, tap),
         }
-        Self { receiver: Receiver::new(queues, place, setup.ifindex, seed, counters, tap), sender }
     }
 }
 

@@ -12,7 +12,7 @@ use std::{
 use qxdp_umem::{Layout, Queue, SimulatedDevice};
 use qxdp_wire::{Flow, Template};
 
-use crate::{Counters, Gate, GatedRx, Nanos, Neighbour, NextHop, Route, Setup, Shard};
+use crate::{Counters, Gate, GatedRx, Nanos, Neighbour, NextHop, NicId, Route, Setup, Shard};
 
 pub(crate) const GATEWAY: NextHop =
     NextHop { device: 7, address: std::net::Ipv4Addr::new(192, 0, 2, 254).to_ipv6_mapped() };
@@ -24,11 +24,21 @@ impl Gate for Open {
     fn set_limit(&self, _: u64) {}
 }
 
+/// A shard on NIC 0.
 pub(crate) fn shard(layout: Layout, setup: Setup) -> (Shard, SimulatedDevice, Arc<Counters>) {
-    let ((queue, device), counters) = (Queue::simulated(layout).unwrap(), setup.counters.clone());
-    let queues = vec![GatedRx::new(queue.rx, Open, layout.rx_ring)];
-    let setup = Setup { queues, tx: Some(queue.tx), ifindex: 7, batch_size: 64, ..setup };
-    (Shard::new(setup), device, counters)
+    let counters = setup.counters.clone();
+    let mut shard = Shard::new(Setup { batch_size: 64, ..setup });
+    let device = add_nic(&mut shard, 0, layout);
+    (shard, device, counters)
+}
+
+/// Its frames come by device 7, or the one that is `nic` higher.
+pub(crate) fn add_nic(shard: &mut Shard, nic: NicId, layout: Layout) -> SimulatedDevice {
+    let (queue, device) = Queue::simulated(layout).unwrap();
+    let rx = GatedRx::new(queue.rx, Open, layout.rx_ring);
+    shard.receiver.add_queue(crate::Queue { nic, number: 0, device: 7 + nic, rx });
+    shard.sender.add_ring(nic, String::new(), queue.tx);
+    device
 }
 
 pub(crate) fn address(text: &str) -> SocketAddr {
@@ -44,6 +54,7 @@ pub(crate) fn route(hop_limit: u8) -> Route {
         template: Template::new(&flow).unwrap(),
         max_payload: 1472,
         device: GATEWAY.device,
+        exit: 0,
         gateway: Some(gateway),
         kernel: crate::KernelSend::Unknown,
         expires: Nanos::MAX,

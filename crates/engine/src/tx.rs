@@ -7,6 +7,7 @@
 mod kick;
 mod limiter;
 mod ring;
+mod rings;
 mod scheduler;
 #[cfg(test)]
 mod tests;
@@ -27,7 +28,7 @@ use crate::{
     address::widen,
     claim::{Claim, SocketId},
     counters::{Counters, FrameCount},
-    message::Message,
+    message::{Message, NicId},
     paths::{FlowKey, Followup, NextHop, Paths},
     tap::Tap,
     time::Nanos,
@@ -36,6 +37,7 @@ pub use kick::Kick;
 use kick::Moment;
 pub use limiter::Limiter;
 use ring::Ring;
+use rings::Rings;
 pub use turns::{Demand, Next};
 use turns::{LEAD, ROUND, Turns};
 
@@ -81,9 +83,12 @@ pub enum Verdict {
     Blocked(Demand),
 }
 
-/// A transmit ring with its paths, and the turns of the sockets that send through the kernel.
+/// A transmit ring for each NIC, their paths, and the turns of those who send through the kernel.
 pub struct Sender {
-    fast: Option<FastPath>,
+    rings: Rings,
+    /// `None` until the first message, which a sender without a device never gets.
+    paths: Option<Paths>,
+    batch_size: usize,
     limiter: Option<Arc<Limiter>>,
     kernel_turns: Turns,
     /// The tasks that are awake and will look at the sender again.
@@ -91,38 +96,50 @@ pub struct Sender {
     /// Datagrams and payload bytes queued since the last [`finish`](Self::finish).
     queued: (usize, usize),
     counters: Arc<Counters>,
+    tap: Option<Tap>,
     seed: u64,
 }
 
-struct FastPath {
-    ring: Ring,
-    paths: Paths,
-    batch_size: usize,
-}
-
 impl Sender {
-    pub(crate) fn new(limiter: Option<Arc<Limiter>>, counters: Arc<Counters>, seed: u64) -> Self {
+    pub(crate) fn new(
+        batch_size: usize,
+        limiter: Option<Arc<Limiter>>,
+        counters: Arc<Counters>,
+        tap: Option<Tap>,
+        seed: u64,
+    ) -> Self {
         Self {
-            fast: None,
+            rings: Rings::default(),
+            paths: None,
+            batch_size,
             limiter,
             kernel_turns: Turns::default(),
             attendants: Vec::new(),
             queued: (0, 0),
             counters,
+            tap,
             seed,
         }
     }
 
-    pub(crate) fn attach(
-        &mut self,
-        tx: Tx,
-        interface: String,
-        batch_size: usize,
-        tap: Option<Tap>,
-    ) {
-        let ring = Ring::new(tx, interface, self.limiter.clone(), self.counters.clone(), tap);
-        let paths = Paths::new(self.seed, self.counters.clone());
-        self.fast = Some(FastPath { ring, paths, batch_size });
+    /// Adds a NIC's ring, which carries nothing until [`Message::Exits`] names it.
+    pub fn add_ring(&mut self, nic: NicId, name: String, tx: Tx) {
+        let (limiter, counters) = (self.limiter.clone(), self.counters.clone());
+        self.rings.add(Ring::new(nic, tx, name, limiter, counters, self.tap.clone()));
+    }
+
+    /// Gives a NIC no more transmits, and says whether it has sent all that it has.
+    pub fn drain_ring(&mut self, nic: NicId, now: Nanos) -> bool {
+        self.rings.withdraw(nic);
+        self.rings.of(nic).is_none_or(|ring| {
+            kick::consider(ring, Moment::Service, now);
+            ring.is_drained()
+        })
+    }
+
+    /// Gives up a NIC's ring, and counts what it has not sent as dropped.
+    pub fn remove_ring(&mut self, nic: NicId) -> Option<Tx> {
+        self.rings.remove(nic).map(Ring::close)
     }
 
     /// Takes all of a transmit or none, and never splits it between the paths.
@@ -140,46 +157,45 @@ impl Sender {
         mut build: impl FnMut(&Pool, &mut Frame, &Template, usize) -> Result<(), FrameError>,
         now: Nanos,
     ) -> Verdict {
-        let seed = self.seed;
-        let demand = |kernel| {
-            let peer = envelope.destination;
+        let (hasher, peer) = (FixedState::with_seed(self.seed), envelope.destination);
+        let demand = |nic| {
             let headers = if peer.ip().to_canonical().is_ipv4() { 28 } else { 48 };
             Demand {
-                share: FixedState::with_seed(seed).hash_one((owner(), peer.ip(), peer.port())),
+                share: hasher.hash_one((owner(), peer.ip(), peer.port())),
                 frames: envelope.count,
                 bytes: envelope.bytes + envelope.count * headers,
-                kernel,
+                nic,
             }
         };
-        let Some(FastPath { ring, paths, batch_size }) = &mut self.fast else {
-            return self.admit_to_kernel(envelope.count, || demand(true), now);
-        };
-        let template = (ring.is_usable()
+        let is_open = self.rings.iter().any(Ring::is_usable)
             && !origin.released
-            && origin.claim.reaches(envelope.destination))
-        .then(|| paths.find(&flow_key(origin, envelope), origin.kernel_arrival, followup, now))
-        .flatten();
-        let Some((template, _)) = template.filter(|&(_, most)| envelope.longest <= most) else {
-            return self.admit_to_kernel(envelope.count, || demand(true), now);
-        };
-
-        let len = template.header_len() + envelope.longest;
-        let Some(frames) = ring.frames_for(envelope.count, len) else {
-            return self.admit_to_kernel(envelope.count, || demand(true), now);
+            && origin.claim.reaches(peer);
+        let fast = self.paths.as_mut().filter(|_| is_open).and_then(|paths| {
+            let key = flow_key(origin, envelope);
+            let path = paths.find(&key, origin.kernel_arrival, followup, now)?;
+            let flow = || hasher.hash_one((key.destination, key.port, origin.claim.port()));
+            let ring = self.rings.choose(path.exit, flow)?;
+            let len = path.template.header_len() + envelope.longest;
+            let frames = ring.frames_for(envelope.count, len)?;
+            (envelope.longest <= path.max_payload).then_some((ring, &path.template, len, frames))
+        });
+        let Some((ring, template, len, frames)) = fast else {
+            return self.admit_to_kernel(envelope.count, || demand(None), now);
         };
 
         if !ring.has_room(frames) {
             kick::consider(ring, Moment::RingFull, now);
         }
         let build = |pool: &Pool, frame: &mut Frame, index| build(pool, frame, template, index);
-        let demand = || Demand { frames, ..demand(false) };
+        let nic = ring.nic;
+        let demand = || Demand { frames, ..demand(Some(nic)) };
         if let Err(demand) = ring.offer((envelope.count, len), frames, demand, build, now) {
             self.counters.tx_blocked.add(1);
             return Verdict::Blocked(demand);
         }
         self.queued.0 += envelope.count;
         self.queued.1 += envelope.bytes;
-        kick::consider(ring, Moment::Queued { batch_size: *batch_size }, now);
+        kick::consider(ring, Moment::Queued { batch_size: self.batch_size }, now);
         Verdict::Queued
     }
 
@@ -191,7 +207,7 @@ impl Sender {
         self.counters.tx_xdp_packets.add(packets);
         self.counters.tx_xdp_bytes.add(bytes);
         let attended = self.attendants.contains(&task);
-        if let Some(FastPath { ring, .. }) = &mut self.fast {
+        for ring in self.rings.iter_mut() {
             kick::consider(ring, Moment::Finished { kick, attended }, now);
             // The task does not follow such a caller, so it does not see the rounds end.
             if kick == Kick::Now && packets > 0 {
@@ -216,10 +232,10 @@ impl Sender {
         task: TaskId,
         now: Nanos,
     ) -> (bool, bool) {
-        let kernel_waits = demand.kernel && !self.is_kernels_turn(&demand, now);
-        let turns = match &mut self.fast {
-            Some(fast) if !demand.kernel => fast.ring.turns_unless_ready(&demand),
-            _ => kernel_waits.then_some(&mut self.kernel_turns),
+        let turns = match demand.nic {
+            Some(nic) => self.rings.of(nic).and_then(|ring| ring.turns_unless_ready(&demand)),
+            None if self.is_kernels_turn(&demand, now) => None,
+            None => Some(&mut self.kernel_turns),
         };
         let Some(turns) = turns else {
             return (true, false);
@@ -228,13 +244,11 @@ impl Sender {
         (false, self.attend(task))
     }
 
-    /// Takes news of the kernel's state. Follow a change of link with [`service`](Self::service).
+    /// Takes news of the kernel's state. Follow a change of exits with [`service`](Self::service).
     pub fn tell(&mut self, message: &Message, now: Nanos) {
-        let Some(FastPath { ring, paths, .. }) = &mut self.fast else {
-            return;
-        };
+        let paths = self.paths.get_or_insert_with(|| Paths::new(self.seed, self.counters.clone()));
         match message {
-            Message::Link(running) => ring.set_running(*running),
+            Message::Exits(exits) => self.rings.set_exits(exits),
             Message::Void => paths.void(),
             Message::Age => paths.age(),
             Message::Classes(classes) => paths.set_classes(classes.clone()),
@@ -247,8 +261,8 @@ impl Sender {
 
     /// Records that the kernel took the datagram of a [`Followup::probe`].
     pub fn probed(&mut self, next_hop: NextHop) {
-        if let Some(fast) = &mut self.fast {
-            fast.paths.probed(next_hop);
+        if let Some(paths) = &mut self.paths {
+            paths.probed(next_hop);
         }
     }
 
@@ -263,41 +277,40 @@ impl Sender {
             },
             None => self.kernel_turns.wake(ROUND, usize::MAX, now),
         };
-        let Some(FastPath { ring, .. }) = &mut self.fast else {
-            return kernel;
-        };
-        let moved = kick::consider(ring, Moment::Service, now);
-        ring.follow_up(moved, now).min(kernel)
+        self.rings.in_turn().fold(kernel, |next, ring| {
+            let moved = kick::consider(ring, Moment::Service, now);
+            ring.follow_up(moved, now).min(next)
+        })
     }
 
     /// Forgets a task that has ended, and wakes every sender that may have relied on it.
     pub fn dismiss(&mut self, task: TaskId) {
         self.attendants.retain(|&other| other != task);
-        self.kernel_turns.wake_all();
-        if let Some(fast) = &mut self.fast {
-            fast.ring.wake_all();
-        }
+        self.wake_all();
+    }
+
+    /// The same for every task, once sockets have been dealt to the senders anew.
+    pub fn dismiss_all(&mut self) {
+        self.attendants.clear();
+        self.wake_all();
     }
 
     /// Whether frames or senders are waiting.
     #[inline]
     pub fn has_work(&mut self) -> bool {
-        !self.kernel_turns.is_empty() || self.fast.as_mut().is_some_and(|fast| fast.ring.has_work())
+        !self.kernel_turns.is_empty() || self.rings.iter_mut().any(Ring::has_work)
     }
 
-    /// Where the frames of its ring are.
+    /// Where the frames of its rings are.
     pub fn count_frames(&self) -> FrameCount {
-        self.fast.as_ref().map(|fast| fast.ring.count_frames()).unwrap_or_default()
+        self.rings.iter().map(Ring::count_frames).sum()
     }
 
     /// One turn of `task`. `accepted` is the count of transmits that it saw last time.
     pub(crate) fn turn(&mut self, task: TaskId, accepted: &mut u64, now: Nanos) -> Next {
-        let (mut count, mut holds) = (0, false);
-        if let Some(FastPath { ring, .. }) = &mut self.fast {
-            ring.start_round();
-            count = ring.accepted();
-            holds = self.kernel_turns.is_empty() && kick::is_worth_holding(ring, now);
-        }
+        self.rings.iter_mut().for_each(Ring::start_round);
+        let count = self.rings.iter().map(Ring::accepted).sum();
+        let holds = self.kernel_turns.is_empty() && kick::is_worth_holding(&self.rings, now);
         let growing = std::mem::replace(accepted, count) != count;
         let next = if growing && holds { Next::Again } else { self.service(now) };
         if growing || next == Next::Again {
@@ -306,6 +319,11 @@ impl Sender {
         }
         self.attendants.retain(|&other| other != task);
         next
+    }
+
+    fn wake_all(&mut self) {
+        self.kernel_turns.wake_all();
+        self.rings.iter_mut().for_each(Ring::wake_all);
     }
 
     /// Returns whether `task` was not attending yet.

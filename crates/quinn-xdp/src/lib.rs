@@ -36,7 +36,8 @@ use congestion::{PACKETS_PER_ACK, TolerantCubicFactory};
 pub use connection_ids::ConnectionIds;
 pub use jumbo::JumboPreset;
 pub use qxdp_udp::{
-    Builder, Datapath, Direction, Error, Interface, Metric, Rules, RulesError, Stats, Wait, XdpMode,
+    Builder, Datapath, Device, Direction, Error, Interface, Metric, Rules, RulesError, Stats, Wait,
+    XdpMode,
 };
 pub use rotation::IdRotation;
 pub use socket::XdpSocket;

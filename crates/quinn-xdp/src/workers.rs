@@ -190,12 +190,14 @@ impl Workers {
             }
         }
 
-        let work = Arc::new(work);
+        let (work, devices) = (Arc::new(work), self.nic.devices());
+        let distant_from_all = |core| {
+            let nodes = devices.iter().map(|it| distant_node(Path::new("/sys"), &it.name, core));
+            nodes.collect::<Option<Vec<_>>>()?.pop()
+        };
         let start = |(worker, (runtime, endpoints)): (usize, (tokio::runtime::Runtime, _))| {
             let (work, core) = (work.clone(), self.cores.iter().cycle().nth(worker).copied());
-            if let Some((core, node)) = core
-                .zip(core.and_then(|core| distant_node(Path::new("/sys"), self.nic.name(), core)))
-            {
+            if let Some((core, node)) = core.zip(core.and_then(distant_from_all)) {
                 tracing::warn!(
                     worker,
                     core,

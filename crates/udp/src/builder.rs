@@ -1,6 +1,6 @@
 //! The options of an interface.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use qxdp_umem::Layout;
 
@@ -10,6 +10,9 @@ use crate::{
     rules::Rules,
     tap::{Direction, Tap},
 };
+
+/// The most that Linux gives a device.
+const MAX_QUEUES: usize = 4096;
 
 /// Options for an [`Interface`](crate::Interface). The defaults suit most hosts.
 ///
@@ -23,7 +26,7 @@ use crate::{
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
-    pub(crate) name: String,
+    pub(crate) names: Vec<String>,
     pub(crate) mode: XdpMode,
     pub(crate) fallback: bool,
     pub(crate) wait: Wait,
@@ -39,12 +42,18 @@ pub struct Builder {
     pub(crate) max_rate: Option<u64>,
     pub(crate) rules: Option<Rules>,
     pub(crate) tap: Option<Tap>,
+    /// In rising order.
+    queues: Option<Vec<u32>>,
+    follow_devices: bool,
+    pub(crate) standby: bool,
+    next_program: Option<PathBuf>,
+    pin_program: Option<PathBuf>,
 }
 
 impl Builder {
     pub(crate) fn new(name: &str) -> Self {
         Self {
-            name: name.into(),
+            names: vec![name.into()],
             mode: XdpMode::Auto,
             fallback: false,
             wait: Wait::Adaptive,
@@ -60,7 +69,64 @@ impl Builder {
             max_rate: None,
             rules: None,
             tap: None,
+            queues: None,
+            follow_devices: false,
+            standby: false,
+            next_program: None,
+            pin_program: None,
         }
+    }
+
+    /// Adds a further interface, up to 64. Each packet leaves by the one that its route names.
+    pub fn interface(mut self, name: &str) -> Self {
+        self.names.push(name.into());
+        self
+    }
+
+    /// Binds only these queues of each NIC, and shares its XDP hook with other processes that do so.
+    ///
+    /// Packets that reach another queue come through the kernel.
+    pub fn queues(mut self, queues: impl IntoIterator<Item = u32>) -> Self {
+        // One too many is enough for the error.
+        let mut queues: Vec<_> = queues.into_iter().take(MAX_QUEUES + 1).collect();
+        if queues.len() <= MAX_QUEUES {
+            queues.sort_unstable();
+            queues.dedup();
+        }
+        self.queues = Some(queues);
+        self
+    }
+
+    /// Binds queues that are added, and devices that are made again under their name. Off by default.
+    ///
+    /// One thread, which handles no packets, then keeps the capabilities that opening needs.
+    pub fn follow_devices(mut self, follow: bool) -> Self {
+        self.follow_devices = follow;
+        self
+    }
+
+    /// Attaches to nothing until [`Interface::take_queues`](crate::Interface::take_queues). Until
+    /// then, sockets work through the kernel. Off by default.
+    ///
+    /// One thread, which handles no packets, then keeps the capabilities that opening needs.
+    pub fn standby(mut self, standby: bool) -> Self {
+        self.standby = standby;
+        self
+    }
+
+    /// Gives all that our XDP program passes to the one that is pinned at this path.
+    pub fn next_program(mut self, path: impl Into<PathBuf>) -> Self {
+        self.next_program = Some(path.into());
+        self
+    }
+
+    /// Leaves the XDP hook to its owner, and pins our program in this folder for it to call.
+    ///
+    /// The folder must be in a BPF file system. Each NIC has two copies: `eth0`, and `eth0_frags`
+    /// for a caller that is built for jumbo frames.
+    pub fn pin_program(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.pin_program = Some(folder.into());
+        self
     }
 
     /// How to attach. The default is [`XdpMode::Auto`].
@@ -131,9 +197,9 @@ impl Builder {
         self
     }
 
-    /// The most memory to lock for the frames of all queues together.
+    /// The most memory to lock for the frames of all queues of all NICs together.
     ///
-    /// The default is 64 MiB, plus what the device's own rings need in zero-copy. It gives way to
+    /// The default is 64 MiB for each NIC, plus what the device's own rings need in zero-copy. It gives way to
     /// `RLIMIT_MEMLOCK` where that applies, and to half of the free memory. Where zero-copy does
     /// not fit, [`XdpMode::Auto`] steps down and logs what would.
     pub fn memory_budget(mut self, bytes: usize) -> Self {
@@ -180,7 +246,13 @@ impl Builder {
     /// `None` if no device is to be attached to.
     pub(crate) fn for_device(&self) -> Option<qxdp_device::Options> {
         Some(qxdp_device::Options {
-            name: self.name.clone(),
+            names: self.names.clone(),
+            fallback: self.fallback,
+            queues: self.queues.clone(),
+            follow_devices: self.follow_devices,
+            standby: self.standby,
+            next_program: self.next_program.clone(),
+            pin_program: self.pin_program.clone(),
             mode: self.mode.to_device()?,
             busy_poll: self.wait == Wait::BusyPoll,
             need_wakeup: self.need_wakeup,
@@ -206,6 +278,13 @@ impl Builder {
             format!("{} workers are not possible: use 1 to 256", self.workers)
         } else if self.spin_time > Duration::from_secs(1) {
             "the spin time is over a second: shorten it, or use the wait mode `spin`".into()
+        } else if self.queues.as_ref().is_some_and(|all| !(1..=MAX_QUEUES).contains(&all.len())) {
+            format!("that list of queues is not possible: choose 1 to {MAX_QUEUES} of them")
+        } else if self.mode == XdpMode::Off
+            && self.next_program.as_ref().or(self.pin_program.as_ref()).is_some()
+        {
+            "a next or a pinned XDP program needs an interface to attach to, and the mode is `off`"
+                .into()
         } else if let Some(rate @ ..8000) = self.max_rate {
             format!("a rate of {rate} bit/s is too low: use at least 8000")
         } else {

@@ -16,6 +16,10 @@ pub enum Error {
     #[non_exhaustive]
     NoSuchInterface { name: String, available: Vec<String> },
 
+    /// The name `auto` found no device.
+    #[error("{}", Device::NoDefaultRoute)]
+    NoDefaultRoute,
+
     /// The interface does not carry Ethernet frames.
     #[error("{}", Device::NotEthernet { name: name.clone() })]
     #[non_exhaustive]
@@ -80,6 +84,7 @@ impl Error {
             Device::NoSuchInterface { name, available } => {
                 Self::NoSuchInterface { name, available }
             }
+            Device::NoDefaultRoute => Self::NoDefaultRoute,
             Device::NotEthernet { name } => Self::NotEthernet { name },
             Device::Capabilities { missing } => Self::Capabilities { missing },
             Device::LockedMemory { needed, limit } => Self::LockedMemory { needed, limit },
@@ -98,7 +103,7 @@ impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         let kind = match &error {
             Error::Bind { error, .. } | Error::System { error, .. } => error.kind(),
-            Error::NoSuchInterface { .. } => io::ErrorKind::NotFound,
+            Error::NoSuchInterface { .. } | Error::NoDefaultRoute => io::ErrorKind::NotFound,
             Error::Capabilities { .. } => io::ErrorKind::PermissionDenied,
             Error::LockedMemory { .. } => io::ErrorKind::OutOfMemory,
             Error::Occupied { .. } | Error::QueueBusy { .. } => io::ErrorKind::ResourceBusy,

@@ -3,13 +3,15 @@
 use std::{
     fmt,
     net::{self, SocketAddr},
+    os::fd::OwnedFd,
     sync::Arc,
 };
 
-use qxdp_device::{Ethtool, Shards as _, lock};
+use qxdp_device::{Ethtool, NicSummary, Running, lock};
 
 use crate::{
     builder::Builder,
+    closing,
     error::Error,
     modes::{Datapath, Wait},
     rules::Rules,
@@ -23,11 +25,14 @@ use crate::{
 /// Clones share one attachment, which ends when they and all their sockets are dropped. An
 /// interface can have only one XDP program, so open it once and bind all sockets on that.
 ///
+/// For a bond, a VLAN or a device with a virtual function, it attaches to the NICs beneath. The
+/// name `auto` stands for the devices of the default routes.
+///
 /// Opening needs `CAP_NET_RAW`, `CAP_NET_ADMIN` and `CAP_BPF`. Nothing after that needs any.
 ///
 /// Opening blocks the thread, for seconds on a driver that resets the link. So does closing outside
-/// a tokio runtime. Inside one, closing goes on in the background, and opening the same interface
-/// again or dropping the runtime waits for it.
+/// a tokio runtime. Inside one, closing goes on in the background, and opening an interface
+/// or dropping the runtime waits for it.
 #[derive(Clone)]
 pub struct Interface {
     state: Arc<InterfaceState>,
@@ -65,12 +70,14 @@ impl Interface {
         SocketBuilder::new(self.state.clone())
     }
 
-    /// The name that the interface was opened by.
+    /// The name that the interface was opened by. Several, or those that `auto` took, are joined by
+    /// commas.
     pub fn name(&self) -> &str {
         &self.state.name
     }
 
-    /// The MTU that the interface had when it was opened, whichever datapath it took.
+    /// The MTU that the interface had when it was opened, whichever datapath it took. Of several,
+    /// it is the largest.
     ///
     /// `None` if no device has its name, which a fallback or the mode `Off` allows.
     pub fn mtu(&self) -> Option<u32> {
@@ -79,10 +86,22 @@ impl Interface {
 
     /// The path that ordinary traffic takes. [`Stats::xdp_share`] shows what really did.
     ///
-    /// It is [`Datapath::Kernel`] whenever there is a [`kernel_reason`](Self::kernel_reason).
+    /// It is [`Datapath::Kernel`] whenever there is a [`kernel_reason`](Self::kernel_reason), and
+    /// otherwise the slowest that any of the [`devices`](Self::devices) has.
     pub fn datapath(&self) -> Datapath {
         let attached = self.state.attached().filter(|_| self.kernel_reason().is_none());
-        attached.map_or(Datapath::Kernel, |attached| Datapath::from_device(attached.datapath))
+        let slowest = attached.and_then(|it| it.summaries().iter().map(|nic| nic.datapath).max());
+        slowest.map_or(Datapath::Kernel, Datapath::from_device)
+    }
+
+    /// The NICs whose queues are bound now.
+    pub fn devices(&self) -> Vec<Device> {
+        let device = |NicSummary { name, datapath, queues }| Device {
+            name,
+            datapath: Datapath::from_device(datapath),
+            queues,
+        };
+        self.state.attached().into_iter().flat_map(|it| it.summaries()).map(device).collect()
     }
 
     /// Why nothing takes AF_XDP, if nothing does. It completes a sentence that ends in "because".
@@ -115,9 +134,9 @@ impl Interface {
         parts.shards.count_frames().for_each(|count| stats.add_frames(count));
         match &parts.backend {
             Backend::Xdp(device) => stats.add_device(&device.attached().stats()),
-            Backend::Kernel { device, .. } => {
+            Backend::Kernel { devices, .. } => {
                 let running = |device: &Ethtool| device.is_running().unwrap_or(false);
-                stats.link_up = device.as_ref().is_none_or(running).into();
+                stats.link_up = (devices.is_empty() || devices.iter().any(running)).into();
             }
         }
         stats
@@ -142,6 +161,54 @@ impl Interface {
         let loaded = runtime.spawn_blocking(move || interface.set_rules(rules)).await;
         loaded.unwrap_or(Err(Error::NoRuntime))
     }
+}
+
+/// Passing the queues from one process to the next.
+impl Interface {
+    /// Copies of the descriptors that keep our program on the XDP hooks, at most two for each NIC.
+    ///
+    /// A hook stays filled while any process has them. They are for [`take_queues`](Self::take_queues).
+    pub fn hooks(&self) -> Result<Vec<OwnedFd>, Error> {
+        self.state.running().map_or(Ok(Vec::new()), Running::hooks).map_err(Error::from_device)
+    }
+
+    /// Sends what is on the rings, closes the AF_XDP sockets, and lets go of the hooks. This blocks.
+    ///
+    /// The interface's sockets go on through the kernel. It needs [`Builder::standby`].
+    pub fn release_queues(&self) -> Result<(), Error> {
+        self.standing_by()?.map_or(Ok(()), Running::release_queues).map_err(Error::from_device)
+    }
+
+    /// Binds the queues, unless they are bound. This blocks, and fails as opening would.
+    ///
+    /// Our program replaces the one in each of a predecessor's [`hooks`](Self::hooks) in one step,
+    /// and is attached afresh where there is none. It needs [`Builder::standby`].
+    pub fn take_queues(&self, hooks: Vec<OwnedFd>) -> Result<(), Error> {
+        let running = self.standing_by()?;
+        closing::finish();
+        running.map_or(Ok(()), |running| running.take_queues(hooks)).map_err(Error::from_device)
+    }
+
+    fn standing_by(&self) -> Result<Option<&Running>, Error> {
+        match self.state.running() {
+            Some(_) if !self.state.stands_by => Err(Error::Invalid(
+                "this interface keeps its queues: open it with `standby(true)`".into(),
+            )),
+            running => Ok(running),
+        }
+    }
+}
+
+/// A NIC whose queues an [`Interface`] has bound.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Device {
+    /// Its name when it was bound.
+    pub name: String,
+    /// The mode that it is attached in.
+    pub datapath: Datapath,
+    /// The receive queues that have a socket.
+    pub queues: Vec<u32>,
 }
 
 impl fmt::Debug for Interface {

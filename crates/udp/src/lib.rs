@@ -26,6 +26,7 @@ mod error;
 mod interface;
 mod modes;
 mod refusals;
+mod ring_changes;
 mod roster;
 mod rules;
 mod shards;
@@ -39,7 +40,7 @@ mod task;
 
 pub use builder::Builder;
 pub use error::Error;
-pub use interface::Interface;
+pub use interface::{Device, Interface};
 pub use modes::{Datapath, Wait, XdpMode};
 pub use qxdp_wire::{Datagram, Ecn};
 pub use rules::{Rules, RulesError};

@@ -31,7 +31,13 @@ struct Posts(HashMap<(usize, runtime::Id), Post>);
 struct Post {
     task: Arc<TaskHandle>,
     runtime: Handle,
-    sockets: HashMap<SocketId, Option<Orphaned>>,
+    /// `None` for those whose home is another shard.
+    sockets: HashMap<SocketId, Option<Resident>>,
+}
+
+struct Resident {
+    worker: Option<usize>,
+    orphaned: Orphaned,
 }
 
 impl Roster {
@@ -40,8 +46,6 @@ impl Roster {
     }
 
     /// Returns the task of a new socket's home. The socket must [`leave`](Self::leave) in the end.
-    ///
-    /// A worker's socket receives from the shard that it is dealt to, and any other from all.
     pub(crate) fn enrol(
         self: &Arc<Self>,
         socket: SocketId,
@@ -49,14 +53,10 @@ impl Roster {
         runtime: &Handle,
         orphaned: Orphaned,
     ) -> io::Result<Arc<TaskHandle>> {
-        let receiving = self.site.shards.all.iter().filter(|shard| shard.has_queues).count();
-        let sources = (0..receiving).filter(|&at| worker.is_none_or(|it| it % receiving == at));
         let enrolled = self.change(|posts, started| {
-            for shard in sources {
-                posts.staff(&self.site, shard, runtime, started)?.sockets.insert(socket, None);
-            }
+            posts.staff_sources(&self.site, socket, worker, runtime, started)?;
             let home = posts.staff(&self.site, worker.unwrap_or(0), runtime, started)?;
-            home.sockets.insert(socket, Some(orphaned));
+            home.sockets.insert(socket, Some(Resident { worker, orphaned }));
             Ok(home.task.clone())
         });
         enrolled.inspect_err(|_| self.leave(socket))
@@ -68,12 +68,35 @@ impl Roster {
         });
     }
 
+    /// Follows a change of the shards' queues.
+    pub(crate) fn rearrange(self: &Arc<Self>) {
+        let tasks: Vec<_> = self.change(|posts, started| {
+            let mut residents = Vec::new();
+            for Post { sockets, runtime, .. } in posts.0.values_mut() {
+                sockets.retain(|&socket, resident| {
+                    residents
+                        .extend(resident.as_ref().map(|it| (socket, it.worker, runtime.clone())));
+                    resident.is_some()
+                });
+            }
+            for (socket, worker, runtime) in residents {
+                if let Err(error) =
+                    posts.staff_sources(&self.site, socket, worker, &runtime, started)
+                {
+                    tracing::warn!(%error, "cannot start a task, so some queues are not read");
+                }
+            }
+            posts.0.values().map(|post| post.task.clone()).collect()
+        });
+        tasks.iter().for_each(|task| task.rearrange());
+    }
+
     fn lose(self: &Arc<Self>, runtime: runtime::Id) {
         let lost: Vec<_> =
             self.change(|posts, _| posts.0.extract_if(|key, _| key.1 == runtime).collect());
         for (_, post) in lost {
             post.task.end();
-            post.sockets.into_values().flatten().for_each(|orphaned| orphaned());
+            post.sockets.into_values().flatten().for_each(|resident| (resident.orphaned)());
         }
     }
 
@@ -97,6 +120,22 @@ impl Roster {
 }
 
 impl Posts {
+    /// A worker's socket receives from the shard that it is dealt to, and any other from all.
+    fn staff_sources(
+        &mut self,
+        site: &Site,
+        socket: SocketId,
+        worker: Option<usize>,
+        runtime: &Handle,
+        started: &mut Vec<(Arc<TaskHandle>, Handle)>,
+    ) -> io::Result<()> {
+        let receiving = site.shards.all.iter().filter(|shard| shard.has_queues()).count();
+        for shard in (0..receiving).filter(|&at| worker.is_none_or(|it| it % receiving == at)) {
+            self.staff(site, shard, runtime, started)?.sockets.entry(socket).or_insert(None);
+        }
+        Ok(())
+    }
+
     fn staff(
         &mut self,
         site: &Site,
@@ -125,13 +164,13 @@ impl Posts {
         }
         let is_needless = |&(shard, id): &(usize, runtime::Id), post: &mut Post| {
             post.sockets.is_empty()
-                && (!site.shards.all[shard].has_queues
+                && (!site.shards.all[shard].has_queues()
                     || !runtimes.iter().any(|runtime| runtime.id() == id)
                     || std::mem::replace(&mut staffed[shard], true))
         };
         let ended = self.0.extract_if(is_needless).map(|(_, post)| post).collect();
         let vacant =
-            (0..staffed.len()).filter(|&at| !staffed[at] && site.shards.all[at].has_queues);
+            (0..staffed.len()).filter(|&at| !staffed[at] && site.shards.all[at].has_queues());
         for (shard, runtime) in vacant.zip(runtimes.iter().cycle()) {
             if let Err(error) = self.staff(site, shard, runtime, started) {
                 tracing::warn!(%error, shard, "cannot start a task, so some queues are not read");

@@ -9,20 +9,21 @@
 //! The roster's lock and the device's are never held together with these. All others are leaves.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
     time::Instant,
 };
 
-use qxdp_device::{Rings, Traffic, lock, try_lock};
-use qxdp_engine::{Counters, FrameCount, GatedRx, Message, Nanos, Receiver, Sender, Setup};
+use qxdp_device::{Traffic, lock, try_lock};
+use qxdp_engine::{Counters, FrameCount, GatedRx, Nanos, NicId, Receiver, Sender, Setup};
 
 use crate::refusals::Refusals;
 
 /// One shard for each worker.
 pub(crate) struct Shards {
     pub(crate) all: Box<[Shard]>,
-    /// The first so many have a transmit ring, which the others share.
-    sending: usize,
     epoch: Instant,
 }
 
@@ -30,32 +31,46 @@ pub(crate) struct Shards {
 pub(crate) struct Shard {
     receiver: Mutex<Receiver>,
     sender: Mutex<Sender>,
-    pub(crate) has_queues: bool,
+    has_queues: AtomicBool,
+    /// The shard whose sender this one's sockets use. Where a NIC has fewer queues than there are
+    /// workers, they share its rings.
+    sends_by: AtomicUsize,
     pub(crate) counters: Arc<Counters>,
     pub(crate) refusals: Refusals,
     /// As of the last time that the receiver, and the sender, was free to be counted.
     frame_counts: Mutex<[FrameCount; 2]>,
 }
 
+impl Shard {
+    #[inline]
+    pub(crate) fn has_queues(&self) -> bool {
+        self.has_queues.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn sends_by(&self) -> usize {
+        self.sends_by.load(Ordering::Relaxed)
+    }
+}
+
 impl Shards {
-    /// `setup` gives what all shards have in common.
-    pub(crate) fn new(rings: Vec<Rings>, epoch: Instant, setup: impl Fn() -> Setup) -> Self {
-        let sending = rings.iter().filter(|rings| rings.tx.is_some()).count();
-        let receiving_shards = rings.iter().filter(|rings| !rings.queues.is_empty()).count();
-        let shard = |(shard, Rings { queues, tx })| {
-            let setup = Setup { shard, receiving_shards, queues, tx, ..setup() };
+    /// Shards without rings. `setup` gives what they have in common.
+    pub(crate) fn new(count: usize, epoch: Instant, setup: impl Fn() -> Setup) -> Self {
+        let shard = |shard| {
+            let setup = Setup { shard, ..setup() };
             let counters = setup.counters.clone();
             let qxdp_engine::Shard { receiver, sender } = qxdp_engine::Shard::new(setup);
             Shard {
-                frame_counts: Mutex::new([receiver.count_frames(), sender.count_frames()]),
+                frame_counts: Mutex::default(),
                 receiver: Mutex::new(receiver),
                 sender: Mutex::new(sender),
-                has_queues: shard < receiving_shards,
+                has_queues: AtomicBool::new(false),
+                sends_by: AtomicUsize::new(shard),
                 refusals: Refusals::new(counters.clone()),
                 counters,
             }
         };
-        Self { all: rings.into_iter().enumerate().map(shard).collect(), sending, epoch }
+        Self { all: (0..count).map(shard).collect(), epoch }
     }
 
     #[inline]
@@ -89,9 +104,28 @@ impl Shards {
         try_lock(&self.all[shard].receiver).is_some_and(|mut receiver| receiver.has_frames())
     }
 
-    /// The shard whose sender the sockets of `home` use.
-    pub(crate) fn sender_of(&self, home: usize) -> usize {
-        home.checked_rem(self.sending).unwrap_or(home)
+    /// Runs `work` on a queue's ring. False if someone is draining the shard.
+    pub(crate) fn try_with_ring(
+        &self,
+        shard: usize,
+        (nic, number): (NicId, u32),
+        work: impl FnOnce(&mut GatedRx),
+    ) -> bool {
+        let receiver = try_lock(&self.all[shard].receiver);
+        receiver.map(|mut receiver| receiver.ring(nic, number).map(work)).is_some()
+    }
+
+    /// The sender that the sockets of `home` use.
+    #[inline]
+    pub(crate) fn sender_for(&self, home: usize) -> MutexGuard<'_, Sender> {
+        loop {
+            let shard = self.all[home].sends_by();
+            let sender = self.sender(shard);
+            // Nobody may start to wait on a sender that `rearrange` has finished with.
+            if self.all[home].sends_by() == shard {
+                return sender;
+            }
+        }
     }
 
     #[inline]
@@ -99,9 +133,24 @@ impl Shards {
         lock(&self.all[shard].sender)
     }
 
-    /// Whether frames or senders wait for a ring.
-    pub(crate) fn has_work(&self) -> bool {
-        (0..self.sending).any(|shard| self.sender(shard).has_work())
+    /// The first so many shards have queues, and the first so many have transmit rings.
+    pub(crate) fn rearrange(&self, receiving: usize, sending: usize) {
+        for (at, shard) in self.all.iter().enumerate() {
+            shard.has_queues.store(at < receiving, Ordering::Relaxed);
+            shard.sends_by.store(at.checked_rem(sending).unwrap_or(at), Ordering::Relaxed);
+        }
+        for at in 0..self.all.len() {
+            self.with_receiver(at, |receiver| receiver.set_receiving_shards(receiving));
+            self.sender(at).dismiss_all();
+        }
+        self.service_senders();
+    }
+
+    pub(crate) fn service_senders(&self) {
+        for shard in 0..self.all.len() {
+            self.sender(shard).service(self.now());
+        }
+        self.count_frames().for_each(drop);
     }
 
     /// Waits for no lock of the packet path, so that a tap may call it.
@@ -114,33 +163,8 @@ impl Shards {
             *known
         })
     }
-}
 
-impl qxdp_device::Shards for Shards {
-    fn tell(&self, shard: Option<usize>, message: &Message) {
-        for shard in shard.map_or(0..self.sending, |shard| shard..shard + 1) {
-            self.sender(shard).tell(message, self.now());
-        }
-    }
-
-    fn try_with_queue(
-        &self,
-        shard: usize,
-        index: usize,
-        work: &mut dyn FnMut(&mut GatedRx),
-    ) -> bool {
-        let receiver = try_lock(&self.all[shard].receiver);
-        receiver.map(|mut receiver| work(&mut receiver.queues()[index])).is_some()
-    }
-
-    fn service_senders(&self) {
-        for shard in 0..self.sending {
-            self.sender(shard).service(self.now());
-        }
-        self.count_frames().for_each(drop);
-    }
-
-    fn traffic(&self) -> Traffic {
+    pub(crate) fn traffic(&self) -> Traffic {
         let mut traffic = Traffic::default();
         for Shard { counters, .. } in &self.all {
             traffic.xdp += counters.rx_xdp_packets.get() + counters.tx_xdp_packets.get();

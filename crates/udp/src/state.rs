@@ -6,13 +6,14 @@ use std::{
     time::Instant,
 };
 
-use qxdp_device::{Attached, Ethtool, Filter, Follower, Outcome, Rings, Running};
+use qxdp_device::{Attached, Ethtool, Filter, Prepared, Running};
 use qxdp_engine::{Limiter, Nanos, Setup};
 
 use crate::{
     builder::Builder,
-    closing::Closing,
+    closing,
     error::Error,
+    ring_changes::RingChanges,
     roster::Roster,
     shards::Shards,
     tap::Tap,
@@ -28,6 +29,8 @@ pub(crate) struct InterfaceState {
     pub(crate) tap: Option<Tap>,
     /// All transmits pass a sender, for its ring or its rate cap.
     pub(crate) is_scheduled: bool,
+    /// Its queues may be released and taken.
+    pub(crate) stands_by: bool,
     /// `None` only while this is dropped.
     parts: Option<Parts>,
 }
@@ -41,33 +44,31 @@ pub(crate) struct Parts {
 
 pub(crate) enum Backend {
     Xdp(Running),
-    /// `device` is `None` if no interface was asked for.
+    /// `devices` is empty if no interface was asked for.
     Kernel {
         reason: String,
-        device: Option<Ethtool>,
+        devices: Vec<Ethtool>,
     },
 }
 
 impl InterfaceState {
     pub(crate) fn open(options: &Builder) -> Result<Self, Error> {
-        let epoch = Instant::now();
         let fall_back = |reason: String| {
             tracing::warn!("using a kernel socket, because {reason}");
-            (reason, Ethtool::new(&options.name).ok())
+            (reason, options.names.iter().filter_map(|name| Ethtool::new(name).ok()).collect())
         };
-        let (reason, device) = match attach(options, epoch) {
-            Ok(Some(Ok((running, shards)))) => {
-                return Ok(Self::new(options, Backend::Xdp(running), shards));
-            }
-            Ok(None) => ("the XDP mode is `off`".into(), None),
-            Ok(Some(Err(reason))) => fall_back(reason),
-            Err(error) if options.fallback && !matches!(error, Error::Invalid(_)) => {
+        let (reason, devices) = match options.for_device().map(|it| Self::attach(options, it)) {
+            Some(Ok(Ok(state))) => return Ok(state),
+            None => ("the XDP mode is `off`".into(), Vec::new()),
+            Some(Ok(Err(reason))) => fall_back(reason),
+            Some(Err(error)) if options.fallback && !matches!(error, Error::Invalid(_)) => {
                 fall_back(error.to_string())
             }
-            Err(error) => return Err(error),
+            Some(Err(error)) => return Err(error),
         };
-        let rings = (0..options.workers).map(|_| Rings::default()).collect();
-        Ok(Self::new(options, Backend::Kernel { reason, device }, shards(options, rings, 0, epoch)))
+        let site = site(options, &options.names, None, Instant::now());
+        let (backend, roster) = (Backend::Kernel { reason, devices }, Roster::new(site.clone()));
+        Ok(Self::new(options, &options.names, backend, site, roster))
     }
 
     #[inline]
@@ -76,34 +77,52 @@ impl InterfaceState {
     }
 
     #[inline]
-    pub(crate) fn attached(&self) -> Option<&Attached> {
+    pub(crate) fn running(&self) -> Option<&Running> {
         match &self.parts().backend {
-            Backend::Xdp(running) => Some(running.attached()),
+            Backend::Xdp(running) => Some(running),
             Backend::Kernel { .. } => None,
         }
     }
 
-    fn new(options: &Builder, backend: Backend, shards: Arc<Shards>) -> Self {
-        let attached = match &backend {
-            Backend::Xdp(running) => Some(running.attached().clone()),
-            Backend::Kernel { .. } => None,
-        };
-        let waiting = Arc::new(Waiting {
-            interface: options.name.clone(),
-            wait: options.wait.to_engine(),
-            spin_time: options.spin_time.as_nanos() as Nanos,
-            cannot_busy_poll: AtomicBool::new(false),
-        });
-        let is_scheduled = attached.is_some() || options.max_rate.is_some();
-        let roster =
-            Roster::new(Site { shards: shards.clone(), attached, waiting: waiting.clone() });
+    #[inline]
+    pub(crate) fn attached(&self) -> Option<&Attached> {
+        self.running().map(|running| &**running.attached())
+    }
+
+    /// The inner error says why no NIC is bound, if none ever will be.
+    fn attach(
+        options: &Builder,
+        device: qxdp_device::Options,
+    ) -> Result<Result<Self, String>, Error> {
+        closing::finish();
+        let (epoch, may_bind_later) = (Instant::now(), device.keeps_rights());
+        let prepared = Prepared::new(device, epoch).map_err(Error::from_device)?;
+        let (names, attached) = (prepared.names(), prepared.attached().clone());
+        let site = site(options, &names, Some(attached.clone()), epoch);
+        let roster = Roster::new(site.clone());
+        let changes = RingChanges { shards: site.shards.clone(), roster: roster.clone() };
+        let running = prepared.start(Arc::new(changes)).map_err(Error::from_device)?;
+        if attached.summaries().is_empty() && !may_bind_later {
+            return Ok(Err(attached.kernel_reason(false).unwrap_or_default()));
+        }
+        Ok(Ok(Self::new(options, &names, Backend::Xdp(running), site, roster)))
+    }
+
+    fn new(
+        options: &Builder,
+        names: &[String],
+        backend: Backend,
+        Site { shards, attached, waiting }: Site,
+        roster: Arc<Roster>,
+    ) -> Self {
         Self {
-            name: options.name.clone(),
-            mtu: mtu(&options.name),
+            name: waiting.interface.clone(),
+            mtu: names.iter().filter_map(|name| mtu(name)).max(),
             filter: Filter::default(),
             setting_rules: Mutex::new(()),
             tap: options.tap.clone(),
-            is_scheduled,
+            is_scheduled: attached.is_some() || options.max_rate.is_some(),
+            stands_by: options.standby,
             parts: Some(Parts { backend, roster, shards, waiting }),
         }
     }
@@ -111,11 +130,8 @@ impl InterfaceState {
 
 impl Drop for InterfaceState {
     fn drop(&mut self) {
-        if let Some(Parts { backend: Backend::Xdp(running), roster, shards, .. }) =
-            self.parts.take()
-        {
-            drop(roster);
-            Closing { running, shards }.start(&self.name);
+        if let Some(Parts { backend: Backend::Xdp(running), .. }) = self.parts.take() {
+            closing::start(running);
         }
     }
 }
@@ -128,37 +144,26 @@ fn mtu(name: &str) -> Option<u32> {
     Ethtool::new(name).and_then(|device| device.mtu()).ok()
 }
 
-/// The device and its shards, or why every mode would harm the host.
-type Attempt = Result<(Running, Arc<Shards>), String>;
-
-/// `None` if the mode is `off`.
-fn attach(options: &Builder, epoch: Instant) -> Result<Option<Attempt>, Error> {
-    let Some(device) = options.for_device() else {
-        return Ok(None);
-    };
-    Closing::finish(&options.name);
-    let start = || {
-        let attachment = match qxdp_device::attach(&device)? {
-            Outcome::Attached(attachment) => *attachment,
-            Outcome::Declined(reason) => return Ok(Err(reason)),
-        };
-        let (rings, follower) = Follower::new(attachment, &device, epoch)?;
-        let shards = shards(options, rings, follower.attached().ifindex, epoch);
-        Ok(Ok((follower.start(shards.clone())?, shards)))
-    };
-    start().map(Some).map_err(Error::from_device)
-}
-
-fn shards(options: &Builder, rings: Vec<Rings>, ifindex: u32, epoch: Instant) -> Arc<Shards> {
+fn site(
+    options: &Builder,
+    names: &[String],
+    attached: Option<Arc<Attached>>,
+    epoch: Instant,
+) -> Site {
     let limiter = options.max_rate.map(|rate| Arc::new(Limiter::new(rate)));
     let seed = RandomState::new().hash_one(());
-    Arc::new(Shards::new(rings, epoch, || Setup {
-        interface: options.name.clone(),
-        ifindex,
+    let shards = Shards::new(options.workers, epoch, || Setup {
         batch_size: options.batch_size,
         limiter: limiter.clone(),
         tap: options.tap.as_ref().map(Tap::for_engine),
         seed,
         ..Setup::default()
-    }))
+    });
+    let waiting = Waiting {
+        interface: names.join(","),
+        wait: options.wait.to_engine(),
+        spin_time: options.spin_time.as_nanos() as Nanos,
+        cannot_busy_poll: AtomicBool::new(false),
+    };
+    Site { shards: Arc::new(shards), attached, waiting: Arc::new(waiting) }
 }

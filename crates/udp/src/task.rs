@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use qxdp_device::{Attached, lock};
+use qxdp_device::{Attached, ShardSockets, lock};
 use qxdp_engine::{Halves, Nanos, Receiver, Sender, Signals, Task, TaskId, Wait};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
@@ -67,17 +67,14 @@ impl TaskHandle {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let attached = site.attached.as_ref().filter(|_| site.shards.all[shard].has_queues);
-        let duty = Duty {
+        let mut duty = Duty {
             timer: Watched::new(timerfd_create(TimerfdClockId::Monotonic, flags)?),
-            rings: attached
-                .map(|attached| attached.readiness(shard))
-                .transpose()?
-                .map(Watched::new),
+            rings: None,
             task: Task::new(id, site.waiting.spin_time),
             busy_poll_checked: false,
-            place: Place { sender: site.shards.sender_of(shard), shard, site: site.clone() },
+            place: Place { site: site.clone(), shard, sockets: ShardSockets::default() },
         };
+        duty.watch_rings()?;
         Ok(Arc::new(Self {
             id,
             waker: OnceLock::new(),
@@ -95,6 +92,14 @@ impl TaskHandle {
         orphaned: impl FnOnce() + Send + 'static,
     ) -> impl Future<Output = ()> + Send {
         Running { handle: self, orphaned: Some(Box::new(orphaned)) }
+    }
+
+    /// Follows a change of the shard's queues, and lets go of those that have been given up.
+    pub(crate) fn rearrange(&self) {
+        if let Some(Err(error)) = lock(&self.lease).as_mut().map(Duty::watch_rings) {
+            tracing::warn!(%error, "cannot wait for some queues, so they are not read");
+        }
+        self.start_sending();
     }
 
     /// Has the task look at the sender.
@@ -130,7 +135,7 @@ impl TaskHandle {
         let Some(Duty { place, .. }) = lock(&self.lease).take() else {
             return false;
         };
-        place.site.shards.sender(place.sender).dismiss(self.id);
+        place.site.shards.sender_for(place.shard).dismiss(self.id);
         self.wake();
         true
     }
@@ -182,6 +187,14 @@ struct Duty {
 }
 
 impl Duty {
+    fn watch_rings(&mut self) -> io::Result<()> {
+        let Place { site, shard, sockets } = &mut self.place;
+        self.rings = None;
+        *sockets = site.attached.as_ref().map(|it| it.sockets_of(*shard)).unwrap_or_default();
+        self.rings = sockets.readiness()?.map(Watched::new);
+        Ok(())
+    }
+
     fn turn(&mut self, handle: &TaskHandle, cx: &mut Context<'_>) -> io::Result<()> {
         // Reading first spares a spinning task the cost of an atomic swap.
         let take =
@@ -213,7 +226,7 @@ impl Duty {
         if plan.arrived
             && wait == Wait::BusyPoll
             && !std::mem::replace(&mut self.busy_poll_checked, true)
-            && attached.is_some_and(|device| !device.can_busy_poll())
+            && !self.place.sockets.can_busy_poll()
             && !waiting.cannot_busy_poll.swap(true, Ordering::Relaxed)
         {
             tracing::warn!(
@@ -229,13 +242,13 @@ impl Duty {
 struct Place {
     site: Site,
     shard: usize,
-    sender: usize,
+    sockets: ShardSockets,
 }
 
 impl Halves for &Place {
     #[inline]
     fn with_sender<T>(&mut self, work: impl FnOnce(&mut Sender) -> T) -> T {
-        work(&mut self.site.shards.sender(self.sender))
+        work(&mut self.site.shards.sender_for(self.shard))
     }
 
     #[inline]
@@ -249,7 +262,7 @@ impl Halves for &Place {
     }
 
     fn busy_poll(&mut self) {
-        self.site.attached.iter().for_each(|attached| attached.busy_poll(self.shard));
+        self.sockets.busy_poll();
     }
 }
 

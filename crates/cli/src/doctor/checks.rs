@@ -14,7 +14,8 @@ use super::{
 
 const RULE_FLAGS: &str = "qxdp serve --allow CIDR --deny CIDR --source-rate PPS --max-rate RATE";
 
-pub(super) fn all(survey: &Survey, host: &Host) -> Vec<Finding> {
+/// A process that `shares` the device owns only some queues.
+pub(super) fn all(survey: &Survey, host: &Host, shares: bool) -> Vec<Finding> {
     let device = &survey.device;
     let name = &device.shell_name();
     vec![
@@ -36,8 +37,8 @@ pub(super) fn all(survey: &Survey, host: &Host) -> Vec<Finding> {
         modes(survey, name),
         capabilities(&survey.missing_capabilities),
         locked_memory(survey, host),
-        program(survey),
-        offloads(survey, name),
+        program(survey, shares),
+        offloads(survey),
         numa(host),
         interrupts(host),
         busy_polling(host, name),
@@ -96,11 +97,11 @@ fn mtu(survey: &Survey) -> Finding {
     Finding::ok("mtu", mtu, format!("{mtu}{note}")).unless_in_the_way(survey, " mtu ")
 }
 
-fn program(survey: &Survey) -> Finding {
+fn program(survey: &Survey, shares: bool) -> Finding {
     match &survey.occupant {
         None => Finding::ok("program", None::<&str>, "none attached"),
         Some(occupant) => Finding::ok("program", &*occupant.program, &occupant.program).unless(
-            true,
+            !(shares && occupant.is_shared),
             Problem,
             "an interface runs one XDP program",
             &occupant.advice,
@@ -208,20 +209,14 @@ fn locked_memory(survey: &Survey, host: &Host) -> Finding {
         .unless(below(wanted), Warning, "the rings will be smaller than the default", fix)
 }
 
-fn offloads(survey: &Survey, name: &str) -> Finding {
+fn offloads(survey: &Survey) -> Finding {
     let device = &survey.device;
-    let hides_tags = device.strips_vlan_tags && device.has_vlans;
     let state = |on| if on { "on" } else { "off" };
     let (lro, gro, rxvlan) =
         (device.large_receive_offload, device.hardware_gro, device.strips_vlan_tags);
     let value = json!({ "lro": lro, "rx_gro_hw": gro, "rxvlan": rxvlan });
     let summary = format!("lro {}, rx-gro-hw {}, rxvlan {}", state(lro), state(gro), state(rxvlan));
-    Finding::ok("offloads", value, summary).unless_in_the_way(survey, "ethtool -K").unless(
-        hides_tags,
-        Warning,
-        "XDP cannot see VLAN tags, so VLANs receive through the kernel",
-        format!("ethtool -K {name} rxvlan off"),
-    )
+    Finding::ok("offloads", value, summary).unless_in_the_way(survey, "ethtool -K")
 }
 
 fn numa(host: &Host) -> Finding {

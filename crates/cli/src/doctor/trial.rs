@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use quinn_xdp::{Datapath, Interface, Stats, XdpMode};
+use quinn_xdp::{Builder, Datapath, Interface, Stats, XdpMode};
 use qxdp_device::probe::Survey;
 use qxdp_h3::Trust;
 use serde_json::{Map, Value, json};
@@ -40,18 +40,21 @@ struct Opened {
 }
 
 /// Runs one trial for each item that is taken. With a `peer`, a kernel socket is tried too.
-pub(super) fn all(survey: &Survey, peer: Option<(&Target, &Trust)>) -> impl Iterator<Item = Trial> {
+pub(super) fn all(
+    builder: Builder,
+    nics: &[Survey],
+    peer: Option<(&Target, &Trust)>,
+) -> impl Iterator<Item = Trial> {
     let modes = MODES.into_iter().filter(move |&mode| mode != XdpMode::Off || peer.is_some());
     modes.map(move |mode| {
-        let (name, running) = (&survey.device.name, survey.device.running);
+        let running: Vec<_> = nics.iter().map(|nic| &nic.device).filter(|it| it.running).collect();
         let started = Instant::now();
-        let opened = Interface::builder(name).mode(mode).open();
+        let opened = builder.clone().mode(mode).open();
         let open = started.elapsed();
-        let outcome =
-            opened.map(|nic| observe(nic, running, peer)).map_err(|error| error.to_string());
-        if running {
-            wait_for(|| Survey::is_running(name));
-        }
+        let outcome = opened
+            .map(|nic| observe(nic, !running.is_empty(), peer))
+            .map_err(|error| error.to_string());
+        wait_for(|| running.iter().all(|device| Survey::is_running(&device.name)));
         Trial { mode, open, outcome }
     })
 }

@@ -6,7 +6,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{control::topology::Link, device::quote, program::NAME};
+use super::sharing;
+use crate::{
+    control::link::Link,
+    device::quote,
+    program::{DISPATCHER, NAME},
+};
 
 /// A busy host has millions of descriptors to look through.
 const SEARCH_TIME: Duration = Duration::from_secs(2);
@@ -18,6 +23,8 @@ pub struct Occupant {
     pub program: String,
     /// How to be rid of it.
     pub advice: String,
+    /// It is the dispatcher of processes that own some queues each.
+    pub is_shared: bool,
 }
 
 impl Occupant {
@@ -37,7 +44,12 @@ impl Occupant {
                  shows, or if it shows none, run {remove}"
             ),
         };
-        Some(Self { program: describe(id), advice })
+        let is_shared = sharing::is_shared(link.index);
+        let otherwise = match is_shared {
+            true => "or choose queues that nobody owns (--queues)",
+            false => "or have it call ours (--pin-program)",
+        };
+        Some(Self { program: describe(id), advice: format!("{advice}; {otherwise}"), is_shared })
     }
 }
 
@@ -87,7 +99,9 @@ fn describe(id: u32) -> String {
     let mut programs = aya::programs::loaded_programs().map_while(Result::ok);
     let program = programs.find(|program| program.id() == id);
     match program.as_ref().and_then(|program| program.name_as_str()) {
-        Some(NAME) => format!("{NAME:?} (id {id}, another user of quinn-xdp)"),
+        Some(name @ (NAME | DISPATCHER)) => {
+            format!("{name:?} (id {id}, another user of quinn-xdp)")
+        }
         Some("") | None => format!("with id {id}"),
         Some(name) => format!("{name:?} (id {id})"),
     }

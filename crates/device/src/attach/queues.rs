@@ -18,6 +18,8 @@ const RELEASE_TIME_WITH_RESET: Duration = Duration::from_secs(10);
 
 pub(crate) struct Queues {
     pub(crate) plan: Plan,
+    /// The queue of each socket. The plan goes by position.
+    pub(crate) numbers: Vec<u32>,
     pub(crate) bound: Vec<(Queue, Socket)>,
 }
 
@@ -29,9 +31,9 @@ impl Queues {
         zero_copy: bool,
     ) -> Result<Self, Error> {
         let patience = if device.facts().resets { RELEASE_TIME_WITH_RESET } else { RELEASE_TIME };
-        let mut bound = Vec::new();
-        for queue in 0..plan.queues {
-            let mut bind = Bind::new(&device.name, queue);
+        let (mut numbers, mut bound) = (device.queue_numbers(options), Vec::new());
+        for (queue, &number) in (0..plan.queues).zip(&numbers) {
+            let mut bind = Bind::new(&device.name, number);
             bind.zero_copy = zero_copy;
             bind.need_wakeup = options.need_wakeup;
             bind.huge_page_limit = plan.allowance(queue);
@@ -47,10 +49,11 @@ impl Queues {
                     plan.senders = plan.senders.min(queue);
                     break;
                 }
-                Err(error) => return Err(explain(error, device, queue, &plan)),
+                Err(error) => return Err(explain(error, device, number, &plan)),
             }
         }
-        Ok(Self { plan, bound })
+        numbers.truncate(bound.len());
+        Ok(Self { plan, numbers, bound })
     }
 }
 

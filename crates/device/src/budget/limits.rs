@@ -13,6 +13,10 @@ pub(crate) struct Limits {
     pub(crate) locked: Option<usize>,
     /// What can be had before the host or a cgroup kills a process for memory.
     pub(crate) available: Option<usize>,
+    /// The frames of the NICs that are bound already.
+    pub(crate) in_use: usize,
+    /// The NICs that are yet to be bound after this one, each of which gets as much.
+    pub(crate) others: usize,
 }
 
 impl Limits {
@@ -20,7 +24,12 @@ impl Limits {
         let exempt =
             capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
         let locked = getrlimit(Resource::Memlock).current.filter(|_| !exempt);
-        Self { locked: locked.map(|limit| limit as usize), available: available(Path::new("/")) }
+        let locked = locked.map(|limit| limit as usize);
+        Self { locked, available: available(Path::new("/")), ..Self::default() }
+    }
+
+    pub(super) fn nics(&self) -> usize {
+        self.others + 1
     }
 }
 

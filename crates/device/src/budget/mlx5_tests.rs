@@ -45,8 +45,9 @@ impl Mlx5 {
             ours && shared.pass(frame.len())
         };
         let (near, far) = Queue::pair_through_mlx5(layout, 1024, program).unwrap();
-        let queues = vec![GatedRx::new(far.rx, gate, layout.rx_ring)];
-        let mut receiver = Shard::new(Setup { queues, ..Setup::default() }).receiver;
+        let rx = GatedRx::new(far.rx, gate, layout.rx_ring);
+        let mut receiver = Shard::new(Setup::default()).receiver;
+        receiver.add_queue(qxdp_engine::Queue { nic: 0, number: 0, device: 0, rx });
         let (addressee, claim) = (Addressee { socket: 0, home: 0 }, Claim::new(([0; 4], 1).into()));
         receiver.join(&Member { addressee, claim, steer: None }, Waker::noop());
         Self { tx: near.tx, receiver, passed }

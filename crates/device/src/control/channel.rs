@@ -4,17 +4,22 @@ use std::{
     io,
     os::fd::OwnedFd,
     sync::{
+        Mutex,
         atomic::{AtomicBool, Ordering},
         mpsc,
     },
+    time::Duration,
 };
 
 use qxdp_engine::Question;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::routes::SocketOptions;
+use crate::lock::lock;
 
 const MAX_REQUESTS: usize = 4096;
+/// The thread may be reading a full routing table.
+const REFRESH_TIME: Duration = Duration::from_secs(5);
 
 /// A shard's question, with the options of the socket that it is about.
 pub(crate) struct RouteRequest {
@@ -28,16 +33,19 @@ pub(crate) struct Channel {
     pub(super) eventfd: OwnedFd,
     pub(crate) running: AtomicBool,
     pub(super) stopping: AtomicBool,
+    /// Set when the NICs have changed. The thread drops it once it has taken that in.
+    pub(super) refresh: Mutex<Option<mpsc::Sender<()>>>,
 }
 
 impl Channel {
-    pub(super) fn new() -> io::Result<(Self, mpsc::Receiver<RouteRequest>)> {
+    pub(crate) fn new() -> io::Result<(Self, mpsc::Receiver<RouteRequest>)> {
         let (requests, receiver) = mpsc::sync_channel(MAX_REQUESTS);
         let channel = Self {
             requests,
             eventfd: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             running: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
+            refresh: Mutex::new(None),
         };
         Ok((channel, receiver))
     }
@@ -51,7 +59,15 @@ impl Channel {
         sent
     }
 
-    pub(super) fn stop(&self) {
+    /// Has the thread take in a change of the NICs, and waits until it has.
+    pub(crate) fn refresh(&self) {
+        let (done, is_done) = mpsc::channel();
+        *lock(&self.refresh) = Some(done);
+        self.wake();
+        _ = is_done.recv_timeout(REFRESH_TIME);
+    }
+
+    pub(crate) fn stop(&self) {
         self.stopping.store(true, Ordering::Release);
         self.wake();
     }

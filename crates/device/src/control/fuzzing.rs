@@ -5,12 +5,13 @@ use std::net::SocketAddr;
 use qxdp_engine::widen;
 
 use super::{
-    exceptions,
+    default_routes, exceptions,
     fib::{Fib, Rules},
     ipsec::Policies,
+    link::Link,
     neighbours,
     netlink::messages,
-    topology::{Link, parse_address},
+    topology::parse_address,
 };
 
 /// Reads `bytes` as one payload of each kind, and as a run of netlink messages.
@@ -29,6 +30,7 @@ pub fn parse_as_every_message(bytes: &[u8]) {
         rules.add(payload);
         policies.apply(kind, payload);
         _ = (Link::parse(payload), parse_address(payload), neighbours::parse(payload));
+        _ = default_routes::parse(payload);
     }
     _ = [true, false].map(|ipv4| exceptions::peer_of(bytes, ipv4));
 

@@ -28,7 +28,7 @@ impl Neighbours {
         topology: &Topology,
     ) -> Option<Change> {
         let (next_hop, neighbour) = parse(message)?;
-        let ours = topology.ports.iter().any(|port| port.index == next_hop.device);
+        let ours = topology.routed.iter().any(|device| device.index == next_hop.device);
         let room = self.0.len() < MAX_NEIGHBOURS || self.0.contains(&next_hop);
         if neighbour.is_none() || kind != libc::RTM_NEWNEIGH || !ours || !room {
             return self.0.remove(&next_hop).then_some((next_hop, None));

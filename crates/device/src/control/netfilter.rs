@@ -127,7 +127,7 @@ impl Firewall {
         let either = |kind| inbound.has(kind) || outbound.has(kind);
         let blind = (self.misses_translations || self.ruleset.has(Kind::Silence))
             && (self.may_redirect() || either(Kind::SourceNat));
-        let mut addresses = topology.ports.iter().flat_map(|port| &port.addresses);
+        let mut addresses = topology.routed.iter().flat_map(|it| &it.addresses);
         let targeted =
             port.is_some_and(|port| addresses.any(|&ip| self.targets.contains((ip, port).into())));
         let causes = [

@@ -87,13 +87,14 @@ pub(crate) struct Resolver {
     pub(crate) netlink: Netlink,
     /// Settings under `/proc/sys/net`, which change without an event.
     settings: HashMap<String, Option<u32>>,
-    packet_capacity: usize,
+    /// For each exit, the longest frame that all of its NICs can send. 0 if it has none.
+    pub(crate) capacities: Vec<usize>,
     ipv4_checksum: bool,
 }
 
 impl Resolver {
-    pub(crate) fn new(netlink: Netlink, packet_capacity: usize, ipv4_checksum: bool) -> Self {
-        Self { netlink, settings: HashMap::new(), packet_capacity, ipv4_checksum }
+    pub(crate) fn new(netlink: Netlink, ipv4_checksum: bool) -> Self {
+        Self { netlink, settings: HashMap::new(), capacities: Vec::new(), ipv4_checksum }
     }
 
     /// The route, and the flow's two ends. `None` if no route of ours would do the same.
@@ -112,7 +113,8 @@ impl Resolver {
             return None;
         }
         let device = route.u32(libc::RTA_OIF)?;
-        let port = topology.ports.iter().find(|port| port.index == device)?;
+        let routed = topology.routed.iter().find(|routed| routed.index == device)?;
+        let capacity = *self.capacities.get(usize::from(routed.exit))?;
         let local = SocketAddr::new(source.or_else(|| route.ip(libc::RTA_PREFSRC))?, options.port);
         if !topology.is_local(local.ip()) {
             return None;
@@ -139,28 +141,29 @@ impl Resolver {
         let (default_hops, device_mtu) = match peer {
             SocketAddr::V4(_) => (self.setting("ipv4/ip_default_ttl".into()), None),
             SocketAddr::V6(_) => (
-                self.setting(format!("ipv6/conf/{}/hop_limit", port.name)),
-                self.setting(format!("ipv6/conf/{}/mtu", port.name)),
+                self.setting(format!("ipv6/conf/{}/hop_limit", routed.name)),
+                self.setting(format!("ipv6/conf/{}/mtu", routed.name)),
             ),
         };
         let family = options.for_peer(peer.ip());
         let hops =
             metrics.u32(RTAX_HOPLIMIT).or(default_hops).and_then(|hops| hops.try_into().ok());
         let mut flow = Flow::new(local, peer);
-        flow.source_mac = port.mac;
-        flow.vlan = port.vlan;
+        flow.source_mac = routed.mac;
+        flow.vlan = routed.vlan;
         flow.hop_limit = family.hop_limit.or(hops).unwrap_or(flow.hop_limit);
         flow.dscp = family.class >> 2;
         flow.checksum = self.ipv4_checksum;
         let template = Template::new(&flow)?;
 
-        let mtu = metrics.u32(RTAX_MTU).or(device_mtu).unwrap_or(port.mtu).min(port.mtu);
+        let mtu = metrics.u32(RTAX_MTU).or(device_mtu).unwrap_or(routed.mtu).min(routed.mtu);
         let route = Route {
             max_payload: (mtu as usize)
                 .checked_sub(template.overhead())?
-                .min(self.packet_capacity - template.header_len()),
+                .min(capacity.checked_sub(template.header_len())?),
             template,
             device,
+            exit: routed.exit,
             gateway: gateway(route),
             kernel: question.kernel,
             expires: Nanos::MAX,

@@ -2,16 +2,15 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    net::SocketAddr,
-    os::fd::OwnedFd,
+    net::{IpAddr, SocketAddr},
 };
 
-use qxdp_engine::{Claim, Nanos, SocketId};
+use qxdp_engine::{Claim, Nanos, NicId, SocketId};
 
 use super::{
     ipsec::Policies,
     netfilter::{Assessment, Firewall, Treatment},
-    topology::Topology,
+    topology::{RoutedDevice, Topology},
 };
 use crate::{
     device::quote,
@@ -22,14 +21,10 @@ use crate::{
 };
 
 pub(crate) struct Steering {
-    /// Closing this detaches the program. Afterwards it says why that was done.
-    link: Result<OwnedFd, String>,
-    bindings: Bindings,
+    nics: HashMap<NicId, SteeredNic>,
     pub(super) leases: Leases,
     /// The flows of connected sockets, whose leases never end.
     connected: HashSet<FlowId>,
-    /// The longest IP packet that is steered.
-    max_packet: usize,
     claims: HashMap<SocketId, Claim>,
     topology: Topology,
     policies: Policies,
@@ -43,19 +38,20 @@ pub(crate) struct Steering {
     steers: bool,
 }
 
+/// One NIC's program.
+pub(crate) struct SteeredNic {
+    pub(crate) index: u32,
+    pub(crate) bindings: Bindings,
+    /// The longest IP packet that is steered.
+    pub(crate) max_packet: usize,
+}
+
 impl Steering {
-    pub(crate) fn new(
-        link: OwnedFd,
-        bindings: Bindings,
-        leases: Leases,
-        max_packet: usize,
-    ) -> Self {
+    pub(crate) fn new(leases: Leases) -> Self {
         Self {
-            link: Ok(link),
-            bindings,
+            nics: HashMap::new(),
             leases,
             connected: HashSet::new(),
-            max_packet,
             claims: HashMap::new(),
             topology: Topology::default(),
             policies: Policies::default(),
@@ -63,6 +59,18 @@ impl Steering {
             assessments: HashMap::new(),
             reported: HashSet::new(),
             steers: false,
+        }
+    }
+
+    /// Its traffic is steered from the next [`follow`](Self::follow).
+    pub(crate) fn add_nic(&mut self, id: NicId, nic: SteeredNic) {
+        self.nics.insert(id, nic);
+    }
+
+    /// Leaves a NIC's traffic to the kernel, even if its program stays on the hook.
+    pub(crate) fn remove_nic(&mut self, id: NicId) {
+        if let Some(mut nic) = self.nics.remove(&id) {
+            nic.bindings.replace(&HashMap::new());
         }
     }
 
@@ -100,26 +108,30 @@ impl Steering {
         changed
     }
 
-    /// `None` unless the port is claimed and the program attached.
+    /// `None` unless the port is claimed.
     pub(crate) fn assessment(&self, port: u16) -> Option<&Assessment> {
-        self.assessments.get(&port).filter(|_| self.link.is_ok())
+        self.assessments.get(&port)
     }
 
-    pub(crate) fn detach(&mut self, reason: String) {
-        if self.link.is_ok() {
-            self.link = Err(reason);
-        }
-    }
-
-    /// Why no packet can take AF_XDP, if none can.
+    /// Why no packet can take AF_XDP though a NIC is attached, if none can.
     pub(crate) fn obstacle(&self) -> Option<String> {
-        if let Err(reason) = &self.link {
-            return Some(reason.clone());
-        }
-        if let Some(controller) = &self.topology.controller {
+        let controllers = self.topology.interfaces.iter().map(|it| it.controller.as_ref());
+        if let Some(controller) =
+            controllers.collect::<Option<Vec<_>>>().and_then(|mut all| all.pop())
+        {
             return Some(format!(
                 "it is a port of {controller}, which takes its packets: open {} instead",
                 quote(controller)
+            ));
+        }
+        let active: Vec<_> = self.topology.carriers().filter(|it| it.active).collect();
+        let is_attached = |index| self.nics.values().any(|nic| nic.index == index);
+        if let Some(first) =
+            active.first().filter(|_| !active.iter().any(|it| is_attached(it.link.index)))
+        {
+            return Some(format!(
+                "its packets pass {}, which has none of our sockets: open it again, or follow devices",
+                first.link.name
             ));
         }
         let causes = self
@@ -132,10 +144,10 @@ impl Steering {
 
     /// Why no packet is likely to take AF_XDP, though one could.
     pub(crate) fn doubt(&self) -> Option<&'static str> {
-        let has_ports = self.topology.ports.iter().any(|port| !port.addresses.is_empty());
+        let is_served = self.topology.routed.iter().any(|device| !device.addresses.is_empty());
         if !self.topology.has_address {
             Some("it has no address of its own: open the device that has, such as a macvlan on it")
-        } else if !self.claims.is_empty() && has_ports && !self.steers {
+        } else if !self.claims.is_empty() && is_served && !self.steers {
             Some("its sockets are bound to other devices' addresses, or IPsec policies cover them")
         } else {
             None
@@ -148,9 +160,9 @@ impl Steering {
         }
         let assessment = self.firewall.assess(Some(port), &self.topology);
         // Without addresses, any rule might match.
-        if let (Some(link), false) = (&self.topology.link, self.topology.ports.is_empty()) {
+        if let Some(device) = self.topology.routed.first() {
             let (interface, mut is_news) =
-                (&link.name, |text: &String| self.reported.insert(text.clone()));
+                (&device.name, |text: &String| self.reported.insert(text.clone()));
             if let Some(treatment) = assessment.describe_treatment().filter(&mut is_news) {
                 tracing::info!(interface, port, "netfilter: {treatment}");
             }
@@ -165,53 +177,76 @@ impl Steering {
         self.assessments.insert(port, assessment);
     }
 
-    /// A wildcard becomes one entry for each address, so the program needs one exact lookup.
     fn apply(&mut self) {
-        let (mut wanted, mut connected) = (HashMap::new(), HashSet::new());
-        let ifindex = self.topology.link.as_ref().map_or(0, |link| link.index);
+        let (mut nics, mut connected) = (std::mem::take(&mut self.nics), HashSet::new());
         self.steers = false;
-        for port in &self.topology.ports {
-            let max_packet = (port.mtu as usize).min(self.max_packet) as u16;
-            let local = self.topology.ports.iter().flat_map(|port| &port.addresses);
-            let admission = Admission::new(ifindex, port.mac, max_packet, local.copied());
-            for &ip in &port.addresses {
-                let binding = |port, vlan| Binding::new(ip, port, vlan);
-                if ip.is_ipv4() {
-                    wanted.insert(binding(0, 0), admission);
-                }
-                for claim in self.claims.values() {
-                    let Some(netfilter) = self.assessments.get(&claim.port()) else {
-                        continue;
-                    };
-                    let local = SocketAddr::new(ip, claim.port());
-                    // User space cannot tell which device a frame came by, so only a socket that
-                    // is tied to the interface itself, or to none, can be steered.
-                    let device =
-                        claim.device.is_none_or(|index| index == port.index && port.vlan.is_none());
-                    let mark = Some(0).filter(|_| !netfilter.sets_marks);
-                    let open = netfilter.treatment != Treatment::Kernel
-                        && !self.policies.cover_inbound(local, mark);
-                    if !device || !open || !claim.accepts(local) {
-                        continue;
-                    }
-                    self.steers = true;
-                    let binding = binding(claim.port(), port.vlan.unwrap_or(0));
-                    let tracked = netfilter.treatment == Treatment::Tracked;
-                    let Some(peer) = claim.peer else {
-                        wanted.insert(binding, Admission { tracked: tracked.into(), ..admission });
-                        continue;
-                    };
-                    // Only its own flow is steered, so the kernel still deals with the others.
-                    wanted.entry(binding).or_insert(Admission { tracked: 1, ..admission });
-                    if !tracked {
-                        connected.insert(FlowId::new(local, peer));
-                    }
-                }
-            }
+        for nic in nics.values_mut() {
+            let wanted = self.bindings_for(nic, &mut connected);
+            self.steers |= wanted.keys().any(|binding| binding.port != 0);
+            nic.bindings.replace(&wanted);
         }
+        self.nics = nics;
         self.connected.difference(&connected).for_each(|&flow| self.leases.revoke(flow));
         connected.difference(&self.connected).for_each(|&flow| self.leases.grant(flow, Nanos::MAX));
         self.connected = connected;
-        self.bindings.replace(&wanted);
+    }
+
+    /// A wildcard becomes one entry for each address, so the program needs one exact lookup.
+    ///
+    /// A port that its bond holds in reserve gets none, since the bond drops what arrives there.
+    fn bindings_for(
+        &self,
+        nic: &SteeredNic,
+        connected: &mut HashSet<FlowId>,
+    ) -> HashMap<Binding, Admission> {
+        let Topology { interfaces, routed, stripping, .. } = &self.topology;
+        let is_carried = |device: &&RoutedDevice| {
+            interfaces[usize::from(device.exit)].active_carriers().any(|index| index == nic.index)
+        };
+        let local = routed.iter().flat_map(|device| &device.addresses).copied();
+        let common = Admission::new(nic.index, local.clone());
+        let mut wanted: HashMap<_, _> =
+            local.filter(IpAddr::is_ipv4).map(|ip| (Binding::new(ip, 0, 0), common)).collect();
+        for device in routed.iter().filter(is_carried) {
+            let max_packet = (device.mtu as usize).min(nic.max_packet) as u16;
+            let admission = common.for_device(device.mac, max_packet, device.vlan.is_none());
+            // Where the NIC takes the tag off, the address alone says which VLAN it was.
+            let hidden = device.vlan.filter(|_| stripping.contains(&nic.index)).map(|_| 0);
+            let tags = [device.vlan.unwrap_or(0)].into_iter().chain(hidden);
+            let mut steered = HashMap::new();
+            for (&ip, claim) in device
+                .addresses
+                .iter()
+                .flat_map(|ip| self.claims.values().map(move |claim| (ip, claim)))
+            {
+                let local = SocketAddr::new(ip, claim.port());
+                let Some(tracked) = self.tracking(claim, device, local) else {
+                    continue;
+                };
+                // Only a connected socket's own flow is steered, so the kernel deals with the others.
+                *steered.entry(local).or_insert(true) &= tracked || claim.peer.is_some();
+                connected
+                    .extend(claim.peer.filter(|_| !tracked).map(|peer| FlowId::new(local, peer)));
+            }
+            for (local, tracked) in steered {
+                for tag in tags.clone() {
+                    let entry = wanted.entry(Binding::new(local.ip(), local.port(), tag));
+                    entry.or_insert(Admission { tracked: tracked.into(), ..admission });
+                }
+            }
+        }
+        wanted
+    }
+
+    /// Whether netfilter must see each of a socket's flows first, or `None` if none is steered.
+    fn tracking(&self, claim: &Claim, device: &RoutedDevice, local: SocketAddr) -> Option<bool> {
+        let netfilter = self.assessments.get(&claim.port())?;
+        // User space cannot tell which VLAN a frame came by, so only a socket that is tied to an
+        // untagged device, or to none, can be steered.
+        let tied = claim.device.is_none_or(|index| index == device.index && device.vlan.is_none());
+        let mark = Some(0).filter(|_| !netfilter.sets_marks);
+        let open =
+            netfilter.treatment != Treatment::Kernel && !self.policies.cover_inbound(local, mark);
+        (tied && open && claim.accepts(local)).then_some(netfilter.treatment == Treatment::Tracked)
     }
 }

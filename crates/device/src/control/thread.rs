@@ -11,7 +11,6 @@ use std::{
 
 use netlink_sys::protocols::NETLINK_ROUTE;
 use qxdp_engine::{KernelSend, MILLISECOND, Message, Nanos, Route, SECOND, Subject};
-use qxdp_umem::Socket;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::{
@@ -27,12 +26,7 @@ use super::{
     topology::Topology,
 };
 use crate::{
-    attached::Attached,
-    lock::lock,
-    options::Datapath,
-    program::{Sockets, layout::FlowId},
-    shards::Shards,
-    sys::{self, Ethtool},
+    attached::Attached, lock::lock, options::Datapath, program::layout::FlowId, shards::Shards, sys,
 };
 
 const GROUPS: [u32; 9] = [
@@ -51,19 +45,7 @@ const TURN: usize = 64;
 /// Deafness takes up to three audits to find, which must be well within a second.
 const AUDIT_PERIOD: Nanos = 200 * MILLISECOND;
 
-/// What only the control thread needs of an attachment.
-pub(super) struct Setup {
-    pub(super) requests: mpsc::Receiver<RouteRequest>,
-    pub(super) sockets: Sockets,
-    pub(super) packet_capacity: usize,
-    pub(super) ipv4_checksum: bool,
-    /// With a larger receive ring than this, the driver would stop receiving.
-    pub(super) largest_safe_ring: Option<u32>,
-    /// The driver would accept a larger MTU, and then drop every program's large packets.
-    pub(super) largest_safe_mtu: u32,
-}
-
-pub(super) struct Control {
+pub(crate) struct Control {
     attached: Arc<Attached>,
     shards: Arc<dyn Shards>,
     requests: mpsc::Receiver<RouteRequest>,
@@ -89,15 +71,17 @@ pub(super) struct Control {
     egress_programs: bool,
     warned_of_refusal: bool,
     health: Health,
-    largest_safe_ring: Option<u32>,
-    largest_safe_mtu: u32,
+    /// Has the binder look at the devices.
+    devices_changed: Box<dyn Fn() + Send>,
 }
 
 impl Control {
-    pub(super) fn new(
+    pub(crate) fn new(
         attached: Arc<Attached>,
         shards: Arc<dyn Shards>,
-        setup: Setup,
+        requests: mpsc::Receiver<RouteRequest>,
+        ipv4_checksum: bool,
+        devices_changed: impl Fn() + Send + 'static,
     ) -> io::Result<Self> {
         // Subscribing comes before reading, so that no change falls between them.
         let events = Netlink::open(NETLINK_ROUTE, &GROUPS)?;
@@ -111,18 +95,17 @@ impl Control {
             tracing::warn!(%error, "cannot watch ICMP, so each peer's route is looked up singly");
         });
         let mut control = Self {
-            topology: Topology::read(&mut netlink, attached.ifindex)?,
-            resolver: Resolver::new(netlink, setup.packet_capacity, setup.ipv4_checksum),
+            topology: attached.read_topology(&mut netlink)?,
+            resolver: Resolver::new(netlink, ipv4_checksum),
             routing: Routing::open()?,
             neighbours: Neighbours::default(),
             exceptions: exceptions.ok(),
             ipsec: Watcher::open()?,
             policies: Policies::default(),
             outdated: false,
-            health: Health::new(setup.sockets, attached.sockets.len()),
-            largest_safe_ring: setup.largest_safe_ring,
-            largest_safe_mtu: setup.largest_safe_mtu,
-            requests: setup.requests,
+            health: Health::default(),
+            devices_changed: Box::new(devices_changed),
+            requests,
             overtaken: Vec::new(),
             changes: 0,
             egress_programs: sys::has_egress_programs(),
@@ -140,7 +123,7 @@ impl Control {
         Ok(control)
     }
 
-    pub(super) fn run(&mut self) {
+    pub(crate) fn run(&mut self) {
         let (mut next_audit, mut next_upkeep) = (0, 0);
         while !self.attached.control.stopping.load(Ordering::Acquire) {
             let deadline = self.routing.due_at().min(next_audit);
@@ -151,6 +134,11 @@ impl Control {
             if kernel || self.outdated || self.routing.is_behind() {
                 self.read_events();
             }
+            let refresh = lock(&self.attached.control.refresh).take();
+            if refresh.is_some() && !self.read_topology() {
+                self.publish();
+            }
+            drop(refresh);
             if rules && let Some(events) = &mut self.rule_events {
                 lock(&self.attached.steering).firewall.follow(events);
                 self.reassess();
@@ -233,10 +221,8 @@ impl Control {
             self.invalidate(&Message::Age);
         }
         if self.outdated {
-            match Topology::read(&mut self.resolver.netlink, self.attached.ifindex) {
-                Ok(topology) => self.set_topology(topology),
-                Err(error) => tracing::warn!(%error, "cannot read the network devices; will retry"),
-            }
+            (self.devices_changed)();
+            self.read_topology();
         }
         !read.more
     }
@@ -254,36 +240,40 @@ impl Control {
         }
     }
 
-    fn set_topology(&mut self, topology: Topology) {
-        self.outdated = false;
-        // A new device could get the same index, but it would not get our sockets.
-        if topology == self.topology || self.topology.link.is_none() {
-            return;
-        }
-        let interface = &self.attached.name;
-        match (self.topology.is_running(), topology.is_running()) {
-            _ if topology.link.is_none() => {
-                let reason = "the interface is gone: open it again once it is back";
-                lock(&self.attached.steering).detach(reason.into());
+    /// Says whether it has changed, and so has been published.
+    fn read_topology(&mut self) -> bool {
+        let read = self.attached.read_topology(&mut self.resolver.netlink);
+        self.outdated = read.is_err();
+        let topology = match read {
+            Ok(topology) if topology == self.topology => return false,
+            Ok(topology) => topology,
+            Err(error) => {
+                tracing::warn!(%error, "cannot read the network devices; will retry");
+                return false;
             }
-            (true, false) => tracing::warn!(interface, "the link is down"),
-            (false, true) => tracing::info!(interface, "the link is up"),
-            _ => {}
+        };
+        for (before, now) in self.topology.interfaces.iter().zip(&topology.interfaces) {
+            let interface = &now.name;
+            match (before.is_running(), now.is_running()) {
+                (true, false) if now.link.is_some() => {
+                    tracing::warn!(interface, "the link is down")
+                }
+                (false, true) => tracing::info!(interface, "the link is up"),
+                (true, true) if !before.active_carriers().eq(now.active_carriers()) => {
+                    let active = now.carriers.iter().filter(|it| it.active);
+                    let names: Vec<_> = active.map(|it| &it.link.name).collect();
+                    tracing::info!(interface, "its packets now pass {names:?}");
+                }
+                _ => {}
+            }
         }
-        let most = self.largest_safe_mtu;
-        if let Some(link) = topology.link.as_ref().filter(|link| link.mtu > most) {
-            lock(&self.attached.steering).detach(format!(
-                "its MTU has grown to {}, and the mode that it was opened in takes only {most}: \
-                 open it again",
-                link.mtu
-            ));
-        }
-        if topology.link != self.topology.link {
+        if !topology.carriers().eq(self.topology.carriers()) {
             self.health.retry(&self.attached);
         }
         self.topology = topology;
         self.resolver.forget_settings();
         self.publish();
+        true
     }
 
     /// Voids every answer, and brings the shards and the program's maps up to date.
@@ -295,12 +285,24 @@ impl Control {
         }
         self.publish_classes();
         self.read_neighbours();
-        let running = self.topology.is_running();
-        self.attached.control.running.store(running, Ordering::Relaxed);
-        self.shards.tell(None, &Message::Link(running));
+        self.attached.control.running.store(self.topology.is_running(), Ordering::Relaxed);
+        self.publish_exits();
         lock(&self.attached.steering).follow(&self.topology, &self.policies);
         self.health.explain(&self.attached, self.shards.traffic());
         self.service_rings();
+    }
+
+    fn publish_exits(&mut self) {
+        let (nics, mut exits) = (self.attached.nics(), Vec::new());
+        self.resolver.capacities.clear();
+        for interface in &self.topology.interfaces {
+            let is_active = |index| interface.active_carriers().any(|active| active == index);
+            let senders = nics.iter().filter(|nic| nic.senders > 0 && is_active(nic.index));
+            let capacity = senders.clone().map(|nic| nic.packet_capacity).min();
+            self.resolver.capacities.push(capacity.unwrap_or(0));
+            exits.push(senders.map(|nic| nic.id).collect());
+        }
+        self.shards.tell(None, &Message::Exits(exits));
     }
 
     fn publish_classes(&mut self) {
@@ -325,8 +327,8 @@ impl Control {
 
     /// A link reset leaves a zero-copy driver waiting to be woken, and frames on the rings.
     fn service_rings(&self) {
-        if self.attached.datapath == Datapath::ZeroCopy {
-            self.attached.sockets.iter().for_each(Socket::poll_driver);
+        for nic in self.attached.nics().iter().filter(|nic| nic.datapath == Datapath::ZeroCopy) {
+            nic.queues.iter().for_each(|queue| queue.socket.poll_driver());
         }
         self.shards.service_senders();
     }
@@ -368,17 +370,6 @@ impl Control {
         self.translations.check_setting();
         if lock(&self.attached.steering).firewall.look_for_legacy_tables() {
             self.reassess();
-        }
-        if let Some((most, link)) = self.largest_safe_ring.zip(self.topology.link.as_ref())
-            && let Ok(ring) = Ethtool::new(&link.name).and_then(|ethtool| ethtool.rx_descriptors())
-            && ring > most
-        {
-            self.largest_safe_ring = None;
-            lock(&self.attached.steering).detach(format!(
-                "its receive ring has grown to {ring} entries, and with frames for only {most} \
-                 the driver would stop receiving: open it again"
-            ));
-            self.invalidate(&Message::Void);
         }
     }
 

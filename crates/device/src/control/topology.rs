@@ -1,159 +1,149 @@
-//! The devices and addresses that matter to one interface.
+//! The devices and addresses that matter to the interfaces that were named.
 
 use std::{io, net::IpAddr};
 
-use super::netlink::{Attributes, Netlink, u16_at, u32_at};
+use super::{
+    link::Link,
+    netlink::{Attributes, Netlink, u32_at},
+    stack::{Carrier, carriers},
+};
+use crate::sys::Ethtool;
 
-const LINK_MESSAGE_HEADER: usize = 16;
 const ADDRESS_HEADER: usize = 8;
-const IFLA_VLAN_ID: u16 = 1;
-const IFLA_VLAN_PROTOCOL: u16 = 5;
-const IFLA_XDP_ATTACHED: u16 = 2;
-const XDP_ATTACHED_SKB: u8 = 2;
-const IFLA_XDP_PROG_ID: u16 = 4;
 
+/// An interface that the caller has named.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Link {
-    pub(crate) index: u32,
+pub(crate) struct Named {
     pub(crate) name: String,
-    /// The type of a virtual device, such as `veth` or `bond`.
-    pub(crate) kind: String,
-    /// `None` unless the device is Ethernet.
-    pub(crate) mac: Option<[u8; 6]>,
-    pub(crate) mtu: u32,
-    /// Up, with a carrier.
-    pub(crate) running: bool,
-    pub(crate) loopback: bool,
-    /// The bond, bridge or VRF that the device is a port of.
-    pub(crate) controller: Option<u32>,
-    /// The parent and the id of an 802.1Q device.
-    pub(crate) vlan: Option<(u32, u16)>,
-    /// The receive and transmit queues that the driver allocated.
-    pub(crate) queues: (u32, u32),
-    pub(crate) xdp_program: Option<u32>,
-    /// That program runs in generic mode.
-    pub(crate) xdp_generic: bool,
+    /// `None` while no device is taken to be it. A device that is renamed stays the one.
+    pub(crate) index: Option<u32>,
 }
 
-impl Link {
-    pub(crate) fn all(netlink: &mut Netlink) -> io::Result<Vec<Self>> {
-        let each = |links: &mut Vec<Self>, payload: &[u8]| links.extend(Self::parse(payload));
-        netlink.dump(libc::RTM_GETLINK, &[0; LINK_MESSAGE_HEADER], each)
+/// A named interface, as it is now.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Interface {
+    pub(crate) name: String,
+    /// `None` once it is deleted, or has left the namespace.
+    pub(crate) link: Option<Link>,
+    /// The name of the bond, bridge or VRF that it is a port of.
+    pub(crate) controller: Option<String>,
+    pub(crate) carriers: Vec<Carrier>,
+}
+
+impl Interface {
+    pub(crate) fn is_running(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| link.running)
     }
 
-    /// Finds a device by its name, or by one of its alternative names.
-    pub(crate) fn named(netlink: &mut Netlink, name: &str) -> Option<Self> {
-        if name.len() > 127 || name.contains('\0') {
-            return None;
-        }
-        let name = [name.as_bytes(), &[0]].concat();
-        let attributes = [(libc::IFLA_ALT_IFNAME, &name[..])];
-        Self::parse(&netlink.get(libc::RTM_GETLINK, &[0; LINK_MESSAGE_HEADER], &attributes).ok()?)
-    }
-
-    pub(super) fn parse(payload: &[u8]) -> Option<Self> {
-        let flags = u32_at(payload, 8)? as i32;
-        let running = libc::IFF_UP | libc::IFF_LOWER_UP;
-        let ethernet = u16_at(payload, 2)? == libc::ARPHRD_ETHER;
-        let attributes = Attributes::after(LINK_MESSAGE_HEADER, payload);
-        let info = attributes.nested(libc::IFLA_LINKINFO);
-        let kind = info.text(libc::IFLA_INFO_KIND).unwrap_or_default();
-        let data = info.nested(libc::IFLA_INFO_DATA);
-        let tagged = kind == "vlan"
-            && data.bytes(IFLA_VLAN_PROTOCOL) == Some(&[0x81, 0x00])
-            // Such a parent is in another namespace, where its index means something else.
-            && attributes.bytes(libc::IFLA_LINK_NETNSID).is_none();
-        let mac = attributes.bytes(libc::IFLA_ADDRESS).filter(|_| ethernet);
-        let xdp = attributes.nested(libc::IFLA_XDP);
-        let count = |kind| attributes.u32(kind).unwrap_or(1);
-        Some(Self {
-            index: u32_at(payload, 4)?,
-            name: attributes.text(libc::IFLA_IFNAME)?,
-            kind,
-            mac: mac.and_then(|mac| mac.try_into().ok()),
-            mtu: attributes.u32(libc::IFLA_MTU)?,
-            running: flags & running == running,
-            loopback: flags & libc::IFF_LOOPBACK != 0,
-            controller: attributes.u32(libc::IFLA_MASTER),
-            vlan: attributes.u32(libc::IFLA_LINK).zip(data.u16(IFLA_VLAN_ID)).filter(|_| tagged),
-            queues: (count(libc::IFLA_NUM_RX_QUEUES), count(libc::IFLA_NUM_TX_QUEUES)),
-            xdp_program: xdp.u32(IFLA_XDP_PROG_ID),
-            xdp_generic: xdp.bytes(IFLA_XDP_ATTACHED) == Some(&[XDP_ATTACHED_SKB]),
-        })
+    pub(crate) fn active_carriers(&self) -> impl Iterator<Item = u32> {
+        self.carriers.iter().filter(|it| it.active).map(|it| it.link.index)
     }
 }
 
-/// A device whose frames our queues carry: the interface itself, or a VLAN on it.
+/// A device that routes can name and whose frames our queues carry: an interface, or a VLAN on one.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Port {
+pub(crate) struct RoutedDevice {
     pub(crate) index: u32,
     pub(crate) name: String,
     pub(crate) mac: [u8; 6],
     pub(crate) mtu: u32,
+    /// The tag that its frames have on the NICs.
     pub(crate) vlan: Option<u16>,
+    /// The position of its interface.
+    pub(crate) exit: u8,
     /// The addresses that are steered on this device.
     pub(crate) addresses: Vec<IpAddr>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Topology {
-    /// `None` once the interface is deleted, or has left the namespace.
-    pub(crate) link: Option<Link>,
-    pub(crate) ports: Vec<Port>,
-    /// The name of the bond, bridge or VRF that the interface is a port of.
-    pub(crate) controller: Option<String>,
-    /// The interface or a VLAN on it has an address that is not link-local, whether up or down.
+    pub(crate) interfaces: Vec<Interface>,
+    /// Those without a tag come first.
+    pub(crate) routed: Vec<RoutedDevice>,
+    /// The carriers that take a VLAN's tag off before XDP can see it.
+    pub(crate) stripping: Vec<u32>,
+    /// An interface or a VLAN on one has an address that is not link-local, whether up or down.
     pub(crate) has_address: bool,
     /// The host has more than one IPv6 address that a distant peer could be sent to from.
     pub(crate) has_several_ipv6: bool,
-    /// The interface, its VLANs, its controller and the loopback device, whether up or down.
+    /// The interfaces, all that is above and beneath them, and the loopback device.
     devices: Vec<u32>,
 }
 
 impl Topology {
-    pub(crate) fn read(netlink: &mut Netlink, ifindex: u32) -> io::Result<Self> {
-        let links = Link::all(netlink)?;
-        let addresses = addresses(netlink)?;
-
-        let link = links.iter().find(|link| link.index == ifindex);
+    /// An interface that is itself among the `attached` NICs is not looked beneath.
+    pub(crate) fn read(
+        netlink: &mut Netlink,
+        named: &[Named],
+        attached: &[u32],
+    ) -> io::Result<Self> {
+        let (links, addresses) = (Link::all(netlink)?, addresses(netlink)?);
+        let find = |index: Option<u32>| links.iter().find(|link| Some(link.index) == index);
         let loopback = links.iter().find(|link| link.loopback).map(|link| link.index);
         // A service address behind a load balancer usually sits on the loopback device.
-        let serves = |port: &Link, (index, ip): &(u32, IpAddr)| {
-            *index == port.index
-                || Some(*index) == loopback && !ip.is_loopback() && !is_link_local(ip)
+        let served = |device: &Link| -> Vec<IpAddr> {
+            let serves = |&&(index, ip): &&(u32, IpAddr)| {
+                index == device.index
+                    || Some(index) == loopback && !ip.is_loopback() && !is_link_local(&ip)
+            };
+            addresses.iter().filter(serves).map(|&(_, ip)| ip).collect()
         };
-        let port = |port: &Link| {
-            let vlan = port.vlan.filter(|_| port.index != ifindex);
-            // A controller takes its port's frames, and decides what becomes of them.
-            let free = port.controller.is_none() && link?.controller.is_none();
-            let usable = port.running && free;
-            let served = addresses.iter().filter(|address| serves(port, address));
-            Some(Port {
-                index: port.index,
-                name: port.name.clone(),
-                mac: port.mac.filter(|_| usable)?,
-                mtu: port.mtu,
-                vlan: vlan.map(|(_, id)| id),
-                addresses: served.map(|&(_, ip)| ip).collect(),
-            })
-        };
-        let on_interface = |port: &&Link| {
-            port.index == ifindex || port.vlan.is_some_and(|(parent, _)| parent == ifindex)
-        };
-        let has_address = |port: &Link| {
-            addresses.iter().any(|address| serves(port, address) && !is_link_local(&address.1))
-        };
-        let controller = link.and_then(|link| link.controller);
-        let controller = links.iter().find(|link| Some(link.index) == controller);
-        let devices = links.iter().filter(on_interface).chain(controller).map(|link| link.index);
-        Ok(Self {
-            devices: devices.chain(loopback).collect(),
-            ports: links.iter().filter(on_interface).filter_map(port).collect(),
-            link: link.cloned(),
-            controller: controller.map(|controller| controller.name.clone()),
-            has_address: links.iter().filter(on_interface).any(has_address),
+
+        let mut topology = Self {
             has_several_ipv6: addresses.iter().filter(|(_, ip)| is_global_v6(ip)).count() > 1,
-        })
+            devices: Vec::from_iter(loopback),
+            ..Self::default()
+        };
+        for (exit, Named { name, index }) in named.iter().enumerate() {
+            let mut interface = Interface { name: name.clone(), ..Interface::default() };
+            let Some(link) = find(*index) else {
+                topology.interfaces.push(interface);
+                continue;
+            };
+            interface.link = Some(link.clone());
+            interface.controller = find(link.controller).map(|controller| controller.name.clone());
+            interface.carriers = match attached.contains(&link.index) {
+                true => vec![Carrier::itself(link)],
+                false => carriers(&links, link),
+            };
+            let is_carrier = interface.carriers.iter().any(|it| it.link.index == link.index);
+            let own_tag = link.vlan.filter(|_| !is_carrier);
+            // The program reads only one tag.
+            let is_above = |other: &&Link| {
+                own_tag.is_none() && other.vlan.is_some_and(|(parent, _)| parent == link.index)
+            };
+            let above = links.iter().filter(is_above).map(|other| (other, other.vlan));
+            for (device, tag) in [(link, own_tag)].into_iter().chain(above) {
+                let addresses = served(device);
+                topology.has_address |= addresses.iter().any(|ip| !is_link_local(ip));
+                topology.devices.push(device.index);
+                // A controller takes its port's frames, and decides what becomes of them.
+                let free = device.controller.is_none() && link.controller.is_none();
+                let is_new = topology.routed.iter().all(|other| other.index != device.index);
+                if let Some(mac) = device.mac.filter(|_| device.running && free && is_new) {
+                    let (index, name, mtu) = (device.index, device.name.clone(), device.mtu);
+                    let (vlan, exit) = (tag.map(|(_, id)| id), exit as u8);
+                    topology.routed.push(RoutedDevice {
+                        index,
+                        name,
+                        mac,
+                        mtu,
+                        vlan,
+                        exit,
+                        addresses,
+                    });
+                }
+            }
+            topology.devices.extend(interface.carriers.iter().map(|it| it.link.index));
+            topology.devices.extend(link.controller.into_iter().chain(link.vlan.map(|it| it.0)));
+            topology.interfaces.push(interface);
+        }
+        topology.routed.sort_by_key(|device| device.vlan.is_some());
+        if topology.routed.iter().any(|device| device.vlan.is_some()) {
+            let stripping = topology.carriers().filter(|it| strips_tags(&it.link.name));
+            topology.stripping = stripping.map(|it| it.link.index).collect();
+        }
+        Ok(topology)
     }
 
     /// Whether an event could change anything here. Those of containers' devices mostly cannot.
@@ -161,7 +151,9 @@ impl Topology {
         let is_ours = |index: u32| self.devices.contains(&index);
         match kind {
             libc::RTM_NEWLINK | libc::RTM_DELLINK => Link::parse(payload).is_none_or(|link| {
-                is_ours(link.index) || link.vlan.is_some_and(|(parent, _)| is_ours(parent))
+                let related = [Some(link.index), link.controller, link.vlan.map(|it| it.0)];
+                related.into_iter().flatten().any(is_ours)
+                    || self.interfaces.iter().any(|interface| interface.name == link.name)
             }),
             libc::RTM_NEWADDR | libc::RTM_DELADDR => {
                 let ip = Attributes::after(ADDRESS_HEADER, payload).ip(libc::IFA_ADDRESS);
@@ -171,14 +163,23 @@ impl Topology {
         }
     }
 
+    pub(crate) fn carriers(&self) -> impl Iterator<Item = &Carrier> {
+        self.interfaces.iter().flat_map(|interface| &interface.carriers)
+    }
+
     /// Whether the address is one that is steered.
     pub(crate) fn is_local(&self, ip: IpAddr) -> bool {
-        self.ports.iter().any(|port| port.addresses.contains(&ip))
+        self.routed.iter().any(|device| device.addresses.contains(&ip))
     }
 
     pub(crate) fn is_running(&self) -> bool {
-        self.link.as_ref().is_some_and(|link| link.running)
+        self.interfaces.iter().any(Interface::is_running)
     }
+}
+
+fn strips_tags(nic: &str) -> bool {
+    let features = Ethtool::new(nic).and_then(|ethtool| ethtool.features());
+    features.is_ok_and(|features| features.iter().any(|name| name == "rx-vlan-hw-parse"))
 }
 
 /// Each usable address, with its device.

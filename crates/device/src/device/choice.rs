@@ -1,6 +1,6 @@
 //! Decides what stands in the way of each mode, from a device's facts alone.
 
-use std::fmt;
+use std::{fmt, io};
 
 use qxdp_umem::Layout;
 
@@ -165,7 +165,24 @@ impl Device {
         Obstacle::join(all).or_else(|| withheld.then(|| self.with_hint(absent())))
     }
 
-    /// Explains a refusal that no fact foretold.
+    /// Why the driver refused a native attach that its facts allowed.
+    pub(crate) fn explain_refusal(&self, refusal: &io::Error) -> Obstacle {
+        let driver = self.driver_name();
+        match (refusal.raw_os_error(), self.mtu) {
+            (_, mtu @ 3001..) if !self.facts().is_known() => Obstacle::new(format!(
+                "the {driver} driver refuses XDP at an MTU of {mtu} ({refusal})"
+            ))
+            .fix(format!("ip link set dev {} mtu 3000", self.shell_name())),
+            (Some(libc::EOPNOTSUPP), _) => self.with_hint(Obstacle::absent(format!(
+                "the {driver} driver offers no native XDP here"
+            ))),
+            _ => self.with_hint(Obstacle::new(format!(
+                "the {driver} driver refused the program ({refusal})"
+            ))),
+        }
+    }
+
+    /// Adds what else this driver is known to want.
     pub(crate) fn with_hint(&self, mut obstacle: Obstacle) -> Obstacle {
         if let Some(hint) = self.facts().hint {
             obstacle.reason = format!("{}; {hint}", obstacle.reason);
@@ -300,11 +317,13 @@ impl Device {
         let frame_size = options.frame_size.unwrap_or(if self.mtu > 1774 { 4096 } else { 2048 });
         let mut layout = Layout::default();
         layout.frame_size = frame_size;
+        let queues = self.queue_numbers(options);
+        // A socket past the last transmit queue would silently send nothing.
+        let senders = queues.iter().filter(|&&queue| queue < self.tx_queues).count();
         Shape {
             frame_size,
-            queues: self.rx_queues,
-            // A socket past the last transmit queue would silently send nothing.
-            senders: self.rx_queues.min(self.tx_queues).min(options.workers as u32),
+            queues: queues.len().max(1) as u32,
+            senders: senders.min(options.workers) as u32,
             reserve: 0,
             chains: self.kernel >= CHAINS_SINCE
                 && self.mtu as usize + TAGGED_HEADER > layout.frame_capacity(),

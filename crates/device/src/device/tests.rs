@@ -223,14 +223,14 @@ fn zero_copy_has_the_devices_ring_in_reserve_on_every_queue() {
 #[test]
 fn too_little_memory_steps_down_and_names_a_limit_that_is_enough() {
     let (device, options) = (mlx5(16), Options::new("eth0"));
-    let locked = |bytes| Limits { locked: Some(bytes), available: None };
+    let locked = |bytes| Limits { locked: Some(bytes), ..Limits::default() };
     let budget = |bytes| Options { memory_budget: Some(bytes), ..options.clone() };
     for (options, limits, advice) in [
         (options.clone(), locked(64 * MIB), "raise it to 73 MiB (`ulimit -l 74752`"),
         (budget(32 * MIB), Limits::default(), "raise the budget to 73 MiB"),
         (
             options.clone(),
-            Limits { locked: None, available: Some(128 * MIB) },
+            Limits { available: Some(128 * MIB), ..Limits::default() },
             "memory budget of 73 MiB",
         ),
     ] {
@@ -266,20 +266,8 @@ fn only_the_drivers_that_stall_go_without_preferred_busy_polling() {
 #[test]
 fn the_queues_in_use_are_counted_where_the_driver_cannot_be_asked() {
     let (sysfs, name) = (tempfile::tempdir().unwrap(), "no such vf");
-    let link = Link {
-        index: 7,
-        name: name.into(),
-        kind: String::new(),
-        mac: Some([2; 6]),
-        mtu: 1500,
-        running: true,
-        loopback: false,
-        controller: None,
-        vlan: None,
-        queues: (8, 8),
-        xdp_program: None,
-        xdp_generic: false,
-    };
+    let link =
+        Link { index: 7, name: name.into(), mac: Some([2; 6]), queues: (8, 8), ..Link::default() };
     let folder = sysfs.path().join(name);
     for queue in ["rx-0", "rx-1", "tx-0"] {
         fs::create_dir_all(folder.join("queues").join(queue)).unwrap();
@@ -344,7 +332,7 @@ fn the_manual_has_the_memory_of_each_queue_count() {
             let (device, options) =
                 (Device { rx_descriptors: ring, ..mlx5(queues) }, Options::new("eth0"));
             let bytes = |locked| {
-                let limits = Limits { locked, available: None };
+                let limits = Limits { locked, ..Limits::default() };
                 let plan = match ring {
                     Some(_) => device.zero_copy_plan(&options, limits).ok(),
                     None => device.copy_plan(&options, limits).ok(),

@@ -75,20 +75,16 @@ impl Binding {
 }
 
 impl Admission {
-    pub(crate) fn new(
-        ifindex: u32,
-        mac: [u8; 6],
-        max_packet: u16,
-        local: impl Iterator<Item = IpAddr>,
-    ) -> Self {
+    /// What all entries of a NIC have in common. By itself it admits nothing.
+    pub(crate) fn new(ifindex: u32, local: impl Iterator<Item = IpAddr>) -> Self {
         let bits = local.filter(IpAddr::is_ipv4).map(|ip| layout::address_bit(words(ip)));
-        Self {
-            own_addresses: bits.fold(0, |all, bit| all | bit),
-            mac: std::array::from_fn(|word| u16::from_ne_bytes([mac[2 * word], mac[2 * word + 1]])),
-            max_packet,
-            ifindex,
-            tracked: 0,
-        }
+        let own_addresses = bits.fold(0, |all, bit| all | bit);
+        Self { own_addresses, mac: [0; 3], max_packet: 0, ifindex, tracked: 0, link_local: 0 }
+    }
+
+    pub(crate) fn for_device(self, mac: [u8; 6], max_packet: u16, link_local: bool) -> Self {
+        let mac = std::array::from_fn(|at| u16::from_ne_bytes([mac[2 * at], mac[2 * at + 1]]));
+        Self { mac, max_packet, link_local: link_local.into(), ..self }
     }
 }
 

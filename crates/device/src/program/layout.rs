@@ -36,7 +36,9 @@ pub(crate) struct Admission {
     /// The device that the sockets are bound to. They refuse the frames of any other.
     pub(crate) ifindex: u32,
     /// 1 if netfilter must see each flow first, so that only those in `LEASES` are steered.
-    pub(crate) tracked: u32,
+    pub(crate) tracked: u16,
+    /// 1 if link-local sources are steered. User space cannot tell which VLAN one is scoped to.
+    pub(crate) link_local: u16,
 }
 
 /// The key of `LEASES`. Its value is the reading of `CLOCK` at which the lease ends.
@@ -110,6 +112,15 @@ pub(crate) const RATE_LIMITED: u32 = 2;
 pub(crate) const RING_FULL: u32 = 3;
 /// Passed to the kernel, because it came by another device.
 pub(crate) const OTHER_DEVICE: u32 = 4;
+
+/// The slot of `PROGRAMS` whose program gets all that ours passes.
+pub(crate) const NEXT_PROGRAM: u32 = 0;
+
+/// The slot of `PROGRAMS` for the process that owns a queue of a shared hook.
+#[inline(always)]
+pub(crate) fn slot_of_queue(queue: u32) -> u32 {
+    queue.saturating_add(1)
+}
 
 /// One of 64 bits, chosen by the end of the address, where neighbours differ.
 #[inline(always)]

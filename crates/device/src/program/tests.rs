@@ -1,6 +1,5 @@
 //! The XDP program's verdicts, through the kernel's `test_run`.
 
-use aya::programs::{TestRun, TestRunOptions, Xdp};
 use qxdp_lab::Lab;
 use qxdp_umem::{Bind, Layout, Queue, Socket};
 use qxdp_wire::{Ecn, Flow, Template};
@@ -9,7 +8,7 @@ use super::{
     layout::{Admission, Binding, FlowId},
     *,
 };
-use crate::rule_set::RuleSet;
+use crate::{rule_set::RuleSet, sys};
 use qxdp_engine::Gate as _;
 
 const DROP: u32 = 1;
@@ -22,6 +21,10 @@ const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 /// The program with port 7 bound on 192.0.2.1, 2001:db8::1, and 192.0.2.1 in VLAN 5.
 struct Rig {
     program: Program,
+    loaded: OwnedFd,
+    filter: KernelFilter,
+    leases: Leases,
+    verdicts: Verdicts,
     _queue: (Queue, Socket),
     _lab: Lab,
 }
@@ -35,29 +38,26 @@ impl Rig {
         let lab = Lab::pair();
         let queue =
             lab.server.within(|| Queue::open(&Bind::new("eth0", 0), Layout::default())).unwrap();
-        let mut program = Program::load(1, 16).unwrap();
-        // Only aya's own copy can be run through aya. It has the same maps.
-        <&mut Xdp>::try_from(program._ebpf.program_mut(NAME).unwrap()).unwrap().load().unwrap();
-        program.sockets.set(0, &queue.1).unwrap();
+        let maps = SharedMaps::new(16).unwrap();
+        let program = Program::new(&maps, 1).unwrap();
+        let loaded = program.load(&Slots::new(0, false).unwrap()).unwrap();
+        program.sockets().unwrap().set(0, &queue.1).unwrap();
         program.gate(0).set_limit(u64::MAX);
         let entry = |(ip, port, vlan): (&str, u16, u16)| {
-            let admission =
-                change(Admission::new(LOOPBACK, MAC, 1500, [qxdp_lab::SERVER_V4].into_iter()));
+            let common = Admission::new(LOOPBACK, [qxdp_lab::SERVER_V4].into_iter());
+            let admission = change(common.for_device(MAC, 1500, vlan == 0));
             (Binding::new(ip.parse().unwrap(), port, vlan), admission)
         };
         let bound =
             [("192.0.2.1", 7, 0), ("2001:db8::1", 7, 0), ("192.0.2.1", 7, 5), ("192.0.2.1", 0, 0)];
-        program.bindings.replace(&bound.into_iter().map(entry).collect());
-        Self { program, _queue: queue, _lab: lab }
+        program.bindings().unwrap().replace(&bound.into_iter().map(entry).collect());
+        let (filter, leases) = (maps.filter().unwrap(), maps.leases().unwrap());
+        let verdicts = maps.verdicts().unwrap();
+        Self { program, loaded, filter, leases, verdicts, _queue: queue, _lab: lab }
     }
 
     fn run(&self, frame: &[u8]) -> u32 {
-        self.run_with(TestRunOptions { data_in: Some(frame), ..TestRunOptions::new() })
-    }
-
-    fn run_with(&self, options: TestRunOptions<'_>) -> u32 {
-        let program: &Xdp = self.program._ebpf.program(NAME).unwrap().try_into().unwrap();
-        program.test_run(options).unwrap().return_value
+        sys::test_run(self.loaded.as_fd(), frame, &[]).unwrap()
     }
 
     fn from(&self, source: &str) -> u32 {
@@ -149,7 +149,7 @@ fn the_filter_agrees_with_user_space_and_guards_only_our_port() {
     ] {
         assert!(rules.insert(net.parse().unwrap(), allow));
     }
-    rig.program.filter.replace(&rules).unwrap();
+    rig.filter.replace(&rules).unwrap();
     for source in [
         "198.51.100.1",
         "198.51.100.129",
@@ -166,14 +166,14 @@ fn the_filter_agrees_with_user_space_and_guards_only_our_port() {
 
     let mut rules = RuleSet::default();
     rules.source_rate = Some(1);
-    rig.program.filter.replace(&rules).unwrap();
-    assert_eq!(rig.program.filter.rules.keys().count(), 0);
+    rig.filter.replace(&rules).unwrap();
+    assert_eq!(rig.filter.rules.keys().count(), 0);
     let admitted = |source| (0..20).filter(|_| rig.from(source) == REDIRECT).count();
     let sources = ["198.51.100.1", "198.51.100.2", "2001:db8::2", "2001:db8::3", "2001:db8:0:1::2"];
     assert_eq!(sources.map(admitted), [10, 10, 10, 0, 10]);
 
     let verdicts = [layout::ALLOWED, layout::DENIED, layout::RATE_LIMITED];
-    assert_eq!(verdicts.map(|verdict| rig.program.verdicts.total(verdict)), [2, 3, 60]);
+    assert_eq!(verdicts.map(|verdict| rig.verdicts.total(verdict)), [2, 3, 60]);
 }
 
 #[test]
@@ -183,10 +183,7 @@ fn a_closed_gate_drops_our_packets_and_no_others() {
     rig.program.gate(0).set_limit(2);
     assert_eq!([(); 3].map(|()| rig.from("192.0.2.2")), [REDIRECT, REDIRECT, DROP]);
     assert_eq!(rig.run(&frame("192.0.2.2", "192.0.2.1:8", None, 10)), PASS);
-    assert_eq!(
-        (rig.program.gate(0).redirected(), rig.program.verdicts.total(layout::RING_FULL)),
-        (2, 1)
-    );
+    assert_eq!((rig.program.gate(0).redirected(), rig.verdicts.total(layout::RING_FULL)), (2, 1));
 }
 
 #[test]
@@ -208,17 +205,14 @@ fn the_gate_counts_every_frame_of_a_chain_and_lets_none_through_in_part() {
         let outcome = rig.run(&frame("192.0.2.2", "192.0.2.1:7", vlan, len - headers));
         assert_eq!((outcome, gate.redirected()), (verdict, redirected), "{len}");
     }
-    assert_eq!(rig.program.verdicts.total(layout::RING_FULL), 2);
+    assert_eq!(rig.verdicts.total(layout::RING_FULL), 2);
 }
 
 #[test]
 #[ignore = "needs root"]
 fn a_packet_of_another_device_is_counted_and_passed() {
     let rig = Rig::with(|admission| Admission { ifindex: LOOPBACK + 1, ..admission });
-    assert_eq!(
-        (rig.from("192.0.2.2"), rig.program.verdicts.total(layout::OTHER_DEVICE)),
-        (PASS, 1)
-    );
+    assert_eq!((rig.from("192.0.2.2"), rig.verdicts.total(layout::OTHER_DEVICE)), (PASS, 1));
 }
 
 #[test]
@@ -227,9 +221,9 @@ fn a_tracked_port_steers_a_flow_only_while_it_has_a_lease() {
     let mut rig = Rig::with(|admission| Admission { tracked: 1, ..admission });
     let flow = FlowId::new("192.0.2.1:7".parse().unwrap(), "192.0.2.2:9".parse().unwrap());
     assert_eq!(rig.from("192.0.2.2"), PASS);
-    rig.program.leases.grant(flow, 10);
+    rig.leases.grant(flow, 10);
     assert_eq!([rig.from("192.0.2.2"), rig.from("192.0.2.3")], [REDIRECT, PASS]);
-    rig.program.leases.set_clock(10);
+    rig.leases.set_clock(10);
     assert_eq!(rig.from("192.0.2.2"), PASS);
 }
 
@@ -249,12 +243,8 @@ mod in_a_guest {
             ("192.0.2.2", "192.0.2.1:8", PASS),
         ] {
             let frame = frame(source, destination, None, 1000);
-            let options = TestRunOptions {
-                data_in: Some(&frame),
-                ctx_in: Some(&context),
-                ..TestRunOptions::new()
-            };
-            assert_eq!(rig.run_with(options), verdict, "{destination}");
+            let outcome = sys::test_run(rig.loaded.as_fd(), &frame, &context).unwrap();
+            assert_eq!(outcome, verdict, "{destination}");
         }
     }
 }

@@ -1,10 +1,14 @@
-//! Loading and attaching a program, and mapping its gates.
+//! Loading, attaching and pinning a program, and mapping its gates.
 
 use std::{
-    ffi::{CStr, c_int},
+    ffi::{CStr, CString, c_int},
     fs::{self, File},
     io,
-    os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    os::{
+        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
+    path::Path,
     ptr::{self, NonNull},
     sync::atomic::AtomicU64,
 };
@@ -51,7 +55,7 @@ pub(crate) fn load_xdp(
     frags: bool,
 ) -> io::Result<OwnedFd> {
     let load = |log: &mut [u8]| {
-        let attributes = Load {
+        let mut attributes = Load {
             kind: bpf_prog_type::BPF_PROG_TYPE_XDP as u32,
             instruction_count: instructions.len() as u32,
             instructions: instructions.as_ptr() as u64,
@@ -66,7 +70,7 @@ pub(crate) fn load_xdp(
             attach_type: bpf_attach_type::BPF_XDP as u32,
         };
         // SAFETY: each pointer is valid for the length beside it, and the licence ends in a NUL.
-        unsafe { bpf(bpf_cmd::BPF_PROG_LOAD, &attributes) }
+        unsafe { bpf(bpf_cmd::BPF_PROG_LOAD, &mut attributes) }
     };
     load(&mut []).or_else(|_| {
         let mut log = vec![0; 1 << 20];
@@ -81,15 +85,102 @@ pub(crate) fn load_xdp(
     })
 }
 
-/// Attaches an XDP program through a BPF link.
+/// Attaches an XDP program until every copy of the link is closed, which even `SIGKILL` does.
+///
+/// aya's own attach falls back to netlink, which outlives the process.
 pub(crate) fn link_xdp(program: BorrowedFd<'_>, ifindex: u32, native: bool) -> io::Result<OwnedFd> {
     const SKB_MODE: u32 = 1 << 1;
     const DRV_MODE: u32 = 1 << 2;
 
     let mode = if native { DRV_MODE } else { SKB_MODE };
-    let attributes = [program.as_raw_fd() as u32, ifindex, bpf_attach_type::BPF_XDP as u32, mode];
+    let mut attributes =
+        [program.as_raw_fd() as u32, ifindex, bpf_attach_type::BPF_XDP as u32, mode];
     // SAFETY: the array is the start of `bpf_attr.link_create`, and holds no pointer.
-    unsafe { bpf(bpf_cmd::BPF_LINK_CREATE, &attributes) }
+    unsafe { bpf(bpf_cmd::BPF_LINK_CREATE, &mut attributes) }
+}
+
+/// Puts another program in a link. No packet finds the hook empty.
+pub(crate) fn update_link(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
+    let mut attributes = [link.as_raw_fd() as u32, program.as_raw_fd() as u32];
+    // SAFETY: the array is the start of `bpf_attr.link_update`, and holds no pointer.
+    unsafe { call(bpf_cmd::BPF_LINK_UPDATE, &mut attributes) }.map(drop)
+}
+
+/// The id of an XDP link's program and the index of its device, which is 0 once that is gone.
+pub(crate) fn describe_link(link: BorrowedFd<'_>) -> io::Result<(u32, u32)> {
+    let text = describe(link)?;
+    let field = |name| text.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+    let number = |name| field(name)?.parse().ok();
+    let is_xdp = field("link_type:") == Some("xdp");
+    let described = number("prog_id:").zip(number("ifindex:")).filter(|_| is_xdp);
+    described.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, "it is not an XDP link"))
+}
+
+pub(crate) fn is_xdp_program(program: BorrowedFd<'_>) -> bool {
+    let kind = format!("\nprog_type:\t{}\n", bpf_prog_type::BPF_PROG_TYPE_XDP as u32);
+    describe(program).is_ok_and(|text| text.contains(&kind))
+}
+
+fn describe(descriptor: BorrowedFd<'_>) -> io::Result<String> {
+    fs::read_to_string(format!("/proc/self/fdinfo/{}", descriptor.as_raw_fd()))
+}
+
+/// Fills one slot of an array of programs.
+pub(crate) fn set_program(
+    map: BorrowedFd<'_>,
+    slot: u32,
+    program: BorrowedFd<'_>,
+) -> io::Result<()> {
+    /// `bpf_attr`, as `BPF_MAP_UPDATE_ELEM` reads it.
+    #[repr(C)]
+    struct Update {
+        map: u32,
+        zero: u32,
+        key: u64,
+        value: u64,
+    }
+
+    let program = program.as_raw_fd();
+    let (key, value) = (&raw const slot as u64, &raw const program as u64);
+    let mut update = Update { map: map.as_raw_fd() as u32, zero: 0, key, value };
+    // SAFETY: an array of programs has keys and values of four bytes, which the kernel only reads.
+    unsafe { call(bpf_cmd::BPF_MAP_UPDATE_ELEM, &mut update) }.map(drop)
+}
+
+/// `bpf_attr`, as the commands for pinned objects read it.
+#[repr(C)]
+struct Pinned {
+    path: u64,
+    object: u32,
+    flags: u32,
+}
+
+pub(crate) fn open_pinned(path: &Path) -> io::Result<OwnedFd> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    let mut attributes = Pinned { path: path.as_ptr() as u64, object: 0, flags: 0 };
+    // SAFETY: the path ends in a NUL, and outlives the call.
+    unsafe { bpf(bpf_cmd::BPF_OBJ_GET, &mut attributes) }
+}
+
+pub(crate) fn pin(object: BorrowedFd<'_>, path: &Path) -> io::Result<()> {
+    let (path, object) = (CString::new(path.as_os_str().as_bytes())?, object.as_raw_fd() as u32);
+    let mut attributes = Pinned { path: path.as_ptr() as u64, object, flags: 0 };
+    // SAFETY: the path ends in a NUL, and outlives the call.
+    unsafe { call(bpf_cmd::BPF_OBJ_PIN, &mut attributes) }.map(drop)
+}
+
+/// Runs a program on one frame, with an `xdp_md` unless `context` is empty. Returns its verdict.
+#[cfg(test)]
+pub(crate) fn test_run(program: BorrowedFd<'_>, frame: &[u8], context: &[u8]) -> io::Result<u32> {
+    // SAFETY: the union holds only integers.
+    let mut attributes: aya_obj::generated::bpf_attr = unsafe { std::mem::zeroed() };
+    attributes.test.prog_fd = program.as_raw_fd() as u32;
+    attributes.test.data_in = frame.as_ptr() as u64;
+    attributes.test.data_size_in = frame.len() as u32;
+    attributes.test.ctx_in = if context.is_empty() { 0 } else { context.as_ptr() as u64 };
+    attributes.test.ctx_size_in = context.len() as u32;
+    // SAFETY: each pointer is valid for the length beside it, and the kernel sets the verdict.
+    unsafe { call(bpf_cmd::BPF_PROG_TEST_RUN, &mut attributes).map(|_| attributes.test.retval) }
 }
 
 /// Whether a BPF program judges the packets that this thread's cgroup sends, as far as can be told.
@@ -106,21 +197,26 @@ pub(crate) fn has_egress_programs() -> bool {
     query[0] = group.as_raw_fd() as u32;
     query[1] = bpf_attach_type::BPF_CGROUP_INET_EGRESS as u32;
     query[2] = EFFECTIVE;
-    let (command, len) = (bpf_cmd::BPF_PROG_QUERY as c_int, size_of_val(&query));
-    // SAFETY: the array is writable for the length stated, and its pointers are null.
-    unsafe { libc::syscall(libc::SYS_bpf, command, query.as_mut_ptr(), len) == 0 && query[6] > 0 }
+    // SAFETY: the array's pointers are null.
+    unsafe { call(bpf_cmd::BPF_PROG_QUERY, &mut query) }.is_ok() && query[6] > 0
 }
 
 /// # Safety
 ///
-/// `attributes` is the start of `bpf_attr` for a command that returns a new descriptor, and its
-/// pointers are valid. The kernel takes the rest as zero.
-unsafe fn bpf<T>(command: bpf_cmd, attributes: &T) -> io::Result<OwnedFd> {
-    let pointer = ptr::from_ref(attributes);
+/// `attributes` is the start of `bpf_attr` for the command, and its pointers are valid. The kernel
+/// takes the rest as zero.
+unsafe fn call<T>(command: bpf_cmd, attributes: &mut T) -> io::Result<usize> {
+    let (pointer, len) = (ptr::from_mut(attributes), size_of::<T>());
     // SAFETY: the pointer is valid for the length stated, and the caller vouches for the rest.
-    let fd = unsafe { libc::syscall(libc::SYS_bpf, command as c_int, pointer, size_of::<T>()) };
-    // SAFETY: the descriptor is new, so nothing else owns it.
-    check(fd as isize).map(|fd| unsafe { OwnedFd::from_raw_fd(fd as c_int) })
+    check(unsafe { libc::syscall(libc::SYS_bpf, command as c_int, pointer, len) } as isize)
+}
+
+/// # Safety
+///
+/// As for [`call`], and the command returns a new descriptor.
+unsafe fn bpf<T>(command: bpf_cmd, attributes: &mut T) -> io::Result<OwnedFd> {
+    // SAFETY: the caller vouches for the call. The descriptor is new, so nothing else owns it.
+    unsafe { call(command, attributes).map(|fd| OwnedFd::from_raw_fd(fd as c_int)) }
 }
 
 /// The values of the `GATES` map, shared with the program.

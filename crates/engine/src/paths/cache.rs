@@ -236,6 +236,7 @@ mod tests {
             template: Template::new(&Flow::new(address, address)).unwrap(),
             max_payload: 1472,
             device: 1,
+            exit: 0,
             gateway: None,
             kernel: KernelSend::Unknown,
             expires: 60 * SECOND,

@@ -67,6 +67,8 @@ pub struct Route {
     pub max_payload: usize,
     /// The index of the device that it leaves by.
     pub device: u32,
+    /// Which of the [`Exits`](crate::Message::Exits) carries that device's frames.
+    pub exit: u8,
     /// `None` if the peer is on the link.
     pub gateway: Option<IpAddr>,
     /// As in the question that this answers.

@@ -23,8 +23,8 @@ fn key(peer: u32, port: u16) -> FlowKey {
 /// The hop limit of the flow's route, and what was asked.
 fn look(paths: &mut Paths, key: FlowKey, kernel_arrival: Nanos) -> (Option<u8>, Followup) {
     let (mut followup, mut frame) = (Followup::default(), [0; 64]);
-    let hops = paths.find(&key, kernel_arrival, &mut followup, SECOND).map(|(template, _)| {
-        template.emit(&mut frame, &[], Default::default()).unwrap();
+    let hops = paths.find(&key, kernel_arrival, &mut followup, SECOND).map(|path| {
+        path.template.emit(&mut frame, &[], Default::default()).unwrap();
         let datagram = qxdp_wire::Datagram::parse(&frame, qxdp_wire::Verify::All).unwrap();
         assert_eq!(datagram.destination, (key.destination.to_canonical(), key.port).into());
         frame[22]

@@ -61,7 +61,6 @@ pub(super) struct Table {
     all_ids: SocketId,
     shard: usize,
     receiving_shards: usize,
-    ifindex: u32,
     hasher: FixedState,
 }
 
@@ -76,7 +75,7 @@ struct Group {
 }
 
 impl Table {
-    pub(super) fn new(shard: usize, receiving_shards: usize, ifindex: u32, seed: u64) -> Self {
+    pub(super) fn new(shard: usize, seed: u64) -> Self {
         Self {
             connected: HashMap::default(),
             bound: HashMap::default(),
@@ -84,9 +83,16 @@ impl Table {
             claims: HashMap::default(),
             all_ids: 0,
             shard,
-            receiving_shards: receiving_shards.max(1),
-            ifindex,
+            receiving_shards: 1,
             hasher: FixedState::with_seed(seed),
+        }
+    }
+
+    pub(super) fn set_receiving_shards(&mut self, count: usize) {
+        self.receiving_shards = count.max(1);
+        let lists = self.connected.values_mut().chain(self.bound.values_mut());
+        for group in lists.chain(self.wildcard.values_mut()).flatten() {
+            group.find_near((self.shard, self.receiving_shards));
         }
     }
 
@@ -143,11 +149,15 @@ impl Table {
     }
 
     #[inline]
-    pub(super) fn find(&mut self, datagram: &Datagram<'_>) -> Option<(Addressee, &Claim)> {
+    pub(super) fn find(
+        &mut self,
+        datagram: &Datagram<'_>,
+        device: u32,
+    ) -> Option<(Addressee, &Claim)> {
         let Datagram { source, destination, payload, .. } = *datagram;
-        let (port, ifindex) = (destination.port(), self.ifindex);
+        let port = destination.port();
         let takes = |group: &&mut Group| {
-            group.claim.accepts(destination) && group.claim.device.is_none_or(|own| own == ifindex)
+            group.claim.accepts(destination) && group.claim.device.is_none_or(|own| own == device)
         };
         let mut group = None;
         if !self.connected.is_empty() {

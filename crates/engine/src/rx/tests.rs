@@ -19,8 +19,8 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        let setup = Setup { receiving_shards: 2, ..Setup::default() };
-        let (shard, device, counters) = testing::shard(Layout::default(), setup);
+        let (mut shard, device, counters) = testing::shard(Layout::default(), Setup::default());
+        shard.receiver.set_receiving_shards(2);
         Self { receiver: shard.receiver, device, counters }
     }
 

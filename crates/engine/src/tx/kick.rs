@@ -2,7 +2,7 @@
 //!
 //! A lone packet must leave at once, and a burst should share one call.
 
-use super::ring::Ring;
+use super::{ring::Ring, rings::Rings};
 use crate::time::{MICROSECOND, Nanos};
 
 /// The longest that a frame waits for others to share its system call, while more keep coming.
@@ -43,6 +43,7 @@ pub(super) fn consider(ring: &mut Ring, moment: Moment, now: Nanos) -> bool {
 }
 
 /// Whether the task should leave frames for a fuller batch, given that more keep coming.
-pub(super) fn is_worth_holding(ring: &Ring, now: Nanos) -> bool {
-    !ring.has_waiters() && ring.unkicked_since().is_some_and(|since| now < since + HOLD)
+pub(super) fn is_worth_holding(rings: &Rings, now: Nanos) -> bool {
+    let oldest = rings.iter().filter_map(Ring::unkicked_since).min();
+    !rings.iter().any(Ring::has_waiters) && oldest.is_some_and(|since| now < since + HOLD)
 }

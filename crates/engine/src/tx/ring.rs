@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     counters::{Counters, FrameCount},
+    message::NicId,
     tap::{Direction, Tap},
     time::{MICROSECOND, MILLISECOND, Nanos, SECOND},
 };
@@ -27,6 +28,7 @@ const PACING: Nanos = 200 * MICROSECOND;
 const ETHERNET_HEADER: usize = 14;
 
 pub(super) struct Ring {
+    pub(super) nic: NicId,
     tx: Tx,
     backlog: Scheduler<Frame>,
     /// The frames in the backlog, where a chain is one item.
@@ -37,7 +39,7 @@ pub(super) struct Ring {
     unkicked_since: Nanos,
     moved_at: Nanos,
     stalled: bool,
-    /// The link is up.
+    /// The link is up, and a bond may send by it.
     running: bool,
     interface: String,
     limiter: Option<Arc<Limiter>>,
@@ -47,6 +49,7 @@ pub(super) struct Ring {
 
 impl Ring {
     pub(super) fn new(
+        nic: NicId,
         tx: Tx,
         interface: String,
         limiter: Option<Arc<Limiter>>,
@@ -56,6 +59,7 @@ impl Ring {
         Self {
             backlog: Scheduler::new(BACKLOG_QUEUES, tx.pool().total()),
             backlog_frames: 0,
+            nic,
             tx,
             turns: Turns::default(),
             accepted: 0,
@@ -241,6 +245,19 @@ impl Ring {
     #[inline]
     pub(super) fn unkicked_since(&self) -> Option<Nanos> {
         (self.tx.unkicked() > 0).then_some(self.unkicked_since)
+    }
+
+    /// Whether the device has sent all that it was given.
+    pub(super) fn is_drained(&self) -> bool {
+        self.backlog.is_empty() && self.tx.in_flight() == 0
+    }
+
+    /// Counts the packets that will now never leave.
+    pub(super) fn close(mut self) -> Tx {
+        self.turns.wake_all();
+        let backlog = std::iter::from_fn(|| self.backlog.pop()).count();
+        self.counters.tx_dropped_device.add(backlog + self.tx.unsent());
+        self.tx
     }
 
     pub(super) fn count_frames(&self) -> FrameCount {

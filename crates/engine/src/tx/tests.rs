@@ -30,11 +30,11 @@ impl Rig {
         let (shard, device, counters) =
             testing::shard(layout, Setup { limiter, ..Setup::default() });
         let mut rig = Self { sender: shard.sender, device, counters, now: 0 };
-        rig.sender.tell(&Message::Link(true), 0);
+        rig.sender.tell(&Message::Exits(vec![vec![0]]), 0);
         rig.sender.tell(&Message::Neighbours(vec![(GATEWAY, FRESH)]), 0);
         let question = rig.send_with(0, 0, |_| {}).1.flow.unwrap();
         rig.sender.tell(&Message::Answer(question, Some(route(64))), 0);
-        rig.sender.tell(&Message::Link(fast), 0);
+        rig.sender.tell(&Message::Exits(vec![Vec::from_iter(fast.then_some(0))]), 0);
         rig
     }
 

@@ -6,7 +6,10 @@
 
 use std::{collections::VecDeque, task::Waker};
 
-use crate::time::{MILLISECOND, Nanos};
+use crate::{
+    message::NicId,
+    time::{MILLISECOND, Nanos},
+};
 
 /// Shares whose hashes fall on one of so many slots count as one.
 const SLOTS: usize = 1 << 16;
@@ -30,7 +33,8 @@ pub struct Demand {
     pub(super) frames: usize,
     /// Of IP packets.
     pub(super) bytes: usize,
-    pub(super) kernel: bool,
+    /// The NIC whose ring it needs, or `None` for the kernel.
+    pub(super) nic: Option<NicId>,
 }
 
 /// When a sender next needs service. The earlier is the lesser.
@@ -196,12 +200,8 @@ fn two_shares_in_one_slot_take_turns() {
     use crate::testing::Wakes;
 
     let (mut turns, mut sent) = (Turns::default(), [0; 3]);
-    let demands = [1, 1 + SLOTS as u64, 2].map(|share| Demand {
-        share,
-        frames: 1,
-        bytes: 1000,
-        kernel: true,
-    });
+    let demands =
+        [1, 1 + SLOTS as u64, 2].map(|share| Demand { share, frames: 1, bytes: 1000, nic: None });
     let wakes = [(); 3].map(|()| Wakes::new());
     demands.iter().zip(&wakes).for_each(|(&demand, (_, waker))| turns.wait(demand, waker));
     for round in 0..400 {

@@ -101,8 +101,6 @@ impl World {
         let (queue, device) = Queue::simulated(layout).unwrap();
         device.set_synchronous(random.u8(..4) == 0);
         let setup = Setup {
-            queues: vec![GatedRx::new(queue.rx, Open, layout.rx_ring)],
-            tx: Some(queue.tx),
             batch_size: random.usize(1..20),
             limiter: (random.u8(..3) == 0).then(|| Arc::new(Limiter::new(random.u64(1..50) << 16))),
             seed: random.u64(..),
@@ -126,7 +124,10 @@ impl World {
             delivered: 0,
             queued: HashSet::new(),
         };
-        world.tell(Message::Link(true));
+        let rx = GatedRx::new(queue.rx, Open, layout.rx_ring);
+        world.shard.receiver.add_queue(qxdp_engine::Queue { nic: 0, number: 0, device: 0, rx });
+        world.shard.sender.add_ring(0, String::new(), queue.tx);
+        world.tell(Message::Exits(vec![vec![0]]));
         world.tell(Message::TranslationsRead(Nanos::MAX));
         world.change_routes();
         world.change_neighbour();
@@ -228,6 +229,7 @@ impl World {
                 template: Template::new(&Flow::new((LOCAL, 1).into(), peer)).unwrap(),
                 max_payload: self.longest,
                 device: 0,
+                exit: 0,
                 gateway: Some(GATEWAY.into()),
                 kernel: question.kernel,
                 expires: Nanos::MAX,
@@ -255,7 +257,7 @@ impl World {
     fn set_link(&mut self, up: bool) {
         self.link_was_down |= !up;
         self.device.set_down(!up);
-        self.tell(Message::Link(up));
+        self.tell(Message::Exits(vec![Vec::from_iter(up.then_some(0))]));
         self.shard.sender.service(self.now);
     }
 

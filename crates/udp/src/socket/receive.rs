@@ -118,14 +118,14 @@ impl SocketState {
         match source {
             Source::Companion => self.companion.may_be_readable(),
             Source::Shard => {
-                self.shards.all[self.home].has_queues || self.readers.woken.load(Ordering::SeqCst)
+                self.shards.all[self.home].has_queues() || self.readers.woken.load(Ordering::SeqCst)
             }
         }
     }
 
     #[inline]
     fn receive_from_shard(&self, max: usize, each: &mut impl FnMut(&Datagram<'_>)) -> Drained {
-        let (has_queues, woken) = (self.shards.all[self.home].has_queues, &self.readers.woken);
+        let (has_queues, woken) = (self.shards.all[self.home].has_queues(), &self.readers.woken);
         let drained = self.shards.with_receiver(self.home, |receiver| {
             let drained = receiver.receive(self.id, max, each);
             // Under the lock, so that no datagram arrives in between.

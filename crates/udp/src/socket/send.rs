@@ -48,7 +48,7 @@ impl SocketState {
             BlockedReason::Turn(demand) => {
                 let (task, now) = (self.task.id, self.shards.now());
                 let (ready, wake) =
-                    self.shards.sender(self.sender).poll_ready(demand, waker, task, now);
+                    self.shards.sender_for(self.home).poll_ready(demand, waker, task, now);
                 if wake {
                     self.task.start_sending();
                 }
@@ -102,14 +102,17 @@ impl Burst<'_> {
                 released: socket.released.load(Ordering::Relaxed),
                 kernel_arrival: socket.kernel_arrival(envelope.destination).load(Ordering::Relaxed),
             };
-            verdict = self.sender.get_or_insert_with(|| socket.shards.sender(socket.sender)).send(
-                origin,
-                envelope,
-                &mut followup,
-                current_task,
-                |pool, frame, template, index| payloads.build(index, pool, frame, template, ecn),
-                self.now,
-            );
+            verdict =
+                self.sender.get_or_insert_with(|| socket.shards.sender_for(socket.home)).send(
+                    origin,
+                    envelope,
+                    &mut followup,
+                    current_task,
+                    |pool, frame, template, index| {
+                        payloads.build(index, pool, frame, template, ecn)
+                    },
+                    self.now,
+                );
         }
         let outcome = match verdict {
             Verdict::Queued => Ok(()),
@@ -197,13 +200,17 @@ impl Burst<'_> {
             };
         }
         if let (Some(next_hop), Some(Ok(()))) = (followup.probe, outcome) {
-            socket.shards.sender(socket.sender).probed(next_hop);
+            socket.shards.sender_for(socket.home).probed(next_hop);
         }
         let Some(attached) = socket.interface.attached() else {
             return;
         };
         for question in followup.class.into_iter().chain(followup.flow) {
-            match attached.ask(socket.sender, question, socket.companion.options) {
+            match attached.ask(
+                socket.shards.all[socket.home].sends_by(),
+                question,
+                socket.companion.options,
+            ) {
                 true => socket.counters().path_lookups.add(1),
                 false => socket.counters().path_lookups_deferred.add(1),
             }

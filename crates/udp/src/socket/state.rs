@@ -30,9 +30,8 @@ pub(super) struct SocketState {
     pub(super) id: SocketId,
     pub(super) companion: Companion,
     pub(super) readers: Arc<Readers>,
-    /// The shard that has its inbox, and the one whose sender it uses.
+    /// The shard that has its inbox.
     pub(super) home: usize,
-    pub(super) sender: usize,
     pub(super) task: Arc<TaskHandle>,
     /// As it was when the socket was made, and as `connect` has made it since.
     first_claim: Claim,
@@ -88,7 +87,6 @@ impl SocketState {
             companion,
             readers,
             home,
-            sender: shards.sender_of(home),
             task,
             first_claim: claim,
             later_claim: Mutex::new(claim),
@@ -185,7 +183,7 @@ impl Drop for SocketState {
         }
         let spare = lock(&self.spare);
         self.counters().rx_dropped_no_socket.add(spare.count - spare.lent);
-        if self.shards.sender(self.sender).finish(self.task.id, Kick::Now, self.shards.now()) {
+        if self.shards.sender_for(self.home).finish(self.task.id, Kick::Now, self.shards.now()) {
             self.task.start_sending();
         }
         self.interface.parts().roster.leave(self.id);

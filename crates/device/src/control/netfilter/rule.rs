@@ -341,7 +341,7 @@ impl Packet {
         port: Option<u16>,
         inbound: bool,
     ) -> impl Iterator<Item = Self> {
-        let addresses: Vec<_> = topology.ports.iter().flat_map(|port| &port.addresses).collect();
+        let addresses: Vec<_> = topology.routed.iter().flat_map(|it| &it.addresses).collect();
         let packets = [IPV4, IPV6].map(|family| Self {
             family,
             inbound,
@@ -351,7 +351,7 @@ impl Packet {
                 .filter(|ip| ip.is_ipv4() == (family == IPV4))
                 .map(|ip| **ip)
                 .collect(),
-            devices: topology.ports.iter().map(|port| (port.index, port.name.clone())).collect(),
+            devices: topology.routed.iter().map(|it| (it.index, it.name.clone())).collect(),
         });
         let any = addresses.is_empty();
         packets.into_iter().filter(move |packet| any || !packet.addresses.is_empty())

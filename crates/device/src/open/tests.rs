@@ -1,17 +1,20 @@
-//! Attachments that are deaf, made in ways that no option allows.
+//! A queue that is deaf, made so in a way that no option allows.
 
 use std::{
     io,
     net::{SocketAddr, UdpSocket},
     sync::{Arc, Mutex, Once},
     task::Waker,
+    time::Duration,
 };
 
-use qxdp_engine::{Addressee, Claim, Counters, GatedRx, Member, Message, Receiver, Setup, Shard};
-use qxdp_lab::{Host, Lab, SERVER_V4, eventually};
+use qxdp_engine::{
+    Addressee, Claim, Counters, GatedRx, Member, Message, NicId, Receiver, Setup, Shard,
+};
+use qxdp_lab::{Lab, SERVER_V4, eventually};
 
 use super::*;
-use crate::{Follower, Running, Shards, Traffic, lock};
+use crate::{Rings, Traffic};
 
 const ADDRESS: SocketAddr = SocketAddr::new(SERVER_V4, 7000);
 
@@ -43,17 +46,16 @@ struct Listener {
 }
 
 impl Listener {
-    fn start(outcome: Outcome, options: &Options) -> (Running, Arc<Self>) {
-        let Outcome::Attached(attachment) = outcome else { panic!("not attached") };
-        let (mut rings, follower) = Follower::new(*attachment, options, Instant::now()).unwrap();
-        let setup = Setup { queues: rings.remove(0).queues, ..Setup::default() };
+    fn start() -> (Running, Arc<Self>) {
+        let prepared = Prepared::new(Options::new("eth0"), Instant::now()).unwrap();
+        let setup = Setup::default();
         let (counters, mut receiver) = (setup.counters.clone(), Shard::new(setup).receiver);
         let (addressee, claim) = (Addressee { socket: 0, home: 0 }, Claim::new(ADDRESS));
         receiver.join(&Member { addressee, claim, steer: None }, Waker::noop());
         let companion = UdpSocket::bind(ADDRESS).unwrap();
         companion.set_read_timeout(Some(Duration::from_millis(50))).unwrap();
         let listener = Arc::new(Self { receiver: Mutex::new(receiver), companion, counters });
-        let running = follower.start(listener.clone()).unwrap();
+        let running = prepared.start(listener.clone()).unwrap();
         running.attached().claim(0, claim);
         (running, listener)
     }
@@ -72,10 +74,23 @@ impl Listener {
 }
 
 impl Shards for Listener {
+    fn add(&self, _: NicId, _: &str, mut rings: Vec<Rings>) {
+        rings.remove(0).queues.into_iter().for_each(|queue| lock(&self.receiver).add_queue(queue));
+    }
+
+    fn remove(&self, _: NicId) {}
+
+    fn rearrange(&self, _: usize, _: usize) {}
+
     fn tell(&self, _: Option<usize>, _: &Message) {}
 
-    fn try_with_queue(&self, _: usize, index: usize, work: &mut dyn FnMut(&mut GatedRx)) -> bool {
-        work(&mut lock(&self.receiver).queues()[index]);
+    fn try_with_queue(
+        &self,
+        _: usize,
+        (nic, number): (NicId, u32),
+        work: &mut dyn FnMut(&mut GatedRx),
+    ) -> bool {
+        work(lock(&self.receiver).ring(nic, number).unwrap());
         true
     }
 
@@ -90,18 +105,13 @@ impl Shards for Listener {
 #[test]
 #[ignore = "needs root"]
 fn a_queue_whose_socket_refuses_its_packets_goes_to_the_kernel_within_a_second() {
-    let (lab, options) = (Lab::with_queues(2), Options::new("eth0"));
+    let lab = Lab::with_queues(2);
     lab.client.run("ethtool -L eth0 tx 1");
     log();
-    let (running, listener) = lab.server.within(|| {
-        let Ok(Outcome::Attached(mut attachment)) = attach(&options) else {
-            panic!("not attached")
-        };
-        // The kernel drops a frame for another queue's socket, and counts it nowhere.
-        attachment.program.sockets.set(0, &attachment.queues.bound[1].1).unwrap();
-        Listener::start(Outcome::Attached(attachment), &options)
-    });
-    let nic = running.attached();
+    let (running, listener) = lab.server.within(Listener::start);
+    let (nic, bound) = (running.attached(), running.attached().nics().remove(0));
+    // The kernel drops a frame for another queue's socket, and counts it nowhere.
+    lock(&bound.sockets).set(0, &bound.queues[1].socket).unwrap();
 
     let lost = listener.losses_until_heard(&lab);
     assert!((1..20).contains(&lost), "{lost} were lost");
@@ -115,43 +125,4 @@ fn a_queue_whose_socket_refuses_its_packets_goes_to_the_kernel_within_a_second()
     eventually("the queue is tried again", || nic.stats().queues_deaf == 0);
     assert_eq!(listener.losses_until_heard(&lab), 0);
     assert_eq!(listener.traffic().xdp, 1);
-}
-
-/// Not every host's kernel has bonds.
-mod in_a_guest {
-    use super::*;
-
-    /// hv_netvsc does the same to a virtual function that appears after the attach.
-    #[test]
-    #[ignore = "needs root"]
-    fn a_native_attach_to_a_bond_of_veths_loses_nothing_and_says_why_it_is_idle() {
-        let [server, client] = [(); 2].map(|()| Host::new().unwrap());
-        server.connect("port", &client, "eth0", 1).unwrap();
-        server.run("ip link add eth0 type bond mode active-backup; ip link set port master eth0");
-        let (lab, options) = (
-            Lab::direct(server, client).unwrap(),
-            Options { mode: XdpMode::Native, ..Options::new("eth0") },
-        );
-        log();
-        let (running, listener) = lab.server.within(|| {
-            let mut netlink = Netlink::open(NETLINK_ROUTE, &[]).unwrap();
-            let mut device = Device::read(&mut netlink, "eth0").unwrap();
-            device.driver = Some("one that we have not read".into());
-            let outcome =
-                Attempt { options: &options, netlink, device, limits: Limits::current() }.run();
-            Listener::start(outcome.unwrap(), &options)
-        });
-        assert!(!lab.server.run("ip link show eth0").contains("xdpgeneric"));
-        let nic = running.attached();
-
-        lab.client.run(&format!("ping -c 1 -w 20 {SERVER_V4}"));
-        for _ in 0..40 {
-            listener.losses_until_heard(&lab);
-        }
-        let stats = nic.stats();
-        assert!(stats.rx_other_device >= 40 && listener.traffic().kernel >= 40, "{stats:?}");
-        assert_eq!((stats.rx_dropped_undelivered, listener.traffic().xdp), (0, 0));
-        eventually("it says so", || nic.kernel_reason(false).is_some());
-        assert!(log().contains("arrive by a device beneath this one"), "{}", log());
-    }
 }

@@ -1,0 +1,152 @@
+//! Opening an interface, and the handle that keeps its threads running.
+
+#[cfg(test)]
+mod tests;
+
+use std::{
+    os::fd::OwnedFd,
+    sync::{Arc, Mutex, mpsc},
+    thread::{self, JoinHandle},
+    time::Instant,
+};
+
+use netlink_sys::protocols::NETLINK_ROUTE;
+use qxdp_engine::FLOWS;
+use rustix::thread::CapabilitySet;
+
+use crate::{
+    attach::Pins,
+    attached::{Attached, Inventory, KernelReason},
+    binder::{Binder, STANDING_BY, Setup, thread::Remote},
+    control::{
+        channel::{Channel, RouteRequest},
+        netlink::Netlink,
+        steering::Steering,
+        thread::Control,
+    },
+    error::Error,
+    lock::lock,
+    names,
+    nic::DeviceStats,
+    options::Options,
+    program::{NextProgram, SharedMaps},
+    rights,
+    shards::Shards,
+    sys,
+};
+
+/// An interface whose names and rights have been checked. Nothing is attached yet.
+pub struct Prepared {
+    setup: Setup,
+    requests: mpsc::Receiver<RouteRequest>,
+}
+
+impl Prepared {
+    /// All times count from `epoch`.
+    pub fn new(options: Options, epoch: Instant) -> Result<Self, Error> {
+        let netlink = Netlink::open(NETLINK_ROUTE, &[]);
+        let mut netlink = netlink.map_err(Error::system("open a netlink socket"))?;
+        let named = names::resolve(&mut netlink, &options)?;
+        let missing = rights::missing();
+        if !missing.is_empty() {
+            return Err(Error::Capabilities { missing });
+        }
+        let next = options.next_program.as_deref().map(NextProgram::open).transpose()?;
+        options.pin_program.as_deref().map(Pins::prepare).transpose()?;
+
+        let failed = Error::system("load the XDP program");
+        let maps = SharedMaps::new((FLOWS * options.workers) as u32).map_err(&failed)?;
+        let (control, requests) = Channel::new().map_err(Error::system("make an eventfd"))?;
+        let attached = Arc::new(Attached {
+            steering: Mutex::new(Steering::new(maps.leases().map_err(&failed)?)),
+            filter: Mutex::new(maps.filter().map_err(&failed)?),
+            verdicts: maps.verdicts().map_err(&failed)?,
+            control,
+            name: named.iter().map(|it| it.name.as_str()).collect::<Vec<_>>().join(","),
+            epoch,
+            namespace: sys::namespace_of(&netlink),
+            kernel_reason: Mutex::new(None),
+            inventory: Mutex::new(Inventory {
+                named,
+                nics: Vec::new(),
+                unbound: KernelReason::Intended(STANDING_BY),
+                retired: DeviceStats::default(),
+            }),
+        });
+        Ok(Self { setup: Setup { options, attached, maps, next, netlink }, requests })
+    }
+
+    /// What the interface's sockets will use.
+    pub fn attached(&self) -> &Arc<Attached> {
+        &self.setup.attached
+    }
+
+    /// The names, with `auto` spelt out.
+    pub fn names(&self) -> Vec<String> {
+        lock(&self.attached().inventory).named.iter().map(|it| it.name.clone()).collect()
+    }
+
+    /// Starts following the kernel and, unless it is to stand by, binds the NICs. This blocks.
+    pub fn start(self, shards: Arc<dyn Shards>) -> Result<Running, Error> {
+        let Options { ipv4_checksum, standby, .. } = self.setup.options;
+        let (attached, (binder, orders)) = (self.attached().clone(), Remote::new());
+        let mut running = Running { attached: attached.clone(), binder, threads: Vec::new() };
+        let remote = running.binder.clone();
+        let changed = move || remote.devices_changed();
+        let control = Control::new(attached, shards.clone(), self.requests, ipv4_checksum, changed)
+            .and_then(|mut it| {
+                rights::spawn("qxdp-control", CapabilitySet::empty(), move || it.run())
+            });
+        running.threads.push(control.map_err(Error::system("follow the kernel's routes"))?);
+
+        let mut binder = Binder::new(self.setup, shards);
+        if !standby {
+            binder.take(Vec::new())?;
+        }
+        running.threads.push(binder.spawn(orders).map_err(Error::system("start a thread"))?);
+        Ok(running)
+    }
+}
+
+/// An open interface. Dropping this sends what is queued, detaches, and stops the threads.
+pub struct Running {
+    attached: Arc<Attached>,
+    binder: Remote,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Running {
+    /// What the interface's sockets use.
+    #[inline]
+    pub fn attached(&self) -> &Arc<Attached> {
+        &self.attached
+    }
+
+    /// Copies of the descriptors that keep the hooks filled.
+    pub fn hooks(&self) -> Result<Vec<OwnedFd>, Error> {
+        let hooks = self.binder.run(|binder| binder.hooks()).flatten();
+        hooks.map_err(Error::system("copy the XDP links"))
+    }
+
+    /// Gives up every NIC.
+    pub fn release_queues(&self) -> Result<(), Error> {
+        let released = self.binder.run(|binder| binder.release("it has released its queues"));
+        released.map_err(Error::system("release the queues"))
+    }
+
+    /// Binds every NIC, under one of a predecessor's `hooks` where there is one.
+    pub fn take_queues(&self, hooks: Vec<OwnedFd>) -> Result<(), Error> {
+        self.binder.run(|binder| binder.take(hooks)).map_err(Error::system("take the queues"))?
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        // The binder stops the control thread, once it has no more need of it.
+        self.binder.stop();
+        // A tap runs on these threads too, and may hold the interface's last handle.
+        if self.threads.iter().all(|it| it.thread().id() != thread::current().id()) {
+            self.threads.drain(..).for_each(|thread| _ = thread.join());
+        }
+    }
+}
