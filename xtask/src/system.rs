@@ -34,8 +34,13 @@ pub(crate) const GUEST: &[Package] = &[
 ];
 pub(crate) const NGTCP2: &[Package] =
     &[("ngtcp2-client", "gtlsclient"), ("ngtcp2-server", "gtlsserver")];
-pub(crate) const TEST: &[Package] =
-    &[("chromium", "chromium"), ("git", "git"), ("shellcheck", "shellcheck"), ("tshark", "tshark")];
+pub(crate) const TEST: &[Package] = &[
+    ("bpftool", "bpftool"),
+    ("chromium", "chromium"),
+    ("git", "git"),
+    ("shellcheck", "shellcheck"),
+    ("tshark", "tshark"),
+];
 
 /// Installs what is missing through apt, or else lists it.
 pub(crate) fn install(packages: &[Package]) -> Result<()> {

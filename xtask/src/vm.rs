@@ -167,7 +167,7 @@ fn test(name: &str, tools: &Path, kernel: &Kernel, script: &str) -> Result<()> {
 }
 
 fn boot(name: &str, tools: &Path, kernel: &Kernel, initramfs: &Path) -> Result<Verdict> {
-    let mut qemu = qemu(tools, kernel, initramfs)?.spawn()?;
+    let mut qemu = qemu(tools, kernel, initramfs, name == GUESTS[0].name)?.spawn()?;
     let (sender, lines) = mpsc::channel();
     let console = BufReader::new(qemu.stdout.take().context("no console")?);
     thread::spawn(move || {
@@ -228,7 +228,7 @@ impl Verdict {
     }
 }
 
-fn qemu(tools: &Path, kernel: &Kernel, initramfs: &Path) -> Result<Command> {
+fn qemu(tools: &Path, kernel: &Kernel, initramfs: &Path, has_failover: bool) -> Result<Command> {
     let mut command = Command::new("unshare");
     command
         .args((!is_root()).then_some("--map-root-user"))
@@ -253,6 +253,17 @@ fn qemu(tools: &Path, kernel: &Kernel, initramfs: &Path) -> Result<Command> {
                 ),
             ]);
         }
+    }
+    // A virtio-net device that hands its traffic to the NIC with its MAC address, and their peer.
+    let standby = format!("{VIRTIO},failover=on");
+    for (id, (model, end)) in
+        (6..).zip([(&*standby, 0), ("igb", 0), (VIRTIO, 1)]).filter(|_| has_failover)
+    {
+        let device =
+            format!("{model},netdev=net{id},bus=port{id},romfile=,mac=02:00:00:00:03:0{end}");
+        command.args(["-netdev", &format!("hubport,hubid=3,id=net{id}")]);
+        command.args(["-device", &format!("pcie-root-port,id=port{id},chassis={}", id + 1)]);
+        command.args(["-device", &device]);
     }
     Ok(command)
 }

@@ -46,6 +46,7 @@ const OUT_OF_TIME: &str = "--max-time is over: raise it, or resume with --contin
 #[command(after_help = "Example:
   qxdp get https://example.com/big.iso -o big.iso --interface eth0 --continue
   qxdp get https://example.com/big.iso -o big.iso --retry 5 -H 'Authorization: Bearer TOKEN'
+  qxdp get https://example.com/big.iso -o big.iso --interface auto --queues 7
 
 Exit codes, as curl's:
    6 unknown host    7 refused          18 short body    22 HTTP error    23 cannot write

@@ -272,6 +272,10 @@ impl Binder {
             let why = match self.bind(carrier, priors.remove(&index), others) {
                 Ok(Ok(())) => {
                     self.retries.remove(&index);
+                    if let Some(Binding { nic, .. }) = self.bindings.last().filter(|_| !waits) {
+                        let (interface, count) = (&nic.name, nic.queues.len());
+                        tracing::info!(interface, "bound {count} queues in {} mode", nic.datapath);
+                    }
                     continue;
                 }
                 Ok(Err(declined)) => declined,
@@ -312,7 +316,6 @@ impl Binder {
         let (binding, rings, steered) = Binding::new(id, carrier, attachment, options.workers)
             .map_err(Error::system("give the XDP program its sockets"))?;
         let nic = binding.nic.clone();
-        tracing::debug!(interface = nic.name, mode = %nic.datapath, queues = nic.queues.len(), "bound");
 
         // Nothing is steered before there is somebody to read it.
         self.shards.add(id, &nic.name, rings);

@@ -6,6 +6,7 @@
 //!
 //! This crate imports no other quinn-xdp crate. Helpers that tests call panic when they fail.
 
+mod bpf_fs;
 mod bystander;
 mod content;
 mod host;
@@ -25,6 +26,7 @@ use std::{
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 
+pub use bpf_fs::BpfFs;
 pub use bystander::Bystanders;
 pub use content::{random_bytes, same_contents, write_random_file};
 pub use host::Host;

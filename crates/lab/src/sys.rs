@@ -35,6 +35,13 @@ pub(crate) fn enter(namespace: &OwnedFd) -> io::Result<()> {
     Ok(move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?)
 }
 
+/// Gives this thread a mount namespace of its own.
+pub(crate) fn make_mounts_private() -> io::Result<()> {
+    // SAFETY: only unsharing the descriptor table is unsound, and this does not.
+    unsafe { unshare_unsafe(UnshareFlags::NEWNS) }?;
+    Ok(mount_change(c"/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
+}
+
 /// Runs `command` in `namespace` with that namespace's `/sys`, and kills it if this thread ends.
 pub(crate) fn confine(command: &mut Command, namespace: Arc<OwnedFd>) {
     let setup = move || {

@@ -13,4 +13,5 @@ mod peers;
 mod persistence;
 mod released;
 mod reload;
+mod sharing;
 mod site;

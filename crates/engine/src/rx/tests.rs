@@ -65,6 +65,15 @@ fn an_unread_socket_fills_only_its_own_inbox_and_its_mail_is_counted_at_close() 
 }
 
 #[test]
+fn what_is_on_a_queue_that_is_given_up_can_still_be_read() {
+    let mut rig = Rig::new();
+    rig.bind(1, "0.0.0.0:1");
+    (1..=3).for_each(|port| rig.arrive(port, 1, b"x"));
+    assert_eq!(rig.receiver.remove_queues(0).len(), 1);
+    assert_eq!(rig.read(1), [1, 2, 3]);
+}
+
+#[test]
 fn the_inbox_wakes_its_reader_and_comes_before_the_ring() {
     let mut rig = Rig::new();
     let wakes = rig.bind(1, "[::]:1");

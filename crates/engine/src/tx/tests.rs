@@ -104,6 +104,39 @@ fn a_full_ring_holds_back_its_own_sender_and_wakes_it_later() {
 }
 
 #[test]
+fn a_flow_keeps_to_one_port_of_a_bond_and_moves_when_that_port_goes() {
+    let (mut shard, first, counters) = testing::shard(Layout::default(), Setup::default());
+    let second = testing::add_nic(&mut shard, 1, Layout::default());
+    let mut rig = Rig { sender: shard.sender, device: first, counters, now: 0 };
+    rig.sender.tell(&Message::Exits(vec![vec![0, 1]]), 0);
+    rig.sender.tell(&Message::Neighbours(vec![(GATEWAY, FRESH)]), 0);
+    let question = rig.send_with(0, 0, |_| {}).1.flow.unwrap();
+    rig.sender.tell(&Message::Answer(question, Some(route(64))), 0);
+    let ports = |rig: &mut Rig| {
+        let verdicts = [1, 2, 3].map(|owner| rig.send(owner, 1));
+        _ = rig.sender.finish(0, Kick::Now, 0);
+        (verdicts[2], [rig.wire(99).len(), second.transmit(99).len()])
+    };
+
+    let (_, sent) = ports(&mut rig);
+    let used = sent.iter().position(|&frames| frames == 3).expect("the flow was split");
+    rig.sender.drain_ring(used as NicId, 0);
+    assert_eq!(ports(&mut rig), (Verdict::Queued, [sent[1], sent[0]]));
+    rig.sender.remove_ring(1 - used as NicId);
+    assert_eq!(ports(&mut rig), (Verdict::Kernel, [0, 0]));
+}
+
+#[test]
+fn a_sender_that_waits_for_a_ring_is_woken_when_the_ring_goes() {
+    let (mut rig, (wakes, waker)) = (Rig::new(None, true), Wakes::new());
+    rig.fill(0, 4, &waker);
+    assert!(!rig.sender.drain_ring(0, 0));
+    rig.sender.remove_ring(0);
+    assert!(wakes.take() > 0 && rig.counters.tx_dropped_device.get() > 0);
+    assert_eq!(rig.send(0, 4), Verdict::Kernel);
+}
+
+#[test]
 fn a_ring_that_stops_is_reported_and_releases_its_senders() {
     let (mut rig, (wakes, waker)) = (Rig::new(None, true), Wakes::new());
     rig.fill(0, 4, &waker);

@@ -3,6 +3,7 @@
 mod devices;
 mod hosts;
 mod nics;
+mod stacks;
 #[path = "../support/mod.rs"]
 mod support;
 mod zero_copy;

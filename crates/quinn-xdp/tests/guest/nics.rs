@@ -8,6 +8,8 @@ use qxdp_lab::{Host, Lab, Process, eventually};
 
 pub(crate) const VIRTIO: Driver = Driver { pair: 0, name: "virtio_net" };
 pub(crate) const IGB: Driver = Driver { pair: 1, name: "igb" };
+/// End 0 is a failover device, with an igb as its virtual function.
+pub(crate) const FAILOVER: Driver = Driver { pair: 3, ..VIRTIO };
 const VIRTIO_MULTIQUEUE: Driver = Driver { pair: 2, ..VIRTIO };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -26,28 +28,29 @@ impl Driver {
             self = VIRTIO_MULTIQUEUE;
         }
         let [server, client] = [0, 1].map(|end| {
-            let (host, device) = (Host::new().unwrap(), self.find(end));
-            Process::run(Command::new("ip").args([
-                "link",
-                "set",
-                &device,
-                "netns",
-                &host.path(),
-                "name",
-                "eth0",
-            ]))
-            .success();
-            assert!(host.run("ethtool -i eth0").contains(&format!("driver: {}", self.name)));
-            // A device keeps what the last test set.
-            host.run(&format!("ip link set eth0 mtu 1500; ethtool -L eth0 combined {queues}"));
-            if self == IGB {
-                // QEMU's igb garbles UDP that it is asked to segment.
-                host.run("ethtool -K eth0 tx-udp-segmentation off; ethtool -G eth0 rx 256");
-                host.run("ethtool -N eth0 rx-flow-hash udp4 sdfn");
-            }
+            let host = Host::new().unwrap();
+            self.give(end, &host, "eth0", queues);
             host
         });
         Lab::direct(server, client).unwrap()
+    }
+
+    /// Moves one end of the cable into a host, where it is down.
+    pub(crate) fn give(self, end: u8, host: &Host, name: &str, queues: u32) {
+        let arguments = ["link", "set", &self.find(end), "netns", &host.path(), "name", name];
+        Process::run(Command::new("ip").args(arguments)).success();
+        assert!(
+            host.run(&format!("ethtool -i {name}")).contains(&format!("driver: {}", self.name))
+        );
+        // A device keeps what the last test set.
+        host.run(&format!("ip link set {name} mtu 1500; ethtool -L {name} combined {queues}"));
+        if self == IGB {
+            // QEMU's igb garbles UDP that it is asked to segment.
+            host.run(&format!(
+                "ethtool -K {name} tx-udp-segmentation off; ethtool -G {name} rx 256"
+            ));
+            host.run(&format!("ethtool -N {name} rx-flow-hash udp4 sdfn"));
+        }
     }
 
     /// A device comes back, under any name, once the last test's namespace is gone.

@@ -1,0 +1,141 @@
+//! Bonds, VLANs and a virtual function, on real drivers in zero-copy.
+
+use std::{process::Command, time::Instant};
+
+use quinn_xdp::{Datapath, Interface};
+use qxdp_lab::{Host, Lab, Process, eventually};
+
+use crate::{
+    nics::{FAILOVER, IGB, VIRTIO},
+    support::{
+        Download, End, FAST, MIB, V4, connect, eth0, exchange, serve, server_config, stock_client,
+    },
+};
+
+const PORTS: [&str; 2] = ["virtio", "igb"];
+
+/// Two hosts that each have `bond0` on a virtio-net and an igb, and `eth0` as `upper` makes it.
+fn bonded(mode: &str, upper: &str) -> Lab {
+    let [server, client] = [0, 1].map(|end| {
+        let host = Host::new().unwrap();
+        VIRTIO.give(end, &host, PORTS[0], 1);
+        IGB.give(end, &host, PORTS[1], 1);
+        // 802.3ad joins only ports of one speed, and virtio-net has none until it is told.
+        host.run(&format!(
+            "ethtool -s virtio speed 1000 duplex full; ip link add bond0 type bond miimon 100 mode {mode}; \
+             ip link set virtio master bond0; ip link set igb master bond0; {upper}"
+        ));
+        host
+    });
+    Lab::direct(server, client).unwrap()
+}
+
+fn zero_copy_nics(nic: &Interface) -> Vec<String> {
+    let fast = nic.devices().into_iter().filter(|it| it.datapath == Datapath::ZeroCopy);
+    let mut names: Vec<_> = fast.map(|it| it.name).collect();
+    names.sort_by(|first, second| second.cmp(first));
+    names
+}
+
+/// Cuts each cable in turn during one download. An emulated cable carries no carrier, so both of
+/// its ends are set down.
+async fn fail_over(lab: &Lab, server: &End, is_whole: impl Fn(&Host) -> bool) {
+    assert_eq!(zero_copy_nics(&server.nic), PORTS);
+    let hosts = [&lab.server, &lab.client];
+    eventually("both ports are in the bond", || hosts.into_iter().all(&is_whole));
+    let connection = connect(&stock_client(&lab.client), V4).await;
+    let mut download = Download::start(&connection, 6 * MIB).await;
+    download.advance(MIB / 2).await;
+    for port in PORTS {
+        hosts.iter().for_each(|host| _ = host.run(&format!("ip link set {port} down")));
+        let before = server.warm(&connection).await;
+        download.advance(2 * MIB).await;
+        server.assert_fast_since(before);
+        assert!(server.nic.stats().rx_xdp_packets > before.rx_xdp_packets + 20, "without {port}");
+        hosts.iter().for_each(|host| _ = host.run(&format!("ip link set {port} up")));
+        eventually("the port is back", || hosts.into_iter().all(&is_whole));
+    }
+    assert_eq!(download.finish().await, 6 * MIB);
+    assert_eq!(zero_copy_nics(&server.nic), PORTS);
+}
+
+fn ports_with(host: &Host, text: &str) -> usize {
+    host.run("ip -d link show type bond_slave").matches(text).count()
+}
+
+#[tokio::test]
+async fn an_active_backup_bond_fails_over_mid_transfer() {
+    let lab = bonded("active-backup", "ip link set bond0 name eth0");
+    let server = End::server(&lab.server, eth0());
+    fail_over(&lab, &server, |host| ports_with(host, "mii_status UP") == 2).await;
+}
+
+/// igb takes the tag off a frame before XDP sees it, and virtio-net does not.
+#[tokio::test]
+async fn a_vlan_on_an_802_3ad_bond_fails_over_mid_transfer() {
+    let upper = "ip link set bond0 up; ip link add link bond0 name eth0 type vlan id 5";
+    let lab = bonded("802.3ad lacp_rate fast xmit_hash_policy layer3+4", upper);
+    let server = End::server(&lab.server, eth0());
+    let is_whole = |host: &Host| ports_with(host, "collecting,distributing>") == 4;
+    eventually("LACP has joined the ports", || is_whole(&lab.server) && is_whole(&lab.client));
+
+    // Flows spread over the ports, as the bond would spread them.
+    let clients = stock_client(&lab.client);
+    server.warm(&connect(&clients, V4).await).await;
+    let received = || {
+        PORTS.map(|port| {
+            let count = lab.client.run(&format!("cat /sys/class/net/{port}/statistics/rx_bytes"));
+            count.trim().parse::<usize>().unwrap()
+        })
+    };
+    let (bytes, before) = (received(), server.nic.stats());
+    for tries in 0.. {
+        assert!(tries < 30, "all flows left by one port");
+        exchange(&connect(&stock_client(&lab.client), V4).await, MIB / 8).await;
+        if received().iter().zip(bytes).all(|(now, before)| *now >= before + MIB / 8) {
+            break;
+        }
+    }
+    server.assert_fast_since(before);
+    fail_over(&lab, &server, is_whole).await;
+}
+
+/// The kernel keeps a failover device in the guest's first namespace.
+#[tokio::test]
+async fn a_device_that_hands_its_traffic_to_a_virtual_function_follows_it() {
+    let client = Host::new().unwrap();
+    FAILOVER.give(1, &client, "eth0", 1);
+    client.configure("eth0", &["192.0.2.2/24"]).unwrap();
+    let run = |script: &str| {
+        Process::run(Command::new("sh").args(["-ec", script])).success().stdout.trim().to_owned()
+    };
+    let function = run(
+        "for it in /sys/class/net/*; do [ -e $it/master ] && ethtool -i ${it##*/} | grep -q igb && echo ${it##*/}; done; :",
+    );
+    let upper = run(&format!("basename $(readlink /sys/class/net/{function}/master)"));
+    let address = run(&format!("basename $(readlink /sys/class/net/{function}/device)"));
+    run(&format!("ip address add 192.0.2.1/24 dev {upper}; ip link set {upper} up"));
+
+    let nic = Interface::builder(&upper).follow_devices(true).open().unwrap();
+    let endpoint = quinn_xdp::server(&nic, server_config(), V4).unwrap();
+    tokio::spawn(serve(endpoint.clone()));
+    let server = End { endpoint, nic };
+    assert_eq!(zero_copy_nics(&server.nic), [function]);
+    let connection = connect(&stock_client(&client), V4).await;
+    // A cloud takes the function away while it services the host.
+    for (step, datapath) in
+        [("", Datapath::ZeroCopy), ("unbind", Datapath::Generic), ("bind", Datapath::ZeroCopy)]
+    {
+        if !step.is_empty() {
+            run(&format!("echo {address} > /sys/bus/pci/drivers/igb/{step}"));
+        }
+        let changed = Instant::now();
+        eventually("the mode has changed", || server.nic.datapath() == datapath);
+        println!("{datapath} after {:.0?}", changed.elapsed());
+        let before = server.warm(&connection).await;
+        exchange(&connection, MIB / 2).await;
+        server.assert_fast_since(before);
+        assert!((server.nic.stats().rx_xdp_packets - before.rx_xdp_packets) as f64 > FAST * 350.0);
+    }
+    run(&format!("ip link set {upper} down"));
+}
