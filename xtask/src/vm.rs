@@ -86,8 +86,9 @@ const TAPS: &str = "
     exec \"$@\"";
 
 /// Kernel warnings that say nothing of our code.
-const HARMLESS: [&str; 4] = [
+const HARMLESS: [&str; 5] = [
     "enabling UDP RSS",
+    "speed changed to 0 on port",
     "will operate in a slower locked tx mode",
     "hrtimer: interrupt took",
     "clocksource",

@@ -4,12 +4,13 @@ mod probing;
 
 use std::{
     io,
-    net::{IpAddr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
     sync::Arc,
 };
 
 use quinn::{Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig};
 use qxdp_udp::Interface;
+use rustix::net::sockopt;
 
 use crate::{XdpSocket, congestion::TolerantCubicFactory, endpoint, reset_key};
 use probing::ProbingFactory;
@@ -79,22 +80,18 @@ impl JumboPreset {
         transport
     }
 
-    /// Whether a path from `local` to `peer` may carry jumbo packets, judged by the addresses.
+    /// Whether a path from `local` to `peer` may carry jumbo packets.
     ///
     /// The Internet carries none. So this is false for a public peer, unless it is in our own /24
-    /// or /48. Give such a peer [`transport_preset`](crate::transport_preset), with
-    /// `Incoming::accept_with`, and it pays nothing for the search.
+    /// or /48. It is false too where the kernel knows of a hop of 1,500 bytes or less, from a route
+    /// or from the ICMP that an earlier search drew. Give such a peer
+    /// [`transport_preset`](crate::transport_preset), with `Incoming::accept_with`, and it pays
+    /// nothing for the search.
     pub fn suits(&self, local: Option<IpAddr>, peer: IpAddr) -> bool {
-        let is_near = match (local.map(|local| local.to_canonical()), peer.to_canonical()) {
-            (Some(IpAddr::V4(ours)), IpAddr::V4(theirs)) => {
-                ours.octets()[..3] == theirs.octets()[..3]
-            }
-            (Some(IpAddr::V6(ours)), IpAddr::V6(theirs)) => {
-                ours.octets()[..6] == theirs.octets()[..6]
-            }
-            _ => false,
-        };
-        self.mtu.is_some() && (is_near || !is_public(peer.to_canonical()))
+        let (local, peer) = (local.map(|local| local.to_canonical()), peer.to_canonical());
+        self.mtu.is_some()
+            && is_off_the_internet(local, peer)
+            && !path_mtu(local, peer).is_ok_and(|mtu| mtu <= ETHERNET_MTU.into())
     }
 
     /// quinn's default configuration with a random reset key, accepting packets up to the MTU.
@@ -127,6 +124,24 @@ impl JumboPreset {
     pub fn client(&self, nic: &Interface, address: SocketAddr) -> io::Result<Endpoint> {
         endpoint(XdpSocket::bind_client(nic, address)?, self.endpoint_config()?, None)
     }
+}
+
+fn is_off_the_internet(local: Option<IpAddr>, peer: IpAddr) -> bool {
+    let is_near = match (local, peer) {
+        (Some(IpAddr::V4(ours)), IpAddr::V4(theirs)) => ours.octets()[..3] == theirs.octets()[..3],
+        (Some(IpAddr::V6(ours)), IpAddr::V6(theirs)) => ours.octets()[..6] == theirs.octets()[..6],
+        _ => false,
+    };
+    is_near || !is_public(peer)
+}
+
+/// What the kernel knows. Connecting a UDP socket sends nothing.
+fn path_mtu(local: Option<IpAddr>, peer: IpAddr) -> io::Result<u32> {
+    let any =
+        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((local.unwrap_or(any), 0))?;
+    socket.connect((peer, 443))?;
+    Ok(if peer.is_ipv4() { sockopt::ip_mtu(&socket)? } else { sockopt::ipv6_mtu(&socket)? })
 }
 
 fn is_public(address: IpAddr) -> bool {
@@ -193,9 +208,10 @@ mod tests {
             ("2a00:0:0:1::1", "2a00::1", true),
             ("2a00:0:1::1", "2a00::1", false),
         ] {
-            let (local, peer) = (local.parse().ok(), peer.parse().unwrap());
-            assert_eq!(JumboPreset::new(9000).suits(local, peer), expected, "{peer}");
-            assert!(!JumboPreset::new(1500).suits(local, peer));
+            let [local, peer] =
+                [local, peer].map(|ip| ip.parse::<IpAddr>().unwrap().to_canonical());
+            assert_eq!(is_off_the_internet(Some(local), peer), expected, "{peer}");
+            assert!(!JumboPreset::new(1500).suits(Some(local), peer));
         }
     }
 

@@ -1,9 +1,9 @@
 //! MTU discovery with `JumboPreset`, on a jumbo link and behind a narrower hop.
 
-use quinn_xdp::XdpMode;
+use quinn_xdp::{JumboPreset, XdpMode};
 use qxdp_lab::Lab;
 
-use crate::support::{Download, End, MIB, V4, V6, eth0, exchange, grow_to};
+use crate::support::{Download, End, MIB, V4, V6, eth0, exchange, grow_to, patiently};
 
 fn raise_mtu(lab: &Lab, mtu: u16) {
     for host in [&lab.server, &lab.client] {
@@ -88,4 +88,26 @@ async fn a_download_that_never_pauses_finds_the_size_of_a_narrower_hop_too() {
         }
     }
     panic!("the packets never grew");
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_peer_behind_a_hop_that_the_kernel_has_heard_of_is_not_searched_again() {
+    let lab = Lab::routed();
+    raise_mtu(&lab, 9000);
+    lab.send_packets_singly().unwrap();
+    lab.router().run("ip link set to-server mtu 9000");
+    let (server, client) = (End::jumbo(&lab.server, eth0()), End::jumbo(&lab.client, eth0()));
+    for (address, peer) in [(V4, "::ffff:198.51.100.2"), (V6, "2001:db8:1::2")] {
+        let (preset, peer) = (JumboPreset::of(&server.nic), peer.parse().unwrap());
+        let suits = || lab.server.within(|| preset.suits(Some(address.ip()), peer));
+        assert!(suits());
+        let connection = client.connect(address).await;
+        patiently(async {
+            while suits() {
+                exchange(&connection, 1).await;
+            }
+        })
+        .await;
+    }
 }
