@@ -5,6 +5,7 @@ use std::fmt;
 use crate::{
     cipher::Cipher,
     id::{ConnectionId, MAX_BODY},
+    owner::Owner,
 };
 
 /// Writes and reads the connection IDs of one host under one key.
@@ -49,9 +50,16 @@ impl Codec {
         Some((body[..self.host_id.len()].into(), body[self.host_id.len()].into()))
     }
 
-    /// The worker that `id` names, if it also names this host.
-    pub(crate) fn worker(&self, id: &[u8]) -> Option<usize> {
-        self.open(id)?.strip_prefix(&self.host_id[..])?.first().map(|&worker| worker.into())
+    /// The host ID, the key, the configuration ID and the nonce's length.
+    pub fn parts(&self) -> (&[u8], [u8; 16], u8, usize) {
+        (&self.host_id, self.key, self.config_id, self.nonce_len)
+    }
+
+    /// The owner that `id` names, if it also names this host.
+    pub(crate) fn owner(&self, id: &[u8], has_generations: bool) -> Option<Owner> {
+        let body = self.open(id)?;
+        let &[worker, counter] = body.strip_prefix(&self.host_id[..])?.first_chunk()?;
+        Some(Owner::read(worker, counter, has_generations))
     }
 
     /// Only the low bytes of `counter` count, as many as the nonce has room for.
@@ -98,6 +106,12 @@ impl Codec {
 
     fn open(&self, id: &[u8]) -> Option<[u8; MAX_BODY]> {
         self.cipher.open(self.config_id, self.body_len(), id)
+    }
+}
+
+impl PartialEq for Codec {
+    fn eq(&self, other: &Self) -> bool {
+        self.parts() == other.parts()
     }
 }
 
@@ -168,7 +182,8 @@ mod tests {
                 };
                 let id = host(1).encode(200, u128::MAX);
                 assert_ne!(id, host(1).encode(200, 0));
-                assert_eq!((host(1).worker(&id), host(2).worker(&id)), (Some(200), None));
+                let worker = |byte| host(byte).owner(&id, false).map(|owner| owner.worker);
+                assert_eq!((worker(1), worker(2)), (Some(200), None));
             }
         }
     }

@@ -17,6 +17,15 @@ impl Counters {
         self.counts[usize::from(worker)].fetch_add(count, Ordering::AcqRel)
     }
 
+    pub(crate) fn highest(&self) -> u64 {
+        (0..=u8::MAX).map(|worker| self.taken(worker)).max().unwrap_or(0)
+    }
+
+    /// Skips every worker's numbers below `count`.
+    pub(crate) fn raise(&self, count: u64) {
+        self.counts.iter().for_each(|own| _ = own.fetch_max(count, Ordering::AcqRel));
+    }
+
     pub(crate) fn taken(&self, worker: u8) -> u64 {
         self.counts[usize::from(worker)].load(Ordering::Acquire)
     }

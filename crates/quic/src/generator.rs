@@ -1,10 +1,14 @@
 //! Making connection IDs.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, atomic::Ordering},
+};
 
 use crate::{
     id::ConnectionId,
     keyring::{Keyring, Secrets},
+    owner::stamp,
 };
 
 /// Makes one worker's connection IDs under the newest key of a [`Keyring`].
@@ -32,19 +36,22 @@ impl Generator {
         let keys = self.keyring.keys();
         let (codec, nonces) = (&keys[0].codec, &keys[0].nonces);
         let used = nonces.counters.take(self.worker, 1);
-        if used < codec.ids_per_worker() {
+        let (generation, all) = (self.keyring.generation(), self.keyring.ids_per_worker(codec));
+        if used < all.min(nonces.limit.load(Ordering::Acquire)) {
             let label = u128::from(nonces.version) << 8 | u128::from(self.worker);
             let start = self.secrets.starts.derive(label);
-            return codec.encode(self.worker, start.wrapping_add(used.into()));
+            return codec.encode(self.worker, stamp(start.wrapping_add(used.into()), generation));
         }
-        nonces.warning.call_once(|| {
+        if used >= all {
+            nonces.warning.call_once(|| {
             tracing::warn!(
                 worker = self.worker,
                 "a worker has used every QUIC-LB nonce, so a load balancer cannot follow its new \
                  connections when they migrate: rotate the key, or use a longer nonce"
             );
         });
-        self.secrets.unroutable.generate(self.worker, codec.body_len())
+        }
+        self.secrets.unroutable.generate(self.worker, generation, codec.body_len())
     }
 
     /// The keyring that this generator draws on.

@@ -1,9 +1,11 @@
 //! The keys in use, and their rotation.
 
+mod succession;
+
 use std::{
     fmt,
     sync::{
-        Arc, Once, OnceLock, PoisonError, RwLock,
+        Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError, RwLock,
         atomic::{AtomicU64, AtomicUsize, Ordering},
     },
 };
@@ -12,8 +14,10 @@ use crate::{
     cipher::Cipher,
     codec::{Codec, ConfigError},
     counters::Counters,
+    owner::{GENERATION_BITS, Owner},
     unroutable::Unroutable,
 };
+pub use succession::{Inheritance, InheritedKey};
 
 /// The key in use, and those before it whose IDs are still understood.
 const KEPT: usize = 4;
@@ -32,6 +36,8 @@ impl Keyring {
             version: AtomicU64::new(0),
             workers: AtomicUsize::new(0),
             secrets: OnceLock::new(),
+            generation: OnceLock::new(),
+            frozen: Mutex::new(None),
         };
         Self { state: Arc::new(state) }
     }
@@ -40,11 +46,15 @@ impl Keyring {
     ///
     /// A new key has all its nonces to use. A key that is still kept goes on where it stopped.
     pub fn rotate(&self, codec: Codec) -> Result<(), ConfigError> {
+        let mut frozen = self.frozen();
         let mut keys = self.state.keys.write().unwrap_or_else(PoisonError::into_inner);
         if codec.id_len() != keys[0].codec.id_len() {
             return Err(ConfigError::LengthChanged);
         }
-        self.install(&mut keys, codec, KEPT);
+        match &mut *frozen {
+            Some(frozen) => frozen.next = Some(codec),
+            None => self.install(&mut keys, codec, KEPT),
+        }
         Ok(())
     }
 
@@ -62,7 +72,17 @@ impl Keyring {
     /// The worker that `id` names, if this host made it. For packets, use a
     /// [`Router`](crate::Router), which takes no lock.
     pub fn worker(&self, id: &[u8]) -> Option<usize> {
-        self.worker_under(&self.keys(), id)
+        self.owner_under(&self.keys(), id).map(|owner| owner.worker.into())
+    }
+
+    #[inline]
+    pub(crate) fn generation(&self) -> Option<u8> {
+        self.state.generation.get().copied()
+    }
+
+    /// The IDs that one worker can make under `codec` before a nonce repeats.
+    pub(crate) fn ids_per_worker(&self, codec: &Codec) -> u64 {
+        codec.ids_per_worker() >> self.generation().map_or(0, |_| GENERATION_BITS)
     }
 
     /// Newest first, never empty, and at least as new as an earlier [`version`](Self::version).
@@ -76,32 +96,36 @@ impl Keyring {
         self.state.version.load(Ordering::Acquire)
     }
 
-    pub(crate) fn worker_under(&self, keys: &[Key], id: &[u8]) -> Option<usize> {
+    pub(crate) fn owner_under(&self, keys: &[Key], id: &[u8]) -> Option<Owner> {
         // Under keys with the same configuration ID, an ID may name this host by chance. The
         // worker is then random, so prefer one that exists.
         let workers = self.state.workers.load(Ordering::Relaxed);
-        let mut absent = None;
-        for worker in keys.iter().filter_map(|key| key.codec.worker(id)) {
-            if worker < workers {
-                return Some(worker);
+        let (generation, mut absent) = (self.generation(), None);
+        for owner in keys.iter().filter_map(|key| key.codec.owner(id, generation.is_some())) {
+            if usize::from(owner.worker) < workers {
+                return Some(owner);
             }
-            absent.get_or_insert(worker);
+            absent.get_or_insert(owner);
         }
-        absent.or_else(|| self.state.secrets.get()?.unroutable.worker(id, keys[0].codec.body_len()))
+        absent.or_else(|| {
+            self.state.secrets.get()?.unroutable.owner(id, generation, keys[0].codec.body_len())
+        })
     }
 
     /// Notes that `worker` exists. The first call's `entropy` becomes the keyring's secrets.
     pub(crate) fn add_worker(&self, worker: u8, entropy: [u8; 32]) -> Arc<Secrets> {
         self.state.workers.fetch_max(usize::from(worker) + 1, Ordering::Relaxed);
-        let (keys, _) = entropy.as_chunks();
-        let secrets =
-            || Secrets { starts: Cipher::new(keys[0]), unroutable: Unroutable::new(keys[1]) };
-        self.state.secrets.get_or_init(|| Arc::new(secrets())).clone()
+        self.state.secrets.get_or_init(|| Secrets::new(entropy)).clone()
+    }
+
+    /// Taken before the keys' lock.
+    fn frozen(&self) -> MutexGuard<'_, Option<Frozen>> {
+        self.state.frozen.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn install(&self, keys: &mut Arc<[Key]>, codec: Codec, kept: usize) {
         // The caller holds the write lock, so a router that sees this version waits for the keys.
-        let version = self.state.version.fetch_add(1, Ordering::AcqRel) + 1;
+        let version = self.state.version.fetch_add(1, Ordering::AcqRel).wrapping_add(1);
         let nonces = match keys.iter().find(|key| key.codec.shares_nonces_with(&codec)) {
             Some(same) => same.nonces.clone(),
             None => Nonces::new(version),
@@ -123,6 +147,14 @@ struct State {
     /// One more than the highest worker that has a generator.
     workers: AtomicUsize,
     secrets: OnceLock<Arc<Secrets>>,
+    generation: OnceLock<u8>,
+    frozen: Mutex<Option<Frozen>>,
+}
+
+/// A successor has the keys, and would not know the IDs of another.
+struct Frozen {
+    /// The latest rotation that has been put off.
+    next: Option<Codec>,
 }
 
 #[derive(Clone)]
@@ -136,18 +168,40 @@ pub(crate) struct Nonces {
     /// The keyring's version when the key arrived.
     pub(crate) version: u64,
     pub(crate) counters: Counters,
+    /// The count at which a frozen keyring stops.
+    pub(crate) limit: AtomicU64,
+    /// The highest count that a successor has started from.
+    promised: AtomicU64,
     pub(crate) warning: Once,
 }
 
 impl Nonces {
     fn new(version: u64) -> Arc<Self> {
-        Arc::new(Self { version, counters: Counters::new(), warning: Once::new() })
+        Arc::new(Self {
+            version,
+            counters: Counters::new(),
+            limit: u64::MAX.into(),
+            promised: 0.into(),
+            warning: Once::new(),
+        })
     }
 }
 
-/// Keys that no other process has.
+/// Keys that no balancer or other host has.
 pub(crate) struct Secrets {
+    entropy: [u8; 32],
     /// Derives the point at which each key and worker starts to count.
     pub(crate) starts: Cipher,
     pub(crate) unroutable: Unroutable,
+}
+
+impl Secrets {
+    fn new(entropy: [u8; 32]) -> Arc<Self> {
+        let (keys, _) = entropy.as_chunks();
+        Arc::new(Self {
+            entropy,
+            starts: Cipher::new(keys[0]),
+            unroutable: Unroutable::new(keys[1]),
+        })
+    }
 }

@@ -8,6 +8,7 @@
 //!
 //! A [`Codec`] is one key and format. A [`Keyring`] holds the latest few. Each endpoint makes IDs
 //! with a [`Generator`] on that keyring, and each reader of packets has a [`Router`].
+//! Processes that follow each other on one port pass on an [`Inheritance`] and their [`Handshakes`].
 //!
 //! ```
 //! use qxdp_quic::{Codec, Generator, Keyring, Router};
@@ -25,15 +26,19 @@ mod cipher;
 mod codec;
 mod counters;
 mod generator;
+mod handshakes;
 mod header;
 mod id;
 mod keyring;
+mod owner;
 mod router;
 mod unroutable;
 
 pub use codec::{Codec, ConfigError};
 pub use generator::Generator;
+pub use handshakes::Handshakes;
 pub use header::{destination_id, is_long_header};
 pub use id::ConnectionId;
-pub use keyring::Keyring;
+pub use keyring::{Inheritance, InheritedKey, Keyring};
+pub use owner::{GENERATIONS, Owner};
 pub use router::Router;

@@ -6,6 +6,7 @@ use crate::{
     header::destination_id,
     id::ConnectionId,
     keyring::{Key, Keyring},
+    owner::Owner,
 };
 
 /// Reads the worker from each datagram's connection ID, following the rotations of a [`Keyring`].
@@ -18,8 +19,8 @@ pub struct Router {
     /// A copy of the keyring's keys, at least as new as `version`.
     keys: Arc<[Key]>,
     version: u64,
-    /// The latest ID that named a worker, and that worker.
-    latest: Option<(ConnectionId, usize)>,
+    /// The latest ID that named an owner, and that owner.
+    latest: Option<(ConnectionId, Owner)>,
 }
 
 impl Router {
@@ -31,16 +32,23 @@ impl Router {
 
     /// The worker that the destination connection ID names, in a long or a short header.
     ///
-    /// `None` if no kept key of this host made the ID. IDs are not authenticated, so one that a
-    /// peer chose can name any worker below 256 by chance: check the result before indexing.
+    /// `None` if this generation did not make the ID under a kept key. IDs are not authenticated, so
+    /// one that a peer chose can name any worker below 256 by chance: check it before indexing.
     #[inline]
     pub fn worker(&mut self, datagram: &[u8]) -> Option<usize> {
+        let owner = self.owner(datagram)?;
+        (owner.generation == self.keyring.generation().unwrap_or(0)).then_some(owner.worker.into())
+    }
+
+    /// Like [`worker`](Self::worker), for an ID of any generation.
+    #[inline]
+    pub fn owner(&mut self, datagram: &[u8]) -> Option<Owner> {
         if self.version != self.keyring.version() {
             self.refresh();
         }
         let id = destination_id(datagram, self.keys[0].codec.id_len())?;
         match &self.latest {
-            Some((latest, worker)) if **latest == *id => Some(*worker),
+            Some((latest, owner)) if **latest == *id => Some(*owner),
             _ => self.decode(id),
         }
     }
@@ -52,10 +60,10 @@ impl Router {
         self.latest = None;
     }
 
-    fn decode(&mut self, id: &[u8]) -> Option<usize> {
-        let worker = self.keyring.worker_under(&self.keys, id)?;
-        self.latest = Some((ConnectionId::new(id[0], &id[1..]), worker));
-        Some(worker)
+    fn decode(&mut self, id: &[u8]) -> Option<Owner> {
+        let owner = self.keyring.owner_under(&self.keys, id)?;
+        self.latest = Some((ConnectionId::new(id[0], &id[1..]), owner));
+        Some(owner)
     }
 }
 
@@ -149,7 +157,7 @@ mod tests {
         let keyring = Keyring::new(old);
         let generator = Generator::new(&keyring, 0, [1; 32]);
         let mut ids = std::iter::repeat_with(|| generator.generate());
-        let id = ids.find(|id| new.worker(id).is_some_and(|worker| worker > 0)).unwrap();
+        let id = ids.find(|id| new.owner(id, false).is_some_and(|owner| owner.worker > 0)).unwrap();
         keyring.rotate(new).unwrap();
         assert_eq!(Router::new(&keyring).worker(&short(&id)), Some(0));
     }
