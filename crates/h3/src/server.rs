@@ -38,6 +38,8 @@ const LEAST_MEMORY: usize = 16 << 20;
 const CACHE_SHARE: usize = 16;
 /// The time that a client has to finish its handshake, and to send a request's headers.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a retired server waits for a request that a client is likely to be sending.
+const LAST_CALL: Duration = Duration::from_secs(2);
 
 /// What a [`Server`] allows.
 ///
@@ -97,6 +99,7 @@ struct Shared {
     limits: Limits,
     log: OnceLock<Log>,
     stopping: watch::Sender<bool>,
+    retired: watch::Sender<bool>,
     budget: Arc<Budget>,
     handshakes: Gauge,
     quic: Counters,
@@ -113,6 +116,7 @@ impl Server {
             limits,
             log: OnceLock::new(),
             stopping: watch::Sender::new(false),
+            retired: watch::Sender::new(false),
             budget: Arc::new(Budget::new(memory - memory / CACHE_SHARE)),
             handshakes: Gauge::default(),
             quic: Counters::default(),
@@ -170,6 +174,15 @@ impl Server {
         self.0.stopping.send_replace(true);
     }
 
+    /// Leaves new clients to another process that has the same sockets, or with `false` takes them
+    /// again.
+    ///
+    /// A retired server accepts nothing over TCP, and asks each client to move to a new connection.
+    /// Responses take as long as they need. QUIC handshakes that still reach it are answered.
+    pub fn set_retired(&self, retired: bool) {
+        self.0.retired.send_replace(retired);
+    }
+
     /// The counters of all its endpoints and listeners.
     pub fn stats(&self) -> Stats {
         let Shared { budget, quic, tcp, .. } = &*self.0;
@@ -204,6 +217,10 @@ impl Server {
 
     async fn respond(&self, request: &Request<()>, account: &Arc<Account>) -> Response<Body> {
         self.0.site.respond(request, account, &self.0.cache).await
+    }
+
+    async fn until_retired_is(&self, wanted: bool) {
+        _ = self.0.retired.subscribe().wait_for(|retired| *retired == wanted).await;
     }
 
     async fn stopped(&self) {

@@ -12,7 +12,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{PATIENCE, Server, exchange::Client};
+use super::{LAST_CALL, PATIENCE, Server, exchange::Client};
 use crate::{
     budget::{Account, MIN_WINDOW},
     latch::latched,
@@ -25,6 +25,10 @@ const MAX_UNREADABLE: usize = 1000;
 const MAX_UNADMITTED: usize = 8;
 /// How often a closing connection looks whether the client has everything.
 const CLOSING_PERIOD: Duration = Duration::from_millis(10);
+/// In a `GOAWAY`, this stream ID rejects no request (RFC 9114, section 5.2).
+const LAST_STREAM: u64 = (1 << 62) - 4;
+/// Beside three round trips, the time for requests that crossed such a `GOAWAY` to arrive.
+const CROSSING_TIME: Duration = Duration::from_millis(500);
 
 /// Serves until the connection ends, is evicted, or `cut` becomes true.
 pub(super) async fn serve(server: Server, quic: quinn::Connection, mut cut: watch::Receiver<bool>) {
@@ -42,15 +46,19 @@ pub(super) async fn serve(server: Server, quic: quinn::Connection, mut cut: watc
     let run = async {
         let over = async {
             tokio::select! {
-                () = server.stopped() => {}
-                () = account.idle(server.0.limits.idle_timeout) => {}
-                _ = quic.closed() => {}
+                () = server.stopped() => false,
+                () = account.idle(server.0.limits.idle_timeout) => false,
+                _ = quic.closed() => false,
+                () = server.until_retired_is(true) => true,
             }
         };
-        tokio::select! {
+        let retired = tokio::select! {
             biased;
-            () = latched(over) => {}
-            () = requests.accept() => {}
+            retired = latched(over) => retired,
+            () = requests.accept(LAST_STREAM) => false,
+        };
+        if retired {
+            Box::pin(requests.give_notice(&mut control)).await;
         }
         requests.drain(&mut control).await;
     };
@@ -79,11 +87,12 @@ struct Requests {
 }
 
 impl Requests {
-    /// Starts requests until the connection closes, or too many were unreadable.
-    async fn accept(&mut self) {
+    /// Starts requests until the connection closes, too many were unreadable, or `last` has come.
+    async fn accept(&mut self, last: u64) {
         // While requests wait for room, the later ones stay with QUIC, under its flow control.
         let turns = Arc::new(Semaphore::new(MAX_UNADMITTED));
         while self.client.unreadable.load(Relaxed) <= MAX_UNREADABLE
+            && self.next_stream <= last
             && let Ok(turn) = turns.clone().acquire_owned().await
             && let Ok((send, recv)) = self.client.quic.accept_bi().await
         {
@@ -95,6 +104,14 @@ impl Requests {
                 self.tasks.spawn(answer);
             }
         }
+    }
+
+    /// Tells the client to start no more requests, and takes those that it has started.
+    async fn give_notice(&mut self, control: &mut Control) {
+        // A client that is sent away before its first request may report a failure.
+        _ = timeout(LAST_CALL, self.accept(0)).await;
+        _ = timeout(PATIENCE, control.go_away(LAST_STREAM)).await;
+        _ = timeout(CROSSING_TIME + 3 * self.client.quic.rtt(), self.accept(LAST_STREAM)).await;
     }
 
     /// Sends `GOAWAY`, and waits until the client has every response, or has gone.

@@ -11,7 +11,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderValue, Request, Response, header};
+use http::{HeaderValue, Request, Response, Version, header};
 use hyper::{
     body::{Frame, Incoming},
     server::conn::{http1, http2},
@@ -27,7 +27,7 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::{PATIENCE, Server, headers_cost, record::Record, settle};
+use super::{LAST_CALL, PATIENCE, Server, headers_cost, record::Record, settle};
 use crate::{
     Identities, Identity, TlsError,
     budget::{Account, Place},
@@ -87,7 +87,13 @@ impl Server {
         let mut connections = JoinSet::new();
         let accept = async {
             loop {
-                let Ok((stream, peer)) = listener.accept().await else {
+                self.until_retired_is(false).await;
+                let accepted = tokio::select! {
+                    biased;
+                    () = self.until_retired_is(true) => continue,
+                    accepted = listener.accept() => accepted,
+                };
+                let Ok((stream, peer)) = accepted else {
                     // Out of descriptors, most likely. Retrying at once would spin.
                     sleep(Duration::from_millis(100)).await;
                     continue;
@@ -171,7 +177,7 @@ impl Client {
         }
     }
 
-    /// Runs a connection, and asks it to end once it is idle or the server stops.
+    /// Runs a connection, and asks it to end once it is idle, or the server stops or retires.
     async fn drive<C: Future>(
         &self,
         mut connection: Pin<&mut C>,
@@ -180,6 +186,7 @@ impl Client {
         tokio::select! {
             _ = &mut connection => return,
             () = self.server.stopped() => {}
+            () = async { self.server.until_retired_is(true).await; sleep(LAST_CALL).await } => {}
             () = self.account.idle(self.server.0.limits.idle_timeout) => {}
         }
         shut_down(connection.as_mut());
@@ -196,7 +203,7 @@ impl Client {
         let charge = account.admit(server.admission_cost(&request)).await;
         let mut record = Record::new(&server, || peer, request);
         let request = &record.request;
-        let response = match role {
+        let mut response = match role {
             _ if charge.is_none() => site::unavailable(request),
             Role::Https { alt_svc, .. } => {
                 let mut response = server.respond(request, &account).await;
@@ -216,6 +223,10 @@ impl Client {
                     .unwrap_or_else(|| site::redirect_to_https(request, https_port))
             }
         };
+        // Closing between two requests could cross with the second.
+        if request.version() < Version::HTTP_2 && *server.0.retired.borrow() {
+            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
         let charge = charge.unwrap_or_else(|| account.no_charge());
         let place = settle(charge, request, headers_cost(response.headers()), response.body());
         record.begin(response.status(), place.clone(), response.body().len());
