@@ -78,3 +78,54 @@ fn h3_client_downloads_from_h3_server() {
     assert!(share >= 90, "{share}% of packets took AF_XDP");
     assert!(fs::read(path("copy")).unwrap() == contents);
 }
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn upgrade_keeps_a_connection_that_migrates_and_then_exits() {
+    let (lab, folder) = (Lab::pair(), tempfile::tempdir().unwrap());
+    let made = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+    fs::write(folder.path().join("cert"), made.cert.pem()).unwrap();
+    fs::write(folder.path().join("key"), made.signing_key.serialize_pem()).unwrap();
+    let start = || {
+        let mut command = lab.server.command(env!("CARGO_BIN_EXE_upgrade"));
+        let mut server = Process::spawn(command.current_dir(&folder).args([
+            "eth0",
+            "[::]:4433",
+            "cert",
+            "key",
+            "socket",
+        ]));
+        server.wait_for("native mode");
+        server
+    };
+    let mut roots = RootCertStore::empty();
+    roots.add(made.cert.der().clone()).unwrap();
+    let mut endpoint =
+        lab.client.within(|| quinn::Endpoint::client("[::]:0".parse().unwrap())).unwrap();
+    endpoint.set_default_client_config(
+        quinn::ClientConfig::with_root_certificates(Arc::new(roots)).unwrap(),
+    );
+    let connect = || endpoint.connect("192.0.2.1:4433".parse().unwrap(), "localhost").unwrap();
+    let echo = async |connection: &quinn::Connection| {
+        let ((mut send, mut recv), sent) =
+            (connection.open_bi().await.unwrap(), random_bytes(200_000, 3));
+        send.write_all(&sent).await.unwrap();
+        send.finish().unwrap();
+        assert!(recv.read_to_end(1 << 20).await.unwrap() == sent);
+    };
+
+    let mut old = start();
+    let first = connect().await.unwrap();
+    echo(&first).await;
+    let _new = start();
+    let received = lab.server.kernel_udp_datagrams().0;
+    endpoint.rebind(lab.client.within(|| UdpSocket::bind("[::]:0")).unwrap()).unwrap();
+    let second = connect().await.unwrap();
+    tokio::join!(echo(&first), echo(&second));
+    assert!(old.is_running());
+    first.close(0u32.into(), b"");
+    tokio::task::spawn_blocking(|| old.finish().success()).await.unwrap();
+    echo(&second).await;
+    // Of 500 datagrams, only one that waited since the handover could have taken the kernel.
+    assert!(lab.server.kernel_udp_datagrams().0 < received + 10);
+}

@@ -12,15 +12,18 @@ mod options;
 mod reload;
 mod state;
 mod supervisor;
+mod systemd;
+mod upgrade;
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use quinn_xdp::{Builder, Datapath, Interface, JumboPreset, Workers};
+use quinn_xdp::{Builder, Datapath, Generation, Handover, Interface, JumboPreset, Workers};
 use qxdp_h3::Server;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
+    sync::watch,
     task::JoinSet,
 };
 
@@ -49,25 +52,43 @@ pub(crate) fn run(options: Options) -> Result<()> {
         .map(|path| AccessLog::open(path, options.access_log_format))
         .transpose()?;
     let _flush_log = access_log.as_ref().map(|log| FlushOnDrop(log.records().clone()));
-    let metrics_listener =
-        options.metrics.map(|address| listeners::bind(address, "--metrics", &[])).transpose()?;
+    // Each response holds its file open.
+    let files = getrlimit(Resource::Nofile);
+    _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    let mut handover = options.handover.as_deref().map(Handover::connect).transpose()?;
+    let metrics_listener = options
+        .metrics
+        .map(|address| listeners::bind(address, "--metrics", &[], handover.as_mut()))
+        .transpose()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let mut signals = runtime.block_on(async { Signals::new() })?;
 
     let (nic, _capture) = options.datapath.open(|builder| {
-        let builder = rules.into_iter().fold(builder.workers(options.workers), Builder::rules);
+        let builder = builder.workers(options.workers).standby(handover.is_some());
+        let builder = rules.into_iter().fold(builder, Builder::rules);
         options.max_rate.into_iter().fold(builder, Builder::max_rate)
     })?;
     let preset = JumboPreset::of(&nic);
-    let mut workers = Workers::bind_all(&nic, &options.listen)?
-        .endpoint_config(preset.endpoint_config()?)
-        .connection_ids(ids)
-        .reset_key(keys.resets);
+    let mut workers = match &mut handover {
+        Some(handover) => handover.workers(&nic, &options.listen)?,
+        None => Workers::bind_all(&nic, &options.listen)?,
+    };
+    workers = workers.endpoint_config(preset.endpoint_config()?);
+    // Keys that were made for this run give way to those of the old process.
+    let own_keys =
+        options.state_dir.is_some() || !handover.as_ref().is_some_and(Handover::has_predecessor);
+    if own_keys || balancer.file().is_some() {
+        workers = workers.connection_ids(ids);
+    }
+    if own_keys {
+        workers = workers.reset_key(keys.resets);
+    }
+    workers = balancer.id_lifetime().into_iter().fold(workers, Workers::id_lifetime);
     if !options.cores.is_empty() || options.workers == 1 {
         workers = workers.cores(options.cores.iter().copied());
     }
     let addresses = workers.local_addrs()?;
-    let listeners = Listeners::bind(&options, &addresses)?;
+    let listeners = Listeners::bind(&options, &addresses, handover.as_mut())?;
     let (identities, labels, made) =
         (certificates.identities().clone(), certificates.labels(), certificates.made());
     let reloader = Reloader::start(Reloadable {
@@ -78,9 +99,6 @@ pub(crate) fn run(options: Options) -> Result<()> {
         rotation: workers.id_rotation(),
     })?;
 
-    // Each response holds its file open.
-    let files = getrlimit(Resource::Nofile);
-    _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
     // Every thread from here on inherits this. Reopening shows whether the folder is still readable.
     privileges::drop_all().context("cannot drop capabilities")?;
     let site = options
@@ -120,17 +138,32 @@ pub(crate) fn run(options: Options) -> Result<()> {
         }
     })?;
 
+    let generation = handover.map(Handover::take_over).transpose()?;
+
     let _certificate_file = made.and_then(|identity| certificate::explain(&identity, addresses[0]));
     runtime.block_on(async {
+        let retired = watch::Sender::new(false);
         let tcp = listeners.serve(&server, &identities)?;
         if let Some((listener, requests)) = metrics_listener.zip(requests) {
             tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
             let reload_failures = reloader.failures();
-            let metrics = Metrics { nic: nic.clone(), server: server.clone(), identities, labels, reload_failures };
-            tokio::spawn(metrics::serve(tokio::net::TcpListener::from_std(listener)?, Arc::new(metrics.registry(requests))));
+            let (nic, server, generation) = (nic.clone(), server.clone(), generation.clone());
+            let metrics = Metrics { nic, server, identities, labels, reload_failures, generation };
+            let listener = tokio::net::TcpListener::from_std(listener)?;
+            let registry = Arc::new(metrics.registry(requests));
+            tokio::spawn(metrics::serve(listener, registry, retired.subscribe()));
         }
         for address in &addresses {
             tracing::info!("listening on {address} through {}", options.datapath.describe(&nic));
+        }
+        systemd::notify_ready();
+        if let Some(generation) = generation.clone() {
+            let followed = upgrade::follow(generation, server.clone(), retired.clone());
+            let supervisor = supervisor.clone();
+            tokio::spawn(async move {
+                followed.await;
+                supervisor.stop();
+            });
         }
 
         let mut ended = tokio::spawn({
@@ -155,11 +188,12 @@ pub(crate) fn run(options: Options) -> Result<()> {
                         log::exit(1);
                     }
                     tracing::info!("finishing the open requests; a second signal stops at once");
+                    generation.iter().for_each(Generation::stop);
                     supervisor.stop();
                 }
             }
         };
-        report(&nic);
+        report(&nic, *retired.borrow());
         outcome
     })
 }
@@ -180,9 +214,9 @@ impl Signals {
     }
 }
 
-fn report(nic: &Interface) {
+fn report(nic: &Interface, retired: bool) {
     match nic.datapath() {
-        Datapath::Kernel => tracing::info!("stopped"),
+        Datapath::Kernel if !retired || nic.stats().xdp_share() == 0.0 => tracing::info!("stopped"),
         _ => tracing::info!(
             "stopped; {:.2}% of packets took AF_XDP",
             100.0 * nic.stats().xdp_share()

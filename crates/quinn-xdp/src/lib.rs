@@ -15,6 +15,7 @@
 //! - [`XdpSocket`] is for an endpoint with its own `EndpointConfig`.
 //! - [`JumboPreset`] lets packets grow to an MTU of 9,000.
 //! - [`Workers`] runs one endpoint on each core.
+//! - [`Handover`] passes their ports to a new process, for an upgrade with no outage.
 //! - For plain UDP, depend on `qxdp-udp`, which has the same `Interface`.
 //!
 //! This crate owns only the adapter to quinn, and imports `qxdp-udp` for everything beneath it.
@@ -22,6 +23,7 @@
 
 mod congestion;
 mod connection_ids;
+mod handover;
 mod jumbo;
 mod reset_key;
 mod rotation;
@@ -34,6 +36,7 @@ use quinn::{AckFrequencyConfig, Endpoint, ServerConfig, TokioRuntime, TransportC
 
 use congestion::{PACKETS_PER_ACK, TolerantCubicFactory};
 pub use connection_ids::ConnectionIds;
+pub use handover::{Generation, Handover, HandoverStats, Phase};
 pub use jumbo::JumboPreset;
 pub use qxdp_udp::{
     Builder, Datapath, Direction, Error, Interface, Metric, Rules, RulesError, Stats, Wait, XdpMode,

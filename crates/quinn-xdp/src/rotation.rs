@@ -15,6 +15,7 @@ use crate::{
 ///
 /// Connections go on with the IDs that they have, for the next three rotations. Give each new key
 /// its own [`config_id`](ConnectionIds::config_id), so that a load balancer can tell them apart.
+/// With [`Workers::id_lifetime`](crate::Workers::id_lifetime), they move to the new key.
 #[derive(Clone, Debug)]
 pub struct IdRotation {
     keyring: Keyring,
@@ -38,18 +39,27 @@ impl IdRotation {
         self.keyring.start_with(ids.codec);
     }
 
+    pub(crate) fn keyring(&self) -> &Keyring {
+        &self.keyring
+    }
+
     pub(crate) fn router(&self) -> Router {
         Router::new(&self.keyring)
     }
 
-    pub(crate) fn generator(&self, worker: u8) -> io::Result<Generator> {
-        Ok(Generator { ids: qxdp_quic::Generator::new(&self.keyring, worker, random()?) })
+    pub(crate) fn generator(
+        &self,
+        worker: u8,
+        lifetime: Option<Duration>,
+    ) -> io::Result<Generator> {
+        Ok(Generator { ids: qxdp_quic::Generator::new(&self.keyring, worker, random()?), lifetime })
     }
 }
 
 #[derive(Clone)]
 pub(crate) struct Generator {
     ids: qxdp_quic::Generator,
+    lifetime: Option<Duration>,
 }
 
 impl ConnectionIdGenerator for Generator {
@@ -67,7 +77,7 @@ impl ConnectionIdGenerator for Generator {
     }
 
     fn cid_lifetime(&self) -> Option<Duration> {
-        None
+        self.lifetime
     }
 }
 
@@ -80,7 +90,7 @@ mod tests {
         let ids = |key| ConnectionIds::new(&[1, 2, 3, 4], [key; 16]).unwrap();
         let rotation = IdRotation::new(ids(0));
         let mut router = rotation.router();
-        let mut generator = rotation.generator(5).unwrap();
+        let mut generator = rotation.generator(5, None).unwrap();
         let first = generator.generate_cid();
         let datagram = [&[0x40], &first[..]].concat();
         for key in 1..=4 {

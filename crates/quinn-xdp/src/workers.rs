@@ -1,14 +1,16 @@
 //! One endpoint on each core, all on one port.
 
 use std::{
-    fs, io,
+    fmt, fs, io,
     net::{self, SocketAddr},
     path::Path,
     sync::Arc,
     thread::{self, JoinHandle},
+    time::Duration,
 };
 
-use quinn::{Endpoint, EndpointConfig, ServerConfig, TokioRuntime};
+use quinn::{AsyncUdpSocket, Endpoint, EndpointConfig, ServerConfig, TokioRuntime};
+use qxdp_quic::{Keyring, Router};
 use qxdp_udp::Interface;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
@@ -35,11 +37,42 @@ use crate::{ConnectionIds, IdRotation, XdpSocket, reset_key};
 #[must_use]
 pub struct Workers {
     nic: Interface,
-    /// For each address, one for each worker.
+    /// For each address, one for each worker. An older process with more workers leaves more.
     sockets: Vec<Vec<net::UdpSocket>>,
     ids: IdRotation,
+    id_lifetime: Option<Duration>,
     config: EndpointConfig,
     cores: Vec<usize>,
+    chosen: ChosenKeys,
+    sharing: Option<Box<dyn Sharing>>,
+}
+
+/// What the caller has set. The rest may come from an older process.
+#[derive(Default)]
+pub(crate) struct ChosenKeys {
+    pub(crate) connection_ids: bool,
+    pub(crate) resets: Option<[u8; 64]>,
+}
+
+impl fmt::Debug for ChosenKeys {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("ChosenKeys")
+    }
+}
+
+/// Lets the workers share their ports with other processes.
+pub(crate) trait Sharing: fmt::Debug + Send + Sync {
+    /// Settles the keys before any endpoint is made, and returns the one for stateless resets.
+    fn agree_on_keys(&self, keyring: &Keyring, chosen: &ChosenKeys) -> io::Result<[u8; 64]>;
+
+    /// Makes one socket for an endpoint out of its worker's. `port` is the index of its address.
+    fn share(
+        &self,
+        port: usize,
+        worker: u8,
+        sockets: Vec<XdpSocket>,
+        router: Router,
+    ) -> Arc<dyn AsyncUdpSocket>;
 }
 
 impl Workers {
@@ -52,25 +85,28 @@ impl Workers {
     ///
     /// `[::]` leaves IPv4 alone if an IPv4 address in the list has the same port.
     pub fn bind_all(nic: &Interface, addresses: &[SocketAddr]) -> io::Result<Self> {
-        if addresses.is_empty() {
+        let groups = addresses.iter().map(|&address| bind_group(nic, address, addresses));
+        Self::on(nic, groups.collect::<io::Result<_>>()?, None)
+    }
+
+    pub(crate) fn on(
+        nic: &Interface,
+        sockets: Vec<Vec<net::UdpSocket>>,
+        sharing: Option<Box<dyn Sharing>>,
+    ) -> io::Result<Self> {
+        if sockets.is_empty() {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "there is no address to bind"));
         }
-        let bind = |address: &SocketAddr| {
-            let shares_port =
-                |other: &SocketAddr| other.is_ipv4() && other.port() == address.port();
-            let only_v6 = address.is_ipv6()
-                && address.ip().is_unspecified()
-                && addresses.iter().any(shares_port);
-            let socket = if only_v6 { nic.socket().only_v6(true) } else { nic.socket() };
-            socket.bind_group(*address)
-        };
         let allowed = sched_getaffinity(None)?;
         Ok(Self {
             nic: nic.clone(),
-            sockets: addresses.iter().map(bind).collect::<Result<_, _>>()?,
+            sockets,
             ids: IdRotation::new(ConnectionIds::random()?),
+            id_lifetime: None,
             config: reset_key::endpoint_config()?,
             cores: (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect(),
+            chosen: ChosenKeys::default(),
+            sharing,
         })
     }
 
@@ -85,7 +121,8 @@ impl Workers {
     }
 
     /// Sets the connection IDs, for a load balancer. By default they have a random key.
-    pub fn connection_ids(self, ids: ConnectionIds) -> Self {
+    pub fn connection_ids(mut self, ids: ConnectionIds) -> Self {
+        self.chosen.connection_ids = true;
         self.ids.start_with(ids);
         self
     }
@@ -95,12 +132,23 @@ impl Workers {
         self.ids.clone()
     }
 
+    /// Has each connection replace its IDs at this interval, of at least 100 ms. By default it
+    /// keeps them.
+    ///
+    /// Open connections then follow a [rotation](IdRotation::rotate), so that a load balancer can
+    /// forget the old key.
+    pub fn id_lifetime(mut self, lifetime: Duration) -> Self {
+        self.id_lifetime = Some(lifetime.max(Duration::from_millis(100)));
+        self
+    }
+
     /// Sets the secret behind stateless resets, which is random by default.
     ///
     /// With the same secret and [connection IDs](Self::connection_ids) as before a crash, a server
     /// can tell its old clients at once that their connections are gone.
     pub fn reset_key(mut self, key: [u8; 64]) -> Self {
         self.config.reset_key(reset_key::reset_key(key));
+        self.chosen.resets = Some(key);
         self
     }
 
@@ -139,7 +187,7 @@ impl Workers {
 
     /// Like [`spawn`](Self::spawn), but each worker gets an endpoint for each address, in order.
     pub fn spawn_all<F, W>(
-        self,
+        mut self,
         config: ServerConfig,
         work: F,
     ) -> io::Result<Vec<JoinHandle<W::Output>>>
@@ -155,7 +203,11 @@ impl Workers {
                 format!("this process may not run on core {core}: choose from its CPU affinity");
             return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
         }
-        let count = self.sockets[0].len();
+        if let Some(sharing) = &self.sharing {
+            let key = sharing.agree_on_keys(self.ids.keyring(), &self.chosen)?;
+            self.config.reset_key(reset_key::reset_key(key));
+        }
+        let count = self.nic.workers();
         let runtime = |_| {
             let runtime = tokio::runtime::Builder::new_current_thread()
                 .enable_all()
@@ -165,20 +217,33 @@ impl Workers {
             Ok((runtime, Vec::new()))
         };
         let mut prepared: Vec<_> = (0..count).map(runtime).collect::<io::Result<_>>()?;
-        for sockets in self.sockets {
-            for (worker, (socket, (runtime, endpoints))) in
-                sockets.into_iter().zip(&mut prepared).enumerate()
+        for (port, sockets) in self.sockets.into_iter().enumerate() {
+            let mut dealt: Vec<Vec<_>> = (0..count).map(|_| Vec::new()).collect();
+            for (index, socket) in sockets.into_iter().enumerate() {
+                dealt[index % count].push(socket);
+            }
+            for (worker, (sockets, (runtime, endpoints))) in
+                dealt.into_iter().zip(&mut prepared).enumerate()
             {
                 let _entered = runtime.enter();
-                // A NIC picks the queue by address and port, so a client that migrates arrives at
-                // another worker, whose endpoint would answer with a reset.
-                let mut router = self.ids.router();
-                let options = self.nic.socket().quic(true).worker(worker);
-                let socket =
-                    options.steer(move |datagram| router.worker(datagram)).adopt(socket)?;
-                let socket = Arc::new(XdpSocket::new(&self.nic, socket));
+                let adopt = |socket| {
+                    // A NIC picks the queue by address and port, so a client that migrates arrives
+                    // at another worker, whose endpoint would answer with a reset.
+                    let mut router = self.ids.router();
+                    let options =
+                        self.nic.socket().quic(true).worker(worker).shared(self.sharing.is_some());
+                    let socket =
+                        options.steer(move |datagram| router.worker(datagram)).adopt(socket)?;
+                    Ok(XdpSocket::new(&self.nic, socket))
+                };
+                let mut sockets: Vec<_> =
+                    sockets.into_iter().map(adopt).collect::<io::Result<_>>()?;
+                let socket = match &self.sharing {
+                    Some(sharing) => sharing.share(port, worker as u8, sockets, self.ids.router()),
+                    None => Arc::new(sockets.remove(0)),
+                };
                 let (mut endpoint_config, generator) =
-                    (self.config.clone(), self.ids.generator(worker as u8)?);
+                    (self.config.clone(), self.ids.generator(worker as u8, self.id_lifetime)?);
                 endpoint_config.cid_generator(move || Box::new(generator.clone()));
                 let (config, runtime) = (Some(config.clone()), Arc::new(TokioRuntime));
                 endpoints.push(Endpoint::new_with_abstract_socket(
@@ -212,6 +277,18 @@ impl Workers {
         };
         prepared.into_iter().enumerate().map(start).collect()
     }
+}
+
+/// Binds a socket for each worker. `[::]` leaves IPv4 to any address in `all` with the same port.
+pub(crate) fn bind_group(
+    nic: &Interface,
+    address: SocketAddr,
+    all: &[SocketAddr],
+) -> io::Result<Vec<net::UdpSocket>> {
+    let shares_port = |other: &SocketAddr| other.is_ipv4() && other.port() == address.port();
+    let only_v6 = address.is_ipv6() && address.ip().is_unspecified() && all.iter().any(shares_port);
+    let socket = if only_v6 { nic.socket().only_v6(true) } else { nic.socket() };
+    Ok(socket.bind_group(address)?)
 }
 
 fn pin(core: usize) {

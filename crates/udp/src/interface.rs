@@ -60,6 +60,11 @@ impl Interface {
         self.socket().adopt(socket)
     }
 
+    /// The number of [workers](Builder::workers) that it was opened for.
+    pub fn workers(&self) -> usize {
+        self.state.parts().shards.all.len()
+    }
+
     /// Starts choosing options for a socket.
     pub fn socket(&self) -> SocketBuilder {
         SocketBuilder::new(self.state.clone())

@@ -1,6 +1,9 @@
 //! The flags and the key file that make connection IDs for a QUIC-LB load balancer.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -25,6 +28,9 @@ pub(super) struct BalancerFlags {
     /// Bytes in the nonce
     #[arg(long, value_name = "N", default_value_t = 6)]
     lb_nonce_len: usize,
+    /// How often a connection replaces its IDs, and so how soon it follows a new --lb-key-file
+    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = units::seconds)]
+    lb_id_lifetime: Duration,
 }
 
 impl BalancerFlags {
@@ -57,6 +63,11 @@ impl Balancer {
         self.flags.lb_key_file.as_deref()
     }
 
+    /// Without a balancer, the key never changes.
+    pub(super) fn id_lifetime(&self) -> Option<Duration> {
+        self.file().map(|_| self.flags.lb_id_lifetime)
+    }
+
     fn read(&mut self) -> Result<Option<ConnectionIds>> {
         let Some((host_id, path)) = self.flags.lb_host_id.as_ref().zip(self.file()) else {
             return Ok(None);
@@ -76,6 +87,13 @@ impl Balancer {
             format!("{path:?} must hold 32 hex digits: make it with `openssl rand -hex 16`")
         })?;
         let ids = self.ids(&host_id, found)?;
+        if self.in_use.is_some_and(|(config_id, key)| config_id == found.0 && key != found.1) {
+            let (same, next) = (found.0, (found.0 + 1) % 7);
+            tracing::warn!(
+                "the new key has configuration ID {same} like the old one, so a balancer cannot \
+                 route both: write another before the key in {path:?}, such as `{next}:`"
+            );
+        }
         Ok((self.in_use.replace(found) != Some(found)).then_some(ids))
     }
 

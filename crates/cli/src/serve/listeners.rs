@@ -3,6 +3,7 @@
 use std::net::{SocketAddr, TcpListener};
 
 use anyhow::{Context, Result};
+use quinn_xdp::Handover;
 use qxdp_h3::{Identities, Server};
 use socket2::{Domain, Socket, Type};
 use tokio::task::JoinSet;
@@ -18,15 +19,19 @@ pub(super) struct Listeners {
 
 impl Listeners {
     /// `quic` is the UDP addresses, as they were bound.
-    pub(super) fn bind(options: &Options, quic: &[SocketAddr]) -> Result<Self> {
+    pub(super) fn bind(
+        options: &Options,
+        quic: &[SocketAddr],
+        mut handover: Option<&mut Handover>,
+    ) -> Result<Self> {
         let addresses = match options.tcp {
             Some(Some(chosen)) => vec![chosen],
             Some(None) => quic.into(),
             None => Vec::new(),
         };
-        let listen = |address, flag, all: &[SocketAddr], targets: &[SocketAddr]| {
+        let mut listen = |address, flag, all: &[SocketAddr], targets: &[SocketAddr]| {
             let port = options.alt_svc_port.unwrap_or_else(|| nearest_port(address, targets));
-            anyhow::Ok((bind(address, flag, all)?, port))
+            anyhow::Ok((bind(address, flag, all, handover.as_deref_mut())?, port))
         };
         let https: Vec<_> = addresses
             .iter()
@@ -80,7 +85,12 @@ impl Listeners {
 }
 
 /// `[::]` leaves IPv4 alone if one of `others` has that family and the same port.
-pub(super) fn bind(address: SocketAddr, flag: &str, others: &[SocketAddr]) -> Result<TcpListener> {
+pub(super) fn bind(
+    address: SocketAddr,
+    flag: &str,
+    others: &[SocketAddr],
+    handover: Option<&mut Handover>,
+) -> Result<TcpListener> {
     let bind = || {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
         socket.set_reuse_address(true)?;
@@ -92,7 +102,11 @@ pub(super) fn bind(address: SocketAddr, flag: &str, others: &[SocketAddr]) -> Re
         socket.listen(4096)?;
         std::io::Result::Ok(socket.into())
     };
-    bind().with_context(|| format!("cannot listen on TCP {address}: give {flag} another address"))
+    let listener = match handover {
+        Some(handover) => handover.tcp_listener(address, bind),
+        None => bind(),
+    };
+    listener.with_context(|| format!("cannot listen on TCP {address}: give {flag} another address"))
 }
 
 /// The port of the target that a client of `address` is likeliest to reach.

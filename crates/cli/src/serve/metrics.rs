@@ -19,10 +19,11 @@ use prometheus_client::{
     metrics::{MetricType, counter::Counter, family::Family, histogram::Histogram},
     registry::Registry,
 };
-use quinn_xdp::Interface;
+use quinn_xdp::{Generation, Interface};
 use qxdp_h3::{Access, ConnectionStats, Identities, Server};
 use tokio::{
     net::TcpListener,
+    sync::watch,
     task::JoinSet,
     time::{sleep, timeout},
 };
@@ -33,13 +34,24 @@ const DURATIONS: [f64; 12] =
 const MAX_SCRAPERS: usize = 16;
 const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub(super) async fn serve(listener: TcpListener, registry: Arc<Registry>) {
+/// While `retired`, it leaves the listener to a newer process.
+pub(super) async fn serve(
+    listener: TcpListener,
+    registry: Arc<Registry>,
+    mut retired: watch::Receiver<bool>,
+) {
     let mut scrapers = JoinSet::new();
     loop {
         while scrapers.len() >= MAX_SCRAPERS {
             scrapers.join_next().await;
         }
-        let Ok((stream, _)) = listener.accept().await else {
+        _ = retired.wait_for(|retired| !retired).await;
+        let accepted = tokio::select! {
+            biased;
+            Ok(()) = retired.changed() => continue,
+            accepted = listener.accept() => accepted,
+        };
+        let Ok((stream, _)) = accepted else {
             sleep(Duration::from_millis(100)).await;
             continue;
         };
@@ -122,6 +134,7 @@ pub(super) struct Metrics {
     /// One for each identity.
     pub(super) labels: Vec<String>,
     pub(super) reload_failures: Arc<AtomicU64>,
+    pub(super) generation: Option<Generation>,
 }
 
 impl Metrics {
@@ -145,6 +158,42 @@ impl Metrics {
         );
         registry.register_collector(Box::new(self));
         registry
+    }
+
+    fn encode_handovers(&self, encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {
+        let Some(stats) = self.generation.as_ref().map(Generation::stats) else {
+            return Ok(());
+        };
+        let metrics = [
+            (
+                "handover_generation",
+                "The number in this process's connection IDs.",
+                true,
+                stats.generation.into(),
+            ),
+            (
+                "handover_older_processes",
+                "Older processes that still have connections.",
+                true,
+                stats.older_processes as u64,
+            ),
+            ("handover_forwarded", "Datagrams that were passed to them.", false, stats.forwarded),
+            (
+                "handover_dropped",
+                "Datagrams for a process or worker with too many waiting.",
+                false,
+                stats.dropped,
+            ),
+            (
+                "handover_failures",
+                "New processes that were refused, failed or died.",
+                false,
+                stats.failures,
+            ),
+        ];
+        metrics.into_iter().try_for_each(|(name, help, is_gauge, value)| {
+            single(encoder, name, help, is_gauge, value)
+        })
     }
 
     fn encode_connections(&self, encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {
@@ -218,6 +267,7 @@ impl Collector for Metrics {
             single(&mut encoder, metric.name, metric.help, metric.is_gauge, metric.value)?;
         }
         self.encode_connections(&mut encoder)?;
+        self.encode_handovers(&mut encoder)?;
         let expiries = self.labels.iter().zip(self.identities.all()).enumerate().filter_map(
             |(index, (label, identity))| {
                 let seconds = identity.expiry()?.duration_since(UNIX_EPOCH).ok()?.as_secs();

@@ -21,7 +21,15 @@ A mirror with two names, behind a router that forwards 443 to 4433 and 80 to 808
     --cert a.pem --key a.key --cert b.pem --key b.key --tcp --redirect '[::]:8080' --alt-svc-port 443 \\
     --hide-dotfiles --precompressed --header 'Cache-Control: max-age=60' --state-dir /var/lib/qxdp \\
     --deny-file drop.json --deny-file local.txt --allow-file friends.txt --response-memory 1024 \\
-    --access-log access.log --access-log-format json")]
+    --access-log access.log --access-log-format json
+
+Upgrade with no outage, by running the same command again:
+  qxdp serve /srv/www --listen '[::]:443' --interface eth0 --cert cert.pem --key key.pem \\
+    --handover /run/qxdp.sock
+
+Behind a QUIC-LB load balancer, whose key changes with SIGHUP:
+  qxdp serve /srv/www --listen 203.0.113.1:443 --cert cert.pem --key key.pem \\
+    --lb-host-id 0001 --lb-key-file lb.key --lb-id-lifetime 60")]
 pub(crate) struct Options {
     /// A UDP address to listen on, such as [::]:4433 for IPv6 and IPv4. Repeatable
     #[arg(long, value_name = "ADDR:PORT", required = true, value_parser = units::socket_address)]
@@ -45,6 +53,9 @@ pub(crate) struct Options {
     /// Keep keys here, so that after a crash clients learn at once that their connections are gone
     #[arg(long, value_name = "DIR")]
     pub(super) state_dir: Option<PathBuf>,
+    /// Take over from the process that listens on this Unix socket, if any, and then listen on it
+    #[arg(long, value_name = "PATH")]
+    pub(super) handover: Option<PathBuf>,
     /// Append a line for each response to this file, or to standard output for -
     #[arg(long, value_name = "FILE")]
     pub(super) access_log: Option<PathBuf>,

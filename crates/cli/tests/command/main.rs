@@ -14,3 +14,4 @@ mod persistence;
 mod released;
 mod reload;
 mod site;
+mod upgrade;

@@ -1,6 +1,6 @@
 //! Certificates, rules and keys that change under a running server.
 
-use std::fs;
+use std::{fs, os::unix::net::UnixDatagram, time::Duration};
 
 use qxdp_lab::{Host, Lab, Process, eventually};
 
@@ -17,9 +17,12 @@ const CERTBOT: &str = r#"
     }
 "#;
 
+const UNIT: &str = include_str!("../../../../deploy/qxdp.service");
+const UPGRADABLE_UNIT: &str = include_str!("../../../../deploy/qxdp@.service");
+
 /// Runs the unit's command as an ordinary user with the unit's capabilities.
-fn start_unit(site: &Site, host: &Host) -> Process {
-    let unit = include_str!("../../../../deploy/qxdp.service").replace("\\\n", "");
+fn start_unit(unit: &str, site: &Site, host: &Host) -> Process {
+    let unit = unit.replace("\\\n", "");
     let setting = |name: &str| {
         unit.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('=')).unwrap()
     };
@@ -28,7 +31,7 @@ fn start_unit(site: &Site, host: &Host) -> Process {
         .map(|name| format!(",+{}", name[4..].to_lowercase()))
         .collect();
     site.shell(&format!(
-        "cp '{QXDP}' program; chmod a+rx program; mkdir -p state/qxdp; chown 64010 state/qxdp"
+        "rm -f program; cp '{QXDP}' program; chmod a+rx program; mkdir -p state/qxdp; chown 64010 state/qxdp"
     ));
     let command = [
         ("/usr/local/bin/qxdp", "./program"),
@@ -42,7 +45,11 @@ fn start_unit(site: &Site, host: &Host) -> Process {
         "prlimit --memlock=8388608 setpriv --reuid 64010 --regid 64010 --clear-groups --inh-caps -all{capabilities} \
          --ambient-caps -all{capabilities} --pdeathsig keep {command} --metrics 127.0.0.1:9100 --synthetic --max-rate 40mbit"
     );
-    let mut server = Process::spawn(&mut site.command(Some(host), &line));
+    let mut command = site.command(Some(host), &line);
+    if unit.contains("Type=notify") {
+        command.env("NOTIFY_SOCKET", site.path("notify"));
+    }
+    let mut server = Process::spawn(&mut command);
     server.wait_for("through AF_XDP");
     server
 }
@@ -52,7 +59,7 @@ fn start_unit(site: &Site, host: &Host) -> Process {
 fn the_shipped_unit_follows_certbot_with_or_without_a_signal_and_disturbs_no_transfer() {
     let (lab, site) = (Lab::pair(), Site::new());
     site.shell(&format!("{CERTBOT} renew 1 10; echo secret > www/private; chmod 600 www/private; mkdir www/.git; touch www/.git/config"));
-    let mut server = start_unit(&site, &lab.server);
+    let mut server = start_unit(UNIT, &site, &lab.server);
     let mut transfer =
         Process::spawn(&mut site.command(
             Some(&lab.client),
@@ -104,12 +111,47 @@ fn the_shipped_unit_follows_certbot_with_or_without_a_signal_and_disturbs_no_tra
 }
 
 #[test]
+#[ignore = "needs root"]
+fn the_shipped_template_upgrades_as_an_ordinary_user_and_tells_systemd() {
+    let (lab, site) = (Lab::pair(), Site::new());
+    let systemd = UnixDatagram::bind(site.path("notify")).unwrap();
+    systemd.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+    site.shell(&format!("{CERTBOT} renew 1 10; chmod a+w notify"));
+    let start = || {
+        let (server, mut message) = (start_unit(UPGRADABLE_UNIT, &site, &lab.server), [0; 64]);
+        let len = systemd.recv(&mut message).unwrap();
+        assert_eq!(&message[..len], b"READY=1");
+        server
+    };
+    let get = |size: &str| {
+        site.command(
+            Some(&lab.client),
+            &format!("qxdp get -k 192.0.2.1/synthetic/{size} -o {size}"),
+        )
+    };
+    let (old, transfer) = (start(), Process::spawn(&mut get("8M")));
+    eventually("the download runs", || {
+        site.path("8M.qxdp-part").metadata().is_ok_and(|part| part.len() > 0)
+    });
+    let new = start();
+    Process::run(&mut get("4M")).success();
+    transfer.finish().success();
+    old.finish().success();
+    for thread in fs::read_dir(format!("/proc/{}/task", new.id())).unwrap() {
+        let status = fs::read_to_string(thread.unwrap().path().join("status")).unwrap();
+        let may_keep = status.contains("qxdp-reload") || status.contains("qxdp-binder");
+        assert!(may_keep || status.contains("CapPrm:\t0000000000000000"), "{status}");
+    }
+    stop_fast(new);
+}
+
+#[test]
 fn a_reload_is_quiet_and_warns_only_of_a_list_that_is_empty() {
     let site = Site::new();
     let (mut plain, origin) = site.serve_locally("--synthetic --cert cert.pem --key key.pem");
     let before = plain.output();
     plain.signal("HUP");
-    std::thread::sleep(std::time::Duration::from_millis(300));
+    std::thread::sleep(Duration::from_millis(300));
     site.run(None, &format!("qxdp get -k {origin}/synthetic/1")).success();
     assert_eq!(plain.output(), before);
 
@@ -178,4 +220,21 @@ fn a_new_balancer_key_is_taken_and_connections_under_the_old_one_go_on() {
     // The first three bits of an ID are its configuration's.
     let ids = site.shell("tshark -r seen.pcap -Y 'ip.src == 192.0.2.1 && quic.scid' -T fields -e quic.scid | cut -c 1-2 | uniq");
     assert_eq!(ids, "08\n28\n");
+}
+
+#[test]
+fn a_new_balancer_key_under_the_same_configuration_id_draws_a_warning() {
+    let site = Site::new();
+    site.shell("echo 6:$(openssl rand -hex 16) > lb.key");
+    let (mut server, origin) =
+        site.serve_locally("--synthetic --lb-host-id 002a --lb-key-file lb.key --lb-id-lifetime 1");
+    for (config_id, text) in
+        [(7, "keeping the old key: a QUIC-LB configuration ID must be 0 to 6"), (6, "such as `0:`")]
+    {
+        site.shell(&format!("echo {config_id}:$(openssl rand -hex 16) > lb.key"));
+        server.signal("HUP");
+        server.wait_for(text);
+    }
+    server.wait_for("loaded a new key");
+    site.run(None, &format!("qxdp get -k {origin}/synthetic/1")).success();
 }

@@ -5,6 +5,7 @@ mod nics;
 #[allow(dead_code, reason = "these tests use a part")]
 #[path = "../command/site.rs"]
 mod site;
+mod upgrade;
 
 use std::{
     net::SocketAddr,

@@ -1,39 +1,52 @@
 //! One endpoint on each core, and several hosts behind one address.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use quinn::Endpoint;
-use quinn_xdp::{Builder, ConnectionIds, Direction, Interface, Workers, XdpMode};
+use quinn_xdp::{Builder, ConnectionIds, Direction, IdRotation, Interface, Workers, XdpMode};
 use qxdp_lab::{Host, Lab};
 use tokio::task::JoinSet;
 
 use crate::support::{
-    Download, End, FAST, MIB, V4, connect, eth0, exchange, serve, server_config, stock_client,
+    Download, End, FAST, MIB, V4, connect, eth0, exchange, patiently, serve, server_config,
+    stock_client,
 };
 
 /// Workers that serve until this is dropped.
 struct Fleet {
     nic: Interface,
     endpoints: Vec<Endpoint>,
+    rotation: IdRotation,
 }
 
 impl Fleet {
     fn start(host: &Host, builder: Builder, ids: ConnectionIds) -> Self {
+        Self::start_with(host, builder, |workers| workers.connection_ids(ids))
+    }
+
+    fn start_with(
+        host: &Host,
+        builder: Builder,
+        configure: impl FnOnce(Workers) -> Workers + Send,
+    ) -> Self {
         let (sender, endpoints) = std::sync::mpsc::channel();
         let start = || {
             host.enter();
             let nic = builder.open().unwrap();
-            let workers =
-                Workers::bind(&nic, "[::]:4433".parse().unwrap()).unwrap().connection_ids(ids);
+            let workers = configure(Workers::bind(&nic, "[::]:4433".parse().unwrap()).unwrap());
+            let rotation = workers.id_rotation();
             let threads = workers.spawn(server_config(), move |_, endpoint| {
                 assert_eq!(rustix::thread::sched_getaffinity(None).unwrap().count(), 1);
                 sender.send(endpoint.clone()).unwrap();
                 serve(endpoint)
             });
-            (nic, threads.unwrap().len())
+            (nic, rotation, threads.unwrap().len())
         };
-        let (nic, count) = std::thread::scope(|scope| scope.spawn(start).join()).unwrap();
-        Self { nic, endpoints: endpoints.iter().take(count).collect() }
+        let (nic, rotation, count) = std::thread::scope(|scope| scope.spawn(start).join()).unwrap();
+        Self { nic, rotation, endpoints: endpoints.iter().take(count).collect() }
     }
 
     fn handshakes(&self) -> Vec<u64> {
@@ -105,6 +118,42 @@ async fn a_client_that_changes_its_port_twenty_times_keeps_its_connection() {
         assert!(fleet.nic.stats().rx_handed_over > 0);
         assert_eq!(fleet.nic.stats().xdp_share() > FAST, mode != XdpMode::Off);
     }
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_connection_that_migrates_follows_the_key_through_every_configuration_id() {
+    let ids =
+        |round: u8| ConnectionIds::new(&[7, 7], [round; 16]).unwrap().config_id(round % 7).unwrap();
+    let (lab, latest) = (Lab::with_queues(4), Arc::new(Mutex::new(Vec::new())));
+    let record = latest.clone();
+    let tap = move |direction, frame: &[u8]| {
+        if direction == Direction::Received && frame[42] & 0x80 == 0 {
+            *record.lock().unwrap() = frame[43..][..9].into();
+        }
+    };
+    let fleet = Fleet::start_with(&lab.server, eth0().workers(2).tap(tap), |workers| {
+        workers.connection_ids(ids(0)).id_lifetime(Duration::from_millis(100))
+    });
+    let endpoint = stock_client(&lab.client);
+    let connection = connect(&endpoint, V4).await;
+    for round in 1..=8 {
+        fleet.rotation.rotate(ids(round)).unwrap();
+        // A balancer that has only the newest key finds the host.
+        let is_routed =
+            || ids(round).decode(&latest.lock().unwrap()).is_some_and(|(host, _)| host == [7, 7]);
+        patiently(async {
+            while !is_routed() {
+                exchange(&connection, 10_000).await;
+            }
+        })
+        .await;
+        endpoint
+            .rebind(lab.client.within(|| std::net::UdpSocket::bind("[::]:0")).unwrap())
+            .unwrap();
+        exchange(&connection, MIB).await;
+    }
+    assert!(connection.close_reason().is_none() && fleet.nic.stats().xdp_share() > FAST);
 }
 
 #[tokio::test]

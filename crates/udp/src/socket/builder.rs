@@ -32,6 +32,7 @@ pub struct SocketBuilder {
     quic: bool,
     only_v6: Option<bool>,
     worker: Option<usize>,
+    shared: bool,
     /// The lock only makes the builder `Sync`.
     steer: Mutex<Option<Box<dyn Steer>>>,
 }
@@ -59,6 +60,14 @@ impl SocketBuilder {
     /// the others get its flows.
     pub fn worker(mut self, worker: usize) -> Self {
         self.worker = Some(worker);
+        self
+    }
+
+    /// Says that another process has the same kernel socket, and may outlive this one.
+    ///
+    /// The kernel socket then keeps its share of a reuse-port group's flows when its worker ends.
+    pub fn shared(mut self, shared: bool) -> Self {
+        self.shared = shared;
         self
     }
 
@@ -94,6 +103,19 @@ impl SocketBuilder {
         group.map_err(|error| Error::Bind { address, error })
     }
 
+    /// Binds one more kernel socket to the address and port of `member`, in a group with it.
+    pub fn bind_beside(self, member: &net::UdpSocket) -> Result<net::UdpSocket, Error> {
+        let address = member
+            .local_addr()
+            .map_err(|error| Error::System { action: "read a socket's address", error })?;
+        let member = socket2::SockRef::from(member);
+        let bind = || {
+            member.set_reuse_port(true)?;
+            self.only_v6(address.is_ipv6() && member.only_v6()?).bind_kernel(address, true)
+        };
+        bind().map(Socket::into).map_err(|error| Error::Bind { address, error })
+    }
+
     /// Moves a kernel socket's traffic to AF_XDP, as [`Interface::adopt`](crate::Interface::adopt)
     /// does.
     pub fn adopt(self, socket: net::UdpSocket) -> Result<UdpSocket, Error> {
@@ -108,7 +130,12 @@ impl SocketBuilder {
             let problem = "the socket is in another network namespace: make it where the interface was opened";
             return Err(Error::Invalid(problem.into()));
         }
-        let role = Role { quic: self.quic, worker: self.worker, steer: lock(&self.steer).take() };
+        let role = Role {
+            quic: self.quic,
+            worker: self.worker,
+            shared: self.shared,
+            steer: lock(&self.steer).take(),
+        };
         let state = SocketState::new(self.interface, socket.into(), role, &runtime);
         state
             .map(UdpSocket::new)
@@ -116,7 +143,14 @@ impl SocketBuilder {
     }
 
     pub(crate) fn new(interface: Arc<InterfaceState>) -> Self {
-        Self { interface, quic: false, only_v6: None, worker: None, steer: Mutex::new(None) }
+        Self {
+            interface,
+            quic: false,
+            only_v6: None,
+            worker: None,
+            shared: false,
+            steer: Mutex::new(None),
+        }
     }
 
     fn bind_kernel(&self, address: SocketAddr, reuse_port: bool) -> io::Result<Socket> {

@@ -23,6 +23,7 @@ use crate::{shards::Shards, state::InterfaceState, task::TaskHandle};
 pub(super) struct Role {
     pub(super) quic: bool,
     pub(super) worker: Option<usize>,
+    pub(super) shared: bool,
     pub(super) steer: Option<Box<dyn Steer>>,
 }
 
@@ -40,7 +41,8 @@ pub(super) struct SocketState {
     reconnected: AtomicBool,
     /// Its traffic has been left to the kernel for good.
     pub(super) released: AtomicBool,
-    is_worker: bool,
+    /// Its companion leaves the reuse-port group if its runtime ends.
+    leaves_group: bool,
     /// Payloads decide which member of its reuse-port group gets a datagram.
     pub(super) is_steered: bool,
     /// Which source is read first. They take turns, so that neither starves the other.
@@ -94,7 +96,7 @@ impl SocketState {
             later_claim: Mutex::new(claim),
             reconnected: AtomicBool::new(false),
             released: AtomicBool::new(false),
-            is_worker: role.worker.is_some(),
+            leaves_group: role.worker.is_some() && !role.shared,
             is_steered: role.steer.is_some() && claim.reuse_port,
             kernel_first: AtomicBool::new(false),
             kernel_arrivals: [const { AtomicU64::new(0) }; _],
@@ -168,7 +170,7 @@ impl SocketState {
             self.release();
         }
         // The kernel passes over a connected member of a group.
-        if claim.reuse_port && self.is_worker {
+        if claim.reuse_port && self.leaves_group {
             _ = self.companion.connect(claim.local);
         }
         self.readers.notify();
