@@ -39,7 +39,8 @@ pub use connection_ids::ConnectionIds;
 pub use handover::{Generation, Handover, HandoverStats, Phase};
 pub use jumbo::JumboPreset;
 pub use qxdp_udp::{
-    Builder, Datapath, Direction, Error, Interface, Metric, Rules, RulesError, Stats, Wait, XdpMode,
+    Builder, Datapath, Device, Direction, Error, Interface, Metric, Rules, RulesError, Stats, Wait,
+    XdpMode,
 };
 pub use rotation::IdRotation;
 pub use socket::XdpSocket;
