@@ -124,6 +124,9 @@ pub(crate) fn run(names: &[&str]) -> Result<()> {
             continue;
         };
         let mut script = String::new();
+        if let Ok(count) = std::env::var("QXDP_UPGRADES") {
+            script += &format!("export QXDP_UPGRADES={}\n", quote(&count));
+        }
         for (program, arguments) in guest.tests {
             let built = built
                 .iter()
