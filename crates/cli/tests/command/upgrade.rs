@@ -104,7 +104,7 @@ fn a_new_process_that_fails_or_hangs_with_the_queues_leaves_the_old_one_serving(
     let mut old = start(&site, &lab, "");
     let load = Load::start(&site, &lab.client, PAUSE);
     let failing = [
-        ("--listen 192.0.2.9:4433", "cannot bind"),
+        ("--listen 192.0.2.9:4439", "cannot bind"),
         ("--listen 0.0.0.0:4433", "cannot change whether [::]:4433 takes IPv4"),
         ("--state-dir state --lb-nonce-len 9", "keep the lengths of the old process"),
         // veth has no zero-copy, which shows only once the old process has let go of the queues.

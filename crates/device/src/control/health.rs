@@ -24,6 +24,9 @@ pub(super) struct Health {
     /// One for each queue of each NIC.
     audits: HashMap<NicId, Vec<Audit>>,
     other_device: bool,
+    was_unbound: bool,
+    /// The datagrams that took the kernel before the queues were bound, as in a handover.
+    before_binding: u64,
 }
 
 impl Health {
@@ -74,14 +77,17 @@ impl Health {
     }
 
     /// Brings [`Attached::kernel_reason`] up to date.
-    pub(super) fn explain(&self, attached: &Attached, traffic: Traffic) {
+    pub(super) fn explain(&mut self, attached: &Attached, traffic: Traffic) {
         let is_deaf =
             |nic: &Nic| nic.deaf_queues.load(Ordering::Relaxed) == nic.queues.len() as u64;
         let deaf = attached.nics().iter().all(|nic| is_deaf(nic));
         let deaf = deaf.then(|| "none of its queues delivers to our sockets".into());
         let unbound = attached.why_unbound();
+        if std::mem::replace(&mut self.was_unbound, unbound.is_some()) {
+            self.before_binding = traffic.kernel;
+        }
         let steering = lock(&attached.steering);
-        let elsewhere = (traffic.kernel >= PATIENCE).then_some(
+        let elsewhere = (traffic.kernel >= self.before_binding + PATIENCE).then_some(
             "all datagrams so far have passed other devices (such as loopback, a tunnel or a \
              macvlan), or have needed the kernel for NAT, IPsec or fragments",
         );

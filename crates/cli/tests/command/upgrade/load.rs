@@ -43,6 +43,8 @@ struct Clients {
     small: Vec<u8>,
     medium: Vec<u8>,
     large: Vec<u8>,
+    /// What the longest download must leave unread for now.
+    held_back: AtomicUsize,
     finishing: AtomicBool,
     tally: Tally,
 }
@@ -55,6 +57,7 @@ impl Load {
             small: site.add("small", 10_000),
             medium: site.add("medium", 400_000),
             large: site.add("large", 4 << 20),
+            held_back: AtomicUsize::new(4_000_000),
             finishing: AtomicBool::new(false),
             tally: Tally::default(),
         });
@@ -69,8 +72,10 @@ impl Load {
         Self { clients, threads }
     }
 
-    /// Waits until one more new connection, over QUIC and over TCP, has been served.
+    /// Waits until one more new connection, over QUIC and over TCP, has been served. The longest
+    /// download goes on by a hundredth of what it has left.
     pub(crate) fn assert_served(&self) {
+        self.clients.held_back.fetch_sub(self.clients.held_back.load(SeqCst) / 100, SeqCst);
         let Tally { connections, over_tcp, .. } = &self.clients.tally;
         let before = [connections, over_tcp].map(|count| (count, count.load(SeqCst)));
         eventually("new clients are served", || {
@@ -99,11 +104,13 @@ impl Clients {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let downloads = async {
             while self.goes_on().await {
-                self.download("medium", &self.medium, |_| 16_000).await;
+                self.download("medium", &self.medium, |pauses| {
+                    400_000usize.saturating_sub(16_000 * pauses)
+                })
+                .await;
             }
         };
-        // It slows down as it goes, and so has some left for the end.
-        let longest = self.download("large", &self.large, |left| left / 500);
+        let longest = self.download("large", &self.large, |_| self.held_back.load(SeqCst));
         runtime
             .block_on(async { tokio::join!(self.newcomers(), self.regular(), downloads, longest) });
     }
@@ -139,16 +146,14 @@ impl Clients {
         Ok(())
     }
 
-    /// Reads `step` bytes between pauses, and moves to another port after every sixteenth.
-    async fn download(&self, name: &str, contents: &[u8], step: impl Fn(usize) -> usize) {
+    /// Leaves `unread(pauses)` bytes for later, and moves to another port after every 16th pause.
+    async fn download(&self, name: &str, contents: &[u8], unread: impl Fn(usize) -> usize) {
         let (endpoint, mut connection) = connect().await;
         let mut response = connection.send(request(name)).await.unwrap();
-        let (mut rest, mut read, mut pauses) = (contents, 0, 0);
+        let (mut rest, mut pauses) = (contents, 0);
         while let Some(chunk) = response.chunk().await.unwrap() {
             rest = rest.strip_prefix(&chunk[..]).expect("the download has wrong bytes");
-            read += chunk.len();
-            if read >= step(rest.len()) && self.goes_on().await {
-                read = 0;
+            while rest.len() < unread(pauses) && self.goes_on().await {
                 pauses += 1;
                 if pauses % 16 == 0 {
                     endpoint.rebind(UdpSocket::bind("0.0.0.0:0").unwrap()).unwrap();
@@ -157,6 +162,9 @@ impl Clients {
             }
         }
         assert!(rest.is_empty());
+        // Otherwise the server could wait for its last acknowledgement until it timed out.
+        drop((response, connection));
+        endpoint.wait_idle().await;
         self.tally.downloads.fetch_add(1, SeqCst);
     }
 
