@@ -13,5 +13,6 @@ mod peers;
 mod persistence;
 mod released;
 mod reload;
+mod sharing;
 mod site;
 mod upgrade;
