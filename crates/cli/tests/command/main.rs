@@ -15,3 +15,4 @@ mod released;
 mod reload;
 mod sharing;
 mod site;
+mod upgrade;
