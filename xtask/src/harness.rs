@@ -17,11 +17,17 @@ use crate::shell::{Run, workspace};
 
 /// The subcommand, which takes the test program and its arguments.
 pub(crate) const COMMAND: &str = "run-tests";
-/// The slowest test takes a third of this under emulation.
-pub(crate) const TIME_LIMIT: Duration = Duration::from_secs(300);
+/// The variable that sets another time limit, in seconds.
+pub(crate) const LIMIT_VARIABLE: &str = "QXDP_TIME_LIMIT";
+
+/// The slowest test takes a third of the default under emulation.
+pub(crate) fn time_limit() -> Duration {
+    let seconds = std::env::var(LIMIT_VARIABLE).ok().and_then(|text| text.parse::<u32>().ok());
+    Duration::from_secs(seconds.unwrap_or(300).into())
+}
 
 pub(crate) fn run(program: &str, arguments: &[&str]) -> Result<()> {
-    let failures = run_all(program, arguments, TIME_LIMIT)?;
+    let failures = run_all(program, arguments, time_limit())?;
     ensure!(failures.is_empty(), "{}", failures.join("\n"));
     Ok(())
 }

@@ -95,7 +95,7 @@ fn without_root() -> Result<()> {
     run_programs(Vec::new(), &[])?;
     // Rustdoc runs these itself. With two threads, it names one that takes over a minute.
     let cargo = cargo();
-    let mut command = harness::limited(2 * harness::TIME_LIMIT, cargo.get_program());
+    let mut command = harness::limited(2 * harness::time_limit(), cargo.get_program());
     for (name, _) in cargo.get_envs() {
         command.env_remove(name);
     }

@@ -29,9 +29,8 @@ use machine::{BOOT_ATTEMPTS, BOOT_TIME, VIRTIO};
 pub(crate) const GUEST_TESTS: &str = "guest";
 /// The name of the modules of unit tests that run only in a guest.
 pub(crate) const GUEST_MODULE: &str = "in_a_guest";
-/// A guest that prints nothing for this long has hung, since no test may take as long.
-const SILENCE: Duration = harness::TIME_LIMIT.saturating_add(Duration::from_secs(60));
-const TIME_LIMIT: Duration = Duration::from_secs(25 * 60);
+/// The variables that reach the tests in a guest.
+const PASSED_ON: [&str; 2] = ["QXDP_UPGRADES", harness::LIMIT_VARIABLE];
 
 const DRIVER_TESTS: &str = "quinn-xdp/tests/guest/main.rs";
 const COMMAND_TESTS: &str = "cli/tests/guest/main.rs";
@@ -125,8 +124,10 @@ pub(crate) fn run(names: &[&str]) -> Result<()> {
             continue;
         };
         let mut script = String::new();
-        if let Ok(count) = std::env::var("QXDP_UPGRADES") {
-            script += &format!("export QXDP_UPGRADES={}\n", quote(&count));
+        for name in PASSED_ON {
+            if let Ok(value) = std::env::var(name) {
+                script += &format!("export {name}={}\n", quote(&value));
+            }
         }
         for (program, arguments) in guest.tests {
             let built = built
@@ -203,8 +204,10 @@ struct Verdict {
 impl Verdict {
     /// How long to wait for the next line from a guest of this age.
     fn patience(&self, age: Duration) -> Duration {
-        let limit = if self.ready { TIME_LIMIT } else { BOOT_TIME };
-        SILENCE.min(limit.saturating_sub(age))
+        let limit = if self.ready { 6 * harness::time_limit() } else { BOOT_TIME };
+        // A guest that prints nothing for this long has hung, since no test may take as long.
+        let silence = harness::time_limit() + Duration::from_secs(60);
+        silence.min(limit.saturating_sub(age))
     }
 
     fn read(&mut self, line: &str) {
@@ -286,8 +289,8 @@ mod tests {
         verdict.read("rcu: INFO: rcu_preempt detected stalls on CPUs/tasks:");
         assert_eq!(verdict.patience(BOOT_TIME), Duration::ZERO);
         verdict.read("guest ready");
-        assert_eq!(verdict.patience(BOOT_TIME), SILENCE);
-        assert_eq!(verdict.patience(TIME_LIMIT), Duration::ZERO);
+        assert!(verdict.patience(BOOT_TIME) > harness::time_limit());
+        assert_eq!(verdict.patience(6 * harness::time_limit()), Duration::ZERO);
     }
 
     #[test]

@@ -17,7 +17,7 @@ use std::{
 use qxdp_engine::NicId;
 
 use crate::{
-    attach::{Attempt, Outcome, Prior, once_vacant},
+    attach::{Attempt, Hold, Outcome, Prior, once_vacant},
     attached::{Attached, KernelReason},
     budget::Limits,
     control::{
@@ -143,8 +143,7 @@ impl Binder {
             let trouble = match wanted.iter().find(is_it).filter(|_| !binding.nic.is_gone()) {
                 Some(carrier) => {
                     binding.link.clone_from(&carrier.link);
-                    // A reader may keep the rings for a while, and the host cannot wait.
-                    binding.danger().inspect(|_| binding.hold = None)
+                    binding.danger()
                 }
                 None if binding.receiver == binding.nic.index => {
                     Some("the interface is gone".into())
@@ -153,6 +152,8 @@ impl Binder {
             };
             match trouble {
                 Some(why) => {
+                    // A reader may keep the rings for a while, and the host cannot wait.
+                    binding.hold.take().into_iter().for_each(Hold::detach);
                     let advice = if follows { "it is followed" } else { "open it again" };
                     self.explain(&binding.nic.name, format!("{why}: {advice}"));
                     lost.push(binding);

@@ -7,8 +7,8 @@ mod socket;
 #[cfg(test)]
 pub(crate) use bpf::test_run;
 pub(crate) use bpf::{
-    GateMapping, describe_link, has_egress_programs, is_xdp_program, link_xdp, load_xdp,
-    open_pinned, pin, set_program, update_link,
+    GateMapping, describe_link, detach_link, has_egress_programs, is_xdp_program, link_xdp,
+    load_xdp, open_pinned, pin, set_program, update_link,
 };
 pub(crate) use device::Channels;
 pub use device::Ethtool;

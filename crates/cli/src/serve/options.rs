@@ -27,6 +27,14 @@ Upgrade with no outage, by running the same command again:
   qxdp serve /srv/www --listen '[::]:443' --interface eth0 --cert cert.pem --key key.pem \\
     --handover /run/qxdp.sock
 
+On the uplinks, whatever becomes of them, and ahead of another XDP program:
+  qxdp serve /srv/www --listen '[::]:443' --interface auto --follow-devices \\
+    --next-program /sys/fs/bpf/firewall
+
+On two queues of each of two NICs, whose hooks belong to a program that calls ours:
+  qxdp serve /srv/www --listen '[::]:443' --interface eth0 --interface eth1 --queues 2-3 \\
+    --pin-program /sys/fs/bpf/qxdp
+
 Behind a QUIC-LB load balancer, whose key changes with SIGHUP:
   qxdp serve /srv/www --listen 203.0.113.1:443 --cert cert.pem --key key.pem \\
     --lb-host-id 0001 --lb-key-file lb.key --lb-id-lifetime 60")]

@@ -1,4 +1,4 @@
-//! `--handover` in zero-copy. `QXDP_UPGRADES=100` makes these as long as those on veth.
+//! `--handover` in zero-copy. `QXDP_UPGRADES` sets how many upgrades each test makes.
 
 #[path = "../command/upgrade/chain.rs"]
 mod chain;

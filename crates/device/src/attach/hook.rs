@@ -35,6 +35,13 @@ impl Hold {
         }
     }
 
+    /// Empties a hook that is ours alone, though a process that has handed over still has its link.
+    pub(crate) fn detach(self) {
+        if let Self::Alone { link, .. } = &self {
+            _ = sys::detach_link(link.as_fd());
+        }
+    }
+
     /// Has a shared hook run `program` for these queues, which we must have bound.
     pub(super) fn claim_queues(&self, program: &Program, queues: &[u32]) -> io::Result<()> {
         let Self::Shared(share) = self else {

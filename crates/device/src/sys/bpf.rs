@@ -106,6 +106,13 @@ pub(crate) fn update_link(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::
     unsafe { call(bpf_cmd::BPF_LINK_UPDATE, &mut attributes) }.map(drop)
 }
 
+/// Takes a link's program off its hook, whoever else holds the link.
+pub(crate) fn detach_link(link: BorrowedFd<'_>) -> io::Result<()> {
+    let mut attributes = [link.as_raw_fd() as u32];
+    // SAFETY: the array is `bpf_attr.link_detach`, and holds no pointer.
+    unsafe { call(bpf_cmd::BPF_LINK_DETACH, &mut attributes) }.map(drop)
+}
+
 /// The id of an XDP link's program and the index of its device, which is 0 once that is gone.
 pub(crate) fn describe_link(link: BorrowedFd<'_>) -> io::Result<(u32, u32)> {
     let text = describe(link)?;

@@ -132,11 +132,15 @@ async fn raising_the_mtu_of_virtio_under_us_costs_nobody_their_large_packets() {
     for mode in [XdpMode::ZeroCopy, XdpMode::Native] {
         let lab = VIRTIO.lab();
         let nic = lab.server.within(|| eth0().mode(mode).open()).unwrap();
+        // As a process that has handed over holds it.
+        let hooks = nic.hooks().unwrap();
+        assert_eq!(hooks.len(), 1);
         lab.wait_for_carrier().unwrap();
         for host in [&lab.server, &lab.client] {
             host.run("ip link set eth0 mtu 9000");
         }
         lab.client.run(&format!("ping -M do -s 8972 -c 2 -i 0.2 -w 20 {}", V4.ip()));
         assert!(nic.kernel_reason().is_some_and(|reason| reason.contains("MTU")), "{mode}");
+        assert_eq!(lab.server.xdp_program("eth0"), None);
     }
 }

@@ -134,8 +134,12 @@ async fn a_device_that_hands_its_traffic_to_a_virtual_function_follows_it() {
         println!("{datapath} after {:.0?}", changed.elapsed());
         let before = server.warm(&connection).await;
         exchange(&connection, MIB / 2).await;
-        server.assert_fast_since(before);
-        assert!((server.nic.stats().rx_xdp_packets - before.rx_xdp_packets) as f64 > FAST * 350.0);
+        let after = server.nic.stats();
+        assert!((after.tx_xdp_packets - before.tx_xdp_packets) as f64 > FAST * 350.0, "{after:?}");
+        // GRO on the port merges datagrams before a generic hook above it sees them.
+        if datapath == Datapath::ZeroCopy {
+            server.assert_fast_since(before);
+        }
     }
     run(&format!("ip link set {upper} down"));
 }
