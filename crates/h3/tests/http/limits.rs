@@ -101,11 +101,12 @@ fn a_slow_disk_holds_up_only_requests_that_need_it() {
     runtime.block_on(async {
         let (rig, (release, released)) = (Rig::new(), std::sync::mpsc::channel::<()>());
         std::fs::write(rig.path("hot"), "early").unwrap();
-        // A read that may not wait still starts the disk, which now and then is done in time.
-        let names = ["/cold-1", "/cold-2", "/cold-3"];
-        for name in names {
+        // A read that may not wait still starts the disk, and a virtual one is often done in time.
+        let names: Vec<_> = (0..48).map(|number| format!("/cold-{number}")).collect();
+        let late = vec![7; 100_000];
+        for name in &names {
             let file = std::fs::File::create(rig.path(&name[1..])).unwrap();
-            std::io::Write::write_all(&mut &file, b"late").unwrap();
+            std::io::Write::write_all(&mut &file, &late).unwrap();
             file.sync_all().unwrap();
             fadvise(&file, 0, None, Advice::DontNeed).unwrap();
         }
@@ -114,12 +115,16 @@ fn a_slow_disk_holds_up_only_requests_that_need_it() {
         assert_eq!(rig.get("/hot").await.body, b"early");
 
         tokio::task::spawn_blocking(move || released.recv());
-        let [first, second, third] = names.map(|name| rig.get(name));
-        let mut cold = pin!(async { tokio::join!(first, second, third) });
+        let mut cold = pin!(async {
+            for name in &names {
+                assert!(rig.get(name).await.body == late);
+            }
+        });
         let mut unknown = pin!(rig.get("/unknown"));
         let others = async {
             assert_eq!(rig.get("/hot").await.body, b"early");
             assert_eq!(rig.get("/synthetic/8M").await.status, 200);
+            sleep(Duration::from_millis(500)).await;
         };
         tokio::select! {
             _ = &mut cold, if !is_in_memory => panic!("the network's thread read the disk"),
@@ -127,7 +132,8 @@ fn a_slow_disk_holds_up_only_requests_that_need_it() {
             others = timeout(LONG, others) => others.expect("a hot file waited for the disk"),
         }
         drop(release);
-        assert_eq!((cold.await.2.body, unknown.await.status), (b"late".into(), 404));
+        cold.await;
+        assert_eq!(unknown.await.status, 404);
     });
 }
 
