@@ -1,10 +1,12 @@
 //! Connection IDs that name a host and a worker, and finding the worker that owns a packet.
 //!
-//! **This crate is unstable**: any release may change it. `quinn-xdp` has the stable API.
+//! **This crate is unstable**: any release may change it. `quinn-xdp` and `noq-xdp` have the
+//! stable API.
 //!
 //! It owns the QUIC-LB format (draft-ietf-quic-load-balancers), the keys and their rotation, and
-//! the little of a QUIC header that holds a connection ID. It imports no QUIC library and no other
-//! quinn-xdp crate, and does no I/O: even its randomness is an argument.
+//! the little of a QUIC header that holds a connection ID. None of that does I/O. It also owns what
+//! else the adapters share, such as the workers' [`Threads`]. It imports `qxdp-udp`, and no QUIC
+//! library.
 //!
 //! A [`Codec`] is one key and format. A [`Keyring`] holds the latest few. Each endpoint makes IDs
 //! with a [`Generator`] on that keyring, and each reader of packets has a [`Router`].
@@ -22,6 +24,7 @@
 //! # Ok::<(), qxdp_quic::ConfigError>(())
 //! ```
 
+mod affinity;
 mod cipher;
 mod codec;
 mod counters;
@@ -32,8 +35,12 @@ mod id;
 mod keyring;
 mod owner;
 mod router;
+mod secrets;
+mod sockets;
+mod threads;
 mod unroutable;
 
+pub use affinity::allowed_cores;
 pub use codec::{Codec, ConfigError};
 pub use generator::Generator;
 pub use handshakes::Handshakes;
@@ -42,3 +49,6 @@ pub use id::ConnectionId;
 pub use keyring::{Inheritance, InheritedKey, Keyring};
 pub use owner::{GENERATIONS, Owner};
 pub use router::Router;
+pub use secrets::{ResetKey, random};
+pub use sockets::{RECEIVE_SEGMENTS, bind_group, transmit_segments};
+pub use threads::Threads;

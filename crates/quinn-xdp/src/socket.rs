@@ -12,7 +12,7 @@ use quinn::{
     AsyncUdpSocket, UdpPoller,
     udp::{BATCH_SIZE, EcnCodepoint, RecvMeta, Transmit},
 };
-use qxdp_udp::{Datapath, Ecn, Interface, Sender, UdpSocket};
+use qxdp_udp::{Ecn, Interface, Sender, UdpSocket};
 
 /// A socket for `quinn::Endpoint::new_with_abstract_socket` and `rebind_abstract`.
 ///
@@ -56,15 +56,7 @@ impl XdpSocket {
     }
 
     pub(crate) fn new(nic: &Interface, socket: UdpSocket) -> Self {
-        // The kernel takes 64 KiB in one call. If its buffer filled between two calls for one
-        // transmit, the rest would be lost.
-        let fitting = match (nic.datapath(), nic.mtu()) {
-            (Datapath::Kernel, Some(mtu @ 1501..)) => {
-                usize::from(u16::MAX) / mtu.min(9216) as usize
-            }
-            _ => usize::MAX,
-        };
-        Self { socket, max_segments: fitting.min(qxdp_udp::Transmit::MAX_SEGMENTS) }
+        Self { socket, max_segments: qxdp_quic::transmit_segments(nic) }
     }
 }
 
@@ -114,9 +106,8 @@ impl AsyncUdpSocket for XdpSocket {
         self.max_segments
     }
 
-    /// With this many, each of quinn's buffers holds whatever GRO has merged.
     fn max_receive_segments(&self) -> usize {
-        64
+        qxdp_quic::RECEIVE_SEGMENTS
     }
 
     fn may_fragment(&self) -> bool {

@@ -1,18 +1,16 @@
 //! One endpoint on each core, all on one port.
 
 use std::{
-    fmt, fs, io,
+    fmt, io,
     net::{self, SocketAddr},
-    path::Path,
     sync::Arc,
-    thread::{self, JoinHandle},
+    thread::JoinHandle,
     time::Duration,
 };
 
 use quinn::{AsyncUdpSocket, Endpoint, EndpointConfig, ServerConfig, TokioRuntime};
-use qxdp_quic::{Keyring, Router};
+use qxdp_quic::{Keyring, Router, Threads, allowed_cores, bind_group};
 use qxdp_udp::Interface;
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::{ConnectionIds, IdRotation, XdpSocket, reset_key};
 
@@ -97,14 +95,13 @@ impl Workers {
         if sockets.is_empty() {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "there is no address to bind"));
         }
-        let allowed = sched_getaffinity(None)?;
         Ok(Self {
             nic: nic.clone(),
             sockets,
             ids: IdRotation::new(ConnectionIds::random()?),
             id_lifetime: None,
             config: reset_key::endpoint_config()?,
-            cores: (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect(),
+            cores: allowed_cores()?,
             chosen: ChosenKeys::default(),
             sharing,
         })
@@ -195,37 +192,22 @@ impl Workers {
         F: Fn(usize, Vec<Endpoint>) -> W + Send + Sync + 'static,
         W: Future<Output: Send + 'static>,
     {
-        let allowed = sched_getaffinity(None)?;
-        if let Some(core) =
-            self.cores.iter().find(|&&core| core >= CpuSet::MAX_CPU || !allowed.is_set(core))
-        {
-            let problem =
-                format!("this process may not run on core {core}: choose from its CPU affinity");
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
-        }
+        let count = self.nic.workers();
+        let threads = Threads::new(count, self.cores)?;
         if let Some(sharing) = &self.sharing {
             let key = sharing.agree_on_keys(self.ids.keyring(), &self.chosen)?;
             self.config.reset_key(reset_key::reset_key(key));
         }
-        let count = self.nic.workers();
-        let runtime = |_| {
-            let runtime = tokio::runtime::Builder::new_current_thread()
-                .enable_all()
-                // Threads for blocking work would otherwise inherit their worker's core.
-                .on_thread_start(move || _ = sched_setaffinity(None, &allowed))
-                .build()?;
-            Ok((runtime, Vec::new()))
-        };
-        let mut prepared: Vec<_> = (0..count).map(runtime).collect::<io::Result<_>>()?;
+        let mut prepared = vec![Vec::new(); count];
         for (port, sockets) in self.sockets.into_iter().enumerate() {
             let mut dealt: Vec<Vec<_>> = (0..count).map(|_| Vec::new()).collect();
             for (index, socket) in sockets.into_iter().enumerate() {
                 dealt[index % count].push(socket);
             }
-            for (worker, (sockets, (runtime, endpoints))) in
+            for (worker, (sockets, endpoints)) in
                 dealt.into_iter().zip(&mut prepared).enumerate()
             {
-                let _entered = runtime.enter();
+                let _entered = threads.enter(worker);
                 let adopt = |socket| {
                     // A NIC picks the queue by address and port, so a client that migrates arrives
                     // at another worker, whose endpoint would answer with a reset.
@@ -254,76 +236,6 @@ impl Workers {
                 )?);
             }
         }
-
-        let (work, devices) = (Arc::new(work), self.nic.devices());
-        let distant_from_all = |core| {
-            let nodes = devices.iter().map(|it| distant_node(Path::new("/sys"), &it.name, core));
-            nodes.collect::<Option<Vec<_>>>()?.pop()
-        };
-        let start = |(worker, (runtime, endpoints)): (usize, (tokio::runtime::Runtime, _))| {
-            let (work, core) = (work.clone(), self.cores.iter().cycle().nth(worker).copied());
-            if let Some((core, node)) = core.zip(core.and_then(distant_from_all)) {
-                tracing::warn!(
-                    worker,
-                    core,
-                    node,
-                    "this worker is not on the NIC's NUMA node: choose cores on that node"
-                );
-            }
-            thread::Builder::new().name(format!("qxdp-worker-{worker}")).spawn(move || {
-                if let Some(core) = core {
-                    pin(core);
-                }
-                runtime.block_on(async { work(worker, endpoints).await })
-            })
-        };
-        prepared.into_iter().enumerate().map(start).collect()
-    }
-}
-
-/// Binds a socket for each worker. `[::]` leaves IPv4 to any address in `all` with the same port.
-pub(crate) fn bind_group(
-    nic: &Interface,
-    address: SocketAddr,
-    all: &[SocketAddr],
-) -> io::Result<Vec<net::UdpSocket>> {
-    let shares_port = |other: &SocketAddr| other.is_ipv4() && other.port() == address.port();
-    let only_v6 = address.is_ipv6() && address.ip().is_unspecified() && all.iter().any(shares_port);
-    let socket = if only_v6 { nic.socket().only_v6(true) } else { nic.socket() };
-    Ok(socket.bind_group(address)?)
-}
-
-fn pin(core: usize) {
-    let mut cores = CpuSet::new();
-    cores.set(core);
-    if let Err(error) = sched_setaffinity(None, &cores) {
-        tracing::warn!(core, %error, "cannot pin a worker");
-    }
-}
-
-/// The NIC's NUMA node, if `core` is on another.
-fn distant_node(sysfs: &Path, interface: &str, core: usize) -> Option<u32> {
-    let node =
-        fs::read_to_string(sysfs.join(format!("class/net/{interface}/device/numa_node"))).ok()?;
-    // A machine with one node says -1.
-    let node: u32 = node.trim().parse().ok()?;
-    (!sysfs.join(format!("devices/system/cpu/cpu{core}/node{node}")).exists()).then_some(node)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_core_on_another_node_than_the_nic_is_noticed() {
-        let sysfs = tempfile::tempdir().unwrap();
-        let device = sysfs.path().join("class/net/eth0/device");
-        for folder in [device.clone(), sysfs.path().join("devices/system/cpu/cpu4/node1")] {
-            fs::create_dir_all(folder).unwrap();
-        }
-        for (node, core, expected) in [("1\n", 4, None), ("0\n", 4, Some(0)), ("-1\n", 4, None)] {
-            fs::write(device.join("numa_node"), node).unwrap();
-            assert_eq!(distant_node(sysfs.path(), "eth0", core), expected);
-        }
+        threads.spawn(&self.nic, prepared, work)
     }
 }
