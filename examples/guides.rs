@@ -1,8 +1,4 @@
-//! The examples are the programs beside this file. This only compiles the code in the guides.
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/migrating.md")]
-struct Migrating;
+//! The examples are the programs beside this file. This only compiles the code in a guide.
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/upgrading.md")]

@@ -3,7 +3,7 @@
 #![no_main]
 
 #[allow(dead_code)]
-#[path = "../../crates/udp/src/sys/ancillary.rs"]
+#[path = "../../crates/udp/src/xdp/sys/ancillary.rs"]
 mod ancillary;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

@@ -8,10 +8,8 @@ use aya_ebpf::{
 
 use crate::{
     count,
-    layout::{
-        ALLOWED, Address, DENIED, FilterState, MAX_RULES, MAX_SOURCES, RATE_LIMITED,
-        RULE_KEY_HEAD_BITS, RuleKey, charge, rate_group,
-    },
+    filter_limits::{MAX_RULES, MAX_SOURCES, charge, rate_group},
+    layout::{ALLOWED, Address, DENIED, FilterState, RATE_LIMITED, RULE_KEY_HEAD_BITS, RuleKey},
 };
 
 #[map]
@@ -65,7 +63,7 @@ fn within_rate(state: &FilterState, group: [u8; 16]) -> bool {
     // SAFETY: the map's values are aligned and stay mapped. When two cores race, one packet goes
     // uncharged, which is cheaper than a lock.
     unsafe {
-        let paid_until = charge(state, entry.read_volatile(), now);
+        let paid_until = charge(state.packet_cost, state.burst, entry.read_volatile(), now);
         paid_until.map(|time| entry.write_volatile(time)).is_some()
     }
 }

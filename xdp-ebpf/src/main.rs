@@ -11,6 +11,8 @@
 #![allow(internal_features)]
 
 mod filter;
+#[path = "../../crates/base/src/filter_limits.rs"]
+mod filter_limits;
 #[path = "../../crates/device/src/program/layout.rs"]
 mod layout;
 mod packet;

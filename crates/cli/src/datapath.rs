@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
 use quinn_xdp::{Builder, Datapath, Device, Interface, Wait, XdpMode};
+use qxdp_base::QueueList;
 
-use crate::{background::FlushOnDrop, capture, failure::BadFlags, queue_list::QueueList};
+use crate::{background::FlushOnDrop, capture, failure::BadFlags};
 
 #[derive(Args)]
 #[command(next_help_heading = "Datapath")]

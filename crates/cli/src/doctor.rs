@@ -11,10 +11,11 @@ use std::io::{self, Write};
 use anyhow::{Result, ensure};
 use clap::Args;
 use quinn_xdp::{Builder, Interface};
+use qxdp_base::QueueList;
 use qxdp_device::probe::{Survey, Surveys};
 use serde_json::json;
 
-use crate::{get, queue_list::QueueList};
+use crate::get;
 use finding::{Finding, Status};
 use host::Host;
 use trial::Trial;

@@ -10,15 +10,16 @@ mod failure;
 mod get;
 mod log;
 mod privileges;
-mod queue_list;
 mod serve;
 mod units;
 
 use std::{
     io::{self, Write},
+    path::PathBuf,
     process::ExitCode,
 };
 
+use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use failure::BadFlags;
@@ -47,6 +48,11 @@ enum Command {
     Completions {
         shell: clap_complete::Shell,
     },
+    /// Write the man pages to a folder
+    #[command(after_help = "Example:\n  qxdp man-pages /usr/local/share/man/man1")]
+    ManPages {
+        folder: PathBuf,
+    },
 }
 
 fn main() -> ExitCode {
@@ -64,6 +70,8 @@ fn main() -> ExitCode {
             clap_complete::generate(shell, &mut Arguments::command(), "qxdp", &mut script);
             io::stdout().write_all(&script).map_err(Into::into)
         }
+        Command::ManPages { folder } => clap_mangen::generate_to(Arguments::command(), &folder)
+            .with_context(|| format!("cannot write to {folder:?}: name a folder that exists")),
     };
     let code = match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -13,12 +13,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+use qxdp_base::{Datapath, Error, Options, XdpMode};
+
 use crate::{
     budget::{Limits, Plan},
     control::{link::Link, netlink::Netlink},
     device::{self, Bind, Device, Obstacle},
-    error::Error,
-    options::{Datapath, Options, XdpMode},
     program::{Hook, NextProgram, Program, SharedMaps},
 };
 pub(crate) use hook::Hold;

@@ -6,6 +6,7 @@ use std::{
     time::Instant,
 };
 
+use qxdp_base::{Datapath, Error, RuleSet, lock};
 use qxdp_engine::{Claim, Nanos, NicId, Question, SocketId};
 
 use crate::{
@@ -16,12 +17,8 @@ use crate::{
         steering::Steering,
         topology::{Named, Topology},
     },
-    error::Error,
-    lock::lock,
     nic::{DeviceStats, Nic, ShardSockets},
-    options::Datapath,
     program::{KernelFilter, Verdicts, layout},
-    rule_set::RuleSet,
 };
 
 /// The named interfaces, and the NICs that are attached for them.

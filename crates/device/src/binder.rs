@@ -14,6 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use qxdp_base::{Error, Options, XdpMode, lock};
 use qxdp_engine::NicId;
 
 use crate::{
@@ -26,10 +27,7 @@ use crate::{
         stack::{Carrier, carriers},
     },
     device::Device,
-    error::Error,
-    lock::lock,
     names,
-    options::{Options, XdpMode},
     program::{NextProgram, SharedMaps},
     shards::Shards,
     sys,

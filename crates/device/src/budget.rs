@@ -6,9 +6,9 @@ mod mlx5_tests;
 
 use std::fmt;
 
+use qxdp_base::{Error, Options};
 use qxdp_umem::Layout;
 
-use crate::{Error, Options};
 pub(crate) use limits::Limits;
 
 /// For our own rings. What the device's rings need in zero-copy comes on top.

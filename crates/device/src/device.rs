@@ -8,9 +8,9 @@ mod tests;
 use std::{fs, path::Path};
 
 use netlink_sys::protocols::NETLINK_GENERIC;
+use qxdp_base::{Error, Options};
 
 use crate::{
-    Error, Options,
     control::{
         link::Link,
         netlink::{Attributes, Netlink},

@@ -1,10 +1,10 @@
 //! Turns the names that the caller gave into devices.
 
+use qxdp_base::{Error, Options};
+
 use crate::{
     control::{default_routes, link::Link, netlink::Netlink, topology::Named},
     device,
-    error::Error,
-    options::Options,
 };
 
 /// Stands for the devices of the default routes, unless a device has this name.

@@ -9,15 +9,12 @@ use std::{
     },
 };
 
+use qxdp_base::{Datapath, lock};
 use qxdp_engine::NicId;
 use qxdp_umem::Socket;
 use rustix::event::epoll;
 
-use crate::{
-    lock::lock,
-    options::Datapath,
-    program::{Gate, Sockets},
-};
+use crate::program::{Gate, Sockets};
 
 pub(crate) struct Nic {
     pub(crate) id: NicId,

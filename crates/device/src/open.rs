@@ -11,6 +11,7 @@ use std::{
 };
 
 use netlink_sys::protocols::NETLINK_ROUTE;
+use qxdp_base::{Error, Options, lock};
 use qxdp_engine::FLOWS;
 use rustix::thread::CapabilitySet;
 
@@ -24,11 +25,8 @@ use crate::{
         steering::Steering,
         thread::Control,
     },
-    error::Error,
-    lock::lock,
     names,
     nic::DeviceStats,
-    options::Options,
     program::{NextProgram, SharedMaps},
     rights,
     shards::Shards,

@@ -5,9 +5,14 @@
 use std::net::IpAddr;
 
 use netlink_sys::protocols::NETLINK_ROUTE;
+use qxdp_base::{Error, Options};
 
+pub use crate::{
+    attach::Occupant,
+    control::netfilter::{Assessment, Treatment},
+    device::{Device, Forecast, Obstacle, Offers},
+};
 use crate::{
-    Error, Options,
     budget::Limits,
     control::{
         link::Link,
@@ -17,11 +22,6 @@ use crate::{
         topology::{self, Named, Topology},
     },
     device, names, rights,
-};
-pub use crate::{
-    attach::Occupant,
-    control::netfilter::{Assessment, Treatment},
-    device::{Device, Forecast, Obstacle, Offers},
 };
 
 /// All that can be told about a NIC without attaching to it.

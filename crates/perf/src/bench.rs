@@ -50,6 +50,8 @@ fn measure(options: &Options) -> Result<Report> {
         Name::BulkJumbo => compare::BULK_JUMBO.run(options),
         Name::Requests if options.own_sockets => compare::REQUESTS_OWN_SOCKETS.run(options),
         Name::Requests => compare::REQUESTS.run(options),
+        Name::BulkNoq => compare::BULK_NOQ.run(options),
+        Name::RequestsNoq => compare::REQUESTS_NOQ.run(options),
         Name::Latency => compare::LATENCY.run(options),
         Name::LatencySpin => compare::LATENCY_SPIN.run(options),
         Name::Udp => compare::UDP.run(options),

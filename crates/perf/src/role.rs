@@ -10,6 +10,7 @@ pub(crate) mod generate;
 mod jumbo_socket;
 mod kernel;
 mod memory;
+mod noq;
 pub(crate) mod outcome;
 pub(crate) mod population;
 mod port;

@@ -146,6 +146,13 @@ pub enum ConfigError {
     LengthChanged,
 }
 
+/// Keeps only the text, so that an adapter's callers cannot come to depend on an unstable type.
+impl From<ConfigError> for std::io::Error {
+    fn from(error: ConfigError) -> Self {
+        Self::new(std::io::ErrorKind::InvalidInput, error.to_string())
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

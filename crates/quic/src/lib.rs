@@ -50,5 +50,5 @@ pub use keyring::{Inheritance, InheritedKey, Keyring};
 pub use owner::{GENERATIONS, Owner};
 pub use router::Router;
 pub use secrets::{ResetKey, random};
-pub use sockets::{RECEIVE_SEGMENTS, bind_group, transmit_segments};
+pub use sockets::{RECEIVE_SEGMENTS, bind_group};
 pub use threads::Threads;

@@ -5,21 +5,10 @@ use std::{
     net::{self, SocketAddr},
 };
 
-use qxdp_udp::{Datapath, Interface, Transmit};
+use qxdp_udp::Interface;
 
 /// With this many, each of a library's receive buffers holds whatever GRO has merged.
 pub const RECEIVE_SEGMENTS: usize = 64;
-
-/// The most datagrams that a library should put in one transmit.
-pub fn transmit_segments(nic: &Interface) -> usize {
-    // The kernel takes 64 KiB in one call. If its buffer filled between two calls for one
-    // transmit, the rest would be lost.
-    let fitting = match (nic.datapath(), nic.mtu()) {
-        (Datapath::Kernel, Some(mtu @ 1501..)) => usize::from(u16::MAX) / mtu.min(9216) as usize,
-        _ => usize::MAX,
-    };
-    fitting.min(Transmit::MAX_SEGMENTS)
-}
 
 /// Binds a socket for each worker. `[::]` leaves IPv4 to any address in `all` with the same port.
 pub fn bind_group(

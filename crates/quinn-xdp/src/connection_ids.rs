@@ -2,9 +2,7 @@
 
 use std::{fmt, io};
 
-use qxdp_quic::{Codec, ConfigError};
-
-use crate::reset_key::random;
+use qxdp_quic::{Codec, random};
 
 /// How a host's connection IDs are made, so that any packet finds its host and its worker.
 ///
@@ -26,7 +24,7 @@ impl ConnectionIds {
     ///
     /// The host ID has 1 to 13 bytes.
     pub fn new(host_id: &[u8], key: [u8; 16]) -> io::Result<Self> {
-        Ok(Self { codec: Codec::new(host_id, key).map_err(invalid_input)? })
+        Ok(Self { codec: Codec::new(host_id, key)? })
     }
 
     /// IDs under a random key, for a host on its own.
@@ -36,7 +34,7 @@ impl ConnectionIds {
 
     /// The balancer's number for this configuration: 0 to 6.
     pub fn config_id(self, config_id: u8) -> io::Result<Self> {
-        Ok(Self { codec: self.codec.config_id(config_id).map_err(invalid_input)? })
+        Ok(Self { codec: self.codec.config_id(config_id)? })
     }
 
     /// The bytes in the nonce: at least 4, and at most 19 together with the host ID.
@@ -49,7 +47,7 @@ impl ConnectionIds {
     ///
     /// The count is not saved. After a restart with the same key it starts at another random point.
     pub fn nonce_len(self, len: usize) -> io::Result<Self> {
-        Ok(Self { codec: self.codec.nonce_len(len).map_err(invalid_input)? })
+        Ok(Self { codec: self.codec.nonce_len(len)? })
     }
 
     /// The bytes in each connection ID.
@@ -70,11 +68,6 @@ impl fmt::Debug for ConnectionIds {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "ConnectionIds({})", self.codec)
     }
-}
-
-/// Keeps only the text, so that callers cannot come to depend on an unstable type.
-pub(crate) fn invalid_input(error: ConfigError) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidInput, error.to_string())
 }
 
 #[cfg(test)]

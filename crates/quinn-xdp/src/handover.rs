@@ -33,6 +33,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use qxdp_quic::{bind_group, random};
 use qxdp_udp::Interface;
 use rustix::{
     event::{EventfdFlags, eventfd},
@@ -40,18 +41,14 @@ use rustix::{
 };
 use tokio::sync::watch;
 
-use crate::{
-    reset_key::random,
-    workers::{Workers, bind_group},
-};
+use crate::{handover_status::Phase, workers::Workers};
 use channel::{Channel, Fault, MAX_ITEMS, PATIENCE};
-pub use generation::{Generation, HandoverStats};
+pub use generation::Generation;
 use incumbent::Incumbent;
 use message::Message;
 use offer::{Offer, Sockets};
 use rendezvous::Place;
 use socket::SharedPorts;
-pub use status::Phase;
 use status::Status;
 use switchboard::Switchboard;
 

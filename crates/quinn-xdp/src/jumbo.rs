@@ -4,13 +4,12 @@ mod probing;
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    net::{IpAddr, SocketAddr},
     sync::Arc,
 };
 
 use quinn::{Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig};
 use qxdp_udp::Interface;
-use rustix::net::sockopt;
 
 use crate::{XdpSocket, congestion::TolerantCubicFactory, endpoint, reset_key};
 use probing::ProbingFactory;
@@ -136,12 +135,22 @@ fn is_off_the_internet(local: Option<IpAddr>, peer: IpAddr) -> bool {
 }
 
 /// What the kernel knows. Connecting a UDP socket sends nothing.
+#[cfg(all(target_os = "linux", not(quinn_xdp_kernel_only)))]
 fn path_mtu(local: Option<IpAddr>, peer: IpAddr) -> io::Result<u32> {
+    use std::net::{Ipv4Addr, Ipv6Addr, UdpSocket};
+
+    use rustix::net::sockopt;
+
     let any =
         if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let socket = UdpSocket::bind((local.unwrap_or(any), 0))?;
     socket.connect((peer, 443))?;
     Ok(if peer.is_ipv4() { sockopt::ip_mtu(&socket)? } else { sockopt::ipv6_mtu(&socket)? })
+}
+
+#[cfg(not(all(target_os = "linux", not(quinn_xdp_kernel_only))))]
+fn path_mtu(_: Option<IpAddr>, _: IpAddr) -> io::Result<u32> {
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 fn is_public(address: IpAddr) -> bool {

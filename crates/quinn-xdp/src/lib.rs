@@ -13,20 +13,31 @@
 //!
 //! - [`Interface::builder`] has the options, and [`Interface::stats`] the counters.
 //! - [`XdpSocket`] is for an endpoint with its own `EndpointConfig`.
+//! - [`XdpRuntime`] makes `Endpoint::new` and `rebind` use AF_XDP as they are.
 //! - [`JumboPreset`] lets packets grow to an MTU of 9,000.
 //! - [`Workers`] runs one endpoint on each core.
 //! - [`Handover`] passes their ports to a new process, for an upgrade with no outage.
 //! - For plain UDP, depend on `qxdp-udp`, which has the same `Interface`.
+//!
+//! Off Linux, and with `--cfg quinn_xdp_kernel_only`, the API is the same and needs no C toolchain.
+//! Opening then needs [`Builder::fallback`] or [`XdpMode::Off`]. The features, such as `serde`,
+//! are those of `qxdp-udp`.
 //!
 //! This crate owns only the adapter to quinn, and imports `qxdp-udp` for everything beneath it.
 //! It turns on none of quinn's crypto features.
 
 mod congestion;
 mod connection_ids;
+#[cfg(all(target_os = "linux", not(quinn_xdp_kernel_only)))]
 mod handover;
+#[cfg(not(all(target_os = "linux", not(quinn_xdp_kernel_only))))]
+#[path = "no_handover.rs"]
+mod handover;
+mod handover_status;
 mod jumbo;
 mod reset_key;
 mod rotation;
+mod runtime;
 mod socket;
 mod workers;
 
@@ -36,13 +47,15 @@ use quinn::{AckFrequencyConfig, Endpoint, ServerConfig, TokioRuntime, TransportC
 
 use congestion::{PACKETS_PER_ACK, TolerantCubicFactory};
 pub use connection_ids::ConnectionIds;
-pub use handover::{Generation, Handover, HandoverStats, Phase};
+pub use handover::{Generation, Handover};
+pub use handover_status::{HandoverStats, Phase};
 pub use jumbo::JumboPreset;
 pub use qxdp_udp::{
     Builder, Datapath, Device, Direction, Error, Interface, Metric, Rules, RulesError, Stats, Wait,
     XdpMode,
 };
 pub use rotation::IdRotation;
+pub use runtime::XdpRuntime;
 pub use socket::XdpSocket;
 pub use workers::Workers;
 

@@ -7,7 +7,7 @@ use quinn::{
     EndpointConfig,
     crypto::{CryptoError, HmacKey},
 };
-pub(crate) use qxdp_quic::random;
+use qxdp_quic::random;
 
 /// quinn's default configuration, with a random key.
 pub(crate) fn endpoint_config() -> io::Result<EndpointConfig> {

@@ -4,12 +4,9 @@ use std::{io, time::Duration};
 
 use quinn::{ConnectionId, ConnectionIdGenerator};
 use quinn_proto::InvalidCid;
-use qxdp_quic::{Keyring, Router};
+use qxdp_quic::{Keyring, Router, random};
 
-use crate::{
-    connection_ids::{ConnectionIds, invalid_input},
-    reset_key::random,
-};
+use crate::connection_ids::ConnectionIds;
 
 /// Gives running [`Workers`](crate::Workers) a new key for their connection IDs.
 ///
@@ -27,7 +24,7 @@ impl IdRotation {
     /// A new key gives each worker a fresh set of [nonces](ConnectionIds::nonce_len). One of the
     /// last four keys goes on where it stopped.
     pub fn rotate(&self, ids: ConnectionIds) -> io::Result<()> {
-        self.keyring.rotate(ids.codec).map_err(invalid_input)
+        Ok(self.keyring.rotate(ids.codec)?)
     }
 
     pub(crate) fn new(ids: ConnectionIds) -> Self {

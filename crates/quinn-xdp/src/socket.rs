@@ -34,12 +34,12 @@ pub struct XdpSocket {
 impl XdpSocket {
     /// Binds a socket, which lives on the current tokio runtime.
     pub fn bind(nic: &Interface, address: SocketAddr) -> io::Result<Self> {
-        Ok(Self::new(nic, nic.socket().quic(true).bind(address)?))
+        Ok(Self::new(nic.socket().quic(true).bind(address)?))
     }
 
     /// Takes over a bound kernel socket, such as one from systemd, and honours its options.
     pub fn adopt(nic: &Interface, socket: net::UdpSocket) -> io::Result<Self> {
-        Ok(Self::new(nic, nic.socket().quic(true).adopt(socket)?))
+        Ok(Self::new(nic.socket().quic(true).adopt(socket)?))
     }
 
     /// Leaves the socket's traffic to the kernel from now on.
@@ -52,11 +52,11 @@ impl XdpSocket {
 
     /// As with quinn's own client, an IPv6 socket reaches IPv4 too.
     pub(crate) fn bind_client(nic: &Interface, address: SocketAddr) -> io::Result<Self> {
-        Ok(Self::new(nic, nic.socket().quic(true).only_v6(false).bind(address)?))
+        Ok(Self::new(nic.socket().quic(true).only_v6(false).bind(address)?))
     }
 
-    pub(crate) fn new(nic: &Interface, socket: UdpSocket) -> Self {
-        Self { socket, max_segments: qxdp_quic::transmit_segments(nic) }
+    pub(crate) fn new(socket: UdpSocket) -> Self {
+        Self { max_segments: socket.max_transmit_segments(), socket }
     }
 }
 
@@ -111,7 +111,7 @@ impl AsyncUdpSocket for XdpSocket {
     }
 
     fn may_fragment(&self) -> bool {
-        false
+        self.socket.may_fragment()
     }
 }
 

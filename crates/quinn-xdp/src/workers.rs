@@ -16,7 +16,7 @@ use crate::{ConnectionIds, IdRotation, XdpSocket, reset_key};
 
 /// Runs one `quinn::Endpoint` for each of an interface's [workers](crate::Builder::workers).
 ///
-/// Each has a pinned thread, a current-thread runtime and its share of the queues. A connection
+/// Each has a thread, which is pinned on Linux, a current-thread runtime and its share of the queues. A connection
 /// stays with its worker when its client's address changes, because its IDs name the worker. If a
 /// worker ends, the others take over its queues.
 ///
@@ -204,9 +204,7 @@ impl Workers {
             for (index, socket) in sockets.into_iter().enumerate() {
                 dealt[index % count].push(socket);
             }
-            for (worker, (sockets, endpoints)) in
-                dealt.into_iter().zip(&mut prepared).enumerate()
-            {
+            for (worker, (sockets, endpoints)) in dealt.into_iter().zip(&mut prepared).enumerate() {
                 let _entered = threads.enter(worker);
                 let adopt = |socket| {
                     // A NIC picks the queue by address and port, so a client that migrates arrives
@@ -216,7 +214,7 @@ impl Workers {
                         self.nic.socket().quic(true).worker(worker).shared(self.sharing.is_some());
                     let socket =
                         options.steer(move |datagram| router.worker(datagram)).adopt(socket)?;
-                    Ok(XdpSocket::new(&self.nic, socket))
+                    Ok(XdpSocket::new(socket))
                 };
                 let mut sockets: Vec<_> =
                     sockets.into_iter().map(adopt).collect::<io::Result<_>>()?;

@@ -2,8 +2,6 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use qxdp_umem::Layout;
-
 use crate::{
     error::Error,
     modes::{Wait, XdpMode},
@@ -13,6 +11,7 @@ use crate::{
 
 /// The most that Linux gives a device.
 const MAX_QUEUES: usize = 4096;
+const MAX_RING: u32 = 65_536;
 
 /// Options for an [`Interface`](crate::Interface). The defaults suit most hosts.
 ///
@@ -23,6 +22,9 @@ const MAX_QUEUES: usize = 4096;
 /// println!("using {}", nic.datapath());
 /// # Ok::<(), qxdp_udp::Error>(())
 /// ```
+///
+/// They also come from text, by [`set`](Self::set) and `parse`, and from a configuration file with
+/// the feature `serde`.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
@@ -244,8 +246,8 @@ impl Builder {
     }
 
     /// `None` if no device is to be attached to.
-    pub(crate) fn for_device(&self) -> Option<qxdp_device::Options> {
-        Some(qxdp_device::Options {
+    pub(crate) fn for_device(&self) -> Option<qxdp_base::Options> {
+        Some(qxdp_base::Options {
             names: self.names.clone(),
             fallback: self.fallback,
             queues: self.queues.clone(),
@@ -266,12 +268,13 @@ impl Builder {
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
-        let mut layout = Layout::default();
-        layout.frame_size = self.frame_size.unwrap_or(layout.frame_size);
-        layout.rx_ring = self.rx_ring.unwrap_or(layout.rx_ring);
-        layout.tx_ring = self.tx_ring.unwrap_or(layout.tx_ring);
-        let problem = if let Err(error) = layout.check() {
-            error.to_string()
+        let mut rings = self.rx_ring.into_iter().chain(self.tx_ring);
+        let problem = if let Some(size) = self.frame_size.filter(|it| ![2048, 4096].contains(it)) {
+            format!("a frame size of {size} is not possible: use 2048 or 4096")
+        } else if let Some(size) = rings.find(|&it| !it.is_power_of_two() || it > MAX_RING) {
+            format!(
+                "a ring size of {size} is not possible: use a power of two up to {MAX_RING}, such as 512"
+            )
         } else if !(1..=4096).contains(&self.batch_size) {
             format!("a batch size of {} is not possible: use 1 to 4096", self.batch_size)
         } else if !(1..=256).contains(&self.workers) {

@@ -2,7 +2,7 @@
 
 use std::{io, net::SocketAddr};
 
-use qxdp_device::Error as Device;
+use qxdp_base::Error as Device;
 
 use crate::modes::XdpMode;
 
@@ -19,6 +19,13 @@ pub enum Error {
     /// The name `auto` found no device.
     #[error("{}", Device::NoDefaultRoute)]
     NoDefaultRoute,
+
+    /// This build has only kernel sockets, and was asked for something that needs more.
+    #[error(
+        "{what} needs AF_XDP, which is missing off Linux and with `--cfg quinn_xdp_kernel_only`: {advice}"
+    )]
+    #[non_exhaustive]
+    KernelOnly { what: &'static str, advice: &'static str },
 
     /// The interface does not carry Ethernet frames.
     #[error("{}", Device::NotEthernet { name: name.clone() })]
@@ -78,27 +85,6 @@ pub enum Error {
     },
 }
 
-impl Error {
-    pub(crate) fn from_device(error: Device) -> Self {
-        match error {
-            Device::NoSuchInterface { name, available } => {
-                Self::NoSuchInterface { name, available }
-            }
-            Device::NoDefaultRoute => Self::NoDefaultRoute,
-            Device::NotEthernet { name } => Self::NotEthernet { name },
-            Device::Capabilities { missing } => Self::Capabilities { missing },
-            Device::LockedMemory { needed, limit } => Self::LockedMemory { needed, limit },
-            Device::Occupied { name, program, advice } => Self::Occupied { name, program, advice },
-            Device::QueueBusy { name, queue } => Self::QueueBusy { name, queue },
-            Device::Mode { name, mode, reason } => {
-                Self::Mode { name, mode: XdpMode::from_device(mode), reason }
-            }
-            Device::Invalid(problem) => Self::Invalid(problem),
-            Device::System { action, error } => Self::System { action, error },
-        }
-    }
-}
-
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         let kind = match &error {
@@ -107,7 +93,9 @@ impl From<Error> for io::Error {
             Error::Capabilities { .. } => io::ErrorKind::PermissionDenied,
             Error::LockedMemory { .. } => io::ErrorKind::OutOfMemory,
             Error::Occupied { .. } | Error::QueueBusy { .. } => io::ErrorKind::ResourceBusy,
-            Error::NotEthernet { .. } | Error::Mode { .. } => io::ErrorKind::Unsupported,
+            Error::KernelOnly { .. } | Error::NotEthernet { .. } | Error::Mode { .. } => {
+                io::ErrorKind::Unsupported
+            }
             Error::Invalid(_) => io::ErrorKind::InvalidInput,
             Error::NoRuntime => io::ErrorKind::Other,
         };
@@ -117,6 +105,7 @@ impl From<Error> for io::Error {
 
 fn bind_advice(error: &io::Error, address: &SocketAddr) -> String {
     match error.kind() {
+        _ if !cfg!(target_os = "linux") => String::new(),
         io::ErrorKind::AddrInUse => format!(
             ": choose another port, or stop the process that `ss -ulpn sport = {}` shows",
             address.port()

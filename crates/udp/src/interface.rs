@@ -1,22 +1,24 @@
 //! The handle on an attached device.
 
+#[cfg(unix)]
+use std::os::fd::OwnedFd;
 use std::{
     fmt,
     net::{self, SocketAddr},
-    os::fd::OwnedFd,
     sync::Arc,
+    thread,
 };
 
-use qxdp_device::{Ethtool, NicSummary, Running, lock};
+use tokio::sync::oneshot;
+use tracing::dispatcher;
 
 use crate::{
+    backend::InterfaceState,
     builder::Builder,
-    closing,
     error::Error,
-    modes::{Datapath, Wait},
+    modes::{Datapath, Device, Wait},
     rules::Rules,
     socket::{SocketBuilder, UdpSocket},
-    state::{Backend, InterfaceState},
     stats::Stats,
 };
 
@@ -30,18 +32,23 @@ use crate::{
 ///
 /// Opening needs `CAP_NET_RAW`, `CAP_NET_ADMIN` and `CAP_BPF`. Nothing after that needs any.
 ///
-/// Opening blocks the thread, for seconds on a driver that resets the link. So does closing outside
-/// a tokio runtime. Inside one, closing goes on in the background, and opening an interface
-/// or dropping the runtime waits for it.
+/// Opening blocks the thread, for seconds on a driver that resets the link, so a task uses
+/// [`open_async`](Self::open_async). Closing blocks too outside a tokio runtime. Inside one it goes
+/// on in the background, and opening an interface or dropping the runtime waits for it.
 #[derive(Clone)]
 pub struct Interface {
-    state: Arc<InterfaceState>,
+    pub(crate) state: Arc<InterfaceState>,
 }
 
 impl Interface {
     /// Attaches to the named interface with the default options. This blocks.
     pub fn open(name: &str) -> Result<Self, Error> {
         Self::builder(name).open()
+    }
+
+    /// Like [`open`](Self::open), as [`Builder::open_async`] does it.
+    pub fn open_async(name: &str) -> impl Future<Output = Result<Self, Error>> + Send + use<> {
+        Self::builder(name).open_async()
     }
 
     /// Starts choosing options for the named interface.
@@ -67,7 +74,7 @@ impl Interface {
 
     /// The number of [workers](Builder::workers) that it was opened for.
     pub fn workers(&self) -> usize {
-        self.state.parts().shards.all.len()
+        self.state.workers()
     }
 
     /// Starts choosing options for a socket.
@@ -84,7 +91,8 @@ impl Interface {
     /// The MTU that the interface had when it was opened, whichever datapath it took. Of several,
     /// it is the largest.
     ///
-    /// `None` if no device has its name, which a fallback or the mode `Off` allows.
+    /// `None` if no device has its name, which a fallback or the mode `Off` allows, and in a build
+    /// without AF_XDP.
     pub fn mtu(&self) -> Option<u32> {
         self.state.mtu
     }
@@ -94,19 +102,12 @@ impl Interface {
     /// It is [`Datapath::Kernel`] whenever there is a [`kernel_reason`](Self::kernel_reason), and
     /// otherwise the slowest that any of the [`devices`](Self::devices) has.
     pub fn datapath(&self) -> Datapath {
-        let attached = self.state.attached().filter(|_| self.kernel_reason().is_none());
-        let slowest = attached.and_then(|it| it.summaries().iter().map(|nic| nic.datapath).max());
-        slowest.map_or(Datapath::Kernel, Datapath::from_device)
+        self.state.datapath()
     }
 
     /// The NICs whose queues are bound now.
     pub fn devices(&self) -> Vec<Device> {
-        let device = |NicSummary { name, datapath, queues }| Device {
-            name,
-            datapath: Datapath::from_device(datapath),
-            queues,
-        };
-        self.state.attached().into_iter().flat_map(|it| it.summaries()).map(device).collect()
+        self.state.devices()
     }
 
     /// Why nothing takes AF_XDP, if nothing does. It completes a sentence that ends in "because".
@@ -114,49 +115,26 @@ impl Interface {
     /// The interface may have fallen back, been deleted, or be a port of a bond or a bridge. Or
     /// all traffic so far may have needed the kernel. The answer can change, and the wording too.
     pub fn kernel_reason(&self) -> Option<String> {
-        let parts = self.state.parts();
-        match &parts.backend {
-            Backend::Xdp(device) => device.attached().kernel_reason(parts.shards.traffic().xdp > 0),
-            Backend::Kernel { reason, .. } => Some(reason.clone()),
-        }
+        self.state.kernel_reason()
     }
 
     /// The wait mode in effect. Busy polling becomes spinning once the driver proves unable.
     pub fn wait(&self) -> Wait {
-        let wait = Wait::from_engine(self.state.parts().waiting.in_effect());
-        self.state.attached().map_or(Wait::Block, |_| wait)
+        self.state.wait()
     }
 
     /// The counters of this interface and all its sockets. It may be called from anywhere.
     ///
     /// While a ring is in use, its part of the `frames` gauges is that of an earlier look.
     pub fn stats(&self) -> Stats {
-        let (parts, mut stats) = (self.state.parts(), Stats::default());
-        for shard in &parts.shards.all {
-            shard.refusals.expire(parts.shards.now());
-            stats.add_counters(&shard.counters);
-        }
-        parts.shards.count_frames().for_each(|count| stats.add_frames(count));
-        match &parts.backend {
-            Backend::Xdp(device) => stats.add_device(&device.attached().stats()),
-            Backend::Kernel { devices, .. } => {
-                let running = |device: &Ethtool| device.is_running().unwrap_or(false);
-                stats.link_up = (devices.is_empty() || devices.iter().any(running)).into();
-            }
-        }
-        stats
+        self.state.stats()
     }
 
     /// Replaces the filter's rules in one step. On an error, the old rules stay.
     ///
     /// This blocks for a few microseconds a prefix, so a task uses [`load_rules`](Self::load_rules).
     pub fn set_rules(&self, rules: Rules) -> Result<(), Error> {
-        let (_in_step, rules) = (lock(&self.state.setting_rules), rules.into_set());
-        if let Some(attached) = self.state.attached() {
-            attached.set_rules(&rules).map_err(Error::from_device)?;
-        }
-        self.state.filter.set(rules);
-        Ok(())
+        self.state.set_rules(rules.into_set())
     }
 
     /// Like [`set_rules`](Self::set_rules), on a blocking thread of the current tokio runtime.
@@ -168,20 +146,21 @@ impl Interface {
     }
 }
 
-/// Passing the queues from one process to the next.
+/// Passing the queues from one process to the next. Windows has no descriptors to pass.
+#[cfg(unix)]
 impl Interface {
     /// Copies of the descriptors that keep our program on the XDP hooks, at most two for each NIC.
     ///
     /// A hook stays filled while any process has them. They are for [`take_queues`](Self::take_queues).
     pub fn hooks(&self) -> Result<Vec<OwnedFd>, Error> {
-        self.state.running().map_or(Ok(Vec::new()), Running::hooks).map_err(Error::from_device)
+        self.state.hooks()
     }
 
     /// Sends what is on the rings, closes the AF_XDP sockets, and lets go of the hooks. This blocks.
     ///
     /// The interface's sockets go on through the kernel. It needs [`Builder::standby`].
     pub fn release_queues(&self) -> Result<(), Error> {
-        self.standing_by()?.map_or(Ok(()), Running::release_queues).map_err(Error::from_device)
+        self.state.release_queues()
     }
 
     /// Binds the queues, unless they are bound. This blocks, and fails as opening would.
@@ -189,31 +168,8 @@ impl Interface {
     /// Our program replaces the one in each of a predecessor's [`hooks`](Self::hooks) in one step,
     /// and is attached afresh where there is none. It needs [`Builder::standby`].
     pub fn take_queues(&self, hooks: Vec<OwnedFd>) -> Result<(), Error> {
-        let running = self.standing_by()?;
-        closing::finish();
-        running.map_or(Ok(()), |running| running.take_queues(hooks)).map_err(Error::from_device)
+        self.state.take_queues(hooks)
     }
-
-    fn standing_by(&self) -> Result<Option<&Running>, Error> {
-        match self.state.running() {
-            Some(_) if !self.state.stands_by => Err(Error::Invalid(
-                "this interface keeps its queues: open it with `standby(true)`".into(),
-            )),
-            running => Ok(running),
-        }
-    }
-}
-
-/// A NIC whose queues an [`Interface`] has bound.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Device {
-    /// Its name when it was bound.
-    pub name: String,
-    /// The mode that it is attached in.
-    pub datapath: Datapath,
-    /// The receive queues that have a socket.
-    pub queues: Vec<u32>,
 }
 
 impl fmt::Debug for Interface {
@@ -231,5 +187,20 @@ impl Builder {
             interface.set_rules(rules)?;
         }
         Ok(interface)
+    }
+
+    /// Like [`open`](Self::open), on a thread of its own, so that it blocks no runtime.
+    ///
+    /// The thread starts at this call, and has the caller's network namespace and capabilities.
+    /// If the future is dropped, the interface is closed as soon as it has opened.
+    pub fn open_async(self) -> impl Future<Output = Result<Interface, Error>> + Send + use<> {
+        let ((sender, opened), log) = (oneshot::channel(), dispatcher::get_default(Clone::clone));
+        let open = move || _ = sender.send(dispatcher::with_default(&log, || self.open()));
+        let started = thread::Builder::new().name("qxdp-open".into()).spawn(open);
+        async move {
+            let failed = |error| Error::System { action: "open the interface on a thread", error };
+            started.map_err(failed)?;
+            opened.await.map_err(|ended| failed(std::io::Error::other(ended)))?
+        }
     }
 }

@@ -19,31 +19,51 @@
 //!
 //! An adapter for a QUIC library needs [`Interface::socket`], [`UdpSocket::poll_recv_merged`] and
 //! a [`Sender`] for each connection.
+//!
+//! Off Linux, and with `--cfg quinn_xdp_kernel_only`, the API is the same and every socket is
+//! quinn-udp's. Opening then needs [`Builder::fallback`] or [`XdpMode::Off`].
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `serde` | `Deserialize` for [`Builder`], [`XdpMode`] and [`Wait`] |
+//! | `prometheus-client` | `Interface::register_metrics` |
+//! | `metrics` | `Interface::export_metrics` |
+//! | `omit-libxdp-programs` | Nothing. It keeps libxdp's GPL programs out of a binary that never has libxdp load them |
 
 mod builder;
-mod closing;
+#[cfg(feature = "serde")]
+mod deserialize;
 mod error;
+#[cfg(feature = "metrics")]
+mod export_metrics;
+#[cfg(feature = "prometheus-client")]
+mod export_prometheus;
 mod interface;
+#[cfg(not(all(target_os = "linux", not(quinn_xdp_kernel_only))))]
+mod kernel_only;
 mod modes;
-mod refusals;
-mod ring_changes;
-mod roster;
 mod rules;
-mod shards;
+mod settings;
+mod slots;
 mod socket;
-mod state;
 mod stats;
-#[allow(unsafe_code)]
-mod sys;
 mod tap;
-mod task;
+mod transmit;
+#[cfg(all(target_os = "linux", not(quinn_xdp_kernel_only)))]
+mod xdp;
+
+#[cfg(not(all(target_os = "linux", not(quinn_xdp_kernel_only))))]
+use kernel_only as backend;
+#[cfg(all(target_os = "linux", not(quinn_xdp_kernel_only)))]
+use xdp as backend;
 
 pub use builder::Builder;
 pub use error::Error;
-pub use interface::{Device, Interface};
-pub use modes::{Datapath, Wait, XdpMode};
+pub use interface::Interface;
+pub use modes::{Datapath, Device, Wait, XdpMode};
 pub use qxdp_wire::{Datagram, Ecn};
 pub use rules::{Rules, RulesError};
-pub use socket::{RecvMeta, Sender, SocketBuilder, Transmit, UdpSocket};
+pub use socket::{Sender, SocketBuilder, UdpSocket};
 pub use stats::{Metric, Stats};
 pub use tap::Direction;
+pub use transmit::{RecvMeta, Transmit};

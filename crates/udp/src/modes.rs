@@ -21,19 +21,14 @@ pub enum XdpMode {
 }
 
 impl XdpMode {
-    pub(crate) fn to_device(self) -> Option<qxdp_device::XdpMode> {
+    pub(crate) fn to_device(self) -> Option<qxdp_base::XdpMode> {
         match self {
-            Self::Auto => Some(qxdp_device::XdpMode::Auto),
-            Self::ZeroCopy => Some(qxdp_device::XdpMode::ZeroCopy),
-            Self::Native => Some(qxdp_device::XdpMode::Native),
-            Self::Generic => Some(qxdp_device::XdpMode::Generic),
+            Self::Auto => Some(qxdp_base::XdpMode::Auto),
+            Self::ZeroCopy => Some(qxdp_base::XdpMode::ZeroCopy),
+            Self::Native => Some(qxdp_base::XdpMode::Native),
+            Self::Generic => Some(qxdp_base::XdpMode::Generic),
             Self::Off => None,
         }
-    }
-
-    pub(crate) fn from_device(mode: qxdp_device::XdpMode) -> Self {
-        let modes = [Self::Auto, Self::ZeroCopy, Self::Native, Self::Generic];
-        modes.into_iter().find(|ours| ours.to_device() == Some(mode)).unwrap_or_default()
     }
 }
 
@@ -59,22 +54,6 @@ pub enum Wait {
     Spin,
     /// Never sleep, and run the driver's poll on this core. Spins where the driver cannot.
     BusyPoll,
-}
-
-impl Wait {
-    pub(crate) fn to_engine(self) -> qxdp_engine::Wait {
-        match self {
-            Self::Adaptive => qxdp_engine::Wait::Adaptive,
-            Self::Block => qxdp_engine::Wait::Block,
-            Self::Spin => qxdp_engine::Wait::Spin,
-            Self::BusyPoll => qxdp_engine::Wait::BusyPoll,
-        }
-    }
-
-    pub(crate) fn from_engine(wait: qxdp_engine::Wait) -> Self {
-        let waits = [Self::Adaptive, Self::Block, Self::Spin, Self::BusyPoll];
-        waits.into_iter().find(|ours| ours.to_engine() == wait).unwrap_or_default()
-    }
 }
 
 impl fmt::Display for Wait {
@@ -103,17 +82,12 @@ pub enum Datapath {
 }
 
 impl Datapath {
-    pub(crate) fn from_device(datapath: qxdp_device::Datapath) -> Self {
-        let paths = [Self::ZeroCopy, Self::Native, Self::Generic];
-        paths.into_iter().find(|ours| ours.to_device() == datapath).unwrap_or(Self::Kernel)
-    }
-
-    fn to_device(self) -> qxdp_device::Datapath {
+    pub(crate) fn to_device(self) -> qxdp_base::Datapath {
         match self {
-            Self::ZeroCopy => qxdp_device::Datapath::ZeroCopy,
-            Self::Native => qxdp_device::Datapath::Native,
-            Self::Generic => qxdp_device::Datapath::Generic,
-            Self::Kernel => qxdp_device::Datapath::Kernel,
+            Self::ZeroCopy => qxdp_base::Datapath::ZeroCopy,
+            Self::Native => qxdp_base::Datapath::Native,
+            Self::Generic => qxdp_base::Datapath::Generic,
+            Self::Kernel => qxdp_base::Datapath::Kernel,
         }
     }
 }
@@ -122,4 +96,16 @@ impl fmt::Display for Datapath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.to_device().fmt(f)
     }
+}
+
+/// A NIC whose queues an [`Interface`](crate::Interface) has bound.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Device {
+    /// Its name when it was bound.
+    pub name: String,
+    /// The mode that it is attached in.
+    pub datapath: Datapath,
+    /// The receive queues that have a socket.
+    pub queues: Vec<u32>,
 }

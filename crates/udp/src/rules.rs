@@ -6,7 +6,7 @@ mod list;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use qxdp_device::RuleSet;
+use qxdp_base::RuleSet;
 
 pub use error::RulesError;
 

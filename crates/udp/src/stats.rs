@@ -1,8 +1,5 @@
 //! Counters. Every packet that is dropped has one that names the reason.
 
-use qxdp_device::DeviceStats;
-use qxdp_engine::{Counters, FrameCount};
-
 macro_rules! stats {
     (
         counted { $(#[doc = $counted_help:literal] $counted:ident,)* }
@@ -34,12 +31,15 @@ macro_rules! stats {
                 ]
                 .into_iter()
             }
+        }
 
-            pub(crate) fn add_counters(&mut self, counters: &Counters) {
+        #[cfg(all(target_os = "linux", not(quinn_xdp_kernel_only)))]
+        impl Stats {
+            pub(crate) fn add_counters(&mut self, counters: &qxdp_engine::Counters) {
                 $(self.$counted += counters.$counted.get();)*
             }
 
-            pub(crate) fn add_device(&mut self, device: &DeviceStats) {
+            pub(crate) fn add_device(&mut self, device: &qxdp_device::DeviceStats) {
                 $(self.$kernel += device.$kernel;)*
                 self.rx_allowed += device.rx_allowed;
                 self.rx_dropped_denied += device.rx_dropped_denied;
@@ -159,12 +159,6 @@ impl Stats {
         let xdp = self.rx_xdp_packets + self.tx_xdp_packets;
         let all = xdp + self.rx_kernel_packets + self.tx_kernel_packets;
         xdp as f64 / all.max(1) as f64
-    }
-
-    pub(crate) fn add_frames(&mut self, count: FrameCount) {
-        self.frames += count.total as u64;
-        self.frames_sending += count.sending as u64;
-        self.frames_lost += count.lost as u64;
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use qxdp_device::lock;
+use qxdp_base::lock;
 use qxdp_wire::{Datagram, Flow, Template};
 
 /// For how many peers, and for how long, the source address that the kernel picks is remembered.
@@ -29,7 +29,7 @@ type Observer = dyn Fn(Direction, &[u8]) + Send + Sync;
 
 #[derive(Clone)]
 pub(crate) struct Tap {
-    observer: Arc<Observer>,
+    pub(crate) observer: Arc<Observer>,
     sources: Arc<Mutex<HashMap<IpAddr, (IpAddr, Instant)>>>,
 }
 
@@ -43,14 +43,6 @@ impl Tap {
             }
         };
         Self { observer: Arc::new(observer), sources: Arc::default() }
-    }
-
-    pub(crate) fn for_engine(&self) -> qxdp_engine::Tap {
-        let observer = self.observer.clone();
-        Arc::new(move |direction, frame| match direction {
-            qxdp_engine::Direction::Received => observer(Direction::Received, frame),
-            qxdp_engine::Direction::Sent => observer(Direction::Sent, frame),
-        })
     }
 
     /// Shows a datagram of the kernel's, whose real headers we never see.

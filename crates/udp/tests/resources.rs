@@ -1,5 +1,7 @@
 //! Descriptors, mappings and threads. Alone in its program, so that the counts are its own.
 
+#![cfg(all(target_os = "linux", not(quinn_xdp_kernel_only)))]
+
 use std::{fs, process::Command};
 
 use qxdp_lab::{Lab, Process};

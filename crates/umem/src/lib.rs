@@ -40,6 +40,8 @@
 mod kernel;
 mod layout;
 mod memory;
+#[cfg(feature = "omit-libxdp-programs")]
+mod omitted_programs;
 mod pool;
 mod queue;
 mod rx;

@@ -1,6 +1,6 @@
 //! The findings, each with the command that fixes it.
 
-use qxdp_device::Datapath;
+use qxdp_base::Datapath;
 use qxdp_device::probe::{Device, Obstacle, Survey, Treatment};
 use serde_json::json;
 

@@ -139,7 +139,9 @@ pub(super) struct Metrics {
 
 impl Metrics {
     pub(super) fn registry(self, requests: Requests) -> Registry {
-        let mut registry = Registry::with_prefix("qxdp");
+        let mut all = Registry::default();
+        self.nic.register_metrics(&mut all);
+        let registry = all.sub_registry_with_prefix("qxdp");
         registry.register("http_requests", "Responses that have ended", requests.count);
         registry.register(
             "http_responses_cut",
@@ -157,7 +159,7 @@ impl Metrics {
             requests.durations,
         );
         registry.register_collector(Box::new(self));
-        registry
+        all
     }
 
     fn encode_handovers(&self, encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {
@@ -263,9 +265,6 @@ impl Collector for Metrics {
         let modes =
             [("datapath", self.nic.datapath().to_string()), ("wait", self.nic.wait().to_string())];
         family(&mut encoder, "modes", "The modes in effect.", true, [(modes, 1)])?;
-        for metric in self.nic.stats().metrics() {
-            single(&mut encoder, metric.name, metric.help, metric.is_gauge, metric.value)?;
-        }
         self.encode_connections(&mut encoder)?;
         self.encode_handovers(&mut encoder)?;
         let expiries = self.labels.iter().zip(self.identities.all()).enumerate().filter_map(

@@ -80,7 +80,7 @@ fn holder(program: u32) -> Holder {
                 return Holder::Hidden;
             }
             if !fs::read_link(descriptor.path())
-                .is_ok_and(|target| target == *"anon_inode:bpf_link")
+                .is_ok_and(|target| target.as_os_str() == "anon_inode:bpf_link")
             {
                 continue;
             }

@@ -6,8 +6,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use qxdp_base::Error;
+
 use crate::{
-    error::Error,
     program::{NextProgram, Program, Slots},
     sys,
 };

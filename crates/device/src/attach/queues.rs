@@ -5,10 +5,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use qxdp_base::{Error, Options};
 use qxdp_umem::{Bind, OpenError, Queue, Socket};
 use rustix::process::{Resource, getrlimit};
 
-use crate::{Error, Options, budget::Plan, device::Device};
+use crate::{budget::Plan, device::Device};
 
 /// The kernel releases a closed socket's queue and memory in the background. It takes one queue
 /// after another, and some drivers restart for each, so every queue gets this long.

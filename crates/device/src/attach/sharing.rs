@@ -20,6 +20,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use qxdp_base::Error;
 use rustix::{
     event::{PollFd, PollFlags, poll},
     net::{
@@ -29,7 +30,7 @@ use rustix::{
     thread::CapabilitySet,
 };
 
-use crate::{error::Error, program::Slots, rights, sys};
+use crate::{program::Slots, rights, sys};
 
 /// Of the messages, and of the layout of the map.
 const VERSION: u8 = 1;

@@ -8,6 +8,7 @@ use std::{
     task::Waker,
 };
 
+use qxdp_base::Options;
 use qxdp_engine::{Addressee, Claim, GatedRx, Member, Receiver, Setup, Shard};
 use qxdp_umem::{Layout, Queue, Tx};
 use qxdp_wire::{Datagram, Ecn, Flow, Template, Verify};
@@ -15,7 +16,6 @@ use qxdp_wire::{Datagram, Ecn, Flow, Template, Verify};
 use super::Limits;
 use crate::{
     device::{Device, Offers},
-    options::Options,
     program::Gate,
 };
 

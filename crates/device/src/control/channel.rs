@@ -11,11 +11,11 @@ use std::{
     time::Duration,
 };
 
+use qxdp_base::lock;
 use qxdp_engine::Question;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::routes::SocketOptions;
-use crate::lock::lock;
 
 const MAX_REQUESTS: usize = 4096;
 /// The thread may be reading a full routing table.

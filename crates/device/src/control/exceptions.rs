@@ -149,7 +149,9 @@ impl Peers {
     }
 
     fn expire(&mut self, now: Nanos) {
-        while let Some((peer, at)) = self.queue.pop_front_if(|(_, at)| now >= *at + LIFETIME) {
+        while self.queue.front().is_some_and(|(_, at)| now >= *at + LIFETIME)
+            && let Some((peer, at)) = self.queue.pop_front()
+        {
             match self.heard.get(&peer) {
                 Some(&heard) if heard > at => self.queue.push_back((peer, heard)),
                 _ => self.remove(peer),

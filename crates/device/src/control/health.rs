@@ -2,12 +2,12 @@
 
 use std::{collections::HashMap, sync::atomic::Ordering, thread, time::Duration};
 
+use qxdp_base::lock;
 use qxdp_engine::{GatedRx, NicId};
 
 use super::audit::{Audit, Tally};
 use crate::{
     attached::{Attached, KernelReason},
-    lock::lock,
     nic::{BoundQueue, Nic},
     program::layout,
     shards::{Shards, Traffic},

@@ -10,6 +10,7 @@ use std::{
 };
 
 use netlink_sys::protocols::NETLINK_ROUTE;
+use qxdp_base::{Datapath, lock};
 use qxdp_engine::{KernelSend, MILLISECOND, Message, Nanos, Route, SECOND, Subject};
 use rustix::event::{PollFd, PollFlags, poll};
 
@@ -25,9 +26,7 @@ use super::{
     routing::Routing,
     topology::Topology,
 };
-use crate::{
-    attached::Attached, lock::lock, options::Datapath, program::layout::FlowId, shards::Shards, sys,
-};
+use crate::{attached::Attached, program::layout::FlowId, shards::Shards, sys};
 
 const GROUPS: [u32; 9] = [
     libc::RTNLGRP_LINK,

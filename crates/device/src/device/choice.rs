@@ -2,6 +2,7 @@
 
 use std::{fmt, io};
 
+use qxdp_base::{Datapath, Error, Options, XdpMode};
 use qxdp_umem::Layout;
 
 use super::{
@@ -10,7 +11,6 @@ use super::{
     quote,
 };
 use crate::{
-    Datapath, Error, Options, XdpMode,
     budget::{Limits, Plan, Shape},
     program::Hook,
 };

@@ -1,15 +1,14 @@
 //! The decisions for each driver, on the facts that such a device reports out of the box.
 
+use qxdp_base::Options;
+
+use qxdp_base::Datapath::{self, Generic, Kernel, Native, ZeroCopy};
+
 use super::{
     drivers::{DRIVERS, Need},
     *,
 };
-use crate::{
-    Datapath::{self, Generic, Kernel, Native, ZeroCopy},
-    Options,
-    budget::Limits,
-    program::Hook,
-};
+use crate::{budget::Limits, program::Hook};
 
 const MIB: usize = 1 << 20;
 

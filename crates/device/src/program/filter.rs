@@ -6,6 +6,7 @@ use aya::maps::{
     Array, MapData, MapError,
     lpm_trie::{Key, LpmTrie},
 };
+use qxdp_base::RuleSet;
 
 use qxdp_engine::widen;
 
@@ -13,7 +14,6 @@ use super::{
     error::os_error,
     layout::{self, FilterState, RuleKey},
 };
-use crate::rule_set::RuleSet;
 
 /// The filter's maps.
 pub(crate) struct KernelFilter {
@@ -64,8 +64,8 @@ impl KernelFilter {
             self.rules.insert(&key, if allow { layout::ALLOWED } else { layout::DENIED }, 0)?;
             keys.push(key);
         }
-        let state =
-            FilterState { rule_set: if keys.is_empty() { 0 } else { set.into() }, ..rules.rate() };
-        self.state.set(0, state, 0)
+        let (packet_cost, burst) = rules.rate();
+        let rule_set = if keys.is_empty() { 0 } else { set.into() };
+        self.state.set(0, FilterState { packet_cost, burst, rule_set }, 0)
     }
 }

@@ -4,10 +4,6 @@
 
 /// The most entries in `BINDINGS`: one for each local address, and one for each of its ports.
 pub(crate) const MAX_BINDINGS: u32 = 65_536;
-/// The most prefixes in one set of rules. `RULES` has room for two sets, so that they can swap.
-pub(crate) const MAX_RULES: u32 = 250_000;
-/// The most sources whose packet rate is tracked at once.
-pub(crate) const MAX_SOURCES: u32 = 32_768;
 
 /// An address, as words in network byte order. IPv4 is mapped into IPv6.
 pub(crate) type Address = [u16; 8];
@@ -126,25 +122,4 @@ pub(crate) fn slot_of_queue(queue: u32) -> u32 {
 #[inline(always)]
 pub(crate) fn address_bit(address: Address) -> u64 {
     1 << (u16::from_be(address[7]) % 64)
-}
-
-/// Charges one packet to a source whose credit runs out at `paid_until`.
-///
-/// Returns the new `paid_until`, or `None` if the source is over its rate.
-#[inline(always)]
-pub(crate) fn charge(state: &FilterState, paid_until: u64, now: u64) -> Option<u64> {
-    let start = if paid_until > now { paid_until } else { now };
-    if start - now > state.burst {
-        return None;
-    }
-    Some(start + state.packet_cost)
-}
-
-/// The part of an address that shares one rate limit: all of IPv4, and the /64 of IPv6.
-#[inline(always)]
-pub(crate) fn rate_group(mut address: [u8; 16], ipv4: bool) -> [u8; 16] {
-    if !ipv4 {
-        address[8..].fill(0);
-    }
-    address
 }

@@ -6,11 +6,13 @@ use std::{
     path::Path,
 };
 
+use qxdp_base::Error;
+
 use super::{
     layout::{NEXT_PROGRAM, slot_of_queue},
     object::{self, DISPATCHER, Maps},
 };
-use crate::{error::Error, sys};
+use crate::sys;
 
 /// The `PROGRAMS` map. The kernel empties it once no process holds it.
 pub(crate) struct Slots {

@@ -1,5 +1,6 @@
 //! The XDP program's verdicts, through the kernel's `test_run`.
 
+use qxdp_base::RuleSet;
 use qxdp_lab::Lab;
 use qxdp_umem::{Bind, Layout, Queue, Socket};
 use qxdp_wire::{Ecn, Flow, Template};
@@ -8,7 +9,7 @@ use super::{
     layout::{Admission, Binding, FlowId},
     *,
 };
-use crate::{rule_set::RuleSet, sys};
+use crate::sys;
 use qxdp_engine::Gate as _;
 
 const DROP: u32 = 1;

@@ -59,5 +59,6 @@ impl Limiter {
 }
 
 fn advance(paid_until: &AtomicU64, cost: Nanos, now: Nanos) {
-    paid_until.update(Relaxed, Relaxed, |paid| paid.max(now.saturating_sub(CREDIT)) + cost);
+    let charged = |paid: u64| Some(paid.max(now.saturating_sub(CREDIT)) + cost);
+    _ = paid_until.fetch_update(Relaxed, Relaxed, charged);
 }

@@ -162,8 +162,8 @@ impl Turns {
             self.absences = (self.absences + u32::from(absent)).min(12);
         }
         while self.promised < wanted << self.absences
-            && let Some(waiter) =
-                self.waiters.pop_front_if(|first| self.promised + first.demand.frames <= available)
+            && self.waiters.front().is_some_and(|it| self.promised + it.demand.frames <= available)
+            && let Some(waiter) = self.waiters.pop_front()
         {
             self.promised += waiter.demand.frames.max(1);
             self.promised_until = now + PROMISE;

@@ -118,7 +118,9 @@ impl Folder {
 
         let mut coding = None;
         for (name, extension) in lookup.codings.iter() {
-            match open(&path.with_added_extension(extension)) {
+            let mut sibling = path.clone().into_os_string();
+            sibling.extend([".", extension].map(std::ffi::OsStr::new));
+            match open(sibling.as_ref()) {
                 Ok(sibling) if sibling.1.is_file() && coding::is_current(&sibling.1, &metadata) => {
                     (file, metadata) = sibling;
                     coding = Some(name);

@@ -52,6 +52,10 @@ pub(super) const REQUESTS: Comparison = Comparison {
 };
 pub(super) const REQUESTS_OWN_SOCKETS: Comparison =
     Comparison { work: "client --path /synthetic/1K --connections 200 --own-sockets", ..REQUESTS };
+pub(super) const BULK_NOQ: Comparison =
+    Comparison { contestants: &[("xdp", "--stack noq"), ("kernel", "--stack noq-kernel")], ..BULK };
+pub(super) const REQUESTS_NOQ: Comparison =
+    Comparison { contestants: BULK_NOQ.contestants, ..REQUESTS };
 pub(super) const LATENCY: Comparison = Comparison {
     link: Link::Veth,
     server: "server",

@@ -72,6 +72,10 @@ pub(super) enum Name {
     BulkJumbo,
     /// Requests a second, with 200 connections that fetch 1 KiB in turn, on `wire`
     Requests,
+    /// `bulk` with noq, on plain streams
+    BulkNoq,
+    /// `requests` with noq, on plain streams
+    RequestsNoq,
     /// The median time of one 64-byte request at a time, on `veth`
     Latency,
     /// The same with the wait mode `spin`

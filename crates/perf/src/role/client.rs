@@ -16,7 +16,7 @@ use qxdp_h3::{Client, Connection, Trust};
 use tokio::{task::JoinSet, time::sleep};
 
 use super::{
-    memory,
+    memory, noq,
     outcome::{Latency, Outcome},
     runner::await_runner,
     setup::{Setup, Stack, keep_polling, pin, raise_file_limit},
@@ -51,7 +51,7 @@ pub(crate) struct Options {
     /// Time only a further connection, which fetches 64 bytes every millisecond or so
     #[arg(long)]
     probe: bool,
-    /// The server's certificate, for `stock`
+    /// The server's certificate, for `stock` and noq
     #[arg(long, default_value = "")]
     certificate: String,
     /// The core of the server, for `memory`
@@ -90,6 +90,14 @@ async fn measure(options: Options, nic: Interface) -> Result<Outcome> {
             options.path.clone(),
             tally.clone(),
         )]),
+        stack @ (Stack::Noq | Stack::NoqKernel) => {
+            let Options { target, certificate, path, .. } = &options;
+            ensure!(
+                !(options.once || options.probe || options.own_sockets),
+                "noq's stacks take no --once, --probe or --own-sockets"
+            );
+            noq::start(stack, &nic, *target, certificate, path, &tally).await?
+        }
         _ => start(&options, &nic, &tally).await?,
     };
     if !options.once {
@@ -177,11 +185,7 @@ async fn start(
                     .await
                     .context("a fetch failed")?;
                 if timed {
-                    tally
-                        .nanoseconds
-                        .lock()
-                        .expect("never poisoned")
-                        .saturating_record(started.elapsed().as_nanos() as u64);
+                    tally.time(started);
                 }
                 if once {
                     return Ok(());

@@ -8,7 +8,7 @@ use quinn_xdp::{Builder, Workers};
 use qxdp_h3::{Identity, Limits, Server, Site};
 
 use super::{
-    kernel,
+    kernel, noq,
     runner::meter_for_runner,
     setup::{Setup, Stack, keep_polling, pin},
     stock,
@@ -55,6 +55,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         Stack::Stock => stock::serve(*listen).map(|(runtime, certificate)| {
             (Some(runtime), format!("--certificate={certificate}"))
         })?,
+        stack @ (Stack::Noq | Stack::NoqKernel) => {
+            (None, format!("--certificate={}", noq::serve(stack, &nic, *listen)?))
+        }
         _ => {
             let server = Server::new(Site::open(&folder)?.synthetic(true), Limits::default());
             let identity = Identity::self_signed(["localhost"])?;

@@ -27,10 +27,14 @@ pub(crate) enum Stack {
     Stock,
     /// quinn on in-memory rings, with the server inside the client's process
     Memory,
+    /// noq on this project's socket, with plain streams
+    Noq,
+    /// The same on noq's own socket, with GSO, GRO and 8 MiB buffers
+    NoqKernel,
 }
 
 impl Stack {
-    /// Whether packets pass through this project's socket.
+    /// Whether quinn's packets pass through this project's socket.
     pub(super) fn is_ours(self) -> bool {
         matches!(self, Self::Xdp | Self::Fallback)
     }
@@ -93,7 +97,7 @@ pub(crate) struct Setup {
 impl Setup {
     pub(super) fn builder(&self) -> Result<Builder> {
         let mode = match self.xdp_mode {
-            _ if self.stack != Stack::Xdp => XdpMode::Off,
+            _ if !matches!(self.stack, Stack::Xdp | Stack::Noq) => XdpMode::Off,
             Mode::Auto => XdpMode::Auto,
             Mode::ZeroCopy => XdpMode::ZeroCopy,
             Mode::Native => XdpMode::Native,

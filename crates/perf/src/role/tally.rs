@@ -6,6 +6,7 @@ use std::{
         Mutex,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
+    time::Instant,
 };
 
 use hdrhistogram::Histogram;
@@ -15,7 +16,8 @@ pub(super) struct Tally {
     pub(super) bytes: Vec<AtomicU64>,
     pub(super) failed: AtomicU64,
     pub(super) nanoseconds: Mutex<Histogram<u64>>,
-    pub(super) connections: Mutex<Vec<quinn::Connection>>,
+    /// Each gives the packets of one connection.
+    pub(super) connections: Mutex<Vec<Box<dyn Fn() -> u64 + Send>>>,
 }
 
 impl Tally {
@@ -26,16 +28,24 @@ impl Tally {
         }
     }
 
+    pub(super) fn time(&self, started: Instant) {
+        let nanoseconds = started.elapsed().as_nanos() as u64;
+        self.nanoseconds.lock().expect("never poisoned").saturating_record(nanoseconds);
+    }
+
     pub(super) fn watch(&self, connection: &quinn::Connection) {
-        self.connections.lock().expect("never poisoned").push(connection.clone());
+        let connection = connection.clone();
+        self.watch_with(move || {
+            let stats = connection.stats();
+            stats.udp_rx.datagrams + stats.udp_tx.datagrams
+        });
+    }
+
+    pub(super) fn watch_with(&self, packets: impl Fn() -> u64 + Send + 'static) {
+        self.connections.lock().expect("never poisoned").push(Box::new(packets));
     }
 
     pub(super) fn packets(&self) -> u64 {
-        let connections = self.connections.lock().expect("never poisoned");
-        connections
-            .iter()
-            .map(quinn::Connection::stats)
-            .map(|stats| stats.udp_rx.datagrams + stats.udp_tx.datagrams)
-            .sum()
+        self.connections.lock().expect("never poisoned").iter().map(|packets| packets()).sum()
     }
 }

@@ -10,11 +10,8 @@ use std::{
 use rustix::net::{SendFlags, send};
 use tokio::sync::watch;
 
-use super::{
-    incumbent::Incumbent,
-    message::Message,
-    status::{Phase, Status},
-};
+use super::{incumbent::Incumbent, message::Message, status::Status};
+use crate::handover_status::{HandoverStats, Phase};
 
 /// A process that has [taken over](crate::Handover::take_over), and listens for its successor.
 ///
@@ -25,22 +22,6 @@ use super::{
 pub struct Generation {
     running: Arc<Running>,
     phase: watch::Receiver<Phase>,
-}
-
-/// The counters of a [`Generation`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct HandoverStats {
-    /// The number in this process's connection IDs, below 128.
-    pub generation: u8,
-    /// Older processes that are still finishing their connections.
-    pub older_processes: usize,
-    /// Datagrams that were passed to those.
-    pub forwarded: u64,
-    /// Datagrams that were dropped, because too many were waiting for their process or worker.
-    pub dropped: u64,
-    /// New processes that were refused, failed to take over, or died afterwards.
-    pub failures: u64,
 }
 
 struct Running {

@@ -23,9 +23,10 @@ use super::{
     message::{Keys, Message},
     offer::{Offer, Sockets},
     rendezvous,
-    status::{Phase, Status},
+    status::Status,
     switchboard::seconds,
 };
+use crate::handover_status::Phase;
 
 /// How long a successor may take from the offer until its workers run. We serve meanwhile.
 const PREPARATION: Duration = Duration::from_secs(30);

@@ -17,8 +17,9 @@ use rustix::{
 
 use super::{
     message::{MAX_LEN, Message},
-    status::{Phase, Status},
+    status::Status,
 };
+use crate::handover_status::Phase;
 
 /// What may wait in a mailbox, if `net.core.wmem_max` allows as much.
 const BUFFER: usize = 2 << 20;

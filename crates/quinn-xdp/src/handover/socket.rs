@@ -13,11 +13,10 @@ use quinn::{
     AsyncUdpSocket, UdpPoller,
     udp::{RecvMeta, Transmit},
 };
-use qxdp_quic::{Keyring, Router};
+use qxdp_quic::{Keyring, Router, random};
 
 use super::{message::Keys, switchboard::Switchboard};
 use crate::{
-    reset_key::random,
     socket::XdpSocket,
     workers::{ChosenKeys, Sharing},
 };

@@ -1,46 +1,15 @@
-//! Endpoints on kernel sockets: from the start, or after leaving AF_XDP.
+//! Endpoints that leave AF_XDP for their kernel socket.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use quinn::{Endpoint, EndpointConfig, TokioRuntime};
-use quinn_xdp::{Interface, Rules, XdpSocket};
+use quinn_xdp::XdpSocket;
 use qxdp_lab::{Host, Lab};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use crate::support::{
-    Download, MIB, V4, client_config, connect, eth0, exchange, patiently, serve, server_config,
-    stock_client,
+    Download, MIB, V4, connect, eth0, exchange, serve, server_config, stock_client,
 };
-
-#[tokio::test]
-async fn rules_that_are_set_after_binding_filter_a_fallback_socket() {
-    let nic = Interface::builder("no such nic").fallback(true).open().unwrap();
-    let server = quinn_xdp::server(&nic, server_config(), "127.0.0.1:0".parse().unwrap()).unwrap();
-    let address = server.local_addr().unwrap();
-    tokio::spawn(serve(server.clone()));
-    let [allowed, denied] = ["127.0.0.1:0", "127.0.0.2:0"].map(|local| {
-        let mut client = Endpoint::client(local.parse().unwrap()).unwrap();
-        client.set_default_client_config(client_config());
-        client
-    });
-    let connection = connect(&allowed, address).await;
-    exchange(&connection, MIB).await;
-
-    nic.set_rules(Rules::new().deny("127.0.0.2").unwrap().clone()).unwrap();
-    let connecting = denied.connect(address, "localhost").unwrap();
-    patiently(async {
-        while nic.stats().rx_dropped_denied == 0 {
-            assert_eq!(server.stats().accepted_handshakes, 1, "a denied client got in");
-            sleep(Duration::from_millis(5)).await;
-        }
-    })
-    .await;
-    exchange(&connection, MIB).await;
-    assert_eq!(server.stats().accepted_handshakes, 1, "a denied client got in");
-
-    nic.set_rules(Rules::new()).unwrap();
-    exchange(&patiently(connecting).await.unwrap(), MIB).await;
-}
 
 #[tokio::test]
 #[ignore = "needs root"]

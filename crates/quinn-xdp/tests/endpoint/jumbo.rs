@@ -3,7 +3,8 @@
 use quinn_xdp::{JumboPreset, XdpMode};
 use qxdp_lab::Lab;
 
-use crate::support::{Download, End, MIB, V4, V6, eth0, exchange, grow_to, patiently};
+use crate::jumbo_ends::grow_to;
+use crate::support::{Download, End, MIB, V4, V6, eth0, exchange, patiently};
 
 fn raise_mtu(lab: &Lab, mtu: u16) {
     for host in [&lab.server, &lab.client] {

@@ -1,16 +1,21 @@
 //! quinn endpoints on real links.
 
+#![cfg(all(target_os = "linux", not(quinn_xdp_kernel_only)))]
+
 mod departures;
-mod disruptions;
 mod drops;
-mod fairness;
 mod fallback;
-mod features;
 mod hosts;
 mod jumbo;
+#[path = "../support/jumbo.rs"]
+mod jumbo_ends;
+#[path = "../support/quinn.rs"]
+mod library;
+mod runtime;
+#[path = "../suite/mod.rs"]
+mod suite;
 #[path = "../support/mod.rs"]
 mod support;
-mod workers;
 mod wrappers;
 
 /// The least share of packets on AF_XDP.

@@ -8,8 +8,9 @@ use qxdp_udp::UdpSocket;
 use tokio::time::timeout;
 
 use crate::{
+    jumbo_ends::grow_to,
     nics::{Driver, IGB, VIRTIO},
-    support::{End, MIB, V4, V6, eth0, exchange, grow_to, patiently},
+    support::{End, MIB, V4, V6, eth0, exchange, patiently},
 };
 
 /// Reads until nothing comes for a second.

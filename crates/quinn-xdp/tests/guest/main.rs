@@ -2,6 +2,10 @@
 
 mod devices;
 mod hosts;
+#[path = "../support/jumbo.rs"]
+mod jumbo_ends;
+#[path = "../support/quinn.rs"]
+mod library;
 mod nics;
 mod stacks;
 #[path = "../support/mod.rs"]

@@ -1,4 +1,6 @@
 //! A QUIC server that sends and checks a known pattern, and its client.
+//!
+//! It runs on the QUIC library of the module `library` beside it.
 
 #![allow(dead_code, reason = "each test program uses a part")]
 
@@ -9,11 +11,14 @@ use std::{
 };
 
 use bytes::Bytes;
-use quinn::{ClientConfig, Connection, Endpoint, RecvStream, SendStream, ServerConfig};
-use quinn_xdp::{Builder, Interface, JumboPreset, Stats};
 use qxdp_lab::{Host, Lab};
 use rustls::{RootCertStore, pki_types::PrivatePkcs8KeyDer};
 
+use super::library::{
+    quic::{self, ClientConfig, Connection, Endpoint, RecvStream, SendStream, ServerConfig},
+    read_chunk,
+    xdp::{self, Builder, Interface, Stats},
+};
 pub(crate) use crate::FAST;
 
 pub(crate) const V4: SocketAddr = SocketAddr::new(qxdp_lab::SERVER_V4, 4433);
@@ -22,12 +27,16 @@ pub(crate) const MIB: usize = 1 << 20;
 
 /// Its length is a prime, so that no misplaced packet lines up with it.
 static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| qxdp_lab::random_bytes(65_521, 9));
+/// The same in each copy of this module, so that one library's client trusts another's server.
 static CONFIGS: LazyLock<(ServerConfig, Arc<RootCertStore>)> = LazyLock::new(|| {
-    let made = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+    // An Ed25519 key in PKCS #8 is this header and a seed.
+    let key = [&b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20"[..], &[7; 32]];
+    let key = PrivatePkcs8KeyDer::from(key.concat());
+    let params = rcgen::CertificateParams::new(["localhost".into()]).unwrap();
+    let certificate = params.self_signed(&rcgen::KeyPair::try_from(&key).unwrap()).unwrap();
     let mut roots = RootCertStore::empty();
-    roots.add(made.cert.der().clone()).unwrap();
-    let key = PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
-    (ServerConfig::with_single_cert(vec![made.cert.into()], key.into()).unwrap(), Arc::new(roots))
+    roots.add(certificate.der().clone()).unwrap();
+    (ServerConfig::with_single_cert(vec![certificate.into()], key.into()).unwrap(), Arc::new(roots))
 });
 
 pub(crate) fn server_config() -> ServerConfig {
@@ -43,7 +52,7 @@ pub(crate) fn client_config() -> ClientConfig {
     .with_root_certificates(CONFIGS.1.clone())
     .with_no_client_auth();
     tls.enable_early_data = true;
-    ClientConfig::new(Arc::new(quinn::crypto::rustls::QuicClientConfig::try_from(tls).unwrap()))
+    ClientConfig::new(Arc::new(quic::crypto::rustls::QuicClientConfig::try_from(tls).unwrap()))
 }
 
 /// An endpoint with its interface.
@@ -58,8 +67,7 @@ impl End {
         host.within(|| {
             let nic = builder.open().unwrap();
             Self {
-                endpoint: quinn_xdp::server(&nic, server_config(), "[::]:4433".parse().unwrap())
-                    .unwrap(),
+                endpoint: xdp::server(&nic, server_config(), "[::]:4433".parse().unwrap()).unwrap(),
                 nic,
             }
         })
@@ -74,26 +82,10 @@ impl End {
     pub(crate) fn client(host: &Host, builder: Builder) -> Self {
         host.within(|| {
             let nic = builder.open().unwrap();
-            let mut endpoint = quinn_xdp::client(&nic, "[::]:0".parse().unwrap()).unwrap();
+            let mut endpoint = xdp::client(&nic, "[::]:0".parse().unwrap()).unwrap();
             endpoint.set_default_client_config(client_config());
             Self { endpoint, nic }
         })
-    }
-
-    /// An endpoint on port 4433 with the preset for its link, which both serves and connects.
-    pub(crate) fn jumbo(host: &Host, builder: Builder) -> Self {
-        let end = host.within(|| {
-            let (nic, mut server, mut client) =
-                (builder.open().unwrap(), server_config(), client_config());
-            let preset = JumboPreset::of(&nic);
-            server.transport_config(Arc::new(preset.transport()));
-            client.transport_config(Arc::new(preset.transport()));
-            let mut endpoint = preset.server(&nic, server, "[::]:4433".parse().unwrap()).unwrap();
-            endpoint.set_default_client_config(client);
-            Self { endpoint, nic }
-        });
-        tokio::spawn(serve(end.endpoint.clone()));
-        end
     }
 
     pub(crate) async fn connect(&self, address: SocketAddr) -> Connection {
@@ -147,7 +139,7 @@ pub(crate) fn both(lab: &Lab) -> (End, End) {
     (End::server(&lab.server, eth0()), End::client(&lab.client, eth0()))
 }
 
-/// A client as quinn ships it.
+/// A client as the library ships it.
 pub(crate) fn stock_client(host: &Host) -> Endpoint {
     let mut endpoint = host.within(|| Endpoint::client("[::]:0".parse().unwrap())).unwrap();
     endpoint.set_default_client_config(client_config());
@@ -209,12 +201,12 @@ impl Download {
         while self.position < end {
             let expected = &PATTERN[self.position % PATTERN.len()..];
             let Some(chunk) =
-                self.recv.read_chunk(expected.len().min(end - self.position), true).await.ok()?
+                read_chunk(&mut self.recv, expected.len().min(end - self.position)).await.ok()?
             else {
                 break;
             };
-            assert!(expected.starts_with(&chunk.bytes), "wrong bytes at {}", self.position);
-            self.position += chunk.bytes.len();
+            assert!(expected.starts_with(&chunk), "wrong bytes at {}", self.position);
+            self.position += chunk.len();
         }
         Some(self.position)
     }
@@ -223,16 +215,6 @@ impl Download {
 /// Uploads `len` bytes, which the server checks, and downloads as many.
 pub(crate) async fn exchange(connection: &Connection, len: usize) {
     assert_eq!(Download::after_upload(connection, len, len).await.finish().await, len);
-}
-
-/// Uses a connection until its packets may have `size` bytes.
-pub(crate) async fn grow_to(connection: &Connection, size: u16) {
-    patiently(async {
-        while connection.stats().path.current_mtu < size {
-            exchange(connection, 1).await;
-        }
-    })
-    .await;
 }
 
 /// Fails a test that would otherwise hang.

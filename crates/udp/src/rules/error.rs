@@ -44,7 +44,7 @@ pub enum RulesError {
     /// There are more than [`Rules::MAX_PREFIXES`](crate::Rules::MAX_PREFIXES).
     #[error(
         "there are more than {} prefixes: merge or remove some",
-        qxdp_device::RuleSet::MAX_PREFIXES
+        qxdp_base::RuleSet::MAX_PREFIXES
     )]
     TooMany,
     /// The rate per source is out of range.

@@ -1,23 +1,19 @@
 //! The options of a socket, and binding its companion.
 
 use std::{
-    fmt, io,
+    fmt,
     net::{self, SocketAddr},
     sync::{Arc, Mutex},
 };
 
-use qxdp_device::{lock, namespace_of, set_option};
-use qxdp_engine::Steer;
-use socket2::{Domain, Socket, Type};
+use qxdp_base::lock;
+use socket2::{SockRef, Socket};
 
-use super::{
-    state::{Role, SocketState},
-    udp::UdpSocket,
+use super::udp::UdpSocket;
+use crate::{
+    backend::{self, InterfaceState, Role, SocketState, Steer},
+    error::Error,
 };
-use crate::{error::Error, state::InterfaceState};
-
-/// Whole transfers can come this way. Without `CAP_NET_ADMIN`, `rmem_max` and `wmem_max` cap it.
-const BUFFER: i32 = 8 << 20;
 
 /// Options for a [`UdpSocket`], from [`Interface::socket`](crate::Interface::socket).
 ///
@@ -83,24 +79,19 @@ impl SocketBuilder {
 
     /// Binds a socket, which lives on the current tokio runtime. Port 0 picks a free port.
     pub fn bind(self, address: SocketAddr) -> Result<UdpSocket, Error> {
-        let socket = self.bind_kernel(address, false);
+        let socket = backend::bind(address, self.only_v6);
         self.adopt(socket.map_err(|error| Error::Bind { address, error })?.into())
     }
 
     /// Binds one kernel socket for each worker, all on one port, for each to
     /// [`adopt`](Self::adopt). This needs no runtime.
     pub fn bind_group(&self, address: SocketAddr) -> Result<Vec<net::UdpSocket>, Error> {
-        let count = self.interface.parts().shards.all.len();
-        let group = || {
-            // The first is bound alone, so that a port in use is noticed.
-            let first = self.bind_kernel(address, false)?;
-            first.set_reuse_port(count > 1)?;
-            let local = first.local_addr()?.as_socket().unwrap_or(address);
-            let others = (1..count).map(|_| self.bind_kernel(local, true));
-            [Ok(first)].into_iter().chain(others).map(|socket| socket.map(Socket::into)).collect()
-        };
-        let group: io::Result<_> = group();
-        group.map_err(|error| Error::Bind { address, error })
+        let group = backend::bind_group(address, self.only_v6, self.interface.workers());
+        Ok(group
+            .map_err(|error| Error::Bind { address, error })?
+            .into_iter()
+            .map(Socket::into)
+            .collect())
     }
 
     /// Binds one more kernel socket to the address and port of `member`, in a group with it.
@@ -108,25 +99,21 @@ impl SocketBuilder {
         let address = member
             .local_addr()
             .map_err(|error| Error::System { action: "read a socket's address", error })?;
-        let member = socket2::SockRef::from(member);
-        let bind = || {
-            member.set_reuse_port(true)?;
-            self.only_v6(address.is_ipv6() && member.only_v6()?).bind_kernel(address, true)
-        };
-        bind().map(Socket::into).map_err(|error| Error::Bind { address, error })
+        let socket = backend::bind_beside(&SockRef::from(member), address);
+        socket.map(Socket::into).map_err(|error| Error::Bind { address, error })
     }
 
     /// Moves a kernel socket's traffic to AF_XDP, as [`Interface::adopt`](crate::Interface::adopt)
     /// does.
     pub fn adopt(self, socket: net::UdpSocket) -> Result<UdpSocket, Error> {
         let runtime = tokio::runtime::Handle::try_current().map_err(|_| Error::NoRuntime)?;
-        let workers = self.interface.parts().shards.all.len();
+        let workers = self.interface.workers();
         if let Some(worker) = self.worker.filter(|&worker| worker >= workers) {
             return Err(Error::Invalid(format!(
                 "there is no worker {worker}: open the interface with more than {workers}"
             )));
         }
-        if self.interface.attached().is_some_and(|it| it.namespace != namespace_of(&socket)) {
+        if self.interface.is_in_another_namespace(&socket) {
             let problem = "the socket is in another network namespace: make it where the interface was opened";
             return Err(Error::Invalid(problem.into()));
         }
@@ -151,22 +138,6 @@ impl SocketBuilder {
             shared: false,
             steer: Mutex::new(None),
         }
-    }
-
-    fn bind_kernel(&self, address: SocketAddr, reuse_port: bool) -> io::Result<Socket> {
-        let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
-        socket.set_reuse_port(reuse_port)?;
-        if let Some(only_v6) = self.only_v6.filter(|_| address.is_ipv6()) {
-            socket.set_only_v6(only_v6)?;
-        }
-        for (forced, capped) in
-            [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)]
-        {
-            let set = |name| set_option(&socket, libc::SOL_SOCKET, name, BUFFER);
-            _ = set(forced).or_else(|_| set(capped));
-        }
-        socket.bind(&address.into())?;
-        Ok(socket)
     }
 }
 

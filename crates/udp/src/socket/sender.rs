@@ -3,14 +3,13 @@
 use std::{
     fmt, io,
     sync::Arc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
 };
 
-use qxdp_engine::Kick;
-use tokio::task::coop;
-
-use super::{send::Refusal, state::SocketState, transmit::Transmit};
-use crate::refusals::BlockedReason;
+use crate::{
+    backend::{SocketState, Turn},
+    transmit::Transmit,
+};
 
 /// Sends on a [`UdpSocket`](crate::UdpSocket) for one connection, and waits for its own turn.
 ///
@@ -30,7 +29,7 @@ use crate::refusals::BlockedReason;
 /// ```
 pub struct Sender {
     socket: Arc<SocketState>,
-    blocked: Option<BlockedReason>,
+    turn: Turn,
 }
 
 impl Sender {
@@ -41,42 +40,23 @@ impl Sender {
         cx: &mut Context<'_>,
         transmit: &Transmit<'_>,
     ) -> Poll<io::Result<()>> {
-        ready!(coop::poll_proceed(cx)).made_progress();
-        loop {
-            ready!(self.poll_unblocked(cx))?;
-            match self.socket.burst(Kick::Lazy, |burst| burst.transmit(transmit)) {
-                Ok(()) => return Poll::Ready(Ok(())),
-                Err(Refusal::Failed(error)) => return Poll::Ready(Err(error)),
-                Err(Refusal::Blocked(reason)) => self.blocked = Some(reason),
-            }
-        }
+        self.turn.poll_send(&self.socket, cx, transmit)
     }
 
     /// Waits until the transmit that [`UdpSocket::try_send`](crate::UdpSocket::try_send) last
     /// refused to this task is worth trying again. Without one, it is ready at once.
     #[inline]
     pub fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let socket = &self.socket;
-        self.blocked = socket.shards.all[socket.home].refusals.claim(socket.id).or(self.blocked);
-        self.poll_unblocked(cx)
+        self.turn.poll_ready(&self.socket, cx)
     }
 
     pub(super) fn new(socket: Arc<SocketState>) -> Self {
-        Self { socket, blocked: None }
-    }
-
-    #[inline]
-    fn poll_unblocked(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if let Some(reason) = self.blocked {
-            ready!(self.socket.poll_unblocked(cx.waker(), reason))?;
-            self.blocked = None;
-        }
-        Poll::Ready(Ok(()))
+        Self { socket, turn: Turn::default() }
     }
 }
 
 impl fmt::Debug for Sender {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Sender({})", self.socket.claim().local)
+        write!(f, "Sender({})", self.socket.local_addr())
     }
 }

@@ -2,23 +2,17 @@
 
 use std::{
     fmt,
-    future::poll_fn,
     io::{self, IoSliceMut},
     net::SocketAddr,
     sync::Arc,
     task::{Context, Poll},
 };
 
-use qxdp_engine::{Drained, Envelope, Kick};
-use qxdp_umem::Layout;
-use qxdp_wire::{Datagram, Ecn};
-use tokio::task::coop;
+use qxdp_wire::Datagram;
 
-use super::{
-    payloads::Generated,
-    send::{Burst, Refusal},
-    sender::Sender,
-    state::SocketState,
+use super::sender::Sender;
+use crate::{
+    backend::SocketState,
     transmit::{RecvMeta, Transmit},
 };
 
@@ -35,7 +29,7 @@ pub struct UdpSocket {
 impl UdpSocket {
     /// The address and port that the socket is bound to.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        Ok(self.state.claim().local)
+        Ok(self.state.local_addr())
     }
 
     /// Sets the peer for [`send`](Self::send), and receives from no other. Both stay on AF_XDP.
@@ -48,14 +42,12 @@ impl UdpSocket {
 
     /// The peer that the socket is connected to.
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
-        self.state.claim().peer.ok_or_else(|| io::Error::from_raw_os_error(libc::ENOTCONN))
+        self.state.peer_addr()
     }
 
     /// Sends one datagram to the connected peer, and returns its length.
     pub async fn send(&self, payload: &[u8]) -> io::Result<usize> {
-        let peer = self.state.claim().peer;
-        self.send_to(payload, peer.ok_or_else(|| io::Error::from_raw_os_error(libc::EDESTADDRREQ))?)
-            .await
+        self.send_to(payload, self.state.default_destination()?).await
     }
 
     /// Receives one datagram, and returns its length. What does not fit is lost.
@@ -71,28 +63,14 @@ impl UdpSocket {
 
     /// Like [`send_to`](Self::send_to), but fails with `WouldBlock` rather than wait.
     pub fn try_send_to(&self, payload: &[u8], target: SocketAddr) -> io::Result<usize> {
-        match self.state.burst(Kick::Now, |burst| burst.transmit(&Transmit::new(target, payload))) {
-            Ok(()) => Ok(payload.len()),
-            Err(Refusal::Blocked(_)) => Err(io::ErrorKind::WouldBlock.into()),
-            Err(Refusal::Failed(error)) => Err(error),
-        }
+        self.state.try_send_now(&Transmit::new(target, payload)).map(|()| payload.len())
     }
 
     /// Sends the first of `transmits`, as many as there is room for, and returns how many.
     ///
     /// Like `sendmmsg`, it waits or fails only if it cannot send the first.
     pub async fn send_batch(&self, transmits: &[Transmit<'_>]) -> io::Result<usize> {
-        self.send_with(|burst| {
-            for (index, transmit) in transmits.iter().enumerate() {
-                match burst.transmit(transmit) {
-                    Ok(()) => {}
-                    Err(refusal) if index == 0 => return Err(refusal),
-                    Err(_) => return Ok(index),
-                }
-            }
-            Ok(transmits.len())
-        })
-        .await
+        self.state.send_batch(transmits).await
     }
 
     /// Sends `count` datagrams of `len` bytes, which `fill` writes straight into their frames.
@@ -108,15 +86,7 @@ impl UdpSocket {
         len: usize,
         fill: impl FnMut(usize, &mut [u8]),
     ) -> io::Result<()> {
-        let envelope = Envelope {
-            destination: target,
-            source: None,
-            count,
-            longest: len,
-            bytes: count.saturating_mul(len),
-        };
-        let mut payloads = Generated { fill, count, len, spare: Vec::new() };
-        self.send_with(|burst| burst.send(&envelope, Ecn::NotEct, &mut payloads)).await
+        self.state.send_in_place(target, count, len, fill).await
     }
 
     /// Receives one datagram, and returns its length and sender. What does not fit is lost.
@@ -128,22 +98,8 @@ impl UdpSocket {
 
     /// Like [`recv_from`](Self::recv_from), but fails with `WouldBlock` rather than wait.
     pub fn try_recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        let (mut meta, shards) = (None, &self.state.shards);
-        // The tasks that sort other workers' queues may not have had a turn.
-        for shard in (0..shards.all.len()).filter(|&shard| shard != self.state.home) {
-            if shards.has_frames(shard) {
-                shards.with_receiver(shard, |receiver| receiver.sort(256));
-            }
-        }
-        // Frames for other sockets may be ahead of ours, but no more than a ring holds.
-        for _ in 0..=Layout::MAX_RING {
-            let drained = self
-                .state
-                .receive(1, &mut |datagram| meta = Some(RecvMeta::copy(datagram, buffer)))?;
-            if drained.delivered > 0 || !drained.more {
-                break;
-            }
-        }
+        let mut meta = None;
+        self.state.try_receive_one(|datagram| meta = Some(RecvMeta::copy(datagram, buffer)))?;
         meta.map(|meta| (meta.len, meta.source)).ok_or(io::ErrorKind::WouldBlock.into())
     }
 
@@ -171,24 +127,12 @@ impl UdpSocket {
     pub async fn recv_in_place(
         &self,
         max: usize,
-        mut each: impl FnMut(&Datagram<'_>),
+        each: impl FnMut(&Datagram<'_>),
     ) -> io::Result<usize> {
         if max == 0 {
             return Ok(0);
         }
-        loop {
-            coop::consume_budget().await;
-            // Made before looking, so that an arrival in between is not missed.
-            let arrival = self.state.readers.arrival.notified();
-            match self.state.receive(max, &mut each)? {
-                Drained { delivered: 0, more: true } => {}
-                Drained { delivered: 0, .. } => {
-                    self.state.task.check()?;
-                    arrival.await;
-                }
-                Drained { delivered, .. } => return Ok(delivered),
-            }
-        }
+        self.state.recv_in_place(max, each).await
     }
 
     /// Like [`recv_in_place`](Self::recv_in_place), by polling. Only the task that polled last is
@@ -198,12 +142,12 @@ impl UdpSocket {
         &self,
         cx: &mut Context<'_>,
         max: usize,
-        mut each: impl FnMut(&Datagram<'_>),
+        each: impl FnMut(&Datagram<'_>),
     ) -> Poll<io::Result<usize>> {
         if max == 0 {
             return Poll::Ready(Ok(0));
         }
-        self.state.poll_receive(cx, || self.state.receive(max, &mut each))
+        self.state.poll_recv_in_place(cx, max, each)
     }
 
     /// Fills at least one buffer and returns how many. Only the task that polled last is woken.
@@ -220,7 +164,7 @@ impl UdpSocket {
         if buffers.is_empty() || meta.is_empty() {
             return Poll::Ready(Ok(0));
         }
-        self.state.poll_receive(cx, || self.state.receive_merged(buffers, meta))
+        self.state.poll_recv_merged(cx, buffers, meta)
     }
 
     /// Makes a [`Sender`], which has back-pressure of its own.
@@ -234,17 +178,19 @@ impl UdpSocket {
     /// senders. If it does not, the datagrams count as `tx_dropped_blocked`.
     #[inline]
     pub fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
-        let SocketState { id, home, shards, .. } = &*self.state;
-        let refusals = &shards.all[*home].refusals;
-        refusals.abandon(*id);
-        match self.state.burst(Kick::Lazy, |burst| burst.transmit(transmit)) {
-            Ok(()) => Ok(()),
-            Err(Refusal::Failed(error)) => Err(error),
-            Err(Refusal::Blocked(reason)) => {
-                refusals.record(*id, reason, transmit.segments().0, shards.now());
-                Err(io::ErrorKind::WouldBlock.into())
-            }
-        }
+        self.state.try_send(transmit)
+    }
+
+    /// The most datagrams for one transmit, up to [`Transmit::MAX_SEGMENTS`].
+    ///
+    /// More would take the kernel several calls, and the rest are lost if its buffer fills between.
+    pub fn max_transmit_segments(&self) -> usize {
+        self.state.max_transmit_segments()
+    }
+
+    /// Whether a datagram that is too large for the path may leave in fragments.
+    pub fn may_fragment(&self) -> bool {
+        self.state.may_fragment()
     }
 
     /// Leaves the socket's traffic to the kernel from now on. The socket keeps working.
@@ -257,26 +203,10 @@ impl UdpSocket {
     pub(super) fn new(state: Arc<SocketState>) -> Self {
         Self { state }
     }
-
-    async fn send_with<T>(
-        &self,
-        mut attempt: impl FnMut(&mut Burst<'_>) -> Result<T, Refusal>,
-    ) -> io::Result<T> {
-        loop {
-            coop::consume_budget().await;
-            match self.state.burst(Kick::Now, &mut attempt) {
-                Ok(sent) => return Ok(sent),
-                Err(Refusal::Failed(error)) => return Err(error),
-                Err(Refusal::Blocked(blocked)) => {
-                    poll_fn(|cx| self.state.poll_unblocked(cx.waker(), blocked)).await?
-                }
-            }
-        }
-    }
 }
 
 impl fmt::Debug for UdpSocket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "UdpSocket({} on {:?})", self.state.claim().local, self.state.interface.name)
+        write!(f, "UdpSocket({} on {:?})", self.state.local_addr(), self.state.interface.name)
     }
 }

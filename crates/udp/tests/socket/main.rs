@@ -1,5 +1,7 @@
 //! The socket on real links. The oracle is a kernel UDP socket in the same place.
 
+#![cfg(all(target_os = "linux", not(quinn_xdp_kernel_only)))]
+
 mod blocking;
 mod callbacks;
 mod calls;

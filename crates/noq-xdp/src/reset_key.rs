@@ -1,0 +1,34 @@
+//! The key behind stateless resets, as noq's trait.
+
+use std::{io, sync::Arc};
+
+use noq::{
+    EndpointConfig,
+    crypto::{CryptoError, HmacKey},
+};
+use qxdp_quic::{ResetKey, random};
+
+/// noq's default configuration, with a random key.
+pub(crate) fn endpoint_config() -> io::Result<EndpointConfig> {
+    Ok(EndpointConfig::new(reset_key(random()?)))
+}
+
+pub(crate) fn reset_key(secret: [u8; 64]) -> Arc<dyn HmacKey> {
+    Arc::new(Signer(ResetKey::new(secret)))
+}
+
+struct Signer(ResetKey);
+
+impl HmacKey for Signer {
+    fn sign(&self, data: &[u8], signature: &mut [u8]) {
+        signature.copy_from_slice(&self.0.sign(data));
+    }
+
+    fn signature_len(&self) -> usize {
+        ResetKey::SIGNATURE_LEN
+    }
+
+    fn verify(&self, data: &[u8], signature: &[u8]) -> Result<(), CryptoError> {
+        self.0.verifies(data, signature).then_some(()).ok_or(CryptoError)
+    }
+}

@@ -1,0 +1,27 @@
+//! The calls in which quinn and noq differ, for noq.
+
+use std::net::SocketAddr;
+
+use bytes::Bytes;
+pub(crate) use noq as quic;
+use noq::{Connection, Endpoint, PathId, PathStats, ReadError, RecvStream};
+pub(crate) use noq_xdp as xdp;
+
+pub(crate) async fn read_chunk(
+    recv: &mut RecvStream,
+    max: usize,
+) -> Result<Option<Bytes>, ReadError> {
+    recv.read_chunk(max).await
+}
+
+pub(crate) fn rebind(endpoint: &Endpoint, socket: xdp::XdpSocket) {
+    endpoint.rebind_abstract(Box::new(socket)).unwrap();
+}
+
+pub(crate) fn path_stats(connection: &Connection) -> PathStats {
+    connection.path_stats(PathId::ZERO).unwrap()
+}
+
+pub(crate) fn peer(connection: &Connection) -> SocketAddr {
+    connection.path(PathId::ZERO).unwrap().remote_address().unwrap()
+}

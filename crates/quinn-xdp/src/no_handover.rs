@@ -1,0 +1,75 @@
+//! The API of handovers in a build without AF_XDP, where none can begin.
+
+use std::{
+    convert::Infallible,
+    io,
+    net::{SocketAddr, TcpListener},
+    path::Path,
+};
+
+use qxdp_udp::Interface;
+
+use crate::{
+    handover_status::{HandoverStats, Phase},
+    workers::Workers,
+};
+
+/// Replaces a running server with no outage. In this build, [`connect`](Self::connect) fails.
+#[derive(Debug)]
+#[must_use]
+pub struct Handover(Infallible);
+
+/// A process that has taken over. This build has none.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Generation(Infallible);
+
+#[allow(missing_docs, reason = "no value exists to call them on")]
+impl Handover {
+    /// Fails with `Unsupported`.
+    pub fn connect(_path: impl AsRef<Path>) -> io::Result<Self> {
+        Err(io::Error::new(
+            io::ErrorKind::Unsupported,
+            "handovers are missing off Linux and with `--cfg quinn_xdp_kernel_only`: use `Workers::bind` in this build",
+        ))
+    }
+
+    pub fn has_predecessor(&self) -> bool {
+        match self.0 {}
+    }
+
+    pub fn workers(&mut self, _nic: &Interface, _addresses: &[SocketAddr]) -> io::Result<Workers> {
+        match self.0 {}
+    }
+
+    pub fn tcp_listener(
+        &mut self,
+        _address: SocketAddr,
+        _bind: impl FnMut() -> io::Result<TcpListener>,
+    ) -> io::Result<TcpListener> {
+        match self.0 {}
+    }
+
+    pub fn take_over(self) -> io::Result<Generation> {
+        match self.0 {}
+    }
+}
+
+#[allow(missing_docs, reason = "no value exists to call them on")]
+impl Generation {
+    pub fn phase(&self) -> Phase {
+        match self.0 {}
+    }
+
+    pub async fn changed(&mut self) -> Phase {
+        match self.0 {}
+    }
+
+    pub fn stop(&self) {
+        match self.0 {}
+    }
+
+    pub fn stats(&self) -> HandoverStats {
+        match self.0 {}
+    }
+}

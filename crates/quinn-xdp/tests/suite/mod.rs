@@ -1,0 +1,6 @@
+//! The tests that run against each adapter. `noq-xdp` includes them too.
+
+mod disruptions;
+mod fairness;
+mod features;
+mod workers;

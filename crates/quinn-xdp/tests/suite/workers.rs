@@ -1,0 +1,217 @@
+//! One endpoint on each core, and several hosts behind one address.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use qxdp_lab::{Host, Lab};
+use tokio::task::JoinSet;
+
+use crate::{
+    library::{
+        quic::Endpoint,
+        xdp::{self, Builder, ConnectionIds, Direction, IdRotation, Interface, Workers, XdpMode},
+    },
+    support::{
+        Download, End, FAST, MIB, V4, connect, eth0, exchange, patiently, serve, server_config,
+        stock_client,
+    },
+};
+
+/// Workers that serve until this is dropped.
+struct Fleet {
+    nic: Interface,
+    endpoints: Vec<Endpoint>,
+    rotation: IdRotation,
+}
+
+impl Fleet {
+    fn start(host: &Host, builder: Builder, ids: ConnectionIds) -> Self {
+        Self::start_with(host, builder, |workers| workers.connection_ids(ids))
+    }
+
+    fn start_with(
+        host: &Host,
+        builder: Builder,
+        configure: impl FnOnce(Workers) -> Workers + Send,
+    ) -> Self {
+        let (sender, endpoints) = std::sync::mpsc::channel();
+        let start = || {
+            host.enter();
+            let nic = builder.open().unwrap();
+            let workers = configure(Workers::bind(&nic, "[::]:4433".parse().unwrap()).unwrap());
+            let rotation = workers.id_rotation();
+            let threads = workers.spawn(server_config(), move |_, endpoint| {
+                assert_eq!(rustix::thread::sched_getaffinity(None).unwrap().count(), 1);
+                sender.send(endpoint.clone()).unwrap();
+                serve(endpoint)
+            });
+            (nic, rotation, threads.unwrap().len())
+        };
+        let (nic, rotation, count) = std::thread::scope(|scope| scope.spawn(start).join()).unwrap();
+        Self { nic, rotation, endpoints: endpoints.iter().take(count).collect() }
+    }
+
+    fn handshakes(&self) -> Vec<u64> {
+        self.endpoints.iter().map(|endpoint| endpoint.stats().accepted_handshakes).collect()
+    }
+}
+
+impl Drop for Fleet {
+    fn drop(&mut self) {
+        self.endpoints.iter().for_each(|endpoint| endpoint.close(0u32.into(), b""));
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn clients_spread_over_the_workers_at_any_ratio_to_queues() {
+    for (queues, workers, mode) in
+        [(4, 2, XdpMode::Auto), (1, 2, XdpMode::Auto), (2, 3, XdpMode::Auto), (1, 2, XdpMode::Off)]
+    {
+        let lab = Lab::with_queues(queues);
+        let fleet = Fleet::start(
+            &lab.server,
+            eth0().workers(workers).mode(mode),
+            ConnectionIds::random().unwrap(),
+        );
+        let mut clients = JoinSet::new();
+        for _ in 0..64 {
+            let endpoint = stock_client(&lab.client);
+            clients.spawn(async move { exchange(&connect(&endpoint, V4).await, MIB / 2).await });
+        }
+        clients.join_all().await;
+
+        let (handshakes, stats) = (fleet.handshakes(), fleet.nic.stats());
+        assert!(
+            handshakes.iter().sum::<u64>() == 64 && handshakes.iter().all(|&count| count >= 4),
+            "{handshakes:?}"
+        );
+        assert_eq!(stats.xdp_share() > FAST, mode != XdpMode::Off, "{stats:?}");
+        if workers <= queues as usize {
+            // veth picks a queue by the socket's hash, so only a retransmission could stray.
+            assert!(stats.rx_handed_over < stats.rx_xdp_packets / 100, "{stats:?}");
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_client_that_changes_its_port_twenty_times_keeps_its_connection() {
+    for mode in [XdpMode::Auto, XdpMode::Off] {
+        let lab = Lab::with_queues(4);
+        let fleet = Fleet::start(
+            &lab.server,
+            eth0().workers(2).mode(mode),
+            ConnectionIds::random().unwrap(),
+        );
+        let endpoint = stock_client(&lab.client);
+        let connection = connect(&endpoint, V4).await;
+        let mut download = Download::start(&connection, 63 * MIB).await;
+        for _ in 0..20 {
+            download.advance(3 * MIB).await;
+            endpoint
+                .rebind(lab.client.within(|| std::net::UdpSocket::bind("[::]:0")).unwrap())
+                .unwrap();
+        }
+        assert_eq!(download.finish().await, 63 * MIB);
+        assert!(
+            connection.close_reason().is_none() && connection.stats().frame_rx.path_challenge >= 19
+        );
+        assert!(fleet.nic.stats().rx_handed_over > 0);
+        assert_eq!(fleet.nic.stats().xdp_share() > FAST, mode != XdpMode::Off);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_connection_that_migrates_follows_the_key_through_every_configuration_id() {
+    let ids =
+        |round: u8| ConnectionIds::new(&[7, 7], [round; 16]).unwrap().config_id(round % 7).unwrap();
+    let (lab, latest) = (Lab::with_queues(4), Arc::new(Mutex::new(Vec::new())));
+    let record = latest.clone();
+    let tap = move |direction, frame: &[u8]| {
+        if direction == Direction::Received && frame[42] & 0x80 == 0 {
+            *record.lock().unwrap() = frame[43..][..9].into();
+        }
+    };
+    let fleet = Fleet::start_with(&lab.server, eth0().workers(2).tap(tap), |workers| {
+        workers.connection_ids(ids(0)).id_lifetime(Duration::from_millis(100))
+    });
+    let endpoint = stock_client(&lab.client);
+    let connection = connect(&endpoint, V4).await;
+    for round in 1..=8 {
+        fleet.rotation.rotate(ids(round)).unwrap();
+        // A balancer that has only the newest key finds the host.
+        let is_routed =
+            || ids(round).decode(&latest.lock().unwrap()).is_some_and(|(host, _)| host == [7, 7]);
+        patiently(async {
+            while !is_routed() {
+                exchange(&connection, 10_000).await;
+            }
+        })
+        .await;
+        endpoint
+            .rebind(lab.client.within(|| std::net::UdpSocket::bind("[::]:0")).unwrap())
+            .unwrap();
+        exchange(&connection, MIB).await;
+    }
+    assert!(connection.close_reason().is_none() && fleet.nic.stats().xdp_share() > FAST);
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn behind_an_ecmp_route_each_connection_id_names_its_host() {
+    let (lab, second) = (Lab::routed(), Host::new().unwrap());
+    let router = lab.router();
+    router.connect("to-second", &second, "eth0", 1).unwrap();
+    router.configure("to-second", &["203.0.113.254/25"]).unwrap();
+    second.configure("eth0", &["203.0.113.129/25"]).unwrap();
+    second.run("ip route add default via 203.0.113.254");
+    router.run(
+        "echo 1 > /proc/sys/net/ipv4/fib_multipath_hash_policy; \
+                ip route add 203.0.113.1 nexthop via 192.0.2.1 nexthop via 203.0.113.129",
+    );
+    second.wait_for_carrier().and_then(|()| lab.wait_for_carrier()).unwrap();
+
+    let balancer = ConnectionIds::new(&[0, 0], [5; 16]).unwrap();
+    let start = |(host, id): (&Host, u8)| {
+        host.configure("lo", &["203.0.113.1/32"]).unwrap();
+        let seen = Arc::new(Mutex::new(Vec::new()));
+        let (record, balancer) = (seen.clone(), balancer.clone());
+        let tap = move |direction, frame: &[u8]| {
+            if direction == Direction::Received && frame[42] & 0x80 == 0 {
+                record.lock().unwrap().push(balancer.decode(&frame[43..][..balancer.id_len()]));
+            }
+        };
+        (
+            Fleet::start(
+                host,
+                eth0().workers(2).tap(tap),
+                ConnectionIds::new(&[7, id], [5; 16]).unwrap(),
+            ),
+            seen,
+            id,
+        )
+    };
+    let hosts = [(&lab.server, 1), (&second, 2)].map(start);
+
+    let client = End::client(&lab.client, eth0());
+    for _ in 0..32 {
+        let mut endpoint =
+            lab.client.within(|| xdp::client(&client.nic, "0.0.0.0:0".parse().unwrap())).unwrap();
+        endpoint.set_default_client_config(crate::support::client_config());
+        exchange(&connect(&endpoint, "203.0.113.1:4433".parse().unwrap()).await, MIB / 4).await;
+    }
+    for (fleet, seen, id) in &hosts {
+        let seen = seen.lock().unwrap();
+        assert!(
+            seen.len() > 100
+                && seen
+                    .iter()
+                    .all(|decoded| matches!(decoded, Some((host, 0..2)) if *host == [7, *id]))
+        );
+        assert!(fleet.nic.stats().rx_kernel_packets == 0 && fleet.nic.stats().tx_xdp_packets > 100);
+    }
+}
