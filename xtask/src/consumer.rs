@@ -1,6 +1,7 @@
 //! Builds what users would: crates outside the checkout that depend on ours, and `cargo install`.
 //!
-//! Both are tried from a git URL and from the `cargo package` archives, with no `bpf-linker`.
+//! Both are tried from a git URL and from the `cargo package` archives, with no `bpf-linker`. The
+//! installed `qxdp` goes through a Debian package.
 
 use std::{
     fs,
@@ -12,21 +13,23 @@ use anyhow::{Context, Result, ensure};
 use qxdp_lab::{Lab, Process};
 
 use crate::{
-    harness,
+    dist, harness,
     shell::{Run, as_root, cargo, workspace},
     system,
 };
 
 /// The part that runs as root.
 pub(crate) const IN_NAMESPACES: &str = "dependents-in-namespaces";
-const PUBLISHED: [&str; 10] = [
+const PUBLISHED: [&str; 12] = [
+    "qxdp-base",
     "qxdp-wire",
     "qxdp-umem",
     "qxdp-engine",
     "qxdp-device",
-    "qxdp-quic",
     "qxdp-udp",
+    "qxdp-quic",
     "quinn-xdp",
+    "noq-xdp",
     "qxdp-crypto",
     "qxdp-h3",
     "qxdp",
@@ -109,7 +112,7 @@ fn check(
     fs::write(folder.join("src/main.rs"), program)?;
     let manifest = format!(
         "[package]\nname = \"dependent\"\nedition = \"2024\"\n\n[dependencies]\nquinn-xdp = {dependency}\n\
-         quinn = \"0.11\"\nrcgen = \"0.14\"\ntokio = {{ version = \"1\", features = [\"macros\"] }}\n"
+         noq-xdp = {dependency}\nquinn = \"0.11\"\nrcgen = \"0.14\"\ntokio = {{ version = \"1\", features = [\"macros\"] }}\n"
     );
     fs::write(folder.join("Cargo.toml"), manifest)?;
 
@@ -127,13 +130,16 @@ fn check(
     outside().args(["build", "--quiet"]).run()?;
     let tree =
         outside().args(["tree", "--quiet", "--package", "quinn-xdp", "--prefix", "none"]).read()?;
-    for name in ["h3", "http", "clap", "aws-lc-rs", "qxdp-crypto"] {
+    for name in ["h3", "http", "clap", "aws-lc-rs", "qxdp-crypto", "noq", "axum", "metrics"] {
         ensure!(!tree.contains(&format!("\n{name} v")), "a user of quinn-xdp would compile {name}");
     }
     outside().args(["install", "--quiet", "--debug", "--root", "."]).args(install).run()?;
-    let programs = [target.join("debug/dependent"), folder.join("bin/qxdp")];
-    as_root(harness::program()?, []).arg(IN_NAMESPACES).args(programs).run()?;
-    println!("a dependent crate and `cargo install {}` both work", install.join(" "));
+    let package = dist::package(&folder.join("bin/qxdp"), folder)?;
+    dist::with_installed(&package, &folder.join("root"), |qxdp| {
+        let dependent = target.join("debug/dependent");
+        as_root(harness::program()?, []).arg(IN_NAMESPACES).args([&dependent, qxdp]).run()
+    })?;
+    println!("a dependent crate, `cargo install {}` and its package all work", install.join(" "));
     Ok(())
 }
 

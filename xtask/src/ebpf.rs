@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    shell::{Run, cached, cargo, has_program, path_with, workspace},
+    shell::{Run, cached, cargo, path_with, workspace},
     system,
 };
 
@@ -95,15 +95,7 @@ fn library_source() -> Result<PathBuf> {
         if rustup.output().is_ok_and(|output| output.status.success()) {
             return Ok(());
         }
-        ensure!(
-            has_program("micromamba"),
-            "`rustup component add rust-src` failed: fix that, or install micromamba"
-        );
-        let package = format!("rust-src={version}");
-        Command::new("micromamba")
-            .args(["create", "--yes", "--quiet", "--channel", "conda-forge", &package, "--prefix"])
-            .arg(prefix)
-            .run_aside()
+        system::conda(&[format!("rust-src={version}")], prefix, "rustup component add rust-src")
     })?;
     Ok(if own.exists() { own } else { prefix.join(LIBRARY) })
 }

@@ -4,10 +4,12 @@ mod compatibility;
 mod consumer;
 mod cost;
 mod demo;
+mod dist;
 mod ebpf;
 mod fuzz;
 mod harness;
 mod imports;
+mod platforms;
 mod shell;
 mod system;
 mod test;
@@ -23,15 +25,17 @@ const USAGE: &str = "\
 usage: cargo xtask COMMAND
 
   demo                   a download, requests and datagrams, on AF_XDP and on the kernel
-  test                   format check, linters and every test
-  test-vm [GUEST..]      the tests that need real drivers or other kernels, under QEMU
+  test                   format check, linters and tests, with a sample of those under QEMU
+  test-vm [GUEST..]      all tests that need real drivers or other kernels, under QEMU
   test-dependents        build and run crates that depend on this project
+  test-platforms         test without AF_XDP; check Windows, macOS and the oldest Rust
   test-api               compare each library's API with the released one
   imports                find source files that import each other in a circle
   bench NAME [--json]    one benchmark; `bench --help` lists them
   bench cost [--json]    count a server's instructions on real drivers, under QEMU
   soak [--seconds N]     transfers under churn, link flaps and loss (600 s by default)
   fuzz [SECONDS]         run each fuzz target (600 s by default)
+  dist                   build a Debian package of qxdp, in target/dist
   build-ebpf [--check]   rebuild the committed XDP object, or compare it with its source
 
 Each installs the system packages that it lacks, and uses sudo only where it must.";
@@ -56,6 +60,8 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["test"] => test::run(),
         [harness::COMMAND, program, arguments @ ..] => harness::run(program, arguments),
         ["test-api"] => compatibility::run(),
+        ["test-platforms"] => platforms::run(),
+        ["dist"] => dist::run(),
         ["imports"] => imports::check(),
         ["test-vm", guests @ ..] => vm::run(guests),
         ["test-dependents"] => consumer::run(),

@@ -7,7 +7,7 @@ use std::{
     sync::OnceLock,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::shell::{Run, as_root, cached, cargo, has_program, is_root};
 
@@ -86,18 +86,28 @@ pub(crate) fn tquic() -> Result<PathBuf> {
     Ok(root.join("bin/tquic_server"))
 }
 
-/// The `bin` folder of a Python environment with aioquic and ruff.
+/// The `bin` folder of a Python environment with aioquic, ruff, and deno for JavaScript.
 pub(crate) fn python() -> Result<PathBuf> {
-    let folder = cached("python-1", |folder| {
+    let folder = cached("python-2", |folder| {
         let create =
             || Command::new("python3").args(["-m", "venv", "--clear"]).arg(folder).run_aside();
         create()
             .or_else(|_| install(&[("python3-venv", "/nonexistent")]).and_then(|()| create()))?;
         Command::new(folder.join("bin/pip"))
-            .args(["install", "--quiet", "aioquic>=1.2,<2", "ruff"])
+            .args(["install", "--quiet", "aioquic>=1.2,<2", "deno>=2.5,<3", "ruff"])
             .run_aside()
     })?;
     Ok(folder.join("bin"))
+}
+
+/// Installs packages of conda-forge in `prefix`, after the command `first_choice` has failed.
+pub(crate) fn conda(packages: &[String], prefix: &Path, first_choice: &str) -> Result<()> {
+    ensure!(has_program("micromamba"), "`{first_choice}` failed: fix that, or install micromamba");
+    Command::new("micromamba")
+        .args(["create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"])
+        .arg(prefix)
+        .args(packages)
+        .run_aside()
 }
 
 /// Runs a command that downloads Debian packages, and unpacks them all into `folder`.

@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result};
 
 use crate::{
-    compatibility, consumer, ebpf, harness, imports,
+    compatibility, consumer, dist, ebpf, harness, imports, platforms,
     shell::{Run, cargo, root_prefix, workspace},
     system, vm,
 };
@@ -24,22 +24,23 @@ const APART: [&str; 2] = ["xdp-ebpf/Cargo.toml", "fuzz/Cargo.toml"];
 type Step = (&'static str, fn() -> Result<()>);
 
 /// These only compile, so they can use the time that the tests spend waiting.
-const BUILDS: [Step; 3] = [
+const BUILDS: [Step; 4] = [
     ("the XDP object", ebpf::check),
     ("the released API", compatibility::run),
+    ("other platforms", platforms::run),
     ("dependent crates", consumer::run),
 ];
 const TESTS: [Step; 4] = [
     ("format and lints", lint),
     ("tests without root", without_root),
     ("tests with root", with_root),
-    ("virtual machines", || vm::run(&[])),
+    ("virtual machines", vm::sample),
 ];
 
 pub(crate) fn run() -> Result<()> {
     let packages =
         [system::BUILD, system::LAB, system::GUEST, system::NGTCP2, system::TEST, ebpf::PACKAGES];
-    system::install(&[&packages.concat(), vm::machine::PACKAGES].concat())?;
+    system::install(&[&packages.concat(), vm::machine::PACKAGES, dist::PACKAGES].concat())?;
     let failed = AtomicBool::new(false);
     let run = |steps: &[Step]| {
         for (name, step) in steps.iter().take_while(|_| !failed.load(Ordering::Relaxed)) {
@@ -86,6 +87,13 @@ fn lint() -> Result<()> {
             .current_dir(workspace())
             .args(arguments)
             .args(["--no-cache", "crates"])
+            .run()?;
+    }
+    for subcommand in ["check", "lint"] {
+        Command::new(system::python()?.join("deno"))
+            .current_dir(workspace())
+            .env("DENO_NO_UPDATE_CHECK", "1")
+            .args([subcommand, "examples/webtransport_echo.js"])
             .run()?;
     }
     Ok(())

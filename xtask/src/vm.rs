@@ -40,8 +40,7 @@ const UNIT_TESTS: &str = "device/src/lib.rs";
 /// The older guests share the socket tests between them, since emulation is slow. Those left out take
 /// minutes, or test nothing of the kernel's, or cannot be set up: Linux 6.1 in a guest does not take
 /// in the test's ICMP redirect.
-const ON_6_1: &str = "calls::both_families devices:: differential:: filter:: packets:: paths:: \
-                      netfilter::a_flow_outlives netfilter::a_flow_that_an_output_rule \
+const ON_6_1: &str = "calls::both_families devices:: differential:: filter:: packets:: paths:: netfilter:: \
                       --skip a_million --skip 100_000 --skip that_was_redirected";
 const ON_6_12: &str = "calls::a_burst calls::both_families devices::a_jumbo devices::auto_steps \
                        differential:: overload:: peers::a_new_peer_with polling:: \
@@ -57,18 +56,28 @@ const GUESTS: [Guest; 3] = [
             (COMMAND_TESTS, ""),
             (UNIT_TESTS, GUEST_MODULE),
         ],
+        // Each of these has a twin in the sample, on the other driver or with other queues.
+        beyond_sample: "never_read_cuts_nobody_off::igb_with_one never_read_cuts_nobody_off::virtio_with_four \
+                        server_cuts_nobody_off::igb_with_four server_cuts_nobody_off::virtio_with_one \
+                        igb::a_kernel_socket igb::a_link_reset igb::busy_polling igb::closing \
+                        igb::forced igb::full_rings virtio::a_small_fill virtio::lone_packets",
     },
     Guest {
         name: "6.12",
         suite: "bookworm-backports",
         series: "6.12.",
         tests: &[(DRIVER_TESTS, "stepping_down"), (SOCKET_TESTS, ON_6_12)],
+        beyond_sample: "calls::a_burst peers:: polling::a_ overload::the_counters",
     },
     Guest {
         name: "6.1",
         suite: "bookworm",
         series: "6.1.",
         tests: &[(DRIVER_TESTS, "stepping_down"), (SOCKET_TESTS, ON_6_1)],
+        beyond_sample: "netfilter::a_flow_outlives netfilter::a_flow_that_is netfilter::a_stateful \
+                        netfilter::nat_ netfilter::no_reply netfilter::rules_that netfilter::what_we \
+                        devices::an_interface devices::bad_options devices::every_queue \
+                        devices::a_link_that paths::a_neighbour paths::a_flushed packets::a_f",
     },
 ];
 
@@ -100,10 +109,21 @@ struct Guest {
     series: &'static str,
     /// Test programs, by the end of their source's path, with their arguments.
     tests: &'static [(&'static str, &'static str)],
+    /// Filters for the tests that [`sample`] leaves out.
+    beyond_sample: &'static str,
 }
 
 /// Runs the named guests, or all. `QXDP_VM_FILTER` replaces the arguments of their test programs.
 pub(crate) fn run(names: &[&str]) -> Result<()> {
+    run_guests(names, false)
+}
+
+/// Runs every guest, with about half of the tests' time.
+pub(crate) fn sample() -> Result<()> {
+    run_guests(&[], true)
+}
+
+fn run_guests(names: &[&str], is_sample: bool) -> Result<()> {
     if let Some(name) = names.iter().find(|name| GUESTS.iter().all(|guest| guest.name != **name)) {
         bail!("there is no guest {name:?}: use newest, 6.12 or 6.1");
     }
@@ -137,7 +157,9 @@ pub(crate) fn run(names: &[&str]) -> Result<()> {
                 })
                 .context("a test program is missing")?;
             let path = quote(built["executable"].as_str().unwrap_or_default());
-            let arguments = std::env::var("QXDP_VM_FILTER").unwrap_or(arguments.to_string());
+            let skipped = guest.beyond_sample.split(' ').filter(|_| is_sample);
+            let arguments = skipped.fold(arguments.to_string(), |all, it| all + " --skip " + it);
+            let arguments = std::env::var("QXDP_VM_FILTER").unwrap_or(arguments);
             script += &format!("run {harness} {} {path} {arguments}\n", harness::COMMAND);
         }
         prepared.push((guest.name, kernel, script));

@@ -6,8 +6,16 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 /// Crates whose API may change in any release. aya and xsk-rs re-export from the last two.
-const UNSTABLE: [&str; 7] =
-    ["qxdp_engine", "qxdp_device", "qxdp_quic", "aya", "xsk_rs", "aya_obj", "libxdp_sys"];
+const UNSTABLE: [&str; 8] = [
+    "qxdp_base",
+    "qxdp_engine",
+    "qxdp_device",
+    "qxdp_quic",
+    "aya",
+    "xsk_rs",
+    "aya_obj",
+    "libxdp_sys",
+];
 
 /// Describes each place where an item that users can reach names an unstable one.
 pub(super) fn find(library: &Value) -> Result<BTreeSet<String>> {
