@@ -91,11 +91,12 @@ pub(crate) fn run(options: Options) -> Result<()> {
     let listeners = Listeners::bind(&options, &addresses, handover.as_mut())?;
     let (identities, labels, made) =
         (certificates.identities().clone(), certificates.labels(), certificates.made());
+    let nic_for_reloads = Arc::new(nic.clone());
     let reloader = Reloader::start(Reloadable {
         certificates,
         filter,
         balancer,
-        nic: nic.clone(),
+        nic: Arc::downgrade(&nic_for_reloads),
         rotation: workers.id_rotation(),
     })?;
 

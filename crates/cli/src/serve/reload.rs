@@ -4,7 +4,7 @@ use std::{
     fs::File,
     path::Path,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
         mpsc::{self, RecvTimeoutError, SyncSender},
     },
@@ -27,7 +27,8 @@ pub(super) struct Reloadable {
     pub(super) certificates: Certificates,
     pub(super) filter: Filter,
     pub(super) balancer: Balancer,
-    pub(super) nic: Interface,
+    /// The process does not wait for this thread, which must not keep the interface from closing.
+    pub(super) nic: Weak<Interface>,
     pub(super) rotation: IdRotation,
 }
 
@@ -82,7 +83,9 @@ impl Reloadable {
     fn reload(&mut self) -> Vec<anyhow::Error> {
         let mut failures = self.certificates.refresh(true);
         failures.extend(self.rotate_ids().context("keeping the old key").err());
-        failures.extend(self.filter.reload(&self.nic).context("keeping the old rules").err());
+        if let Some(nic) = self.nic.upgrade() {
+            failures.extend(self.filter.reload(&nic).context("keeping the old rules").err());
+        }
         failures
     }
 
