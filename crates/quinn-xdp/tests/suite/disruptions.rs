@@ -138,7 +138,9 @@ async fn one_unreachable_client_does_not_hold_up_another() {
         lab.client.configure("eth0", &["192.0.2.2/24"]).unwrap();
     };
     assert_eq!(tokio::join!(stranded.finish(), outage).0, 16 * MIB);
-    server.assert_fast();
+    // The kernel gets all that is sent to a neighbour that does not answer, a whole window at first.
+    let stats = server.nic.stats();
+    assert!(stats.tx_xdp_bytes > 20 * MIB as u64 && stats.frames_lost == 0, "{stats:?}");
 }
 
 #[tokio::test]
