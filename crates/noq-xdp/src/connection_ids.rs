@@ -78,7 +78,6 @@ impl IdRotation {
 #[derive(Clone)]
 pub(crate) struct Generator {
     pub(crate) ids: qxdp_quic::Generator,
-    pub(crate) lifetime: Option<Duration>,
 }
 
 impl ConnectionIdGenerator for Generator {
@@ -95,7 +94,8 @@ impl ConnectionIdGenerator for Generator {
         self.ids.keyring().id_len()
     }
 
+    /// In noq 1.6, IDs that expire as the client migrates can end in `CONNECTION_ID_LIMIT_ERROR`.
     fn cid_lifetime(&self) -> Option<Duration> {
-        self.lifetime
+        None
     }
 }

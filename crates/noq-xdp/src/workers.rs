@@ -5,7 +5,6 @@ use std::{
     net::{self, SocketAddr},
     sync::Arc,
     thread::JoinHandle,
-    time::Duration,
 };
 
 use noq::{Endpoint, EndpointConfig, ServerConfig, TokioRuntime};
@@ -41,7 +40,6 @@ pub struct Workers {
     nic: Interface,
     /// For each address, one for each worker.
     groups: Vec<Vec<net::UdpSocket>>,
-    id_lifetime: Option<Duration>,
     keyring: Keyring,
     config: EndpointConfig,
     cores: Vec<usize>,
@@ -65,7 +63,6 @@ impl Workers {
         Ok(Self {
             nic: nic.clone(),
             groups: groups.collect::<io::Result<_>>()?,
-            id_lifetime: None,
             keyring: Keyring::new(ConnectionIds::random()?.codec),
             config: reset_key::endpoint_config()?,
             cores: allowed_cores()?,
@@ -91,13 +88,6 @@ impl Workers {
     /// A handle that changes the connection IDs once the workers run.
     pub fn id_rotation(&self) -> IdRotation {
         IdRotation { keyring: self.keyring.clone() }
-    }
-
-    /// Has each connection replace its IDs at this interval, of at least 100 ms, so that it follows
-    /// a [rotation](IdRotation::rotate). By default it keeps them.
-    pub fn id_lifetime(mut self, lifetime: Duration) -> Self {
-        self.id_lifetime = Some(lifetime.max(Duration::from_millis(100)));
-        self
     }
 
     /// Sets the secret behind stateless resets, which is random by default.
@@ -174,7 +164,7 @@ impl Workers {
         let socket = Box::new(XdpSocket::new(socket));
 
         let ids = qxdp_quic::Generator::new(&self.keyring, worker as u8, random()?);
-        let generator = Generator { ids, lifetime: self.id_lifetime };
+        let generator = Generator { ids };
         let mut endpoint_config = self.config.clone();
         endpoint_config.cid_generator(Arc::new(move || Box::new(generator.clone())));
         let runtime = Arc::new(TokioRuntime);

@@ -7,6 +7,10 @@ pub(crate) use noq as quic;
 use noq::{Connection, Endpoint, PathId, PathStats, ReadError, RecvStream};
 pub(crate) use noq_xdp as xdp;
 
+/// Only another port. Rebound to another address in mid-download, noq 1.6 can go on sending from
+/// the old one, and stall. It does so on its own socket too.
+pub(crate) const SECOND_MIGRATION: &str = "[::ffff:192.0.2.2]:5002";
+
 pub(crate) async fn read_chunk(
     recv: &mut RecvStream,
     max: usize,

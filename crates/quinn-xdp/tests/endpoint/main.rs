@@ -11,6 +11,7 @@ mod jumbo;
 mod jumbo_ends;
 #[path = "../support/quinn.rs"]
 mod library;
+mod rotation;
 mod runtime;
 #[path = "../suite/mod.rs"]
 mod suite;

@@ -9,7 +9,7 @@ use qxdp_lab::Lab;
 
 use crate::{
     library::{
-        path_stats, peer, rebind,
+        SECOND_MIGRATION, path_stats, peer, rebind,
         xdp::{self, Direction, Wait, XdpMode, XdpSocket},
     },
     support::{
@@ -134,7 +134,7 @@ async fn a_client_migrates_between_ports_and_addresses() {
     tokio::spawn(answer(accepted.clone()));
 
     let mut download = Download::start(&connection, 32 * MIB).await;
-    for local in ["[::ffff:192.0.2.2]:5001", "[::ffff:192.0.2.3]:5002"] {
+    for local in ["[::ffff:192.0.2.2]:5001", SECOND_MIGRATION] {
         let local: SocketAddr = local.parse().unwrap();
         let socket = lab.client.within(|| XdpSocket::bind(&client.nic, local)).unwrap();
         rebind(&client.endpoint, socket);

@@ -3,4 +3,4 @@
 mod disruptions;
 mod fairness;
 mod features;
-mod workers;
+pub(crate) mod workers;

@@ -1,9 +1,6 @@
 //! One endpoint on each core, and several hosts behind one address.
 
-use std::{
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::sync::{Arc, Mutex};
 
 use qxdp_lab::{Host, Lab};
 use tokio::task::JoinSet;
@@ -14,16 +11,15 @@ use crate::{
         xdp::{self, Builder, ConnectionIds, Direction, IdRotation, Interface, Workers, XdpMode},
     },
     support::{
-        Download, End, FAST, MIB, V4, connect, eth0, exchange, patiently, serve, server_config,
-        stock_client,
+        Download, End, FAST, MIB, V4, connect, eth0, exchange, serve, server_config, stock_client,
     },
 };
 
 /// Workers that serve until this is dropped.
-struct Fleet {
-    nic: Interface,
+pub(crate) struct Fleet {
+    pub(crate) nic: Interface,
     endpoints: Vec<Endpoint>,
-    rotation: IdRotation,
+    pub(crate) rotation: IdRotation,
 }
 
 impl Fleet {
@@ -31,7 +27,7 @@ impl Fleet {
         Self::start_with(host, builder, |workers| workers.connection_ids(ids))
     }
 
-    fn start_with(
+    pub(crate) fn start_with(
         host: &Host,
         builder: Builder,
         configure: impl FnOnce(Workers) -> Workers + Send,
@@ -98,7 +94,7 @@ async fn clients_spread_over_the_workers_at_any_ratio_to_queues() {
 
 #[tokio::test]
 #[ignore = "needs root"]
-async fn a_client_that_changes_its_port_twenty_times_keeps_its_connection() {
+async fn a_client_that_changes_its_port_twenty_times_keeps_its_connection_through_new_keys() {
     for mode in [XdpMode::Auto, XdpMode::Off] {
         let lab = Lab::with_queues(4);
         let fleet = Fleet::start(
@@ -109,7 +105,13 @@ async fn a_client_that_changes_its_port_twenty_times_keeps_its_connection() {
         let endpoint = stock_client(&lab.client);
         let connection = connect(&endpoint, V4).await;
         let mut download = Download::start(&connection, 63 * MIB).await;
-        for _ in 0..20 {
+        for round in 0..20 {
+            if round % 10 == 5 {
+                fleet
+                    .rotation
+                    .rotate(ConnectionIds::random().unwrap().config_id(round / 10 + 1).unwrap())
+                    .unwrap();
+            }
             download.advance(3 * MIB).await;
             endpoint
                 .rebind(lab.client.within(|| std::net::UdpSocket::bind("[::]:0")).unwrap())
@@ -122,42 +124,6 @@ async fn a_client_that_changes_its_port_twenty_times_keeps_its_connection() {
         assert!(fleet.nic.stats().rx_handed_over > 0);
         assert_eq!(fleet.nic.stats().xdp_share() > FAST, mode != XdpMode::Off);
     }
-}
-
-#[tokio::test]
-#[ignore = "needs root"]
-async fn a_connection_that_migrates_follows_the_key_through_every_configuration_id() {
-    let ids =
-        |round: u8| ConnectionIds::new(&[7, 7], [round; 16]).unwrap().config_id(round % 7).unwrap();
-    let (lab, latest) = (Lab::with_queues(4), Arc::new(Mutex::new(Vec::new())));
-    let record = latest.clone();
-    let tap = move |direction, frame: &[u8]| {
-        if direction == Direction::Received && frame[42] & 0x80 == 0 {
-            *record.lock().unwrap() = frame[43..][..9].into();
-        }
-    };
-    let fleet = Fleet::start_with(&lab.server, eth0().workers(2).tap(tap), |workers| {
-        workers.connection_ids(ids(0)).id_lifetime(Duration::from_millis(100))
-    });
-    let endpoint = stock_client(&lab.client);
-    let connection = connect(&endpoint, V4).await;
-    for round in 1..=8 {
-        fleet.rotation.rotate(ids(round)).unwrap();
-        // A balancer that has only the newest key finds the host.
-        let is_routed =
-            || ids(round).decode(&latest.lock().unwrap()).is_some_and(|(host, _)| host == [7, 7]);
-        patiently(async {
-            while !is_routed() {
-                exchange(&connection, 10_000).await;
-            }
-        })
-        .await;
-        endpoint
-            .rebind(lab.client.within(|| std::net::UdpSocket::bind("[::]:0")).unwrap())
-            .unwrap();
-        exchange(&connection, MIB).await;
-    }
-    assert!(connection.close_reason().is_none() && fleet.nic.stats().xdp_share() > FAST);
 }
 
 #[tokio::test]

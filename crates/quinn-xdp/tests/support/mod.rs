@@ -194,7 +194,10 @@ impl Download {
 
     /// Reads to the end, and returns the whole length.
     pub(crate) async fn finish(mut self) -> usize {
-        patiently(self.read(usize::MAX)).await.expect("the connection was lost")
+        match patiently(self.read(usize::MAX)).await {
+            Some(len) => len,
+            None => panic!("the stream was lost: {:?}", read_chunk(&mut self.recv, 1).await),
+        }
     }
 
     async fn read(&mut self, end: usize) -> Option<usize> {

@@ -9,6 +9,9 @@ pub(crate) use quinn as quic;
 use quinn::{Connection, Endpoint, PathStats, ReadError, RecvStream};
 pub(crate) use quinn_xdp as xdp;
 
+/// Another port, on another address.
+pub(crate) const SECOND_MIGRATION: &str = "[::ffff:192.0.2.3]:5002";
+
 pub(crate) async fn read_chunk(
     recv: &mut RecvStream,
     max: usize,
