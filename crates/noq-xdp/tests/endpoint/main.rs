@@ -26,9 +26,8 @@ use qxdp_lab::Lab;
 use support::{End, MIB, V4, V6, eth0, exchange, patiently};
 use with_quinn::support as quinn_side;
 
-/// The least share of packets on AF_XDP. A new path uses the kernel until the control thread has
-/// run, and noq sends hundreds of packets in that time.
-const FAST: f64 = 0.9;
+/// The least share of packets on AF_XDP.
+const FAST: f64 = 0.97;
 
 #[tokio::test]
 #[ignore = "needs root"]

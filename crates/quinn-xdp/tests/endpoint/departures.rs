@@ -8,7 +8,7 @@ use qxdp_lab::Lab;
 use tokio::{sync::Notify, time::timeout};
 
 use crate::support::{
-    Download, FAST, MIB, V4, connect, eth0, exchange, serve, server_config, stock_client,
+    Download, MIB, V4, connect, eth0, exchange, is_fast, serve, server_config, stock_client,
 };
 
 /// More than the server may send ahead, so that each step needs a packet from the client's port.
@@ -107,10 +107,6 @@ async fn outlive_a_worker(departure: Departure) {
     }
 
     let stats = nic.stats();
-    assert_eq!(
-        stats.xdp_share() > FAST,
-        departure.mode != XdpMode::Off,
-        "{departure:?}: {stats:?}"
-    );
+    assert_eq!(is_fast(stats), departure.mode != XdpMode::Off, "{departure:?}: {stats:?}");
     stayers.iter().for_each(|(_, endpoint)| endpoint.close(0u32.into(), b""));
 }

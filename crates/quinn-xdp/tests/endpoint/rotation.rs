@@ -10,7 +10,7 @@ use qxdp_lab::Lab;
 
 use crate::{
     suite::workers::Fleet,
-    support::{FAST, MIB, V4, connect, eth0, exchange, patiently, stock_client},
+    support::{MIB, V4, connect, eth0, exchange, is_fast, patiently, stock_client},
 };
 
 #[tokio::test]
@@ -46,5 +46,5 @@ async fn a_connection_that_migrates_follows_the_key_through_every_configuration_
             .unwrap();
         exchange(&connection, MIB).await;
     }
-    assert!(connection.close_reason().is_none() && fleet.nic.stats().xdp_share() > FAST);
+    assert!(connection.close_reason().is_none() && is_fast(fleet.nic.stats()));
 }

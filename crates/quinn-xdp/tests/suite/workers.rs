@@ -11,7 +11,8 @@ use crate::{
         xdp::{self, Builder, ConnectionIds, Direction, IdRotation, Interface, Workers, XdpMode},
     },
     support::{
-        Download, End, FAST, MIB, V4, connect, eth0, exchange, serve, server_config, stock_client,
+        Download, End, MIB, V4, connect, eth0, exchange, is_fast, serve, server_config,
+        stock_client,
     },
 };
 
@@ -84,7 +85,7 @@ async fn clients_spread_over_the_workers_at_any_ratio_to_queues() {
             handshakes.iter().sum::<u64>() == 64 && handshakes.iter().all(|&count| count >= 4),
             "{handshakes:?}"
         );
-        assert_eq!(stats.xdp_share() > FAST, mode != XdpMode::Off, "{stats:?}");
+        assert_eq!(is_fast(stats), mode != XdpMode::Off, "{stats:?}");
         if workers <= queues as usize {
             // veth picks a queue by the socket's hash, so only a retransmission could stray.
             assert!(stats.rx_handed_over < stats.rx_xdp_packets / 100, "{stats:?}");
@@ -122,7 +123,7 @@ async fn a_client_that_changes_its_port_twenty_times_keeps_its_connection_throug
             connection.close_reason().is_none() && connection.stats().frame_rx.path_challenge >= 19
         );
         assert!(fleet.nic.stats().rx_handed_over > 0);
-        assert_eq!(fleet.nic.stats().xdp_share() > FAST, mode != XdpMode::Off);
+        assert_eq!(is_fast(fleet.nic.stats()), mode != XdpMode::Off);
     }
 }
 

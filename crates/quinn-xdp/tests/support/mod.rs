@@ -105,7 +105,7 @@ impl End {
         stats.tx_xdp_packets -= before.tx_xdp_packets;
         stats.rx_kernel_packets -= before.rx_kernel_packets;
         stats.tx_kernel_packets -= before.tx_kernel_packets;
-        assert!(stats.xdp_share() >= FAST && stats.frames_lost == 0, "{stats:?}");
+        assert!(is_fast(stats) && stats.frames_lost == 0, "{stats:?}");
     }
 
     /// Uses a connection until this end sends through AF_XDP, and returns the counters by then.
@@ -128,6 +128,16 @@ impl Drop for End {
     fn drop(&mut self) {
         self.endpoint.close(0u32.into(), b"");
     }
+}
+
+/// Whether packets took AF_XDP, but for the first few milliseconds' worth.
+///
+/// A new path uses the kernel until the control thread has had a core and an answer. No more is
+/// excused than was sent on AF_XDP afterwards.
+pub(crate) fn is_fast(mut stats: Stats) -> bool {
+    stats.tx_kernel_packets =
+        stats.tx_kernel_packets.saturating_sub(stats.tx_xdp_packets.min(1500));
+    stats.xdp_share() >= FAST
 }
 
 pub(crate) fn eth0() -> Builder {
