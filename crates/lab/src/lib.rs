@@ -16,6 +16,7 @@ mod process;
 mod relay;
 #[allow(unsafe_code)]
 mod sys;
+mod user;
 
 use std::{
     io,
@@ -33,6 +34,7 @@ pub use host::Host;
 pub use path::{Bottleneck, Path, PathCounts};
 pub use process::{Finished, Process};
 pub use relay::Relay;
+pub use user::new_user;
 
 /// The server's IPv4 address in every [`Lab`].
 pub const SERVER_V4: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use qxdp_lab::{Lab, Process};
+use qxdp_lab::{Lab, Process, new_user};
 use serde_json::{Value, json};
 
 use crate::site::{Site, as_user};
@@ -56,7 +56,7 @@ fn the_doctor_changes_nothing_and_its_fixes_work() {
 
     let _server = site.serve(&lab.server, "");
     let (code, check) =
-        examine(&mut as_user(&site, &lab.server, 64_003, &[], 4096, "doctor eth0 --json"));
+        examine(&mut as_user(&site, &lab.server, new_user(), &[], 4096, "doctor eth0 --json"));
     assert_eq!(code, Some(1));
     for name in ["program", "capabilities", "locked_memory"] {
         assert!(check(name)["status"] == "problem" && check(name)["fix"].is_string(), "{name}");

@@ -2,7 +2,7 @@
 
 use std::{fs, thread, time::Duration};
 
-use qxdp_lab::{Lab, Process, eventually};
+use qxdp_lab::{Lab, Process, eventually, new_user};
 
 use crate::site::{CAPABILITIES, Site, as_user, assert_fails, metric, stop_fast};
 
@@ -14,7 +14,7 @@ fn a_missing_capability_or_memory_limit_is_named_with_its_fix() {
         Process::run(&mut as_user(
             &site,
             &lab.server,
-            64_001,
+            new_user(),
             held,
             memlock,
             "serve www --listen [::]:4433 -i eth0",
@@ -34,7 +34,7 @@ fn a_missing_capability_or_memory_limit_is_named_with_its_fix() {
     let mut fallback = Process::spawn(&mut as_user(
         &site,
         &lab.server,
-        64_001,
+        new_user(),
         &[],
         0,
         "serve www --listen [::]:4433 -i eth0 --fallback",
@@ -70,7 +70,7 @@ fn the_program_of_an_ordinary_user_has_its_name_and_its_holder_is_named() {
     let (lab, site) = (Lab::pair(), Site::new());
     let flags = "serve www --listen [::]:4433 -i eth0";
     let mut server =
-        Process::spawn(&mut as_user(&site, &lab.server, 64_004, &CAPABILITIES, 8 << 20, flags));
+        Process::spawn(&mut as_user(&site, &lab.server, new_user(), &CAPABILITIES, 8 << 20, flags));
     server.wait_for("through AF_XDP");
     let second = site.run(Some(&lab.server), "qxdp serve www --listen [::]:4434 -i eth0");
     assert_fails(&second, 1, "program \"quinn_xdp\" (id");
@@ -84,7 +84,7 @@ fn an_ordinary_user_serves_with_no_capability_left_and_follows_changes() {
     site.shell("touch deny; chmod a+r deny");
     let flags = "serve www --listen [::]:4433 -i eth0 --synthetic --cert cert.pem --key key.pem --workers 2 --deny-file deny --access-log - --capture /dev/null";
     let mut server =
-        Process::spawn(&mut as_user(&site, &lab.server, 64_002, &CAPABILITIES, 8 << 20, flags));
+        Process::spawn(&mut as_user(&site, &lab.server, new_user(), &CAPABILITIES, 8 << 20, flags));
     server.wait_for("through AF_XDP on eth0 in native mode");
     site.get(&lab.client, "https://192.0.2.1:4433/synthetic/16M");
 

@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::net::UnixDatagram, time::Duration};
 
-use qxdp_lab::{Host, Lab, Process, eventually};
+use qxdp_lab::{Host, Lab, Process, eventually, new_user};
 
 use crate::site::{QXDP, Site, metric, stop_fast};
 
@@ -21,7 +21,7 @@ const UNIT: &str = include_str!("../../../../deploy/qxdp.service");
 const UPGRADABLE_UNIT: &str = include_str!("../../../../deploy/qxdp@.service");
 
 /// Runs the unit's command as an ordinary user with the unit's capabilities.
-fn start_unit(unit: &str, site: &Site, host: &Host) -> Process {
+fn start_unit(unit: &str, user: u32, site: &Site, host: &Host) -> Process {
     let unit = unit.replace("\\\n", "");
     let setting = |name: &str| {
         unit.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('=')).unwrap()
@@ -31,7 +31,7 @@ fn start_unit(unit: &str, site: &Site, host: &Host) -> Process {
         .map(|name| format!(",+{}", name[4..].to_lowercase()))
         .collect();
     site.shell(&format!(
-        "rm -f program; cp '{QXDP}' program; chmod a+rx program; mkdir -p state/qxdp; chown 64010 state/qxdp"
+        "rm -f program; cp '{QXDP}' program; chmod a+rx program; mkdir -p state/qxdp; chown {user} state/qxdp"
     ));
     let command = [
         ("/usr/local/bin/qxdp", "./program"),
@@ -42,7 +42,7 @@ fn start_unit(unit: &str, site: &Site, host: &Host) -> Process {
     .iter()
     .fold(setting("ExecStart").to_owned(), |command, (from, to)| command.replace(from, to));
     let line = format!(
-        "prlimit --memlock=8388608 setpriv --reuid 64010 --regid 64010 --clear-groups --inh-caps -all{capabilities} \
+        "prlimit --memlock=8388608 setpriv --reuid {user} --regid {user} --clear-groups --inh-caps -all{capabilities} \
          --ambient-caps -all{capabilities} --pdeathsig keep {command} --metrics 127.0.0.1:9100 --synthetic --max-rate 40mbit"
     );
     let mut command = site.command(Some(host), &line);
@@ -59,7 +59,7 @@ fn start_unit(unit: &str, site: &Site, host: &Host) -> Process {
 fn the_shipped_unit_follows_certbot_with_or_without_a_signal_and_disturbs_no_transfer() {
     let (lab, site) = (Lab::pair(), Site::new());
     site.shell(&format!("{CERTBOT} renew 1 10; echo secret > www/private; chmod 600 www/private; mkdir www/.git; touch www/.git/config"));
-    let mut server = start_unit(UNIT, &site, &lab.server);
+    let mut server = start_unit(UNIT, new_user(), &site, &lab.server);
     let mut transfer =
         Process::spawn(&mut site.command(
             Some(&lab.client),
@@ -117,8 +117,10 @@ fn the_shipped_template_upgrades_as_an_ordinary_user_and_tells_systemd() {
     let systemd = UnixDatagram::bind(site.path("notify")).unwrap();
     systemd.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
     site.shell(&format!("{CERTBOT} renew 1 10; chmod a+w notify"));
+    let user = new_user();
     let start = || {
-        let (server, mut message) = (start_unit(UPGRADABLE_UNIT, &site, &lab.server), [0; 64]);
+        let (server, mut message) =
+            (start_unit(UPGRADABLE_UNIT, user, &site, &lab.server), [0; 64]);
         let len = systemd.recv(&mut message).unwrap();
         assert_eq!(&message[..len], b"READY=1");
         server

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use qxdp_lab::{BpfFs, Lab, Process, eventually};
+use qxdp_lab::{BpfFs, Lab, Process, eventually, new_user};
 use serde_json::{Value, json};
 
 use crate::site::{CAPABILITIES, Site, as_user, assert_fails, metric, stop_fast};
@@ -122,12 +122,13 @@ fn the_owner_of_the_hook_calls_our_pinned_program_as_the_guide_shows() {
 #[ignore = "needs root"]
 fn two_users_own_a_queue_each_and_either_can_exit_first() {
     let (lab, site) = (Lab::with_queues(2), Site::new());
+    let users = [new_user(), new_user()];
     let start = |queue: u32| {
         let line = format!(
             "serve www --listen [::]:443{queue} -i eth0 --queues {queue} --synthetic --metrics 127.0.0.1:910{queue}"
         );
         let mut command =
-            as_user(&site, &lab.server, 64_010 + queue, &CAPABILITIES, 8 << 20, &line);
+            as_user(&site, &lab.server, users[queue as usize], &CAPABILITIES, 8 << 20, &line);
         let mut server = Process::spawn(&mut command);
         server.wait_for("through AF_XDP on eth0");
         server
@@ -209,7 +210,7 @@ fn following_devices_leaves_the_rights_with_one_thread() {
     let flags = "serve www --listen [::]:4433 -i auto --follow-devices --synthetic --cert cert.pem --key key.pem";
     let rights = ["net_raw", "net_admin", "bpf", "chown"];
     let mut server =
-        Process::spawn(&mut as_user(&site, &lab.server, 64_012, &rights, 8 << 20, flags));
+        Process::spawn(&mut as_user(&site, &lab.server, new_user(), &rights, 8 << 20, flags));
     server.wait_for("`auto` takes the devices of the default routes: eth0");
     server.wait_for("through AF_XDP on eth0");
 

@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
-use qxdp_lab::{Host, Process};
+use qxdp_lab::{Host, Process, new_user};
 use rustix::net::{SendFlags, send};
 
 use super::relay;
@@ -76,13 +76,14 @@ fn only_the_same_user_or_root_takes_over() {
             &format!("{SERVE} --handover run/socket"),
         ))
     };
-    let mut first = serve(64_021);
+    let (owner, stranger) = (new_user(), new_user());
+    let mut first = serve(owner);
     first.wait_for("listening on");
     let socket = site.path("run/socket");
     assert_eq!(socket.metadata().unwrap().permissions().mode() & 0o777, 0o600);
-    assert_fails(&serve(64_022).finish(), 1, "it belongs to another user");
+    assert_fails(&serve(stranger).finish(), 1, "it belongs to another user");
 
-    let mut second = serve(64_021);
+    let mut second = serve(owner);
     second.wait_for("listening on");
     let mut root = Process::spawn(
         &mut site.command(Some(&host), &format!("qxdp {SERVE} --handover run/socket")),
@@ -91,6 +92,10 @@ fn only_the_same_user_or_root_takes_over() {
     second.wait_for("a new process has taken over");
     // The process that listens checks for itself, whatever the file's mode.
     fs::set_permissions(socket, fs::Permissions::from_mode(0o666)).unwrap();
-    assert_fails(&serve(64_022).finish(), 1, "user 64022 may not take over from user 0");
+    assert_fails(
+        &serve(stranger).finish(),
+        1,
+        &format!("user {stranger} may not take over from user 0"),
+    );
     root.wait_for("this one serves on");
 }
