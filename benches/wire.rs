@@ -53,9 +53,16 @@ fn frames(criterion: &mut Criterion) {
             builder.write(&mut &mut frame[..], black_box(&payload)).unwrap();
         })
     });
-    group.bench_function("build/ours", |b| {
-        b.iter(|| template.emit(black_box(&mut frame), black_box(&payload), Ecn::Ect0))
-    });
+    for (name, template) in [("ours", template), ("offloaded", template.offloaded())] {
+        group.bench_function(format!("build/{name}"), |b| {
+            b.iter(|| template.emit(black_box(&mut frame), black_box(&payload), Ecn::Ect0))
+        });
+        group.bench_function(format!("build-in-place/{name}"), |b| {
+            let fill = |body: &mut [u8]| _ = black_box(body);
+            b.iter(|| template.emit_with(black_box(&mut frame), payload.len(), Ecn::Ect0, fill))
+        });
+    }
+    template.emit(&mut frame, &payload, Ecn::Ect0);
     group.bench_function("parse/etherparse", |b| {
         b.iter(|| SlicedPacket::from_ethernet(black_box(&frame)))
     });

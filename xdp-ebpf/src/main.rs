@@ -1,5 +1,5 @@
-//! The XDP program: filters UDP for bound addresses and ports, then steers it to the AF_XDP
-//! socket of the arrival queue.
+//! The XDP program: filters UDP and TCP for bound addresses and ports, then steers them to the
+//! AF_XDP socket of the arrival queue.
 //!
 //! Whatever is unusual goes to the next program, if there is one, and else to the kernel, which
 //! then delivers or drops it by its own rules.
@@ -98,7 +98,7 @@ fn steer(ctx: &XdpContext) -> Option<u32> {
     // Whether an IPv4 source may be one of our own addresses is up to `accept_local`.
     if packet.ipv4
         && admission.own_addresses & address_bit(packet.source) != 0
-        && BINDINGS.get_ptr(Binding { address: packet.source, port: 0, vlan: 0 }).is_some()
+        && BINDINGS.get_ptr(Binding { address: packet.source, port: 0, tag: 0 }).is_some()
     {
         return None;
     }

@@ -1,4 +1,4 @@
-//! Recognises plain UDP packets: no fragments, options or extension headers.
+//! Recognises plain UDP and TCP packets: no fragments, options or extension headers.
 
 use core::mem::MaybeUninit;
 
@@ -7,17 +7,19 @@ use aya_ebpf::{
     programs::XdpContext,
 };
 
-use crate::layout::{Address, Binding};
+use crate::layout::{Address, Binding, TCP_PORT};
 
 const ETHERNET_LEN: usize = 14;
 const VLAN_LEN: usize = 4;
 const IPV4_LEN: usize = 20;
 const IPV6_LEN: usize = 40;
+/// The shorter of the two transport headers. Both start with the ports.
 const UDP_LEN: usize = 8;
 
 const VLAN: u16 = 0x8100;
 const IPV4: u16 = 0x0800;
 const IPV6: u16 = 0x86dd;
+const TCP: u8 = 6;
 const UDP: u8 = 17;
 
 pub(crate) struct Packet {
@@ -68,17 +70,17 @@ impl Packet {
         vlan: u16,
     ) -> Option<Self> {
         let first = |word: u16| word.to_ne_bytes()[0];
-        let (source, address, [source_port, port], ipv4) = match u16::from_be(ether_type) {
+        let (source, address, [source_port, port], protocol, ipv4) = match u16::from_be(ether_type) {
             IPV4 => {
                 let [version, _, _, fragment, protocol, _, a, b, c, d, from, to, ..] =
                     read::<LINEAR, { (IPV4_LEN + UDP_LEN) / 2 }>(ctx, ip)?;
                 let fragment = u16::from_be(fragment) & 0x3fff != 0;
                 let martian = first(a) == 0 || first(a) == 127 || first(a) >= 224;
-                if first(version) != 0x45 || fragment || protocol.to_ne_bytes()[1] != UDP || martian
-                {
+                if first(version) != 0x45 || fragment || martian {
                     return None;
                 }
-                ([0, 0, 0, 0, 0, 0xffff, a, b], [0, 0, 0, 0, 0, 0xffff, c, d], [from, to], true)
+                let mapped = |high, low| [0, 0, 0, 0, 0, 0xffff, high, low];
+                (mapped(a, b), mapped(c, d), [from, to], protocol.to_ne_bytes()[1], true)
             }
             IPV6 => {
                 let [version, _, _, next_header, .., from, to, _, _] =
@@ -87,11 +89,16 @@ impl Packet {
                     (read::<LINEAR, _>(ctx, ip + 8)?, read::<LINEAR, _>(ctx, ip + 24)?);
                 // `::/8` holds the unspecified, loopback and mapped addresses.
                 let special = matches!(first(source[0]), 0 | 0xff) || first(destination[0]) == 0;
-                if first(version) >> 4 != 6 || first(next_header) != UDP || special {
+                if first(version) >> 4 != 6 || special {
                     return None;
                 }
-                (source, destination, [from, to], false)
+                (source, destination, [from, to], first(next_header), false)
             }
+            _ => return None,
+        };
+        let tag = match protocol {
+            UDP => vlan,
+            TCP => vlan | TCP_PORT,
             _ => return None,
         };
         if port == 0 {
@@ -104,7 +111,7 @@ impl Packet {
             mac,
             source,
             source_port,
-            destination: Binding { address, port, vlan },
+            destination: Binding { address, port, tag },
             ipv4,
             link_local: first(source[0]) == 0xfe,
             len: u16::try_from(frame_len - ip).ok()?,

@@ -26,7 +26,7 @@ pub(crate) use hidden::check_nothing_is_hidden;
 const RELEASED: &str = "7770782cf5378f8c9756f43cb74bde7086552419";
 const LIBRARIES: [&str; 5] = ["qxdp-wire", "qxdp-umem", "qxdp-udp", "quinn-xdp", "qxdp-h3"];
 /// Those that the released commit lacks.
-const NEW_LIBRARIES: [&str; 2] = ["noq-xdp", "qxdp-crypto"];
+const NEW_LIBRARIES: [&str; 3] = ["noq-xdp", "qxdp-crypto", "qxdp-tcp"];
 /// Those with code of their own for a build without AF_XDP.
 const PORTABLE: [&str; 2] = ["qxdp-udp", "quinn-xdp"];
 const CHECKER_VERSION: &str = "0.51.0";

@@ -20,13 +20,14 @@ use crate::{
 
 /// The part that runs as root.
 pub(crate) const IN_NAMESPACES: &str = "dependents-in-namespaces";
-const PUBLISHED: [&str; 12] = [
+const PUBLISHED: [&str; 13] = [
     "qxdp-base",
     "qxdp-wire",
     "qxdp-umem",
     "qxdp-engine",
     "qxdp-device",
     "qxdp-udp",
+    "qxdp-tcp",
     "qxdp-quic",
     "quinn-xdp",
     "noq-xdp",
@@ -130,7 +131,8 @@ fn check(
     outside().args(["build", "--quiet"]).run()?;
     let tree =
         outside().args(["tree", "--quiet", "--package", "quinn-xdp", "--prefix", "none"]).read()?;
-    for name in ["h3", "http", "clap", "aws-lc-rs", "qxdp-crypto", "noq", "axum", "metrics"] {
+    let unwanted = "h3 http clap aws-lc-rs qxdp-crypto noq axum metrics qxdp-tcp smoltcp";
+    for name in unwanted.split(' ') {
         ensure!(!tree.contains(&format!("\n{name} v")), "a user of quinn-xdp would compile {name}");
     }
     outside().args(["install", "--quiet", "--debug", "--root", "."]).args(install).run()?;

@@ -61,13 +61,14 @@ pub(crate) fn as_root(flags: &[&str]) -> Result<()> {
 
     let mut report = Report::new(&kernel.version);
     for (case, contestant) in options.plan()? {
-        let round = |_| {
-            let count = Trial { guest: &mut guest, disk: &disk, case, contestant }.run()?;
-            Ok(count.instructions as f64 / count.work as f64)
-        };
-        let runs: Result<Vec<_>> = (0..options.rounds).map(round).collect();
-        let runs = runs.with_context(|| format!("{} in {}", name(contestant), name(case)))?;
-        let line = report.add(case, contestant, &runs);
+        let round = |_| Trial { guest: &mut guest, disk: &disk, case, contestant }.run();
+        let counts: Result<Vec<_>> = (0..options.rounds).map(round).collect();
+        let counts = counts.with_context(|| format!("{} in {}", name(contestant), name(case)))?;
+        let runs: Vec<_> =
+            counts.iter().map(|it| it.instructions as f64 / it.work as f64).collect();
+        let figures: Vec<_> = counts.iter().map(|count| &count.figures[..]).collect();
+        let line =
+            report.add(case, contestant, &runs) + &report.add_figures(case, contestant, &figures);
         match options.json {
             true => eprintln!("{line}"),
             false => println!("{line}"),

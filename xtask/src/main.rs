@@ -75,6 +75,9 @@ fn run(arguments: &[&str]) -> Result<()> {
             if arguments.contains(&"wan") {
                 system::install(system::NGTCP2)?;
             }
+            if arguments.iter().any(|argument| argument.starts_with("tcp")) {
+                system::install(system::WRK)?;
+            }
             let mut servers = Vec::new();
             if arguments.contains(&"peers") || arguments.contains(&"files") {
                 system::install(system::NGTCP2)?;

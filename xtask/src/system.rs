@@ -34,6 +34,7 @@ pub(crate) const GUEST: &[Package] = &[
 ];
 pub(crate) const NGTCP2: &[Package] =
     &[("ngtcp2-client", "gtlsclient"), ("ngtcp2-server", "gtlsserver")];
+pub(crate) const WRK: &[Package] = &[("wrk", "wrk")];
 pub(crate) const TEST: &[Package] = &[
     ("bpftool", "bpftool"),
     ("chromium", "chromium"),

@@ -40,7 +40,8 @@ const TESTS: [Step; 4] = [
 pub(crate) fn run() -> Result<()> {
     let packages =
         [system::BUILD, system::LAB, system::GUEST, system::NGTCP2, system::TEST, ebpf::PACKAGES];
-    system::install(&[&packages.concat(), vm::machine::PACKAGES, dist::PACKAGES].concat())?;
+    let further = [system::WRK, vm::machine::PACKAGES, dist::PACKAGES];
+    system::install(&[packages.concat(), further.concat()].concat())?;
     let failed = AtomicBool::new(false);
     let run = |steps: &[Step]| {
         for (name, step) in steps.iter().take_while(|_| !failed.load(Ordering::Relaxed)) {

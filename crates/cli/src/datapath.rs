@@ -52,7 +52,7 @@ pub(crate) struct Flags {
     /// Frames gathered for one system call under load [default: 64]
     #[arg(long, value_name = "N")]
     batch_size: Option<usize>,
-    /// The most memory to lock for frames [default: 64, plus what zero-copy needs for the device]
+    /// The most memory to lock for frames [default: 64 for each NIC, plus what zero-copy needs for the device]
     #[arg(long, value_name = "MIB")]
     memory_budget: Option<u16>,
     /// Make a system call for every batch, whether or not the driver asks
@@ -61,6 +61,9 @@ pub(crate) struct Flags {
     /// Send IPv4 without UDP checksums
     #[arg(long)]
     no_ipv4_checksum: bool,
+    /// Leave checksums to each NIC that can finish them
+    #[arg(long)]
+    checksum_offload: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -77,6 +80,7 @@ enum WaitFlag {
     Block,
     Spin,
     BusyPoll,
+    IrqSuspend,
 }
 
 impl Flags {
@@ -102,6 +106,7 @@ impl Flags {
             WaitFlag::Block => Wait::Block,
             WaitFlag::Spin => Wait::Spin,
             WaitFlag::BusyPoll => Wait::BusyPoll,
+            WaitFlag::IrqSuspend => Wait::IrqSuspend,
         };
         let mut builder = Interface::builder(self.interface.first().map_or("", String::as_str))
             .mode(mode)
@@ -109,6 +114,7 @@ impl Flags {
             .fallback(self.fallback)
             .follow_devices(self.follow_devices)
             .need_wakeup(!self.no_need_wakeup)
+            .checksum_offload(self.checksum_offload)
             .ipv4_checksum(!self.no_ipv4_checksum);
         builder =
             self.interface.iter().skip(1).map(String::as_str).fold(builder, Builder::interface);

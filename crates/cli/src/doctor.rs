@@ -42,7 +42,8 @@ pub(crate) struct Options {
     /// Check for a process that owns only these queues, and print its flow-steering rule
     #[arg(long, value_name = "LIST", value_parser = QueueList::parse)]
     queues: Option<QueueList>,
-    /// Open the interface in each mode, which may reset its link several times
+    /// Open the interface in each mode, which may reset its link several times. Nothing is tried
+    /// while a check shows a problem
     #[arg(long = "try")]
     try_modes: bool,
     /// Also download this over HTTP/3 in each mode, for up to 10 s each

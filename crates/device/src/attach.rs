@@ -130,6 +130,13 @@ impl Attempt<'_> {
             let enabled = socket.enable_busy_poll(64, device.can_prefer_busy_poll(datapath));
             enabled.map_err(Error::system("turn on busy polling"))?;
         }
+        let obstacle = device.offload_obstacle(datapath == Datapath::ZeroCopy);
+        if let Some(reason) = obstacle.filter(|_| self.options.checksum_offload) {
+            tracing::warn!(
+                interface = device.name,
+                "computing checksums ourselves, because {reason}"
+            );
+        }
         Ok(Outcome::Attached(Box::new(attachment)))
     }
 

@@ -53,6 +53,7 @@ pub struct NicSummary {
     pub name: String,
     pub datapath: Datapath,
     pub queues: Vec<u32>,
+    pub checksum_offload: bool,
 }
 
 impl Attached {
@@ -82,6 +83,12 @@ impl Attached {
         self.control.running.load(Ordering::Relaxed)
     }
 
+    /// Whether every queue has the settings for suspending its interrupts, if that was asked for.
+    #[inline]
+    pub fn can_suspend(&self) -> bool {
+        self.control.can_suspend.load(Ordering::Relaxed)
+    }
+
     /// Why nothing takes AF_XDP, given whether anything `has_taken` it so far.
     pub fn kernel_reason(&self, has_taken: bool) -> Option<String> {
         match self.why_unbound().or_else(|| lock(&self.kernel_reason).clone())? {
@@ -96,6 +103,7 @@ impl Attached {
             name: nic.name.clone(),
             datapath: nic.datapath,
             queues: nic.queues.iter().map(|queue| queue.number).collect(),
+            checksum_offload: nic.checksum_offload,
         };
         self.nics().into_iter().map(summary).collect()
     }

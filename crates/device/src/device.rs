@@ -7,13 +7,13 @@ mod tests;
 
 use std::{fs, path::Path};
 
-use netlink_sys::protocols::NETLINK_GENERIC;
 use qxdp_base::{Error, Options};
 
 use crate::{
     control::{
         link::Link,
-        netlink::{Attributes, Netlink},
+        netdev::{Netdev, Offers},
+        netlink::Netlink,
         stack::Carrier,
     },
     sys::{Channels, Ethtool},
@@ -60,6 +60,8 @@ pub struct Device {
     pub rx_descriptors: Option<u32>,
     /// `None` before Linux 6.3, which cannot say.
     pub offers: Option<Offers>,
+    /// `tx-checksum-ip-generic` is on.
+    pub checksums_anywhere: bool,
     /// `lro` is on.
     pub large_receive_offload: bool,
     /// `rx-gro-hw` is on.
@@ -68,19 +70,6 @@ pub struct Device {
     pub strips_vlan_tags: bool,
     /// SR-IOV functions are enabled on it.
     pub has_virtual_functions: bool,
-}
-
-/// The XDP features that a driver advertises.
-#[derive(Clone, Copy, Debug)]
-pub struct Offers {
-    /// XDP in the driver.
-    pub native: bool,
-    /// AF_XDP in zero-copy.
-    pub zero_copy: bool,
-    /// Packets in several buffers.
-    pub frags: bool,
-    /// The most frames that a packet may take in zero-copy.
-    pub zero_copy_chain: u32,
 }
 
 impl Device {
@@ -115,7 +104,8 @@ impl Device {
             allocated_queues: link.queues.0.max(rx_queues),
             channels: ethtool.channels().ok(),
             rx_descriptors: ethtool.rx_descriptors().ok().filter(|&entries| entries > 0),
-            offers: offers(link.index),
+            offers: Netdev::open().and_then(|mut netdev| netdev.offers(link.index)),
+            checksums_anywhere: has("tx-checksum-ip-generic"),
             large_receive_offload: has("rx-lro"),
             hardware_gro: has("rx-gro-hw"),
             strips_vlan_tags: has("rx-vlan-hw-parse"),
@@ -227,36 +217,4 @@ fn widest_port(links: &[Link], controller: u32) -> Option<(String, u32)> {
 fn parse_version(text: &str) -> Version {
     let mut parts = text.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0));
     (parts.next().unwrap_or(0), parts.next().unwrap_or(0))
-}
-
-/// Asks the `netdev` family of generic netlink.
-fn offers(ifindex: u32) -> Option<Offers> {
-    const HEADER: usize = 4;
-    const CONTROLLER: u16 = 16;
-    const GET_FAMILY: [u8; HEADER] = [3, 1, 0, 0];
-    const GET_DEVICE: [u8; HEADER] = [1, 1, 0, 0];
-    const FAMILY_ID: u16 = 1;
-    const FAMILY_NAME: u16 = 2;
-    const IFINDEX: u16 = 1;
-    const XDP_FEATURES: u16 = 3;
-    const ZERO_COPY_MAX_SEGMENTS: u16 = 4;
-    const REDIRECT: u64 = 1 << 1;
-    const ZERO_COPY: u64 = 1 << 3;
-    const RX_SG: u64 = 1 << 5;
-
-    let mut netlink = Netlink::open(NETLINK_GENERIC, &[]).ok()?;
-    let family = netlink.get(CONTROLLER, &GET_FAMILY, &[(FAMILY_NAME, b"netdev\0")]).ok()?;
-    let family = Attributes::after(HEADER, &family).u16(FAMILY_ID)?;
-    let device = netlink.get(family, &GET_DEVICE, &[(IFINDEX, &ifindex.to_ne_bytes())]).ok()?;
-    let features = Attributes::after(HEADER, &device).bytes(XDP_FEATURES)?;
-    let features = u64::from_ne_bytes(features.try_into().ok()?);
-    let has = |feature| features & feature != 0;
-    Some(Offers {
-        native: has(REDIRECT),
-        zero_copy: has(ZERO_COPY),
-        frags: has(RX_SG),
-        zero_copy_chain: Attributes::after(HEADER, &device)
-            .u32(ZERO_COPY_MAX_SEGMENTS)
-            .unwrap_or(1),
-    })
 }

@@ -21,6 +21,7 @@ pub mod probe;
 mod program;
 mod rights;
 mod shards;
+mod suspended;
 #[allow(unsafe_code)]
 mod sys;
 
@@ -31,4 +32,5 @@ pub use control::routes::SocketOptions;
 pub use nic::{DeviceStats, ShardSockets};
 pub use open::{Prepared, Running};
 pub use shards::{Rings, Shards, Traffic};
+pub use suspended::SuspendedQueues;
 pub use sys::{Ethtool, namespace_of, option, set_option};

@@ -26,6 +26,7 @@ pub(crate) struct Nic {
     pub(crate) senders: usize,
     /// The longest frame that it can send.
     pub(crate) packet_capacity: usize,
+    pub(crate) checksum_offload: bool,
     pub(crate) frame_bytes: usize,
     pub(crate) huge_page_bytes: usize,
     pub(crate) sockets: Mutex<Sockets>,

@@ -86,12 +86,12 @@ impl Prepared {
 
     /// Starts following the kernel and, unless it is to stand by, binds the NICs. This blocks.
     pub fn start(self, shards: Arc<dyn Shards>) -> Result<Running, Error> {
-        let Options { ipv4_checksum, standby, .. } = self.setup.options;
+        let (options, standby) = (&self.setup.options, self.setup.options.standby);
         let (attached, (binder, orders)) = (self.attached().clone(), Remote::new());
         let mut running = Running { attached: attached.clone(), binder, threads: Vec::new() };
         let remote = running.binder.clone();
         let changed = move || remote.devices_changed();
-        let control = Control::new(attached, shards.clone(), self.requests, ipv4_checksum, changed)
+        let control = Control::new(attached, shards.clone(), self.requests, options, changed)
             .and_then(|mut it| {
                 rights::spawn("qxdp-control", CapabilitySet::empty(), move || it.run())
             });

@@ -6,16 +6,21 @@ use std::net::IpAddr;
 
 use netlink_sys::protocols::NETLINK_ROUTE;
 use qxdp_base::{Error, Options};
+use qxdp_wire::Protocol;
 
 pub use crate::{
     attach::Occupant,
-    control::netfilter::{Assessment, Treatment},
-    device::{Device, Forecast, Obstacle, Offers},
+    control::{
+        netdev::{Offers, Suspension},
+        netfilter::{Assessment, Treatment},
+    },
+    device::{Device, Forecast, Obstacle},
 };
 use crate::{
     budget::Limits,
     control::{
         link::Link,
+        netdev::Netdev,
         netfilter::{Firewall, Translations},
         netlink::Netlink,
         stack::Carrier,
@@ -45,6 +50,7 @@ pub struct Survey {
     pub lock_limit: Option<usize>,
     /// `None` without `CAP_NET_ADMIN`, which reading the rules takes.
     pub netfilter: Option<Assessment>,
+    pub suspension: Suspension,
 }
 
 /// An interface, and the NICs that carry its packets.
@@ -84,7 +90,7 @@ impl Surveys {
             let mut firewall = Firewall::read();
             firewall.misses_translations =
                 !Translations::open(false, &mut firewall.targets).is_complete();
-            firewall.assess(port, &topology)
+            firewall.assess(Protocol::Udp, port, &topology)
         });
         let limits = Limits { others: carriers.len() - 1, ..Limits::current() };
         let survey = |carrier: &Carrier| {
@@ -107,7 +113,11 @@ impl Survey {
         limits: Limits,
         netfilter: Option<Assessment>,
     ) -> Self {
+        let queues = device.queue_numbers(options);
         Self {
+            suspension: Suspension::read(Netdev::open().as_mut(), device.index, |it| {
+                queues.contains(&it)
+            }),
             known_driver: device.facts().is_known(),
             resets_link: device.facts().resets,
             occupant: Occupant::of(link),

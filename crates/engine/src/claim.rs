@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
-use qxdp_wire::Verify;
+use qxdp_wire::{Protocol, Verify};
 
 use crate::address::widen;
 
@@ -12,6 +12,8 @@ pub type SocketId = u64;
 /// A socket's addresses, and the options that decide which datagrams are its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Claim {
+    /// A TCP socket's datagrams are whole segments.
+    pub protocol: Protocol,
     /// As the kernel reports it.
     pub local: SocketAddr,
     /// The peer of a connected socket, as the kernel reports it.
@@ -27,9 +29,10 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// The claim of a socket that is bound with no options.
+    /// The claim of a UDP socket that is bound with no options.
     pub fn new(local: SocketAddr) -> Self {
         Self {
+            protocol: Protocol::Udp,
             local,
             peer: None,
             dual_stack: local.is_ipv6(),

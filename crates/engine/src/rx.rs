@@ -12,7 +12,7 @@ mod tests;
 use std::{sync::Arc, task::Waker};
 
 use foldhash::HashMap;
-use qxdp_wire::{Datagram, ParseError, Verify};
+use qxdp_wire::{Datagram, ParseError, Protocol, Verify};
 
 use crate::{
     claim::SocketId,
@@ -325,12 +325,16 @@ impl Sorter {
             ParseError::Checksum => counters.rx_dropped_checksum.add(1),
             _ => counters.rx_dropped_malformed.add(1),
         };
-        let mut datagram = Datagram::parse(frame, verify).map_err(count).ok()?;
-        let Some((to, claim)) = self.table.find(&datagram, device) else {
+        let (protocol, parsed) = match Datagram::parse(frame, verify) {
+            Err(ParseError::Unsupported) => (Protocol::Tcp, Datagram::parse_tcp(frame)),
+            parsed => (Protocol::Udp, parsed),
+        };
+        let mut datagram = parsed.map_err(count).ok()?;
+        let Some((to, claim)) = self.table.find(protocol, &datagram, device) else {
             counters.rx_dropped_no_socket.add(1);
             return None;
         };
-        if claim.verify == Verify::All && verify != Verify::All {
+        if protocol == Protocol::Udp && claim.verify == Verify::All && verify != Verify::All {
             Datagram::parse(frame, Verify::All).map_err(count).ok()?;
         }
         datagram.source = claim.present(datagram.source, device);

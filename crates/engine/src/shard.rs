@@ -55,6 +55,11 @@ pub trait Halves {
     fn has_frames(&mut self) -> bool;
     /// Runs the NIC driver's poll for each queue, where there is a driver.
     fn busy_poll(&mut self) {}
+    /// Polls the queues whose interrupts are suspended, and those that have frames if a ring has
+    /// `signalled`. Interrupts resume on each that has no new frame. Says whether any had one.
+    fn poll_suspended(&mut self, _signalled: bool) -> bool {
+        false
+    }
 }
 
 impl Halves for Shard {

@@ -40,6 +40,8 @@ pub enum Wait {
     Spin,
     /// Never sleep, and run the NIC driver's poll.
     BusyPoll,
+    /// Run the NIC driver's poll with its interrupts suspended, and sleep once that finds nothing.
+    IrqSuspend,
 }
 
 /// What has happened since the last turn.
@@ -77,6 +79,8 @@ pub struct Task {
     accepted: u64,
     sending: bool,
     receiving: bool,
+    /// Interrupts may be suspended, and stay so until a poll finds nothing.
+    suspended: bool,
     timer_at: Option<Nanos>,
     spin: Spin,
 }
@@ -90,6 +94,7 @@ impl Task {
             // An earlier task may have left work.
             sending: true,
             receiving: true,
+            suspended: false,
             timer_at: None,
             spin: Spin::new(spin_time),
         }
@@ -120,7 +125,7 @@ impl Task {
         }
 
         plan.spin = match wait {
-            Wait::Block => false,
+            Wait::Block | Wait::IrqSuspend => false,
             Wait::Adaptive => self.spin.goes_on(signals.traffic || self.accepted != accepted, now),
             Wait::Spin | Wait::BusyPoll => true,
         };
@@ -134,6 +139,12 @@ impl Task {
             if !self.sending || plan.arrived {
                 self.spin.looked(plan.arrived);
             }
+        }
+        // Even if the mode has just changed, the task must not sleep with interrupts suspended.
+        if self.suspended || wait == Wait::IrqSuspend && signals.frames {
+            self.suspended = shard.poll_suspended(wait == Wait::IrqSuspend && signals.frames);
+            plan.arrived |= self.suspended;
+            plan.spin |= self.suspended;
         }
         if plan.arrived || self.receiving {
             self.receiving = shard.with_receiver(|receiver| receiver.dispatch());

@@ -22,7 +22,7 @@ use std::{
 
 use foldhash::fast::FixedState;
 use qxdp_umem::{Frame, FrameError, Pool, Tx};
-use qxdp_wire::Template;
+use qxdp_wire::{Protocol, Template};
 
 use crate::{
     address::widen,
@@ -51,7 +51,7 @@ pub struct Origin<'a> {
     pub socket: SocketId,
     /// Its addresses.
     pub claim: &'a Claim,
-    /// It has left AF_XDP for good.
+    /// It has left AF_XDP for good, or this transmit must take the kernel.
     pub released: bool,
     /// No earlier than when it last heard from this peer through the kernel, as it does under NAT.
     pub kernel_arrival: Nanos,
@@ -159,7 +159,8 @@ impl Sender {
     ) -> Verdict {
         let (hasher, peer) = (FixedState::with_seed(self.seed), envelope.destination);
         let demand = |nic| {
-            let headers = if peer.ip().to_canonical().is_ipv4() { 28 } else { 48 };
+            let ip = if peer.ip().to_canonical().is_ipv4() { 20 } else { 40 };
+            let headers = ip + if origin.claim.protocol == Protocol::Udp { 8 } else { 0 };
             Demand {
                 share: hasher.hash_one((owner(), peer.ip(), peer.port())),
                 frames: envelope.count,

@@ -8,8 +8,10 @@
 
 mod bpf_fs;
 mod bystander;
+mod cable;
 mod content;
 mod host;
+mod napi;
 pub mod ngtcp2;
 mod path;
 mod process;
@@ -29,8 +31,10 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 pub use bpf_fs::BpfFs;
 pub use bystander::Bystanders;
+pub use cable::Cable;
 pub use content::{random_bytes, same_contents, write_random_file};
 pub use host::Host;
+pub use napi::set_napi;
 pub use path::{Bottleneck, Path, PathCounts};
 pub use process::{Finished, Process};
 pub use relay::Relay;
@@ -76,6 +80,16 @@ impl Lab {
         let lab = Self { server, client, router: None };
         lab.wait_for_carrier()?;
         Ok(lab)
+    }
+
+    /// Two hosts on a [`Cable`] with these shares of loss and reordering.
+    pub fn faulty(loss: f64, reordering: f64) -> (Self, Cable) {
+        let build = || {
+            let (server, client) = (Host::new()?, Host::new()?);
+            let cable = Cable::new([&server, &client], loss, reordering)?;
+            Ok((Self::direct(server, client)?, cable))
+        };
+        build().unwrap_or_else(|error: io::Error| panic!("{error}"))
     }
 
     /// Two hosts with a router between them, whose addresses end in .254 and ::fe.

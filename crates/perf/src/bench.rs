@@ -7,6 +7,7 @@ mod compare;
 mod echoes;
 mod experiments;
 mod files;
+mod flooder;
 mod options;
 mod peers;
 mod profile;
@@ -19,6 +20,7 @@ mod site;
 mod stalls;
 mod summary;
 mod sweep;
+mod tcp;
 mod tune;
 mod wan;
 
@@ -57,6 +59,10 @@ fn measure(options: &Options) -> Result<Report> {
         Name::Udp => compare::UDP.run(options),
         Name::UdpPeers => echoes::run(options, &echoes::PEERS),
         Name::Sockets => echoes::run(options, &echoes::SOCKETS),
+        Name::Offload => compare::OFFLOAD.run(options),
+        Name::OffloadInPlace => compare::OFFLOAD_IN_PLACE.run(options),
+        Name::Tcp => tcp::connections(options),
+        Name::TcpFlood => tcp::flood(options),
         Name::Loopback => compare::LOOPBACK.run(options),
         Name::Peers => peers::run(options),
         Name::Files => files::run(options),

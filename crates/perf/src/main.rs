@@ -28,6 +28,8 @@ enum Command {
     Generate(role::generate::Options),
     Gateway(role::gateway::Options),
     Reflect(role::reflect::Options),
+    Http1(role::http1::Options),
+    Napi(role::napi::Options),
     Flood(role::flood::Options),
     Stall(role::stall::Options),
 }
@@ -41,6 +43,8 @@ fn main() -> ExitCode {
         Command::Generate(options) => role::generate::run(options),
         Command::Gateway(options) => role::gateway::run(&options),
         Command::Reflect(options) => role::reflect::run(&options),
+        Command::Http1(options) => role::http1::run(&options),
+        Command::Napi(options) => role::napi::run(&options),
         Command::Flood(options) => role::flood::run(&options),
         Command::Stall(options) => role::stall::run(&options),
     };

@@ -126,6 +126,32 @@ fn loopback_passes_through_our_sockets_and_its_baseline_does_not() {
 
 #[test]
 #[ignore = "needs root"]
+fn short_connections_are_compared_with_the_kernel_and_under_a_flood() {
+    let report = in_a_lab(&["tcp"]);
+    assert_positive(&report["ratios"], &["kernel", "4000/kernel", "burn/kernel"]);
+    assert_positive(&report["cpu_us_per_packet"], &["400", "4000"]);
+    assert_eq!(report["runs"]["kernel"][0]["server"]["counters"], serde_json::json!({}));
+
+    let report = in_a_lab(&["tcp-flood", "--flood-rate", "2000"]);
+    assert_positive(&report["ratios"], &["unfiltered", "quiet"]);
+    for case in ["filtered", "unfiltered"] {
+        let counters = &report["runs"][case][0]["server"]["counters"];
+        assert_eq!(counters["rx_dropped_denied"].is_number(), case == "filtered", "{counters}");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn only_one_contestant_offloads_its_checksums() {
+    let report = in_a_lab(&["offload-in-place"]);
+    for contestant in ["offload", "software"] {
+        let usage = &report["runs"][contestant][0]["client"]["usage"];
+        assert_eq!(usage["checksum_offload"], contestant == "offload");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn shares_account_for_every_connection() {
     let report = in_a_lab(&["shares"]);
     for case in ["xdp-capped", "xdp", "fallback-capped", "fallback", "kernel"] {

@@ -40,6 +40,7 @@ pub struct Builder {
     pub(crate) batch_size: usize,
     pub(crate) memory_budget: Option<usize>,
     pub(crate) ipv4_checksum: bool,
+    pub(crate) checksum_offload: bool,
     pub(crate) workers: usize,
     pub(crate) max_rate: Option<u64>,
     pub(crate) rules: Option<Rules>,
@@ -67,6 +68,7 @@ impl Builder {
             batch_size: 64,
             memory_budget: None,
             ipv4_checksum: true,
+            checksum_offload: false,
             workers: 1,
             max_rate: None,
             rules: None,
@@ -215,6 +217,15 @@ impl Builder {
         self
     }
 
+    /// Leaves UDP and TCP checksums to each NIC that can finish them. Off by default.
+    ///
+    /// [`Device::checksum_offload`](crate::Device::checksum_offload) says where it took effect.
+    /// IPv4 then has checksums too, and a [`tap`](Self::tap) sees them unfinished.
+    pub fn checksum_offload(mut self, offload: bool) -> Self {
+        self.checksum_offload = offload;
+        self
+    }
+
     /// Divides the queues among this many workers, from 1 (the default) to 256.
     pub fn workers(mut self, workers: usize) -> Self {
         self.workers = workers;
@@ -257,6 +268,8 @@ impl Builder {
             pin_program: self.pin_program.clone(),
             mode: self.mode.to_device()?,
             busy_poll: self.wait == Wait::BusyPoll,
+            irq_suspend: self.wait == Wait::IrqSuspend,
+            checksum_offload: self.checksum_offload,
             need_wakeup: self.need_wakeup,
             rx_ring: self.rx_ring,
             tx_ring: self.tx_ring,

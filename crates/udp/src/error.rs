@@ -85,6 +85,17 @@ pub enum Error {
     },
 }
 
+impl Error {
+    pub(crate) fn check_worker(worker: Option<usize>, workers: usize) -> Result<(), Self> {
+        match worker.filter(|&worker| worker >= workers) {
+            None => Ok(()),
+            Some(worker) => Err(Self::Invalid(format!(
+                "there is no worker {worker}: open the interface with more than {workers}"
+            ))),
+        }
+    }
+}
+
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         let kind = match &error {

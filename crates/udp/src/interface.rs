@@ -118,7 +118,8 @@ impl Interface {
         self.state.kernel_reason()
     }
 
-    /// The wait mode in effect. Busy polling becomes spinning once the driver proves unable.
+    /// The wait mode in effect. Busy polling becomes spinning once the driver proves unable, and
+    /// [`Wait::IrqSuspend`] is adaptive while the device lacks its settings.
     pub fn wait(&self) -> Wait {
         self.state.wait()
     }

@@ -28,6 +28,7 @@
 //! | `serde` | `Deserialize` for [`Builder`], [`XdpMode`] and [`Wait`] |
 //! | `prometheus-client` | `Interface::register_metrics` |
 //! | `metrics` | `Interface::export_metrics` |
+//! | `segments` | `SegmentSocket`, for a TCP stack in user space such as `qxdp-tcp` |
 //! | `omit-libxdp-programs` | Nothing. It keeps libxdp's GPL programs out of a binary that never has libxdp load them |
 
 mod builder;
@@ -43,6 +44,10 @@ mod interface;
 mod kernel_only;
 mod modes;
 mod rules;
+#[cfg(feature = "segments")]
+mod segment;
+#[cfg(feature = "segments")]
+mod segment_socket;
 mod settings;
 mod slots;
 mod socket;
@@ -67,3 +72,5 @@ pub use socket::{Sender, SocketBuilder, UdpSocket};
 pub use stats::{Metric, Stats};
 pub use tap::Direction;
 pub use transmit::{RecvMeta, Transmit};
+#[cfg(feature = "segments")]
+pub use {segment::Segment, segment_socket::SegmentSocket};

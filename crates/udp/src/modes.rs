@@ -54,6 +54,12 @@ pub enum Wait {
     Spin,
     /// Never sleep, and run the driver's poll on this core. Spins where the driver cannot.
     BusyPoll,
+    /// Run the driver's poll with its interrupts suspended while packets keep coming, and
+    /// otherwise sleep.
+    ///
+    /// It needs Linux 6.13 and the device settings that `qxdp doctor` prints. Without them it logs
+    /// why, and is `Adaptive`.
+    IrqSuspend,
 }
 
 impl fmt::Display for Wait {
@@ -63,6 +69,7 @@ impl fmt::Display for Wait {
             Self::Block => "block",
             Self::Spin => "spin",
             Self::BusyPoll => "busy-poll",
+            Self::IrqSuspend => "irq-suspend",
         })
     }
 }
@@ -108,4 +115,6 @@ pub struct Device {
     pub datapath: Datapath,
     /// The receive queues that have a socket.
     pub queues: Vec<u32>,
+    /// It finishes our checksums, by [`Builder::checksum_offload`](crate::Builder::checksum_offload).
+    pub checksum_offload: bool,
 }

@@ -16,7 +16,7 @@ const MAX_QUOTED: usize = 64;
 
 type Setter = fn(Builder, &str) -> Result<Builder, String>;
 
-const SETTINGS: [(&str, Setter); 22] = [
+const SETTINGS: [(&str, Setter); 23] = [
     ("interface", |it, text| Ok(it.interface(text))),
     ("mode", |it, text| Ok(it.mode(one_of(&MODES, text)?))),
     ("fallback", |it, text| Ok(it.fallback(switch(text)?))),
@@ -29,6 +29,7 @@ const SETTINGS: [(&str, Setter); 22] = [
     ("batch_size", |it, text| Ok(it.batch_size(number(text)?))),
     ("memory_budget", |it, text| Ok(it.memory_budget(units::size(text)?))),
     ("ipv4_checksum", |it, text| Ok(it.ipv4_checksum(switch(text)?))),
+    ("checksum_offload", |it, text| Ok(it.checksum_offload(switch(text)?))),
     ("workers", |it, text| Ok(it.workers(number(text)?))),
     ("max_rate", |it, text| Ok(it.max_rate(units::rate(text)?))),
     ("queues", |it, text| Ok(it.queues(QueueList::parse(text)?.0))),
@@ -45,7 +46,8 @@ const SETTINGS: [(&str, Setter); 22] = [
 ];
 const MODES: [XdpMode; 5] =
     [XdpMode::Auto, XdpMode::ZeroCopy, XdpMode::Native, XdpMode::Generic, XdpMode::Off];
-const WAITS: [Wait; 4] = [Wait::Adaptive, Wait::Block, Wait::Spin, Wait::BusyPoll];
+const WAITS: [Wait; 5] =
+    [Wait::Adaptive, Wait::Block, Wait::Spin, Wait::BusyPoll, Wait::IrqSuspend];
 
 impl Builder {
     /// Sets an option by the name of its method, from text.
@@ -57,7 +59,7 @@ impl Builder {
     /// | `spin_time`, `memory_budget`, `max_rate` | With a unit: `50us`, `256MiB`, `2.5gbit` |
     /// | `queues` | `0-3,8` |
     /// | `interface` | A further name |
-    /// | `allow`, `deny`, `source_rate` | What [`Rules`] takes. They add to the rules so far |
+    /// | `allow`, `deny`, `source_rate` | What [`Rules`] takes. They add to the rules so far. `allow` only makes exceptions to `deny` |
     ///
     /// Case does not matter in a name or a word, and `-` is the same as `_`.
     ///

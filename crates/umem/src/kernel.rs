@@ -1,6 +1,8 @@
 //! Opening an AF_XDP socket through xsk-rs.
 
 mod close_on_exec;
+mod mapping;
+pub(crate) mod metadata;
 mod rings;
 mod socket;
 
@@ -14,6 +16,8 @@ use xsk_rs::{
 use crate::{
     layout::{Layout, LayoutError},
     memory::Memory,
+    rx::RxRing,
+    tx::TxRing,
 };
 pub use socket::{KernelStats, Socket};
 
@@ -32,12 +36,24 @@ pub struct Bind<'a> {
     /// Use huge pages if the system has some free, and the memory rounded up to whole pages is
     /// within this many bytes. 0 keeps to ordinary pages.
     pub huge_page_limit: usize,
+    /// Have [`Pool::build`](crate::Pool::build) leave checksums to the device, through TX metadata.
+    ///
+    /// This needs Linux 6.11. In zero-copy, a driver that does not advertise it ignores the
+    /// request, and sends wrong checksums.
+    pub checksum_offload: bool,
 }
 
 impl<'a> Bind<'a> {
     /// Copy mode with need-wakeup, on ordinary pages.
     pub fn new(device: &'a str, queue: u32) -> Self {
-        Self { device, queue, zero_copy: false, need_wakeup: true, huge_page_limit: 0 }
+        Self {
+            device,
+            queue,
+            zero_copy: false,
+            need_wakeup: true,
+            huge_page_limit: 0,
+            checksum_offload: false,
+        }
     }
 }
 
@@ -58,14 +74,17 @@ pub enum OpenError {
 
 /// The parts of a bound queue.
 pub(crate) struct Opened {
-    pub(crate) receiver: rings::Receiver,
-    pub(crate) sender: rings::Sender,
+    pub(crate) receiver: Box<dyn RxRing>,
+    pub(crate) sender: Box<dyn TxRing>,
     pub(crate) memory: Arc<Memory>,
     pub(crate) socket: Socket,
 }
 
 pub(crate) fn open(bind: &Bind<'_>, layout: Layout) -> Result<Opened, OpenError> {
-    let (umem, descs, huge_pages) = map(bind, layout).map_err(OpenError::Memory)?;
+    if bind.checksum_offload {
+        return metadata::open(bind, layout);
+    }
+    let ((umem, descs), huge_pages) = map(bind, layout).map_err(OpenError::Memory)?;
     let config = socket_config(bind, layout).map_err(OpenError::Bind)?;
     let device = CString::new(bind.device).map_err(|error| OpenError::Bind(error.into()))?;
     // SAFETY: the memory is new, so no other socket shares it, and no program is loaded.
@@ -86,33 +105,44 @@ pub(crate) fn open(bind: &Bind<'_>, layout: Layout) -> Result<Opened, OpenError>
     let descs: Arc<[FrameDesc]> = descs.into();
     let receiver = rings::Receiver::new(rx, fill, descs.clone(), layout);
     let sender = rings::Sender::new(tx, completion, umem, descs, layout, bind.need_wakeup);
-    Ok(Opened { receiver, sender, memory, socket })
+    Ok(Opened { receiver: Box::new(receiver), sender: Box::new(sender), memory, socket })
 }
 
 /// Maps and registers the memory, and says whether it is on huge pages.
-fn map(bind: &Bind<'_>, layout: Layout) -> io::Result<(Umem, Vec<FrameDesc>, bool)> {
+fn map(bind: &Bind<'_>, layout: Layout) -> io::Result<((Umem, Vec<FrameDesc>), bool)> {
     let config = UmemConfig::builder()
         .frame_size(FrameSize::new(layout.frame_size).map_err(io::Error::other)?)
-        // The kernel publishes its position in the fill ring late, so leave slack.
-        .fill_queue_size(ring(2 * layout.rx_frames().next_power_of_two())?)
+        .fill_queue_size(ring(fill_ring_size(layout))?)
         .comp_queue_size(ring(layout.tx_ring)?)
         .build()
         .map_err(io::Error::other)?;
-    let create = |bytes: usize, huge: bool| {
+    with_pages(bind, layout, |bytes, huge| {
         let frames = NonZeroU32::new((bytes / layout.frame_size as usize) as u32);
         let frames = frames.ok_or(io::ErrorKind::InvalidInput)?;
         let new = || Umem::new(config, frames, huge).map_err(|error| os_error(&error));
         // SAFETY: the only descriptor that `Umem::new` uses is its socket, which the `Umem` owns.
-        let (umem, descs) = unsafe { close_on_exec::with_socket(new) }?;
-        Ok((umem, descs, huge))
-    };
+        unsafe { close_on_exec::with_socket(new) }
+    })
+}
+
+/// Calls `create` with a size and whether to use huge pages, and says whether it did use them.
+fn with_pages<T>(
+    bind: &Bind<'_>,
+    layout: Layout,
+    create: impl Fn(usize, bool) -> io::Result<T>,
+) -> io::Result<(T, bool)> {
     let memory = fs::read_to_string("/proc/meminfo").unwrap_or_default();
     if let Some(rounded) = on_huge_pages(&memory, layout.bytes(), bind.huge_page_limit)
         && let Ok(mapped) = create(rounded, true)
     {
-        return Ok(mapped);
+        return Ok((mapped, true));
     }
-    create(layout.bytes(), false)
+    Ok((create(layout.bytes(), false)?, false))
+}
+
+/// The kernel publishes its position in the fill ring late, so this leaves slack.
+fn fill_ring_size(layout: Layout) -> u32 {
+    2 * layout.rx_frames().next_power_of_two()
 }
 
 /// `bytes` in whole huge pages of the default size, unless that is over `limit` or mostly waste.
@@ -126,18 +156,22 @@ fn on_huge_pages(meminfo: &str, bytes: usize, limit: usize) -> Option<usize> {
     (rounded <= limit && rounded - bytes <= bytes.max(2 << 20)).then_some(rounded)
 }
 
-fn socket_config(bind: &Bind<'_>, layout: Layout) -> io::Result<SocketConfig> {
+fn bind_flags(bind: &Bind<'_>, layout: Layout) -> BindFlags {
     let mut flags = match bind.zero_copy {
         true => BindFlags::XDP_ZEROCOPY,
         false => BindFlags::XDP_COPY,
     };
     flags.set(BindFlags::XDP_USE_NEED_WAKEUP, bind.need_wakeup);
     flags.set(BindFlags::XDP_USE_SG, layout.chains);
+    flags
+}
+
+fn socket_config(bind: &Bind<'_>, layout: Layout) -> io::Result<SocketConfig> {
     Ok(SocketConfig::builder()
         .rx_queue_size(ring(layout.rx_ring)?)
         .tx_queue_size(ring(layout.tx_ring)?)
         .libxdp_flags(LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD)
-        .bind_flags(flags)
+        .bind_flags(bind_flags(bind, layout))
         .build())
 }
 

@@ -11,6 +11,7 @@ use std::{
 use qxdp_wire::{Ecn, Template};
 
 use crate::{
+    kernel::metadata::{self, METADATA_LEN},
     layout::Layout,
     memory::{HEADROOM, Memory, Span},
 };
@@ -61,11 +62,12 @@ pub struct Pool {
     /// By a frame's index: the offset of the next one, while a [`Frame`] owns both as a chain.
     links: Box<[u32]>,
     longest_chain: usize,
+    offloads: bool,
 }
 
 impl Pool {
     /// No other pool or ring may be given any of the layout's frames for sending.
-    pub(crate) fn new(memory: Arc<Memory>, layout: Layout) -> Self {
+    pub(crate) fn new(memory: Arc<Memory>, layout: Layout, offloads: bool) -> Self {
         let frames = layout.tx_range();
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self {
@@ -75,6 +77,7 @@ impl Pool {
             longest_chain: layout.longest_chain() as usize,
             free: frames.rev().map(|index| memory.offset_of(index)).collect(),
             memory,
+            offloads,
         }
     }
 
@@ -87,6 +90,8 @@ impl Pool {
         payload: &[u8],
         ecn: Ecn,
     ) -> Result<(), FrameError> {
+        let offloaded = self.offload(frame, template)?;
+        let template = offloaded.as_ref().unwrap_or(template);
         if frame.frames > 1 {
             return self.build_chain(frame, template, payload, ecn);
         }
@@ -105,15 +110,23 @@ impl Pool {
         ecn: Ecn,
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), FrameError> {
+        let offloaded = self.offload(frame, template)?;
+        let template = offloaded.as_ref().unwrap_or(template);
         if frame.frames > 1 {
             return self.build_chain_with(frame, template, len, ecn, fill);
         }
         self.write(frame, |bytes| template.emit_with(bytes, len, ecn, fill))
     }
 
-    /// Copies a whole link-layer frame into `frame`.
+    /// Copies a whole link-layer frame into `frame`, with its checksums as they are.
+    ///
+    /// mlx5 treats a run of frames as its first one asks, so a pool that
+    /// [offloads](Self::offloads_checksums) should not mix this with building.
     #[inline]
     pub fn copy(&self, frame: &mut Frame, contents: &[u8]) -> Result<(), FrameError> {
+        if self.offloads {
+            self.request(frame, None)?;
+        }
         if frame.frames > 1 {
             return self.write_chain(frame, contents.len(), |buffers| {
                 let parts = contents.chunks(self.memory.capacity() as usize);
@@ -159,6 +172,11 @@ impl Pool {
     #[inline]
     pub fn longest_chain(&self) -> usize {
         self.longest_chain
+    }
+
+    /// Whether the device finishes the checksums, by [`Bind::checksum_offload`](crate::Bind::checksum_offload).
+    pub fn offloads_checksums(&self) -> bool {
+        self.offloads
     }
 
     /// The frames that can be taken now.
@@ -227,6 +245,32 @@ impl Pool {
             true => Ok(Span::new(frame.offset, frame.len.into())),
             false => Err(FrameError::Foreign),
         }
+    }
+
+    /// Where the pool offloads, asks for the checksum and returns the headers that go with that.
+    #[inline]
+    fn offload(
+        &self,
+        frame: &mut Frame,
+        template: &Template,
+    ) -> Result<Option<Template>, FrameError> {
+        if !self.offloads {
+            return Ok(None);
+        }
+        self.request(frame, Some(template.checksum_position()))?;
+        Ok(Some(template.offloaded()))
+    }
+
+    #[inline]
+    fn request(
+        &self,
+        frame: &mut Frame,
+        checksum: Option<(usize, usize)>,
+    ) -> Result<(), FrameError> {
+        let room = Span::new(self.span(frame)?.offset - METADATA_LEN, METADATA_LEN);
+        // SAFETY: this is the end of the headroom of a frame that is ours, and borrowed uniquely.
+        unsafe { self.memory.get_mut(room) }.copy_from_slice(&metadata::request(checksum));
+        Ok(())
     }
 
     /// `emit` must overwrite every byte that it counts, so that no stale byte is sent.

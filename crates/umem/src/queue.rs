@@ -32,7 +32,8 @@ impl Queue {
     pub fn open(bind: &Bind<'_>, layout: Layout) -> Result<(Self, Socket), OpenError> {
         layout.check()?;
         let kernel::Opened { receiver, sender, memory, socket } = kernel::open(bind, layout)?;
-        Ok((Self::new(receiver, sender, memory, layout), socket))
+        let rx = Rx::new(receiver, memory.clone(), layout);
+        Ok((Self { rx, tx: Tx::new(sender, memory, layout, bind.checksum_offload) }, socket))
     }
 
     /// Two queues in ordinary memory, each receiving what the other sends. Needs no privilege.
@@ -82,7 +83,7 @@ impl Queue {
     ) -> Self {
         Self {
             rx: Rx::new(Box::new(rx), memory.clone(), layout),
-            tx: Tx::new(Box::new(tx), memory, layout),
+            tx: Tx::new(Box::new(tx), memory, layout, false),
         }
     }
 }

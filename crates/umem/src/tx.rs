@@ -24,11 +24,16 @@ pub struct Tx {
 }
 
 impl Tx {
-    pub(crate) fn new(ring: Box<dyn TxRing>, memory: Arc<Memory>, layout: Layout) -> Self {
+    pub(crate) fn new(
+        ring: Box<dyn TxRing>,
+        memory: Arc<Memory>,
+        layout: Layout,
+        offloads: bool,
+    ) -> Self {
         let ring_size = layout.tx_ring as usize;
         Self {
             ring,
-            pool: Pool::new(memory, layout),
+            pool: Pool::new(memory, layout, offloads),
             loans: Loans::new(layout.tx_range()),
             staged: Vec::with_capacity(ring_size),
             completed: Vec::with_capacity(ring_size),

@@ -1,16 +1,17 @@
-//! Reading a UDP datagram out of an Ethernet frame.
+//! Reading a UDP datagram or a TCP segment out of an Ethernet frame.
 
 use std::net::{IpAddr, SocketAddr};
 
 use etherparse::{
-    EtherType, Ethernet2Header, Ethernet2HeaderSlice, IpNumber, Ipv4Header, Ipv4HeaderSlice,
-    Ipv6Header, Ipv6HeaderSlice, SingleVlanHeader, SingleVlanHeaderSlice, UdpHeader,
+    EtherType, Ethernet2Header, Ethernet2HeaderSlice, Ipv4Header, Ipv4HeaderSlice, Ipv6Header,
+    Ipv6HeaderSlice, SingleVlanHeader, SingleVlanHeaderSlice, TcpHeaderSlice, UdpHeader,
     UdpHeaderSlice,
 };
 
 use crate::{
     checksum::{self, Sum},
     ecn::Ecn,
+    protocol::Protocol,
 };
 
 /// A UDP datagram, borrowed from the memory that it arrived in.
@@ -23,7 +24,7 @@ pub struct Datagram<'a> {
     pub destination: SocketAddr,
     /// The congestion mark.
     pub ecn: Ecn,
-    /// The bytes after the UDP header.
+    /// The bytes after the UDP header, or all of a TCP segment.
     pub payload: &'a [u8],
 }
 
@@ -39,18 +40,7 @@ impl<'a> Datagram<'a> {
     /// As in Linux, the IP length bounds the packet and then the UDP length bounds the payload.
     #[inline]
     pub fn parse(frame: &'a [u8], verify: Verify) -> Result<Self, ParseError> {
-        let ethernet = Ethernet2HeaderSlice::from_slice(frame).map_err(malformed)?;
-        let (mut ether_type, mut rest) = (ethernet.ether_type(), &frame[Ethernet2Header::LEN..]);
-        if ether_type == EtherType::VLAN_TAGGED_FRAME {
-            let tag = SingleVlanHeaderSlice::from_slice(rest).map_err(malformed)?;
-            (ether_type, rest) = (tag.ether_type(), &rest[SingleVlanHeader::LEN..]);
-        }
-        let ip = match ether_type {
-            EtherType::IPV4 => Packet::parse_v4(rest)?,
-            EtherType::IPV6 => Packet::parse_v6(rest)?,
-            _ => return Err(ParseError::Unsupported),
-        };
-
+        let ip = Packet::parse(frame, Protocol::Udp)?;
         let udp = UdpHeaderSlice::from_slice(ip.payload).map_err(malformed)?;
         let segment = ip.payload.get(..udp.length().into());
         let segment = segment.ok_or(ParseError::Malformed)?;
@@ -59,16 +49,7 @@ impl<'a> Datagram<'a> {
             0 if ip.source.is_ipv6() => return Err(ParseError::Checksum),
             0 => {}
             _ if verify == Verify::Headers => {}
-            field => {
-                let pseudo = checksum::portable(ip.addresses)
-                    + Sum::word(IpNumber::UDP.0.into())
-                    + Sum::word(udp.length());
-                // A sender on this host leaves the pseudo-header's sum for a NIC to finish, and a
-                // virtual link has no NIC.
-                if field != pseudo.fold() && (pseudo + checksum::sum(segment)).finish() != 0 {
-                    return Err(ParseError::Checksum);
-                }
-            }
+            field => check(Protocol::Udp, ip.addresses, segment, field)?,
         }
         Ok(Self {
             source: SocketAddr::new(ip.source, udp.source_port()),
@@ -76,6 +57,48 @@ impl<'a> Datagram<'a> {
             ecn: ip.ecn,
             payload,
         })
+    }
+
+    /// Like [`parse`](Self::parse) for TCP, with every checksum verified.
+    #[inline]
+    pub fn parse_tcp(frame: &'a [u8]) -> Result<Self, ParseError> {
+        Packet::parse(frame, Protocol::Tcp)?.into_segment()
+    }
+
+    /// Like [`parse_tcp`](Self::parse_tcp), for a segment that a raw socket has received.
+    pub fn from_tcp(
+        source: IpAddr,
+        destination: IpAddr,
+        segment: &'a [u8],
+    ) -> Result<Self, ParseError> {
+        // The zeroes that lengthen an IPv4 address add nothing to a sum.
+        let addresses = [source, destination].map(|ip| match ip {
+            IpAddr::V4(ip) => ip.to_ipv6_compatible().octets(),
+            IpAddr::V6(ip) => ip.octets(),
+        });
+        let addresses = addresses.as_flattened();
+        let packet = Packet { source, destination, addresses, ecn: Ecn::NotEct, payload: segment };
+        let Datagram { source, destination, ecn, .. } = packet.into_segment()?;
+        Ok(Self { source, destination, ecn, payload: segment })
+    }
+}
+
+/// `field` is the checksum in `segment`.
+#[inline]
+fn check(
+    protocol: Protocol,
+    addresses: &[u8],
+    segment: &[u8],
+    field: u16,
+) -> Result<(), ParseError> {
+    let len = u16::try_from(segment.len()).map_err(malformed)?;
+    let pseudo =
+        checksum::portable(addresses) + Sum::word(protocol.number().into()) + Sum::word(len);
+    // A sender on this host leaves the pseudo-header's sum for a NIC to finish, and a virtual link
+    // has no NIC.
+    match field == pseudo.fold() || (pseudo + checksum::sum(segment)).finish() == 0 {
+        true => Ok(()),
+        false => Err(ParseError::Checksum),
     }
 }
 
@@ -115,9 +138,37 @@ struct Packet<'a> {
 
 impl<'a> Packet<'a> {
     #[inline]
-    fn parse_v4(bytes: &'a [u8]) -> Result<Self, ParseError> {
+    fn parse(frame: &'a [u8], protocol: Protocol) -> Result<Self, ParseError> {
+        let ethernet = Ethernet2HeaderSlice::from_slice(frame).map_err(malformed)?;
+        let (mut ether_type, mut rest) = (ethernet.ether_type(), &frame[Ethernet2Header::LEN..]);
+        if ether_type == EtherType::VLAN_TAGGED_FRAME {
+            let tag = SingleVlanHeaderSlice::from_slice(rest).map_err(malformed)?;
+            ether_type = tag.ether_type();
+            rest = &rest[SingleVlanHeader::LEN..];
+        }
+        match ether_type {
+            EtherType::IPV4 => Self::parse_v4(rest, protocol),
+            EtherType::IPV6 => Self::parse_v6(rest, protocol),
+            _ => Err(ParseError::Unsupported),
+        }
+    }
+
+    #[inline]
+    fn into_segment(self) -> Result<Datagram<'a>, ParseError> {
+        let tcp = TcpHeaderSlice::from_slice(self.payload).map_err(malformed)?;
+        check(Protocol::Tcp, self.addresses, self.payload, tcp.checksum())?;
+        Ok(Datagram {
+            source: SocketAddr::new(self.source, tcp.source_port()),
+            destination: SocketAddr::new(self.destination, tcp.destination_port()),
+            ecn: self.ecn,
+            payload: self.payload,
+        })
+    }
+
+    #[inline]
+    fn parse_v4(bytes: &'a [u8], protocol: Protocol) -> Result<Self, ParseError> {
         let header = Ipv4HeaderSlice::from_slice(bytes).map_err(malformed)?;
-        if header.protocol() != IpNumber::UDP
+        if header.protocol().0 != protocol.number()
             || header.is_fragmenting_payload()
             || !header.options().is_empty()
         {
@@ -137,9 +188,9 @@ impl<'a> Packet<'a> {
     }
 
     #[inline]
-    fn parse_v6(bytes: &'a [u8]) -> Result<Self, ParseError> {
+    fn parse_v6(bytes: &'a [u8], protocol: Protocol) -> Result<Self, ParseError> {
         let header = Ipv6HeaderSlice::from_slice(bytes).map_err(malformed)?;
-        if header.next_header() != IpNumber::UDP {
+        if header.next_header().0 != protocol.number() {
             return Err(ParseError::Unsupported);
         }
         let payload = bytes[Ipv6Header::LEN..].get(..header.payload_length().into());

@@ -2,6 +2,7 @@
 //!
 //! This crate owns the bytes on the wire. It does no I/O and imports no other quinn-xdp crate.
 //! [`Datagram::parse`] reads a frame, and a [`Template`] writes the frames of one flow.
+//! For TCP, both deal with the headers up to IP and with the checksum, and leave the rest to a stack.
 //!
 //! ```
 //! use qxdp_wire::{Datagram, Ecn, Flow, Template, Verify};
@@ -19,8 +20,10 @@
 pub mod checksum;
 mod datagram;
 mod ecn;
+mod protocol;
 mod template;
 
 pub use datagram::{Datagram, ParseError, Verify};
 pub use ecn::Ecn;
+pub use protocol::Protocol;
 pub use template::{Flow, Template};

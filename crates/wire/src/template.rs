@@ -4,12 +4,13 @@ use std::net::{IpAddr, SocketAddr};
 
 use etherparse::{
     EtherType, Ethernet2Header, IpDscp, IpNumber, Ipv4Header, Ipv6Header, SingleVlanHeader,
-    UdpHeader, VlanId,
+    TcpHeader, UdpHeader, VlanId,
 };
 
 use crate::{
     checksum::{self, Sum},
     ecn::Ecn,
+    protocol::Protocol,
 };
 
 const MAX_HEADERS: usize =
@@ -33,12 +34,14 @@ pub struct Flow {
     pub hop_limit: u8,
     /// The differentiated services code point, below 64.
     pub dscp: u8,
-    /// Whether to compute UDP checksums. IPv6 always has them.
+    /// Whether to compute UDP checksums. IPv6 and TCP always have them.
     pub checksum: bool,
+    /// For TCP, each payload is a segment with its own ports and a checksum of zero.
+    pub protocol: Protocol,
 }
 
 impl Flow {
-    /// A flow with zero MAC addresses, no tag, a hop limit of 64 and checksums.
+    /// A UDP flow with zero MAC addresses, no tag, a hop limit of 64 and checksums.
     pub fn new(source: SocketAddr, destination: SocketAddr) -> Self {
         Self {
             source,
@@ -49,6 +52,7 @@ impl Flow {
             hop_limit: 64,
             dscp: 0,
             checksum: true,
+            protocol: Protocol::Udp,
         }
     }
 }
@@ -60,38 +64,73 @@ impl Flow {
 pub struct Template {
     bytes: [u8; MAX_HEADERS],
     ip_offset: u8,
+    transport_offset: u8,
     len: u8,
     ipv4: bool,
-    checksum: bool,
+    protocol: Protocol,
+    checksum: Checksum,
     ip_sum: u16,
-    udp_sum: u16,
+    /// Of the pseudo-header, without its length.
+    pseudo_sum: u16,
+    /// Of the ports in a UDP header.
+    port_sum: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Checksum {
+    Computed,
+    Omitted,
+    /// The field holds the sum of the pseudo-header, and the device adds the rest.
+    Offloaded,
 }
 
 impl Template {
     /// Builds the headers. `None` if the address families differ, or a field is out of range.
     pub fn new(flow: &Flow) -> Option<Self> {
-        let ipv4 = flow.source.is_ipv4();
+        let (ipv4, is_udp) = (flow.source.is_ipv4(), flow.protocol == Protocol::Udp);
+        let omitted = !flow.checksum && ipv4 && is_udp;
         let mut template = Self {
             bytes: [0; MAX_HEADERS],
             ip_offset: 0,
+            transport_offset: 0,
             len: 0,
             ipv4,
-            checksum: flow.checksum || !ipv4,
+            protocol: flow.protocol,
+            checksum: if omitted { Checksum::Omitted } else { Checksum::Computed },
             ip_sum: 0,
-            udp_sum: 0,
+            pseudo_sum: 0,
+            port_sum: 0,
         };
         template.push_link(flow)?;
         template.ip_offset = template.len;
         let addresses = template.push_ip(flow)?;
-        let udp = UdpHeader {
-            source_port: flow.source.port(),
-            destination_port: flow.destination.port(),
-            length: 0,
-            checksum: 0,
-        };
-        let ports = template.push(&udp.to_bytes());
-        template.udp_sum = (addresses + Sum::word(IpNumber::UDP.0.into()) + ports).fold();
+        template.pseudo_sum = (addresses + Sum::word(flow.protocol.number().into())).fold();
+        template.transport_offset = template.len;
+        if is_udp {
+            let udp = UdpHeader {
+                source_port: flow.source.port(),
+                destination_port: flow.destination.port(),
+                length: 0,
+                checksum: 0,
+            };
+            template.port_sum = template.push(&udp.to_bytes()).fold();
+        }
         Some(template)
+    }
+
+    /// The same headers for a device that finishes each checksum, at [`checksum_position`].
+    ///
+    /// [`checksum_position`]: Self::checksum_position
+    #[inline]
+    #[must_use]
+    pub fn offloaded(self) -> Self {
+        Self { checksum: Checksum::Offloaded, ..self }
+    }
+
+    /// Where in a frame the transport header starts, and how far into that its checksum is.
+    #[inline]
+    pub fn checksum_position(&self) -> (usize, usize) {
+        (self.transport_offset.into(), self.protocol.checksum_offset())
     }
 
     /// The offset of the payload in a frame.
@@ -100,7 +139,7 @@ impl Template {
         self.len.into()
     }
 
-    /// The bytes of IP and UDP headers, which count against the MTU: 28 for IPv4, 48 for IPv6.
+    /// The bytes of headers that count against the MTU: for UDP, 28 under IPv4 and 48 under IPv6.
     #[inline]
     pub fn overhead(&self) -> usize {
         (self.len - self.ip_offset).into()
@@ -117,33 +156,30 @@ impl Template {
     /// Returns false, and changes nothing, if `destination` is of the other address family.
     #[inline]
     pub fn set_destination(&mut self, destination: SocketAddr) -> bool {
-        // In both families the destination address is the last field before the UDP header.
-        let udp = self.header_len() - UdpHeader::LEN;
+        // In both families the destination address is the last field of the IP header.
+        let transport = usize::from(self.transport_offset);
         let address = match (destination.ip(), self.ipv4) {
             (IpAddr::V4(ip), true) => {
-                let change = self.replace(udp - 4, ip.octets());
+                let change = self.replace(transport - 4, ip.octets());
                 self.ip_sum = (Sum::word(self.ip_sum) + change).fold();
                 change
             }
-            (IpAddr::V6(ip), false) => self.replace(udp - 16, ip.octets()),
+            (IpAddr::V6(ip), false) => self.replace(transport - 16, ip.octets()),
             _ => return false,
         };
-        let port = self.replace(udp + 2, destination.port().to_be_bytes());
-        self.udp_sum = (Sum::word(self.udp_sum) + address + port).fold();
+        self.pseudo_sum = (Sum::word(self.pseudo_sum) + address).fold();
+        if self.protocol == Protocol::Udp {
+            let port = self.replace(transport + 2, destination.port().to_be_bytes());
+            self.port_sum = (Sum::word(self.port_sum) + port).fold();
+        }
         true
     }
 
     /// Writes a whole frame and returns its length, or `None` if it does not fit.
     #[inline]
     pub fn emit(&self, frame: &mut [u8], payload: &[u8], ecn: Ecn) -> Option<usize> {
-        let (headers, body) = self.split(frame, payload.len())?;
-        let sum = if self.checksum {
-            Some(checksum::copy_and_sum(body, payload))
-        } else {
-            body.copy_from_slice(payload);
-            None
-        };
-        Some(self.write_headers(headers, payload.len(), sum, ecn))
+        let sum = self.copy(self.body(frame, payload.len())?, payload);
+        self.write_headers(frame, payload.len(), sum, ecn)
     }
 
     /// Like [`emit`](Self::emit), but `fill` writes the `len` payload bytes, which start as zeroes.
@@ -155,11 +191,14 @@ impl Template {
         ecn: Ecn,
         fill: impl FnOnce(&mut [u8]),
     ) -> Option<usize> {
-        let (headers, body) = self.split(frame, len)?;
+        let body = self.body(frame, len)?;
         body.fill(0);
         fill(body);
-        let sum = self.checksum.then(|| checksum::sum(body));
-        Some(self.write_headers(headers, len, sum, ecn))
+        let sum = match self.checksum {
+            Checksum::Computed => checksum::sum(body),
+            _ => Sum::default(),
+        };
+        self.write_headers(frame, len, sum, ecn)
     }
 
     /// Like [`emit`](Self::emit), but fills one buffer after another, as a jumbo frame needs.
@@ -172,21 +211,18 @@ impl Template {
         payload: &[u8],
         ecn: Ecn,
     ) -> Option<usize> {
-        if payload.len() > self.max_payload() {
+        if !self.carries(payload.len()) {
             return None;
         }
         let mut buffers = buffers.into_iter();
-        let (headers, mut room) = buffers.next()?.split_at_mut_checked(self.header_len())?;
+        let first = buffers.next()?;
+        let mut room = first.get_mut(self.header_len()..)?;
         let (mut rest, mut sum) = (payload, Sum::default());
         loop {
             let (part, later) = rest.split_at(room.len().min(rest.len()));
-            match self.checksum {
-                true => sum = sum + checksum::copy_and_sum(&mut room[..part.len()], part),
-                false => room[..part.len()].copy_from_slice(part),
-            }
+            sum = sum + self.copy(&mut room[..part.len()], part);
             if later.is_empty() {
-                let sum = self.checksum.then_some(sum);
-                return Some(self.write_headers(headers, payload.len(), sum, ecn));
+                return self.write_headers(first, payload.len(), sum, ecn);
             }
             // The sums of the parts add up only if each starts on a word.
             room = buffers.next().filter(|_| part.len() % 2 == 0)?;
@@ -194,10 +230,22 @@ impl Template {
         }
     }
 
-    /// What the 16-bit length fields allow.
+    /// Whether the 16-bit length fields allow a payload of `len` bytes, and the protocol does.
     #[inline]
-    fn max_payload(&self) -> usize {
-        usize::from(u16::MAX) - if self.ipv4 { self.overhead() } else { UdpHeader::LEN }
+    fn carries(&self, len: usize) -> bool {
+        let counted_from = if self.ipv4 { self.ip_offset } else { self.transport_offset };
+        len <= usize::from(u16::MAX) - usize::from(self.len - counted_from)
+            && (self.protocol == Protocol::Udp || len >= TcpHeader::MIN_LEN)
+    }
+
+    /// Returns the sum of `source` if the checksum needs it.
+    #[inline]
+    fn copy(&self, target: &mut [u8], source: &[u8]) -> Sum {
+        if self.checksum == Checksum::Computed {
+            return checksum::copy_and_sum(target, source);
+        }
+        target.copy_from_slice(source);
+        Sum::default()
     }
 
     /// Overwrites a field, and returns what that adds to a sum which covers it.
@@ -210,40 +258,44 @@ impl Template {
     }
 
     #[inline]
-    fn split<'a>(&self, frame: &'a mut [u8], len: usize) -> Option<(&'a mut [u8], &'a mut [u8])> {
-        if len > self.max_payload() {
-            return None;
-        }
-        let (headers, rest) = frame.split_at_mut_checked(self.header_len())?;
-        Some((headers, rest.get_mut(..len)?))
+    fn body<'a>(&self, frame: &'a mut [u8], len: usize) -> Option<&'a mut [u8]> {
+        frame.get_mut(self.header_len()..)?.get_mut(..len).filter(|_| self.carries(len))
     }
 
+    /// `frame` has at least the headers' room, and after it the start of the payload.
     #[inline]
-    fn write_headers(&self, headers: &mut [u8], len: usize, sum: Option<Sum>, ecn: Ecn) -> usize {
-        headers.copy_from_slice(&self.bytes[..self.header_len()]);
-        let (ip, udp) = headers[self.ip_offset.into()..].split_at_mut(self.overhead() - 8);
-        let udp_len = (UdpHeader::LEN + len) as u16;
+    fn write_headers(&self, frame: &mut [u8], len: usize, payload: Sum, ecn: Ecn) -> Option<usize> {
+        frame[..self.header_len()].copy_from_slice(&self.bytes[..self.header_len()]);
+        let (headers, transport) = frame.split_at_mut(self.transport_offset.into());
+        let ip = &mut headers[self.ip_offset.into()..];
+        let transport_len = (usize::from(self.len - self.transport_offset) + len) as u16;
         if self.ipv4 {
-            let total = udp_len + Ipv4Header::MIN_LEN_U16;
+            let total = transport_len + Ipv4Header::MIN_LEN_U16;
             let sum = Sum::word(self.ip_sum) + Sum::word(ecn as u16) + Sum::word(total);
             ip[1] |= ecn as u8;
             ip[2..4].copy_from_slice(&total.to_be_bytes());
             ip[10..12].copy_from_slice(&sum.finish().to_be_bytes());
         } else {
             ip[1] |= (ecn as u8) << 4;
-            ip[4..6].copy_from_slice(&udp_len.to_be_bytes());
+            ip[4..6].copy_from_slice(&transport_len.to_be_bytes());
         }
-        udp[4..6].copy_from_slice(&udp_len.to_be_bytes());
-        if let Some(payload) = sum {
-            // The length counts twice: in the pseudo-header and in the header.
-            let sum = Sum::word(self.udp_sum) + Sum::word(udp_len) + Sum::word(udp_len) + payload;
-            let field = match sum.finish() {
-                0 => 0xffff,
+        let mut header = Sum::default();
+        if self.protocol == Protocol::Udp {
+            transport[4..6].copy_from_slice(&transport_len.to_be_bytes());
+            header = Sum::word(self.port_sum) + Sum::word(transport_len);
+        }
+        let pseudo = Sum::word(self.pseudo_sum) + Sum::word(transport_len);
+        let field = match self.checksum {
+            Checksum::Omitted => 0,
+            Checksum::Offloaded => pseudo.fold(),
+            Checksum::Computed => match (pseudo + header + payload).finish() {
+                0 if self.protocol == Protocol::Udp => 0xffff,
                 field => field,
-            };
-            udp[6..8].copy_from_slice(&field.to_be_bytes());
-        }
-        self.header_len() + len
+            },
+        };
+        let at = self.protocol.checksum_offset();
+        transport.get_mut(at..at + 2)?.copy_from_slice(&field.to_be_bytes());
+        Some(self.header_len() + len)
     }
 
     fn push_link(&mut self, flow: &Flow) -> Option<()> {
@@ -275,7 +327,7 @@ impl Template {
                     total_len: 0,
                     dont_fragment: true,
                     time_to_live: flow.hop_limit,
-                    protocol: IpNumber::UDP,
+                    protocol: IpNumber(flow.protocol.number()),
                     source: source.octets(),
                     destination: destination.octets(),
                     ..Ipv4Header::default()
@@ -285,7 +337,7 @@ impl Template {
             }
             (IpAddr::V6(source), IpAddr::V6(destination)) => {
                 let mut header = Ipv6Header {
-                    next_header: IpNumber::UDP,
+                    next_header: IpNumber(flow.protocol.number()),
                     hop_limit: flow.hop_limit,
                     source: source.octets(),
                     destination: destination.octets(),

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use etherparse::{NetHeaders, PacketHeaders, TransportHeader};
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
-use qxdp_wire::{Datagram, Ecn, Flow, ParseError, Template, Verify, checksum};
+use qxdp_wire::{Datagram, Ecn, Flow, ParseError, Protocol, Template, Verify, checksum};
 
 fn flows() -> impl Strategy<Value = Flow> {
     let addresses = prop_oneof![
@@ -88,6 +88,40 @@ proptest! {
         let fill = |body: &mut [u8]| body.copy_from_slice(&payload);
         Template::new(&flow).unwrap().emit_with(&mut in_place, payload.len(), ecn, fill).unwrap();
         assert_eq!(in_place, frame);
+    }
+
+    #[test]
+    fn a_tcp_segment_gets_the_checksum_that_etherparse_expects(mut flow in flows(), data in vec(any::<u8>(), 0..1400)) {
+        flow.protocol = Protocol::Tcp;
+        let header = etherparse::TcpHeader::new(flow.source.port(), flow.destination.port(), 7, 9);
+        let mut frame = build(&flow, &[&header.to_bytes()[..], &data].concat(), Ecn::NotEct);
+        let theirs = PacketHeaders::from_ethernet_slice(&frame).unwrap();
+        let Some(TransportHeader::Tcp(tcp)) = &theirs.transport else { panic!("not TCP") };
+        let expected = match theirs.net.as_ref().unwrap() {
+            NetHeaders::Ipv4(ip, _) => tcp.calc_checksum_ipv4(ip, &data),
+            NetHeaders::Ipv6(ip, _) => tcp.calc_checksum_ipv6(ip, &data),
+            NetHeaders::Arp(_) => panic!("not IP"),
+        };
+        assert_eq!(tcp.checksum, expected.unwrap());
+
+        let ours = Datagram::parse_tcp(&frame).unwrap();
+        assert_eq!((ours.source, ours.destination, &ours.payload[20..]), (flow.source, flow.destination, &data[..]));
+        assert_eq!(Datagram::from_tcp(flow.source.ip(), flow.destination.ip(), ours.payload), Ok(ours));
+        assert_eq!(Datagram::parse(&frame, Verify::All), Err(ParseError::Unsupported));
+        *frame.last_mut().unwrap() ^= 1;
+        assert_eq!(Datagram::parse_tcp(&frame), Err(ParseError::Checksum));
+    }
+
+    #[test]
+    fn a_device_that_finishes_an_offloaded_frame_gets_ours(mut flow in flows(), is_tcp: bool, mut payload in vec(any::<u8>(), 20..1400)) {
+        flow.protocol = if is_tcp { Protocol::Tcp } else { Protocol::Udp };
+        payload[16..18].fill(0);
+        let (expected, template) = (build(&flow, &payload, Ecn::Ect0), Template::new(&flow).unwrap().offloaded());
+        let (mut frame, (start, offset)) = (vec![0; expected.len()], template.checksum_position());
+        template.emit(&mut frame, &payload, Ecn::Ect0).unwrap();
+        let sum = checksum::sum(&frame[start..]).finish();
+        frame[start + offset..][..2].copy_from_slice(&sum.to_be_bytes());
+        assert_eq!(frame, expected);
     }
 
     #[test]

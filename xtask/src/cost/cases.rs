@@ -22,6 +22,10 @@ pub(super) enum Case {
     Virtio,
     /// The same with a NIC that segments UDP
     Segmenting,
+    /// Echoing 64-byte datagrams on igb in each wait mode, with its interrupts
+    Waits,
+    /// The same on virtio-net
+    WaitsVirtio,
 }
 
 impl Case {
@@ -29,6 +33,7 @@ impl Case {
         Self::value_variants().iter().copied()
     }
 
+    /// The others are compared with the first.
     pub(super) fn contestants(self) -> &'static [Contestant] {
         use Contestant::*;
         match self {
@@ -38,12 +43,13 @@ impl Case {
             Self::Memory => &[Xdp, Kernel, KernelPlain],
             Self::Receive | Self::Requests | Self::Udp => &[Xdp, Kernel],
             Self::SmallFile => &[Xdp, Fallback, Gtlsserver],
+            Self::Waits | Self::WaitsVirtio => &[IrqSuspend, Adaptive, Block],
         }
     }
 
     pub(super) fn nic(self) -> Nic {
         match self {
-            Self::Virtio | Self::Segmenting => Nic::Virtio,
+            Self::Virtio | Self::Segmenting | Self::WaitsVirtio => Nic::Virtio,
             _ => Nic::Igb,
         }
     }
@@ -52,7 +58,7 @@ impl Case {
     pub(super) fn unit(self) -> &'static str {
         match self {
             Self::Requests | Self::SmallFile => "request",
-            Self::Udp => "echo",
+            Self::Udp | Self::Waits | Self::WaitsVirtio => "echo",
             _ => "KiB",
         }
     }
@@ -70,6 +76,18 @@ pub(super) enum Contestant {
     Fallback,
     /// ngtcp2's example server
     Gtlsserver,
+    /// This stack in zero-copy, with interrupts suspended
+    IrqSuspend,
+    /// The same with the default wait mode
+    Adaptive,
+    /// The same with the wait mode `block`
+    Block,
+}
+
+impl Contestant {
+    pub(super) fn is_zero_copy(self) -> bool {
+        matches!(self, Self::Xdp | Self::IrqSuspend | Self::Adaptive | Self::Block)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -1,6 +1,10 @@
 //! A closed loop of 64-byte datagrams, so that a reflector spends nothing on packets that it drops.
 
-use std::{net::UdpSocket, time::Duration};
+use std::{
+    net::UdpSocket,
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, ensure};
 
@@ -29,6 +33,18 @@ pub(super) fn exchange(socket: &UdpSocket, count: u64) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// The sorted round trips of 300 datagrams, each of which follows a pause of 5 ms.
+pub(super) fn lone_round_trips(socket: &UdpSocket) -> Result<Vec<Duration>> {
+    let round_trip = |_| {
+        thread::sleep(Duration::from_millis(5));
+        let started = Instant::now();
+        exchange(socket, 1).map(|()| started.elapsed())
+    };
+    let mut times = (0..300).map(round_trip).collect::<Result<Vec<_>>>()?;
+    times.sort();
+    Ok(times)
 }
 
 fn payload(serial: u64) -> [[u8; 8]; 8] {

@@ -89,6 +89,15 @@ impl Guest {
         self.monitor.instructions()
     }
 
+    /// Those of PCI devices, and those of the timer, which stands in for a deferred one.
+    pub(super) fn interrupts(&mut self) -> Result<[u64; 2]> {
+        let table = self.run("cat /proc/interrupts")?;
+        Ok(["PCI-MSI", "Local timer"].map(|kind| {
+            let rows = table.lines().filter(|row| row.contains(kind));
+            rows.filter_map(|row| row.split_whitespace().nth(1)?.parse::<u64>().ok()).sum()
+        }))
+    }
+
     /// Moves both addresses to the cable of this NIC, which the guest then calls `nic`.
     pub(super) fn connect(&mut self, nic: Nic, segments: bool) -> Result<()> {
         if self.nic != Some(nic) {

@@ -11,7 +11,7 @@ const HEADLINES: [(Case, Contestant); 3] = [
     (Case::Memory, Contestant::KernelPlain),
 ];
 
-/// A case's lines must be added with `xdp` first, since the others are compared with it.
+/// A case's lines must be added in the order of its contestants.
 pub(super) struct Report {
     pub(super) json: Value,
 }
@@ -23,31 +23,52 @@ impl Report {
 
     /// Takes each round's instructions for a unit of work, and returns a line that describes them.
     pub(super) fn add(&mut self, case: Case, contestant: Contestant, runs: &[f64]) -> String {
-        let mut sorted = runs.to_vec();
-        sorted.sort_by(f64::total_cmp);
-        let last = sorted.len() - 1;
-        let median = sorted[last / 2].midpoint(sorted[last.div_ceil(2)]);
+        let [median, min, max] = spread(runs.to_vec());
         let (case_name, who, unit) = (name(case), name(contestant), case.unit());
         let results = &mut self.json["results"][&case_name];
         results[&who] = json!({
             "unit": format!("instructions/{unit}"),
-            "value": { "median": median, "min": sorted[0], "max": sorted[last] },
+            "value": { "median": median, "min": min, "max": max },
             "runs": runs,
         });
 
         let mut line = format!("{case_name:<11} {who:<12} {median:>7.0} instructions/{unit}");
-        if last > 0 {
-            line += &format!(" ({:.0}-{:.0})", sorted[0], sorted[last]);
+        if runs.len() > 1 {
+            line += &format!(" ({min:.0}-{max:.0})");
         }
-        let ours = results.get("xdp").and_then(|ours| ours["value"]["median"].as_f64());
-        if let Some(ours) = ours.filter(|_| contestant != Contestant::Xdp) {
+        let first = name(case.contestants()[0]);
+        let ours = results.get(&first).and_then(|ours| ours["value"]["median"].as_f64());
+        if let Some(ours) = ours.filter(|_| who != first) {
             let is_headline = HEADLINES.contains(&(case, contestant));
             let key = if is_headline { who } else { format!("{case_name}/{who}") };
             self.json["ratios"][key] = json!(median / ours);
-            line += &format!("; xdp is {:.2} times as good", median / ours);
+            line += &format!("; {first} is {:.2} times as good", median / ours);
         }
         line
     }
+
+    /// Adds the medians of what each round measured beside its instructions.
+    pub(super) fn add_figures(
+        &mut self,
+        case: Case,
+        contestant: Contestant,
+        rounds: &[&[(&str, f64)]],
+    ) -> String {
+        let describe = |(index, &(figure, _)): (usize, &(&str, f64))| {
+            let [median, min, max] = spread(rounds.iter().map(|round| round[index].1).collect());
+            self.json["results"][name(case)][name(contestant)][figure] =
+                json!({ "median": median, "min": min, "max": max });
+            format!("\n    {figure}: {median:.2} ({min:.2}-{max:.2})")
+        };
+        rounds[0].iter().enumerate().map(describe).collect()
+    }
+}
+
+/// The median, the least and the greatest.
+fn spread(mut values: Vec<f64>) -> [f64; 3] {
+    values.sort_by(f64::total_cmp);
+    let last = values.len() - 1;
+    [values[last / 2].midpoint(values[last.div_ceil(2)]), values[0], values[last]]
 }
 
 #[cfg(test)]

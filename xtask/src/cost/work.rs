@@ -30,6 +30,14 @@ pub(super) struct Count {
     pub(super) instructions: u64,
     /// How much work, in the case's unit.
     pub(super) work: u64,
+    /// What else the case has measured, by name.
+    pub(super) figures: Vec<(&'static str, f64)>,
+}
+
+impl Count {
+    fn new(instructions: u64, work: u64) -> Self {
+        Self { instructions, work, figures: Vec::new() }
+    }
 }
 
 pub(super) struct Trial<'a> {
@@ -48,9 +56,10 @@ impl Trial<'_> {
             Case::Requests => self.with_server(Self::requests),
             Case::SmallFile => self.with_server(Self::small_file),
             Case::Udp => self.with_server(Self::echoes),
+            Case::Waits | Case::WaitsVirtio => self.with_server(Self::waits),
             _ => self.with_server(Self::download),
         }?;
-        if self.contestant == Contestant::Xdp {
+        if self.contestant.is_zero_copy() {
             self.guest.traffic()?.since(before).check_took_xdp()?;
         }
         Ok(count)
@@ -60,7 +69,7 @@ impl Trial<'_> {
         let (ready, command) = self.server();
         self.guest.run(&format!("start_server '{ready}' {command} && age_files"))?;
         let count = work(self)?;
-        if self.contestant == Contestant::Xdp {
+        if self.contestant.is_zero_copy() {
             // The guest's kernel says which mode the socket is in.
             let sockets = self.guest.run("inside ss --xdp --all --extended")?;
             ensure!(sockets.contains("zc:1"), "the run is void: no zero-copy socket in\n{sockets}");
@@ -72,7 +81,11 @@ impl Trial<'_> {
     /// What the server prints once it is ready, and its command.
     fn server(&self) -> (&'static str, String) {
         let role = |role: &str, flags: &str| {
-            let stack = name(self.contestant);
+            let stack = name(if self.contestant.is_zero_copy() {
+                Contestant::Xdp
+            } else {
+                self.contestant
+            });
             ("client_flags", format!("qxdp-perf {role} --listen {INSIDE} --stack {stack} {flags}"))
         };
         let serve = |flags: &str| {
@@ -80,7 +93,11 @@ impl Trial<'_> {
             ("listening on", format!("qxdp serve www {flags}"))
         };
         match (self.contestant, self.case) {
-            (Contestant::Xdp, Case::Udp) => role("reflect", &format!("{ZERO_COPY} --spin-time 0")),
+            (Contestant::IrqSuspend, _) => role("reflect", &format!("{ZERO_COPY} --irq-suspend")),
+            (Contestant::Adaptive, _) => role("reflect", ZERO_COPY),
+            (Contestant::Block, _) | (Contestant::Xdp, Case::Udp) => {
+                role("reflect", &format!("{ZERO_COPY} --spin-time 0"))
+            }
             (_, Case::Udp) => role("reflect", ""),
             (Contestant::Xdp, _) => serve(ZERO_COPY),
             (Contestant::Fallback, _) => serve(""),
@@ -117,7 +134,7 @@ impl Trial<'_> {
             _ => same_contents(&copy, &self.disk.folder.join("www/file"))?,
         };
         ensure!(is_whole, "the run is void: the download differs from what was served");
-        Ok(Count { instructions, work: FILE_MIB << 10 })
+        Ok(Count::new(instructions, FILE_MIB << 10))
     }
 
     /// The guest is the client. A short download is subtracted, to take out starting and attaching.
@@ -151,7 +168,7 @@ impl Trial<'_> {
         let (short, long) = (fetch(SHORT_MIB)?, fetch(SHORT_MIB + FILE_MIB)?);
         let instructions =
             long.checked_sub(short).context("the run is void: the counts are noise")?;
-        Ok(Count { instructions, work: FILE_MIB << 10 })
+        Ok(Count::new(instructions, FILE_MIB << 10))
     }
 
     /// The client prints a line when it is ready, one when it has warmed up, and then its report.
@@ -166,7 +183,7 @@ impl Trial<'_> {
             self.count(|_| await_output(&mut client, |output| output.contains("\"requests\"")))?;
         let requests = last_report(&client.finish().stdout)?["requests"].as_u64();
         let work = requests.filter(|&requests| requests > 0).context("no request was answered")?;
-        Ok(Count { instructions, work })
+        Ok(Count::new(instructions, work))
     }
 
     /// The requests that warm the server up are logged, and each response is checked.
@@ -192,15 +209,48 @@ impl Trial<'_> {
             sent_packets,
             SMALL_REQUESTS * SMALL_BYTES,
         )?;
-        Ok(Count { instructions, work: SMALL_REQUESTS })
+        Ok(Count::new(instructions, SMALL_REQUESTS))
     }
 
     fn echoes(&mut self) -> Result<Count> {
+        let socket = self.warm_socket()?;
+        let (instructions, ()) = self.count(|_| echo::exchange(&socket, ECHOES))?;
+        Ok(Count::new(instructions, ECHOES))
+    }
+
+    /// Echoes under load, then one at a time, and then none.
+    fn waits(&mut self) -> Result<Count> {
+        let is_suspended = self.contestant == Contestant::IrqSuspend;
+        if is_suspended {
+            // The settings that `qxdp doctor` prints. The socket looks for them once a second.
+            self.guest.run("inside qxdp-perf napi nic 2 20000 20000000 && sleep 3")?;
+        }
+        let (socket, before) = (self.warm_socket()?, self.guest.interrupts()?);
+        let (instructions, ()) = self.count(|_| echo::exchange(&socket, ECHOES))?;
+        let after = self.guest.interrupts()?;
+        let [nic, timer] = [0, 1].map(|kind| (after[kind] - before[kind]) as f64);
+        let lone = echo::lone_round_trips(&socket)?;
+        let lone_ms = |percent: usize| 1e3 * lone[lone.len() * percent / 100].as_secs_f64();
+        let (idle, ()) = self.count(|_| {
+            thread::sleep(Duration::from_secs(2));
+            Ok(())
+        })?;
+        self.guest.run("inside qxdp-perf napi nic 0 0 0")?;
+        let figures = vec![
+            ("packets_per_interrupt", ECHOES as f64 / (nic + timer)),
+            ("packets_per_nic_interrupt", ECHOES as f64 / nic.max(1.0)),
+            ("lone_median_ms", lone_ms(50)),
+            ("lone_p99_ms", lone_ms(99)),
+            ("idle_instructions_per_second", idle as f64 / 2.0),
+        ];
+        Ok(Count { figures, ..Count::new(instructions, ECHOES) })
+    }
+
+    fn warm_socket(&self) -> Result<UdpSocket> {
         let socket = self.guest.outside.within(|| UdpSocket::bind((OUTSIDE, 0)))?;
         socket.connect(INSIDE)?;
         echo::exchange(&socket, ECHOES / 10)?;
-        let (instructions, ()) = self.count(|_| echo::exchange(&socket, ECHOES))?;
-        Ok(Count { instructions, work: ECHOES })
+        Ok(socket)
     }
 
     fn count<T>(&mut self, work: impl FnOnce(&mut Guest) -> Result<T>) -> Result<(u64, T)> {

@@ -1,7 +1,7 @@
 //! The findings, each with the command that fixes it.
 
 use qxdp_base::Datapath;
-use qxdp_device::probe::{Device, Obstacle, Survey, Treatment};
+use qxdp_device::probe::{Device, Obstacle, Survey, Suspension, Treatment};
 use serde_json::json;
 
 use super::{
@@ -42,6 +42,8 @@ pub(super) fn all(survey: &Survey, host: &Host, shares: bool) -> Vec<Finding> {
         numa(host),
         interrupts(host),
         busy_polling(host, name),
+        irq_suspend(&survey.suspension),
+        checksum_offload(survey),
         Finding::ok("firewall", false, "bypassed").unless(
             true,
             Warning,
@@ -256,9 +258,38 @@ fn busy_polling(host: &Host, name: &str) -> Finding {
         "napi_defer_hard_irqs is {defer}: empty polls before interrupts come back on. \
          gro_flush_timeout is {flush} ns: how long they stay off after each. With 0 for either, \
          interrupts compete with --wait busy-poll; for that mode alone, run: \
-         echo 2 > {folder}/napi_defer_hard_irqs; echo 200000 > {folder}/gro_flush_timeout. \
-         irq-suspend-timeout (Linux 6.13, set for each NAPI over netlink) keeps interrupts off \
-         while a program polls through epoll; busy-poll polls its socket, so it has no effect"
+         echo 2 > {folder}/napi_defer_hard_irqs; echo 200000 > {folder}/gro_flush_timeout"
     );
     Finding::ok("busy_polling", value, summary)
+}
+
+/// The settings delay other programs' packets a little, so lacking them is no warning.
+fn irq_suspend(suspension: &Suspension) -> Finding {
+    const SETTINGS: &str =
+        r#""defer-hard-irqs": 2, "gro-flush-timeout": 20000, "irq-suspend-timeout": 20000000"#;
+    let (state, summary) = match suspension {
+        Suspension::Ready => {
+            ("ready", "every queue has the settings for --wait irq-suspend".into())
+        }
+        Suspension::Impossible(reason) => {
+            ("impossible", format!("--wait irq-suspend would be adaptive, because {reason}"))
+        }
+        Suspension::Unset(ids) => {
+            let ids = ids.iter().map(u32::to_string).collect::<Vec<_>>().join(" ");
+            let summary = format!(
+                "--wait irq-suspend would be adaptive; for that mode alone, run: for id in {ids}; \
+                 do ynl --family netdev --do napi-set --json '{{\"id\": '$id', {SETTINGS}}}'; done"
+            );
+            ("unset", summary)
+        }
+    };
+    Finding::ok("irq_suspend", state, summary)
+}
+
+fn checksum_offload(survey: &Survey) -> Finding {
+    let obstacle = survey.device.offload_obstacle(survey.forecast.datapath == Datapath::ZeroCopy);
+    let summary = obstacle.map_or("--checksum-offload would take effect".into(), |reason| {
+        format!("--checksum-offload would do nothing, because {reason}")
+    });
+    Finding::ok("tx_checksum", obstacle.is_none(), summary)
 }

@@ -37,6 +37,7 @@ fn the_doctor_changes_nothing_and_its_fixes_work() {
             && check("mtu")["value"] == 9000
     );
     assert_eq!(check("xdp_modes")["value"], serde_json::json!(["native", "generic"]));
+    assert!(check("irq_suspend")["value"] == "impossible" && check("tx_checksum")["value"] == true);
     assert!(check("firewall")["summary"].as_str().unwrap().contains("do not apply"));
     for name in [
         "kernel",
@@ -44,6 +45,8 @@ fn the_doctor_changes_nothing_and_its_fixes_work() {
         "numa",
         "interrupts",
         "busy_polling",
+        "irq_suspend",
+        "tx_checksum",
         "program",
         "capabilities",
         "mtu",

@@ -22,6 +22,7 @@ pub(crate) struct Queues {
     /// The queue of each socket. The plan goes by position.
     pub(crate) numbers: Vec<u32>,
     pub(crate) bound: Vec<(Queue, Socket)>,
+    pub(crate) checksum_offload: bool,
 }
 
 impl Queues {
@@ -33,11 +34,14 @@ impl Queues {
     ) -> Result<Self, Error> {
         let patience = if device.facts().resets { RELEASE_TIME_WITH_RESET } else { RELEASE_TIME };
         let (mut numbers, mut bound) = (device.queue_numbers(options), Vec::new());
+        let checksum_offload =
+            options.checksum_offload && device.offload_obstacle(zero_copy).is_none();
         for (queue, &number) in (0..plan.queues).zip(&numbers) {
             let mut bind = Bind::new(&device.name, number);
             bind.zero_copy = zero_copy;
             bind.need_wakeup = options.need_wakeup;
             bind.huge_page_limit = plan.allowance(queue);
+            bind.checksum_offload = checksum_offload && plan.layout(queue).tx_frames > 0;
             match once_released(patience, || Queue::open(&bind, plan.layout(queue))) {
                 Ok(opened) => bound.push(opened),
                 // Without sysfs or a channel query, only this shows where the queues in use end.
@@ -54,7 +58,7 @@ impl Queues {
             }
         }
         numbers.truncate(bound.len());
-        Ok(Self { plan, numbers, bound })
+        Ok(Self { plan, numbers, bound, checksum_offload })
     }
 }
 

@@ -75,6 +75,7 @@ impl Binding {
             queues: bound,
             senders: plan.senders as usize,
             packet_capacity: plan.layout(0).packet_capacity(),
+            checksum_offload: queues.checksum_offload,
             frame_bytes: plan.bytes(),
             huge_page_bytes,
             sockets: Mutex::new(sockets),

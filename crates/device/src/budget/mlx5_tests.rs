@@ -14,10 +14,7 @@ use qxdp_umem::{Layout, Queue, Tx};
 use qxdp_wire::{Datagram, Ecn, Flow, Template, Verify};
 
 use super::Limits;
-use crate::{
-    device::{Device, Offers},
-    program::Gate,
-};
+use crate::{control::netdev::Offers, device::Device, program::Gate};
 
 fn send(tx: &mut Tx, port: u16, payload: &[u8]) {
     let flow = Flow::new(([192, 0, 2, 2], 9).into(), ([192, 0, 2, 1], port).into());
@@ -69,7 +66,13 @@ fn mlx5_never_stops_receiving_whatever_the_queue_count_the_mix_and_the_reader() 
             rx_queues: queues,
             tx_queues: queues,
             rx_descriptors: Some(1024),
-            offers: Some(Offers { native: true, zero_copy: true, frags: true, zero_copy_chain: 1 }),
+            offers: Some(Offers {
+                native: true,
+                zero_copy: true,
+                frags: true,
+                zero_copy_chain: 1,
+                tx_checksum: true,
+            }),
             ..Device::default()
         };
         let options = Options { memory_budget: budget, ..Options::new("eth0") };

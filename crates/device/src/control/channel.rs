@@ -32,6 +32,7 @@ pub(crate) struct Channel {
     requests: mpsc::SyncSender<RouteRequest>,
     pub(super) eventfd: OwnedFd,
     pub(crate) running: AtomicBool,
+    pub(crate) can_suspend: AtomicBool,
     pub(super) stopping: AtomicBool,
     /// Set when the NICs have changed. The thread drops it once it has taken that in.
     pub(super) refresh: Mutex<Option<mpsc::Sender<()>>>,
@@ -44,6 +45,7 @@ impl Channel {
             requests,
             eventfd: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             running: AtomicBool::new(false),
+            can_suspend: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
             refresh: Mutex::new(None),
         };

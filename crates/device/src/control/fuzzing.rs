@@ -38,8 +38,8 @@ pub fn parse_as_every_message(bytes: &[u8]) {
     for local in [([192, 0, 2, 1], 1).into(), ([0x2001, 0xdb8, 0, 0, 0, 0, 0, 1], 1).into()] {
         let (local, ip) = (local, SocketAddr::ip(&local));
         _ = (
-            policies.cover_inbound(local, None),
-            policies.cover_outbound(local, ip, None, Some(0)),
+            policies.cover_inbound(qxdp_wire::Protocol::Udp, local, None),
+            policies.cover_outbound(qxdp_wire::Protocol::Udp, local, ip, None, Some(0)),
         );
         assert_eq!(fib.classes().map(|classes| classes.of(widen(ip))), Some(fib.class_of(ip)));
     }

@@ -9,6 +9,7 @@ use std::{
 
 use ipnet::IpNet;
 use netlink_sys::protocols::NETLINK_XFRM;
+use qxdp_wire::Protocol;
 
 use super::netlink::{Attributes, Netlink, ip_from, u16_at, u32_at};
 
@@ -47,19 +48,27 @@ impl Policies {
     /// Whether a policy might cover packets to `local`, from anyone.
     ///
     /// `mark` is the packets' firewall mark, or `None` if a netfilter rule may set it.
-    pub(crate) fn cover_inbound(&self, local: SocketAddr, mark: Option<u32>) -> bool {
-        self.any(mark, |policy| policy.direction == INBOUND && policy.destination.matches(local))
+    pub(crate) fn cover_inbound(
+        &self,
+        protocol: Protocol,
+        local: SocketAddr,
+        mark: Option<u32>,
+    ) -> bool {
+        self.any(protocol, mark, |policy| {
+            policy.direction == INBOUND && policy.destination.matches(local)
+        })
     }
 
     /// The same for packets to a peer. Without a `port`, a policy counts if it covers any.
     pub(crate) fn cover_outbound(
         &self,
+        protocol: Protocol,
         local: SocketAddr,
         peer: IpAddr,
         port: Option<u16>,
         mark: Option<u32>,
     ) -> bool {
-        self.any(mark, |policy| {
+        self.any(protocol, mark, |policy| {
             let port = port.unwrap_or(policy.destination.port);
             policy.direction == OUTBOUND
                 && policy.source.matches(local)
@@ -73,10 +82,17 @@ impl Policies {
         outbound.map(|policy| policy.destination.net)
     }
 
-    fn any(&self, mark: Option<u32>, covers: impl Fn(&Selector) -> bool) -> bool {
-        let marked =
-            |policy: &&Selector| mark.is_none_or(|mark| mark & policy.mark_mask == policy.mark);
-        self.closed || self.unknown || self.by_index.values().filter(marked).any(covers)
+    fn any(
+        &self,
+        protocol: Protocol,
+        mark: Option<u32>,
+        covers: impl Fn(&Selector) -> bool,
+    ) -> bool {
+        let selects = |policy: &&Selector| {
+            [0, protocol.number()].contains(&policy.protocol)
+                && mark.is_none_or(|mark| mark & policy.mark_mask == policy.mark)
+        };
+        self.closed || self.unknown || self.by_index.values().filter(selects).any(covers)
     }
 
     pub(crate) fn apply(&mut self, kind: u16, payload: &[u8]) {
@@ -159,7 +175,9 @@ struct Selector {
     policy_type: u8,
     mark: u32,
     mark_mask: u32,
-    /// False for other protocols than UDP, and for the policy of an xfrm interface, whose
+    /// 0 for any.
+    protocol: u8,
+    /// False for other protocols than UDP and TCP, and for the policy of an xfrm interface, whose
     /// traffic is routed through that device and so never takes AF_XDP.
     applies: bool,
 }
@@ -178,8 +196,10 @@ impl Selector {
         };
         let attributes = Attributes::after(INFO_LEN, info);
         let mark = attributes.bytes(XFRMA_MARK).unwrap_or(&[0; 8]);
+        let protocol = *info.get(44)?;
         Some(Self {
-            applies: [0, libc::IPPROTO_UDP as u8].contains(info.get(44)?)
+            protocol,
+            applies: [0, libc::IPPROTO_UDP, libc::IPPROTO_TCP].contains(&protocol.into())
                 && attributes.u32(XFRMA_IF_ID).unwrap_or(0) == 0,
             mark: u32_at(mark, 0)? & u32_at(mark, 4)?,
             mark_mask: u32_at(mark, 4)?,
@@ -224,11 +244,12 @@ mod tests {
         info[160] = OUTBOUND;
         let (mut policies, local) = (Policies::default(), "192.0.2.1:1".parse().unwrap());
         policies.apply(NEW_POLICY, &info);
-        let covers =
-            |peer: &str, port| policies.cover_outbound(local, peer.parse().unwrap(), port, None);
+        let covers = |peer: &str, port| {
+            policies.cover_outbound(Protocol::Udp, local, peer.parse().unwrap(), port, None)
+        };
         assert!(covers("198.51.100.7", Some(9)) && covers("198.51.100.7", None));
         assert!(!covers("198.51.100.7", Some(8)) && !covers("198.51.101.7", None));
-        assert!(!policies.cover_inbound(local, None));
+        assert!(!policies.cover_inbound(Protocol::Udp, local, None));
         assert!(policies.destinations().eq("198.51.100.0/24".parse()));
         policies.apply(FLUSH_POLICIES, &[]);
         assert_eq!(policies, Policies::default());
@@ -245,8 +266,11 @@ mod tests {
         for (info, covers) in [(&valid[..], false), (&valid[..100], true), (&long_prefix, true)] {
             let mut policies = Policies::default();
             policies.apply(NEW_POLICY, info);
-            assert_eq!(policies.cover_inbound(local, Some(0)), covers);
-            assert_eq!(policies.cover_outbound(local, local.ip(), None, Some(0)), covers);
+            assert_eq!(policies.cover_inbound(Protocol::Udp, local, Some(0)), covers);
+            assert_eq!(
+                policies.cover_outbound(Protocol::Udp, local, local.ip(), None, Some(0)),
+                covers
+            );
         }
     }
 }

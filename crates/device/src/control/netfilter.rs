@@ -9,6 +9,7 @@ mod ruleset;
 use std::{fs, io, path::Path};
 
 use netlink_sys::protocols::NETLINK_NETFILTER;
+use qxdp_wire::Protocol;
 
 use super::{netlink::Netlink, topology::Topology};
 pub(crate) use conntrack::{Targets, Translations};
@@ -116,20 +117,29 @@ impl Firewall {
     }
 
     /// Without a `port`, a rule counts if it could match any.
-    pub(crate) fn assess(&self, port: Option<u16>, topology: &Topology) -> Assessment {
+    pub(crate) fn assess(
+        &self,
+        protocol: Protocol,
+        port: Option<u16>,
+        topology: &Topology,
+    ) -> Assessment {
         let [inbound, outbound] = [true, false].map(|inbound| {
             let mut reach = Reach::default();
-            for packet in Packet::of(topology, port, inbound) {
+            for packet in Packet::of(topology, protocol, port, inbound) {
                 self.ruleset.walk(&packet, &mut reach);
             }
             reach
         });
         let either = |kind| inbound.has(kind) || outbound.has(kind);
-        let blind = (self.misses_translations || self.ruleset.has(Kind::Silence))
+        // Only UDP flows are mirrored from conntrack.
+        let is_udp = protocol == Protocol::Udp;
+        let blind = is_udp
+            && (self.misses_translations || self.ruleset.has(Kind::Silence))
             && (self.may_redirect() || either(Kind::SourceNat));
         let mut addresses = topology.routed.iter().flat_map(|it| &it.addresses);
-        let targeted =
-            port.is_some_and(|port| addresses.any(|&ip| self.targets.contains((ip, port).into())));
+        let targeted = is_udp
+            && port
+                .is_some_and(|port| addresses.any(|&ip| self.targets.contains((ip, port).into())));
         let causes = [
             (either(Kind::Rewrite), Treatment::Kernel, "stateless NAT rules"),
             (blind, Treatment::Kernel, "NAT rules, whose conntrack events are off or were lost"),
@@ -151,7 +161,12 @@ impl Firewall {
             (self.refused, Treatment::Tracked, "an output filter that refused a datagram"),
         ];
         let cause = causes.into_iter().find(|&(holds, ..)| holds);
-        let treatment = cause.map_or(Treatment::Direct, |(_, treatment, _)| treatment);
+        let treatment = match cause {
+            None => Treatment::Direct,
+            Some((_, treatment, _)) if is_udp => treatment,
+            // Conntrack follows a TCP connection's window, so it must see all of it.
+            Some(_) => Treatment::Kernel,
+        };
         let skipped = [
             (inbound.has(Kind::Drop), "input rules that drop or reject"),
             (outbound.has(Kind::Drop), "output rules that drop or reject"),

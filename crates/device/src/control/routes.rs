@@ -7,7 +7,7 @@ use std::{
 };
 
 use qxdp_engine::{FlowKey, Nanos, Question, Route, SECOND, Subject};
-use qxdp_wire::{Flow, Template};
+use qxdp_wire::{Flow, Protocol, Template};
 use socket2::{Domain, Socket, Type};
 
 use super::{
@@ -31,6 +31,7 @@ const RTAX_HOPLIMIT: u16 = 10;
 /// The options of a socket that bear on its routes and headers.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SocketOptions {
+    pub(crate) protocol: Protocol,
     pub(crate) port: u16,
     uid: u32,
     pub(crate) mark: u32,
@@ -64,6 +65,7 @@ impl SocketOptions {
         };
         let device = read(socket, libc::SOL_SOCKET, SO_BINDTOIFINDEX);
         Ok(Self {
+            protocol: if socket.r#type()? == Type::STREAM { Protocol::Tcp } else { Protocol::Udp },
             port: local.port(),
             uid: rustix::fs::fstat(socket)?.st_uid,
             mark: socket.mark()?,
@@ -149,6 +151,7 @@ impl Resolver {
         let hops =
             metrics.u32(RTAX_HOPLIMIT).or(default_hops).and_then(|hops| hops.try_into().ok());
         let mut flow = Flow::new(local, peer);
+        flow.protocol = options.protocol;
         flow.source_mac = routed.mac;
         flow.vlan = routed.vlan;
         flow.hop_limit = family.hop_limit.or(hops).unwrap_or(flow.hop_limit);
@@ -206,7 +209,7 @@ impl Resolver {
             (libc::RTA_OIF, &device.to_ne_bytes()),
             (libc::RTA_MARK, &options.mark.to_ne_bytes()),
             (RTA_UID, &options.uid.to_ne_bytes()),
-            (RTA_IP_PROTO, &[libc::IPPROTO_UDP as u8]),
+            (RTA_IP_PROTO, &[options.protocol.number()]),
             (RTA_SPORT, &options.port.to_be_bytes()),
             (RTA_DPORT, &peer.port().to_be_bytes()),
             (libc::RTA_SRC, &source),

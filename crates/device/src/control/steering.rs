@@ -6,6 +6,7 @@ use std::{
 };
 
 use qxdp_engine::{Claim, Nanos, NicId, SocketId};
+use qxdp_wire::Protocol;
 
 use super::{
     ipsec::Policies,
@@ -31,7 +32,7 @@ pub(crate) struct Steering {
     /// Call [`reassess`](Self::reassess) after changing it.
     pub(crate) firewall: Firewall,
     /// For each claimed port.
-    assessments: HashMap<u16, Assessment>,
+    assessments: HashMap<(Protocol, u16), Assessment>,
     /// What has been logged about netfilter. There are only so many sentences.
     reported: HashSet<String>,
     /// The program takes at least one address and port.
@@ -76,13 +77,14 @@ impl Steering {
 
     pub(crate) fn claim(&mut self, socket: SocketId, claim: Claim) {
         self.claims.insert(socket, claim);
-        self.assess(claim.port());
+        self.assess(claim.protocol, claim.port());
         self.apply();
     }
 
     pub(crate) fn release(&mut self, socket: SocketId) {
-        if let Some(port) = self.claims.remove(&socket).map(|claim| claim.port())
-            && self.claims.values().all(|claim| claim.port() != port)
+        let port_of = |claim: &Claim| (claim.protocol, claim.port());
+        if let Some(port) = self.claims.remove(&socket).as_ref().map(port_of)
+            && self.claims.values().all(|claim| port_of(claim) != port)
         {
             self.assessments.remove(&port);
         }
@@ -100,7 +102,7 @@ impl Steering {
     /// Returns whether anything has changed for any port.
     pub(crate) fn reassess(&mut self) -> bool {
         let before = std::mem::take(&mut self.assessments);
-        before.keys().for_each(|&port| self.assess(port));
+        before.keys().for_each(|&(protocol, port)| self.assess(protocol, port));
         let changed = self.assessments != before;
         if changed {
             self.apply();
@@ -109,8 +111,8 @@ impl Steering {
     }
 
     /// `None` unless the port is claimed.
-    pub(crate) fn assessment(&self, port: u16) -> Option<&Assessment> {
-        self.assessments.get(&port)
+    pub(crate) fn assessment(&self, protocol: Protocol, port: u16) -> Option<&Assessment> {
+        self.assessments.get(&(protocol, port))
     }
 
     /// Why no packet can take AF_XDP though a NIC is attached, if none can.
@@ -154,27 +156,28 @@ impl Steering {
         }
     }
 
-    fn assess(&mut self, port: u16) {
-        if self.assessments.contains_key(&port) {
+    fn assess(&mut self, protocol: Protocol, port: u16) {
+        if self.assessments.contains_key(&(protocol, port)) {
             return;
         }
-        let assessment = self.firewall.assess(Some(port), &self.topology);
+        let assessment = self.firewall.assess(protocol, Some(port), &self.topology);
         // Without addresses, any rule might match.
         if let Some(device) = self.topology.routed.first() {
             let (interface, mut is_news) =
                 (&device.name, |text: &String| self.reported.insert(text.clone()));
             if let Some(treatment) = assessment.describe_treatment().filter(&mut is_news) {
-                tracing::info!(interface, port, "netfilter: {treatment}");
+                tracing::info!(interface, %protocol, port, "netfilter: {treatment}");
             }
             if let Some(skipped) = assessment.describe_skipped().filter(&mut is_news) {
                 tracing::warn!(
                     interface,
+                    %protocol,
                     port,
                     "netfilter has rules that could match, but {skipped}"
                 );
             }
         }
-        self.assessments.insert(port, assessment);
+        self.assessments.insert((protocol, port), assessment);
     }
 
     fn apply(&mut self) {
@@ -224,13 +227,15 @@ impl Steering {
                     continue;
                 };
                 // Only a connected socket's own flow is steered, so the kernel deals with the others.
-                *steered.entry(local).or_insert(true) &= tracked || claim.peer.is_some();
+                *steered.entry((claim.protocol, local)).or_insert(true) &=
+                    tracked || claim.peer.is_some();
                 connected
                     .extend(claim.peer.filter(|_| !tracked).map(|peer| FlowId::new(local, peer)));
             }
-            for (local, tracked) in steered {
+            for ((protocol, local), tracked) in steered {
                 for tag in tags.clone() {
-                    let entry = wanted.entry(Binding::new(local.ip(), local.port(), tag));
+                    let entry =
+                        wanted.entry(Binding::new(local.ip(), local.port(), tag).of(protocol));
                     entry.or_insert(Admission { tracked: tracked.into(), ..admission });
                 }
             }
@@ -240,13 +245,13 @@ impl Steering {
 
     /// Whether netfilter must see each of a socket's flows first, or `None` if none is steered.
     fn tracking(&self, claim: &Claim, device: &RoutedDevice, local: SocketAddr) -> Option<bool> {
-        let netfilter = self.assessments.get(&claim.port())?;
+        let netfilter = self.assessment(claim.protocol, claim.port())?;
         // User space cannot tell which VLAN a frame came by, so only a socket that is tied to an
         // untagged device, or to none, can be steered.
         let tied = claim.device.is_none_or(|index| index == device.index && device.vlan.is_none());
         let mark = Some(0).filter(|_| !netfilter.sets_marks);
-        let open =
-            netfilter.treatment != Treatment::Kernel && !self.policies.cover_inbound(local, mark);
+        let open = netfilter.treatment != Treatment::Kernel
+            && !self.policies.cover_inbound(claim.protocol, local, mark);
         (tied && open && claim.accepts(local)).then_some(netfilter.treatment == Treatment::Tracked)
     }
 }

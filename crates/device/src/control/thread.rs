@@ -10,8 +10,9 @@ use std::{
 };
 
 use netlink_sys::protocols::NETLINK_ROUTE;
-use qxdp_base::{Datapath, lock};
+use qxdp_base::{Datapath, Options, lock};
 use qxdp_engine::{KernelSend, MILLISECOND, Message, Nanos, Route, SECOND, Subject};
+use qxdp_wire::Protocol;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::{
@@ -24,6 +25,7 @@ use super::{
     netlink::Netlink,
     routes::Resolver,
     routing::Routing,
+    suspension::SuspensionWatch,
     topology::Topology,
 };
 use crate::{attached::Attached, program::layout::FlowId, shards::Shards, sys};
@@ -70,6 +72,8 @@ pub(crate) struct Control {
     egress_programs: bool,
     warned_of_refusal: bool,
     health: Health,
+    /// `None` unless the wait mode is `irq-suspend`.
+    suspension: Option<SuspensionWatch>,
     /// Has the binder look at the devices.
     devices_changed: Box<dyn Fn() + Send>,
 }
@@ -79,7 +83,7 @@ impl Control {
         attached: Arc<Attached>,
         shards: Arc<dyn Shards>,
         requests: mpsc::Receiver<RouteRequest>,
-        ipv4_checksum: bool,
+        options: &Options,
         devices_changed: impl Fn() + Send + 'static,
     ) -> io::Result<Self> {
         // Subscribing comes before reading, so that no change falls between them.
@@ -95,7 +99,7 @@ impl Control {
         });
         let mut control = Self {
             topology: attached.read_topology(&mut netlink)?,
-            resolver: Resolver::new(netlink, ipv4_checksum),
+            resolver: Resolver::new(netlink, options.ipv4_checksum),
             routing: Routing::open()?,
             neighbours: Neighbours::default(),
             exceptions: exceptions.ok(),
@@ -103,6 +107,7 @@ impl Control {
             policies: Policies::default(),
             outdated: false,
             health: Health::default(),
+            suspension: options.irq_suspend.then(SuspensionWatch::open),
             devices_changed: Box::new(devices_changed),
             requests,
             overtaken: Vec::new(),
@@ -136,6 +141,9 @@ impl Control {
             let refresh = lock(&self.attached.control.refresh).take();
             if refresh.is_some() && !self.read_topology() {
                 self.publish();
+            }
+            if let (Some(_), Some(suspension)) = (&refresh, &mut self.suspension) {
+                suspension.check(&self.attached);
             }
             drop(refresh);
             if rules && let Some(events) = &mut self.rule_events {
@@ -340,10 +348,12 @@ impl Control {
         let added = |source: SocketAddr, first: bool| _ = sources.insert((source, first));
         let current = self.translations.update(&mut steering.firewall.targets, added);
         sources.retain(|(source, _)| {
-            steering.assessment(source.port()).is_some() && self.topology.is_local(source.ip())
+            steering.assessment(Protocol::Udp, source.port()).is_some()
+                && self.topology.is_local(source.ip())
         });
         let targets = std::mem::take(&mut steering.firewall.targets.changed);
-        let targeted = targets.iter().any(|&port| steering.assessment(port).is_some());
+        let targeted =
+            targets.iter().any(|&port| steering.assessment(Protocol::Udp, port).is_some());
         let misses = !self.translations.is_complete();
         let changed =
             std::mem::replace(&mut steering.firewall.misses_translations, misses) != misses;
@@ -367,6 +377,9 @@ impl Control {
 
     fn check_what_has_no_events(&mut self) {
         self.translations.check_setting();
+        if let Some(suspension) = &mut self.suspension {
+            suspension.check(&self.attached);
+        }
         if lock(&self.attached.steering).firewall.look_for_legacy_tables() {
             self.reassess();
         }
@@ -414,7 +427,8 @@ impl Control {
     /// `None` leaves a flow to the kernel, and has each flow of a class asked about.
     fn resolve(&mut self, request: &RouteRequest) -> Option<Route> {
         let RouteRequest { question, options, .. } = *request;
-        let netfilter = lock(&self.attached.steering).assessment(options.port)?.clone();
+        let protocol = options.protocol;
+        let netfilter = lock(&self.attached.steering).assessment(protocol, options.port)?.clone();
         let mark = Some(options.mark).filter(|_| !netfilter.sets_marks);
         let (mut route, local, peer) =
             self.resolver.resolve(&question, &options, &self.topology)?;
@@ -424,11 +438,12 @@ impl Control {
                 || self.egress_programs
                 || self.exceptions.is_none()
                 || self.translations.has_source(local)
-                || self.policies.cover_outbound(local, peer.ip(), None, mark);
+                || self.policies.cover_outbound(protocol, local, peer.ip(), None, mark);
             return (!tells_flows_apart).then_some(route);
         }
 
-        let protected = self.policies.cover_outbound(local, peer.ip(), Some(peer.port()), mark);
+        let protected =
+            self.policies.cover_outbound(protocol, local, peer.ip(), Some(peer.port()), mark);
         let needs_kernel = protected || self.translations.contains(local, peer);
         let (flow, kernel) = (FlowId::new(local, peer), question.kernel);
         match (netfilter.treatment, kernel, needs_kernel) {
@@ -453,8 +468,8 @@ impl Control {
                 tracing::warn!(
                     interface = self.attached.name,
                     port = options.port,
-                    "the kernel refused a datagram to {peer}, so an output rule of the firewall \
-                     or a cgroup drops it: allow UDP from this port"
+                    "the kernel refused a packet to {peer}, so an output rule of the firewall \
+                     or a cgroup drops it: allow {protocol} from this port"
                 );
             }
             if netfilter.treatment == Treatment::Direct && !netfilter.explains_refusals {

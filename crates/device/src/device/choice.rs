@@ -308,6 +308,20 @@ impl Device {
             || self.zero_copy().is_some_and(|facts| facts.can_prefer_busy_poll)
     }
 
+    /// Why the device cannot be left to finish our checksums, if it cannot.
+    pub fn offload_obstacle(&self, zero_copy: bool) -> Option<&'static str> {
+        match zero_copy {
+            _ if self.kernel < (6, 11) => Some("TX metadata needs Linux 6.11"),
+            true if self.offers.is_some_and(|offers| offers.tx_checksum) => None,
+            true => Some("the driver offers no checksums in zero-copy"),
+            false if !self.facts().checksums_copies => {
+                Some("the driver is not known to checksum AF_XDP's copied frames")
+            }
+            false if !self.checksums_anywhere => Some("tx-checksum-ip-generic is off"),
+            false => None,
+        }
+    }
+
     pub(crate) fn driver_name(&self) -> &str {
         self.driver.as_deref().unwrap_or("unknown")
     }

@@ -28,6 +28,9 @@ pub(crate) struct Driver {
     pub(crate) resets: bool,
     /// A sender's GSO batch can arrive whole, and generic mode takes it for one datagram.
     pub(crate) passes_batches: bool,
+    /// It can checksum a frame that AF_XDP has copied. The kernel marks no network header in such
+    /// a packet, and Intel's drivers count their offsets from that.
+    pub(crate) checksums_copies: bool,
     pub(crate) zero_copy: Option<ZeroCopy>,
 }
 
@@ -112,6 +115,7 @@ const UNKNOWN: Driver = Driver {
     hint: None,
     resets: true,
     passes_batches: true,
+    checksums_copies: false,
     zero_copy: Some(ZeroCopy {
         ring: 2048,
         needs_whole_ring: true,
@@ -167,6 +171,7 @@ pub(super) static DRIVERS: &[Driver] = &[
     Driver {
         name: "igb",
         tested: true,
+        checksums_copies: true,
         mtu: 3046,
         zero_copy: Some(ZeroCopy {
             since: NEWEST,
@@ -222,6 +227,7 @@ pub(super) static DRIVERS: &[Driver] = &[
     Driver {
         name: "virtio_net",
         tested: true,
+        checksums_copies: true,
         mtu: 3506,
         frags_since: Some(MIDDLE),
         needs: &[Need::MtuCheckedByUs],
@@ -238,6 +244,7 @@ pub(super) static DRIVERS: &[Driver] = &[
     Driver {
         name: "veth",
         tested: true,
+        checksums_copies: true,
         mtu: 3506,
         frags_since: Some(OLDEST),
         hint: Some("it needs as many receive queues as its peer has transmit queues"),

@@ -35,6 +35,7 @@ fn device(driver: &str, mtu: u32, queues: u32, ring: u32, offers: &str) -> Devic
             native: offers.contains("native"),
             zero_copy: offers.contains("zero-copy"),
             frags: offers.contains("frags"),
+            tx_checksum: offers.contains("checksum"),
             zero_copy_chain: if matches!(driver, "ice" | "i40e") { 8 } else { 1 },
         }),
         ..Device::default()
@@ -346,4 +347,25 @@ fn the_manual_has_the_memory_of_each_queue_count() {
         format!("| {mode} | {} |", cells.join(" | "))
     };
     assert_in_manual([None, Some(256), Some(512), Some(1024), Some(2048)].into_iter().map(row));
+}
+
+#[test]
+fn checksums_are_offloaded_only_where_the_driver_would_finish_them() {
+    let on = |driver, offers| Device {
+        checksums_anywhere: true,
+        ..device(driver, 1500, 4, 512, offers)
+    };
+    for (device, zero_copy, obstacle) in [
+        (on("mlx5_core", "native zero-copy checksum"), true, None),
+        (Device { kernel: (6, 10), ..on("mlx5_core", "zero-copy checksum") }, true, Some("6.11")),
+        (on("i40e", "native zero-copy"), true, Some("offers no checksums")),
+        (on("ice", "native zero-copy checksum"), false, Some("copied frames")),
+        (on("virtio_net", "native"), false, None),
+        (device("virtio_net", 1500, 4, 512, "native"), false, Some("is off")),
+    ] {
+        match (device.offload_obstacle(zero_copy), obstacle) {
+            (Some(reason), Some(expected)) => assert!(reason.contains(expected), "{reason}"),
+            (reason, expected) => assert_eq!(reason, expected),
+        }
+    }
 }

@@ -8,6 +8,7 @@ use std::{
 use aya::maps::{Array, HashMap, MapData};
 
 use qxdp_engine::{Nanos, widen};
+use qxdp_wire::Protocol;
 
 use super::{
     error::os_error,
@@ -70,7 +71,12 @@ impl Leases {
 
 impl Binding {
     pub(crate) fn new(ip: IpAddr, port: u16, vlan: u16) -> Self {
-        Self { address: words(ip), port: port.to_be(), vlan }
+        Self { address: words(ip), port: port.to_be(), tag: vlan }
+    }
+
+    pub(crate) fn of(self, protocol: Protocol) -> Self {
+        let bit = if protocol == Protocol::Tcp { layout::TCP_PORT } else { 0 };
+        Self { tag: self.tag | bit, ..self }
     }
 }
 

@@ -15,9 +15,12 @@ pub(crate) struct Binding {
     pub(crate) address: Address,
     /// In network byte order.
     pub(crate) port: u16,
-    /// 0 for untagged frames.
-    pub(crate) vlan: u16,
+    /// The VLAN, which is 0 for untagged frames, plus [`TCP_PORT`] where that applies.
+    pub(crate) tag: u16,
 }
+
+/// The bit of [`Binding::tag`] that tells a port of TCP from one of UDP. A VLAN has 12 bits.
+pub(crate) const TCP_PORT: u16 = 1 << 15;
 
 /// The value of `BINDINGS`: what a frame must satisfy to be steered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,7 +3,7 @@
 use qxdp_base::RuleSet;
 use qxdp_lab::Lab;
 use qxdp_umem::{Bind, Layout, Queue, Socket};
-use qxdp_wire::{Ecn, Flow, Template};
+use qxdp_wire::{Ecn, Flow, Protocol, Template};
 
 use super::{
     layout::{Admission, Binding, FlowId},
@@ -19,7 +19,8 @@ const REDIRECT: u32 = 4;
 const LOOPBACK: u32 = 1;
 const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 
-/// The program with port 7 bound on 192.0.2.1, 2001:db8::1, and 192.0.2.1 in VLAN 5.
+/// The program with port 7 bound on 192.0.2.1, 2001:db8::1, and 192.0.2.1 in VLAN 5, and with
+/// TCP port 80 on the first two.
 struct Rig {
     program: Program,
     loaded: OwnedFd,
@@ -51,7 +52,9 @@ impl Rig {
         };
         let bound =
             [("192.0.2.1", 7, 0), ("2001:db8::1", 7, 0), ("192.0.2.1", 7, 5), ("192.0.2.1", 0, 0)];
-        program.bindings().unwrap().replace(&bound.into_iter().map(entry).collect());
+        let tcp = [("192.0.2.1", 80, 0), ("2001:db8::1", 80, 0)].map(entry);
+        let tcp = tcp.map(|(binding, admission)| (binding.of(Protocol::Tcp), admission));
+        program.bindings().unwrap().replace(&bound.into_iter().map(entry).chain(tcp).collect());
         let (filter, leases) = (maps.filter().unwrap(), maps.leases().unwrap());
         let verdicts = maps.verdicts().unwrap();
         Self { program, loaded, filter, leases, verdicts, _queue: queue, _lab: lab }
@@ -104,6 +107,23 @@ fn only_udp_for_a_bound_address_and_port_is_steered() {
     }
     for martian in ["0.0.0.0", "127.0.0.1", "224.0.0.1", "192.0.2.1", "::", "::1", "ff02::1"] {
         assert_eq!(rig.from(martian), PASS, "{martian}");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_tcp_port_is_steered_apart_from_the_udp_port_of_that_number() {
+    let rig = Rig::new();
+    for (source, host, protocol_at) in
+        [("192.0.2.2", "192.0.2.1", 23), ("2001:db8::2", "[2001:db8::1]", 20)]
+    {
+        for (protocol, port, verdict) in
+            [(6, 80, REDIRECT), (17, 80, PASS), (6, 7, PASS), (132, 80, PASS)]
+        {
+            let mut frame = frame(source, &format!("{host}:{port}"), None, 12);
+            frame[protocol_at] = protocol;
+            assert_eq!(rig.run(&frame), verdict, "{host}:{port} by {protocol}");
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Socket options.
+//! Options of sockets and of epoll.
 
 use std::{
     ffi::c_int,
@@ -26,6 +26,18 @@ pub fn option<const N: usize>(socket: impl AsFd, level: c_int, name: c_int) -> i
 pub fn namespace_of(socket: impl AsFd) -> Option<[u8; 8]> {
     const SO_NETNS_COOKIE: c_int = 71;
     option(socket, libc::SOL_SOCKET, SO_NETNS_COOKIE).ok()
+}
+
+/// Has an epoll instance run the driver's poll once for each wait, with interrupts kept off.
+pub(crate) fn prefer_busy_poll(epoll: impl AsFd, budget: u16) -> io::Result<()> {
+    const EPIOCSPARAMS: u32 = 0x4008_8a01;
+    // `epoll_params`: no microseconds of polling, the budget, the preference, and padding.
+    let [first, second] = budget.to_ne_bytes();
+    let params = [0, 0, 0, 0, first, second, 1, 0];
+    // SAFETY: the call reads the eight bytes that its number states.
+    let result =
+        unsafe { libc::ioctl(epoll.as_fd().as_raw_fd(), EPIOCSPARAMS as _, params.as_ptr()) };
+    check(result as isize).map(drop)
 }
 
 pub(super) fn check(result: isize) -> io::Result<usize> {

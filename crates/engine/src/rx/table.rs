@@ -6,7 +6,7 @@
 use std::{hash::BuildHasher, net::Ipv6Addr};
 
 use foldhash::{HashMap, fast::FixedState};
-use qxdp_wire::Datagram;
+use qxdp_wire::{Datagram, Protocol};
 
 use crate::{
     address::widen,
@@ -151,13 +151,16 @@ impl Table {
     #[inline]
     pub(super) fn find(
         &mut self,
+        protocol: Protocol,
         datagram: &Datagram<'_>,
         device: u32,
     ) -> Option<(Addressee, &Claim)> {
         let Datagram { source, destination, payload, .. } = *datagram;
         let port = destination.port();
         let takes = |group: &&mut Group| {
-            group.claim.accepts(destination) && group.claim.device.is_none_or(|own| own == device)
+            group.claim.protocol == protocol
+                && group.claim.accepts(destination)
+                && group.claim.device.is_none_or(|own| own == device)
         };
         let mut group = None;
         if !self.connected.is_empty() {

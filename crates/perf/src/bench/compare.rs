@@ -76,6 +76,17 @@ pub(super) const UDP: Comparison = Comparison {
     value: Run::datagrams_per_second,
     ..REQUESTS
 };
+/// The sender's CPU time, since a receiver on veth also skips a checksum that is unfinished.
+pub(super) const OFFLOAD: Comparison = Comparison {
+    work: "generate --len 1452",
+    contestants: &[("offload", "--stack xdp --checksum-offload"), ("software", "--stack xdp")],
+    unit: "ns of the sender's core a datagram",
+    value: |run| 1e9 * run.client.usage.core_seconds / run.client.usage.packets as f64,
+    less_is_better: true,
+    ..UDP
+};
+pub(super) const OFFLOAD_IN_PLACE: Comparison =
+    Comparison { work: "generate --len 1452 --in-place", ..OFFLOAD };
 pub(super) const LOOPBACK: Comparison = Comparison {
     link: Link::Loopback,
     contestants: &[

@@ -23,7 +23,7 @@ pub(crate) struct Options {
     /// The length of one run
     #[arg(long, default_value_t = 1000, value_parser = value_parser!(u64).range(100..=30_000))]
     pub(super) milliseconds: u64,
-    /// Packets a second in `flood`
+    /// Packets a second in `flood` and `tcp-flood`
     #[arg(long, default_value_t = 100_000, value_parser = value_parser!(u32).range(1..=1_000_000))]
     pub(super) flood_rate: u32,
     /// Give each connection in `requests` or `shares` a socket of its own
@@ -86,6 +86,14 @@ pub(super) enum Name {
     UdpPeers,
     /// The cost of a 64-byte echo with 1,000 sockets on the interface, against one socket
     Sockets,
+    /// The sender's CPU time for a 1,452-byte datagram, with checksum offload and without
+    Offload,
+    /// The same with `send_in_place`
+    OffloadInPlace,
+    /// Short HTTP/1.1 connections a second from wrk, on TCP in user space and on the kernel's
+    Tcp,
+    /// The same under a UDP flood, with and without the filter
+    TcpFlood,
     /// Goodput of one download over loopback, with sockets of an attached interface and of none
     Loopback,
     /// Goodput and server CPU for a file from `qxdp serve`, gtlsserver, TQUIC and caddy, on `wire`

@@ -8,6 +8,7 @@ use qxdp_lab::{Host, Lab, Process};
 use serde_json::{Value, json};
 
 use super::{
+    flooder::{self, ADDRESS as FLOODER},
     options::Options,
     rounds::in_turns,
     summary::{Report, Spread},
@@ -18,7 +19,6 @@ use crate::{
 };
 
 const CAP_MBPS: u64 = 200;
-const FLOODER: &str = "192.0.2.66";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Flood {
@@ -75,8 +75,7 @@ pub(super) fn flood(options: &Options) -> Result<Report> {
 fn flooded(options: &Options, stack: &str, flood: Flood) -> Result<(Run, Value)> {
     let (testbed, sink) = (options.testbed(Link::Wire)?, Host::new()?);
     let Lab { server, client, .. } = testbed.lab()?;
-    client.configure("eth0", &[&format!("{FLOODER}/24")])?;
-    let (mut server_flags, mut target) = (format!("server --stack {stack}"), TARGET.to_string());
+    let (mut server_flags, mut target) = (format!("server --stack {stack}"), TARGET);
     match (flood, stack) {
         (Flood::Filtered, "xdp") => server_flags += &format!(" --deny {FLOODER}"),
         // The earliest hook that nftables has.
@@ -89,28 +88,19 @@ fn flooded(options: &Options, stack: &str, flood: Flood) -> Result<(Run, Value)>
             client.configure("eth1", &["203.0.113.2/24"])?;
             sink.configure("eth0", &[])?;
             client.try_run("ethtool -K eth1 tx-udp-segmentation off; ip neighbour add 203.0.113.1 lladdr 02:00:00:00:00:01 dev eth1")?;
-            target = "203.0.113.1:4433".into();
+            target.set_ip([203, 0, 113, 1].into());
         }
         _ => {}
     }
-    let line = format!(
-        "flood --target {target} --source {FLOODER} --rate {} --milliseconds {} --cores {}",
-        options.flood_rate,
-        options.milliseconds + 300,
-        testbed.cores[1]
-    );
-    let program = std::env::current_exe()?;
-    let mut flooder = (flood != Flood::None)
-        .then(|| Role::start(client.command(program).args(line.split(' '))))
-        .transpose()?;
+    let prepare = || flooder::prepare(options, &testbed, target, options.milliseconds + 300);
+    let mut flooder = (flood != Flood::None).then(prepare).transpose()?;
     let work = format!(
         "client --stack {stack} --path /synthetic/1T --milliseconds {}",
         options.milliseconds
     );
-    let run = testbed.measure_with(&server_flags, &work, || {
-        flooder.as_mut().map_or(Ok(()), |(flooder, _)| flooder.go())
-    })?;
-    Ok((run, flooder.map_or(Ok(Value::Null), |(mut flooder, _)| flooder.read())?))
+    let run =
+        testbed.measure_with(&server_flags, &work, || flooder.as_mut().map_or(Ok(()), Role::go))?;
+    Ok((run, flooder.map_or(Ok(Value::Null), |mut flooder| flooder.read())?))
 }
 
 pub(super) fn fairness(options: &Options) -> Result<Report> {

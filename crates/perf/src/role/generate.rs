@@ -43,6 +43,9 @@ pub(crate) struct Options {
     /// Bytes of payload
     #[arg(long, default_value_t = 64, value_parser = value_parser!(u16).range(16..=1472))]
     len: u16,
+    /// Write the numbers straight into zeroed frames, with `send_in_place`
+    #[arg(long)]
+    in_place: bool,
     /// Stop after this many packets
     #[arg(long, group = "bound", value_parser = value_parser!(u64).range(1..))]
     count: Option<u64>,
@@ -106,6 +109,13 @@ async fn generate(options: Options, nic: Interface) -> Result<Outcome> {
             (ready, sent, last_sent) = (ready + 1, sent + 1, now);
         }
         let mut taken = 0;
+        if let (Port::Xdp(socket), true) = (&port, options.in_place && ready > 0) {
+            let fill = |index: usize, payload: &mut [u8]| {
+                payload[..16].copy_from_slice(&payloads[index][..16]);
+            };
+            socket.send_in_place(target, ready, options.len.into(), fill).await?;
+            taken = ready;
+        }
         while taken < ready {
             let datagrams: [_; BATCH] = std::array::from_fn(|index| (&payloads[index][..], target));
             taken += port.send(&datagrams[taken..ready]).await?;

@@ -62,6 +62,11 @@ pub(crate) struct Setup {
     xdp_mode: Mode,
     #[arg(long)]
     busy_poll: bool,
+    /// The wait mode `irq-suspend`
+    #[arg(long)]
+    irq_suspend: bool,
+    #[arg(long)]
+    checksum_offload: bool,
     #[arg(long)]
     no_need_wakeup: bool,
     #[arg(long)]
@@ -105,12 +110,14 @@ impl Setup {
         };
         let wait = match self.spin_time {
             _ if self.busy_poll => Wait::BusyPoll,
+            _ if self.irq_suspend => Wait::IrqSuspend,
             _ if self.spin => Wait::Spin,
             Some(0) => Wait::Block,
             _ => Wait::Adaptive,
         };
         let mut builder = Interface::builder(&self.interface).mode(mode).wait(wait);
         builder = builder.need_wakeup(!self.no_need_wakeup).ipv4_checksum(!self.no_ipv4_checksum);
+        builder = builder.checksum_offload(self.checksum_offload);
         builder =
             self.spin_time.map(Duration::from_micros).into_iter().fold(builder, Builder::spin_time);
         builder = self.batch_size.into_iter().fold(builder, Builder::batch_size);

@@ -15,7 +15,7 @@ pub(crate) struct Usage {
     pub(crate) process_cpu_seconds: f64,
     /// The time that its cores were not idle, so softirq and NAPI threads count too.
     pub(crate) core_seconds: f64,
-    /// Sent and received. A reflector counts only what it received.
+    /// Sent and received. A reflector counts only what it received, and `http1` its requests.
     pub(crate) packets: u64,
     /// To send, receive or wait for packets.
     pub(crate) system_calls: u64,
@@ -30,6 +30,9 @@ pub(crate) struct Usage {
     #[serde(default)]
     pub(crate) queues: u64,
     pub(crate) wait: String,
+    /// An older build omits it.
+    #[serde(default)]
+    pub(crate) checksum_offload: bool,
     pub(crate) xdp_share: f64,
     /// How far each of the interface's counters moved, if at all.
     pub(crate) counters: BTreeMap<String, u64>,
@@ -115,6 +118,7 @@ impl Meter {
             datapath: self.nic.datapath().to_string(),
             queues: self.stats.queues,
             wait: self.nic.wait().to_string(),
+            checksum_offload: self.nic.devices().iter().any(|device| device.checksum_offload),
             xdp_share: packets("xdp") / (packets("xdp") + packets("kernel")).max(1.0),
             counters,
         }

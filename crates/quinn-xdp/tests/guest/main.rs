@@ -7,6 +7,7 @@ mod jumbo_ends;
 #[path = "../support/quinn.rs"]
 mod library;
 mod nics;
+mod offloads;
 mod stacks;
 #[path = "../support/mod.rs"]
 mod support;

@@ -107,12 +107,7 @@ impl SocketBuilder {
     /// does.
     pub fn adopt(self, socket: net::UdpSocket) -> Result<UdpSocket, Error> {
         let runtime = tokio::runtime::Handle::try_current().map_err(|_| Error::NoRuntime)?;
-        let workers = self.interface.workers();
-        if let Some(worker) = self.worker.filter(|&worker| worker >= workers) {
-            return Err(Error::Invalid(format!(
-                "there is no worker {worker}: open the interface with more than {workers}"
-            )));
-        }
+        Error::check_worker(self.worker, self.interface.workers())?;
         if self.interface.is_in_another_namespace(&socket) {
             let problem = "the socket is in another network namespace: make it where the interface was opened";
             return Err(Error::Invalid(problem.into()));

@@ -20,10 +20,11 @@ impl InterfaceState {
     }
 
     pub(crate) fn devices(&self) -> Vec<Device> {
-        let device = |NicSummary { name, datapath, queues }| Device {
+        let device = |NicSummary { name, datapath, queues, checksum_offload }| Device {
             name,
             datapath: Datapath::from_device(datapath),
             queues,
+            checksum_offload,
         };
         self.attached().into_iter().flat_map(|it| it.summaries()).map(device).collect()
     }
@@ -37,11 +38,12 @@ impl InterfaceState {
     }
 
     pub(crate) fn wait(&self) -> Wait {
-        match (self.attached(), self.parts().waiting.in_effect()) {
-            (None, _) | (_, qxdp_engine::Wait::Block) => Wait::Block,
-            (_, qxdp_engine::Wait::Adaptive) => Wait::Adaptive,
-            (_, qxdp_engine::Wait::Spin) => Wait::Spin,
-            (_, qxdp_engine::Wait::BusyPoll) => Wait::BusyPoll,
+        match self.attached().map(|attached| self.parts().waiting.in_effect(attached)) {
+            None | Some(qxdp_engine::Wait::Block) => Wait::Block,
+            Some(qxdp_engine::Wait::Adaptive) => Wait::Adaptive,
+            Some(qxdp_engine::Wait::Spin) => Wait::Spin,
+            Some(qxdp_engine::Wait::BusyPoll) => Wait::BusyPoll,
+            Some(qxdp_engine::Wait::IrqSuspend) => Wait::IrqSuspend,
         }
     }
 

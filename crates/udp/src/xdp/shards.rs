@@ -11,14 +11,17 @@
 use std::{
     sync::{
         Arc, Mutex, MutexGuard,
-        atomic::{AtomicBool, AtomicUsize, Ordering},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
     },
+    task::Waker,
     time::Instant,
 };
 
 use qxdp_base::{lock, try_lock};
 use qxdp_device::Traffic;
-use qxdp_engine::{Counters, FrameCount, GatedRx, Nanos, NicId, Receiver, Sender, Setup};
+use qxdp_engine::{
+    Counters, FrameCount, GatedRx, Member, Nanos, NicId, Receiver, Sender, Setup, SocketId,
+};
 
 use crate::xdp::refusals::Refusals;
 
@@ -77,6 +80,20 @@ impl Shards {
     #[inline]
     pub(crate) fn now(&self) -> Nanos {
         self.epoch.elapsed().as_nanos() as Nanos
+    }
+
+    pub(crate) fn new_socket_id() -> SocketId {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        NEXT_ID.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// Tells every receiver of a socket, or of a change to its claim.
+    pub(crate) fn join(&self, member: &Member, waker: &Waker) {
+        // Its home comes first, so that the inbox is there for what the others send.
+        let home = member.addressee.home;
+        for shard in [home].into_iter().chain((0..self.all.len()).filter(|&shard| shard != home)) {
+            self.with_receiver(shard, |receiver| receiver.join(member, waker));
+        }
     }
 
     /// Runs `work` on a receiver, and then delivers what it has for the sockets of other shards.

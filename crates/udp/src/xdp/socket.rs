@@ -12,3 +12,5 @@ mod waiters;
 pub(crate) use binding::{bind, bind_beside, bind_group};
 pub(crate) use calls::Turn;
 pub(crate) use state::{Role, SocketState};
+#[cfg(feature = "segments")]
+pub(super) use waiters::Readers;

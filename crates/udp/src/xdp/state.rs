@@ -2,15 +2,15 @@
 
 use std::{
     hash::{BuildHasher, RandomState},
-    net::UdpSocket,
-    os::fd::OwnedFd,
+    net::IpAddr,
+    os::fd::{AsFd, OwnedFd},
     sync::{Arc, Mutex, atomic::AtomicBool},
     time::Instant,
 };
 
-use qxdp_base::{Filter, RuleSet, lock};
+use qxdp_base::{Filter, Hit, RuleSet, lock};
 use qxdp_device::{Attached, Ethtool, Prepared, Running, namespace_of};
-use qxdp_engine::{Limiter, Nanos, Setup};
+use qxdp_engine::{Counters, Limiter, Nanos, Setup};
 
 use crate::{
     builder::Builder,
@@ -95,8 +95,18 @@ impl InterfaceState {
         self.running().map(|running| &**running.attached())
     }
 
-    pub(crate) fn is_in_another_namespace(&self, socket: &UdpSocket) -> bool {
+    pub(crate) fn is_in_another_namespace(&self, socket: impl AsFd) -> bool {
         self.attached().is_some_and(|it| it.namespace != namespace_of(socket))
+    }
+
+    /// Filters a packet that came through the kernel.
+    #[inline]
+    pub(crate) fn admits(&self, source: IpAddr, counters: &Counters, now: Nanos) -> bool {
+        self.filter.admits(source, now, |hit| match hit {
+            Hit::Allowed => counters.rx_allowed.add(1),
+            Hit::Denied => counters.rx_dropped_denied.add(1),
+            Hit::OverRate => counters.rx_dropped_source_rate.add(1),
+        })
     }
 
     pub(crate) fn set_rules(&self, rules: RuleSet) -> Result<(), Error> {
@@ -208,6 +218,7 @@ fn site(
             Wait::Block => qxdp_engine::Wait::Block,
             Wait::Spin => qxdp_engine::Wait::Spin,
             Wait::BusyPoll => qxdp_engine::Wait::BusyPoll,
+            Wait::IrqSuspend => qxdp_engine::Wait::IrqSuspend,
         },
         spin_time: options.spin_time.as_nanos() as Nanos,
         cannot_busy_poll: AtomicBool::new(false),

@@ -1,6 +1,7 @@
 //! Runs the engine's [`Task`] for one shard on tokio. Its states are described there.
 
 use std::{
+    cell::RefCell,
     io,
     os::fd::OwnedFd,
     pin::{Pin, pin},
@@ -13,7 +14,7 @@ use std::{
 };
 
 use qxdp_base::lock;
-use qxdp_device::{Attached, ShardSockets};
+use qxdp_device::{Attached, ShardSockets, SuspendedQueues};
 use qxdp_engine::{Halves, Nanos, Receiver, Sender, Signals, Task, TaskId, Wait};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
@@ -40,9 +41,10 @@ pub(crate) struct Waiting {
 
 impl Waiting {
     #[inline]
-    pub(crate) fn in_effect(&self) -> Wait {
+    pub(crate) fn in_effect(&self, attached: &Attached) -> Wait {
         match self.wait {
             Wait::BusyPoll if self.cannot_busy_poll.load(Ordering::Relaxed) => Wait::Spin,
+            Wait::IrqSuspend if !attached.can_suspend() => Wait::Adaptive,
             wait => wait,
         }
     }
@@ -73,7 +75,12 @@ impl TaskHandle {
             rings: None,
             task: Task::new(id, site.waiting.spin_time),
             busy_poll_checked: false,
-            place: Place { site: site.clone(), shard, sockets: ShardSockets::default() },
+            place: Place {
+                site: site.clone(),
+                shard,
+                sockets: ShardSockets::default(),
+                suspended: RefCell::new(None),
+            },
         };
         duty.watch_rings()?;
         Ok(Arc::new(Self {
@@ -189,10 +196,13 @@ struct Duty {
 
 impl Duty {
     fn watch_rings(&mut self) -> io::Result<()> {
-        let Place { site, shard, sockets } = &mut self.place;
+        let Place { site, shard, sockets, suspended } = &mut self.place;
         self.rings = None;
         *sockets = site.attached.as_ref().map(|it| it.sockets_of(*shard)).unwrap_or_default();
         self.rings = sockets.readiness()?.map(Watched::new);
+        // This fails before Linux 6.9, where the mode never takes effect.
+        let is_wanted = site.waiting.wait == Wait::IrqSuspend;
+        *suspended.get_mut() = is_wanted.then(|| SuspendedQueues::new(sockets).ok()).flatten();
         Ok(())
     }
 
@@ -210,7 +220,7 @@ impl Duty {
         shards.all[self.place.shard].counters.rx_wakeups.add(signals.frames.into());
         let attached =
             attached.as_ref().filter(|device| self.rings.is_some() && device.is_running());
-        let (wait, now) = (attached.map_or(Wait::Block, |_| waiting.in_effect()), shards.now());
+        let (wait, now) = (attached.map_or(Wait::Block, |it| waiting.in_effect(it)), shards.now());
 
         let plan = self.task.turn(&mut &self.place, signals, wait, now);
 
@@ -244,6 +254,7 @@ struct Place {
     site: Site,
     shard: usize,
     sockets: ShardSockets,
+    suspended: RefCell<Option<SuspendedQueues>>,
 }
 
 impl Halves for &Place {
@@ -264,6 +275,10 @@ impl Halves for &Place {
 
     fn busy_poll(&mut self) {
         self.sockets.busy_poll();
+    }
+
+    fn poll_suspended(&mut self, signalled: bool) -> bool {
+        self.suspended.borrow_mut().as_mut().is_some_and(|queues| queues.poll(signalled))
     }
 }
 

@@ -13,6 +13,7 @@ mod following;
 mod frames;
 mod jumbo;
 mod netfilter;
+mod offload;
 mod overload;
 mod packets;
 mod paths;

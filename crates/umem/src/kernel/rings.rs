@@ -1,10 +1,10 @@
 //! The kernel's four rings.
 
-use std::{io, os::fd::AsRawFd, ptr, sync::Arc};
+use std::{io, os::fd::AsRawFd, sync::Arc};
 
 use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, TxQueue, Umem};
 
-use super::socket::poll_driver;
+use super::socket::{poll_driver, wake_sender};
 use crate::{
     layout::Layout,
     memory::Span,
@@ -80,17 +80,7 @@ unsafe impl TxRing for Sender {
             return Ok(Wake::Needless);
         }
         // `TxQueue::wakeup` hides the errors that matter.
-        let fd = self.ring.fd().as_raw_fd();
-        // SAFETY: the descriptor is open, and the call is given no memory.
-        if unsafe { libc::sendto(fd, ptr::null(), 0, libc::MSG_DONTWAIT, ptr::null(), 0) } >= 0 {
-            return Ok(Wake::Done);
-        }
-        let error = io::Error::last_os_error();
-        match error.raw_os_error() {
-            Some(libc::EAGAIN | libc::ENOBUFS | libc::ENOMEM | libc::EINTR) => Ok(Wake::Again),
-            Some(libc::EBUSY) => Ok(Wake::Dropped),
-            _ => Err(error),
-        }
+        wake_sender(self.ring.fd().as_raw_fd())
     }
 
     fn complete(&mut self, offsets: &mut Vec<u32>) {

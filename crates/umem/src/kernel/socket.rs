@@ -7,7 +7,7 @@ use std::{
     ptr,
 };
 
-use crate::layout::Layout;
+use crate::{layout::Layout, tx::Wake};
 
 /// Copy mode charges a jumbo packet 16 KiB of the send buffer until the device has sent it, so the
 /// default holds only 13. The kernel doubles this value, which then holds 32.
@@ -139,6 +139,19 @@ impl Integer for u64 {}
 pub(super) fn poll_driver(fd: RawFd) {
     // SAFETY: the call is given no memory.
     unsafe { libc::recv(fd, ptr::null_mut(), 0, libc::MSG_DONTWAIT) };
+}
+
+pub(super) fn wake_sender(fd: RawFd) -> io::Result<Wake> {
+    // SAFETY: the call is given no memory.
+    if unsafe { libc::sendto(fd, ptr::null(), 0, libc::MSG_DONTWAIT, ptr::null(), 0) } >= 0 {
+        return Ok(Wake::Done);
+    }
+    let error = io::Error::last_os_error();
+    match error.raw_os_error() {
+        Some(libc::EAGAIN | libc::ENOBUFS | libc::ENOMEM | libc::EINTR) => Ok(Wake::Again),
+        Some(libc::EBUSY) => Ok(Wake::Dropped),
+        _ => Err(error),
+    }
 }
 
 fn check(result: c_int) -> io::Result<()> {

@@ -5,6 +5,8 @@
 
 use std::net::IpAddr;
 
+use qxdp_wire::Protocol;
+
 use crate::control::{
     netlink::{Attributes, encode_ip, u16_at},
     topology::Topology,
@@ -14,7 +16,6 @@ const INET: u8 = libc::NFPROTO_INET as u8;
 const IPV4: u8 = libc::NFPROTO_IPV4 as u8;
 const IPV6: u8 = libc::NFPROTO_IPV6 as u8;
 const NETDEV: u8 = libc::NFPROTO_NETDEV as u8;
-const UDP: u8 = libc::IPPROTO_UDP as u8;
 /// The bit of `ct state` for a packet that conntrack has no entry for.
 const STATE_NEW: u32 = 8;
 
@@ -78,6 +79,8 @@ pub(super) struct Rule {
     tests: Vec<Test>,
     /// It has a test that we do not understand.
     uncertain: bool,
+    /// Those of UDP and TCP that it could match.
+    pub(super) protocols: Vec<Protocol>,
     pub(super) kinds: Kinds,
     pub(super) verdict: Verdict,
 }
@@ -107,7 +110,7 @@ enum Field {
 }
 
 impl Rule {
-    /// `None` if the rule does nothing that concerns us, or cannot match UDP.
+    /// `None` if the rule does nothing that concerns us, or can match neither UDP nor TCP.
     pub(super) fn parse(family: u8, expressions: Attributes<'_>) -> Option<Self> {
         let (mut rule, mut register) = (Self::default(), None);
         for (_, expression) in expressions.iter() {
@@ -121,9 +124,12 @@ impl Rule {
         let idle = rule.kinds == Kinds::default() && rule.verdict == Verdict::Continue;
         let families =
             [IPV4, IPV6].into_iter().filter(|own| [INET, NETDEV, *own].contains(&family));
-        let mut packets =
-            families.map(|family| Packet { family, inbound: true, ..Packet::default() });
-        (!idle && packets.any(|packet| rule.matches(&packet) != Match::Never)).then_some(rule)
+        let could_match = |&protocol: &Protocol| {
+            let packet = |family| Packet { family, protocol, inbound: true, ..Packet::default() };
+            families.clone().any(|family| rule.matches(&packet(family)) != Match::Never)
+        };
+        rule.protocols = [Protocol::Udp, Protocol::Tcp].into_iter().filter(could_match).collect();
+        (!idle && !rule.protocols.is_empty()).then_some(rule)
     }
 
     pub(super) fn matches(&self, packet: &Packet) -> Match {
@@ -254,18 +260,24 @@ impl Rule {
     fn add_match(&mut self, name: &str, info: &[u8]) -> Option<()> {
         match name {
             "comment" => {}
-            // `xt_udp` has a range of source ports, one of destination ports, and their negation.
-            "udp" => {
+            // Both have a range of source ports and one of destination ports. Their negation
+            // follows, in `xt_tcp` after an option and flags.
+            "udp" | "tcp" => {
+                let (further_tests, negation) = match name {
+                    "udp" => (&[][..], info.get(8)?),
+                    _ => (info.get(8..11)?, info.get(11)?),
+                };
                 for (index, offset) in [0, 2].into_iter().enumerate() {
                     let port = |at| Some(u16_at(info, 2 * offset + at)?.to_be_bytes().to_vec());
                     let load =
                         Load { field: Field::Transport { offset, len: 2 }, mask: Vec::new() };
-                    let negated = info.get(8)? >> index & 1 != 0;
+                    let negated = negation >> index & 1 != 0;
                     let (from, to) = (port(0)?, port(2)?);
                     if negated || from != [0; 2] || to != [0xff; 2] {
                         self.require(Test { load, from, to, negated })?;
                     }
                 }
+                further_tests.iter().all(|&byte| byte == 0).then_some(())?;
             }
             _ => self.add_statement(name)?,
         }
@@ -328,6 +340,7 @@ impl Test {
 #[derive(Default)]
 pub(super) struct Packet {
     family: u8,
+    pub(super) protocol: Protocol,
     inbound: bool,
     port: Option<u16>,
     /// Our end has one of these. If there are none, it may have any.
@@ -338,12 +351,14 @@ pub(super) struct Packet {
 impl Packet {
     pub(super) fn of(
         topology: &Topology,
+        protocol: Protocol,
         port: Option<u16>,
         inbound: bool,
     ) -> impl Iterator<Item = Self> {
         let addresses: Vec<_> = topology.routed.iter().flat_map(|it| &it.addresses).collect();
         let packets = [IPV4, IPV6].map(|family| Self {
             family,
+            protocol,
             inbound,
             port,
             addresses: addresses
@@ -386,7 +401,9 @@ impl Packet {
         };
         let devices = self.devices.iter();
         match field {
-            Field::Network { offset, len: 1 } if offset == protocol => vec![vec![UDP]],
+            Field::Network { offset, len: 1 } if offset == protocol => {
+                vec![vec![self.protocol.number()]]
+            }
             Field::Network { offset, len } => self
                 .addresses
                 .iter()
@@ -397,7 +414,7 @@ impl Packet {
                 .iter()
                 .filter_map(|port| part(&port.to_be_bytes(), own_port, offset, len))
                 .collect(),
-            Field::Meta(libc::NFT_META_L4PROTO) => vec![vec![UDP]],
+            Field::Meta(libc::NFT_META_L4PROTO) => vec![vec![self.protocol.number()]],
             Field::Meta(libc::NFT_META_NFPROTO) => vec![vec![self.family]],
             Field::Meta(libc::NFT_META_PROTOCOL) => vec![ethertype.to_be_bytes().into()],
             Field::Meta(key) if key == index_key => {

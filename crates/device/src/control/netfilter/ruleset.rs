@@ -1,4 +1,4 @@
-//! A mirror of the nftables chains, with the rules that could matter to UDP.
+//! A mirror of the nftables chains, with the rules that could matter to UDP or TCP.
 //!
 //! Events do not say where in its chain a rule went, so the order of rules is ignored. That
 //! overstates what a packet can reach.
@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use netlink_sys::protocols::NETLINK_NETFILTER;
+use qxdp_wire::Protocol;
 
 use super::rule::{Kind, Kinds, Match, Packet, Rule, Verdict};
 use crate::control::netlink::{Attributes, Netlink};
@@ -109,7 +110,8 @@ impl Ruleset {
     /// Whether any rule that could match UDP is of this kind.
     pub(super) fn has(&self, kind: Kind) -> bool {
         let chains = self.tables.values().flat_map(|table| table.chains.values());
-        chains.flat_map(|chain| chain.rules.values()).any(|rule| rule.kinds.has(kind))
+        let mut rules = chains.flat_map(|chain| chain.rules.values());
+        rules.any(|rule| rule.kinds.has(kind) && rule.protocols.contains(&Protocol::Udp))
     }
 
     /// Whether an event is about a table, a chain or a rule, and not about a set.
@@ -186,7 +188,7 @@ impl Table {
                 rule.verdict == Verdict::Return && rule.matches(packet) != Match::Never
             };
             let may_return = chain.rules.values().any(leaves);
-            for rule in chain.rules.values() {
+            for rule in chain.rules.values().filter(|it| it.protocols.contains(&packet.protocol)) {
                 // Such a rule might have matched, had conntrack seen the request.
                 if rule.kinds.has(Kind::Stateful) {
                     reach.kinds.insert(Kind::Stateful);

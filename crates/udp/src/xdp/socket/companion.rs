@@ -14,7 +14,7 @@ use std::{
 use qxdp_base::lock;
 use qxdp_device::{SocketOptions, set_option};
 use qxdp_engine::{Claim, Counters, widen};
-use qxdp_wire::{Ecn, Verify};
+use qxdp_wire::{Ecn, Protocol, Verify};
 use socket2::Socket;
 use tokio::io::{Interest, unix::AsyncFd};
 
@@ -71,6 +71,7 @@ impl Companion {
         let socket = self.socket.get_ref();
         let local = socket.local_addr()?.as_socket().unwrap_or(self.local);
         Ok(Claim {
+            protocol: Protocol::Udp,
             local,
             peer: socket.peer_addr().ok().and_then(|peer| peer.as_socket()),
             dual_stack: local.is_ipv6() && !socket.only_v6()?,

@@ -7,7 +7,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use qxdp_base::{Hit, lock};
+use qxdp_base::lock;
 use qxdp_engine::{Drained, Receiver};
 use qxdp_wire::Datagram;
 use tokio::task::coop;
@@ -206,14 +206,9 @@ impl SocketState {
         if !message.source.ip().to_canonical().is_loopback() {
             self.kernel_arrival(message.source).store(now, Ordering::Relaxed);
         }
-        let count = |hit| match hit {
-            Hit::Allowed => counters.rx_allowed.add(1),
-            Hit::Denied => counters.rx_dropped_denied.add(1),
-            Hit::OverRate => counters.rx_dropped_source_rate.add(1),
-        };
         let (mut packets, mut bytes) = (0, 0);
         let mut left = retain(buffer, message, |message, payload| {
-            if !interface.filter.admits(message.source.ip(), now, count) {
+            if !interface.admits(message.source.ip(), counters, now) {
                 return false;
             }
             packets += 1;

@@ -17,7 +17,10 @@ use super::{
 use crate::{
     tap::Direction,
     transmit::Transmit,
-    xdp::refusals::{BlockedReason, current_task},
+    xdp::{
+        kernel_path,
+        refusals::{BlockedReason, current_task},
+    },
 };
 
 /// The longest UDP payload, which only IPv6 reaches.
@@ -121,7 +124,13 @@ impl Burst<'_> {
         };
         self.queued |= verdict == Verdict::Queued;
         if !followup.is_empty() {
-            self.follow_up(followup, (verdict == Verdict::Kernel).then_some(&outcome));
+            let kernel = match (verdict, &outcome) {
+                (Verdict::Kernel, Ok(())) => kernel_path::outcome(None, self.now),
+                (_, Err(Refusal::Failed(error))) => kernel_path::outcome(Some(error), self.now),
+                _ => KernelSend::Unknown,
+            };
+            let options = socket.companion.options;
+            kernel_path::follow_up(&socket.interface, socket.home, options, followup, kernel);
         }
         outcome
     }
@@ -186,37 +195,6 @@ impl Burst<'_> {
         }
     }
 
-    /// `outcome` is the kernel's, if the transmit went that way.
-    #[cold]
-    fn follow_up(&mut self, mut followup: Followup, outcome: Option<&Result<(), Refusal>>) {
-        let socket = self.socket;
-        if let Some(question) = &mut followup.flow {
-            question.kernel = match outcome {
-                Some(Ok(())) => KernelSend::Sent(self.now),
-                Some(Err(Refusal::Failed(error))) if error.raw_os_error() == Some(libc::EPERM) => {
-                    KernelSend::Refused
-                }
-                _ => question.kernel,
-            };
-        }
-        if let (Some(next_hop), Some(Ok(()))) = (followup.probe, outcome) {
-            socket.shards.sender_for(socket.home).probed(next_hop);
-        }
-        let Some(attached) = socket.interface.attached() else {
-            return;
-        };
-        for question in followup.class.into_iter().chain(followup.flow) {
-            match attached.ask(
-                socket.shards.all[socket.home].sends_by(),
-                question,
-                socket.companion.options,
-            ) {
-                true => socket.counters().path_lookups.add(1),
-                false => socket.counters().path_lookups_deferred.add(1),
-            }
-        }
-    }
-
     #[cold]
     fn too_large(&self, envelope: &Envelope) -> Refusal {
         let problem = "a transmit holds more than 64 datagrams: split it";
@@ -229,16 +207,7 @@ impl Burst<'_> {
 
     #[cold]
     fn failed(&self, error: io::Error, datagrams: usize) -> Refusal {
-        let counters = self.socket.counters();
-        let counter = match error.raw_os_error() {
-            Some(libc::EMSGSIZE) => &counters.tx_dropped_too_large,
-            Some(libc::ENETUNREACH | libc::EHOSTUNREACH | libc::ENETDOWN) => {
-                &counters.tx_dropped_no_route
-            }
-            _ => &counters.tx_dropped_other,
-        };
-        counter.add(datagrams);
-        tracing::debug!(%error, datagrams, "could not send");
+        kernel_path::count_failure(self.socket.counters(), &error, datagrams);
         Refusal::Failed(error)
     }
 }

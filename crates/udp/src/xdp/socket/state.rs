@@ -76,8 +76,7 @@ impl SocketState {
         role: Role,
         runtime: &Handle,
     ) -> io::Result<Arc<Self>> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let (id, readers) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), Arc::<Readers>::default());
+        let (id, readers) = (Shards::new_socket_id(), Arc::<Readers>::default());
         let companion = Companion::new(socket, role.quic, readers.clone())?;
         let (claim, home) = (companion.claim()?, role.worker.unwrap_or(0));
         let shards = interface.parts().shards.clone();
@@ -154,11 +153,7 @@ impl SocketState {
         let addressee = Addressee { socket: self.id, home: self.home };
         let (member, waker) =
             (Member { addressee, claim, steer }, Waker::from(self.readers.clone()));
-        // Its home comes first, so that the inbox is there for what the others send.
-        let others = (0..self.shards.all.len()).filter(|&shard| shard != self.home);
-        for shard in [self.home].into_iter().chain(others) {
-            self.shards.with_receiver(shard, |receiver| receiver.join(&member, &waker));
-        }
+        self.shards.join(&member, &waker);
         if let Some(attached) = self.interface.attached() {
             attached.claim(self.id, claim);
         }

@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 
 /// Woken by the shard when the socket has something to read.
 #[derive(Default)]
-pub(super) struct Readers {
+pub(crate) struct Readers {
     /// For the socket's futures.
     pub(super) arrival: Notify,
     /// The task that last polled the socket.
@@ -25,7 +25,7 @@ pub(super) struct Readers {
 impl Readers {
     /// The poller stays after a wake-up.
     #[inline]
-    pub(super) fn set_poller(&self, waker: &Waker) {
+    pub(crate) fn set_poller(&self, waker: &Waker) {
         match &mut *lock(&self.poller) {
             Some(poller) => poller.clone_from(waker),
             poller => *poller = Some(waker.clone()),

@@ -1,0 +1,66 @@
+//! Polls a shard's queues with their interrupts suspended.
+//!
+//! The kernel ties that to epoll. A wait that returns an event suspends the queue's interrupts. One
+//! that has no event first runs the driver's poll, and resumes them if that brings none either. An
+//! epoll instance polls one NAPI instance, so each queue has its own.
+
+use std::{io, mem::MaybeUninit, os::fd::OwnedFd};
+
+use rustix::event::{
+    Timespec,
+    epoll::{self, CreateFlags, EventData, EventFlags},
+};
+
+use crate::{nic::ShardSockets, sys};
+
+/// With a timeout of zero, the kernel would neither run the driver nor resume its interrupts.
+const AN_INSTANT: Timespec = Timespec { tv_sec: 0, tv_nsec: 1 };
+/// Packets for one poll: the most that needs no capability.
+const BUDGET: u16 = 64;
+
+/// Dropping it resumes all interrupts.
+pub struct SuspendedQueues {
+    queues: Vec<OwnedFd>,
+    /// Holds all of those, to find the ones with an event in one call.
+    all: OwnedFd,
+    /// The indexes of the queues whose latest wait had an event.
+    suspended: Vec<usize>,
+}
+
+impl SuspendedQueues {
+    /// No queue is suspended yet.
+    pub fn new(sockets: &ShardSockets) -> io::Result<Self> {
+        let (all, mut queues) = (epoll::create(CreateFlags::CLOEXEC)?, Vec::new());
+        for (index, socket) in (0..).zip(&sockets.0) {
+            let queue = epoll::create(CreateFlags::CLOEXEC)?;
+            sys::prefer_busy_poll(&queue, BUDGET)?;
+            // Edge-triggered, so that frames which nobody reads do not keep the task awake.
+            epoll::add(&queue, socket, EventData::new_u64(0), EventFlags::IN | EventFlags::ET)?;
+            epoll::add(&all, &queue, EventData::new_u64(index), EventFlags::IN)?;
+            queues.push(queue);
+        }
+        Ok(Self { suspended: Vec::with_capacity(queues.len()), queues, all })
+    }
+
+    /// As `qxdp_engine::Halves::poll_suspended` describes.
+    pub fn poll(&mut self, signalled: bool) -> bool {
+        let mut events = [MaybeUninit::uninit(); 64];
+        if signalled
+            && self.suspended.len() < self.queues.len()
+            && let Ok((ready, _)) = epoll::wait(&self.all, &mut events, Some(&Timespec::default()))
+        {
+            for index in ready.iter().map(|event| event.data.u64() as usize) {
+                if !self.suspended.contains(&index) {
+                    self.suspended.push(index);
+                }
+            }
+        }
+        self.suspended.retain(|&index| {
+            match epoll::wait(&self.queues[index], &mut events[..1], Some(&AN_INSTANT)) {
+                Ok((ready, _)) => !ready.is_empty(),
+                Err(error) => error == rustix::io::Errno::INTR,
+            }
+        });
+        !self.suspended.is_empty()
+    }
+}

@@ -1,0 +1,192 @@
+//! Short HTTP/1.1 connections from wrk, which each fetch 64 bytes.
+
+use std::{thread, time::Duration};
+
+use anyhow::{Result, ensure};
+use qxdp_lab::Process;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{
+    flooder,
+    options::Options,
+    rounds::in_turns,
+    summary::{Report, Spread},
+};
+use crate::{
+    role::{
+        setup::raise_file_limit,
+        usage::{Usage, idle_seconds},
+    },
+    testbed::{End, Link, TARGET},
+};
+
+const WARM_UP_MS: u64 = 700;
+/// It never spins, so all of its CPU time is work.
+const XDP: &str = "--stack xdp --spin-time 0";
+const KERNEL: &str = "--stack kernel";
+
+struct Case {
+    name: String,
+    server: String,
+    connections: u32,
+    is_flooded: bool,
+}
+
+#[derive(Serialize)]
+struct Run {
+    server: Usage,
+    client_core_share: f64,
+    flooder: Value,
+}
+
+impl Run {
+    fn rate(&self) -> f64 {
+        self.server.packets as f64 / self.server.seconds
+    }
+
+    fn cpu_us_per_connection(&self) -> f64 {
+        1e6 * self.server.core_seconds / self.server.packets as f64
+    }
+
+    /// On AF_XDP.
+    fn cpu_us_per_packet(&self) -> f64 {
+        let packets = self.server.counter("rx_xdp_packets") + self.server.counter("tx_xdp_packets");
+        1e6 * self.server.core_seconds / packets as f64
+    }
+}
+
+pub(super) fn connections(options: &Options) -> Result<Report> {
+    let works = [("", 400, 0), ("4000/", 4000, 0), ("burn/", 400, 20)];
+    let cases = works.map(|(prefix, connections, burn)| {
+        [("xdp", XDP), ("kernel", KERNEL)].map(|(name, flags)| Case {
+            name: format!("{prefix}{name}"),
+            server: format!("{flags} --burn {burn}"),
+            connections,
+            is_flooded: false,
+        })
+    });
+    let (mut report, runs) = compare(options, cases.as_flattened(), 2)?;
+    let [few, many] = [0, 2].map(|case| Spread::of(&runs[case], Run::cpu_us_per_packet));
+    let growth = Spread::of_ratios(&runs[2], &runs[0], Run::cpu_us_per_packet);
+    report.lines.push(format!(
+        "a packet takes xdp {few} us with 400 connections and {many} with 4,000: {growth} times"
+    ));
+    report.json["cpu_us_per_packet"] = json!({ "400": few, "4000": many, "growth": growth });
+    Ok(report)
+}
+
+pub(super) fn flood(options: &Options) -> Result<Report> {
+    let works = [("", "--udp sink"), ("burn/", "--udp sink --burn 20"), ("quic/", "--udp quic")];
+    let deny = format!("--deny {}", flooder::ADDRESS);
+    let floods = [("filtered", &*deny, true), ("unfiltered", "", true), ("quiet", "", false)];
+    let cases = works.map(|(prefix, work)| {
+        floods.map(|(name, filter, is_flooded)| Case {
+            name: format!("{prefix}{name}"),
+            server: format!("{XDP} {work} {filter}"),
+            connections: 400,
+            is_flooded,
+        })
+    });
+    let (mut report, _) = compare(options, cases.as_flattened(), floods.len())?;
+    report.json["flood_packets_per_second"] = json!(options.flood_rate);
+    Ok(report)
+}
+
+/// The ratios say how good the first of each `group` of cases is.
+fn compare(options: &Options, cases: &[Case], group: usize) -> Result<(Report, Vec<Vec<Run>>)> {
+    raise_file_limit();
+    let runs = in_turns(options, cases.len(), |index| measure(options, &cases[index]))?;
+    let mut report = Report::new(options, Link::Wire);
+    report.json["unit"] = json!("connections/s");
+    for (index, (Case { name, .. }, theirs)) in cases.iter().zip(&runs).enumerate() {
+        let (rate, cpu) =
+            (Spread::of(theirs, Run::rate), Spread::of(theirs, Run::cpu_us_per_connection));
+        let mut line = format!(
+            "{name:<16} {rate:.0} a second, {cpu:.1} us of server CPU each, cores {:.0}% and {:.0}%",
+            100.0 * Spread::of(theirs, |run| run.server.core_share()).median,
+            100.0 * Spread::of(theirs, |run| run.client_core_share).median,
+        );
+        if index % group != 0 {
+            let ours = &runs[index - index % group];
+            let ratio = Spread::of_ratios(ours, theirs, Run::rate);
+            let cpu_ratio = Spread::of_ratios(theirs, ours, Run::cpu_us_per_connection);
+            line += &format!("; the ratio is {ratio}, and {cpu_ratio} in CPU");
+            report.add_ratio(name, ratio);
+            report.json["cpu_ratios"][name] = json!(cpu_ratio.median);
+        }
+        report.lines.push(line);
+        report.json["results"][name] = json!({ "value": rate, "cpu_us_per_connection": cpu });
+        report.json["runs"][name] = json!(theirs);
+    }
+    Ok((report, runs))
+}
+
+fn measure(options: &Options, case: &Case) -> Result<Run> {
+    let testbed = options.testbed(Link::Wire)?;
+    let lab = testbed.lab()?;
+    // Neither end's kernel may run out of ports or of room for handshakes.
+    lab.client.try_run(
+        "cd /proc/sys/net/ipv4; echo 1024 65535 > ip_local_port_range; echo 1 > tcp_tw_reuse",
+    )?;
+    lab.server
+        .try_run("cd /proc/sys/net; echo 16384 | tee core/somaxconn ipv4/tcp_max_syn_backlog")?;
+    let (mut server, _) = testbed.start(End::Server, &format!("http1 {}", case.server))?;
+    testbed.pin_interrupts()?;
+
+    let milliseconds = WARM_UP_MS + options.milliseconds + 200;
+    let prepare = || flooder::prepare(options, &testbed, TARGET, milliseconds - 200);
+    let mut flooder = case.is_flooded.then(prepare).transpose()?;
+    let line = format!(
+        "-t1 -c{} -d{}s --timeout 30s http://{TARGET}/ -H",
+        case.connections,
+        milliseconds.div_ceil(1000)
+    );
+    let mut wrk = lab.client.pinned_command(testbed.cores[1], "wrk");
+    let wrk = Process::spawn(wrk.args(line.split(' ')).arg("Connection: close"));
+    flooder.iter_mut().try_for_each(|flooder| flooder.go())?;
+    thread::sleep(Duration::from_millis(WARM_UP_MS));
+
+    let client_idle = || idle_seconds(&[testbed.cores[1] as u16]);
+    let idle_before = client_idle();
+    server.go()?;
+    thread::sleep(Duration::from_millis(options.milliseconds));
+    let idle = client_idle() - idle_before;
+    server.go()?;
+    let usage: Usage = server.read()?;
+    check(&wrk.finish().stdout, usage.packets)?;
+    ensure!(
+        usage.datapath == "kernel" || usage.xdp_share >= 0.99,
+        "the run is void: {:.1}% of packets took AF_XDP",
+        100.0 * usage.xdp_share
+    );
+    let flooder = flooder.map_or(Ok(Value::Null), |mut flooder| flooder.read())?;
+    Ok(Run { client_core_share: 1.0 - idle / usage.seconds, server: usage, flooder })
+}
+
+/// wrk ran for longer than the server was measured, so it must have had at least as many answers.
+fn check(output: &str, answered: u64) -> Result<()> {
+    let requests =
+        output.lines().find_map(|line| line.split_once(" requests in ")?.0.trim().parse().ok());
+    ensure!(
+        requests >= Some(answered)
+            && !output.contains("Socket errors")
+            && !output.contains("Non-2xx"),
+        "the run is void: the server gave {answered} answers, and wrk says:\n{output}"
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_error_or_a_missing_answer_voids_the_run() {
+        let summary = "  500 requests in 2.00s, 1.00MB read\n";
+        check(summary, 500).unwrap();
+        check(summary, 501).unwrap_err();
+        check("unable to connect", 0).unwrap_err();
+        check(&format!("{summary}  Socket errors: connect 0, read 1"), 1).unwrap_err();
+    }
+}

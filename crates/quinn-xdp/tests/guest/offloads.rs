@@ -1,0 +1,80 @@
+//! Checksum offload and suspended interrupts on real drivers.
+
+use std::time::{Duration, Instant};
+
+use quinn_xdp::{Wait, XdpMode};
+use qxdp_lab::{eventually, set_napi};
+use tokio::time::sleep;
+
+use crate::{
+    nics::{IGB, VIRTIO},
+    support::{End, MIB, V4, V6, connect, eth0, exchange, stock_client},
+};
+
+#[tokio::test]
+async fn checksums_are_right_whether_or_not_the_driver_takes_them() {
+    for (driver, queues, mode) in [
+        (VIRTIO, 2, XdpMode::Native),
+        (VIRTIO, 2, XdpMode::ZeroCopy),
+        (IGB, 1, XdpMode::ZeroCopy),
+        (IGB, 1, XdpMode::Native),
+    ] {
+        let lab = driver.lab_with_queues(queues);
+        if driver == IGB {
+            lab.client.run("ethtool -K eth0 rx off");
+        }
+        let server = End::server(&lab.server, eth0().mode(mode).checksum_offload(true));
+        println!(
+            "{:?} {}",
+            server.nic.devices(),
+            lab.client.run("ethtool -k eth0 | grep checksum")
+        );
+        lab.wait_for_carrier().unwrap();
+        for address in [V4, V6] {
+            exchange(&connect(&stock_client(&lab.client), address).await, MIB).await;
+        }
+        server.assert_fast();
+        for name in ["UdpInCsumErrors", "Udp6InCsumErrors"] {
+            assert_eq!(lab.client.kernel_counter(name), 0);
+        }
+    }
+}
+
+/// The timeout is so long that a packet which waited for it would fail the test.
+#[tokio::test]
+async fn suspended_interrupts_come_back_for_a_lone_packet() {
+    const TIMEOUT: Duration = Duration::from_secs(4);
+    for (driver, queues) in [(IGB, 1), (VIRTIO, 4)] {
+        let lab = driver.lab_with_queues(queues);
+        let server = End::server(&lab.server, eth0().wait(Wait::IrqSuspend));
+        lab.wait_for_carrier().unwrap();
+        let set = |settings, wait| {
+            lab.server.within(|| set_napi("eth0", settings)).unwrap();
+            eventually("the wait mode follows the settings", || server.nic.wait() == wait);
+        };
+        assert_eq!(server.nic.wait(), Wait::Adaptive);
+        set([2, 20_000, TIMEOUT.as_nanos() as u32], Wait::IrqSuspend);
+
+        let before = lab.server.kernel_counter("TcpExtBusyPollRxPackets");
+        for _ in 0..3 {
+            let connection = connect(&stock_client(&lab.client), V4).await;
+            exchange(&connection, MIB).await;
+            sleep(Duration::from_millis(100)).await;
+            let started = Instant::now();
+            exchange(&connection, 1).await;
+            assert!(started.elapsed() < TIMEOUT / 2);
+        }
+        assert!(lab.server.kernel_counter("TcpExtBusyPollRxPackets") > before);
+        server.assert_fast();
+
+        let thread_time = || {
+            let times = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap();
+            Duration::from_nanos(times.split(' ').next().unwrap().parse().unwrap())
+        };
+        sleep(Duration::from_millis(500)).await;
+        let before = thread_time();
+        sleep(Duration::from_secs(1)).await;
+        assert!(thread_time() - before < Duration::from_millis(200));
+        set([0; 3], Wait::Adaptive);
+    }
+}

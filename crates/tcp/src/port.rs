@@ -1,0 +1,76 @@
+//! A bound port, which the stacks of its workers share.
+
+use std::{
+    io,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use qxdp_udp::Interface;
+
+use crate::{
+    companion::Companion,
+    directory::Directory,
+    options::Options,
+    stack::{Cookies, Nanos, Stack},
+};
+
+/// The longest packet that the rings carry.
+const MAX_MTU: u32 = 9216;
+
+pub(crate) struct Port {
+    pub(crate) interface: Interface,
+    pub(crate) companion: Companion,
+    pub(crate) local: SocketAddr,
+    pub(crate) peer: Option<SocketAddr>,
+    pub(crate) directory: Arc<Directory>,
+    options: Options,
+    cookies: Cookies,
+    epoch: Instant,
+}
+
+impl Port {
+    pub(crate) fn bind(
+        interface: &Interface,
+        address: SocketAddr,
+        peer: Option<SocketAddr>,
+        workers: usize,
+        options: Options,
+    ) -> io::Result<Arc<Self>> {
+        let companion = Companion::bind(address, peer).map_err(|error| explain(address, &error))?;
+        Ok(Arc::new(Self {
+            interface: interface.clone(),
+            local: companion.holder.local_addr()?,
+            companion,
+            peer,
+            directory: Arc::new(Directory::new(workers)),
+            options,
+            cookies: Cookies::default(),
+            epoch: Instant::now(),
+        }))
+    }
+
+    pub(crate) fn new_stack(&self, worker: usize) -> Stack {
+        let mtu = self.interface.mtu().unwrap_or(1500).min(MAX_MTU) as usize;
+        Stack::new(self.options, mtu, self.cookies.clone(), self.directory.clone(), worker)
+    }
+
+    pub(crate) fn now(&self) -> Nanos {
+        self.epoch.elapsed().as_nanos() as Nanos
+    }
+
+    pub(crate) fn instant(&self, time: Nanos) -> Instant {
+        self.epoch + Duration::from_nanos(time)
+    }
+}
+
+pub(crate) fn explain(address: SocketAddr, error: &io::Error) -> io::Error {
+    let advice = match error.raw_os_error() {
+        Some(libc::EADDRINUSE) => ": choose another port, or end the program that `ss -tlp` names",
+        Some(libc::EACCES) => ": a port below 1024 needs CAP_NET_BIND_SERVICE",
+        Some(libc::EADDRNOTAVAIL) => ": use an address of this host",
+        _ => "",
+    };
+    io::Error::new(error.kind(), format!("cannot bind TCP to {address}: {error}{advice}"))
+}

@@ -1,0 +1,252 @@
+//! One connection: a smoltcp socket that is alone on an interface of its own.
+//!
+//! smoltcp searches all sockets of an interface for each packet, and polls them all to send. With
+//! one each, neither cost grows with the number of connections.
+
+use std::{
+    io::ErrorKind,
+    panic::{AssertUnwindSafe, catch_unwind},
+};
+
+use smoltcp::{
+    iface::{Config, Interface, PollResult, SocketHandle, SocketSet},
+    socket::tcp::{CongestionControl, Socket, SocketBuffer, State},
+    wire::{HardwareAddress, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber},
+};
+
+use super::{
+    handshake::Syn,
+    link::{Link, Numbering, PEER},
+    outbox::{self, Outbox},
+    time::{self, MILLISECOND, Nanos, SECOND},
+};
+use crate::{ends::Path, options::Options};
+
+const ACK_DELAY: Nanos = 10 * MILLISECOND;
+/// An idle peer is probed this often, and given up after so long without a word.
+const KEEP_ALIVE: Nanos = 30 * SECOND;
+const TIMEOUT: Nanos = 120 * SECOND;
+/// Segments that one connection sends before the next has its turn.
+const TURN: usize = 16;
+
+/// A smoltcp socket with its buffers, which outlive a connection.
+pub(super) struct Buffers {
+    sockets: SocketSet<'static>,
+    handle: SocketHandle,
+}
+
+impl Buffers {
+    pub(super) fn new(options: &Options) -> Self {
+        let [receive, send] = [options.receive_buffer, options.send_buffer]
+            .map(|len| SocketBuffer::new(vec![0; len]));
+        let mut sockets = SocketSet::new(Vec::with_capacity(1));
+        let handle = sockets.add(Socket::new(receive, send));
+        Self { sockets, handle }
+    }
+}
+
+/// What a connection needs of its stack in order to run.
+pub(super) struct Surroundings<'a> {
+    pub(super) outbox: &'a mut Outbox,
+    /// Room for one packet.
+    pub(super) packet: &'a mut Vec<u8>,
+    pub(super) now: Nanos,
+}
+
+pub(crate) struct Connection {
+    buffers: Buffers,
+    interface: Interface,
+    numbering: Numbering,
+    pub(super) path: Path,
+    max_segment: usize,
+    /// The end of the window in our SYN.
+    first_window_end: Option<TcpSeqNumber>,
+    /// Why it has ended, unless that was in good order.
+    pub(crate) error: Option<ErrorKind>,
+    /// smoltcp has panicked, so its state cannot be trusted.
+    pub(super) is_broken: bool,
+}
+
+impl Connection {
+    pub(super) fn new(
+        mut buffers: Buffers,
+        path: Path,
+        initial: TcpSeqNumber,
+        max_segment: usize,
+    ) -> Self {
+        let socket: &mut Socket<'_> = buffers.sockets.get_mut(buffers.handle);
+        socket.abort();
+        socket.set_congestion_control(CongestionControl::Reno);
+        socket.set_nagle_enabled(true);
+        socket.set_ack_delay(Some(time::duration(ACK_DELAY)));
+        socket.set_keep_alive(Some(time::duration(KEEP_ALIVE)));
+        socket.set_timeout(Some(time::duration(TIMEOUT)));
+        Self {
+            buffers,
+            interface: interface(path, max_segment),
+            numbering: Numbering::new(initial),
+            path,
+            max_segment,
+            first_window_end: None,
+            error: None,
+            is_broken: false,
+        }
+    }
+
+    /// The shift of the windows that smoltcp announces for a buffer of this size.
+    pub(super) fn window_scale(receive_buffer: usize) -> u8 {
+        (receive_buffer.ilog2() + 1).saturating_sub(16) as u8
+    }
+
+    /// Takes smoltcp through a handshake that the stack has answered at the time in `around`.
+    pub(super) fn replay(&mut self, syn: &Syn, around: &mut Surroundings<'_>) {
+        let ends = self.path.ends;
+        _ = self.socket().listen(ends.local.port());
+        let ports = (ends.peer.port(), ends.local.port());
+        let segment = TcpRepr {
+            max_seg_size: Some(syn.max_segment),
+            window_scale: syn.window_scale,
+            sack_permitted: syn.sack_permitted,
+            ..outbox::header(ports, TcpControl::Syn, syn.sequence, None)
+        };
+        let bytes = &mut [0; 32][..segment.buffer_len()];
+        outbox::emit(&segment, bytes);
+        self.receive(bytes, around);
+        self.transmit(around);
+    }
+
+    pub(super) fn connect(&mut self) {
+        let Self { buffers, interface, path: Path { ends, .. }, .. } = self;
+        let socket: &mut Socket<'_> = buffers.sockets.get_mut(buffers.handle);
+        let (peer, local) = ((PEER, ends.peer.port()), Numbering::local(ends.local.port()));
+        if socket.connect(interface.context(), peer, local).is_err() {
+            self.error = Some(ErrorKind::AddrNotAvailable);
+        }
+    }
+
+    /// Takes a segment whose header is whole. False if it was dropped here.
+    pub(super) fn receive(&mut self, bytes: &[u8], around: &mut Surroundings<'_>) -> bool {
+        let (segment, before) = (TcpPacket::new_unchecked(bytes), self.state());
+        let (header_len, end) =
+            (usize::from(segment.header_len()), segment.seq_number() + segment.payload().len());
+        if segment.syn() && matches!(before, State::Listen | State::SynSent) {
+            let window = self.socket().recv_capacity().min(u16::MAX.into());
+            self.first_window_end = Some(segment.seq_number() + 1 + window);
+        }
+        // smoltcp scales the window of its own SYN, and would take data beyond its buffer.
+        let limit = self.first_window_end.filter(|_| !self.numbering.is_past_syn);
+        if limit.is_some_and(|limit| end > limit) || bytes.len() > usize::from(u16::MAX) - 20 {
+            return false;
+        }
+
+        // smoltcp takes a FIN even when it cuts the data before it short. Apart, they are safe.
+        let is_split =
+            segment.fin() && !segment.syn() && !segment.rst() && bytes.len() > header_len;
+        self.numbering.wrap(bytes, around.packet).set_fin(segment.fin() && !is_split);
+        self.take_packet(around);
+        if is_split {
+            self.numbering.wrap(&bytes[..header_len], around.packet).set_seq_number(end);
+            self.take_packet(around);
+        }
+        if segment.rst() && self.state() == State::Closed && before != State::Closed {
+            self.error.get_or_insert(match before {
+                State::SynSent => ErrorKind::ConnectionRefused,
+                _ => ErrorKind::ConnectionReset,
+            });
+        }
+        true
+    }
+
+    /// Sends what is due, for one turn, and returns the number of segments.
+    pub(super) fn transmit(&mut self, around: &mut Surroundings<'_>) -> usize {
+        let before = self.state();
+        // The stack forgets a connection in TIME-WAIT, so its last ACK cannot be delayed.
+        let now = time::instant(around.now + if before == State::TimeWait { ACK_DELAY } else { 0 });
+        let mut sent = 0;
+        self.run(None, around.outbox, |interface, link, sockets| {
+            while sent < TURN && interface.poll_egress(now, link, sockets) != PollResult::None {
+                sent += 1;
+            }
+        });
+        if self.state() == State::Closed && before != State::Closed {
+            self.error.get_or_insert(ErrorKind::TimedOut);
+        }
+        sent
+    }
+
+    /// When it next has something to do, which is 0 for at once.
+    pub(crate) fn due_at(&mut self) -> Option<Nanos> {
+        self.interface.poll_at(time::instant(0), &self.buffers.sockets).map(time::nanos)
+    }
+
+    /// Follows a path MTU that has fallen.
+    pub(super) fn shrink(&mut self, max_segment: usize) {
+        if max_segment < self.max_segment {
+            self.max_segment = max_segment;
+            self.interface = interface(self.path, max_segment);
+        }
+    }
+
+    /// Resets the connection at its next turn.
+    pub(crate) fn abort(&mut self, error: ErrorKind) {
+        if !self.has_ended() {
+            self.error.get_or_insert(error);
+            self.socket().abort();
+        }
+    }
+
+    /// Nothing more will be sent or received. Data may still wait to be read.
+    pub(crate) fn has_ended(&self) -> bool {
+        matches!(self.state(), State::Closed | State::TimeWait)
+    }
+
+    pub(crate) fn state(&self) -> State {
+        self.buffers.sockets.get::<Socket<'_>>(self.buffers.handle).state()
+    }
+
+    pub(crate) fn socket(&mut self) -> &mut Socket<'static> {
+        self.buffers.sockets.get_mut(self.buffers.handle)
+    }
+
+    pub(super) fn into_buffers(self) -> Option<Buffers> {
+        (!self.is_broken).then_some(self.buffers)
+    }
+
+    fn take_packet(&mut self, around: &mut Surroundings<'_>) {
+        let now = time::instant(around.now);
+        self.run(Some(around.packet), around.outbox, |interface, link, sockets| {
+            interface.poll_ingress_single(now, link, sockets);
+        });
+    }
+
+    /// smoltcp asserts on sequence numbers that a peer chooses. If that ever fails, only this
+    /// connection ends.
+    fn run(
+        &mut self,
+        incoming: Option<&[u8]>,
+        outbox: &mut Outbox,
+        work: impl FnOnce(&mut Interface, &mut Link<'_>, &mut SocketSet<'static>),
+    ) {
+        if self.is_broken {
+            return;
+        }
+        let Self { buffers, interface, numbering, path, max_segment, .. } = self;
+        let mut link = Link { incoming, outbox, numbering, path: *path, max_segment: *max_segment };
+        if catch_unwind(AssertUnwindSafe(|| work(interface, &mut link, &mut buffers.sockets)))
+            .is_err()
+        {
+            self.is_broken = true;
+            self.error = Some(ErrorKind::ConnectionAborted);
+            self.socket().abort();
+        }
+    }
+}
+
+fn interface(path: Path, max_segment: usize) -> Interface {
+    let (outbox, numbering) = (&mut Outbox::default(), &mut Numbering::new(TcpSeqNumber(0)));
+    let mut link = Link { incoming: None, outbox, numbering, path, max_segment };
+    let mut interface =
+        Interface::new(Config::new(HardwareAddress::Ip), &mut link, time::instant(0));
+    interface.set_any_ip(true);
+    interface
+}

@@ -1,0 +1,5 @@
+//! Stacks on a simulated path, and a peer whose segments are made by hand.
+
+mod handshakes;
+mod simulation;
+mod transfers;

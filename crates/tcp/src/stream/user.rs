@@ -1,0 +1,133 @@
+//! The calls of a stream whose connection is in one of our stacks.
+
+use std::{
+    io::{self, ErrorKind, IoSlice},
+    task::{Context, Poll, ready},
+};
+
+use qxdp_base::lock;
+use smoltcp::socket::tcp::{RecvError, State};
+use tokio::{io::ReadBuf, task::coop};
+
+use crate::{driver::SharedStack, ends::Ends, stack::Token};
+
+pub(super) struct UserStream {
+    pub(super) stack: SharedStack,
+    pub(super) token: Token,
+    /// As they are reported.
+    pub(super) ends: Ends,
+}
+
+impl UserStream {
+    pub(super) fn poll_connected(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.poll_until(cx, |state, _| !matches!(state, State::SynSent | State::SynReceived))
+    }
+
+    pub(super) fn poll_drained(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.poll_until(cx, |state, unacknowledged| {
+            unacknowledged == 0
+                && !matches!(state, State::FinWait1 | State::Closing | State::LastAck)
+        })
+    }
+
+    pub(super) fn poll_read(
+        &self,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let (budget, mut stack) = (ready!(coop::poll_proceed(cx)), lock(&self.stack));
+        let connection = stack.connection(self.token);
+        let (error, socket) = (connection.error, connection.socket());
+        if !socket.can_recv() && buffer.remaining() > 0 {
+            return match socket.recv_slice(&mut []) {
+                Ok(_) => {
+                    socket.register_recv_waker(cx.waker());
+                    Poll::Pending
+                }
+                Err(RecvError::Finished) => Poll::Ready(Ok(())),
+                Err(RecvError::InvalidState) => {
+                    Poll::Ready(Err(error.unwrap_or(ErrorKind::NotConnected).into()))
+                }
+            };
+        }
+        // The data may wrap round the end of the buffer.
+        while socket.can_recv() && buffer.remaining() > 0 {
+            _ = socket.recv(|data| {
+                let len = data.len().min(buffer.remaining());
+                (len, buffer.put_slice(&data[..len]))
+            });
+        }
+        // The window may have opened.
+        if !connection.has_ended() && connection.due_at() == Some(0) {
+            stack.notify(self.token);
+        }
+        budget.made_progress();
+        Poll::Ready(Ok(()))
+    }
+
+    pub(super) fn poll_write(
+        &self,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let (budget, mut stack) = (ready!(coop::poll_proceed(cx)), lock(&self.stack));
+        let connection = stack.connection(self.token);
+        let (error, socket) = (connection.error, connection.socket());
+        if !socket.may_send() {
+            return Poll::Ready(Err(error.unwrap_or(ErrorKind::BrokenPipe).into()));
+        }
+        if !socket.can_send() && slices.iter().any(|slice| !slice.is_empty()) {
+            socket.register_send_waker(cx.waker());
+            return Poll::Pending;
+        }
+        // Once one slice is cut short, the buffer is full and takes none of the rest.
+        let written = slices.iter().map(|slice| socket.send_slice(slice).unwrap_or(0)).sum();
+        stack.notify(self.token);
+        budget.made_progress();
+        Poll::Ready(Ok(written))
+    }
+
+    pub(super) fn shutdown(&self) -> io::Result<()> {
+        let mut stack = lock(&self.stack);
+        let connection = stack.connection(self.token);
+        connection.socket().close();
+        let error = connection.error;
+        stack.notify(self.token);
+        error.map_or(Ok(()), |_| Err(ErrorKind::NotConnected.into()))
+    }
+
+    pub(super) fn set_nodelay(&self, nodelay: bool) {
+        let mut stack = lock(&self.stack);
+        stack.connection(self.token).socket().set_nagle_enabled(!nodelay);
+        stack.notify(self.token);
+    }
+
+    pub(super) fn abort(&self) {
+        lock(&self.stack).connection(self.token).abort(ErrorKind::ConnectionAborted);
+    }
+
+    /// `is_done` gets the state, and the bytes that the peer has yet to acknowledge.
+    fn poll_until(
+        &self,
+        cx: &mut Context<'_>,
+        is_done: impl Fn(State, usize) -> bool,
+    ) -> Poll<io::Result<()>> {
+        let mut stack = lock(&self.stack);
+        let connection = stack.connection(self.token);
+        if let Some(error) = connection.error {
+            return Poll::Ready(Err(error.into()));
+        }
+        let socket = connection.socket();
+        if is_done(socket.state(), socket.send_queue()) {
+            return Poll::Ready(Ok(()));
+        }
+        socket.register_send_waker(cx.waker());
+        Poll::Pending
+    }
+}
+
+impl Drop for UserStream {
+    fn drop(&mut self) {
+        lock(&self.stack).release(self.token);
+    }
+}

@@ -1,0 +1,249 @@
+//! A TCP port on a shard. To the engine, its segments are the payloads of datagrams.
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr, TcpListener},
+    sync::{Arc, MutexGuard},
+    task::{Context, Waker},
+};
+
+use qxdp_device::SocketOptions;
+use qxdp_engine::{
+    Addressee, Claim, Counters, Envelope, Followup, KernelSend, Kick, Member, Nanos, Origin,
+    Sender, SocketId, Verdict,
+};
+use qxdp_wire::{Datagram, Ecn, Flow, ParseError, Protocol, Template};
+use socket2::SockRef;
+use tokio::runtime::Handle;
+
+use super::{
+    kernel_path, shards::Shards, socket::Readers, state::InterfaceState, task::TaskHandle,
+};
+use crate::{error::Error, segment::Segment, tap::Direction};
+
+/// Where a TCP header has its checksum.
+const CHECKSUM: std::ops::Range<usize> = 16..18;
+
+pub(crate) struct SegmentState {
+    id: SocketId,
+    home: usize,
+    claim: Claim,
+    options: SocketOptions,
+    readers: Arc<Readers>,
+    task: Arc<TaskHandle>,
+    shards: Arc<Shards>,
+    // Declared last, so that our hold on the rings has ended when the interface closes.
+    interface: Arc<InterfaceState>,
+}
+
+impl SegmentState {
+    pub(crate) fn is_possible(interface: &InterfaceState) -> bool {
+        interface.attached().is_some()
+    }
+
+    pub(crate) fn admits(interface: &InterfaceState, source: IpAddr) -> bool {
+        let shards = &interface.parts().shards;
+        interface.admits(source, &shards.all[0].counters, shards.now())
+    }
+
+    pub(crate) fn new(
+        interface: Arc<InterfaceState>,
+        holder: &TcpListener,
+        peer: Option<SocketAddr>,
+        worker: Option<usize>,
+        runtime: &Handle,
+    ) -> Result<Self, Error> {
+        let Some(attached) = interface.attached() else {
+            return Err(Error::Invalid(
+                "this interface has no AF_XDP: use the kernel's TCP".into(),
+            ));
+        };
+        if interface.is_in_another_namespace(holder) {
+            let problem = "the socket is in another network namespace: make it where the interface was opened";
+            return Err(Error::Invalid(problem.into()));
+        }
+        let failed = |error| Error::System { action: "set up a TCP port", error };
+        let (local, holder) = (holder.local_addr().map_err(failed)?, SockRef::from(holder));
+        let options = SocketOptions::read(&holder, local).map_err(failed)?;
+        let claim = Claim {
+            protocol: Protocol::Tcp,
+            peer,
+            dual_stack: local.is_ipv6() && !holder.only_v6().map_err(failed)?,
+            reuse_port: worker.is_some(),
+            device: options.device,
+            ..Claim::new(local)
+        };
+
+        let (id, home, readers) =
+            (Shards::new_socket_id(), worker.unwrap_or(0), Arc::<Readers>::default());
+        let (parts, waker) = (interface.parts(), Waker::from(readers.clone()));
+        let orphan = waker.clone();
+        let task = parts.roster.enrol(id, worker, runtime, Box::new(move || orphan.wake()));
+        let (task, shards) = (task.map_err(failed)?, parts.shards.clone());
+        shards.join(
+            &Member { addressee: Addressee { socket: id, home }, claim, steer: None },
+            &waker,
+        );
+        attached.claim(id, claim);
+        Ok(Self { id, home, claim, options, readers, task, shards, interface })
+    }
+
+    #[inline]
+    pub(crate) fn receive(
+        &self,
+        cx: &mut Context<'_>,
+        max: usize,
+        mut each: impl FnMut(&Datagram<'_>),
+    ) -> io::Result<()> {
+        self.readers.set_poller(cx.waker());
+        let drained = self
+            .shards
+            .with_receiver(self.home, |receiver| receiver.receive(self.id, max, &mut each));
+        if drained.delivered > 0 {
+            self.task.note_traffic();
+        }
+        if drained.more {
+            cx.waker().wake_by_ref();
+        }
+        self.task.check()
+    }
+
+    #[inline]
+    pub(crate) fn send<'a>(
+        &self,
+        cx: &mut Context<'_>,
+        segments: impl Iterator<Item = Segment<'a>>,
+        mut kernel: impl FnMut(&Segment<'_>) -> io::Result<()>,
+    ) -> usize {
+        let (now, mut held, mut taken) = (self.shards.now(), None, 0);
+        for segment in segments {
+            let Segment { source, destination, bytes, through_kernel } = segment;
+            let origin = Origin {
+                socket: self.id,
+                claim: &self.claim,
+                released: through_kernel,
+                kernel_arrival: 0,
+            };
+            let len = bytes.len();
+            let envelope =
+                Envelope { destination, source: Some(source), count: 1, longest: len, bytes: len };
+            let (mut followup, mut outcome) = (Followup::default(), KernelSend::Unknown);
+            let sender = held.get_or_insert_with(|| self.shards.sender_for(self.home));
+            let verdict = sender.send(
+                origin,
+                &envelope,
+                &mut followup,
+                || self.id,
+                |pool, frame, template, _| pool.build(frame, template, bytes, Ecn::NotEct),
+                now,
+            );
+            match verdict {
+                Verdict::Queued => {}
+                Verdict::Kernel => {
+                    // Earlier frames go first, and other sockets need not wait for the system call.
+                    self.finish(held.take(), now);
+                    let sent = self.send_through_kernel(segment, &mut kernel);
+                    outcome = kernel_path::outcome(sent.err().as_ref(), now);
+                }
+                Verdict::Blocked(demand) => {
+                    match sender.poll_ready(demand, cx.waker(), self.task.id, now) {
+                        (true, _) => cx.waker().wake_by_ref(),
+                        (false, true) => self.task.start_sending(),
+                        (false, false) => {}
+                    }
+                }
+            }
+            if !followup.is_empty() {
+                kernel_path::follow_up(&self.interface, self.home, self.options, followup, outcome);
+            }
+            if matches!(verdict, Verdict::Blocked(_)) {
+                break;
+            }
+            taken += 1;
+        }
+        self.finish(held, now);
+        taken
+    }
+
+    pub(crate) fn screen<'a>(
+        &self,
+        source: IpAddr,
+        destination: IpAddr,
+        segment: &'a [u8],
+    ) -> Option<Datagram<'a>> {
+        let counters = self.counters();
+        if !self.interface.admits(source, counters, self.shards.now()) {
+            return None;
+        }
+        let count = |error| match error {
+            ParseError::Checksum => counters.rx_dropped_checksum.add(1),
+            _ => counters.rx_dropped_malformed.add(1),
+        };
+        let datagram = Datagram::from_tcp(source, destination, segment).map_err(count).ok()?;
+        counters.rx_kernel_packets.add(1);
+        counters.rx_kernel_bytes.add(segment.len());
+        if let Some(tap) = &self.interface.tap {
+            let mut segment = segment.to_vec();
+            segment[CHECKSUM].fill(0);
+            if let Some(frame) = made_up_frame(source, destination, &segment) {
+                (tap.observer)(Direction::Received, &frame);
+            }
+        }
+        Some(datagram)
+    }
+
+    #[cold]
+    fn send_through_kernel(
+        &self,
+        segment: Segment<'_>,
+        kernel: &mut impl FnMut(&Segment<'_>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let (counters, len) = (self.counters(), segment.bytes.len());
+        let frame = made_up_frame(segment.source, segment.destination.ip(), segment.bytes);
+        let sent = frame.ok_or(io::ErrorKind::InvalidInput.into()).and_then(|frame| {
+            kernel(&Segment { bytes: &frame[frame.len() - len..], ..segment }).map(|()| frame)
+        });
+        let frame = sent.inspect_err(|error| kernel_path::count_failure(counters, error, 1))?;
+        counters.tx_kernel_packets.add(1);
+        counters.tx_kernel_bytes.add(len);
+        if let Some(tap) = &self.interface.tap {
+            (tap.observer)(Direction::Sent, &frame);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn finish(&self, sender: Option<MutexGuard<'_, Sender>>, now: Nanos) {
+        match sender.map(|mut sender| sender.finish(self.task.id, Kick::Now, now)) {
+            Some(true) => self.task.start_sending(),
+            Some(false) => self.task.note_traffic(),
+            None => {}
+        }
+    }
+
+    fn counters(&self) -> &Counters {
+        &self.shards.all[self.home].counters
+    }
+}
+
+impl Drop for SegmentState {
+    fn drop(&mut self) {
+        if let Some(attached) = self.interface.attached() {
+            attached.release(self.id);
+        }
+        for shard in 0..self.shards.all.len() {
+            self.shards.with_receiver(shard, |receiver| receiver.leave(self.id));
+        }
+        self.interface.parts().roster.leave(self.id);
+    }
+}
+
+/// A frame with zero MAC addresses, around a segment whose checksum it fills in.
+fn made_up_frame(source: IpAddr, destination: IpAddr, segment: &[u8]) -> Option<Vec<u8>> {
+    let [source, destination] = [source, destination].map(|ip| (ip.to_canonical(), 0).into());
+    let mut flow = Flow::new(source, destination);
+    flow.protocol = Protocol::Tcp;
+    let template = Template::new(&flow)?;
+    let mut frame = vec![0; template.header_len() + segment.len()];
+    template.emit(&mut frame, segment, Ecn::NotEct).map(|_| frame)
+}
