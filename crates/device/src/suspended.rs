@@ -13,8 +13,6 @@ use rustix::event::{
 
 use crate::{nic::ShardSockets, sys};
 
-/// With a timeout of zero, the kernel would neither run the driver nor resume its interrupts.
-const AN_INSTANT: Timespec = Timespec { tv_sec: 0, tv_nsec: 1 };
 /// Packets for one poll: the most that needs no capability.
 const BUDGET: u16 = 64;
 
@@ -56,10 +54,8 @@ impl SuspendedQueues {
             }
         }
         self.suspended.retain(|&index| {
-            match epoll::wait(&self.queues[index], &mut events[..1], Some(&AN_INSTANT)) {
-                Ok((ready, _)) => !ready.is_empty(),
-                Err(error) => error == rustix::io::Errno::INTR,
-            }
+            sys::wait_an_instant(&self.queues[index])
+                .unwrap_or_else(|error| error.kind() == io::ErrorKind::Interrupted)
         });
         !self.suspended.is_empty()
     }

@@ -21,7 +21,7 @@ pub enum Message {
     Age,
     /// The classes of destinations. Without them, each flow is asked about on its own.
     Classes(Option<Arc<Classes>>),
-    /// Peers that have gained (true) or lost a path MTU or a redirect of their own.
+    /// Peers that may have a new path MTU or redirect of their own (true), or that have none.
     Exceptions(Vec<(Ipv6Addr, bool)>),
     /// Next hops whose entry in the kernel's neighbour table has changed, or has gone.
     Neighbours(Vec<(NextHop, Option<Neighbour>)>),

@@ -17,7 +17,7 @@ use std::{
     sync::Arc,
 };
 
-use foldhash::HashSet;
+use foldhash::HashMap;
 use qxdp_wire::Template;
 
 use crate::{
@@ -62,7 +62,8 @@ pub(crate) struct Paths {
     /// Keyed by [`shared_key`].
     shared: Cache,
     flows: Cache,
-    exceptions: HashSet<Ipv6Addr>,
+    /// How often ICMP has told of a path MTU or a redirect for each peer.
+    exceptions: HashMap<Ipv6Addr, u32>,
     neighbours: Neighbours,
     generation: Generation,
     translations_read: Nanos,
@@ -89,7 +90,7 @@ impl Paths {
             classes: None,
             shared: Cache::new(SHARED, seed, counters.clone()),
             flows: Cache::new(FLOWS, seed, counters),
-            exceptions: HashSet::default(),
+            exceptions: HashMap::default(),
             neighbours: Neighbours::default(),
             generation: Generation::default(),
             translations_read: 0,
@@ -115,7 +116,10 @@ impl Paths {
     pub(crate) fn answer(&mut self, question: &Question, route: Option<Route>, now: Nanos) {
         let generation = Generation { class: question.class, ..self.generation };
         match question.subject {
-            Subject::Flow => self.flows.answer(&question.flow, route, generation, now),
+            Subject::Flow => {
+                let generation = Generation { icmp: self.icmp_about(&question.flow), ..generation };
+                self.flows.answer(&question.flow, route, generation, now);
+            }
             Subject::Class { ports } => {
                 let key = shared_key(&question.flow, question.class, ports);
                 self.shared.answer(&key, route, generation, now);
@@ -141,10 +145,12 @@ impl Paths {
 
     pub(crate) fn update_exceptions(&mut self, changes: &[(Ipv6Addr, bool)]) {
         for &(peer, present) in changes {
-            match present {
-                true => self.exceptions.insert(peer),
-                false => self.exceptions.remove(&peer),
-            };
+            if present {
+                let count = self.exceptions.entry(peer).or_default();
+                *count = count.checked_add(1).unwrap_or(1);
+            } else {
+                self.exceptions.remove(&peer);
+            }
         }
         self.recent = None;
     }
@@ -163,6 +169,11 @@ impl Paths {
     }
 
     #[inline]
+    fn icmp_about(&self, key: &FlowKey) -> u32 {
+        self.exceptions.get(&key.destination).copied().unwrap_or(0)
+    }
+
+    #[inline]
     fn look_up(
         &mut self,
         key: &FlowKey,
@@ -178,9 +189,8 @@ impl Paths {
         let question = |subject, kernel| Some(Question { flow: *key, class, subject, kernel });
 
         // A flow that NAT translates arrives through the kernel, before we hear of it.
-        let shares = class.is_shared()
-            && kernel_arrival < self.translations_read
-            && (self.exceptions.is_empty() || !self.exceptions.contains(&key.destination));
+        let icmp = self.icmp_about(key);
+        let shares = class.is_shared() && kernel_arrival < self.translations_read && icmp == 0;
         let mut route = None;
         if shares {
             let ask = |kernel| followup.class = question(Subject::Class { ports }, kernel);
@@ -188,7 +198,7 @@ impl Paths {
         }
         if route.is_none() {
             let ask = |kernel| followup.flow = question(Subject::Flow, kernel);
-            route = self.flows.route(key, generation, now, ask);
+            route = self.flows.route(key, Generation { icmp, ..generation }, now, ask);
         }
         let route = route?;
 

@@ -66,7 +66,7 @@ impl Exceptions {
         [Some(self.v4.as_fd()), self.v6.as_ref().map(AsFd::as_fd)]
     }
 
-    /// Reads waiting messages, and returns the peers that have come (true) or gone, in order.
+    /// Reads waiting messages, and returns the peers that they name (true) or that have expired, in order.
     pub(super) fn update(&mut self, now: Nanos) -> Vec<(Ipv6Addr, bool)> {
         let mut buffer = [0; 128];
         for (socket, ipv4) in [(Some(&self.v4), true), (self.v6.as_ref(), false)] {
@@ -139,6 +139,9 @@ impl Peers {
         let peer = widen(peer);
         if self.heard.insert(peer, now).is_none() {
             self.queue.push_back((peer, now));
+        }
+        // A further message may lower the MTU again.
+        if self.changes.last() != Some(&(peer, true)) {
             self.changes.push((peer, true));
         }
         if self.queue.len() > MAX_PEERS
@@ -193,7 +196,7 @@ mod tests {
         peers.expire(LIFETIME);
         assert_eq!(peers.heard.len(), 1);
         peers.expire(LIFETIME + SECOND);
-        let balance: i32 = peers.changes.iter().map(|&(_, came)| if came { 1 } else { -1 }).sum();
-        assert_eq!((peers.heard.len(), balance), (0, 0));
+        let latest: HashMap<_, _> = peers.changes.iter().copied().collect();
+        assert!(peers.heard.is_empty() && latest.values().all(|&is_present| !is_present));
     }
 }

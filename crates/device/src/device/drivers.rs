@@ -171,7 +171,6 @@ pub(super) static DRIVERS: &[Driver] = &[
     Driver {
         name: "igb",
         tested: true,
-        checksums_copies: true,
         mtu: 3046,
         zero_copy: Some(ZeroCopy {
             since: NEWEST,

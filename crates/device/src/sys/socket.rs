@@ -40,6 +40,20 @@ pub(crate) fn prefer_busy_poll(epoll: impl AsFd, budget: u16) -> io::Result<()> 
     check(result as isize).map(drop)
 }
 
+/// Waits a nanosecond for an event, and says whether one came.
+///
+/// With a timeout of zero, the kernel would neither run the driver nor resume its interrupts. rustix
+/// would round this one up to a millisecond.
+pub(crate) fn wait_an_instant(epoll: impl AsFd) -> io::Result<bool> {
+    let (mut event, timeout) = (libc::epoll_event { events: 0, u64: 0 }, [0i64, 1]);
+    let (fd, no_mask) = (epoll.as_fd().as_raw_fd(), std::ptr::null::<libc::sigset_t>());
+    // SAFETY: there is room for the one event, and the timeout has the layout of `__kernel_timespec`.
+    let events = unsafe {
+        libc::syscall(libc::SYS_epoll_pwait2, fd, &raw mut event, 1, &raw const timeout, no_mask, 0usize)
+    };
+    check(events as isize).map(|events| events > 0)
+}
+
 pub(super) fn check(result: isize) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
 }

@@ -21,7 +21,7 @@ const WAYS: usize = 8;
 const ESTABLISHED: u8 = 8;
 /// An established flow keeps its place until it has been idle this long.
 const IDLE: Nanos = 10 * SECOND;
-/// Path MTUs, redirects and settings change without an event, so answers are renewed.
+/// Path MTUs expire and settings change without an event, so answers are renewed.
 const RENEW: Nanos = SECOND;
 /// After a route change, only a flow that sent this recently goes on with its old header.
 const BUSY: Nanos = 100 * MILLISECOND;
@@ -37,6 +37,8 @@ pub(super) struct Generation {
     pub(super) aged: u32,
     /// A route that changes the destination's class ages its answer too.
     pub(super) class: Class,
+    /// So does each ICMP message about the destination's path.
+    pub(super) icmp: u32,
 }
 
 pub(super) struct Cache {
@@ -214,7 +216,7 @@ mod tests {
     use super::*;
     use crate::time::MICROSECOND;
 
-    const FIRST: Generation = Generation { voided: 0, aged: 0, class: Class::UNKNOWN };
+    const FIRST: Generation = Generation { voided: 0, aged: 0, class: Class::UNKNOWN, icmp: 0 };
 
     fn cache() -> Cache {
         Cache::new(16_384, 1, Arc::default())

@@ -78,6 +78,18 @@ fn a_flow_that_the_kernel_could_tell_apart_does_not_get_the_shared_answer() {
 }
 
 #[test]
+fn each_icmp_message_about_a_peer_has_its_flows_looked_up_again() {
+    let (mut paths, flow) = (warm(), key(1 << 16, 1));
+    for now in (0..3).map(|turn| SECOND + turn * SECOND / 5) {
+        let mut followup = Followup::default();
+        assert!(paths.find(&flow, 0, &mut followup, now).is_none());
+        paths.answer(&followup.flow.unwrap(), Some(route(3)), now);
+        assert!(paths.find(&flow, 0, &mut followup, now).is_some());
+        paths.update_exceptions(&[(flow.destination, true)]);
+    }
+}
+
+#[test]
 fn a_stale_neighbour_is_probed_until_the_kernel_has_taken_a_datagram() {
     let mut paths = warm();
     paths.update_neighbours(&[(GATEWAY, Some(Neighbour { mac: [2; 6], stale: true }))]);

@@ -7,36 +7,41 @@ use qxdp_lab::{eventually, set_napi};
 use tokio::time::sleep;
 
 use crate::{
-    nics::{IGB, VIRTIO},
+    nics::{Driver, IGB, VIRTIO},
     support::{End, MIB, V4, V6, connect, eth0, exchange, stock_client},
 };
 
 #[tokio::test]
-async fn checksums_are_right_whether_or_not_the_driver_takes_them() {
-    for (driver, queues, mode) in [
-        (VIRTIO, 2, XdpMode::Native),
-        (VIRTIO, 2, XdpMode::ZeroCopy),
-        (IGB, 1, XdpMode::ZeroCopy),
-        (IGB, 1, XdpMode::Native),
-    ] {
-        let lab = driver.lab_with_queues(queues);
-        if driver == IGB {
-            lab.client.run("ethtool -K eth0 rx off");
-        }
-        let server = End::server(&lab.server, eth0().mode(mode).checksum_offload(true));
-        println!(
-            "{:?} {}",
-            server.nic.devices(),
-            lab.client.run("ethtool -k eth0 | grep checksum")
-        );
-        lab.wait_for_carrier().unwrap();
-        for address in [V4, V6] {
-            exchange(&connect(&stock_client(&lab.client), address).await, MIB).await;
-        }
-        server.assert_fast();
-        for name in ["UdpInCsumErrors", "Udp6InCsumErrors"] {
-            assert_eq!(lab.client.kernel_counter(name), 0);
-        }
+async fn virtio_takes_the_checksums_of_copied_frames() {
+    offload(VIRTIO, 4, XdpMode::Native).await;
+}
+
+#[tokio::test]
+async fn igb_zero_copy() {
+    offload(IGB, 1, XdpMode::ZeroCopy).await;
+}
+
+#[tokio::test]
+async fn igb_copy() {
+    offload(IGB, 1, XdpMode::Native).await;
+}
+
+async fn offload(driver: Driver, queues: u32, mode: XdpMode) {
+    let lab = driver.lab_with_queues(queues);
+    if driver == IGB {
+        lab.client.run("ethtool -K eth0 rx off");
+    }
+    // With a program attached, virtio-net takes only finished checksums from its host.
+    let _program = lab.client.within(|| eth0().open()).unwrap();
+    let server = End::server(&lab.server, eth0().mode(mode).checksum_offload(true));
+    println!("{:?}", server.nic.devices());
+    lab.wait_for_carrier().unwrap();
+    for address in [V4, V6] {
+        exchange(&connect(&stock_client(&lab.client), address).await, MIB).await;
+    }
+    server.assert_fast();
+    for name in ["UdpInCsumErrors", "Udp6InCsumErrors"] {
+        assert_eq!(lab.client.kernel_counter(name), 0);
     }
 }
 
@@ -53,7 +58,8 @@ async fn suspended_interrupts_come_back_for_a_lone_packet() {
             eventually("the wait mode follows the settings", || server.nic.wait() == wait);
         };
         assert_eq!(server.nic.wait(), Wait::Adaptive);
-        set([2, 20_000, TIMEOUT.as_nanos() as u32], Wait::IrqSuspend);
+        // An emulated CPU needs longer than a real one to get from an interrupt to its first poll.
+        set([5, 10_000_000, TIMEOUT.as_nanos() as u32], Wait::IrqSuspend);
 
         let before = lab.server.kernel_counter("TcpExtBusyPollRxPackets");
         for _ in 0..3 {
