@@ -60,7 +60,7 @@ const GUESTS: [Guest; 3] = [
         beyond_sample: "never_read_cuts_nobody_off::igb_with_one never_read_cuts_nobody_off::virtio_with_four \
                         server_cuts_nobody_off::igb_with_four server_cuts_nobody_off::virtio_with_one \
                         igb::a_kernel_socket igb::a_link_reset igb::busy_polling igb::closing \
-                        igb::forced igb::full_rings virtio::a_small_fill virtio::lone_packets",
+                        igb_offers_no igb::forced igb::full_rings virtio::a_small_fill virtio::lone_packets",
     },
     Guest {
         name: "6.12",

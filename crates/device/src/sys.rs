@@ -12,5 +12,5 @@ pub(crate) use bpf::{
 };
 pub(crate) use device::Channels;
 pub use device::Ethtool;
-pub(crate) use socket::{prefer_busy_poll, wait_an_instant};
 pub use socket::{namespace_of, option, set_option};
+pub(crate) use socket::{prefer_busy_poll, wait_an_instant};

@@ -5,6 +5,8 @@ use std::{
     sync::atomic::{AtomicU64, Ordering},
 };
 
+use qxdp_wire::ParseError;
+
 /// One shard's counters, on cache lines of their own. Any thread may read them at any time.
 #[derive(Debug, Default)]
 #[repr(align(128))]
@@ -39,6 +41,16 @@ pub struct Counters {
     pub tx_system_calls: Counter,
     pub path_lookups: Counter,
     pub path_lookups_deferred: Counter,
+}
+
+impl Counters {
+    /// Counts a packet that is dropped because it cannot be parsed.
+    pub fn count_unreadable(&self, error: ParseError) {
+        match error {
+            ParseError::Checksum => self.rx_dropped_checksum.add(1),
+            _ => self.rx_dropped_malformed.add(1),
+        }
+    }
 }
 
 /// A count that only grows.

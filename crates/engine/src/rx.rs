@@ -321,10 +321,7 @@ impl Sorter {
             tap(Direction::Received, frame);
         }
         let counters = &self.counters;
-        let count = |error| match error {
-            ParseError::Checksum => counters.rx_dropped_checksum.add(1),
-            _ => counters.rx_dropped_malformed.add(1),
-        };
+        let count = |error| counters.count_unreadable(error);
         let (protocol, parsed) = match Datagram::parse(frame, verify) {
             Err(ParseError::Unsupported) => (Protocol::Tcp, Datagram::parse_tcp(frame)),
             parsed => (Protocol::Udp, parsed),

@@ -4,6 +4,7 @@
 //! of standard input, or at its end, so it can be run by hand or through `ssh`.
 
 pub(crate) mod client;
+pub(crate) mod fetch;
 pub(crate) mod flood;
 pub(crate) mod gateway;
 pub(crate) mod generate;

@@ -253,15 +253,17 @@ impl<'a> Testbed<'a> {
             // Only the client can ask quinn, and both ends handle the same packets.
             run.server.packets = run.client.usage.packets;
         }
-        for end in [&run.server, &run.client.usage] {
-            let share = end.xdp_share;
-            ensure!(
-                !self.needs_xdp || end.datapath == "kernel" || share >= 0.99,
-                "the run is void: {:.1}% of packets took AF_XDP",
-                100.0 * share
-            );
-        }
+        self.check_took_xdp(&run.server).and(self.check_took_xdp(&run.client.usage))?;
         Ok(run)
+    }
+
+    pub(crate) fn check_took_xdp(&self, end: &Usage) -> Result<()> {
+        ensure!(
+            !self.needs_xdp || end.datapath == "kernel" || end.xdp_share >= 0.99,
+            "the run is void: {:.1}% of packets took AF_XDP",
+            100.0 * end.xdp_share
+        );
+        Ok(())
     }
 
     /// Gives a lab's link the MTU that a role's flags expect. Real hosts must already have it.

@@ -128,7 +128,7 @@ fn loopback_passes_through_our_sockets_and_its_baseline_does_not() {
 #[ignore = "needs root"]
 fn short_connections_are_compared_with_the_kernel_and_under_a_flood() {
     let report = in_a_lab(&["tcp"]);
-    assert_positive(&report["ratios"], &["kernel", "4000/kernel", "burn/kernel"]);
+    assert_positive(&report["ratios"], &["kernel", "4000/kernel", "burn/kernel", "wrk/kernel"]);
     assert_positive(&report["cpu_us_per_packet"], &["400", "4000"]);
     assert_eq!(report["runs"]["kernel"][0]["server"]["counters"], serde_json::json!({}));
 

@@ -14,7 +14,12 @@ mod tests;
 mod time;
 mod time_wait;
 
-use std::{collections::VecDeque, io::ErrorKind, sync::Arc, task::Waker};
+use std::{
+    collections::VecDeque,
+    io::{self, ErrorKind},
+    sync::Arc,
+    task::Waker,
+};
 
 use smoltcp::{
     socket::tcp::State,
@@ -26,9 +31,10 @@ use crate::{
     ends::{Ends, Path},
     options::Options,
     stats::Stats,
+    sys::Buffers,
 };
 pub(crate) use connection::Connection;
-use connection::{Buffers, Surroundings};
+use connection::Surroundings;
 pub(crate) use handshake::Cookies;
 use outbox::Outbox;
 pub(crate) use table::Token;
@@ -202,14 +208,14 @@ impl Stack {
     }
 
     /// Starts a connection, which the caller must [`release`](Self::release).
-    pub(crate) fn connect(&mut self, ends: Ends, now: Nanos) -> Token {
+    pub(crate) fn connect(&mut self, ends: Ends, now: Nanos) -> io::Result<Token> {
         let path = Path { ends, through_kernel: false };
-        let mut connection = self.new_connection(path, self.cookies.initial(&ends, now));
+        let mut connection = self.new_connection(path, self.cookies.initial(&ends, now))?;
         connection.connect();
         let token = self.table.insert(ends, Phase::Open(Open::new(connection, Holder::Stream)));
         self.stats.connections += 1;
         self.schedule(token);
-        token
+        Ok(token)
     }
 
     pub(crate) fn connection(&mut self, token: Token) -> &mut Connection {
@@ -287,9 +293,11 @@ impl Stack {
         }
     }
 
-    fn new_connection(&mut self, path: Path, initial: TcpSeqNumber) -> Connection {
-        let buffers = self.spare.pop().unwrap_or_else(|| Buffers::new(&self.options));
-        Connection::new(buffers, path, initial, self.max_segment(path))
+    fn new_connection(&mut self, path: Path, initial: TcpSeqNumber) -> io::Result<Connection> {
+        let Options { receive_buffer, send_buffer, .. } = self.options;
+        let buffers =
+            self.spare.pop().map_or_else(|| Buffers::new(receive_buffer, send_buffer), Ok)?;
+        Ok(Connection::new(buffers, path, initial, self.max_segment(path)))
     }
 
     /// With its TCP header.

@@ -16,7 +16,7 @@ pub struct Stats {
     pub resets_sent: u64,
     /// Segments that arrived at this worker and were handed to another.
     pub handed_over: u64,
-    /// Segments of a handshake that were dropped at the limit of connections.
+    /// Segments of a handshake that were dropped at the limit of connections, or for lack of memory.
     pub dropped_full: u64,
     /// Segments dropped because a worker fell behind those from other workers and from the kernel.
     pub dropped_mailbox_full: u64,

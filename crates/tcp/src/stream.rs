@@ -166,7 +166,7 @@ impl Options {
         let port = Port::bind(interface, source, Some(target), 1, self.max_connections(1))?;
         let ends = Ends::new(port.local, target);
         let (stack, token) = driver::start(&port, None, |stack| stack.connect(ends, port.now()))?;
-        let stream = UserStream { stack, token, ends: ends.present(peer.is_ipv6()) };
+        let stream = UserStream { stack, token: token?, ends: ends.present(peer.is_ipv6()) };
         poll_fn(|cx| stream.poll_connected(cx)).await?;
         Ok(TcpStream(Inner::User(stream)))
     }

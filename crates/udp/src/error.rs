@@ -86,6 +86,12 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn check_namespace(is_in_another: bool) -> Result<(), Self> {
+        let problem =
+            "the socket is in another network namespace: make it where the interface was opened";
+        if is_in_another { Err(Self::Invalid(problem.into())) } else { Ok(()) }
+    }
+
     pub(crate) fn check_worker(worker: Option<usize>, workers: usize) -> Result<(), Self> {
         match worker.filter(|&worker| worker >= workers) {
             None => Ok(()),

@@ -22,10 +22,8 @@ pub(super) enum Case {
     Virtio,
     /// The same with a NIC that segments UDP
     Segmenting,
-    /// Echoing 64-byte datagrams on igb in each wait mode, with its interrupts
+    /// Echoing 64-byte datagrams on virtio-net in each wait mode, with its interrupts
     Waits,
-    /// The same on virtio-net
-    WaitsVirtio,
 }
 
 impl Case {
@@ -43,13 +41,13 @@ impl Case {
             Self::Memory => &[Xdp, Kernel, KernelPlain],
             Self::Receive | Self::Requests | Self::Udp => &[Xdp, Kernel],
             Self::SmallFile => &[Xdp, Fallback, Gtlsserver],
-            Self::Waits | Self::WaitsVirtio => &[IrqSuspend, Adaptive, Block],
+            Self::Waits => &[IrqSuspend, Adaptive, Block, Deferred],
         }
     }
 
     pub(super) fn nic(self) -> Nic {
         match self {
-            Self::Virtio | Self::Segmenting | Self::WaitsVirtio => Nic::Virtio,
+            Self::Virtio | Self::Segmenting | Self::Waits => Nic::Virtio,
             _ => Nic::Igb,
         }
     }
@@ -58,7 +56,7 @@ impl Case {
     pub(super) fn unit(self) -> &'static str {
         match self {
             Self::Requests | Self::SmallFile => "request",
-            Self::Udp | Self::Waits | Self::WaitsVirtio => "echo",
+            Self::Udp | Self::Waits => "echo",
             _ => "KiB",
         }
     }
@@ -82,11 +80,13 @@ pub(super) enum Contestant {
     Adaptive,
     /// The same with the wait mode `block`
     Block,
+    /// `block` on a device with the settings for `irq-suspend`, which only defer its interrupts
+    Deferred,
 }
 
 impl Contestant {
     pub(super) fn is_zero_copy(self) -> bool {
-        matches!(self, Self::Xdp | Self::IrqSuspend | Self::Adaptive | Self::Block)
+        matches!(self, Self::Xdp | Self::IrqSuspend | Self::Adaptive | Self::Block | Self::Deferred)
     }
 }
 

@@ -89,10 +89,10 @@ impl Guest {
         self.monitor.instructions()
     }
 
-    /// Those of PCI devices, and those of the timer, which stands in for a deferred one.
-    pub(super) fn interrupts(&mut self) -> Result<[u64; 2]> {
+    /// Those of virtio-net's receive queues and transmit queues, and those of the timer.
+    pub(super) fn interrupts(&mut self) -> Result<[u64; 3]> {
         let table = self.run("cat /proc/interrupts")?;
-        Ok(["PCI-MSI", "Local timer"].map(|kind| {
+        Ok(["-input.", "-output.", "Local timer"].map(|kind| {
             let rows = table.lines().filter(|row| row.contains(kind));
             rows.filter_map(|row| row.split_whitespace().nth(1)?.parse::<u64>().ok()).sum()
         }))

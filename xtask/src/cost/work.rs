@@ -56,7 +56,7 @@ impl Trial<'_> {
             Case::Requests => self.with_server(Self::requests),
             Case::SmallFile => self.with_server(Self::small_file),
             Case::Udp => self.with_server(Self::echoes),
-            Case::Waits | Case::WaitsVirtio => self.with_server(Self::waits),
+            Case::Waits => self.with_server(Self::waits),
             _ => self.with_server(Self::download),
         }?;
         if self.contestant.is_zero_copy() {
@@ -95,7 +95,7 @@ impl Trial<'_> {
         match (self.contestant, self.case) {
             (Contestant::IrqSuspend, _) => role("reflect", &format!("{ZERO_COPY} --irq-suspend")),
             (Contestant::Adaptive, _) => role("reflect", ZERO_COPY),
-            (Contestant::Block, _) | (Contestant::Xdp, Case::Udp) => {
+            (Contestant::Block | Contestant::Deferred, _) | (Contestant::Xdp, Case::Udp) => {
                 role("reflect", &format!("{ZERO_COPY} --spin-time 0"))
             }
             (_, Case::Udp) => role("reflect", ""),
@@ -220,16 +220,15 @@ impl Trial<'_> {
 
     /// Echoes under load, then one at a time, and then none.
     fn waits(&mut self) -> Result<Count> {
-        let is_suspended = self.contestant == Contestant::IrqSuspend;
-        if is_suspended {
+        if matches!(self.contestant, Contestant::IrqSuspend | Contestant::Deferred) {
             // The settings that `qxdp doctor` prints. The socket looks for them once a second.
-            self.guest.run("inside qxdp-perf napi nic 2 20000 20000000 && sleep 3")?;
+            self.guest.run("inside qxdp-perf napi nic 10 20000 20000000 && sleep 3")?;
         }
         let (socket, before) = (self.warm_socket()?, self.guest.interrupts()?);
         let (instructions, ()) = self.count(|_| echo::exchange(&socket, ECHOES))?;
         let after = self.guest.interrupts()?;
-        let [nic, timer] = [0, 1].map(|kind| (after[kind] - before[kind]) as f64);
-        let lone = echo::lone_round_trips(&socket)?;
+        let [receive, transmit, timer] = [0, 1, 2].map(|kind| (after[kind] - before[kind]) as f64);
+        let (lone_instructions, lone) = self.count(|_| echo::lone_round_trips(&socket))?;
         let lone_ms = |percent: usize| 1e3 * lone[lone.len() * percent / 100].as_secs_f64();
         let (idle, ()) = self.count(|_| {
             thread::sleep(Duration::from_secs(2));
@@ -237,8 +236,10 @@ impl Trial<'_> {
         })?;
         self.guest.run("inside qxdp-perf napi nic 0 0 0")?;
         let figures = vec![
-            ("packets_per_interrupt", ECHOES as f64 / (nic + timer)),
-            ("packets_per_nic_interrupt", ECHOES as f64 / nic.max(1.0)),
+            ("packets_per_receive_interrupt", ECHOES as f64 / receive.max(1.0)),
+            ("packets_per_nic_interrupt", ECHOES as f64 / (receive + transmit)),
+            ("timer_interrupts", timer),
+            ("lone_instructions", lone_instructions as f64 / lone.len() as f64),
             ("lone_median_ms", lone_ms(50)),
             ("lone_p99_ms", lone_ms(99)),
             ("idle_instructions_per_second", idle as f64 / 2.0),

@@ -266,7 +266,7 @@ fn busy_polling(host: &Host, name: &str) -> Finding {
 /// The settings delay other programs' packets a little, so lacking them is no warning.
 fn irq_suspend(suspension: &Suspension) -> Finding {
     const SETTINGS: &str =
-        r#""defer-hard-irqs": 2, "gro-flush-timeout": 20000, "irq-suspend-timeout": 20000000"#;
+        r#""defer-hard-irqs": 10, "gro-flush-timeout": 20000, "irq-suspend-timeout": 20000000"#;
     let (state, summary) = match suspension {
         Suspension::Ready => {
             ("ready", "every queue has the settings for --wait irq-suspend".into())

@@ -103,7 +103,7 @@ pub(crate) struct Options {
 #[derive(Args)]
 #[command(next_help_heading = "Limits")]
 pub(super) struct LimitFlags {
-    /// Open connections, past which new ones are refused
+    /// Open connections. Past it, a stalled reader is cut off, or else the newcomer is refused
     #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = value_parser!(u32).range(1..))]
     max_connections: u32,
     /// Unfinished handshakes, past which clients get a Retry. 0 means always

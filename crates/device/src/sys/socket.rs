@@ -49,7 +49,15 @@ pub(crate) fn wait_an_instant(epoll: impl AsFd) -> io::Result<bool> {
     let (fd, no_mask) = (epoll.as_fd().as_raw_fd(), std::ptr::null::<libc::sigset_t>());
     // SAFETY: there is room for the one event, and the timeout has the layout of `__kernel_timespec`.
     let events = unsafe {
-        libc::syscall(libc::SYS_epoll_pwait2, fd, &raw mut event, 1, &raw const timeout, no_mask, 0usize)
+        libc::syscall(
+            libc::SYS_epoll_pwait2,
+            fd,
+            &raw mut event,
+            1,
+            &raw const timeout,
+            no_mask,
+            0usize,
+        )
     };
     check(events as isize).map(|events| events > 0)
 }

@@ -90,7 +90,7 @@ pub(super) enum Name {
     Offload,
     /// The same with `send_in_place`
     OffloadInPlace,
-    /// Short HTTP/1.1 connections a second from wrk, on TCP in user space and on the kernel's
+    /// Short HTTP/1.1 connections a second, on TCP in user space and on the kernel's
     Tcp,
     /// The same under a UDP flood, with and without the filter
     TcpFlood,

@@ -1,4 +1,4 @@
-//! Short HTTP/1.1 connections from wrk, which each fetch 64 bytes.
+//! Short HTTP/1.1 connections, which each fetch 64 bytes.
 
 use std::{thread, time::Duration};
 
@@ -15,10 +15,11 @@ use super::{
 };
 use crate::{
     role::{
-        setup::raise_file_limit,
+        fetch::CLIENTS,
+        population::REFLECTOR_MAC,
         usage::{Usage, idle_seconds},
     },
-    testbed::{End, Link, TARGET},
+    testbed::{End, Link, Role, TARGET, Testbed},
 };
 
 const WARM_UP_MS: u64 = 700;
@@ -29,24 +30,31 @@ const KERNEL: &str = "--stack kernel";
 struct Case {
     name: String,
     server: String,
-    connections: u32,
+    client: Client,
     is_flooded: bool,
+}
+
+/// With its connections.
+#[derive(Clone, Copy)]
+enum Client {
+    Fetch(u16),
+    Wrk(u16),
 }
 
 #[derive(Serialize)]
 struct Run {
     server: Usage,
+    /// Whole responses a second.
+    rate: f64,
+    /// Connections that the client gave up.
+    failed: u64,
     client_core_share: f64,
     flooder: Value,
 }
 
 impl Run {
-    fn rate(&self) -> f64 {
-        self.server.packets as f64 / self.server.seconds
-    }
-
     fn cpu_us_per_connection(&self) -> f64 {
-        1e6 * self.server.core_seconds / self.server.packets as f64
+        1e6 * self.server.core_share() / self.rate
     }
 
     /// On AF_XDP.
@@ -57,12 +65,17 @@ impl Run {
 }
 
 pub(super) fn connections(options: &Options) -> Result<Report> {
-    let works = [("", 400, 0), ("4000/", 4000, 0), ("burn/", 400, 20)];
-    let cases = works.map(|(prefix, connections, burn)| {
+    let works = [
+        ("", Client::Fetch(400), 0),
+        ("4000/", Client::Fetch(4000), 0),
+        ("burn/", Client::Fetch(400), 20),
+        ("wrk/", Client::Wrk(400), 0),
+    ];
+    let cases = works.map(|(prefix, client, burn)| {
         [("xdp", XDP), ("kernel", KERNEL)].map(|(name, flags)| Case {
             name: format!("{prefix}{name}"),
             server: format!("{flags} --burn {burn}"),
-            connections,
+            client,
             is_flooded: false,
         })
     });
@@ -84,7 +97,7 @@ pub(super) fn flood(options: &Options) -> Result<Report> {
         floods.map(|(name, filter, is_flooded)| Case {
             name: format!("{prefix}{name}"),
             server: format!("{XDP} {work} {filter}"),
-            connections: 400,
+            client: Client::Fetch(400),
             is_flooded,
         })
     });
@@ -95,21 +108,21 @@ pub(super) fn flood(options: &Options) -> Result<Report> {
 
 /// The ratios say how good the first of each `group` of cases is.
 fn compare(options: &Options, cases: &[Case], group: usize) -> Result<(Report, Vec<Vec<Run>>)> {
-    raise_file_limit();
     let runs = in_turns(options, cases.len(), |index| measure(options, &cases[index]))?;
     let mut report = Report::new(options, Link::Wire);
     report.json["unit"] = json!("connections/s");
     for (index, (Case { name, .. }, theirs)) in cases.iter().zip(&runs).enumerate() {
         let (rate, cpu) =
-            (Spread::of(theirs, Run::rate), Spread::of(theirs, Run::cpu_us_per_connection));
+            (Spread::of(theirs, |run| run.rate), Spread::of(theirs, Run::cpu_us_per_connection));
         let mut line = format!(
-            "{name:<16} {rate:.0} a second, {cpu:.1} us of server CPU each, cores {:.0}% and {:.0}%",
+            "{name:<16} {rate:.0} a second, {cpu:.1} us of server CPU each, cores {:.0}% and {:.0}%, {:.0} failed",
             100.0 * Spread::of(theirs, |run| run.server.core_share()).median,
             100.0 * Spread::of(theirs, |run| run.client_core_share).median,
+            Spread::of(theirs, |run| run.failed as f64).median,
         );
         if index % group != 0 {
             let ours = &runs[index - index % group];
-            let ratio = Spread::of_ratios(ours, theirs, Run::rate);
+            let ratio = Spread::of_ratios(ours, theirs, |run| run.rate);
             let cpu_ratio = Spread::of_ratios(theirs, ours, Run::cpu_us_per_connection);
             line += &format!("; the ratio is {ratio}, and {cpu_ratio} in CPU");
             report.add_ratio(name, ratio);
@@ -123,45 +136,70 @@ fn compare(options: &Options, cases: &[Case], group: usize) -> Result<(Report, V
 }
 
 fn measure(options: &Options, case: &Case) -> Result<Run> {
-    let testbed = options.testbed(Link::Wire)?;
-    let lab = testbed.lab()?;
-    // Neither end's kernel may run out of ports or of room for handshakes.
-    lab.client.try_run(
+    let (testbed, server) = (options.testbed(Link::Wire)?, format!("http1 {}", case.server));
+    // The kernel must not run out of room for handshakes. The client's kernel ignores frames for
+    // that gateway's MAC address.
+    testbed.lab()?.server.try_run(&format!(
+        "cd /proc/sys/net; echo 16384 | tee core/somaxconn ipv4/tcp_max_syn_backlog
+         ip link set eth0 address {}
+         ip neighbour add 192.0.2.254 lladdr 02:02:02:02:02:02 dev eth0
+         ip route add {CLIENTS}/15 via 192.0.2.254",
+        REFLECTOR_MAC.map(|byte| format!("{byte:02x}")).join(":")
+    ))?;
+    let connections = match case.client {
+        Client::Fetch(connections) => connections,
+        Client::Wrk(connections) => return with_wrk(options, &testbed, &server, connections),
+    };
+    let prepare = || flooder::prepare(options, &testbed, TARGET, WARM_UP_MS + options.milliseconds);
+    let mut flooder = case.is_flooded.then(prepare).transpose()?;
+    let client =
+        format!("fetch --connections {connections} --milliseconds {}", options.milliseconds);
+    let run =
+        testbed.measure_with(&server, &client, || flooder.iter_mut().try_for_each(Role::go))?;
+    Ok(Run {
+        rate: run.requests_per_second(),
+        failed: run.client.failed,
+        client_core_share: run.client.usage.core_share(),
+        flooder: flooder.map_or(Ok(Value::Null), |mut flooder| flooder.read())?,
+        server: run.server,
+    })
+}
+
+/// wrk runs for whole seconds, so the server counts the responses in the middle of those.
+fn with_wrk(
+    options: &Options,
+    testbed: &Testbed<'_>,
+    server: &str,
+    connections: u16,
+) -> Result<Run> {
+    let (client, core) = (&testbed.lab()?.client, testbed.cores[1]);
+    client.try_run(
         "cd /proc/sys/net/ipv4; echo 1024 65535 > ip_local_port_range; echo 1 > tcp_tw_reuse",
     )?;
-    lab.server
-        .try_run("cd /proc/sys/net; echo 16384 | tee core/somaxconn ipv4/tcp_max_syn_backlog")?;
-    let (mut server, _) = testbed.start(End::Server, &format!("http1 {}", case.server))?;
+    let (mut server, _) = testbed.start(End::Server, server)?;
     testbed.pin_interrupts()?;
-
-    let milliseconds = WARM_UP_MS + options.milliseconds + 200;
-    let prepare = || flooder::prepare(options, &testbed, TARGET, milliseconds - 200);
-    let mut flooder = case.is_flooded.then(prepare).transpose()?;
-    let line = format!(
-        "-t1 -c{} -d{}s --timeout 30s http://{TARGET}/ -H",
-        case.connections,
-        milliseconds.div_ceil(1000)
+    let seconds = (WARM_UP_MS + options.milliseconds + 200).div_ceil(1000);
+    let line = format!("-t1 -c{connections} -d{seconds}s --timeout 30s http://{TARGET}/ -H");
+    let wrk = Process::spawn(
+        client.pinned_command(core, "wrk").args(line.split(' ')).arg("Connection: close"),
     );
-    let mut wrk = lab.client.pinned_command(testbed.cores[1], "wrk");
-    let wrk = Process::spawn(wrk.args(line.split(' ')).arg("Connection: close"));
-    flooder.iter_mut().try_for_each(|flooder| flooder.go())?;
     thread::sleep(Duration::from_millis(WARM_UP_MS));
 
-    let client_idle = || idle_seconds(&[testbed.cores[1] as u16]);
-    let idle_before = client_idle();
+    let idle_before = idle_seconds(&[core as u16]);
     server.go()?;
     thread::sleep(Duration::from_millis(options.milliseconds));
-    let idle = client_idle() - idle_before;
+    let idle = idle_seconds(&[core as u16]) - idle_before;
     server.go()?;
     let usage: Usage = server.read()?;
     check(&wrk.finish().stdout, usage.packets)?;
-    ensure!(
-        usage.datapath == "kernel" || usage.xdp_share >= 0.99,
-        "the run is void: {:.1}% of packets took AF_XDP",
-        100.0 * usage.xdp_share
-    );
-    let flooder = flooder.map_or(Ok(Value::Null), |mut flooder| flooder.read())?;
-    Ok(Run { client_core_share: 1.0 - idle / usage.seconds, server: usage, flooder })
+    testbed.check_took_xdp(&usage)?;
+    Ok(Run {
+        rate: usage.packets as f64 / usage.seconds,
+        failed: 0,
+        client_core_share: 1.0 - idle / usage.seconds,
+        flooder: Value::Null,
+        server: usage,
+    })
 }
 
 /// wrk ran for longer than the server was measured, so it must have had at least as many answers.

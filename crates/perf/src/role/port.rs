@@ -49,6 +49,9 @@ impl Port {
     ) -> io::Result<usize> {
         match self {
             Self::Kernel(socket, buffers) => {
+                let each = |payload: &[u8], source: Option<_>| {
+                    source.into_iter().for_each(|source| each(payload, source));
+                };
                 match sys::receive_batch(socket, buffers, wait, each) {
                     Err(error)
                         if [ErrorKind::WouldBlock, ErrorKind::Interrupted]

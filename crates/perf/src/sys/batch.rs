@@ -39,12 +39,12 @@ pub(crate) fn send_batch(
     usize::try_from(sent).map_err(|_| io::Error::last_os_error())
 }
 
-/// Receives up to [`BATCH`] datagrams in one call, and shows each to `each`.
+/// Receives up to [`BATCH`] datagrams in one call, and shows each to `each`, with its IP source.
 pub(crate) fn receive_batch(
-    socket: &UdpSocket,
+    socket: &impl AsRawFd,
     buffers: &mut [[u8; 2048]; BATCH],
     wait: bool,
-    mut each: impl FnMut(&[u8], SocketAddr),
+    mut each: impl FnMut(&[u8], Option<SocketAddr>),
 ) -> io::Result<usize> {
     let mut addresses: [_; BATCH] = std::array::from_fn(|_| SockAddrStorage::zeroed());
     let mut vectors = buffers
@@ -72,9 +72,7 @@ pub(crate) fn receive_batch(
     for ((header, buffer), address) in headers.iter().zip(buffers).zip(addresses).take(count) {
         // SAFETY: the kernel wrote an address of this length.
         let address = unsafe { SockAddr::new(address, header.msg_hdr.msg_namelen) };
-        if let Some(source) = address.as_socket() {
-            each(&buffer[..header.msg_len as usize], source);
-        }
+        each(&buffer[..header.msg_len as usize], address.as_socket());
     }
     Ok(count)
 }

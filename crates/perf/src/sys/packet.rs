@@ -1,4 +1,4 @@
-//! Counting the frames that reach a device, without reading them all.
+//! Packet sockets, to read the frames that reach a device or only to count them.
 
 use std::{
     io::{self, Read},
@@ -31,14 +31,7 @@ impl FrameCounter {
             step(BPF_RET, 0, 0),
         ])?;
 
-        let mut storage = SockAddrStorage::zeroed();
-        // SAFETY: `sockaddr_ll` is one of this platform's address types, and is valid when zeroed.
-        let link = unsafe { storage.view_as::<libc::sockaddr_ll>() };
-        link.sll_family = libc::AF_PACKET as u16;
-        link.sll_protocol = (libc::ETH_P_IPV6 as u16).to_be();
-        link.sll_ifindex = rustix::net::netdevice::name_to_index(&socket, device)? as i32;
-        // SAFETY: the storage holds an address of this family and length.
-        socket.bind(&unsafe { SockAddr::new(storage, size_of::<libc::sockaddr_ll>() as u32) })?;
+        bind(&socket, device, libc::ETH_P_IPV6)?;
         Ok(Self(socket))
     }
 
@@ -64,4 +57,22 @@ impl FrameCounter {
         let len = (&self.0).read(buffer).ok()?;
         Some(&buffer[..len])
     }
+}
+
+/// Reads every IPv4 frame.
+pub(crate) fn ipv4_frames(device: &str) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::PACKET, Type::RAW, None)?;
+    rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, 8 << 20)?;
+    bind(&socket, device, libc::ETH_P_IP).map(|()| socket)
+}
+
+fn bind(socket: &Socket, device: &str, ether_type: libc::c_int) -> io::Result<()> {
+    let mut storage = SockAddrStorage::zeroed();
+    // SAFETY: `sockaddr_ll` is one of this platform's address types, and is valid when zeroed.
+    let link = unsafe { storage.view_as::<libc::sockaddr_ll>() };
+    link.sll_family = libc::AF_PACKET as u16;
+    link.sll_protocol = (ether_type as u16).to_be();
+    link.sll_ifindex = rustix::net::netdevice::name_to_index(socket, device)? as i32;
+    // SAFETY: the storage holds an address of this family and length.
+    socket.bind(&unsafe { SockAddr::new(storage, size_of::<libc::sockaddr_ll>() as u32) })
 }

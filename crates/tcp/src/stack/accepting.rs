@@ -137,12 +137,13 @@ impl Stack {
 
     /// `bytes` is the segment that acknowledges the SYN-ACK.
     fn establish(&mut self, handshake: HalfOpen, token: Option<Token>, bytes: &[u8], now: Nanos) {
-        if self.is_full() {
+        let HalfOpen { path, syn, initial, answered_at, .. } = handshake;
+        let Some(Ok(mut connection)) =
+            (!self.is_full()).then(|| self.new_connection(path, initial))
+        else {
             self.stats.dropped_full += 1;
             return;
-        }
-        let HalfOpen { path, syn, initial, answered_at, .. } = handshake;
-        let mut connection = self.new_connection(path, initial);
+        };
         let (outbox, packet) = (&mut self.discarded, &mut self.packet);
         connection.replay(&syn, &mut Surroundings { outbox, packet, now: answered_at });
         outbox.consume(outbox.iter().count());

@@ -9,8 +9,8 @@ use std::{
 };
 
 use smoltcp::{
-    iface::{Config, Interface, PollResult, SocketHandle, SocketSet},
-    socket::tcp::{CongestionControl, Socket, SocketBuffer, State},
+    iface::{Config, Interface, PollResult, SocketSet},
+    socket::tcp::{CongestionControl, Socket, State},
     wire::{HardwareAddress, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber},
 };
 
@@ -20,7 +20,7 @@ use super::{
     outbox::{self, Outbox},
     time::{self, MILLISECOND, Nanos, SECOND},
 };
-use crate::{ends::Path, options::Options};
+use crate::{ends::Path, sys::Buffers};
 
 const ACK_DELAY: Nanos = 10 * MILLISECOND;
 /// An idle peer is probed this often, and given up after so long without a word.
@@ -28,22 +28,6 @@ const KEEP_ALIVE: Nanos = 30 * SECOND;
 const TIMEOUT: Nanos = 120 * SECOND;
 /// Segments that one connection sends before the next has its turn.
 const TURN: usize = 16;
-
-/// A smoltcp socket with its buffers, which outlive a connection.
-pub(super) struct Buffers {
-    sockets: SocketSet<'static>,
-    handle: SocketHandle,
-}
-
-impl Buffers {
-    pub(super) fn new(options: &Options) -> Self {
-        let [receive, send] = [options.receive_buffer, options.send_buffer]
-            .map(|len| SocketBuffer::new(vec![0; len]));
-        let mut sockets = SocketSet::new(Vec::with_capacity(1));
-        let handle = sockets.add(Socket::new(receive, send));
-        Self { sockets, handle }
-    }
-}
 
 /// What a connection needs of its stack in order to run.
 pub(super) struct Surroundings<'a> {

@@ -108,10 +108,7 @@ impl SocketBuilder {
     pub fn adopt(self, socket: net::UdpSocket) -> Result<UdpSocket, Error> {
         let runtime = tokio::runtime::Handle::try_current().map_err(|_| Error::NoRuntime)?;
         Error::check_worker(self.worker, self.interface.workers())?;
-        if self.interface.is_in_another_namespace(&socket) {
-            let problem = "the socket is in another network namespace: make it where the interface was opened";
-            return Err(Error::Invalid(problem.into()));
-        }
+        Error::check_namespace(self.interface.is_in_another_namespace(&socket))?;
         let role = Role {
             quic: self.quic,
             worker: self.worker,

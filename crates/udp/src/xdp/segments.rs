@@ -12,7 +12,7 @@ use qxdp_engine::{
     Addressee, Claim, Counters, Envelope, Followup, KernelSend, Kick, Member, Nanos, Origin,
     Sender, SocketId, Verdict,
 };
-use qxdp_wire::{Datagram, Ecn, Flow, ParseError, Protocol, Template};
+use qxdp_wire::{Datagram, Ecn, Flow, Protocol, Template};
 use socket2::SockRef;
 use tokio::runtime::Handle;
 
@@ -58,10 +58,7 @@ impl SegmentState {
                 "this interface has no AF_XDP: use the kernel's TCP".into(),
             ));
         };
-        if interface.is_in_another_namespace(holder) {
-            let problem = "the socket is in another network namespace: make it where the interface was opened";
-            return Err(Error::Invalid(problem.into()));
-        }
+        Error::check_namespace(interface.is_in_another_namespace(holder))?;
         let failed = |error| Error::System { action: "set up a TCP port", error };
         let (local, holder) = (holder.local_addr().map_err(failed)?, SockRef::from(holder));
         let options = SocketOptions::read(&holder, local).map_err(failed)?;
@@ -175,10 +172,7 @@ impl SegmentState {
         if !self.interface.admits(source, counters, self.shards.now()) {
             return None;
         }
-        let count = |error| match error {
-            ParseError::Checksum => counters.rx_dropped_checksum.add(1),
-            _ => counters.rx_dropped_malformed.add(1),
-        };
+        let count = |error| counters.count_unreadable(error);
         let datagram = Datagram::from_tcp(source, destination, segment).map_err(count).ok()?;
         counters.rx_kernel_packets.add(1);
         counters.rx_kernel_bytes.add(segment.len());

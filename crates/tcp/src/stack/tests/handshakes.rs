@@ -131,7 +131,7 @@ fn at_the_limit_a_handshake_waits_for_a_connection_to_end() {
 fn our_syn_ack_announces_the_window_scale_that_smoltcp_goes_on_to_use() {
     for size in [4096, 65_535, 65_536, 100_000, 131_071, 131_072, 64 << 20] {
         let mut stack = stack(Options::new().receive_buffer(size));
-        stack.connect(reverse(from(1)).ends, 0);
+        stack.connect(reverse(from(1)).ends, 0).unwrap();
         let syn = sent(&mut stack, 0).remove(0).1;
         assert_eq!(parse(&syn).window_scale, Some(Connection::window_scale(size)), "{size}");
     }

@@ -41,7 +41,7 @@ impl Simulation {
 
     /// The client's end of a new connection, and the server's.
     pub(super) fn connect(&mut self, port: u16) -> [Token; 2] {
-        let client = self.stacks[CLIENT].connect(reverse(from(port)).ends, self.now);
+        let client = self.stacks[CLIENT].connect(reverse(from(port)).ends, self.now).unwrap();
         let mut server = None;
         self.run_until(|it| {
             server = it.stacks[SERVER].accept(Waker::noop()).unwrap();

@@ -124,7 +124,7 @@ fn no_segment_makes_smoltcp_panic_or_keeps_a_connection_for_good() {
         let mut simulation = Simulation::new(Options::new().receive_buffer(buffer), seed);
         let Simulation { stacks, random, .. } = &mut simulation;
         let (mut tokens, mut now) =
-            ([Some(stacks[CLIENT].connect(reverse(from(9)).ends, 0)), None], 0);
+            ([stacks[CLIENT].connect(reverse(from(9)).ends, 0).ok(), None], 0);
         for end in (0..2).cycle().take(60) {
             now += [0, 1000, SECOND / 50, SECOND][random.usize(..4)];
             if let Ok(Some((token, _))) = stacks[end].accept(std::task::Waker::noop())
