@@ -1,5 +1,9 @@
-//! The examples are the programs beside this file. This only compiles the code in a guide.
+//! The examples are the programs beside this file. This only compiles the code in two guides.
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/upgrading.md")]
 struct Upgrading;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/tcp.md")]
+struct Tcp;

@@ -129,3 +129,46 @@ async fn upgrade_keeps_a_connection_that_migrates_and_then_exits() {
     // Of 500 datagrams, only one that waited since the handover could have taken the kernel.
     assert!(lab.server.kernel_udp_datagrams().0 < received + 10);
 }
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn tcp_and_quic_share_an_interface_and_a_port_number() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let (lab, address) = (Lab::pair(), "192.0.2.1:443".parse().unwrap());
+    let made = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+    let key = quinn::rustls::pki_types::PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
+    let config = quinn::ServerConfig::with_single_cert(vec![made.cert.der().clone()], key.into());
+    let nic = lab.server.within(|| quinn_xdp::Interface::open("eth0")).unwrap();
+    let quic = lab.server.within(|| quinn_xdp::server(&nic, config.unwrap(), address)).unwrap();
+    let tcp = lab.server.within(|| qxdp_tcp::TcpListener::bind(&nic, address)).unwrap();
+
+    // What comes over QUIC leaves over TCP.
+    let relay = async {
+        let connection = quic.accept().await.unwrap().await.unwrap();
+        let (mut from, mut to) = (connection.accept_uni().await.unwrap(), tcp.accept().await?.0);
+        tokio::io::copy(&mut from, &mut to).await?;
+        to.shutdown().await
+    };
+    let mut roots = RootCertStore::empty();
+    roots.add(made.cert.der().clone()).unwrap();
+    let config = quinn::ClientConfig::with_root_certificates(Arc::new(roots)).unwrap();
+    let (sent, mut received) = (random_bytes(8 << 20, 1), Vec::new());
+    lab.client.enter();
+    let endpoint = quinn::Endpoint::client("0.0.0.0:0".parse().unwrap()).unwrap();
+    let send = async {
+        let connection = endpoint.connect_with(config, address, "localhost").unwrap().await?;
+        let mut stream = connection.open_uni().await?;
+        stream.write_all(&sent).await?;
+        stream.finish()?;
+        Ok(connection)
+    };
+    let receive =
+        async { tokio::net::TcpStream::connect(address).await?.read_to_end(&mut received).await };
+    tokio::try_join!(relay, send, receive).unwrap();
+    assert!(received == sent && nic.stats().xdp_share() > 0.9, "{:?}", nic.stats());
+    assert_eq!(
+        [lab.server.kernel_udp_datagrams().0, lab.server.kernel_counter("TcpInSegs")],
+        [0; 2]
+    );
+}

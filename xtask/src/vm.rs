@@ -34,6 +34,7 @@ const PASSED_ON: [&str; 2] = ["QXDP_UPGRADES", harness::LIMIT_VARIABLE];
 
 const DRIVER_TESTS: &str = "quinn-xdp/tests/guest/main.rs";
 const COMMAND_TESTS: &str = "cli/tests/guest/main.rs";
+const TCP_TESTS: &str = "tcp/tests/guest/main.rs";
 const SOCKET_TESTS: &str = "udp/tests/socket/main.rs";
 const UNIT_TESTS: &str = "device/src/lib.rs";
 
@@ -54,13 +55,14 @@ const GUESTS: [Guest; 3] = [
         tests: &[
             (DRIVER_TESTS, "--skip stepping_down"),
             (COMMAND_TESTS, ""),
+            (TCP_TESTS, ""),
             (UNIT_TESTS, GUEST_MODULE),
         ],
         // Each of these has a twin in the sample, on the other driver or with other queues.
         beyond_sample: "never_read_cuts_nobody_off::igb_with_one never_read_cuts_nobody_off::virtio_with_four \
                         server_cuts_nobody_off::igb_with_four server_cuts_nobody_off::virtio_with_one \
                         igb::a_kernel_socket igb::a_link_reset igb::busy_polling igb::closing \
-                        igb_offers_no igb::forced igb::full_rings virtio::a_small_fill virtio::lone_packets",
+                        igb_offers_no igb_moves_files_both igb::forced igb::full_rings virtio::a_small_fill virtio::lone_packets",
     },
     Guest {
         name: "6.12",

@@ -153,3 +153,56 @@ impl Task {
         plan
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        rx::Receiver,
+        shard::{Setup, Shard},
+        tx::Sender,
+    };
+
+    /// A NIC whose next so many polls each find a frame.
+    struct Busy {
+        shard: Shard,
+        fruitful_polls: u32,
+        polls: u32,
+    }
+
+    impl Halves for Busy {
+        fn with_sender<T>(&mut self, work: impl FnOnce(&mut Sender) -> T) -> T {
+            self.shard.with_sender(work)
+        }
+
+        fn with_receiver<T>(&mut self, work: impl FnOnce(&mut Receiver) -> T) -> T {
+            self.shard.with_receiver(work)
+        }
+
+        fn has_frames(&mut self) -> bool {
+            false
+        }
+
+        fn poll_suspended(&mut self, _: bool) -> bool {
+            self.polls += 1;
+            self.polls <= self.fruitful_polls
+        }
+    }
+
+    #[test]
+    fn the_task_sleeps_only_after_the_poll_that_resumes_interrupts() {
+        for later_mode in [Wait::IrqSuspend, Wait::Block] {
+            let mut nic = Busy { shard: Shard::new(Setup::default()), fruitful_polls: 3, polls: 0 };
+            let mut task = Task::new(1, 0);
+            let mut spins = |frames, wait| {
+                task.turn(&mut nic, Signals { frames, ..Signals::default() }, wait, 0).spin
+            };
+            assert!(!spins(false, Wait::IrqSuspend) && spins(true, Wait::IrqSuspend));
+            assert_eq!(
+                [(); 5].map(|()| spins(false, later_mode)),
+                [true, true, false, false, false]
+            );
+            assert_eq!(nic.polls, 4);
+        }
+    }
+}

@@ -49,6 +49,7 @@ mod rx;
 mod simulated;
 mod twin;
 mod tx;
+mod tx_metadata;
 
 pub use kernel::{Bind, KernelStats, OpenError, Socket};
 pub use layout::{Layout, LayoutError};

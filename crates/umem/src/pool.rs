@@ -11,9 +11,9 @@ use std::{
 use qxdp_wire::{Ecn, Template};
 
 use crate::{
-    kernel::metadata::{self, METADATA_LEN},
     layout::Layout,
     memory::{HEADROOM, Memory, Span},
+    tx_metadata::{self, METADATA_LEN},
 };
 
 /// The frames in the longest chain of the smallest frames.
@@ -269,7 +269,7 @@ impl Pool {
     ) -> Result<(), FrameError> {
         let room = Span::new(self.span(frame)?.offset - METADATA_LEN, METADATA_LEN);
         // SAFETY: this is the end of the headroom of a frame that is ours, and borrowed uniquely.
-        unsafe { self.memory.get_mut(room) }.copy_from_slice(&metadata::request(checksum));
+        unsafe { self.memory.get_mut(room) }.copy_from_slice(&tx_metadata::request(checksum));
         Ok(())
     }
 

@@ -66,15 +66,16 @@ impl Run {
 
 pub(super) fn connections(options: &Options) -> Result<Report> {
     let works = [
-        ("", Client::Fetch(400), 0),
-        ("4000/", Client::Fetch(4000), 0),
-        ("burn/", Client::Fetch(400), 20),
-        ("wrk/", Client::Wrk(400), 0),
+        ("", Client::Fetch(400), ""),
+        ("4000/", Client::Fetch(4000), ""),
+        ("burn/", Client::Fetch(400), "--burn 20"),
+        ("wrk/", Client::Wrk(400), ""),
+        ("4MiB/", Client::Wrk(1), "--len 4194304"),
     ];
-    let cases = works.map(|(prefix, client, burn)| {
+    let cases = works.map(|(prefix, client, work)| {
         [("xdp", XDP), ("kernel", KERNEL)].map(|(name, flags)| Case {
             name: format!("{prefix}{name}"),
-            server: format!("{flags} --burn {burn}"),
+            server: format!("{flags} {work}"),
             client,
             is_flooded: false,
         })
@@ -137,10 +138,17 @@ fn compare(options: &Options, cases: &[Case], group: usize) -> Result<(Report, V
 
 fn measure(options: &Options, case: &Case) -> Result<Run> {
     let (testbed, server) = (options.testbed(Link::Wire)?, format!("http1 {}", case.server));
-    // The kernel must not run out of room for handshakes. The client's kernel ignores frames for
-    // that gateway's MAC address.
-    testbed.lab()?.server.try_run(&format!(
+    let lab = testbed.lab()?;
+    // As a NIC moderates its interrupts. Otherwise each packet that the kernel's TCP sends would
+    // wake a NAPI thread on the other core, which AF_XDP does only once for a batch.
+    for host in [&lab.server, &lab.client] {
+        host.try_run("cd /sys/class/net/eth0; echo 50000 > gro_flush_timeout; echo 100 > napi_defer_hard_irqs")?;
+    }
+    // The kernel gets room for every handshake, and its cheapest congestion control. The client's
+    // kernel ignores frames for that gateway's MAC address.
+    lab.server.try_run(&format!(
         "cd /proc/sys/net; echo 16384 | tee core/somaxconn ipv4/tcp_max_syn_backlog
+         echo reno > ipv4/tcp_congestion_control
          ip link set eth0 address {}
          ip neighbour add 192.0.2.254 lladdr 02:02:02:02:02:02 dev eth0
          ip route add {CLIENTS}/15 via 192.0.2.254",

@@ -19,35 +19,20 @@ use rustix::net::{
 };
 
 use super::{
-    Bind, OpenError, Opened, Socket, bind_flags, fill_ring_size,
+    bind::{Bind, OpenError, Opened, bind_flags, fill_ring_size, with_pages},
     mapping::{Mapping, Ring},
-    socket::{poll_driver, wake_sender},
-    with_pages,
+    socket::{Socket, poll_driver, wake_sender},
 };
 use crate::{
     layout::Layout,
     memory::{Memory, Span},
     rx::RxRing,
     tx::{TxRing, Wake},
+    tx_metadata::METADATA_LEN,
 };
 
-/// The size of `xsk_tx_metadata`, which lies just before a frame's data.
-pub(crate) const METADATA_LEN: u32 = 24;
 const XDP_UMEM_TX_METADATA_LEN: XdpUmemRegFlags = XdpUmemRegFlags::from_bits_retain(1 << 2);
 const XDP_TX_METADATA: XdpDescOptions = XdpDescOptions::from_bits_retain(1 << 1);
-const XDP_TXMD_FLAGS_CHECKSUM: u64 = 1 << 1;
-
-/// The metadata that asks for a checksum at a template's `checksum_position`, or else for nothing.
-#[inline]
-pub(crate) fn request(checksum: Option<(usize, usize)>) -> [u8; METADATA_LEN as usize] {
-    let mut metadata = [0; METADATA_LEN as usize];
-    if let Some((start, offset)) = checksum {
-        metadata[..8].copy_from_slice(&XDP_TXMD_FLAGS_CHECKSUM.to_ne_bytes());
-        metadata[8..10].copy_from_slice(&(start as u16).to_ne_bytes());
-        metadata[10..12].copy_from_slice(&(offset as u16).to_ne_bytes());
-    }
-    metadata
-}
 
 pub(super) fn open(bind: &Bind<'_>, layout: Layout) -> Result<Opened, OpenError> {
     let register = |bytes, huge| register(layout, bytes, huge);
