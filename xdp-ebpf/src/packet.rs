@@ -70,7 +70,8 @@ impl Packet {
         vlan: u16,
     ) -> Option<Self> {
         let first = |word: u16| word.to_ne_bytes()[0];
-        let (source, address, [source_port, port], protocol, ipv4) = match u16::from_be(ether_type) {
+        let (source, address, [source_port, port], protocol, ipv4) = match u16::from_be(ether_type)
+        {
             IPV4 => {
                 let [version, _, _, fragment, protocol, _, a, b, c, d, from, to, ..] =
                     read::<LINEAR, { (IPV4_LEN + UDP_LEN) / 2 }>(ctx, ip)?;
