@@ -17,12 +17,10 @@ use crate::{
         stack::Carrier,
     },
     sys::{Channels, Ethtool},
+    version::{Version, kernel_version, parse_version},
 };
 pub use choice::{Forecast, Obstacle};
 pub(crate) use drivers::{Bind, Driver};
-
-/// A major and a minor version.
-pub(crate) type Version = (u32, u32);
 
 /// The facts that every decision about a device rests on.
 #[derive(Clone, Debug, Default)]
@@ -93,7 +91,7 @@ impl Device {
             own_version: version
                 .filter(|version| !release.starts_with(version))
                 .map(|version| parse_version(&version)),
-            kernel: parse_version(&release),
+            kernel: kernel_version(),
             cpus: aya::util::nr_cpus().unwrap_or(1) as u32,
             mtu: link.mtu,
             running: link.running,
@@ -212,9 +210,4 @@ fn widest_port(links: &[Link], controller: u32) -> Option<(String, u32)> {
         widest_port(links, port.index).unwrap_or_else(own)
     });
     widths.max_by_key(|&(_, queues)| queues)
-}
-
-fn parse_version(text: &str) -> Version {
-    let mut parts = text.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0));
-    (parts.next().unwrap_or(0), parts.next().unwrap_or(0))
 }

@@ -24,6 +24,7 @@ mod shards;
 mod suspended;
 #[allow(unsafe_code)]
 mod sys;
+mod version;
 
 pub use attached::{Attached, NicSummary};
 #[cfg(feature = "fuzzing")]

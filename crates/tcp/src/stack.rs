@@ -7,6 +7,7 @@ mod accepting;
 mod connection;
 mod handshake;
 mod link;
+mod numbering;
 mod outbox;
 mod table;
 #[cfg(test)]
@@ -119,8 +120,13 @@ impl Stack {
                 open.connection.path = path;
                 let mut around =
                     Surroundings { outbox: &mut self.outbox, packet: &mut self.packet, now };
-                self.stats.dropped_invalid +=
-                    u64::from(!open.connection.receive(bytes, &mut around));
+                if open.connection.has_ended() && TcpPacket::new_unchecked(bytes).syn() {
+                    open.connection.transmit(&mut around);
+                    self.unlink(token, now);
+                    self.receive_handshake(path, bytes, None, now);
+                } else if !open.connection.receive(bytes, &mut around) {
+                    self.stats.dropped_invalid += 1;
+                }
                 self.schedule(token);
             }
         }
@@ -236,7 +242,9 @@ impl Stack {
     pub(crate) fn release(&mut self, token: Token) {
         let open = self.open(token);
         open.holder = Holder::Nobody { unacknowledged: usize::MAX, deadline: 0 };
-        open.connection.socket().close();
+        if !open.connection.socket().can_recv() {
+            open.connection.shut_down();
+        }
         self.notify(token);
     }
 
@@ -255,6 +263,7 @@ impl Stack {
         let Phase::Open(open) = &mut self.table[token] else { return };
         let Open { connection, holder, is_scheduled } = &mut **open;
         *is_scheduled = false;
+        let mut around = Surroundings { outbox: &mut self.outbox, packet: &mut self.packet, now };
         let mut give_up_at = Nanos::MAX;
         if let Holder::Nobody { unacknowledged, deadline } = holder {
             let socket = connection.socket();
@@ -262,13 +271,13 @@ impl Stack {
                 *deadline = now + LINGER;
             }
             // As in the kernel, a reset tells the peer that its data was never read.
-            if socket.can_recv() || now >= *deadline {
+            if (socket.can_recv() || now >= *deadline) && !connection.has_ended() {
+                connection.transmit(&mut around);
                 connection.abort(ErrorKind::ConnectionAborted);
             }
             give_up_at = *deadline;
         }
         // smoltcp would empty the receive buffer at the end of TIME-WAIT, so it runs no more.
-        let mut around = Surroundings { outbox: &mut self.outbox, packet: &mut self.packet, now };
         let sent = if is_linked { connection.transmit(&mut around) } else { 0 };
         if !connection.has_ended() {
             match connection.due_at().unwrap_or(Nanos::MAX).min(give_up_at) {
@@ -279,17 +288,23 @@ impl Stack {
             return;
         }
 
-        let (state, is_broken) = (connection.state(), connection.is_broken);
         let is_held = !matches!(holder, Holder::Nobody { .. });
+        self.unlink(token, now);
+        if !is_held && let Phase::Open(open) = self.table.remove(token) {
+            self.stats.connections -= 1;
+            self.spare.extend(open.connection.into_buffers());
+        }
+    }
+
+    /// Frees the addresses of a connection that has ended.
+    fn unlink(&mut self, token: Token, now: Nanos) {
+        let connection = self.connection(token);
+        let (state, is_broken) = (connection.state(), connection.is_broken);
         if let Some(ends) = self.table.unlink(token) {
             self.stats.panics += u64::from(is_broken);
             if state == State::TimeWait {
                 self.time_wait.insert(&ends, now);
             }
-        }
-        if !is_held && let Phase::Open(open) = self.table.remove(token) {
-            self.stats.connections -= 1;
-            self.spare.extend(open.connection.into_buffers());
         }
     }
 

@@ -57,7 +57,7 @@ pub enum Wait {
     /// Run the driver's poll with its interrupts suspended while packets keep coming, and
     /// otherwise sleep.
     ///
-    /// It needs Linux 6.13 and the device settings that `qxdp doctor` prints. Without them it logs
+    /// It needs Linux 6.15 and the device settings that `qxdp doctor` prints. Without them it logs
     /// why, and is `Adaptive`.
     IrqSuspend,
 }

@@ -3,6 +3,7 @@
 use netlink_sys::protocols::NETLINK_GENERIC;
 
 use super::netlink::{Attributes, Netlink};
+use crate::version::kernel_version;
 
 /// The length of `genlmsghdr`.
 const HEADER: usize = 4;
@@ -36,7 +37,8 @@ pub enum Suspension {
 impl Suspension {
     pub(crate) const NO_NAPI: Self =
         Self::Impossible("the driver does not say which NAPI instance serves each queue");
-    const OLD_KERNEL: Self = Self::Impossible("irq-suspend-timeout needs Linux 6.13");
+    /// 6.13 has the setting, but its shortest epoll wait sleeps, and that of some 6.14 kernels hangs.
+    const OLD_KERNEL: Self = Self::Impossible("polling with suspended interrupts needs Linux 6.15");
 
     /// Reads the settings for the receive queues that are `wanted`.
     pub(crate) fn read(
@@ -44,6 +46,7 @@ impl Suspension {
         ifindex: u32,
         wanted: impl Fn(u32) -> bool,
     ) -> Self {
+        let netdev = netdev.filter(|_| kernel_version() >= (6, 15));
         netdev.and_then(|netdev| netdev.suspension(ifindex, wanted)).unwrap_or(Self::OLD_KERNEL)
     }
 }

@@ -6,7 +6,7 @@ mod conntrack;
 mod rule;
 mod ruleset;
 
-use std::{fs, io, path::Path};
+use std::{collections::HashSet, fs, io, path::Path};
 
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use qxdp_wire::Protocol;
@@ -75,8 +75,8 @@ pub(crate) struct Firewall {
     pub(crate) targets: Targets,
     /// Some flows may be translated without our knowing.
     pub(crate) misses_translations: bool,
-    /// The kernel has refused a datagram since the rules last changed, for no reason that we saw.
-    pub(crate) refused: bool,
+    /// The kernel has refused their packets since the rules last changed, for no reason that we saw.
+    pub(crate) refused: HashSet<Protocol>,
 }
 
 impl Firewall {
@@ -91,7 +91,9 @@ impl Firewall {
 
     pub(crate) fn follow(&mut self, events: &mut Netlink) {
         let lost = events.events(|kind, payload| {
-            self.refused &= !Ruleset::is_change(kind);
+            if Ruleset::is_change(kind) {
+                self.refused.clear();
+            }
             self.ruleset.apply(kind, payload);
         });
         if lost {
@@ -158,7 +160,11 @@ impl Firewall {
             (targeted, Treatment::Tracked, "a translated flow that uses the same port"),
             (self.legacy.any, Treatment::Tracked, "iptables-legacy rules, which we cannot read"),
             (self.ruleset.is_unknown(), Treatment::Tracked, "nftables rules that we lost track of"),
-            (self.refused, Treatment::Tracked, "an output filter that refused a datagram"),
+            (
+                self.refused.contains(&protocol),
+                Treatment::Tracked,
+                "an output filter that refused a datagram",
+            ),
         ];
         let cause = causes.into_iter().find(|&(holds, ..)| holds);
         let treatment = match cause {

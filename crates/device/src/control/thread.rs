@@ -473,7 +473,7 @@ impl Control {
                 );
             }
             if netfilter.treatment == Treatment::Direct && !netfilter.explains_refusals {
-                lock(&self.attached.steering).firewall.refused = true;
+                lock(&self.attached.steering).firewall.refused.insert(protocol);
                 self.reassess();
             }
         }

@@ -314,8 +314,10 @@ impl Device {
             _ if self.kernel < (6, 11) => Some("TX metadata needs Linux 6.11"),
             true if self.offers.is_some_and(|offers| offers.tx_checksum) => None,
             true => Some("the driver offers no checksums in zero-copy"),
-            false if !self.facts().checksums_copies => {
-                Some("the driver is not known to checksum AF_XDP's copied frames")
+            false
+                if self.facts().checksums_copies_since.is_none_or(|since| self.kernel < since) =>
+            {
+                Some("the driver is not known to checksum AF_XDP's copied frames on this kernel")
             }
             false if !self.checksums_anywhere => Some("tx-checksum-ip-generic is off"),
             false => None,

@@ -28,9 +28,9 @@ pub(crate) struct Driver {
     pub(crate) resets: bool,
     /// A sender's GSO batch can arrive whole, and generic mode takes it for one datagram.
     pub(crate) passes_batches: bool,
-    /// It can checksum a frame that AF_XDP has copied. The kernel marks no network header in such
+    /// From when it can checksum a frame that AF_XDP has copied. The kernel marks no network header in such
     /// a packet, and Intel's drivers count their offsets from that.
-    pub(crate) checksums_copies: bool,
+    pub(crate) checksums_copies_since: Option<Version>,
     pub(crate) zero_copy: Option<ZeroCopy>,
 }
 
@@ -115,7 +115,7 @@ const UNKNOWN: Driver = Driver {
     hint: None,
     resets: true,
     passes_batches: true,
-    checksums_copies: false,
+    checksums_copies_since: None,
     zero_copy: Some(ZeroCopy {
         ring: 2048,
         needs_whole_ring: true,
@@ -226,7 +226,8 @@ pub(super) static DRIVERS: &[Driver] = &[
     Driver {
         name: "virtio_net",
         tested: true,
-        checksums_copies: true,
+        // Its frames have no linear part, and older kernels ignore the request in those.
+        checksums_copies_since: Some((6, 18)),
         mtu: 3506,
         frags_since: Some(MIDDLE),
         needs: &[Need::MtuCheckedByUs],
@@ -243,7 +244,7 @@ pub(super) static DRIVERS: &[Driver] = &[
     Driver {
         name: "veth",
         tested: true,
-        checksums_copies: true,
+        checksums_copies_since: Some(OLDEST),
         mtu: 3506,
         frags_since: Some(OLDEST),
         hint: Some("it needs as many receive queues as its peer has transmit queues"),

@@ -360,8 +360,9 @@ fn checksums_are_offloaded_only_where_the_driver_would_finish_them() {
         (Device { kernel: (6, 10), ..on("mlx5_core", "zero-copy checksum") }, true, Some("6.11")),
         (on("i40e", "native zero-copy"), true, Some("offers no checksums")),
         (on("ice", "native zero-copy checksum"), false, Some("copied frames")),
-        (on("virtio_net", "native"), false, None),
-        (device("virtio_net", 1500, 4, 512, "native"), false, Some("is off")),
+        (on("virtio_net", "native"), false, Some("on this kernel")),
+        (Device { kernel: (6, 18), ..on("virtio_net", "native") }, false, None),
+        (device("veth", 1500, 4, 512, "native"), false, Some("is off")),
     ] {
         match (device.offload_obstacle(zero_copy), obstacle) {
             (Some(reason), Some(expected)) => assert!(reason.contains(expected), "{reason}"),

@@ -16,7 +16,8 @@ use smoltcp::{
 
 use super::{
     handshake::Syn,
-    link::{Link, Numbering, PEER},
+    link::{self, LOCAL, Link, PEER},
+    numbering::Numbering,
     outbox::{self, Outbox},
     time::{self, MILLISECOND, Nanos, SECOND},
 };
@@ -45,6 +46,10 @@ pub(crate) struct Connection {
     max_segment: usize,
     /// The end of the window in our SYN.
     first_window_end: Option<TcpSeqNumber>,
+    /// The number of the peer's next byte.
+    expected: TcpSeqNumber,
+    /// Nothing more may be written.
+    pub(crate) is_shut_down: bool,
     /// Why it has ended, unless that was in good order.
     pub(crate) error: Option<ErrorKind>,
     /// smoltcp has panicked, so its state cannot be trusted.
@@ -72,6 +77,8 @@ impl Connection {
             path,
             max_segment,
             first_window_end: None,
+            expected: TcpSeqNumber(0),
+            is_shut_down: false,
             error: None,
             is_broken: false,
         }
@@ -102,7 +109,7 @@ impl Connection {
     pub(super) fn connect(&mut self) {
         let Self { buffers, interface, path: Path { ends, .. }, .. } = self;
         let socket: &mut Socket<'_> = buffers.sockets.get_mut(buffers.handle);
-        let (peer, local) = ((PEER, ends.peer.port()), Numbering::local(ends.local.port()));
+        let (peer, local) = ((PEER, ends.peer.port()), (LOCAL, ends.local.port()));
         if socket.connect(interface.context(), peer, local).is_err() {
             self.error = Some(ErrorKind::AddrNotAvailable);
         }
@@ -115,7 +122,8 @@ impl Connection {
             (usize::from(segment.header_len()), segment.seq_number() + segment.payload().len());
         if segment.syn() && matches!(before, State::Listen | State::SynSent) {
             let window = self.socket().recv_capacity().min(u16::MAX.into());
-            self.first_window_end = Some(segment.seq_number() + 1 + window);
+            self.expected = segment.seq_number() + 1;
+            self.first_window_end = Some(self.expected + window);
         }
         // smoltcp scales the window of its own SYN, and would take data beyond its buffer.
         let limit = self.first_window_end.filter(|_| !self.numbering.is_past_syn);
@@ -123,13 +131,27 @@ impl Connection {
             return false;
         }
 
+        let mut copy = link::wrap(bytes, around.packet);
+        if !self.numbering.incoming(&mut copy) {
+            return false;
+        }
+        // smoltcp ignores an acknowledgement that is numbered at the end of our window, or past an
+        // end that scaling has rounded down. Two ends with full buffers would then wait for good.
+        let is_bare = segment.segment_len() == 0 && !segment.rst();
+        let is_receiving = matches!(before, State::Established | State::FinWait1 | State::FinWait2);
+        let ahead = end.0.wrapping_sub(self.expected.0) as u32 as usize;
+        if is_bare && is_receiving && ahead <= self.socket().recv_capacity() {
+            copy.set_seq_number(self.expected);
+        }
         // smoltcp takes a FIN even when it cuts the data before it short. Apart, they are safe.
         let is_split =
             segment.fin() && !segment.syn() && !segment.rst() && bytes.len() > header_len;
-        self.numbering.wrap(bytes, around.packet).set_fin(segment.fin() && !is_split);
+        copy.set_fin(segment.fin() && !is_split);
         self.take_packet(around);
         if is_split {
-            self.numbering.wrap(&bytes[..header_len], around.packet).set_seq_number(end);
+            let mut copy = link::wrap(&bytes[..header_len], around.packet);
+            self.numbering.incoming(&mut copy);
+            copy.set_seq_number(end);
             self.take_packet(around);
         }
         if segment.rst() && self.state() == State::Closed && before != State::Closed {
@@ -143,6 +165,9 @@ impl Connection {
 
     /// Sends what is due, for one turn, and returns the number of segments.
     pub(super) fn transmit(&mut self, around: &mut Surroundings<'_>) -> usize {
+        if self.is_shut_down {
+            self.shut_down();
+        }
         let before = self.state();
         // The stack forgets a connection in TIME-WAIT, so its last ACK cannot be delayed.
         let now = time::instant(around.now + if before == State::TimeWait { ACK_DELAY } else { 0 });
@@ -168,6 +193,15 @@ impl Connection {
         if max_segment < self.max_segment {
             self.max_segment = max_segment;
             self.interface = interface(self.path, max_segment);
+        }
+    }
+
+    /// Sends a FIN after what has been written.
+    pub(crate) fn shut_down(&mut self) {
+        self.is_shut_down = true;
+        // In LAST-ACK, smoltcp ignores window updates and duplicate ACKs, so the data goes first.
+        if self.state() != State::CloseWait || self.socket().send_queue() == 0 {
+            self.socket().close();
         }
     }
 
@@ -197,10 +231,12 @@ impl Connection {
     }
 
     fn take_packet(&mut self, around: &mut Surroundings<'_>) {
-        let now = time::instant(around.now);
+        let (now, unread) = (time::instant(around.now), self.socket().recv_queue());
         self.run(Some(around.packet), around.outbox, |interface, link, sockets| {
             interface.poll_ingress_single(now, link, sockets);
         });
+        let arrived = self.socket().recv_queue().saturating_sub(unread);
+        self.expected += arrived;
     }
 
     /// smoltcp asserts on sequence numbers that a peer chooses. If that ever fails, only this

@@ -9,7 +9,11 @@ use qxdp_base::lock;
 use smoltcp::socket::tcp::{RecvError, State};
 use tokio::{io::ReadBuf, task::coop};
 
-use crate::{driver::SharedStack, ends::Ends, stack::Token};
+use crate::{
+    driver::SharedStack,
+    ends::Ends,
+    stack::{Connection, Token},
+};
 
 pub(super) struct UserStream {
     pub(super) stack: SharedStack,
@@ -20,13 +24,13 @@ pub(super) struct UserStream {
 
 impl UserStream {
     pub(super) fn poll_connected(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.poll_until(cx, |state, _| !matches!(state, State::SynSent | State::SynReceived))
+        self.poll_until(cx, |it| !matches!(it.state(), State::SynSent | State::SynReceived))
     }
 
     pub(super) fn poll_drained(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.poll_until(cx, |state, unacknowledged| {
-            unacknowledged == 0
-                && !matches!(state, State::FinWait1 | State::Closing | State::LastAck)
+        self.poll_until(cx, |it| match it.is_shut_down {
+            true => it.has_ended() || it.state() == State::FinWait2,
+            false => it.socket().send_queue() == 0,
         })
     }
 
@@ -72,8 +76,9 @@ impl UserStream {
     ) -> Poll<io::Result<usize>> {
         let (budget, mut stack) = (ready!(coop::poll_proceed(cx)), lock(&self.stack));
         let connection = stack.connection(self.token);
-        let (error, socket) = (connection.error, connection.socket());
-        if !socket.may_send() {
+        let (error, is_shut_down, socket) =
+            (connection.error, connection.is_shut_down, connection.socket());
+        if is_shut_down || !socket.may_send() {
             return Poll::Ready(Err(error.unwrap_or(ErrorKind::BrokenPipe).into()));
         }
         if !socket.can_send() && slices.iter().any(|slice| !slice.is_empty()) {
@@ -90,7 +95,7 @@ impl UserStream {
     pub(super) fn shutdown(&self) -> io::Result<()> {
         let mut stack = lock(&self.stack);
         let connection = stack.connection(self.token);
-        connection.socket().close();
+        connection.shut_down();
         let error = connection.error;
         stack.notify(self.token);
         error.map_or(Ok(()), |_| Err(ErrorKind::NotConnected.into()))
@@ -106,22 +111,20 @@ impl UserStream {
         lock(&self.stack).connection(self.token).abort(ErrorKind::ConnectionAborted);
     }
 
-    /// `is_done` gets the state, and the bytes that the peer has yet to acknowledge.
     fn poll_until(
         &self,
         cx: &mut Context<'_>,
-        is_done: impl Fn(State, usize) -> bool,
+        is_done: impl Fn(&mut Connection) -> bool,
     ) -> Poll<io::Result<()>> {
         let mut stack = lock(&self.stack);
         let connection = stack.connection(self.token);
         if let Some(error) = connection.error {
             return Poll::Ready(Err(error.into()));
         }
-        let socket = connection.socket();
-        if is_done(socket.state(), socket.send_queue()) {
+        if is_done(connection) {
             return Poll::Ready(Ok(()));
         }
-        socket.register_send_waker(cx.waker());
+        connection.socket().register_send_waker(cx.waker());
         Poll::Pending
     }
 }

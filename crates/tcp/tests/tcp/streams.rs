@@ -88,6 +88,34 @@ async fn a_reset_is_an_error_at_the_other_end_and_never_a_short_file() {
 
 #[tokio::test]
 #[ignore = "needs root"]
+async fn an_echo_goes_on_though_both_ends_fill_their_buffers() {
+    let rig = Rig::new(Lab::pair());
+    let ((ours, mut theirs), contents) = (rig.connect(V4).await, random_bytes(16 * MIB, 1));
+    let echo = async {
+        let (mut reader, mut writer) = tokio::io::split(ours);
+        tokio::io::copy(&mut reader, &mut writer).await?;
+        writer.shutdown().await?;
+        reader.unsplit(writer).drained().await
+    };
+    theirs.set_nodelay(true).unwrap();
+    let ((mut reader, mut writer), mut read) = (theirs.split(), Vec::new());
+    let write = async {
+        for odd_chunk in contents.chunks(7001) {
+            writer.write_all(odd_chunk).await?;
+        }
+        writer.shutdown().await
+    };
+    let read_late = async {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        reader.read_to_end(&mut read).await
+    };
+    patiently(async { tokio::try_join!(echo, write, read_late) }).await.unwrap();
+    assert!(read == contents);
+    rig.assert_fast();
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
 async fn we_reach_a_kernel_listener_or_hear_that_there_is_none() {
     let lab = Lab::pair();
     let nic = open(&lab.client);

@@ -221,7 +221,7 @@ fn site(
             Wait::IrqSuspend => qxdp_engine::Wait::IrqSuspend,
         },
         spin_time: options.spin_time.as_nanos() as Nanos,
-        cannot_busy_poll: AtomicBool::new(false),
+        cannot_poll: AtomicBool::new(false),
     };
     Site { shards: Arc::new(shards), attached, waiting: Arc::new(waiting) }
 }

@@ -36,15 +36,20 @@ pub(crate) struct Waiting {
     pub(crate) interface: String,
     pub(crate) wait: Wait,
     pub(crate) spin_time: Nanos,
-    pub(crate) cannot_busy_poll: AtomicBool,
+    /// Running the driver's poll has proved impossible.
+    pub(crate) cannot_poll: AtomicBool,
 }
 
 impl Waiting {
     #[inline]
     pub(crate) fn in_effect(&self, attached: &Attached) -> Wait {
         match self.wait {
-            Wait::BusyPoll if self.cannot_busy_poll.load(Ordering::Relaxed) => Wait::Spin,
-            Wait::IrqSuspend if !attached.can_suspend() => Wait::Adaptive,
+            Wait::BusyPoll if self.cannot_poll.load(Ordering::Relaxed) => Wait::Spin,
+            Wait::IrqSuspend
+                if !attached.can_suspend() || self.cannot_poll.load(Ordering::Relaxed) =>
+            {
+                Wait::Adaptive
+            }
             wait => wait,
         }
     }
@@ -200,9 +205,14 @@ impl Duty {
         self.rings = None;
         *sockets = site.attached.as_ref().map(|it| it.sockets_of(*shard)).unwrap_or_default();
         self.rings = sockets.readiness()?.map(Watched::new);
-        // This fails before Linux 6.9, where the mode never takes effect.
-        let is_wanted = site.waiting.wait == Wait::IrqSuspend;
-        *suspended.get_mut() = is_wanted.then(|| SuspendedQueues::new(sockets).ok()).flatten();
+        let Waiting { interface, wait, cannot_poll, .. } = &*site.waiting;
+        let report = |error: &io::Error| {
+            if !cannot_poll.swap(true, Ordering::Relaxed) {
+                tracing::warn!(interface, %error, "waiting as `adaptive`, because epoll cannot poll the queues");
+            }
+        };
+        let open = || SuspendedQueues::new(sockets).inspect_err(report).ok();
+        *suspended.get_mut() = (*wait == Wait::IrqSuspend).then(open).flatten();
         Ok(())
     }
 
@@ -238,7 +248,7 @@ impl Duty {
             && wait == Wait::BusyPoll
             && !std::mem::replace(&mut self.busy_poll_checked, true)
             && !self.place.sockets.can_busy_poll()
-            && !waiting.cannot_busy_poll.swap(true, Ordering::Relaxed)
+            && !waiting.cannot_poll.swap(true, Ordering::Relaxed)
         {
             tracing::warn!(
                 interface = waiting.interface,

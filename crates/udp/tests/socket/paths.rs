@@ -198,12 +198,15 @@ async fn a_smaller_path_mtu_is_learnt_from_icmp() {
     rig.lab.router().run("ip link set to-client mtu 1300");
     for address in [V4, V6] {
         let peer = rig.warm(address).await;
+        rig.socket.send_to(&[1; 1400], peer).await.unwrap();
+        assert!(timeout(QUIET, rig.peer.recv(&mut [0; 1400])).await.is_err());
         patiently(async {
             while timeout(QUIET, rig.peer.recv(&mut [0; 1400])).await.is_err() {
                 rig.socket.send_to(&[1; 1400], peer).await.unwrap();
             }
         })
         .await;
+        rig.warm(address).await;
         assert_eq!(rig.echo(address, &[1; 1200]).await.1, Route::XDP);
     }
 }

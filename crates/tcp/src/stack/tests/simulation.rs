@@ -57,7 +57,7 @@ impl Simulation {
             let timers = self.stacks.iter().filter_map(Stack::due_at);
             let next = timers.chain(self.in_flight.keys().next().map(|key| key.0)).min();
             self.now = self.now.max(next.expect("both stacks wait for each other"));
-            assert!(self.now < deadline, "an hour has passed");
+            assert!(self.now < deadline && self.serial < 100_000, "the stacks never come to rest");
             while let Some(entry) = self.in_flight.first_entry().filter(|it| it.key().0 <= self.now)
             {
                 let (to, path, bytes) = entry.remove();

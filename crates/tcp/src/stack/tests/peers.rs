@@ -1,0 +1,159 @@
+//! What real peers do that smoltcp alone gets wrong.
+
+use std::task::Waker;
+
+use smoltcp::{
+    socket::tcp::State,
+    wire::{TcpControl, TcpPacket, TcpRepr, TcpSeqNumber},
+};
+
+use super::{
+    simulation::{Simulation, from, listening, sent},
+    transfers::exchange,
+};
+use crate::{
+    options::Options,
+    stack::{Stack, Token, outbox, time::SECOND},
+};
+
+/// A connection to a client whose first byte has the number 1.
+struct Peer {
+    stack: Stack,
+    token: Token,
+    /// The number of the server's first byte.
+    start: TcpSeqNumber,
+}
+
+impl Peer {
+    fn new() -> Self {
+        let mut peer = Self { stack: listening(Options::new()), token: 0, start: TcpSeqNumber(0) };
+        peer.send(TcpControl::Syn, 0, 0, 1000, &[]);
+        peer.start = peer.replies(0)[0].seq_number() + 1;
+        peer.send(TcpControl::None, 1, 0, 60_000, &[]);
+        peer.token = peer.stack.accept(Waker::noop()).unwrap().unwrap().0;
+        peer
+    }
+
+    fn send(
+        &mut self,
+        control: TcpControl,
+        at: i32,
+        acked: usize,
+        window_len: u16,
+        payload: &[u8],
+    ) {
+        let is_syn = control == TcpControl::Syn;
+        let ack = (!is_syn).then_some(self.start + acked);
+        let header = outbox::header((9, 80), control, TcpSeqNumber(at), ack);
+        let segment = TcpRepr { window_len, payload, window_scale: is_syn.then_some(0), ..header };
+        let mut bytes = vec![0; segment.buffer_len()];
+        outbox::emit(&segment, &mut bytes);
+        self.stack.receive(from(9), &bytes, true, 0);
+    }
+
+    fn write(&mut self, len: usize) {
+        self.stack.connection(self.token).socket().send_slice(&vec![1; len]).unwrap();
+        self.stack.notify(self.token);
+    }
+
+    fn replies(&mut self, now: u64) -> Vec<TcpPacket<Vec<u8>>> {
+        sent(&mut self.stack, now).into_iter().map(|it| TcpPacket::new_unchecked(it.1)).collect()
+    }
+}
+
+fn payload_len(segment: &TcpPacket<Vec<u8>>) -> usize {
+    TcpPacket::new_unchecked(segment.as_ref()).payload().len()
+}
+
+#[test]
+fn a_closed_window_that_acknowledges_our_fin_draws_no_probes() {
+    let mut peer = Peer::new();
+    peer.write(100);
+    peer.stack.release(peer.token);
+    peer.replies(0);
+    peer.send(TcpControl::None, 1, 50, 0, &[]);
+    peer.send(TcpControl::None, 1, 101, 0, &[]);
+    assert_eq!(peer.stack.connection(peer.token).state(), State::FinWait2);
+    assert_eq!(peer.replies(SECOND).len(), 0);
+}
+
+#[test]
+fn what_has_not_been_sent_cannot_be_acknowledged() {
+    let mut peer = Peer::new();
+    peer.write(100_000);
+    peer.replies(0);
+    peer.send(TcpControl::None, 1, 100_000, 60_000, &[]);
+    assert_eq!(peer.stack.connection(peer.token).socket().send_queue(), 100_000);
+}
+
+/// Scaling rounds our window down, so its edge can move back past bytes that are on their way.
+#[test]
+fn an_acknowledgement_counts_though_it_is_numbered_just_past_our_window() {
+    let (mut peer, mut at) = (Peer::new(), 1);
+    for len in [1001].into_iter().chain([1000; 131]) {
+        peer.send(TcpControl::None, at, 0, 60_000, &vec![0; len]);
+        peer.replies(SECOND);
+        at += len as i32;
+    }
+    peer.write(100);
+    let reply = peer.replies(SECOND).remove(0);
+    assert_eq!(reply.window_len(), 0);
+    peer.send(TcpControl::None, reply.ack_number().0 + 3, 100, 60_000, &[]);
+    assert_eq!(peer.stack.connection(peer.token).socket().send_queue(), 0);
+}
+
+#[test]
+fn a_reply_leaves_before_the_reset_for_unread_data() {
+    let mut peer = Peer::new();
+    peer.send(TcpControl::None, 1, 0, 60_000, b"unread");
+    peer.write(100);
+    peer.stack.release(peer.token);
+    let replies = peer.replies(0);
+    let replies: Vec<_> = replies.iter().map(|it| (payload_len(it), it.fin(), it.rst())).collect();
+    assert_eq!(replies, [(100, false, false), (0, false, true)]);
+}
+
+#[test]
+fn a_peer_that_has_closed_its_half_can_still_open_its_window() {
+    let mut peer = Peer::new();
+    peer.send(TcpControl::Fin, 1, 0, 0, &[]);
+    peer.write(100);
+    peer.stack.release(peer.token);
+    peer.replies(0);
+    peer.send(TcpControl::None, 2, 0, 60_000, &[]);
+    assert_eq!(peer.replies(0).iter().map(payload_len).sum::<usize>(), 100);
+    peer.send(TcpControl::None, 2, 100, 60_000, &[]);
+    assert!(peer.replies(0)[0].fin());
+}
+
+#[test]
+fn a_syn_that_follows_the_end_of_a_connection_at_once_starts_another() {
+    let mut peer = Peer::new();
+    peer.send(TcpControl::Rst, 1, 0, 0, &[]);
+    peer.send(TcpControl::Syn, 5000, 0, 1000, &[]);
+    let replies = peer.replies(0);
+    assert!(replies.len() == 1 && replies[0].syn());
+}
+
+#[test]
+fn two_stacks_recover_when_all_acknowledgements_were_lost_both_ways() {
+    let mut simulation = Simulation::new(Options::new(), 0);
+    let tokens = simulation.connect(1000);
+    let flights = [0, 1].map(|end| {
+        let stack = &mut simulation.stacks[end];
+        stack.connection(tokens[end]).socket().set_nagle_enabled(false);
+        stack.connection(tokens[end]).socket().send_slice(&[7; 2000]).unwrap();
+        stack.notify(tokens[end]);
+        sent(stack, simulation.now)
+    });
+    for (end, flight) in flights.into_iter().enumerate() {
+        for (path, bytes) in flight {
+            let path = super::simulation::reverse(path);
+            simulation.stacks[1 - end].receive(path, &bytes, true, simulation.now);
+        }
+    }
+    simulation.loss = 1.0;
+    simulation.run_until(|it| it.now > SECOND);
+    simulation.loss = 0.0;
+    assert!(exchange(&mut simulation, tokens, [&[], &[]]) == [[7; 2000]; 2]);
+}
