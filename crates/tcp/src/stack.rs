@@ -7,6 +7,7 @@ mod accepting;
 mod connection;
 mod handshake;
 mod link;
+mod nagle;
 mod numbering;
 mod outbox;
 mod table;

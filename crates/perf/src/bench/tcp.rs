@@ -139,11 +139,6 @@ fn compare(options: &Options, cases: &[Case], group: usize) -> Result<(Report, V
 fn measure(options: &Options, case: &Case) -> Result<Run> {
     let (testbed, server) = (options.testbed(Link::Wire)?, format!("http1 {}", case.server));
     let lab = testbed.lab()?;
-    // As a NIC moderates its interrupts. Otherwise each packet that the kernel's TCP sends would
-    // wake a NAPI thread on the other core, which AF_XDP does only once for a batch.
-    for host in [&lab.server, &lab.client] {
-        host.try_run("cd /sys/class/net/eth0; echo 50000 > gro_flush_timeout; echo 100 > napi_defer_hard_irqs")?;
-    }
     // The kernel gets room for every handshake, and its cheapest congestion control. The client's
     // kernel ignores frames for that gateway's MAC address.
     lab.server.try_run(&format!(
@@ -158,6 +153,11 @@ fn measure(options: &Options, case: &Case) -> Result<Run> {
         Client::Fetch(connections) => connections,
         Client::Wrk(connections) => return with_wrk(options, &testbed, &server, connections),
     };
+    // As a NIC moderates its interrupts. Otherwise each packet that the kernel's TCP sends would
+    // wake a NAPI thread on the other core, which AF_XDP does only once for a batch.
+    for host in [&lab.server, &lab.client] {
+        host.try_run("cd /sys/class/net/eth0; echo 50000 > gro_flush_timeout; echo 100 > napi_defer_hard_irqs")?;
+    }
     let prepare = || flooder::prepare(options, &testbed, TARGET, WARM_UP_MS + options.milliseconds);
     let mut flooder = case.is_flooded.then(prepare).transpose()?;
     let client =

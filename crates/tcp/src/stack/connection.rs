@@ -4,19 +4,21 @@
 //! one each, neither cost grows with the number of connections.
 
 use std::{
-    io::ErrorKind,
+    io::{ErrorKind, IoSlice},
     panic::{AssertUnwindSafe, catch_unwind},
 };
 
 use smoltcp::{
     iface::{Config, Interface, PollResult, SocketSet},
     socket::tcp::{CongestionControl, Socket, State},
+    time::Instant,
     wire::{HardwareAddress, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber},
 };
 
 use super::{
     handshake::Syn,
     link::{self, LOCAL, Link, PEER},
+    nagle::Nagle,
     numbering::Numbering,
     outbox::{self, Outbox},
     time::{self, MILLISECOND, Nanos, SECOND},
@@ -42,6 +44,7 @@ pub(crate) struct Connection {
     buffers: Buffers,
     interface: Interface,
     numbering: Numbering,
+    nagle: Nagle,
     pub(super) path: Path,
     max_segment: usize,
     /// The end of the window in our SYN.
@@ -66,7 +69,6 @@ impl Connection {
         let socket: &mut Socket<'_> = buffers.sockets.get_mut(buffers.handle);
         socket.abort();
         socket.set_congestion_control(CongestionControl::Reno);
-        socket.set_nagle_enabled(true);
         socket.set_ack_delay(Some(time::duration(ACK_DELAY)));
         socket.set_keep_alive(Some(time::duration(KEEP_ALIVE)));
         socket.set_timeout(Some(time::duration(TIMEOUT)));
@@ -74,6 +76,7 @@ impl Connection {
             buffers,
             interface: interface(path, max_segment),
             numbering: Numbering::new(initial),
+            nagle: Nagle::new(initial),
             path,
             max_segment,
             first_window_end: None,
@@ -172,11 +175,11 @@ impl Connection {
         // The stack forgets a connection in TIME-WAIT, so its last ACK cannot be delayed.
         let now = time::instant(around.now + if before == State::TimeWait { ACK_DELAY } else { 0 });
         let mut sent = 0;
-        self.run(None, around.outbox, |interface, link, sockets| {
-            while sent < TURN && interface.poll_egress(now, link, sockets) != PollResult::None {
-                sent += 1;
-            }
-        });
+        self.apply_nagle();
+        while sent < TURN && self.send_segment(now, around.outbox) {
+            sent += 1;
+            self.apply_nagle();
+        }
         if self.state() == State::Closed && before != State::Closed {
             self.error.get_or_insert(ErrorKind::TimedOut);
         }
@@ -194,6 +197,19 @@ impl Connection {
             self.max_segment = max_segment;
             self.interface = interface(self.path, max_segment);
         }
+    }
+
+    /// Takes as much as the buffer has room for.
+    pub(crate) fn write(&mut self, slices: &[IoSlice<'_>]) -> usize {
+        let socket = self.socket();
+        // Once one slice is cut short, the buffer is full and takes none of the rest.
+        let written = slices.iter().map(|slice| socket.send_slice(slice).unwrap_or(0)).sum();
+        self.nagle.expects_more = !socket.can_send();
+        written
+    }
+
+    pub(crate) fn set_nodelay(&mut self, nodelay: bool) {
+        self.nagle.nodelay = nodelay;
     }
 
     /// Sends a FIN after what has been written.
@@ -228,6 +244,20 @@ impl Connection {
 
     pub(super) fn into_buffers(self) -> Option<Buffers> {
         (!self.is_broken).then_some(self.buffers)
+    }
+
+    fn apply_nagle(&mut self) {
+        let queued = self.socket().send_queue();
+        let holds_back = self.nagle.holds_back(self.numbering.flight(), queued, self.max_segment);
+        self.socket().set_nagle_enabled(holds_back);
+    }
+
+    fn send_segment(&mut self, now: Instant, outbox: &mut Outbox) -> bool {
+        let mut has_sent = false;
+        self.run(None, outbox, |interface, link, sockets| {
+            has_sent = interface.poll_egress(now, link, sockets) != PollResult::None;
+        });
+        has_sent
     }
 
     fn take_packet(&mut self, around: &mut Surroundings<'_>) {

@@ -4,12 +4,15 @@
 //! take a cookie's. So they are shifted on their way out, and back on their way in. It also forgets
 //! how far it has sent when it starts to retransmit, so that is kept here.
 
+use std::ops::Range;
+
 use smoltcp::wire::{TcpPacket, TcpSeqNumber};
 
 #[derive(Clone, Copy)]
 pub(super) struct Numbering {
     initial: TcpSeqNumber,
     shift: i32,
+    acknowledged: TcpSeqNumber,
     /// The number after all that has been sent, apart from a window probe.
     highest: TcpSeqNumber,
     has_sent_fin: bool,
@@ -23,11 +26,17 @@ impl Numbering {
         Self {
             initial,
             shift: 0,
+            acknowledged: initial,
             highest: initial,
             has_sent_fin: false,
             peer_window_is_closed: false,
             is_past_syn: false,
         }
+    }
+
+    /// What has been sent and not acknowledged.
+    pub(super) fn flight(&self) -> Range<TcpSeqNumber> {
+        self.acknowledged..self.highest
     }
 
     /// Rewrites a segment for smoltcp. False if it acknowledges what was never sent.
@@ -42,6 +51,9 @@ impl Numbering {
             if self.has_sent_fin && ack >= self.highest {
                 segment.set_window_len(segment.window_len().max(1));
             }
+        }
+        if segment.ack() && ack > self.acknowledged {
+            self.acknowledged = ack.min(self.highest);
         }
         segment.set_ack_number(TcpSeqNumber(ack.0.wrapping_sub(self.shift)));
         true

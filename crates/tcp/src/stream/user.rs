@@ -85,8 +85,7 @@ impl UserStream {
             socket.register_send_waker(cx.waker());
             return Poll::Pending;
         }
-        // Once one slice is cut short, the buffer is full and takes none of the rest.
-        let written = slices.iter().map(|slice| socket.send_slice(slice).unwrap_or(0)).sum();
+        let written = connection.write(slices);
         stack.notify(self.token);
         budget.made_progress();
         Poll::Ready(Ok(written))
@@ -103,7 +102,7 @@ impl UserStream {
 
     pub(super) fn set_nodelay(&self, nodelay: bool) {
         let mut stack = lock(&self.stack);
-        stack.connection(self.token).socket().set_nagle_enabled(!nodelay);
+        stack.connection(self.token).set_nodelay(nodelay);
         stack.notify(self.token);
     }
 

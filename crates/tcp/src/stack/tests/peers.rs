@@ -1,6 +1,6 @@
 //! What real peers do that smoltcp alone gets wrong.
 
-use std::task::Waker;
+use std::{io::IoSlice, task::Waker};
 
 use smoltcp::{
     socket::tcp::State,
@@ -45,15 +45,31 @@ impl Peer {
         let is_syn = control == TcpControl::Syn;
         let ack = (!is_syn).then_some(self.start + acked);
         let header = outbox::header((9, 80), control, TcpSeqNumber(at), ack);
-        let segment = TcpRepr { window_len, payload, window_scale: is_syn.then_some(0), ..header };
+        let (window_scale, max_seg_size) = (is_syn.then_some(0), is_syn.then_some(1460));
+        let segment = TcpRepr { window_len, payload, window_scale, max_seg_size, ..header };
         let mut bytes = vec![0; segment.buffer_len()];
         outbox::emit(&segment, &mut bytes);
         self.stack.receive(from(9), &bytes, true, 0);
     }
 
-    fn write(&mut self, len: usize) {
-        self.stack.connection(self.token).socket().send_slice(&vec![1; len]).unwrap();
+    fn write(&mut self, len: usize) -> usize {
         self.stack.notify(self.token);
+        self.stack.connection(self.token).write(&[IoSlice::new(&vec![1; len])])
+    }
+
+    /// Takes `len` bytes, acknowledging only every second segment, and returns their lengths. No
+    /// time passes, so it ends early if the server waits for a delayed ACK.
+    fn download(&mut self, len: usize) -> Vec<usize> {
+        let mut unwritten = len - self.write(len);
+        let (mut lens, mut acked) = (Vec::new(), 0);
+        for count in (2..).step_by(2) {
+            lens.extend(self.replies(0).iter().map(payload_len));
+            let Some(pair) = lens.get(count - 2..count) else { break };
+            acked += pair[0] + pair[1];
+            self.send(TcpControl::None, 1, acked, 60_000, &[]);
+            unwritten -= self.write(unwritten.min(10_000));
+        }
+        lens
     }
 
     fn replies(&mut self, now: u64) -> Vec<TcpPacket<Vec<u8>>> {
@@ -103,6 +119,37 @@ fn an_acknowledgement_counts_though_it_is_numbered_just_past_our_window() {
 }
 
 #[test]
+fn a_download_waits_for_no_delayed_ack_and_fills_its_segments() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let edges = [1461, 2048, 2049, 128 << 10, (128 << 10) + 81, (1 << 20) + 81];
+    for len in edges.into_iter().chain((0..40).map(|_| random.usize(1..400_000))) {
+        for nodelay in [false, true] {
+            let mut peer = Peer::new();
+            peer.stack.connection(peer.token).set_nodelay(nodelay);
+            let lens = peer.download(len);
+            assert_eq!(lens.iter().sum::<usize>(), len, "nodelay: {nodelay}");
+            assert!(lens.len() <= len / 1400 + 3, "{len} bytes in {} segments", lens.len());
+        }
+    }
+}
+
+#[test]
+fn short_writes_are_joined_while_one_is_unacknowledged_unless_nodelay_is_set() {
+    for (nodelay, expected) in [(false, [10, 0, 0, 20]), (true, [10, 10, 10, 0])] {
+        let mut peer = Peer::new();
+        peer.stack.connection(peer.token).set_nodelay(nodelay);
+        let sent = [0, 1, 2, 3].map(|step| {
+            match step {
+                3 => peer.send(TcpControl::None, 1, 10, 60_000, &[]),
+                _ => _ = peer.write(10),
+            }
+            peer.replies(0).iter().map(payload_len).sum::<usize>()
+        });
+        assert_eq!(sent, expected);
+    }
+}
+
+#[test]
 fn a_reply_leaves_before_the_reset_for_unread_data() {
     let mut peer = Peer::new();
     peer.send(TcpControl::None, 1, 0, 60_000, b"unread");
@@ -141,7 +188,7 @@ fn two_stacks_recover_when_all_acknowledgements_were_lost_both_ways() {
     let tokens = simulation.connect(1000);
     let flights = [0, 1].map(|end| {
         let stack = &mut simulation.stacks[end];
-        stack.connection(tokens[end]).socket().set_nagle_enabled(false);
+        stack.connection(tokens[end]).set_nodelay(true);
         stack.connection(tokens[end]).socket().send_slice(&[7; 2000]).unwrap();
         stack.notify(tokens[end]);
         sent(stack, simulation.now)
