@@ -99,7 +99,7 @@ impl Paths {
     }
 
     /// The flow's path, or `None` to use the kernel.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find(
         &mut self,
         key: &FlowKey,

@@ -82,7 +82,7 @@ impl Pool {
     }
 
     /// Writes headers and `payload` into `frame`, summing the payload as it is copied.
-    #[inline]
+    #[inline(always)]
     pub fn build(
         &self,
         frame: &mut Frame,
@@ -248,7 +248,7 @@ impl Pool {
     }
 
     /// Where the pool offloads, asks for the checksum and returns the headers that go with that.
-    #[inline]
+    #[inline(always)]
     fn offload(
         &self,
         frame: &mut Frame,

@@ -60,7 +60,7 @@ impl<'a> Datagram<'a> {
     }
 
     /// Like [`parse`](Self::parse) for TCP, with every checksum verified.
-    #[inline]
+    #[inline(never)]
     pub fn parse_tcp(frame: &'a [u8]) -> Result<Self, ParseError> {
         Packet::parse(frame, Protocol::Tcp)?.into_segment()
     }
@@ -84,7 +84,7 @@ impl<'a> Datagram<'a> {
 }
 
 /// `field` is the checksum in `segment`.
-#[inline]
+#[inline(always)]
 fn check(
     protocol: Protocol,
     addresses: &[u8],
@@ -136,8 +136,9 @@ struct Packet<'a> {
     payload: &'a [u8],
 }
 
+// With two protocols as callers, LLVM would make these calls, and test `protocol` for each packet.
 impl<'a> Packet<'a> {
-    #[inline]
+    #[inline(always)]
     fn parse(frame: &'a [u8], protocol: Protocol) -> Result<Self, ParseError> {
         let ethernet = Ethernet2HeaderSlice::from_slice(frame).map_err(malformed)?;
         let (mut ether_type, mut rest) = (ethernet.ether_type(), &frame[Ethernet2Header::LEN..]);
@@ -165,7 +166,7 @@ impl<'a> Packet<'a> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn parse_v4(bytes: &'a [u8], protocol: Protocol) -> Result<Self, ParseError> {
         let header = Ipv4HeaderSlice::from_slice(bytes).map_err(malformed)?;
         if header.protocol().0 != protocol.number()
@@ -187,7 +188,7 @@ impl<'a> Packet<'a> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn parse_v6(bytes: &'a [u8], protocol: Protocol) -> Result<Self, ParseError> {
         let header = Ipv6HeaderSlice::from_slice(bytes).map_err(malformed)?;
         if header.next_header().0 != protocol.number() {

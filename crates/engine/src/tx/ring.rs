@@ -322,7 +322,7 @@ impl Ring {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn submit(&mut self, frame: Frame, now: Nanos) {
         if self.tx.unkicked() == 0 {
             self.unkicked_since = now;
