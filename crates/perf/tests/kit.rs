@@ -6,6 +6,8 @@ use qxdp_lab::Process;
 use serde_json::Value;
 
 const PERF: &str = env!("CARGO_BIN_EXE_qxdp-perf");
+/// A busy machine can stall a role for a tenth of a second, and a run must still see traffic.
+const MILLISECONDS: &str = "1000";
 
 /// Runs a benchmark on two named namespaces, which a private `/run` takes with it.
 fn on_two_hosts(name: &str) -> Value {
@@ -14,7 +16,7 @@ fn on_two_hosts(name: &str) -> Value {
          ip -n a link add left type veth peer name right netns b
          ip -n a address add 198.51.100.1/24 dev left; ip -n a link set left up
          ip -n b address add 198.51.100.2/24 dev right; ip -n b link set right up
-         exec '{PERF}' bench {name} --json --rounds 1 --milliseconds 300 --server-address 198.51.100.1 \
+         exec '{PERF}' bench {name} --json --rounds 1 --milliseconds {MILLISECONDS} --server-address 198.51.100.1 \
              --server-prefix 'ip netns exec a' --server-interface left --client-prefix 'ip netns exec b' --client-interface right"
     );
     serde_json::from_str(
@@ -31,7 +33,9 @@ fn in_a_lab(arguments: &[&str]) -> Value {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock();
     let mut command = Command::new(PERF);
-    command.args(["bench", "--json", "--rounds", "1", "--milliseconds", "100"]).args(arguments);
+    command
+        .args(["bench", "--json", "--rounds", "1", "--milliseconds", MILLISECONDS])
+        .args(arguments);
     serde_json::from_str(&Process::run(&mut command).success().stdout).unwrap()
 }
 
