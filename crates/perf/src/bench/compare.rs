@@ -63,7 +63,7 @@ pub(super) const LATENCY: Comparison = Comparison {
     contestants: &[("xdp", "--stack xdp"), KERNEL, SPINNING],
     further_ratios: &[],
     unit: "us",
-    value: |run| run.client.latency.p50_us,
+    value: |run| run.client.latency(|latency| latency.p50_us),
     less_is_better: true,
 };
 pub(super) const LATENCY_SPIN: Comparison =

@@ -139,10 +139,10 @@ pub(super) fn load(options: &Options) -> Result<Report> {
 
     type Measure = (&'static str, fn(&Run) -> f64);
     let measures: [Measure; 5] = [
-        ("p50 (us)", |run| run.client.latency.p50_us),
-        ("p90 (us)", |run| run.client.latency.p90_us),
-        ("p99 (us)", |run| run.client.latency.p99_us),
-        ("p99.9 (us)", |run| run.client.latency.p999_us),
+        ("p50 (us)", |run| run.client.latency(|latency| latency.p50_us)),
+        ("p90 (us)", |run| run.client.latency(|latency| latency.p90_us)),
+        ("p99 (us)", |run| run.client.latency(|latency| latency.p99_us)),
+        ("p99.9 (us)", |run| run.client.latency(|latency| latency.p999_us)),
         ("CPU (%)", |run| 100.0 * run.server.core_share()),
     ];
     let (mut report, mut measured) = (Report::new(options, Link::Veth), Vec::new());

@@ -122,7 +122,10 @@ pub(super) fn fairness(options: &Options) -> Result<Report> {
         for (name, ratio) in [
             ("goodput_mbps", Spread::of_ratios(ours, theirs, Run::goodput_mbps)),
             ("jain_index", Spread::of_ratios(ours, theirs, Run::jain_index)),
-            ("p99_ms", Spread::of_ratios(theirs, ours, |run| run.client.latency.p99_us)),
+            (
+                "p99_ms",
+                Spread::of_ratios(theirs, ours, |run| run.client.latency(|latency| latency.p99_us)),
+            ),
         ] {
             report.lines.push(format!("{name}: this build is {ratio} times as good"));
             report.add_ratio(name, ratio);
@@ -141,7 +144,7 @@ fn fairness_of_build(runs: &[Run]) -> Report {
     let jain = Spread::of(runs, Run::jain_index);
     let (goodput, p99) = (
         Spread::of(runs, Run::goodput_mbps),
-        Spread::of(runs, |run| run.client.latency.p99_us / 1e3),
+        Spread::of(runs, |run| run.client.latency(|latency| latency.p99_us) / 1e3),
     );
     Report {
         charts: Vec::new(),

@@ -81,7 +81,7 @@ const REQUEST: Work = Work {
     title: "Median request time, us",
     link: Link::Veth,
     client: "client --stack xdp --path /synthetic/64",
-    value: |run| run.client.latency.p50_us,
+    value: |run| run.client.latency(|latency| latency.p50_us),
     ..GOODPUT
 };
 const TRICKLE: Work = Work {
@@ -96,7 +96,7 @@ const FIRST_FETCH: Work = Work {
     title: "A new connection's first 256 KiB, ms",
     server: "server --stack kernel",
     client: "client --stack kernel --path /synthetic/256K --once",
-    value: |run| run.client.latency.p50_us / 1e3,
+    value: |run| run.client.latency(|latency| latency.p50_us) / 1e3,
     ..GOODPUT
 };
 

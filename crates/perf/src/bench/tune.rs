@@ -54,7 +54,8 @@ pub(super) fn run(options: &Options) -> Result<Report> {
             format!("client {flags} --path /synthetic/64 --milliseconds {}", options.milliseconds);
         let run =
             available(options.testbed(Link::Veth)?.measure(&format!("server {flags}"), &client))?;
-        Ok(run.ok().filter(|run| cases[index][0].0 != BUSY_POLL || run.server.wait == "busy-poll"))
+        let answered = run.ok().filter(|run| run.client.requests > 0);
+        Ok(answered.filter(|run| cases[index][0].0 != BUSY_POLL || run.server.wait == "busy-poll"))
     })?;
 
     let mut measured: Vec<(Vec<&str>, Features)> = Vec::new();

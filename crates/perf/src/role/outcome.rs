@@ -20,6 +20,13 @@ pub(crate) struct Outcome {
     pub(crate) traffic: Option<Traffic>,
 }
 
+impl Outcome {
+    /// Not a number if nothing was answered, since the histogram's zero would win any comparison.
+    pub(crate) fn latency(&self, figure: fn(&Latency) -> f64) -> f64 {
+        if self.requests == 0 { f64::NAN } else { figure(&self.latency) }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub(crate) struct Latency {
     pub(crate) mean_us: f64,
@@ -67,4 +74,28 @@ pub(crate) struct Traffic {
     pub(crate) gap_error: Option<Latency>,
     /// The share of its time that a closed loop slept with its window full.
     pub(crate) waiting_share: Option<f64>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_without_an_answer_has_no_latency() {
+        let median = |nanoseconds: &[u64]| {
+            let mut histogram = Latency::histogram().unwrap();
+            nanoseconds.iter().for_each(|&each| histogram.saturating_record(each));
+            let outcome = Outcome {
+                bytes: Vec::new(),
+                requests: histogram.len(),
+                failed: 0,
+                latency: Latency::of(&histogram),
+                usage: Usage::default(),
+                traffic: None,
+            };
+            outcome.latency(|latency| latency.p50_us)
+        };
+        assert_eq!(median(&[1000]), 1.0);
+        assert!(median(&[]).is_nan());
+    }
 }
