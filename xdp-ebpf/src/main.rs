@@ -10,11 +10,15 @@
 #![feature(core_intrinsics)]
 #![allow(internal_features)]
 
+#[allow(dead_code, reason = "user space keeps the time")]
+#[path = "../../crates/engine/src/lease/entry.rs"]
+mod entry;
 mod filter;
 #[path = "../../crates/base/src/filter_limits.rs"]
 mod filter_limits;
 #[path = "../../crates/device/src/program/layout.rs"]
 mod layout;
+mod lease;
 mod packet;
 
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
@@ -22,13 +26,14 @@ use core::intrinsics::{AtomicOrdering, atomic_xadd};
 use aya_ebpf::{
     bindings::xdp_action::{XDP_DROP, XDP_PASS},
     macros::{map, xdp},
-    maps::{Array, HashMap, LruHashMap, PerCpuArray, ProgramArray, XskMap},
+    maps::{Array, HashMap, PerCpuArray, ProgramArray, XskMap},
     programs::XdpContext,
 };
 
+use entry::Course;
 use layout::{
-    Admission, Binding, FlowId, Gate, MAX_BINDINGS, NEXT_PROGRAM, OTHER_DEVICE, RING_FULL,
-    address_bit, frames_for, slot_of_queue,
+    Admission, Binding, FlowId, Gate, MAX_BINDINGS, NEEDS_LEASE, NEXT_PROGRAM, ONLY_CONNECTED,
+    OTHER_DEVICE, RING_FULL, TCP_PORT, WILDCARD, address_bit, frames_for, slot_of_queue,
 };
 use packet::Packet;
 
@@ -47,13 +52,9 @@ static BINDINGS: HashMap<Binding, Admission> = HashMap::with_max_entries(MAX_BIN
 #[map]
 static GATES: Array<Gate<u64>> = Array::with_max_entries(1, MMAPABLE);
 
-/// The flows that netfilter has seen lately and left as they are. User space sizes this.
+/// The flows of connected sockets. The values mean nothing.
 #[map]
-static LEASES: LruHashMap<FlowId, u64> = LruHashMap::with_max_entries(1, 0);
-
-/// User space keeps the time, since its time namespace may differ from the kernel's.
-#[map]
-static CLOCK: Array<u64> = Array::with_max_entries(1, 0);
+static CONNECTED: HashMap<FlowId, u8> = HashMap::with_max_entries(MAX_BINDINGS, NO_PREALLOC);
 
 #[map]
 static VERDICTS: PerCpuArray<u64> = PerCpuArray::with_max_entries(OTHER_DEVICE + 1, 0);
@@ -85,8 +86,7 @@ fn pass_on(ctx: &XdpContext) -> u32 {
 #[inline(always)]
 fn steer(ctx: &XdpContext) -> Option<u32> {
     let packet = Packet::parse(ctx)?;
-    // SAFETY: user space replaces entries whole, and the kernel frees old ones after we return.
-    let admission = unsafe { BINDINGS.get(packet.destination) }?;
+    let admission = find_binding(&packet)?;
     // `==` on arrays would become a call to `memcmp`.
     let ([a, b, c], [x, y, z]) = (packet.mac, admission.mac);
     if packet.len > admission.max_packet || (a, b, c) != (x, y, z) {
@@ -109,7 +109,15 @@ fn steer(ctx: &XdpContext) -> Option<u32> {
     }
     let queue = ctx.rx_queue_index();
     SOCKETS.get(queue)?;
-    let steered = admission.tracked == 0 || has_lease(&packet);
+    let (course, slot) = match admission.conditions {
+        0 => (Course::Ring, 0),
+        _ => meet_conditions(&packet, admission).unwrap_or((Course::Kernel, 0)),
+    };
+    let steered = course != Course::Kernel;
+    // Until the kernel has delivered it, a packet that matches a wildcard may be one to forward.
+    if !steered && admission.conditions & WILDCARD != 0 {
+        return None;
+    }
     if !filter::admits(packet.source, packet.ipv4, steered) {
         return Some(XDP_DROP);
     }
@@ -128,6 +136,10 @@ fn steer(ctx: &XdpContext) -> Option<u32> {
             return Some(XDP_DROP);
         }
         let verdict = SOCKETS.redirect(queue, XDP_PASS.into()).ok()?;
+        // TCP puts its segments in order itself.
+        if course == Course::MarkedRing && packet.destination.tag & TCP_PORT == 0 {
+            lease::mark(ctx, slot);
+        }
         // In generic mode, several cores can serve one queue.
         atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(redirected, frames);
         Some(verdict)
@@ -135,18 +147,42 @@ fn steer(ctx: &XdpContext) -> Option<u32> {
 }
 
 #[inline(always)]
-fn has_lease(packet: &Packet) -> bool {
+fn find_binding(packet: &Packet) -> Option<&'static Admission> {
+    // SAFETY: user space replaces entries whole, and the kernel frees old ones after we return.
+    if let Some(admission) = unsafe { BINDINGS.get(packet.destination) } {
+        return Some(admission);
+    }
+    if lease::TERMS.get(0)?.has_wildcards == 0 {
+        return None;
+    }
+    // Its prefix is all that sets the unspecified address of IPv4 apart from that of IPv6.
+    let mut wildcard = packet.destination;
+    for (index, word) in wildcard.address.iter_mut().enumerate() {
+        let value = if index == 5 && packet.ipv4 { 0xffff } else { 0 };
+        // SAFETY: the pointer comes from a reference. A plain write would become a call to `memset`.
+        unsafe { core::ptr::from_mut(word).write_volatile(value) };
+    }
+    // SAFETY: as for the first lookup.
+    unsafe { BINDINGS.get(wildcard) }
+}
+
+/// The course of a packet whose binding has conditions, and the slot of its flow's lease.
+#[inline(always)]
+fn meet_conditions(packet: &Packet, admission: &Admission) -> Option<(Course, u32)> {
     let flow = FlowId {
         local: packet.destination.address,
         peer: packet.source,
         local_port: packet.destination.port,
         peer_port: packet.source_port,
+        protocol: (packet.destination.tag & TCP_PORT).into(),
     };
-    // SAFETY: the entry stays mapped. If it is reused meanwhile, one packet takes the wrong path.
-    match (unsafe { LEASES.get(flow) }, CLOCK.get(0)) {
-        (Some(end), Some(now)) => now < end,
-        _ => false,
+    if admission.conditions & ONLY_CONNECTED != 0 {
+        CONNECTED.get_ptr(flow)?;
     }
+    if admission.conditions & NEEDS_LEASE == 0 {
+        return Some((Course::Ring, 0));
+    }
+    lease::consult(&flow, admission.device)
 }
 
 #[inline(always)]

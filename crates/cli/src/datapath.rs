@@ -37,6 +37,10 @@ pub(crate) struct Flags {
     /// Use a kernel socket if AF_XDP cannot be had
     #[arg(long)]
     fallback: bool,
+    /// Take AF_XDP whatever the host's firewall says. This opens a port that the firewall has
+    /// closed. Example: -i eth0 --bypass-host-policy
+    #[arg(long, requires = "interface")]
+    bypass_host_policy: bool,
     /// Write the packets of both directions to a pcap file
     #[arg(long, value_name = "FILE")]
     capture: Option<PathBuf>,
@@ -112,6 +116,7 @@ impl Flags {
             .mode(mode)
             .wait(wait)
             .fallback(self.fallback)
+            .bypass_host_policy(self.bypass_host_policy)
             .follow_devices(self.follow_devices)
             .need_wakeup(!self.no_need_wakeup)
             .checksum_offload(self.checksum_offload)

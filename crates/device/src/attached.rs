@@ -2,12 +2,13 @@
 
 use std::{
     io,
+    net::SocketAddr,
     sync::{Arc, Mutex, atomic::Ordering},
     time::Instant,
 };
 
 use qxdp_base::{Datapath, Error, RuleSet, lock};
-use qxdp_engine::{Claim, Nanos, NicId, Question, SocketId};
+use qxdp_engine::{Claim, LeaseTimer, Nanos, NicId, Question, SocketId};
 
 use crate::{
     control::{
@@ -18,12 +19,28 @@ use crate::{
         topology::{Named, Topology},
     },
     nic::{DeviceStats, Nic, ShardSockets},
-    program::{KernelFilter, Verdicts, layout},
+    policy::{
+        cgroups::Cgroups,
+        devices::Devices,
+        reader::Reader,
+        sockets::{AdoptedSocket, SocketPolicy},
+    },
+    program::{KernelFilter, Leases, Verdicts, layout},
+    shards::Traffic,
 };
 
 /// The named interfaces, and the NICs that are attached for them.
 pub struct Attached {
     pub(crate) steering: Mutex<Steering>,
+    /// The leases for receiving, and the clock for all.
+    pub leases: Arc<Leases>,
+    pub(crate) lease_timer: Mutex<LeaseTimer>,
+    pub(crate) bypasses_policy: bool,
+    pub(crate) reader: Arc<Reader>,
+    pub(crate) cgroups: Cgroups,
+    /// Is held from reading the devices' policy until `steering` has it, so that an older reading
+    /// cannot replace a newer one. It comes before the lock of `steering`.
+    pub(crate) reading_devices: Mutex<()>,
     pub(crate) filter: Mutex<KernelFilter>,
     pub(crate) verdicts: Verdicts,
     /// Only the binder changes this. No other lock is taken under it.
@@ -57,9 +74,28 @@ pub struct NicSummary {
 }
 
 impl Attached {
-    /// Steers a socket's traffic to the rings, or changes which that is.
-    pub fn claim(&self, socket: SocketId, claim: Claim) {
-        lock(&self.steering).claim(socket, claim);
+    /// Steers a socket's traffic to the rings, as far as the host's policy allows.
+    ///
+    /// A socket that is not `adopted` was made by this thread.
+    pub fn claim(&self, socket: SocketId, claim: Claim, adopted: Option<AdoptedSocket>) {
+        let policy = self.socket_policy(&claim, adopted);
+        lock(&self.steering).claim(socket, claim, Some(policy));
+    }
+
+    /// Changes which traffic is a socket's.
+    pub fn change_claim(&self, socket: SocketId, claim: Claim) {
+        lock(&self.steering).claim(socket, claim, None);
+    }
+
+    /// The part of the host's policy that only the kernel's own TCP can honour for a port, if any.
+    pub fn objection_to_tcp(&self, claim: Claim) -> Option<&'static str> {
+        let policy = self.socket_policy(&claim, None);
+        lock(&self.steering).objection_to_tcp(claim, policy)
+    }
+
+    /// Whether a raw socket would send a TCP flow past an IPsec policy, which it cannot match by port.
+    pub fn hides_ports_from_ipsec(&self, local: SocketAddr, peer: SocketAddr) -> bool {
+        lock(&self.steering).hides_ports_from_ipsec(local, peer)
     }
 
     /// Leaves a socket's traffic to the kernel again.
@@ -89,12 +125,18 @@ impl Attached {
         self.control.can_suspend.load(Ordering::Relaxed)
     }
 
-    /// Why nothing takes AF_XDP, given whether anything `has_taken` it so far.
-    pub fn kernel_reason(&self, has_taken: bool) -> Option<String> {
-        match self.why_unbound().or_else(|| lock(&self.kernel_reason).clone())? {
-            KernelReason::UntilFirstPacket(_) if has_taken => None,
-            reason => Some(reason.text().into()),
-        }
+    /// Why traffic stays off the rings, if any does, and whether that holds for all of it.
+    ///
+    /// `traffic` may be newer than the control thread's last look, and then refutes what that found.
+    pub fn kernel_reason(&self, traffic: Traffic) -> Option<(String, bool)> {
+        let reason = self.why_unbound().or_else(|| lock(&self.kernel_reason).clone())?;
+        let is_refuted = match reason {
+            KernelReason::UntilFirstPacket(_) => traffic.total().xdp > 0,
+            KernelReason::NotReceiving { xdp, .. } => traffic.inbound.xdp > xdp,
+            KernelReason::NotSending { xdp, .. } => traffic.outbound.xdp > xdp,
+            _ => false,
+        };
+        (!is_refuted).then(|| (reason.text().into(), !reason.is_partial()))
     }
 
     /// The NICs whose queues are bound now.
@@ -157,12 +199,36 @@ impl Attached {
         Topology::read(netlink, &named, &attached)
     }
 
+    /// `None` if the host's policy is bypassed.
+    pub(crate) fn read_devices(&self, topology: &Topology) -> Option<Devices> {
+        (!self.bypasses_policy).then(|| Devices::read(&self.reader, topology))
+    }
+
+    /// Ages the leases to the present.
+    pub(crate) fn tick_leases(&self) {
+        let mut timer = lock(&self.lease_timer);
+        self.leases.set_clock(timer.clock(self.now()));
+    }
+
+    /// Has the kernel judge every flow again.
+    pub(crate) fn end_leases(&self) {
+        lock(&self.lease_timer).end_all(self.now());
+        self.tick_leases();
+    }
+
     pub(crate) fn now(&self) -> Nanos {
         self.epoch.elapsed().as_nanos() as Nanos
     }
+
+    fn socket_policy(&self, claim: &Claim, adopted: Option<AdoptedSocket>) -> SocketPolicy {
+        if self.bypasses_policy {
+            return SocketPolicy::default();
+        }
+        SocketPolicy::read(&self.cgroups, claim, adopted)
+    }
 }
 
-/// Why an open interface carries nothing on AF_XDP.
+/// Why an open interface carries nothing on AF_XDP, or not all that it could.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum KernelReason {
     Certain(String),
@@ -172,13 +238,30 @@ pub(crate) enum KernelReason {
     Intended(&'static str),
     /// No NIC is bound, and whoever decided so has said why.
     Declined(String),
+    /// The host's policy keeps a direction or a socket in the kernel.
+    Restricted(String),
+    /// One direction has stayed off the rings since it had `xdp` datagrams on them.
+    NotReceiving {
+        text: &'static str,
+        xdp: u64,
+    },
+    NotSending {
+        text: &'static str,
+        xdp: u64,
+    },
 }
 
 impl KernelReason {
     pub(crate) fn text(&self) -> &str {
         match self {
-            Self::Certain(text) | Self::Declined(text) => text,
+            Self::Certain(text) | Self::Declined(text) | Self::Restricted(text) => text,
             Self::UntilFirstPacket(text) | Self::Intended(text) => text,
+            Self::NotReceiving { text, .. } | Self::NotSending { text, .. } => text,
         }
+    }
+
+    /// Whether other traffic may still take AF_XDP.
+    pub(crate) fn is_partial(&self) -> bool {
+        matches!(self, Self::Restricted(_) | Self::NotReceiving { .. } | Self::NotSending { .. })
     }
 }

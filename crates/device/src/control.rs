@@ -1,4 +1,4 @@
-//! Following the kernel's devices, routes, neighbours, IPsec and netfilter.
+//! Following the kernel's devices, routes, neighbours, IPsec and conntrack.
 //!
 //! One thread does that for each `Interface`, however many NICs it has. The packet path never waits
 //! for it: it asks through a bounded channel, sends through the kernel meanwhile, and is told the
@@ -6,6 +6,7 @@
 
 mod audit;
 pub(crate) mod channel;
+pub(crate) mod conntrack;
 pub(crate) mod default_routes;
 mod exceptions;
 mod fib;
@@ -16,7 +17,6 @@ pub(crate) mod ipsec;
 pub(crate) mod link;
 mod neighbours;
 pub(crate) mod netdev;
-pub(crate) mod netfilter;
 pub(crate) mod netlink;
 pub(crate) mod routes;
 mod routing;

@@ -2,8 +2,8 @@
 //!
 //! **This crate is unstable.** Any version may change it, so applications use `qxdp-udp`.
 //!
-//! It owns the XDP program and its maps, the queues, the facts about drivers, and two threads: one
-//! follows netlink, and one binds and gives up NICs. It imports `qxdp-engine`, which it answers by
+//! It owns the XDP program and its maps, the queues, the facts about drivers, and three threads: one
+//! follows routes and devices, one follows the host's policy, and one binds and gives up NICs. It imports `qxdp-engine`, which it answers by
 //! message, and knows nothing of tokio or of our sockets.
 //!
 //! [`Prepared::start`] gives the caller's [`Shards`] their [`Rings`], and keeps them informed.
@@ -17,6 +17,7 @@ mod device;
 mod names;
 mod nic;
 mod open;
+mod policy;
 pub mod probe;
 mod program;
 mod rights;
@@ -32,6 +33,8 @@ pub use control::fuzzing::parse_as_every_message;
 pub use control::routes::SocketOptions;
 pub use nic::{DeviceStats, ShardSockets};
 pub use open::{Prepared, Running};
-pub use shards::{Rings, Shards, Traffic};
+pub use policy::sockets::AdoptedSocket;
+pub use program::Leases;
+pub use shards::{PathCounts, Rings, Shards, Traffic};
 pub use suspended::SuspendedQueues;
 pub use sys::{Ethtool, namespace_of, option, set_option};

@@ -12,7 +12,6 @@ use std::{
 
 use netlink_sys::protocols::NETLINK_ROUTE;
 use qxdp_base::{Error, Options, lock};
-use qxdp_engine::FLOWS;
 use rustix::thread::CapabilitySet;
 
 use crate::{
@@ -27,6 +26,7 @@ use crate::{
     },
     names,
     nic::DeviceStats,
+    policy::{cgroups::Cgroups, reader::Reader, watcher::Watcher},
     program::{NextProgram, SharedMaps},
     rights,
     shards::Shards,
@@ -53,10 +53,22 @@ impl Prepared {
         options.pin_program.as_deref().map(Pins::prepare).transpose()?;
 
         let failed = Error::system("load the XDP program");
-        let maps = SharedMaps::new((FLOWS * options.workers) as u32).map_err(&failed)?;
+        let maps = SharedMaps::new().map_err(&failed)?;
+        let leases = Arc::new(maps.leases().map_err(&failed)?);
+        let connected = maps.connected_flows().map_err(&failed)?;
+        let reader = Reader::start_helper();
+        let reader = Arc::new(
+            reader.map_err(Error::system("start the process that reads the host's policy"))?,
+        );
         let (control, requests) = Channel::new().map_err(Error::system("make an eventfd"))?;
         let attached = Arc::new(Attached {
-            steering: Mutex::new(Steering::new(maps.leases().map_err(&failed)?)),
+            steering: Mutex::new(Steering::new(leases.clone(), connected)),
+            leases,
+            lease_timer: Mutex::default(),
+            bypasses_policy: options.bypass_host_policy,
+            cgroups: Cgroups::new(reader.clone()),
+            reader,
+            reading_devices: Mutex::new(()),
             filter: Mutex::new(maps.filter().map_err(&failed)?),
             verdicts: maps.verdicts().map_err(&failed)?,
             control,
@@ -91,13 +103,17 @@ impl Prepared {
         let mut running = Running { attached: attached.clone(), binder, threads: Vec::new() };
         let remote = running.binder.clone();
         let changed = move || remote.devices_changed();
-        let control = Control::new(attached, shards.clone(), self.requests, options, changed)
-            .and_then(|mut it| {
-                rights::spawn("qxdp-control", CapabilitySet::empty(), move || it.run())
-            });
-        running.threads.push(control.map_err(Error::system("follow the kernel's routes"))?);
+        let mut watcher = Watcher::new(attached.clone());
+        let control = Control::new(attached, shards.clone(), self.requests, options, changed);
+        let mut control = control.map_err(Error::system("follow the kernel's routes"))?;
 
+        // Dropping the binder stops the other threads, so it comes before them.
         let mut binder = Binder::new(self.setup, shards);
+        let none = CapabilitySet::empty();
+        let control = rights::spawn("qxdp-control", none, move || control.run());
+        running.threads.push(control.map_err(Error::system("start a thread"))?);
+        let watcher = rights::spawn("qxdp-watcher", none, move || watcher.run());
+        running.threads.push(watcher.map_err(Error::system("start a thread"))?);
         if !standby {
             binder.take(Vec::new())?;
         }

@@ -2,7 +2,7 @@
 
 #![allow(missing_docs, reason = "`qxdp doctor` prints each field with its meaning")]
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
 use netlink_sys::protocols::NETLINK_ROUTE;
 use qxdp_base::{Error, Options};
@@ -10,23 +10,28 @@ use qxdp_wire::Protocol;
 
 pub use crate::{
     attach::Occupant,
-    control::{
-        netdev::{Offers, Suspension},
-        netfilter::{Assessment, Treatment},
-    },
+    control::netdev::{Offers, Suspension},
     device::{Device, Forecast, Obstacle},
+    policy::{Ruling, Rulings, Treatment},
 };
 use crate::{
     budget::Limits,
     control::{
+        conntrack::{Targets, Translations},
         link::Link,
         netdev::Netdev,
-        netfilter::{Firewall, Translations},
         netlink::Netlink,
         stack::Carrier,
         topology::{self, Named, Topology},
     },
-    device, names, rights,
+    device, names,
+    policy::{
+        cgroups::Cgroups,
+        devices::Devices,
+        netfilter::{Conntrack, Firewall},
+        reader::Reader,
+    },
+    rights,
 };
 
 /// All that can be told about a NIC without attaching to it.
@@ -48,8 +53,8 @@ pub struct Survey {
     pub missing_capabilities: Vec<&'static str>,
     /// `RLIMIT_MEMLOCK`, unless it is unlimited or `CAP_IPC_LOCK` lifts it.
     pub lock_limit: Option<usize>,
-    /// `None` without `CAP_NET_ADMIN`, which reading the rules takes.
-    pub netfilter: Option<Assessment>,
+    /// `None` without `CAP_NET_ADMIN`, which reading the host's policy takes.
+    pub policy: Option<Rulings>,
     pub suspension: Suspension,
 }
 
@@ -86,17 +91,13 @@ impl Surveys {
         if carriers.is_empty() {
             return Err(Error::NoSuchInterface { name: name.into(), available: Vec::new() });
         }
-        let netfilter = (!rights::missing().contains(&"CAP_NET_ADMIN")).then(|| {
-            let mut firewall = Firewall::read();
-            firewall.misses_translations =
-                !Translations::open(false, &mut firewall.targets).is_complete();
-            firewall.assess(Protocol::Udp, port, &topology)
-        });
+        let can_read = !rights::missing().contains(&"CAP_NET_ADMIN");
+        let policy = can_read.then(|| read_policy(&topology, port));
         let limits = Limits { others: carriers.len() - 1, ..Limits::current() };
         let survey = |carrier: &Carrier| {
             let device = Device::read_carrier(&mut netlink, carrier)?;
             device.check_queues(&options)?;
-            Ok(Survey::new(device, &carrier.link, &options, limits, netfilter.clone()))
+            Ok(Survey::new(device, &carrier.link, &options, limits, policy))
         };
         Ok(Self {
             name: named.into_iter().map(|it| it.name).collect::<Vec<_>>().join(","),
@@ -111,7 +112,7 @@ impl Survey {
         link: &Link,
         options: &Options,
         limits: Limits,
-        netfilter: Option<Assessment>,
+        policy: Option<Rulings>,
     ) -> Self {
         let queues = device.queue_numbers(options);
         Self {
@@ -129,7 +130,7 @@ impl Survey {
             },
             missing_capabilities: rights::missing(),
             lock_limit: limits.locked,
-            netfilter,
+            policy,
             device,
         }
     }
@@ -141,6 +142,24 @@ impl Survey {
             .and_then(|mut netlink| Link::named(&mut netlink, name));
         link.is_some_and(|link| link.running)
     }
+}
+
+/// The strictest rulings that a UDP socket of this thread would meet.
+fn read_policy(topology: &Topology, port: Option<u16>) -> Rulings {
+    let reader = Arc::new(Reader::Direct);
+    let mut firewall = Firewall::default();
+    firewall.read_nftables(&reader);
+    firewall.read_legacy(&reader);
+    let translations = Translations::open(false, &mut Targets::default());
+    let conntrack =
+        Conntrack { misses_translations: !translations.is_complete(), shares_port: false };
+    let mut rulings = firewall.assess(Protocol::Udp, port, topology, conntrack, false).rulings;
+    rulings.tighten(Cgroups::new(reader.clone()).get(None).rulings(Protocol::Udp));
+    let devices = Devices::read(&reader, topology);
+    for device in &topology.routed {
+        rulings.tighten(devices.rulings(device.index, true));
+    }
+    rulings
 }
 
 /// The addresses of every device.

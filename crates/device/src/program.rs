@@ -7,6 +7,7 @@ mod bindings;
 mod error;
 mod filter;
 pub(crate) mod layout;
+mod leases;
 mod object;
 mod slots;
 #[cfg(test)]
@@ -23,26 +24,33 @@ use std::{
 
 use aya::maps::{MapData, PerCpuArray, XskMap};
 
-use crate::sys::GateMapping;
-pub(crate) use bindings::{Bindings, Leases};
+use crate::sys::Mapping;
+pub(crate) use bindings::{Bindings, ConnectedFlows};
 use error::os_error;
 pub(crate) use filter::KernelFilter;
+pub use leases::Leases;
 use object::Maps;
 pub(crate) use object::{DISPATCHER, NAME};
 pub(crate) use slots::{NextProgram, Slots};
+
+type Gates = Mapping<layout::Gate<AtomicU64>>;
 
 /// The maps that the programs of all NICs use.
 pub(crate) struct SharedMaps(Maps);
 
 impl SharedMaps {
-    /// `flows` is the most that can have a lease.
-    pub(crate) fn new(flows: u32) -> io::Result<Self> {
-        let names = ["CLOCK", "FILTER", "RULES", "SOURCES", "VERDICTS"].map(|name| (name, None));
-        Maps::default().with(&names)?.with(&[("LEASES", Some(flows))]).map(Self)
+    pub(crate) fn new() -> io::Result<Self> {
+        let names = ["CONNECTED", "FILTER", "LEASES", "RULES", "SOURCES", "TERMS", "VERDICTS"];
+        Maps::default().with(&names.map(|name| (name, None))).map(Self)
     }
 
+    /// Call this once, since it picks the secret of the table's hash.
     pub(crate) fn leases(&self) -> io::Result<Leases> {
-        Ok(Leases { flows: self.0.typed("LEASES")?, clock: self.0.typed("CLOCK")? })
+        Leases::new(self.0.descriptor("LEASES")?, self.0.descriptor("TERMS")?)
+    }
+
+    pub(crate) fn connected_flows(&self) -> io::Result<ConnectedFlows> {
+        self.0.typed("CONNECTED").map(ConnectedFlows::new)
     }
 
     pub(crate) fn filter(&self) -> io::Result<KernelFilter> {
@@ -57,7 +65,7 @@ impl SharedMaps {
 /// One NIC's maps, for which the program can be loaded.
 pub(crate) struct Program {
     maps: Maps,
-    gates: Arc<GateMapping>,
+    gates: Arc<Gates>,
 }
 
 /// Where the program runs.
@@ -74,7 +82,7 @@ impl Program {
     pub(crate) fn new(shared: &SharedMaps, queues: u32) -> io::Result<Self> {
         let own = [("SOCKETS", Some(queues)), ("GATES", Some(queues)), ("BINDINGS", None)];
         let maps = shared.0.clone().with(&own)?;
-        let gates = Arc::new(GateMapping::new(maps.descriptor("GATES")?, queues as usize)?);
+        let gates = Arc::new(Mapping::new(maps.descriptor("GATES")?, queues as usize)?);
         Ok(Self { maps, gates })
     }
 
@@ -113,15 +121,11 @@ impl Sockets {
 /// One queue's [`layout::Gate`].
 #[derive(Clone)]
 pub(crate) struct Gate {
-    mapping: Arc<GateMapping>,
+    mapping: Arc<Gates>,
     queue: usize,
 }
 
 impl Gate {
-    pub(crate) fn redirected(&self) -> u64 {
-        self.words().redirected.load(Ordering::Acquire)
-    }
-
     /// Starts counting afresh, for a queue that has no socket now.
     pub(crate) fn reset(&self) {
         self.words().redirected.store(0, Ordering::Release);
@@ -135,7 +139,7 @@ impl Gate {
 
     #[inline]
     fn words(&self) -> &layout::Gate<AtomicU64> {
-        &self.mapping.gates()[self.queue]
+        &self.mapping.values()[self.queue]
     }
 }
 
@@ -143,19 +147,24 @@ impl qxdp_engine::Gate for Gate {
     fn set_limit(&self, limit: u64) {
         self.words().limit.store(limit, Ordering::Release);
     }
+
+    fn redirected(&self) -> u64 {
+        self.words().redirected.load(Ordering::Acquire)
+    }
 }
 
 #[cfg(test)]
 impl Gate {
     pub(crate) fn detached() -> Self {
-        Self { mapping: Arc::new(GateMapping::detached(1).unwrap()), queue: 0 }
+        Self { mapping: Arc::new(Mapping::detached(1).unwrap()), queue: 0 }
     }
 
     /// What the program does for each of our packets.
     pub(crate) fn pass(&self, len: usize) -> bool {
         let frame_bytes = self.words().frame_bytes.load(Ordering::Acquire);
         let frames = layout::frames_for(len as u64, frame_bytes);
-        let open = self.redirected() + frames <= self.words().limit.load(Ordering::Acquire);
+        let open = qxdp_engine::Gate::redirected(self) + frames
+            <= self.words().limit.load(Ordering::Acquire);
         self.words().redirected.fetch_add(if open { frames } else { 0 }, Ordering::Release);
         open
     }

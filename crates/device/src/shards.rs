@@ -36,11 +36,27 @@ pub trait Shards: Send + Sync {
     fn traffic(&self) -> Traffic;
 }
 
-/// Datagrams sent and received on each path.
-#[derive(Clone, Copy, Debug, Default)]
+/// The datagrams so far, in each direction.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traffic {
+    /// Those that were received.
+    pub inbound: PathCounts,
+    /// Those that were sent.
+    pub outbound: PathCounts,
+}
+
+/// Datagrams on each path.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PathCounts {
     /// Through AF_XDP.
     pub xdp: u64,
     /// Through the kernel.
     pub kernel: u64,
+}
+
+impl Traffic {
+    pub(crate) fn total(self) -> PathCounts {
+        let Self { inbound, outbound } = self;
+        PathCounts { xdp: inbound.xdp + outbound.xdp, kernel: inbound.kernel + outbound.kernel }
+    }
 }

@@ -2,7 +2,7 @@
 //!
 //! **This crate is unstable.** Any version may change it, so applications use `qxdp-udp`.
 //!
-//! It owns demultiplexing, paths, fair sending, and when to kick, spin or sleep. It imports
+//! It owns demultiplexing, paths, leases, fair sending, and when to kick, spin or sleep. It imports
 //! `qxdp-wire` and `qxdp-umem`, and has no runtime, thread, lock, clock or netlink. Time is an
 //! argument, and waking goes through [`std::task::Waker`].
 //!
@@ -14,6 +14,7 @@
 mod address;
 mod claim;
 mod counters;
+mod lease;
 mod message;
 mod paths;
 mod rx;
@@ -28,14 +29,15 @@ mod tx;
 pub use address::widen;
 pub use claim::{Claim, SocketId};
 pub use counters::{Counter, Counters, FrameCount};
+pub use lease::{LEASE_BUCKETS, LEASE_TICK, LeaseBucket, LeaseTimer, grant_asked, is_renewing};
 pub use message::{Message, NicId};
 pub use paths::{
-    Class, Classes, FLOWS, FlowKey, Followup, Intervals, KernelSend, Neighbour, NextHop, Question,
-    Route, Subject,
+    Class, Classes, FlowKey, Followup, Intervals, KernelSend, LeaseRequest, Neighbour, NextHop,
+    Question, Route, Subject,
 };
 pub use rx::{Addressee, Drained, Gate, GatedRx, Inbox, Member, Queue, Receiver, Steer};
 pub use shard::{Halves, Setup, Shard};
 pub use tap::{Direction, Tap};
 pub use task::{Plan, Signals, Task, Wait};
 pub use time::{MICROSECOND, MILLISECOND, Nanos, SECOND};
-pub use tx::{Demand, Envelope, Kick, Limiter, Next, Origin, Sender, TaskId, Verdict};
+pub use tx::{Demand, Envelope, Fence, Kick, Limiter, Next, Origin, Sender, TaskId, Verdict};

@@ -23,6 +23,7 @@ use qxdp_wire::Template;
 use crate::{
     address::widen,
     counters::Counters,
+    lease::entry::FlowHash,
     time::{MILLISECOND, Nanos},
 };
 use cache::{Cache, Generation};
@@ -32,7 +33,7 @@ pub use neighbours::{Neighbour, NextHop};
 pub use route::{FlowKey, KernelSend, Question, Route, Subject};
 
 /// The most flows that have an answer of their own, for each sender.
-pub const FLOWS: usize = 16_384;
+const FLOWS: usize = 16_384;
 /// The most combinations of class, socket and source address that have an answer.
 const SHARED: usize = 8192;
 /// For this long, the next transmit of the same flow skips every lookup.
@@ -47,13 +48,19 @@ pub struct Followup {
     pub flow: Option<Question>,
     /// The transmit takes the kernel so that it probes this neighbour. Report it if it was sent.
     pub probe: Option<NextHop>,
+    /// The transmit takes the kernel so that its flow earns a lease. Report it if it was sent.
+    pub lease: Option<LeaseRequest>,
 }
+
+/// Names a flow that wants a lease for sending.
+#[derive(Clone, Copy, Debug)]
+pub struct LeaseRequest(pub(crate) FlowHash);
 
 impl Followup {
     /// Whether there is nothing to do.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.class.is_none() && self.flow.is_none() && self.probe.is_none()
+        self.class.is_none() && self.flow.is_none() && self.probe.is_none() && self.lease.is_none()
     }
 }
 
@@ -75,6 +82,7 @@ pub(crate) struct Path {
     pub(crate) template: Template,
     pub(crate) max_payload: usize,
     pub(crate) exit: u8,
+    pub(crate) needs_lease: bool,
 }
 
 /// The path of the latest flow.
@@ -210,8 +218,13 @@ impl Paths {
         template.set_destination(SocketAddr::new(key.destination.to_canonical(), key.port)).then(
             || Recent {
                 key: *key,
-                path: Path { template, max_payload: route.max_payload, exit: route.exit },
-                until: if fresh { route.expires.min(now + RECENT) } else { 0 },
+                path: Path {
+                    template,
+                    max_payload: route.max_payload,
+                    exit: route.exit,
+                    needs_lease: route.needs_lease,
+                },
+                until: if fresh { now + RECENT } else { 0 },
             },
         )
     }

@@ -17,6 +17,7 @@ use qxdp_wire::{Datagram, ParseError, Protocol, Verify};
 use crate::{
     claim::SocketId,
     counters::{Counters, FrameCount},
+    lease::entry::MARK,
     message::NicId,
     tap::{Direction, Tap},
 };
@@ -53,6 +54,8 @@ pub struct Queue {
     pub number: u32,
     /// The index of the device that the kernel would say its untagged frames came by.
     pub device: u32,
+    /// The device is made of software, so a sender's unfinished checksums can arrive by it.
+    pub is_virtual: bool,
     /// Its ring.
     pub rx: GatedRx,
 }
@@ -171,9 +174,35 @@ impl Receiver {
 
     /// Keeps a copy of a datagram for a socket, or counts why it cannot.
     ///
-    /// If the socket's home is another shard, the copy waits in the outbox.
-    pub fn post(&mut self, to: Addressee, datagram: &Datagram<'_>) {
-        self.sorter.post(to, datagram);
+    /// If the socket's home is another shard, the copy waits in the outbox. `follows` is as in
+    /// [`Inbox::forward`].
+    pub fn post(&mut self, to: Addressee, datagram: &Datagram<'_>, follows: Option<u32>) {
+        self.sorter.post(to, datagram, follows);
+    }
+
+    /// The slot of a lease whose renewal went to the kernel just before the socket's next datagram.
+    ///
+    /// The socket gets nothing more until it calls [`stop_waiting`](Self::stop_waiting).
+    pub fn awaited_renewal(&self, socket: SocketId) -> Option<u32> {
+        self.sorter.residents.get(&socket)?.inbox.awaits()
+    }
+
+    /// Lets a socket read on, once it has had the renewal or has given up on it.
+    pub fn stop_waiting(&mut self, socket: SocketId) {
+        if let Some(resident) = self.sorter.residents.get_mut(&socket) {
+            resident.inbox.stop_waiting();
+        }
+    }
+
+    /// A bookmark behind all that the XDP program has redirected to this shard so far.
+    pub fn bookmark(&self) -> u64 {
+        self.taken + self.queues.iter().map(|queue| queue.rx.outstanding()).sum::<u64>()
+    }
+
+    /// Whether a socket has read all of its datagrams that came before a [`bookmark`](Self::bookmark).
+    pub fn has_read_up_to(&self, socket: SocketId, bookmark: u64) -> bool {
+        let inbox = self.sorter.residents.get(&socket).map(|resident| &resident.inbox);
+        self.taken >= bookmark && inbox.is_none_or(Inbox::is_empty)
     }
 
     /// Who should have a payload that the kernel gave to `reader`, if it is another of its group.
@@ -243,29 +272,35 @@ impl Receiver {
     #[inline]
     fn drain(
         &mut self,
-        reader: Option<Reader>,
+        mut reader: Option<Reader>,
         max: usize,
         each: &mut impl FnMut(&Datagram<'_>),
     ) -> Drained {
         let sorter = &mut self.sorter;
+        let has_reader = reader.is_some();
         let verify = reader.map_or(Verify::Headers, |reader| reader.verify);
         let (mut taken, mut delivered, mut packets, mut bytes) = (0, 0, 0, 0);
         let (later, sooner) = self.queues.split_at_mut(self.first);
-        for &mut Queue { ref mut rx, device, .. } in sooner.iter_mut().chain(later) {
+        for &mut Queue { ref mut rx, device, is_virtual, .. } in sooner.iter_mut().chain(later) {
             if !rx.is_ready() {
                 continue;
             }
             let (frames, system_calls) = rx.receive(max - taken, |frame| {
-                let Some((to, datagram)) = sorter.address(frame, device, verify) else {
+                let Some((to, datagram)) = sorter.address(frame, device, is_virtual, verify) else {
                     return;
                 };
                 packets += 1;
                 bytes += datagram.payload.len();
+                let follows = renewal_before(frame);
+                if follows.is_some() {
+                    // This datagram waits in its inbox, so the socket's later ones must go there too.
+                    reader.take_if(|own| own.socket == to.socket);
+                }
                 if reader.is_some_and(|own| own.socket == to.socket && delivered < own.room) {
                     delivered += 1;
                     each(&datagram);
                 } else {
-                    sorter.post(to, &datagram);
+                    sorter.post(to, &datagram, follows);
                 }
             });
             sorter.counters.rx_system_calls.add(system_calls);
@@ -279,8 +314,15 @@ impl Receiver {
         self.taken += taken as u64;
         sorter.counters.rx_xdp_packets.add(packets);
         sorter.counters.rx_xdp_bytes.add(bytes);
-        Drained { delivered, more: taken >= max }
+        let was_held_up = has_reader && reader.is_none();
+        Drained { delivered, more: taken >= max || was_held_up }
     }
+}
+
+/// The slot of the lease, if the XDP program has marked the frame as the successor of a renewal.
+#[inline]
+fn renewal_before(frame: &[u8]) -> Option<u32> {
+    Some(u32::from_ne_bytes(*frame.strip_prefix(&MARK)?.first_chunk()?))
 }
 
 /// The socket that is draining the rings, and how many datagrams it wants.
@@ -315,6 +357,7 @@ impl Sorter {
         &mut self,
         frame: &'a [u8],
         device: u32,
+        is_virtual: bool,
         verify: Verify,
     ) -> Option<(Addressee, Datagram<'a>)> {
         if let Some(tap) = &self.tap {
@@ -322,8 +365,10 @@ impl Sorter {
         }
         let counters = &self.counters;
         let count = |error| counters.count_unreadable(error);
-        let (protocol, parsed) = match Datagram::parse(frame, verify) {
-            Err(ParseError::Unsupported) => (Protocol::Tcp, Datagram::parse_tcp(frame)),
+        let all = if is_virtual { Verify::Finished } else { Verify::All };
+        let first_check = if verify == Verify::All { all } else { verify };
+        let (protocol, parsed) = match Datagram::parse(frame, first_check) {
+            Err(ParseError::Unsupported) => (Protocol::Tcp, Datagram::parse_tcp(frame, all)),
             parsed => (Protocol::Udp, parsed),
         };
         let mut datagram = parsed.map_err(count).ok()?;
@@ -332,17 +377,17 @@ impl Sorter {
             return None;
         };
         if protocol == Protocol::Udp && claim.verify == Verify::All && verify != Verify::All {
-            Datagram::parse(frame, Verify::All).map_err(count).ok()?;
+            Datagram::parse(frame, all).map_err(count).ok()?;
         }
         datagram.source = claim.present(datagram.source, device);
         datagram.destination = claim.present(datagram.destination, device);
         Some((to, datagram))
     }
 
-    fn post(&mut self, to: Addressee, datagram: &Datagram<'_>) {
+    fn post(&mut self, to: Addressee, datagram: &Datagram<'_>, follows: Option<u32>) {
         let counters = &self.counters;
         if to.home != self.shard {
-            return match self.outbox.post(to, datagram) {
+            return match self.outbox.post(to, datagram, follows) {
                 true => counters.rx_handed_over.add(1),
                 false => counters.rx_dropped_inbox_full.add(1),
             };
@@ -350,7 +395,7 @@ impl Sorter {
         let Some(Resident { inbox, waker, .. }) = self.residents.get_mut(&to.socket) else {
             return counters.rx_dropped_no_socket.add(1);
         };
-        if !inbox.post(to, datagram) {
+        if !inbox.post(to, datagram, follows) {
             counters.rx_dropped_inbox_full.add(1);
         } else if inbox.len() == 1 {
             waker.wake_by_ref();

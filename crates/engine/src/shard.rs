@@ -1,6 +1,6 @@
 //! One worker's share of an interface.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::AtomicU64};
 
 use crate::{
     counters::Counters,
@@ -24,6 +24,8 @@ pub struct Setup {
     pub counters: Arc<Counters>,
     /// Keys the hashes of flows, so peers must not be able to guess it.
     pub seed: u64,
+    /// The latest [`LeaseTimer::clock`](crate::LeaseTimer::clock).
+    pub lease_clock: Arc<AtomicU64>,
 }
 
 /// Both directions of some rings, with the sockets' inboxes and paths.
@@ -37,9 +39,16 @@ pub struct Shard {
 impl Shard {
     /// A shard without sockets or rings. Until it has rings, it only schedules the kernel path.
     pub fn new(setup: Setup) -> Self {
-        let Setup { shard, batch_size, limiter, tap, counters, seed } = setup;
+        let Setup { shard, batch_size, limiter, tap, counters, seed, lease_clock } = setup;
         Self {
-            sender: Sender::new(batch_size, limiter, counters.clone(), tap.clone(), seed),
+            sender: Sender::new(
+                batch_size,
+                limiter,
+                counters.clone(),
+                tap.clone(),
+                seed,
+                lease_clock,
+            ),
             receiver: Receiver::new(shard, seed, counters, tap),
         }
     }

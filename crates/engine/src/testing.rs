@@ -22,6 +22,10 @@ struct Open;
 
 impl Gate for Open {
     fn set_limit(&self, _: u64) {}
+
+    fn redirected(&self) -> u64 {
+        0
+    }
 }
 
 /// A shard on NIC 0.
@@ -36,7 +40,13 @@ pub(crate) fn shard(layout: Layout, setup: Setup) -> (Shard, SimulatedDevice, Ar
 pub(crate) fn add_nic(shard: &mut Shard, nic: NicId, layout: Layout) -> SimulatedDevice {
     let (queue, device) = Queue::simulated(layout).unwrap();
     let rx = GatedRx::new(queue.rx, Open, layout.rx_ring);
-    shard.receiver.add_queue(crate::Queue { nic, number: 0, device: 7 + nic, rx });
+    shard.receiver.add_queue(crate::Queue {
+        nic,
+        number: 0,
+        device: 7 + nic,
+        is_virtual: false,
+        rx,
+    });
     shard.sender.add_ring(nic, String::new(), queue.tx);
     device
 }
@@ -57,7 +67,8 @@ pub(crate) fn route(hop_limit: u8) -> Route {
         exit: 0,
         gateway: Some(gateway),
         kernel: crate::KernelSend::Unknown,
-        expires: Nanos::MAX,
+        needs_lease: false,
+        longest_idle: Nanos::MAX,
     }
 }
 

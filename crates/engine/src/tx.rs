@@ -4,6 +4,7 @@
 //! is the bottleneck, senders take turns by the bytes that they have sent, and a short backlog
 //! interleaves their frames.
 
+mod fences;
 mod kick;
 mod limiter;
 mod ring;
@@ -16,11 +17,11 @@ mod turns;
 use std::{
     hash::BuildHasher,
     net::{IpAddr, SocketAddr},
-    sync::Arc,
+    sync::{Arc, atomic::AtomicU64},
     task::Waker,
 };
 
-use foldhash::fast::FixedState;
+use foldhash::{fast::FixedState, quality};
 use qxdp_umem::{Frame, FrameError, Pool, Tx};
 use qxdp_wire::{Protocol, Template};
 
@@ -28,11 +29,14 @@ use crate::{
     address::widen,
     claim::{Claim, SocketId},
     counters::{Counters, FrameCount},
+    lease::{SendLeases, Standing, entry::FlowHash},
     message::{Message, NicId},
-    paths::{FlowKey, Followup, NextHop, Paths},
+    paths::{FlowKey, Followup, LeaseRequest, Paths},
     tap::Tap,
     time::Nanos,
 };
+pub use fences::Fence;
+use fences::Fences;
 pub use kick::Kick;
 use kick::Moment;
 pub use limiter::Limiter;
@@ -55,6 +59,8 @@ pub struct Origin<'a> {
     pub released: bool,
     /// No earlier than when it last heard from this peer through the kernel, as it does under NAT.
     pub kernel_arrival: Nanos,
+    /// Its flows must stay in order while they renew their leases, and each can wait on its own.
+    pub keeps_order: bool,
 }
 
 /// Where a transmit's datagrams go, and how many there are.
@@ -81,6 +87,12 @@ pub enum Verdict {
     Kernel,
     /// None of it was taken. [`Sender::poll_ready`] says when to try again.
     Blocked(Demand),
+    /// None of it was taken, because it must renew its flow's lease behind the frames that are on
+    /// the ring. [`Sender::poll_fence`] says when to try again.
+    Fenced(Fence),
+    /// None of it was taken. The caller is to send its first datagram alone, which renews the
+    /// flow's lease, and then the rest. A whole transmit could wait in a qdisc and be overtaken.
+    Split,
 }
 
 /// A transmit ring for each NIC, their paths, and the turns of those who send through the kernel.
@@ -88,6 +100,8 @@ pub struct Sender {
     rings: Rings,
     /// `None` until the first message, which a sender without a device never gets.
     paths: Option<Paths>,
+    leases: SendLeases,
+    fences: Fences,
     batch_size: usize,
     limiter: Option<Arc<Limiter>>,
     kernel_turns: Turns,
@@ -107,10 +121,13 @@ impl Sender {
         counters: Arc<Counters>,
         tap: Option<Tap>,
         seed: u64,
+        lease_clock: Arc<AtomicU64>,
     ) -> Self {
         Self {
             rings: Rings::default(),
             paths: None,
+            leases: SendLeases::new(lease_clock),
+            fences: Fences::default(),
             batch_size,
             limiter,
             kernel_turns: Turns::default(),
@@ -171,18 +188,38 @@ impl Sender {
         let is_open = self.rings.iter().any(Ring::is_usable)
             && !origin.released
             && origin.claim.reaches(peer);
+        let key = flow_key(origin, envelope);
         let fast = self.paths.as_mut().filter(|_| is_open).and_then(|paths| {
-            let key = flow_key(origin, envelope);
             let path = paths.find(&key, origin.kernel_arrival, followup, now)?;
             let flow = || hasher.hash_one((key.destination, key.port, origin.claim.port()));
             let ring = self.rings.choose(path.exit, flow)?;
             let len = path.template.header_len() + envelope.longest;
             let frames = ring.frames_for(envelope.count, len)?;
-            (envelope.longest <= path.max_payload).then_some((ring, &path.template, len, frames))
+            (envelope.longest <= path.max_payload).then_some((ring, path, len, frames))
         });
-        let Some((ring, template, len, frames)) = fast else {
+        let Some((ring, path, len, frames)) = fast else {
             return self.admit_to_kernel(envelope.count, || demand(None), now);
         };
+        if path.needs_lease {
+            let flow = FlowHash(quality::FixedState::with_seed(self.seed).hash_one(key));
+            let standing = self.leases.standing(flow);
+            if standing == Standing::Due && origin.keeps_order {
+                kick::consider(ring, Moment::Service, now);
+                if !ring.is_drained() {
+                    // Without a lease, the next try goes to the kernel and waits no more.
+                    self.leases.revoke(flow);
+                    return Verdict::Fenced(Fence::behind(ring, now));
+                }
+            }
+            if standing != Standing::Held {
+                if origin.keeps_order && envelope.count > 1 && self.leases.has_place(flow) {
+                    return Verdict::Split;
+                }
+                followup.lease = Some(LeaseRequest(flow));
+                return self.admit_to_kernel(envelope.count, || demand(None), now);
+            }
+        }
+        let template = &path.template;
 
         if !ring.has_room(frames) {
             kick::consider(ring, Moment::RingFull, now);
@@ -245,6 +282,22 @@ impl Sender {
         (false, self.attend(task))
     }
 
+    /// Like [`poll_ready`](Self::poll_ready), for a transmit that was [`Verdict::Fenced`].
+    #[must_use]
+    pub fn poll_fence(
+        &mut self,
+        fence: Fence,
+        waker: &Waker,
+        task: TaskId,
+        now: Nanos,
+    ) -> (bool, bool) {
+        if fence.is_passed(&self.rings, now) {
+            return (true, false);
+        }
+        self.fences.wait(fence, waker);
+        (false, self.attend(task))
+    }
+
     /// Takes news of the kernel's state. Follow a change of exits with [`service`](Self::service).
     pub fn tell(&mut self, message: &Message, now: Nanos) {
         let paths = self.paths.get_or_insert_with(|| Paths::new(self.seed, self.counters.clone()));
@@ -260,10 +313,13 @@ impl Sender {
         }
     }
 
-    /// Records that the kernel took the datagram of a [`Followup::probe`].
-    pub fn probed(&mut self, next_hop: NextHop) {
-        if let Some(paths) = &mut self.paths {
+    /// Records that the kernel let out a transmit with a [`Followup::probe`] or a [`Followup::lease`].
+    pub fn left_through_kernel(&mut self, followup: &Followup) {
+        if let (Some(paths), Some(next_hop)) = (&mut self.paths, followup.probe) {
             paths.probed(next_hop);
+        }
+        if let Some(LeaseRequest(flow)) = followup.lease {
+            self.leases.grant(flow);
         }
     }
 
@@ -278,10 +334,11 @@ impl Sender {
             },
             None => self.kernel_turns.wake(ROUND, usize::MAX, now),
         };
-        self.rings.in_turn().fold(kernel, |next, ring| {
+        let next = self.rings.in_turn().fold(kernel, |next, ring| {
             let moved = kick::consider(ring, Moment::Service, now);
             ring.follow_up(moved, now).min(next)
-        })
+        });
+        next.min(self.fences.wake(&self.rings, now))
     }
 
     /// Forgets a task that has ended, and wakes every sender that may have relied on it.
@@ -299,7 +356,9 @@ impl Sender {
     /// Whether frames or senders are waiting.
     #[inline]
     pub fn has_work(&mut self) -> bool {
-        !self.kernel_turns.is_empty() || self.rings.iter_mut().any(Ring::has_work)
+        !self.kernel_turns.is_empty()
+            || !self.fences.is_empty()
+            || self.rings.iter_mut().any(Ring::has_work)
     }
 
     /// Where the frames of its rings are.
@@ -324,6 +383,7 @@ impl Sender {
 
     fn wake_all(&mut self) {
         self.kernel_turns.wake_all();
+        self.fences.wake_all();
         self.rings.iter_mut().for_each(Ring::wake_all);
     }
 

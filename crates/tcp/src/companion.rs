@@ -41,6 +41,8 @@ pub(crate) struct Family {
 pub(crate) struct Received<'a> {
     pub(crate) source: SocketAddr,
     pub(crate) destination: IpAddr,
+    /// The index of the device that it came by.
+    pub(crate) device: u32,
     pub(crate) segment: &'a [u8],
 }
 
@@ -118,17 +120,27 @@ impl Family {
             recvmsg::<SockaddrStorage>(fd, &mut buffers, Some(&mut control), MsgFlags::empty())?;
         let source =
             message.address.and_then(|it| it.as_sockaddr_in6().copied()).map(SockaddrIn6::into);
-        let destination = message.cmsgs()?.find_map(|control| match control {
-            ControlMessageOwned::Ipv6PacketInfo(info) => Some(info.ipi6_addr.s6_addr.into()),
-            _ => None,
-        });
+        let (mut destination, mut device) = (None, 0);
+        for control in message.cmsgs()? {
+            match control {
+                ControlMessageOwned::Ipv4PacketInfo(info) => device = info.ipi_ifindex as u32,
+                ControlMessageOwned::Ipv6PacketInfo(info) => {
+                    destination = Some(info.ipi6_addr.s6_addr.into());
+                    device = info.ipi6_ifindex;
+                }
+                _ => {}
+            }
+        }
         let len = message.bytes;
         let packet = &buffer[..len];
         let received = match source.zip(destination) {
-            Some((source, destination)) => {
-                Some(Received { source: SocketAddr::V6(source), destination, segment: packet })
-            }
-            None => Received::after_ipv4_header(packet),
+            Some((source, destination)) => Some(Received {
+                source: SocketAddr::V6(source),
+                destination,
+                device,
+                segment: packet,
+            }),
+            None => Received::after_ipv4_header(packet, device),
         };
         let is_unicast =
             |ip: IpAddr| !ip.is_multicast() && !ip.is_unspecified() && ip != Ipv4Addr::BROADCAST;
@@ -162,6 +174,7 @@ impl Family {
             .or_else(|_| setsockopt(&raw, sockopt::SndBuf, &BUFFER));
         if is_ipv4 {
             rustix::net::sockopt::set_ip_mtu_discover(raw.as_fd(), Ipv4PathMtuDiscovery::DO)?;
+            setsockopt(&raw, sockopt::Ipv4PacketInfo, &true)?;
         } else {
             rustix::net::sockopt::set_ipv6_mtu_discover(raw.as_fd(), Ipv6PathMtuDiscovery::DO)?;
             setsockopt(&raw, sockopt::Ipv6RecvPacketInfo, &true)?;
@@ -180,10 +193,10 @@ impl Family {
 
 impl<'a> Received<'a> {
     /// The kernel has checked the header, and joined any fragments.
-    fn after_ipv4_header(packet: &'a [u8]) -> Option<Self> {
+    fn after_ipv4_header(packet: &'a [u8], device: u32) -> Option<Self> {
         let address = |at| Some(IpAddr::from(*packet.get(at..)?.first_chunk::<4>()?));
         let segment = packet.get(4 * usize::from(packet.first()? & 0xf)..)?;
-        Some(Self { source: (address(12)?, 0).into(), destination: address(16)?, segment })
+        Some(Self { source: (address(12)?, 0).into(), destination: address(16)?, device, segment })
     }
 }
 

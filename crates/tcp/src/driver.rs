@@ -203,9 +203,12 @@ async fn read_companion(
                 // What ICMP reports is of no one connection.
                 Ok(None) | Err(_) => continue,
             };
-            let Some(segment) =
-                socket.screen(received.source.ip(), received.destination, received.segment)
-            else {
+            let Some(segment) = socket.screen(
+                received.source.ip(),
+                received.destination,
+                received.device,
+                received.segment,
+            ) else {
                 continue;
             };
             received.source.set_port(segment.source.port());

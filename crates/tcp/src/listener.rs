@@ -179,13 +179,16 @@ impl Options {
     fn bind_for(
         self,
         interface: &Interface,
-        address: SocketAddr,
+        mut address: SocketAddr,
         workers: usize,
     ) -> io::Result<ListenerGroup> {
         self.check()?;
         if SegmentSocket::is_possible(interface) {
             let port = Port::bind(interface, address, None, workers, self)?;
-            return Ok(ListenerGroup { local: port.local, inner: Bound::User(port) });
+            if !port.needs_kernels_tcp()? {
+                return Ok(ListenerGroup { local: port.local, inner: Bound::User(port) });
+            }
+            address.set_port(port.local.port());
         }
         let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
         socket.set_reuse_address(true)?;

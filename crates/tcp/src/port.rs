@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use qxdp_udp::Interface;
+use qxdp_udp::{Interface, SegmentSocket};
 
 use crate::{
     companion::Companion,
@@ -49,6 +49,16 @@ impl Port {
             cookies: Cookies::default(),
             epoch: Instant::now(),
         }))
+    }
+
+    /// Whether the host has a policy for the port that only the kernel's own TCP can honour.
+    pub(crate) fn needs_kernels_tcp(&self) -> io::Result<bool> {
+        let objection = SegmentSocket::objection(&self.interface, &self.companion.holder)?;
+        if let Some(cause) = objection {
+            let port = self.local.port();
+            tracing::info!("TCP port {port}: the kernel's TCP serves it, because of {cause}");
+        }
+        Ok(objection.is_some())
     }
 
     pub(crate) fn new_stack(&self, worker: usize) -> Stack {

@@ -164,6 +164,10 @@ impl Options {
         }
         let (source, target) = route_to(canonical(peer))?;
         let port = Port::bind(interface, source, Some(target), 1, self.max_connections(1))?;
+        if port.needs_kernels_tcp()? {
+            drop(port);
+            return tokio::net::TcpStream::connect(peer).await.map(TcpStream::kernel);
+        }
         let ends = Ends::new(port.local, target);
         let (stack, token) = driver::start(&port, None, |stack| stack.connect(ends, port.now()))?;
         let stream = UserStream { stack, token: token?, ends: ends.present(peer.is_ipv6()) };

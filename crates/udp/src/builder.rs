@@ -31,6 +31,7 @@ pub struct Builder {
     pub(crate) names: Vec<String>,
     pub(crate) mode: XdpMode,
     pub(crate) fallback: bool,
+    bypass_host_policy: bool,
     pub(crate) wait: Wait,
     pub(crate) spin_time: Duration,
     pub(crate) need_wakeup: bool,
@@ -59,6 +60,7 @@ impl Builder {
             names: vec![name.into()],
             mode: XdpMode::Auto,
             fallback: false,
+            bypass_host_policy: false,
             wait: Wait::Adaptive,
             spin_time: Duration::from_micros(100),
             need_wakeup: true,
@@ -142,6 +144,16 @@ impl Builder {
     /// Use kernel sockets, and log why, if AF_XDP cannot be had. Off by default.
     pub fn fallback(mut self, fallback: bool) -> Self {
         self.fallback = fallback;
+        self
+    }
+
+    /// Takes the rings whatever the host's firewall, tc and cgroup programs, qdiscs and `rp_filter`
+    /// say. Off by default, so that the host refuses us what it would refuse a kernel socket.
+    ///
+    /// This opens a port that the firewall has closed. NAT and IPsec are still honoured, and so is
+    /// an output rule that refuses a whole flow.
+    pub fn bypass_host_policy(mut self, bypass: bool) -> Self {
+        self.bypass_host_policy = bypass;
         self
     }
 
@@ -261,6 +273,7 @@ impl Builder {
         Some(qxdp_base::Options {
             names: self.names.clone(),
             fallback: self.fallback,
+            bypass_host_policy: self.bypass_host_policy,
             queues: self.queues.clone(),
             follow_devices: self.follow_devices,
             standby: self.standby,

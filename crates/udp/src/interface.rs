@@ -31,6 +31,8 @@ use crate::{
 /// name `auto` stands for the devices of the default routes.
 ///
 /// Opening needs `CAP_NET_RAW`, `CAP_NET_ADMIN` and `CAP_BPF`. Nothing after that needs any.
+/// It starts a small child process, `qxdp-policy`, which keeps `CAP_NET_ADMIN` in order to read the
+/// host's firewall, and ends with the interface.
 ///
 /// Opening blocks the thread, for seconds on a driver that resets the link, so a task uses
 /// [`open_async`](Self::open_async). Closing blocks too outside a tokio runtime. Inside one it goes
@@ -66,7 +68,8 @@ impl Interface {
 
     /// Moves a kernel socket's traffic to AF_XDP, and keeps the socket as the companion.
     ///
-    /// Its mark, device, traffic class, hop limit and peer are read now and honoured. Sockets that
+    /// Its mark, device, traffic class, hop limit and peer are read now and honoured. So are its
+    /// socket filter and its cgroup's programs, which keep its traffic in the kernel. Sockets that
     /// share a port by `SO_REUSEPORT` divide its flows among them, so adopt all of them or none.
     pub fn adopt(&self, socket: net::UdpSocket) -> Result<UdpSocket, Error> {
         self.socket().adopt(socket)
@@ -99,8 +102,8 @@ impl Interface {
 
     /// The path that ordinary traffic takes. [`Stats::xdp_share`] shows what really did.
     ///
-    /// It is [`Datapath::Kernel`] whenever there is a [`kernel_reason`](Self::kernel_reason), and
-    /// otherwise the slowest that any of the [`devices`](Self::devices) has.
+    /// It is [`Datapath::Kernel`] if nothing takes AF_XDP, for a [`kernel_reason`](Self::kernel_reason),
+    /// and otherwise the slowest that any of the [`devices`](Self::devices) has.
     pub fn datapath(&self) -> Datapath {
         self.state.datapath()
     }
@@ -110,10 +113,11 @@ impl Interface {
         self.state.devices()
     }
 
-    /// Why nothing takes AF_XDP, if nothing does. It completes a sentence that ends in "because".
+    /// Why traffic stays off AF_XDP, if any does. It completes a sentence that ends in "because".
     ///
-    /// The interface may have fallen back, been deleted, or be a port of a bond or a bridge. Or
-    /// all traffic so far may have needed the kernel. The answer can change, and the wording too.
+    /// The interface may have fallen back, been deleted, or be a port of a bond or a bridge. The
+    /// host's policy may keep a socket in the kernel, in one direction or both. Or all recent traffic
+    /// in one direction may have needed the kernel. The answer can change, and the wording too.
     pub fn kernel_reason(&self) -> Option<String> {
         self.state.kernel_reason()
     }

@@ -24,6 +24,15 @@ impl SegmentSocket {
         SegmentState::is_possible(&interface.state)
     }
 
+    /// The part of the host's policy that only the kernel's own TCP can honour for the port of
+    /// `holder`, if there is one. It completes a sentence that ends in "because of".
+    pub fn objection(
+        interface: &Interface,
+        holder: &TcpListener,
+    ) -> Result<Option<&'static str>, Error> {
+        SegmentState::objection(&interface.state, holder)
+    }
+
     /// Counts one packet against the interface's filter, for a connection of the kernel's TCP.
     pub fn admits(interface: &Interface, source: IpAddr) -> bool {
         SegmentState::admits(&interface.state, source)
@@ -71,13 +80,16 @@ impl SegmentSocket {
     }
 
     /// Filters, counts and taps a segment that came through the kernel, and returns it if it may pass.
+    ///
+    /// `device` is the index of the device that it came by.
     pub fn screen<'a>(
         &self,
         source: IpAddr,
         destination: IpAddr,
+        device: u32,
         segment: &'a [u8],
     ) -> Option<Datagram<'a>> {
-        self.0.screen(source, destination, segment)
+        self.0.screen(source, destination, device, segment)
     }
 }
 

@@ -16,10 +16,11 @@ const MAX_QUOTED: usize = 64;
 
 type Setter = fn(Builder, &str) -> Result<Builder, String>;
 
-const SETTINGS: [(&str, Setter); 23] = [
+const SETTINGS: [(&str, Setter); 24] = [
     ("interface", |it, text| Ok(it.interface(text))),
     ("mode", |it, text| Ok(it.mode(one_of(&MODES, text)?))),
     ("fallback", |it, text| Ok(it.fallback(switch(text)?))),
+    ("bypass_host_policy", |it, text| Ok(it.bypass_host_policy(switch(text)?))),
     ("wait", |it, text| Ok(it.wait(one_of(&WAITS, text)?))),
     ("spin_time", |it, text| Ok(it.spin_time(units::time(text)?))),
     ("need_wakeup", |it, text| Ok(it.need_wakeup(switch(text)?))),
@@ -190,7 +191,7 @@ mod tests {
         let text = "eth0 interface=eth1 MODE=Zero_Copy fallback=true wait=busy-poll spin-time=50us \
                     need_wakeup=false rx_ring=512 tx_ring=128 frame_size=4096 batch_size=8\r\n\
                     memory_budget=1GiB ipv4_checksum=false workers=3 max_rate=1mbit queues=4,0-1 \
-                    follow_devices=true standby=true next_program=/a=b pin_program=/c";
+                    bypass-host-policy=true follow_devices=true standby=true next_program=/a=b pin_program=/c";
         let expected = (Builder::new("eth0").interface("eth1").mode(XdpMode::ZeroCopy))
             .fallback(true)
             .wait(Wait::BusyPoll)
@@ -205,6 +206,7 @@ mod tests {
             .workers(3)
             .max_rate(1_000_000)
             .queues([0, 1, 4])
+            .bypass_host_policy(true)
             .follow_devices(true)
             .standby(true)
             .next_program("/a=b")

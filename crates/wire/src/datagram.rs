@@ -49,7 +49,7 @@ impl<'a> Datagram<'a> {
             0 if ip.source.is_ipv6() => return Err(ParseError::Checksum),
             0 => {}
             _ if verify == Verify::Headers => {}
-            field => check(Protocol::Udp, ip.addresses, segment, field)?,
+            field => check(Protocol::Udp, ip.addresses, segment, field, verify)?,
         }
         Ok(Self {
             source: SocketAddr::new(ip.source, udp.source_port()),
@@ -59,13 +59,15 @@ impl<'a> Datagram<'a> {
         })
     }
 
-    /// Like [`parse`](Self::parse) for TCP, with every checksum verified.
+    /// Like [`parse`](Self::parse) for TCP, whose checksum is verified even under [`Verify::Headers`].
     #[inline(never)]
-    pub fn parse_tcp(frame: &'a [u8]) -> Result<Self, ParseError> {
-        Packet::parse(frame, Protocol::Tcp)?.into_segment()
+    pub fn parse_tcp(frame: &'a [u8], verify: Verify) -> Result<Self, ParseError> {
+        Packet::parse(frame, Protocol::Tcp)?.into_segment(verify)
     }
 
     /// Like [`parse_tcp`](Self::parse_tcp), for a segment that a raw socket has received.
+    ///
+    /// Its checksum may be unfinished, since the kernel leaves it so in segments that GRO has merged.
     pub fn from_tcp(
         source: IpAddr,
         destination: IpAddr,
@@ -78,7 +80,7 @@ impl<'a> Datagram<'a> {
         });
         let addresses = addresses.as_flattened();
         let packet = Packet { source, destination, addresses, ecn: Ecn::NotEct, payload: segment };
-        let Datagram { source, destination, ecn, .. } = packet.into_segment()?;
+        let Datagram { source, destination, ecn, .. } = packet.into_segment(Verify::Finished)?;
         Ok(Self { source, destination, ecn, payload: segment })
     }
 }
@@ -90,15 +92,16 @@ fn check(
     addresses: &[u8],
     segment: &[u8],
     field: u16,
+    verify: Verify,
 ) -> Result<(), ParseError> {
     let len = u16::try_from(segment.len()).map_err(malformed)?;
     let pseudo =
         checksum::portable(addresses) + Sum::word(protocol.number().into()) + Sum::word(len);
-    // A sender on this host leaves the pseudo-header's sum for a NIC to finish, and a virtual link
-    // has no NIC.
-    match field == pseudo.fold() || (pseudo + checksum::sum(segment)).finish() == 0 {
-        true => Ok(()),
-        false => Err(ParseError::Checksum),
+    let is_excused = verify == Verify::Finished && field == pseudo.fold();
+    if is_excused || (pseudo + checksum::sum(segment)).finish() == 0 {
+        Ok(())
+    } else {
+        Err(ParseError::Checksum)
     }
 }
 
@@ -108,6 +111,10 @@ fn check(
 pub enum Verify {
     /// The IPv4 header's and UDP's.
     All,
+    /// The same, unless the checksum is only the pseudo-header's sum.
+    ///
+    /// A sender leaves that in the field for its NIC to finish, and a virtual link has no NIC.
+    Finished,
     /// Only the IPv4 header's, for protocols that authenticate their payload.
     Headers,
 }
@@ -155,9 +162,9 @@ impl<'a> Packet<'a> {
     }
 
     #[inline]
-    fn into_segment(self) -> Result<Datagram<'a>, ParseError> {
+    fn into_segment(self, verify: Verify) -> Result<Datagram<'a>, ParseError> {
         let tcp = TcpHeaderSlice::from_slice(self.payload).map_err(malformed)?;
-        check(Protocol::Tcp, self.addresses, self.payload, tcp.checksum())?;
+        check(Protocol::Tcp, self.addresses, self.payload, tcp.checksum(), verify)?;
         Ok(Datagram {
             source: SocketAddr::new(self.source, tcp.source_port()),
             destination: SocketAddr::new(self.destination, tcp.destination_port()),

@@ -104,12 +104,12 @@ proptest! {
         };
         assert_eq!(tcp.checksum, expected.unwrap());
 
-        let ours = Datagram::parse_tcp(&frame).unwrap();
+        let ours = Datagram::parse_tcp(&frame, Verify::All).unwrap();
         assert_eq!((ours.source, ours.destination, &ours.payload[20..]), (flow.source, flow.destination, &data[..]));
         assert_eq!(Datagram::from_tcp(flow.source.ip(), flow.destination.ip(), ours.payload), Ok(ours));
         assert_eq!(Datagram::parse(&frame, Verify::All), Err(ParseError::Unsupported));
         *frame.last_mut().unwrap() ^= 1;
-        assert_eq!(Datagram::parse_tcp(&frame), Err(ParseError::Checksum));
+        assert_eq!(Datagram::parse_tcp(&frame, Verify::All), Err(ParseError::Checksum));
     }
 
     #[test]
@@ -188,12 +188,13 @@ fn a_damaged_payload_passes_only_when_unverified() {
 }
 
 #[test]
-fn an_unfinished_checksum_is_accepted() {
+fn an_unfinished_checksum_is_accepted_only_where_the_caller_expects_one() {
     let mut frame = build(&v4(), b"abc", Ecn::NotEct);
     let pseudo_header = [192, 0, 2, 1, 192, 0, 2, 2, 0, 17, 0, 11];
     let unfinished = (!checksum::sum(&pseudo_header).finish()).to_be_bytes();
     checksum_field(&mut frame, 3).copy_from_slice(&unfinished);
-    assert_eq!(Datagram::parse(&frame, Verify::All).unwrap().payload, b"abc");
+    assert_eq!(Datagram::parse(&frame, Verify::Finished).unwrap().payload, b"abc");
+    assert_eq!(Datagram::parse(&frame, Verify::All), Err(ParseError::Checksum));
 }
 
 #[test]

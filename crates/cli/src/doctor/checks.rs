@@ -1,7 +1,7 @@
 //! The findings, each with the command that fixes it.
 
 use qxdp_base::Datapath;
-use qxdp_device::probe::{Device, Obstacle, Survey, Suspension, Treatment};
+use qxdp_device::probe::{Device, Obstacle, Ruling, Survey, Suspension, Treatment};
 use serde_json::json;
 
 use super::{
@@ -11,8 +11,6 @@ use super::{
     },
     host::Host,
 };
-
-const RULE_FLAGS: &str = "qxdp serve --allow CIDR --deny CIDR --source-rate PPS --max-rate RATE";
 
 /// A process that `shares` the device owns only some queues.
 pub(super) fn all(survey: &Survey, host: &Host, shares: bool) -> Vec<Finding> {
@@ -44,12 +42,7 @@ pub(super) fn all(survey: &Survey, host: &Host, shares: bool) -> Vec<Finding> {
         busy_polling(host, name),
         irq_suspend(&survey.suspension),
         checksum_offload(survey),
-        Finding::ok("firewall", false, "bypassed").unless(
-            true,
-            Warning,
-            "nftables, iptables and tc do not apply to packets on AF_XDP",
-            RULE_FLAGS,
-        ),
+        Finding::ok("firewall", true, "what it refuses to a kernel socket, it refuses on AF_XDP"),
         netfilter(survey),
     ]
 }
@@ -111,31 +104,29 @@ fn program(survey: &Survey, shares: bool) -> Finding {
     }
 }
 
+/// The port's treatment, under netfilter and all else that the host could judge it by.
 fn netfilter(survey: &Survey) -> Finding {
-    let Some(rules) = &survey.netfilter else {
+    let Some(rulings) = survey.policy else {
         return Finding::ok("netfilter", None::<&str>, "reading the rules takes CAP_NET_ADMIN");
     };
-    let treatment = match rules.treatment {
-        Treatment::Direct => "direct",
-        Treatment::Tracked => "tracked",
-        Treatment::Kernel => "kernel",
+    let describe = |ruling: Ruling| {
+        let treatment = match ruling.treatment {
+            Treatment::Direct => "direct",
+            Treatment::Leased => "tracked",
+            Treatment::Kernel => "kernel",
+        };
+        json!({ "treatment": treatment, "cause": Some(ruling.cause).filter(|text| !text.is_empty()) })
     };
-    let value = json!({ "treatment": treatment, "cause": rules.cause, "skipped": rules.skipped });
-    let summary = rules.describe_treatment().unwrap_or("no rule keeps a flow in the kernel".into());
-    Finding::ok("netfilter", value, summary)
-        .unless(
-            rules.treatment == Treatment::Kernel,
-            Warning,
-            "nothing takes AF_XDP",
-            "use NAT with conntrack, and `sysctl -w net.netfilter.nf_conntrack_events=2`; \
-             --port N shows whether one port is concerned",
-        )
-        .unless(
-            !rules.skipped.is_empty(),
-            Warning,
-            &rules.describe_skipped().unwrap_or_default(),
-            RULE_FLAGS,
-        )
+    let mut value = describe(rulings.strictest());
+    value["inbound"] = describe(rulings.inbound);
+    value["outbound"] = describe(rulings.outbound);
+    Finding::ok("netfilter", value, rulings.to_string()).unless(
+        rulings.strictest().treatment == Treatment::Kernel,
+        Warning,
+        "AF_XDP gains nothing there",
+        "exempt the port from that policy, or serve with --bypass-host-policy; \
+         --port N shows whether one port is concerned",
+    )
 }
 
 fn queues(device: &Device) -> Finding {

@@ -17,6 +17,9 @@ use crate::{
     sys::Ethtool,
 };
 
+/// Drivers whose peer may be a process on the same machine, though they look like hardware.
+const PARAVIRTUAL: [&str; 4] = ["virtio_net", "hv_netvsc", "vif", "vmxnet3"];
+
 /// The hold is dropped first, so that the driver does not restart a queue for each socket.
 pub(super) struct Binding {
     /// `None` once the program has been taken off in haste.
@@ -45,6 +48,8 @@ impl Binding {
         let Attachment { program, queues, datapath, device, hold } = attachment;
         let (plan, mut sockets, bindings) = (queues.plan, program.sockets()?, program.bindings()?);
         let mut rings: Vec<_> = (0..workers).map(|_| Rings::default()).collect();
+        let is_virtual = !carrier.link.kind.is_empty()
+            || device.driver.as_deref().is_some_and(|driver| PARAVIRTUAL.contains(&driver));
         let (mut bound, mut huge_page_bytes) = (Vec::new(), 0);
         for (at, ((queue, socket), number)) in
             queues.bound.into_iter().zip(queues.numbers).enumerate()
@@ -57,7 +62,8 @@ impl Binding {
                 gate.set_frame_bytes(bytes);
                 rx = rx.with_chains(bytes);
             }
-            rings[shard].queues.push(Queue { nic: id, number, device: carrier.receiver, rx });
+            let receiver = carrier.receiver;
+            rings[shard].queues.push(Queue { nic: id, number, device: receiver, is_virtual, rx });
             if at < plan.senders as usize {
                 rings[shard].tx = Some(queue.tx);
             }

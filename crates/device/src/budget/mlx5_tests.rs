@@ -44,7 +44,13 @@ impl Mlx5 {
         let (near, far) = Queue::pair_through_mlx5(layout, 1024, program).unwrap();
         let rx = GatedRx::new(far.rx, gate, layout.rx_ring);
         let mut receiver = Shard::new(Setup::default()).receiver;
-        receiver.add_queue(qxdp_engine::Queue { nic: 0, number: 0, device: 0, rx });
+        receiver.add_queue(qxdp_engine::Queue {
+            nic: 0,
+            number: 0,
+            device: 0,
+            is_virtual: false,
+            rx,
+        });
         let (addressee, claim) = (Addressee { socket: 0, home: 0 }, Claim::new(([0; 4], 1).into()));
         receiver.join(&Member { addressee, claim, steer: None }, Waker::noop());
         Self { tx: near.tx, receiver, passed }

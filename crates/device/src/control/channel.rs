@@ -33,7 +33,11 @@ pub(crate) struct Channel {
     pub(super) eventfd: OwnedFd,
     pub(crate) running: AtomicBool,
     pub(crate) can_suspend: AtomicBool,
-    pub(super) stopping: AtomicBool,
+    stopping: AtomicBool,
+    /// Becomes readable for good once the threads are to stop.
+    pub(crate) stopped: OwnedFd,
+    /// Set when the host's policy has changed, to whether that voids the routes.
+    pub(super) policy_change: Mutex<Option<bool>>,
     /// Set when the NICs have changed. The thread drops it once it has taken that in.
     pub(super) refresh: Mutex<Option<mpsc::Sender<()>>>,
 }
@@ -47,6 +51,8 @@ impl Channel {
             running: AtomicBool::new(false),
             can_suspend: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
+            stopped: eventfd(0, EventfdFlags::CLOEXEC)?,
+            policy_change: Mutex::new(None),
             refresh: Mutex::new(None),
         };
         Ok((channel, receiver))
@@ -69,9 +75,19 @@ impl Channel {
         _ = is_done.recv_timeout(REFRESH_TIME);
     }
 
+    pub(crate) fn policy_changed(&self, voids_routes: bool) {
+        *lock(&self.policy_change).get_or_insert(false) |= voids_routes;
+        self.wake();
+    }
+
     pub(crate) fn stop(&self) {
         self.stopping.store(true, Ordering::Release);
+        _ = rustix::io::write(&self.stopped, &1u64.to_ne_bytes());
         self.wake();
+    }
+
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.stopping.load(Ordering::Acquire)
     }
 
     pub(super) fn wake(&self) {

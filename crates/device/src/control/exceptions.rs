@@ -53,7 +53,7 @@ impl Exceptions {
             header[8..].copy_from_slice(&libc::RTM_F_CLONED.to_ne_bytes());
             // IPv4 lists an exception once for each route that shares its next hop.
             let netlink = Netlink::open(NETLINK_ROUTE, &[])?.strict()?;
-            netlink.dump_first(4 * MAX_PEERS, libc::RTM_GETROUTE, &header, |route| {
+            netlink.dump_first(4 * MAX_PEERS, libc::RTM_GETROUTE, &header, &[], |route| {
                 if let Some(peer) = Attributes::after(ROUTE_HEADER, route).ip(libc::RTA_DST) {
                     peers.add(peer, now);
                 }

@@ -32,6 +32,7 @@ pub fn parse_as_every_message(bytes: &[u8]) {
         _ = (Link::parse(payload), parse_address(payload), neighbours::parse(payload));
         _ = default_routes::parse(payload);
     }
+    crate::policy::netfilter::parse_as_rules(bytes);
     _ = [true, false].map(|ipv4| exceptions::peer_of(bytes, ipv4));
 
     fib.set_rules(rules, &policies.destinations().collect::<Vec<_>>());

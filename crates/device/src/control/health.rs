@@ -1,16 +1,21 @@
 //! Watches whether AF_XDP really carries the traffic, and steps aside where it does not.
 
-use std::{collections::HashMap, sync::atomic::Ordering, thread, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::atomic::Ordering,
+    thread,
+    time::Duration,
+};
 
 use qxdp_base::lock;
-use qxdp_engine::{GatedRx, NicId};
+use qxdp_engine::{Gate, GatedRx, Nanos, NicId, SECOND};
 
 use super::audit::{Audit, Tally};
 use crate::{
     attached::{Attached, KernelReason},
     nic::{BoundQueue, Nic},
     program::layout,
-    shards::{Shards, Traffic},
+    shards::{PathCounts, Shards, Traffic},
 };
 
 /// How often one audit waits for a socket to finish its batch, over all queues. A reader may be
@@ -27,7 +32,39 @@ pub(super) struct Health {
     was_unbound: bool,
     /// The datagrams that took the kernel before the queues were bound, as in a handover.
     before_binding: u64,
+    /// For receiving, and for sending.
+    droughts: [Drought; 2],
+    /// The reasons that come and go with the traffic, of which each is logged once.
+    warned_of: HashSet<&'static str>,
 }
+
+/// A stretch of time in which one direction has had no datagram on AF_XDP.
+#[derive(Default)]
+struct Drought {
+    /// The counts at its start.
+    counts: PathCounts,
+    /// When the first of its datagrams took the kernel.
+    first_at: Option<Nanos>,
+}
+
+impl Drought {
+    /// Says whether this direction's traffic is staying off the rings.
+    ///
+    /// A burst of new flows takes the kernel for a moment, so it must have gone on for a second.
+    fn update(&mut self, counts: PathCounts, now: Nanos) -> bool {
+        if counts.xdp != self.counts.xdp {
+            *self = Self { counts, first_at: None };
+        }
+        let datagrams = counts.kernel - self.counts.kernel;
+        datagrams > 0 && now >= *self.first_at.get_or_insert(now) + SECOND && datagrams >= PATIENCE
+    }
+}
+
+const NOT_RECEIVING: &str = "datagrams arrive only through the kernel: they may come by another device or \
+    another process's queue, skip the XDP hook (as behind Cilium's bpf_redirect_peer), need NAT, IPsec or \
+    reassembly, or belong to flows that end before they earn a lease";
+const NOT_SENDING: &str = "datagrams leave only through the kernel: their routes may name another \
+    device, or they need NAT, IPsec or fragments, or belong to flows that end before they earn a lease";
 
 impl Health {
     /// Takes the socket of a deaf queue from the program, which then passes its packets on.
@@ -83,19 +120,35 @@ impl Health {
         let deaf = attached.nics().iter().all(|nic| is_deaf(nic));
         let deaf = deaf.then(|| "none of its queues delivers to our sockets".into());
         let unbound = attached.why_unbound();
+        let total = traffic.total();
         if std::mem::replace(&mut self.was_unbound, unbound.is_some()) {
-            self.before_binding = traffic.kernel;
+            self.before_binding = total.kernel;
+            self.droughts = [traffic.inbound, traffic.outbound]
+                .map(|counts| Drought { counts, first_at: None });
         }
         let steering = lock(&attached.steering);
-        let elsewhere = (traffic.kernel >= self.before_binding + PATIENCE).then_some(
+        let elsewhere = (total.kernel >= self.before_binding + PATIENCE).then_some(
             "all datagrams so far have passed other devices (such as loopback, a tunnel or a \
-             macvlan), or have needed the kernel for NAT, IPsec or fragments",
+             macvlan), have skipped the XDP hook, or have needed the kernel for NAT, IPsec or \
+             fragments",
         );
-        let reason = match steering.obstacle().or(deaf) {
-            _ if unbound.is_some() => unbound,
-            Some(reason) => Some(KernelReason::Certain(reason)),
-            None if traffic.xdp > 0 => None,
-            None => steering.doubt().or(elsewhere).map(KernelReason::UntilFirstPacket),
+        let doubt = steering.doubt().or(elsewhere).filter(|_| total.xdp == 0);
+        let inbound = self.droughts[0].update(traffic.inbound, attached.now());
+        let outbound = self.droughts[1].update(traffic.outbound, attached.now());
+        let reason = if unbound.is_some() {
+            unbound
+        } else if let Some(obstacle) = steering.obstacle().or(deaf) {
+            Some(KernelReason::Certain(obstacle))
+        } else if let Some(restriction) = steering.restriction() {
+            Some(KernelReason::Restricted(restriction))
+        } else if let Some(doubt) = doubt {
+            Some(KernelReason::UntilFirstPacket(doubt))
+        } else if inbound {
+            Some(KernelReason::NotReceiving { text: NOT_RECEIVING, xdp: traffic.inbound.xdp })
+        } else if outbound {
+            Some(KernelReason::NotSending { text: NOT_SENDING, xdp: traffic.outbound.xdp })
+        } else {
+            None
         };
         drop(steering);
 
@@ -104,6 +157,19 @@ impl Health {
         match (reason, earlier) {
             (Some(KernelReason::Intended(_) | KernelReason::Declined(_)), _)
             | (None, Some(KernelReason::Intended(_))) => {}
+            (
+                Some(
+                    KernelReason::NotReceiving { text, .. } | KernelReason::NotSending { text, .. },
+                ),
+                _,
+            ) => {
+                if self.warned_of.insert(text) {
+                    tracing::warn!(interface, "{text}");
+                }
+            }
+            // The line on the port's treatment has said so.
+            (Some(KernelReason::Restricted(_)), _) => {}
+            (None, Some(earlier)) if earlier.is_partial() => {}
             (Some(reason), earlier) if earlier.as_ref() != Some(&reason) => {
                 tracing::warn!(interface, "nothing takes AF_XDP, because {}", reason.text());
             }

@@ -5,6 +5,7 @@ use std::{
     io,
     net::{IpAddr, SocketAddr},
     os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
 };
 
 use ipnet::IpNet;
@@ -12,6 +13,7 @@ use netlink_sys::protocols::NETLINK_XFRM;
 use qxdp_wire::Protocol;
 
 use super::netlink::{Attributes, Netlink, ip_from, u16_at, u32_at};
+use crate::policy::reader::Reader;
 
 const GROUP_EXPIRE: u32 = 2;
 const GROUP_POLICY: u32 = 4;
@@ -22,7 +24,10 @@ const GET_POLICY: u16 = 0x15;
 const UPDATE_POLICY: u16 = 0x19;
 const POLICY_EXPIRED: u16 = 0x1b;
 const FLUSH_POLICIES: u16 = 0x1d;
+const GET_COUNTS: u16 = 0x25;
 const GET_DEFAULT: u16 = 0x28;
+const XFRMA_SPD_INFO: u16 = 1;
+const XFRMA_TMPL: u16 = 5;
 const XFRMA_POLICY: u16 = 7;
 const XFRMA_POLICY_TYPE: u16 = 16;
 const XFRMA_MARK: u16 = 21;
@@ -33,6 +38,8 @@ const ID_LEN: usize = 64;
 const INFO_LEN: usize = 168;
 const INBOUND: u8 = 0;
 const OUTBOUND: u8 = 1;
+/// The directions from this one on are those of a single socket's policies.
+const OF_A_SOCKET: u8 = 3;
 const BLOCK: u8 = 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -55,7 +62,39 @@ impl Policies {
         mark: Option<u32>,
     ) -> bool {
         self.any(protocol, mark, |policy| {
-            policy.direction == INBOUND && policy.destination.matches(local)
+            let End { net, .. } = policy.destination;
+            // The unspecified address stands for any of its family.
+            let is_any = local.ip().is_unspecified() && net.addr().is_ipv4() == local.is_ipv4();
+            let ip = if is_any { net.addr() } else { local.ip() };
+            policy.direction == INBOUND && policy.destination.matches((ip, local.port()).into())
+        })
+    }
+
+    /// Whether an outbound policy that names a port might cover a flow from this one.
+    pub(crate) fn select_by_port(&self, protocol: Protocol, port: u16) -> bool {
+        self.unknown
+            || self
+                .naming_ports(protocol)
+                .any(|policy| policy.source.matches((policy.source.net.addr(), port).into()))
+    }
+
+    /// Whether an outbound policy that names a port might cover this flow.
+    pub(crate) fn cover_outbound_by_port(
+        &self,
+        protocol: Protocol,
+        local: SocketAddr,
+        peer: SocketAddr,
+    ) -> bool {
+        let covers =
+            |policy: &Selector| policy.source.matches(local) && policy.destination.matches(peer);
+        self.unknown || self.naming_ports(protocol).any(covers)
+    }
+
+    fn naming_ports(&self, protocol: Protocol) -> impl Iterator<Item = &Selector> {
+        self.by_index.values().filter(move |policy| {
+            policy.direction == OUTBOUND
+                && [0, protocol.number()].contains(&policy.protocol)
+                && policy.source.port_mask | policy.destination.port_mask != 0
         })
     }
 
@@ -128,26 +167,21 @@ impl Policies {
     }
 }
 
-/// Follows policy events. Asking again would need `CAP_NET_ADMIN`, which we do not keep.
+/// Follows policy events, and reads all policies again if it loses any.
 pub(crate) struct Watcher {
     events: Netlink,
+    reader: Arc<Reader>,
     pub(crate) policies: Policies,
 }
 
 impl Watcher {
     /// `None` if the kernel has no IPsec.
-    pub(crate) fn open() -> io::Result<Option<Self>> {
+    pub(crate) fn open(reader: &Arc<Reader>) -> io::Result<Option<Self>> {
         let events = match Netlink::open(NETLINK_XFRM, &[GROUP_EXPIRE, GROUP_POLICY]) {
             Err(error) if error.raw_os_error() == Some(libc::EPROTONOSUPPORT) => return Ok(None),
             events => events?,
         };
-        let mut requests = Netlink::open(NETLINK_XFRM, &[])?;
-        let each = |policies: &mut Policies, info: &[u8]| policies.apply(NEW_POLICY, info);
-        let mut policies = requests.dump(GET_POLICY, &[], each)?;
-        if let Ok(defaults) = requests.get(GET_DEFAULT, &[0; 4], &[]) {
-            policies.apply(GET_DEFAULT, &defaults);
-        }
-        Ok(Some(Self { events, policies }))
+        Ok(Some(Self { events, reader: reader.clone(), policies: read_all(reader)? }))
     }
 
     /// Reads waiting events, and says whether the policies changed.
@@ -155,9 +189,58 @@ impl Watcher {
         let before = self.policies.clone();
         let lost = self.events.events(|kind, payload| self.policies.apply(kind, payload));
         if lost {
-            self.policies.give_up("IPsec events were lost");
+            // The events that the kernel has kept are older than the dump.
+            while self.events.events_with_flags(|_, _, _| {}).more {}
+            match read_all(&self.reader) {
+                Ok(policies) => self.policies = policies,
+                Err(_) => self.policies.give_up("IPsec events were lost"),
+            }
         }
         self.policies != before
+    }
+}
+
+fn read_all(reader: &Arc<Reader>) -> io::Result<Policies> {
+    let mut requests = Netlink::open(NETLINK_XFRM, &[])?.through(reader);
+    let each = |policies: &mut Policies, info: &[u8]| policies.apply(NEW_POLICY, info);
+    let mut policies = requests.dump(GET_POLICY, &[], each)?;
+    if let Ok(defaults) = requests.get(GET_DEFAULT, &[0; 4], &[]) {
+        policies.apply(GET_DEFAULT, &defaults);
+    }
+    Ok(policies)
+}
+
+/// Looks for policies that belong to a single socket, which no event announces.
+#[derive(Default)]
+pub(crate) struct SocketPolicies {
+    /// The kernel's counts of such policies, as of the last dump.
+    counts: Vec<u8>,
+    exist: bool,
+}
+
+impl SocketPolicies {
+    /// Whether any protects or blocks. An IKE daemon's own only exempt its sockets.
+    pub(crate) fn exist(&mut self, reader: &Arc<Reader>) -> bool {
+        let Ok(mut requests) = Netlink::open(NETLINK_XFRM, &[]).map(|own| own.through(reader))
+        else {
+            return self.exist;
+        };
+        let reply = requests.get(GET_COUNTS, &[0; 4], &[]).unwrap_or_default();
+        // `xfrmu_spdinfo` counts the system's policies in three directions, and then the sockets'.
+        let info = Attributes::after(4, &reply).bytes(XFRMA_SPD_INFO).unwrap_or_default();
+        let counts = info.get(12..24).unwrap_or_default();
+        if counts != self.counts {
+            let each = |exist: &mut bool, info: &[u8]| {
+                let has_template = Attributes::after(INFO_LEN, info).bytes(XFRMA_TMPL).is_some();
+                let (direction, action) = (info.get(160), info.get(161));
+                *exist |=
+                    direction >= Some(&OF_A_SOCKET) && (has_template || action == Some(&BLOCK));
+            };
+            let any = counts.iter().any(|&byte| byte != 0);
+            self.exist = any && requests.dump(GET_POLICY, &[], each).unwrap_or(true);
+            self.counts = counts.into();
+        }
+        self.exist
     }
 }
 

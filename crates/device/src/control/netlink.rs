@@ -7,6 +7,7 @@ use std::{
     io,
     net::IpAddr,
     os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
     thread,
     time::Duration,
 };
@@ -18,6 +19,8 @@ use netlink_packet_core::{
 use netlink_sys::{Socket, SocketAddr};
 use rustix::net::sockopt;
 
+use crate::{policy::reader::Reader, sys::Query};
+
 /// How often a dump is tried while its table keeps changing.
 const DUMP_ATTEMPTS: usize = 20;
 /// The most that one call of [`Netlink::events`] reads.
@@ -27,6 +30,8 @@ pub(crate) struct Netlink {
     socket: Socket,
     sequence: u32,
     buffer: Vec<u8>,
+    /// Sends the requests, if they need a capability that this thread may lack.
+    reader: Option<Arc<Reader>>,
 }
 
 impl Netlink {
@@ -42,7 +47,12 @@ impl Netlink {
         for &group in groups {
             socket.add_membership(group)?;
         }
-        Ok(Self { socket, sequence: 0, buffer: Vec::with_capacity(64 << 10) })
+        Ok(Self { socket, sequence: 0, buffer: Vec::with_capacity(64 << 10), reader: None })
+    }
+
+    /// Has `reader` send the requests.
+    pub(crate) fn through(self, reader: &Arc<Reader>) -> Self {
+        Self { reader: Some(reader.clone()), ..self }
     }
 
     /// Has the kernel apply the filters in a dump's header, which it otherwise ignores.
@@ -97,9 +107,10 @@ impl Netlink {
         mut count: usize,
         kind: u16,
         header: &[u8],
+        attributes: &[(u16, &[u8])],
         mut each: impl FnMut(&[u8]),
     ) -> io::Result<()> {
-        self.send(kind, NLM_F_DUMP, header, &[])?;
+        self.send(kind, NLM_F_DUMP, header, attributes)?;
         let each = |payload: &[u8]| {
             each(payload);
             count = count.saturating_sub(1);
@@ -148,7 +159,10 @@ impl Netlink {
         message.set_message_type(kind);
         message.set_flags(NLM_F_REQUEST | flags);
         message.set_sequence_number(self.sequence);
-        self.socket.send(&bytes, 0).map(drop)
+        match &self.reader {
+            Some(reader) => reader.ask(Query::Netlink(&bytes), self.socket.as_fd()).map(drop),
+            None => self.socket.send(&bytes, 0).map(drop),
+        }
     }
 
     /// Reads until `each` returns true or the reply ends, and returns the flags of its messages.

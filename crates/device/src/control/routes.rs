@@ -6,7 +6,7 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use qxdp_engine::{FlowKey, Nanos, Question, Route, SECOND, Subject};
+use qxdp_engine::{FlowKey, Nanos, Question, Route, Subject};
 use qxdp_wire::{Flow, Protocol, Template};
 use socket2::{Domain, Socket, Type};
 
@@ -118,7 +118,8 @@ impl Resolver {
         let routed = topology.routed.iter().find(|routed| routed.index == device)?;
         let capacity = *self.capacities.get(usize::from(routed.exit))?;
         let local = SocketAddr::new(source.or_else(|| route.ip(libc::RTA_PREFSRC))?, options.port);
-        if !topology.is_local(local.ip()) {
+        let is_assigned = topology.is_local(local.ip());
+        if !is_assigned && !topology.is_in_local_prefix(local.ip()) {
             return None;
         }
         let mut metrics = route.nested(libc::RTA_METRICS);
@@ -169,16 +170,11 @@ impl Resolver {
             exit: routed.exit,
             gateway: gateway(route),
             kernel: question.kernel,
-            expires: Nanos::MAX,
+            // Only sending shows whether the socket may use an IPv6 address that no device has.
+            needs_lease: !is_assigned && local.is_ipv6(),
+            longest_idle: Nanos::MAX,
         };
         Some((route, local, peer))
-    }
-
-    /// The least time for which conntrack keeps a UDP flow that it does not see.
-    pub(crate) fn conntrack_timeout(&mut self) -> Nanos {
-        let names = ["nf_conntrack_udp_timeout", "nf_conntrack_udp_timeout_stream"];
-        let seconds = names.map(|name| self.setting(format!("netfilter/{name}")).unwrap_or(30));
-        Nanos::from(seconds[0].min(seconds[1])) * SECOND
     }
 
     pub(crate) fn forget_settings(&mut self) {

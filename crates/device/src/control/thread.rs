@@ -17,18 +17,18 @@ use rustix::event::{PollFd, PollFlags, poll};
 
 use super::{
     channel::RouteRequest,
+    conntrack::Translations,
     exceptions::Exceptions,
     health::Health,
     ipsec::{Policies, Watcher},
     neighbours::Neighbours,
-    netfilter::{Firewall, Translations, Treatment},
     netlink::Netlink,
     routes::Resolver,
     routing::Routing,
     suspension::SuspensionWatch,
     topology::Topology,
 };
-use crate::{attached::Attached, program::layout::FlowId, shards::Shards, sys};
+use crate::{attached::Attached, policy::Treatment, shards::Shards};
 
 const GROUPS: [u32; 9] = [
     libc::RTNLGRP_LINK,
@@ -45,6 +45,9 @@ const GROUPS: [u32; 9] = [
 const TURN: usize = 64;
 /// Deafness takes up to three audits to find, which must be well within a second.
 const AUDIT_PERIOD: Nanos = 200 * MILLISECOND;
+/// A flow that NAT could translate is looked up again after a pause this long. It has lost its
+/// lease by then, so that costs it no order.
+const NAT_IDLE: Nanos = 2 * SECOND;
 
 pub(crate) struct Control {
     attached: Arc<Attached>,
@@ -65,12 +68,8 @@ pub(crate) struct Control {
     outdated: bool,
     ipsec: Option<Watcher>,
     policies: Policies,
-    rule_events: Option<Netlink>,
     translations: Translations,
     translations_read: Nanos,
-    /// A cgroup's program may refuse a flow, which only sending it through the kernel shows.
-    egress_programs: bool,
-    warned_of_refusal: bool,
     health: Health,
     /// `None` unless the wait mode is `irq-suspend`.
     suspension: Option<SuspensionWatch>,
@@ -88,11 +87,10 @@ impl Control {
     ) -> io::Result<Self> {
         // Subscribing comes before reading, so that no change falls between them.
         let events = Netlink::open(NETLINK_ROUTE, &GROUPS)?;
-        let rule_events = Firewall::subscribe();
-        let mut firewall = Firewall::read();
-        let translations = Translations::open(firewall.may_translate(), &mut firewall.targets);
-        firewall.misses_translations = !translations.is_complete();
-        lock(&attached.steering).firewall = firewall;
+        let translations = {
+            let steering = &mut *lock(&attached.steering);
+            Translations::open(steering.firewall.may_translate(), &mut steering.targets)
+        };
         let mut netlink = Netlink::open(NETLINK_ROUTE, &[])?;
         let exceptions = Exceptions::open(attached.now()).inspect_err(|error| {
             tracing::warn!(%error, "cannot watch ICMP, so each peer's route is looked up singly");
@@ -103,7 +101,7 @@ impl Control {
             routing: Routing::open()?,
             neighbours: Neighbours::default(),
             exceptions: exceptions.ok(),
-            ipsec: Watcher::open()?,
+            ipsec: Watcher::open(&attached.reader)?,
             policies: Policies::default(),
             outdated: false,
             health: Health::default(),
@@ -112,12 +110,9 @@ impl Control {
             requests,
             overtaken: Vec::new(),
             changes: 0,
-            egress_programs: sys::has_egress_programs(),
-            warned_of_refusal: false,
             attached,
             shards,
             events,
-            rule_events,
             translations,
             translations_read: 0,
         };
@@ -129,9 +124,9 @@ impl Control {
 
     pub(crate) fn run(&mut self) {
         let (mut next_audit, mut next_upkeep) = (0, 0);
-        while !self.attached.control.stopping.load(Ordering::Acquire) {
+        while !self.attached.control.is_stopping() {
             let deadline = self.routing.due_at().min(next_audit);
-            let [_, kernel, ipsec, rules, conntrack, icmp4, icmp6] = self.sleep_until(deadline);
+            let [_, kernel, ipsec, conntrack, icmp4, icmp6] = self.sleep_until(deadline);
             if ipsec && self.ipsec.as_mut().is_some_and(Watcher::update) {
                 self.publish();
             }
@@ -146,11 +141,11 @@ impl Control {
                 suspension.check(&self.attached);
             }
             drop(refresh);
-            if rules && let Some(events) = &mut self.rule_events {
-                lock(&self.attached.steering).firewall.follow(events);
-                self.reassess();
+            let policy_change = lock(&self.attached.control.policy_change).take();
+            if policy_change == Some(true) {
+                self.invalidate(&Message::Void);
             }
-            if conntrack || rules {
+            if conntrack || policy_change.is_some() {
                 self.read_translations();
             }
             if icmp4 || icmp6 {
@@ -162,7 +157,8 @@ impl Control {
             let now = self.attached.now();
             if now >= next_audit {
                 next_audit = now + AUDIT_PERIOD;
-                lock(&self.attached.steering).leases.set_clock(now);
+                // The watcher may be reading a long list of rules.
+                self.attached.tick_leases();
                 self.read_translations();
                 self.health.audit(&self.attached, &*self.shards);
                 self.health.explain(&self.attached, self.shards.traffic());
@@ -177,15 +173,14 @@ impl Control {
         }
     }
 
-    /// Says which sources are ready: requests, routes, IPsec, netfilter, conntrack and ICMP twice.
-    fn sleep_until(&self, deadline: Nanos) -> [bool; 7] {
+    /// Says which sources are ready: requests, routes, IPsec, conntrack and ICMP twice.
+    fn sleep_until(&self, deadline: Nanos) -> [bool; 6] {
         let eventfd = self.attached.control.eventfd.as_fd();
         let [icmp4, icmp6] = self.exceptions.as_ref().map_or([None; 2], Exceptions::sockets);
         let fds = [
             Some(eventfd),
             Some(self.events.as_fd()),
             self.ipsec.as_ref().map(AsFd::as_fd),
-            self.rule_events.as_ref().map(AsFd::as_fd),
             self.translations.events(),
             icmp4,
             icmp6,
@@ -294,7 +289,11 @@ impl Control {
         self.read_neighbours();
         self.attached.control.running.store(self.topology.is_running(), Ordering::Relaxed);
         self.publish_exits();
-        lock(&self.attached.steering).follow(&self.topology, &self.policies);
+        {
+            let _turn = lock(&self.attached.reading_devices);
+            let devices = self.attached.read_devices(&self.topology);
+            lock(&self.attached.steering).follow(&self.topology, &self.policies, devices);
+        }
         self.health.explain(&self.attached, self.shards.traffic());
         self.service_rings();
     }
@@ -346,17 +345,16 @@ impl Control {
         let mut steering = lock(&self.attached.steering);
         let mut sources = HashSet::new();
         let added = |source: SocketAddr, first: bool| _ = sources.insert((source, first));
-        let current = self.translations.update(&mut steering.firewall.targets, added);
+        let current = self.translations.update(&mut steering.targets, added);
         sources.retain(|(source, _)| {
-            steering.assessment(Protocol::Udp, source.port()).is_some()
-                && self.topology.is_local(source.ip())
+            steering.is_claimed(Protocol::Udp, source.port())
+                && (self.topology.is_local(source.ip())
+                    || self.topology.is_in_local_prefix(source.ip()))
         });
-        let targets = std::mem::take(&mut steering.firewall.targets.changed);
-        let targeted =
-            targets.iter().any(|&port| steering.assessment(Protocol::Udp, port).is_some());
+        let targets = std::mem::take(&mut steering.targets.changed);
+        let targeted = targets.iter().any(|&port| steering.is_claimed(Protocol::Udp, port));
         let misses = !self.translations.is_complete();
-        let changed =
-            std::mem::replace(&mut steering.firewall.misses_translations, misses) != misses;
+        let changed = std::mem::replace(&mut steering.misses_translations, misses) != misses;
         let read = if steering.firewall.may_redirect() { started } else { Nanos::MAX };
         drop(steering);
 
@@ -379,9 +377,6 @@ impl Control {
         self.translations.check_setting();
         if let Some(suspension) = &mut self.suspension {
             suspension.check(&self.attached);
-        }
-        if lock(&self.attached.steering).firewall.look_for_legacy_tables() {
-            self.reassess();
         }
     }
 
@@ -428,55 +423,51 @@ impl Control {
     fn resolve(&mut self, request: &RouteRequest) -> Option<Route> {
         let RouteRequest { question, options, .. } = *request;
         let protocol = options.protocol;
-        let netfilter = lock(&self.attached.steering).assessment(protocol, options.port)?.clone();
-        let mark = Some(options.mark).filter(|_| !netfilter.sets_marks);
         let (mut route, local, peer) =
             self.resolver.resolve(&question, &options, &self.topology)?;
+        let policy =
+            lock(&self.attached.steering).assessment(question.flow.socket, route.device)?;
+        let treatment = policy.rulings.outbound.treatment;
+        if treatment == Treatment::Kernel {
+            return None;
+        }
+        route.needs_lease |= treatment == Treatment::Leased;
+        let mark = Some(options.mark).filter(|_| !policy.sets_marks);
         if question.subject != Subject::Flow {
-            let tells_flows_apart = netfilter.treatment != Treatment::Direct
-                || netfilter.explains_refusals
-                || self.egress_programs
+            let tells_flows_apart = policy.may_translate
                 || self.exceptions.is_none()
                 || self.translations.has_source(local)
                 || self.policies.cover_outbound(protocol, local, peer.ip(), None, mark);
             return (!tells_flows_apart).then_some(route);
         }
 
-        let protected =
-            self.policies.cover_outbound(protocol, local, peer.ip(), Some(peer.port()), mark);
-        let needs_kernel = protected || self.translations.contains(local, peer);
-        let (flow, kernel) = (FlowId::new(local, peer), question.kernel);
-        match (netfilter.treatment, kernel, needs_kernel) {
-            (Treatment::Direct, KernelSend::Sent(_) | KernelSend::Unknown, false) => {
-                return Some(route);
-            }
-            (Treatment::Tracked, KernelSend::Sent(at), false) => {
-                // Conntrack forgets a flow that it does not see. The lease outlasts the route, so
-                // that a flow which keeps sending is renewed first. It ends long before the
-                // timeout, so that a late reply to the last request under it is still allowed.
-                let timeout = self.resolver.conntrack_timeout();
-                route.expires = at + timeout / 6;
-                lock(&self.attached.steering).leases.grant(flow, at + timeout / 3);
-                return Some(route);
-            }
-            (Treatment::Tracked, ..) => lock(&self.attached.steering).leases.revoke(flow),
-            _ => {}
+        if self.policies.cover_outbound(protocol, local, peer.ip(), Some(peer.port()), mark)
+            || self.translations.contains(local, peer)
+        {
+            return None;
         }
-        // An IPsec policy that blocks gives the same error as a firewall.
-        if kernel == KernelSend::Refused && !protected {
-            if !std::mem::replace(&mut self.warned_of_refusal, true) {
-                tracing::warn!(
-                    interface = self.attached.name,
-                    port = options.port,
-                    "the kernel refused a packet to {peer}, so an output rule of the firewall \
-                     or a cgroup drops it: allow {protocol} from this port"
-                );
-            }
-            if netfilter.treatment == Treatment::Direct && !netfilter.explains_refusals {
-                lock(&self.attached.steering).firewall.refused.insert(protocol);
-                self.reassess();
-            }
+        if question.kernel == KernelSend::Refused && treatment == Treatment::Direct {
+            self.note_refusal(protocol, options.port, peer);
+            return None;
         }
-        None
+        if policy.may_translate {
+            route.longest_idle = NAT_IDLE;
+            // Conntrack says whether it translates a flow only once a packet of it has left.
+            return (question.kernel == KernelSend::Sent).then_some(route);
+        }
+        Some(route)
+    }
+
+    /// Something judges our packets that we cannot read, such as a security module.
+    fn note_refusal(&mut self, protocol: Protocol, port: u16, peer: SocketAddr) {
+        if lock(&self.attached.steering).refused.insert(protocol) {
+            tracing::warn!(
+                interface = self.attached.name,
+                port,
+                "the kernel refused a packet to {peer}, so an output rule of the firewall or a \
+                 cgroup drops it: allow {protocol} from this port"
+            );
+            self.reassess();
+        }
     }
 }

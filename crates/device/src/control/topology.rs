@@ -2,6 +2,9 @@
 
 use std::{io, net::IpAddr};
 
+use ipnet::IpNet;
+use netlink_sys::protocols::NETLINK_ROUTE;
+
 use super::{
     link::Link,
     netlink::{Attributes, Netlink, u32_at},
@@ -10,6 +13,7 @@ use super::{
 use crate::sys::Ethtool;
 
 const ADDRESS_HEADER: usize = 8;
+const ROUTE_HEADER: usize = 12;
 
 /// An interface that the caller has named.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,6 +57,17 @@ pub(crate) struct RoutedDevice {
     pub(crate) exit: u8,
     /// The addresses that are steered on this device.
     pub(crate) addresses: Vec<IpAddr>,
+    /// The device itself, and all beneath it that its packets pass.
+    pub(crate) stack: Vec<u32>,
+    /// A frame that seems to be this device's may have come by another VLAN.
+    pub(crate) hides_tags: bool,
+}
+
+/// A device whose hooks see packets that AF_XDP carries.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct StackedDevice {
+    pub(crate) index: u32,
+    pub(crate) name: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -60,6 +75,10 @@ pub(crate) struct Topology {
     pub(crate) interfaces: Vec<Interface>,
     /// Those without a tag come first.
     pub(crate) routed: Vec<RoutedDevice>,
+    /// The devices in the stack of any of those.
+    pub(crate) stack: Vec<StackedDevice>,
+    /// What `ip route add local` has made ours, as anycast hosts do.
+    pub(crate) local_prefixes: Vec<IpNet>,
     /// The carriers that take a VLAN's tag off before XDP can see it.
     pub(crate) stripping: Vec<u32>,
     /// An interface or a VLAN on one has an address that is not link-local, whether up or down.
@@ -92,6 +111,7 @@ impl Topology {
         let mut topology = Self {
             has_several_ipv6: addresses.iter().filter(|(_, ip)| is_global_v6(ip)).count() > 1,
             devices: Vec::from_iter(loopback),
+            local_prefixes: local_prefixes()?,
             ..Self::default()
         };
         for (exit, Named { name, index }) in named.iter().enumerate() {
@@ -113,6 +133,17 @@ impl Topology {
                 own_tag.is_none() && other.vlan.is_some_and(|(parent, _)| parent == link.index)
             };
             let above = links.iter().filter(is_above).map(|other| (other, other.vlan));
+            let mut beneath = vec![link.index];
+            beneath.extend(own_tag.map(|(parent, _)| parent));
+            beneath.extend(interface.carriers.iter().map(|carrier| carrier.link.index));
+            let stripping: Vec<_> = (interface.carriers.iter().map(|carrier| &carrier.link))
+                .filter(|nic| strips_tags(&nic.name))
+                .collect();
+            topology.stripping.extend(stripping.iter().map(|nic| nic.index));
+            // Every veth claims the offload, but its peer tags frames only to reach a VLAN here. A
+            // real link can carry VLANs that this namespace knows nothing of.
+            let has_vlans = own_tag.is_some() || above.clone().next().is_some();
+            let hides_tags = stripping.iter().any(|nic| has_vlans || nic.kind != "veth");
             for (device, tag) in [(link, own_tag)].into_iter().chain(above) {
                 let addresses = served(device);
                 topology.has_address |= addresses.iter().any(|ip| !is_link_local(ip));
@@ -131,6 +162,8 @@ impl Topology {
                         vlan,
                         exit,
                         addresses,
+                        stack: [&[index][..], &beneath].concat(),
+                        hides_tags,
                     });
                 }
             }
@@ -139,10 +172,10 @@ impl Topology {
             topology.interfaces.push(interface);
         }
         topology.routed.sort_by_key(|device| device.vlan.is_some());
-        if topology.routed.iter().any(|device| device.vlan.is_some()) {
-            let stripping = topology.carriers().filter(|it| strips_tags(&it.link.name));
-            topology.stripping = stripping.map(|it| it.link.index).collect();
-        }
+        let is_stacked =
+            |link: &&Link| topology.routed.iter().any(|device| device.stack.contains(&link.index));
+        let stacked = |link: &Link| StackedDevice { index: link.index, name: link.name.clone() };
+        topology.stack = links.iter().filter(is_stacked).map(stacked).collect();
         Ok(topology)
     }
 
@@ -159,6 +192,7 @@ impl Topology {
                 let ip = Attributes::after(ADDRESS_HEADER, payload).ip(libc::IFA_ADDRESS);
                 u32_at(payload, 4).is_none_or(is_ours) || ip.as_ref().is_some_and(is_global_v6)
             }
+            libc::RTM_NEWROUTE | libc::RTM_DELROUTE => parse_local_prefix(payload).is_some(),
             _ => false,
         }
     }
@@ -170,6 +204,11 @@ impl Topology {
     /// Whether the address is one that is steered.
     pub(crate) fn is_local(&self, ip: IpAddr) -> bool {
         self.routed.iter().any(|device| device.addresses.contains(&ip))
+    }
+
+    /// Whether the address is ours by a local route.
+    pub(crate) fn is_in_local_prefix(&self, ip: IpAddr) -> bool {
+        self.local_prefixes.iter().any(|prefix| prefix.contains(&ip))
     }
 
     pub(crate) fn is_running(&self) -> bool {
@@ -186,6 +225,32 @@ fn strips_tags(nic: &str) -> bool {
 pub(crate) fn addresses(netlink: &mut Netlink) -> io::Result<Vec<(u32, IpAddr)>> {
     let each = |addresses: &mut Vec<_>, payload: &[u8]| addresses.extend(parse_address(payload));
     netlink.dump(libc::RTM_GETADDR, &[0; ADDRESS_HEADER], each)
+}
+
+fn local_prefixes() -> io::Result<Vec<IpNet>> {
+    let mut prefixes = Vec::new();
+    for family in [libc::AF_INET, libc::AF_INET6] {
+        let mut header = [0; ROUTE_HEADER];
+        header[0] = family as u8;
+        header[4] = libc::RT_TABLE_LOCAL;
+        let each = |all: &mut Vec<_>, route: &[u8]| all.extend(parse_local_prefix(route));
+        match Netlink::open(NETLINK_ROUTE, &[])?.strict()?.dump(libc::RTM_GETROUTE, &header, each) {
+            // The table exists only once the family has an address.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            found => prefixes.extend(found?),
+        }
+    }
+    Ok(prefixes)
+}
+
+/// The prefix of a local route, unless the kernel made it for one address or for loopback.
+fn parse_local_prefix(route: &[u8]) -> Option<IpNet> {
+    let &[_, len, _, _, table, origin, _, kind] = route.first_chunk()?;
+    let ip = Attributes::after(ROUTE_HEADER, route).ip(libc::RTA_DST)?;
+    let prefix = IpNet::new(ip, len).ok()?;
+    let is_of_address = origin == libc::RTPROT_KERNEL && len == prefix.max_prefix_len();
+    let is_local = (table, kind) == (libc::RT_TABLE_LOCAL, libc::RTN_LOCAL);
+    (is_local && !is_of_address && !ip.is_loopback()).then_some(prefix)
 }
 
 fn is_global_v6(ip: &IpAddr) -> bool {

@@ -14,7 +14,7 @@ use qxdp_engine::{
 use qxdp_lab::{Lab, SERVER_V4, eventually};
 
 use super::*;
-use crate::{Rings, Traffic};
+use crate::{PathCounts, Rings, Traffic};
 
 const ADDRESS: SocketAddr = SocketAddr::new(SERVER_V4, 7000);
 
@@ -56,7 +56,7 @@ impl Listener {
         companion.set_read_timeout(Some(Duration::from_millis(50))).unwrap();
         let listener = Arc::new(Self { receiver: Mutex::new(receiver), companion, counters });
         let running = prepared.start(listener.clone()).unwrap();
-        running.attached().claim(0, claim);
+        running.attached().claim(0, claim, None);
         (running, listener)
     }
 
@@ -98,7 +98,8 @@ impl Shards for Listener {
 
     fn traffic(&self) -> Traffic {
         let Counters { rx_xdp_packets, rx_kernel_packets, .. } = &*self.counters;
-        Traffic { xdp: rx_xdp_packets.get(), kernel: rx_kernel_packets.get() }
+        let inbound = PathCounts { xdp: rx_xdp_packets.get(), kernel: rx_kernel_packets.get() };
+        Traffic { inbound, ..Traffic::default() }
     }
 }
 
@@ -116,7 +117,7 @@ fn a_queue_whose_socket_refuses_its_packets_goes_to_the_kernel_within_a_second()
     let lost = listener.losses_until_heard(&lab);
     assert!((1..20).contains(&lost), "{lost} were lost");
     eventually("every loss is counted", || nic.stats().rx_dropped_undelivered == lost);
-    let traffic = listener.traffic();
+    let traffic = listener.traffic().inbound;
     assert_eq!((nic.stats().queues_deaf, traffic.kernel, traffic.xdp), (1, 1, 0));
     assert!(log().contains("redirects packets that no socket receives"), "{}", log());
 
@@ -124,5 +125,5 @@ fn a_queue_whose_socket_refuses_its_packets_goes_to_the_kernel_within_a_second()
     lab.server.run("ip link set eth0 mtu 1400");
     eventually("the queue is tried again", || nic.stats().queues_deaf == 0);
     assert_eq!(listener.losses_until_heard(&lab), 0);
-    assert_eq!(listener.traffic().xdp, 1);
+    assert_eq!(listener.traffic().inbound.xdp, 1);
 }

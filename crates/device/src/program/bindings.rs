@@ -5,9 +5,9 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use aya::maps::{Array, HashMap, MapData};
+use aya::maps::{HashMap, MapData};
 
-use qxdp_engine::{Nanos, widen};
+use qxdp_engine::widen;
 use qxdp_wire::Protocol;
 
 use super::{
@@ -47,25 +47,26 @@ impl Bindings {
     }
 }
 
-/// The flows that the program steers on a port whose flows netfilter must see first.
-///
-/// A write that fails leaves a flow with the kernel, so none is reported.
-pub(crate) struct Leases {
-    pub(super) flows: HashMap<MapData, FlowId, Nanos>,
-    pub(super) clock: Array<MapData, Nanos>,
+/// The flows of connected sockets.
+pub(crate) struct ConnectedFlows {
+    map: HashMap<MapData, FlowId, u8>,
+    installed: collections::HashSet<FlowId>,
 }
 
-impl Leases {
-    pub(crate) fn grant(&mut self, flow: FlowId, until: Nanos) {
-        _ = self.flows.insert(flow, until, 0);
+impl ConnectedFlows {
+    pub(super) fn new(map: HashMap<MapData, FlowId, u8>) -> Self {
+        Self { map, installed: collections::HashSet::new() }
     }
 
-    pub(crate) fn revoke(&mut self, flow: FlowId) {
-        _ = self.flows.remove(&flow);
-    }
-
-    pub(crate) fn set_clock(&mut self, now: Nanos) {
-        _ = self.clock.set(0, now, 0);
+    /// Makes the map hold `wanted`. A write that fails leaves a flow with the kernel.
+    pub(crate) fn replace(&mut self, wanted: collections::HashSet<FlowId>) {
+        for flow in self.installed.difference(&wanted) {
+            _ = self.map.remove(flow);
+        }
+        for flow in wanted.difference(&self.installed) {
+            _ = self.map.insert(flow, 0, 0);
+        }
+        self.installed = wanted;
     }
 }
 
@@ -75,8 +76,7 @@ impl Binding {
     }
 
     pub(crate) fn of(self, protocol: Protocol) -> Self {
-        let bit = if protocol == Protocol::Tcp { layout::TCP_PORT } else { 0 };
-        Self { tag: self.tag | bit, ..self }
+        Self { tag: self.tag | protocol_bit(protocol), ..self }
     }
 }
 
@@ -85,26 +85,48 @@ impl Admission {
     pub(crate) fn new(ifindex: u32, local: impl Iterator<Item = IpAddr>) -> Self {
         let bits = local.filter(IpAddr::is_ipv4).map(|ip| layout::address_bit(words(ip)));
         let own_addresses = bits.fold(0, |all, bit| all | bit);
-        Self { own_addresses, mac: [0; 3], max_packet: 0, ifindex, tracked: 0, link_local: 0 }
+        Self {
+            own_addresses,
+            mac: [0; 3],
+            max_packet: 0,
+            ifindex,
+            device: 0,
+            conditions: 0,
+            link_local: 0,
+        }
     }
 
-    pub(crate) fn for_device(self, mac: [u8; 6], max_packet: u16, link_local: bool) -> Self {
+    pub(crate) fn for_device(
+        self,
+        device: u32,
+        mac: [u8; 6],
+        max_packet: u16,
+        link_local: bool,
+    ) -> Self {
         let mac = std::array::from_fn(|at| u16::from_ne_bytes([mac[2 * at], mac[2 * at + 1]]));
-        Self { mac, max_packet, link_local: link_local.into(), ..self }
+        Self { device, mac, max_packet, link_local: link_local.into(), ..self }
     }
 }
 
 impl FlowId {
-    pub(crate) fn new(local: SocketAddr, peer: SocketAddr) -> Self {
+    #[inline]
+    pub(crate) fn new(protocol: Protocol, local: SocketAddr, peer: SocketAddr) -> Self {
         Self {
             local: words(local.ip()),
             peer: words(peer.ip()),
             local_port: local.port().to_be(),
             peer_port: peer.port().to_be(),
+            protocol: protocol_bit(protocol).into(),
         }
     }
 }
 
+#[inline]
+fn protocol_bit(protocol: Protocol) -> u16 {
+    if protocol == Protocol::Tcp { layout::TCP_PORT } else { 0 }
+}
+
+#[inline]
 fn words(ip: IpAddr) -> layout::Address {
     widen(ip).segments().map(u16::to_be)
 }

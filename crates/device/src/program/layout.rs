@@ -34,13 +34,22 @@ pub(crate) struct Admission {
     pub(crate) max_packet: u16,
     /// The device that the sockets are bound to. They refuse the frames of any other.
     pub(crate) ifindex: u32,
-    /// 1 if netfilter must see each flow first, so that only those in `LEASES` are steered.
-    pub(crate) tracked: u16,
+    /// The device that the kernel would say the packet came by, such as a VLAN or a bond.
+    pub(crate) device: u32,
+    /// Any of [`NEEDS_LEASE`], [`ONLY_CONNECTED`] and [`WILDCARD`].
+    pub(crate) conditions: u32,
     /// 1 if link-local sources are steered. User space cannot tell which VLAN one is scoped to.
-    pub(crate) link_local: u16,
+    pub(crate) link_local: u32,
 }
 
-/// The key of `LEASES`. Its value is the reading of `CLOCK` at which the lease ends.
+/// A flow is steered only while it has a lease.
+pub(crate) const NEEDS_LEASE: u32 = 1;
+/// Only the flows in `CONNECTED` are steered, so that the kernel deals with the others.
+pub(crate) const ONLY_CONNECTED: u32 = 2;
+/// The binding has the unspecified address, and stands for any that the kernel takes to be local.
+pub(crate) const WILDCARD: u32 = 4;
+
+/// A flow, as the program sees it arrive. It is the key of `CONNECTED`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(C)]
 pub(crate) struct FlowId {
@@ -50,6 +59,50 @@ pub(crate) struct FlowId {
     pub(crate) local_port: u16,
     /// In network byte order.
     pub(crate) peer_port: u16,
+    /// [`TCP_PORT`] for TCP, and 0 for UDP.
+    pub(crate) protocol: u32,
+}
+
+/// The only value of `TERMS`, which user space maps into its memory.
+#[repr(C)]
+pub(crate) struct LeaseTerms<Word> {
+    /// What leases age by. User space keeps the time, since its time namespace may differ from the
+    /// kernel's.
+    pub(crate) clock: Word,
+    /// 1 if some binding is a [`WILDCARD`]. Otherwise other programs' packets are spared a lookup.
+    pub(crate) has_wildcards: Word,
+    /// The secret of [`flow_hash`].
+    pub(crate) keys: [Word; 22],
+}
+
+/// Hashes a flow and the device that it came by. `key` reads [`LeaseTerms::keys`].
+///
+/// A peer that could find two flows with one hash could borrow another's lease. So the halves come
+/// from two pair-multiply-shift hashes, each of which is strongly universal in its upper 32 bits.
+#[inline(always)]
+pub(crate) fn flow_hash(key: impl Fn(usize) -> u64, flow: &FlowId, device: u32) -> u64 {
+    let join = |low: u16, high: u16| u64::from(low) | u64::from(high) << 16;
+    let pair = |address: &Address, at: usize| {
+        (join(address[at], address[at + 1]), join(address[at + 2], address[at + 3]))
+    };
+    let mut sums = (key(20), key(21));
+    let mut add = |at: usize, (first, second): (u64, u64)| {
+        let product =
+            |at| key(at).wrapping_add(first).wrapping_mul(key(at + 1).wrapping_add(second));
+        sums = (sums.0.wrapping_add(product(at)), sums.1.wrapping_add(product(at + 2)));
+    };
+    add(0, pair(&flow.local, 0));
+    add(4, pair(&flow.local, 4));
+    add(8, pair(&flow.peer, 0));
+    add(12, pair(&flow.peer, 4));
+    // The index of a device has 31 bits, which leaves one for the protocol.
+    add(16, (join(flow.local_port, flow.peer_port), u64::from(device | flow.protocol << 16)));
+
+    // Consecutive addresses give evenly spaced sums, which can crowd a few buckets. This mixing is
+    // one-to-one, so it adds no collision.
+    let hash = sums.0 >> 32 << 32 | sums.1 >> 32;
+    let hash = (hash ^ hash >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (hash ^ hash >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
 /// The value of `GATES`, one for each queue, which user space maps into its memory.

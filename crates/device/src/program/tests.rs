@@ -10,7 +10,7 @@ use super::{
     *,
 };
 use crate::sys;
-use qxdp_engine::Gate as _;
+use qxdp_engine::{Gate as _, LeaseTimer, MILLISECOND};
 
 const DROP: u32 = 1;
 const PASS: u32 = 2;
@@ -26,6 +26,7 @@ struct Rig {
     loaded: OwnedFd,
     filter: KernelFilter,
     leases: Leases,
+    connected: ConnectedFlows,
     verdicts: Verdicts,
     _queue: (Queue, Socket),
     _lab: Lab,
@@ -40,14 +41,14 @@ impl Rig {
         let lab = Lab::pair();
         let queue =
             lab.server.within(|| Queue::open(&Bind::new("eth0", 0), Layout::default())).unwrap();
-        let maps = SharedMaps::new(16).unwrap();
+        let maps = SharedMaps::new().unwrap();
         let program = Program::new(&maps, 1).unwrap();
         let loaded = program.load(&Slots::new(0, false).unwrap()).unwrap();
         program.sockets().unwrap().set(0, &queue.1).unwrap();
         program.gate(0).set_limit(u64::MAX);
         let entry = |(ip, port, vlan): (&str, u16, u16)| {
             let common = Admission::new(LOOPBACK, [qxdp_lab::SERVER_V4].into_iter());
-            let admission = change(common.for_device(MAC, 1500, vlan == 0));
+            let admission = change(common.for_device(LOOPBACK, MAC, 1500, vlan == 0));
             (Binding::new(ip.parse().unwrap(), port, vlan), admission)
         };
         let bound =
@@ -57,7 +58,8 @@ impl Rig {
         program.bindings().unwrap().replace(&bound.into_iter().map(entry).chain(tcp).collect());
         let (filter, leases) = (maps.filter().unwrap(), maps.leases().unwrap());
         let verdicts = maps.verdicts().unwrap();
-        Self { program, loaded, filter, leases, verdicts, _queue: queue, _lab: lab }
+        let connected = maps.connected_flows().unwrap();
+        Self { program, loaded, filter, leases, connected, verdicts, _queue: queue, _lab: lab }
     }
 
     fn run(&self, frame: &[u8]) -> u32 {
@@ -238,13 +240,43 @@ fn a_packet_of_another_device_is_counted_and_passed() {
 
 #[test]
 #[ignore = "needs root"]
-fn a_tracked_port_steers_a_flow_only_while_it_has_a_lease() {
-    let mut rig = Rig::with(|admission| Admission { tracked: 1, ..admission });
-    let flow = FlowId::new("192.0.2.1:7".parse().unwrap(), "192.0.2.2:9".parse().unwrap());
-    assert_eq!(rig.from("192.0.2.2"), PASS);
-    rig.leases.grant(flow, 10);
+fn a_leased_port_steers_a_flow_only_after_the_kernel_has_delivered_it_and_not_for_long() {
+    let rig = Rig::with(|admission| Admission { conditions: layout::NEEDS_LEASE, ..admission });
+    let mut timer = LeaseTimer::default();
+    let mut set_time = |time| rig.leases.set_clock(timer.clock(time * MILLISECOND));
+    for (step, (local, peer)) in
+        [("192.0.2.1:7", "192.0.2.2"), ("[2001:db8::1]:7", "2001:db8::2")].into_iter().enumerate()
+    {
+        let start = 10_000 * (step as u64 + 1);
+        let grant = |protocol, device| {
+            let peer = std::net::SocketAddr::new(peer.parse().unwrap(), 9);
+            rig.leases.grant(protocol, local.parse().unwrap(), peer, device)
+        };
+        set_time(start);
+        assert!(!grant(Protocol::Udp, LOOPBACK), "the program has not seen the flow");
+        assert_eq!([rig.from(peer), rig.from(peer)], [PASS, PASS]);
+        assert!(!grant(Protocol::Udp, LOOPBACK + 1) && !grant(Protocol::Tcp, LOOPBACK));
+        assert_eq!(rig.from(peer), PASS);
+        assert!(grant(Protocol::Udp, LOOPBACK));
+        assert_eq!([rig.from(peer), rig.from("192.0.2.3")], [REDIRECT, PASS]);
+
+        set_time(start + 1700);
+        assert_eq!([(); 3].map(|()| rig.from(peer)), [PASS, REDIRECT, REDIRECT]);
+        set_time(start + 1900);
+        assert_eq!(rig.from(peer), PASS, "the kernel has not delivered the renewal");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_port_of_connected_sockets_steers_only_their_flows() {
+    let mut rig =
+        Rig::with(|admission| Admission { conditions: layout::ONLY_CONNECTED, ..admission });
+    let flow =
+        FlowId::new(Protocol::Udp, "192.0.2.1:7".parse().unwrap(), "192.0.2.2:9".parse().unwrap());
+    rig.connected.replace([flow].into());
     assert_eq!([rig.from("192.0.2.2"), rig.from("192.0.2.3")], [REDIRECT, PASS]);
-    rig.leases.set_clock(10);
+    rig.connected.replace([].into());
     assert_eq!(rig.from("192.0.2.2"), PASS);
 }
 

@@ -1,9 +1,8 @@
-//! Loading, attaching and pinning a program, and mapping its gates.
+//! Loading, attaching and pinning a program, and mapping its arrays.
 
 use std::{
     ffi::{CStr, CString, c_int},
-    fs::{self, File},
-    io,
+    fs, io,
     os::{
         fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
         unix::ffi::OsStrExt,
@@ -17,7 +16,7 @@ use aya_obj::generated::{BPF_F_XDP_HAS_FRAGS, bpf_attach_type, bpf_cmd, bpf_insn
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 use super::socket::check;
-use crate::program::layout::{Admission, Binding, FilterState, FlowId, Gate, RuleKey};
+use crate::program::layout::{Admission, Binding, FilterState, FlowId, Gate, LeaseTerms, RuleKey};
 
 // SAFETY: each of these is `repr(C)`, has no padding, and is valid for every bit pattern.
 unsafe impl aya::Pod for Binding {}
@@ -190,22 +189,14 @@ pub(crate) fn test_run(program: BorrowedFd<'_>, frame: &[u8], context: &[u8]) ->
     unsafe { call(bpf_cmd::BPF_PROG_TEST_RUN, &mut attributes).map(|_| attributes.test.retval) }
 }
 
-/// Whether a BPF program judges the packets that this thread's cgroup sends, as far as can be told.
-pub(crate) fn has_egress_programs() -> bool {
-    const EFFECTIVE: u32 = 1;
-
-    let groups = fs::read_to_string("/proc/thread-self/cgroup").unwrap_or_default();
-    let path = groups.lines().find_map(|line| line.strip_prefix("0::"));
-    let Some(Ok(group)) = path.map(|path| File::open(format!("/sys/fs/cgroup{path}"))) else {
-        return false;
-    };
+/// Counts the programs on a hook of a device or, given its descriptor, of a cgroup or a namespace.
+///
+/// This neither allocates nor panics, so the helper process may call it.
+pub(super) fn count_programs(target: u32, attach_type: u32, flags: u32) -> io::Result<u32> {
     // The whole of `bpf_attr.query`, whose seventh word the kernel sets to the count.
-    let mut query = [0u32; 16];
-    query[0] = group.as_raw_fd() as u32;
-    query[1] = bpf_attach_type::BPF_CGROUP_INET_EGRESS as u32;
-    query[2] = EFFECTIVE;
+    let mut query = [target, attach_type, flags, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
     // SAFETY: the array's pointers are null.
-    unsafe { call(bpf_cmd::BPF_PROG_QUERY, &mut query) }.is_ok() && query[6] > 0
+    unsafe { call(bpf_cmd::BPF_PROG_QUERY, &mut query) }.map(|_| query[6])
 }
 
 /// # Safety
@@ -226,42 +217,57 @@ unsafe fn bpf<T>(command: bpf_cmd, attributes: &mut T) -> io::Result<OwnedFd> {
     unsafe { call(command, attributes).map(|fd| OwnedFd::from_raw_fd(fd as c_int)) }
 }
 
-/// The values of the `GATES` map, shared with the program.
-pub(crate) struct GateMapping(NonNull<[Gate<AtomicU64>]>);
+/// A value that memory shared with the program can hold.
+///
+/// # Safety
+///
+/// Every bit pattern is valid for it, and whatever the program writes in it is atomic.
+pub(crate) unsafe trait Shared: Sync {}
+
+// SAFETY: each of these holds only atomic words, and padding that nobody writes.
+unsafe impl Shared for Gate<AtomicU64> {}
+// SAFETY: as above.
+unsafe impl Shared for LeaseTerms<AtomicU64> {}
+// SAFETY: as above.
+unsafe impl Shared for qxdp_engine::LeaseBucket {}
+
+/// The values of an array map, shared with the program.
+pub(crate) struct Mapping<T: Shared>(NonNull<[T]>);
 
 // SAFETY: the mapping belongs to no thread, and is written only through atomics.
-unsafe impl Send for GateMapping {}
+unsafe impl<T: Shared> Send for Mapping<T> {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for GateMapping {}
+unsafe impl<T: Shared> Sync for Mapping<T> {}
 
-impl GateMapping {
-    /// Maps the first `count` gates. The kernel refuses to map more than `map` has.
+impl<T: Shared> Mapping<T> {
+    /// Maps the first `count` values. The kernel refuses to map more than `map` has.
     pub(crate) fn new(map: BorrowedFd<'_>, count: usize) -> io::Result<Self> {
-        let (len, access) = (count * size_of::<Gate<u64>>(), ProtFlags::READ | ProtFlags::WRITE);
+        let len = count * size_of::<T>();
+        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an address that is not in use.
         let start = unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, map, 0) }?;
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
         Ok(Self(NonNull::slice_from_raw_parts(start, count)))
     }
 
-    /// Gates that no program shares.
+    /// Values that no program shares.
     #[cfg(test)]
     pub(crate) fn detached(count: usize) -> io::Result<Self> {
         let file = tempfile::tempfile()?;
-        file.set_len((count * size_of::<Gate<u64>>()) as u64)?;
+        file.set_len((count * size_of::<T>()) as u64)?;
         Self::new(std::os::fd::AsFd::as_fd(&file), count)
     }
 
     #[inline]
-    pub(crate) fn gates(&self) -> &[Gate<AtomicU64>] {
-        // SAFETY: the mapping is page-aligned, lives as long as `self`, and holds only integers.
+    pub(crate) fn values(&self) -> &[T] {
+        // SAFETY: the mapping is page-aligned and lives as long as `self`, and `T` is `Shared`.
         unsafe { self.0.as_ref() }
     }
 }
 
-impl Drop for GateMapping {
+impl<T: Shared> Drop for Mapping<T> {
     fn drop(&mut self) {
         // SAFETY: this is the whole mapping, and no borrow of it is left.
-        _ = unsafe { munmap(self.0.as_ptr().cast(), size_of_val(self.gates())) };
+        _ = unsafe { munmap(self.0.as_ptr().cast(), size_of_val(self.values())) };
     }
 }

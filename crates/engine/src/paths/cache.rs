@@ -97,10 +97,11 @@ impl Cache {
         };
         let entry = &mut self.entries[index];
         let busy = now < entry.used_at + BUSY;
+        let idle = now.saturating_sub(entry.used_at);
         entry.uses = entry.uses.saturating_add(1);
         entry.used_at = now;
 
-        let expired = entry.route.as_ref().is_some_and(|route| now >= route.expires);
+        let expired = entry.route.take_if(|route| idle > route.longest_idle).is_some();
         entry.answered.take_if(|(answered, _)| {
             let outdated = *answered != generation && !busy;
             expired || outdated || answered.voided != generation.voided
@@ -241,7 +242,8 @@ mod tests {
             exit: 0,
             gateway: None,
             kernel: KernelSend::Unknown,
-            expires: 60 * SECOND,
+            needs_lease: false,
+            longest_idle: 30 * SECOND,
         };
         cache.answer(&key(peer), Some(route), generation, now);
     }
@@ -262,7 +264,11 @@ mod tests {
         answer(&mut cache, 1, FIRST, 2);
         assert_eq!(look(&mut cache, 1, FIRST, SECOND), (true, false));
         assert_eq!(look(&mut cache, 1, FIRST, 2 * SECOND), (true, true));
-        assert_eq!(look(&mut cache, 1, FIRST, 60 * SECOND), (false, true), "it has expired");
+        assert_eq!(
+            look(&mut cache, 1, FIRST, 60 * SECOND),
+            (false, true),
+            "it was idle for too long"
+        );
     }
 
     #[test]

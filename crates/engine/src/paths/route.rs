@@ -52,8 +52,8 @@ pub enum Subject {
 pub enum KernelSend {
     /// None has been tried, or it failed for another reason.
     Unknown,
-    /// It was sent at this time.
-    Sent(Nanos),
+    /// It was let out.
+    Sent,
     /// A filter refused it.
     Refused,
 }
@@ -73,6 +73,9 @@ pub struct Route {
     pub gateway: Option<IpAddr>,
     /// As in the question that this answers.
     pub kernel: KernelSend,
-    /// When the flow must pass the kernel again, so that conntrack remembers it.
-    pub expires: Nanos,
+    /// The host's policy judges by flow, so each flow needs a lease for sending.
+    pub needs_lease: bool,
+    /// After this long without a transmit, conntrack may have forgotten the flow, and NAT may
+    /// treat it differently.
+    pub longest_idle: Nanos,
 }

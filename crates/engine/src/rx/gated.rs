@@ -8,6 +8,8 @@ use crate::counters::FrameCount;
 pub trait Gate: Send {
     /// Lets the program go on until it has redirected this many since the ring opened.
     fn set_limit(&self, limit: u64);
+    /// The frames that the program has redirected, some of which may not be on the ring yet.
+    fn redirected(&self) -> u64;
 }
 
 /// A receive ring that keeps its [`Gate`] open exactly as far as it has room.
@@ -55,6 +57,11 @@ impl GatedRx {
     pub fn set_written_off(&mut self, frames: u64) {
         self.written_off = frames;
         self.open_gate();
+    }
+
+    /// The frames that have passed the gate and have yet to be taken off the ring.
+    pub(super) fn outstanding(&self) -> u64 {
+        self.gate.redirected().saturating_sub(self.taken() + self.written_off)
     }
 
     /// This only reads memory. The reserve of frames means that an idle driver needs no waking.
@@ -123,6 +130,10 @@ mod tests {
     impl Gate for Arc<AtomicU64> {
         fn set_limit(&self, limit: u64) {
             self.store(limit, Relaxed);
+        }
+
+        fn redirected(&self) -> u64 {
+            0
         }
     }
 

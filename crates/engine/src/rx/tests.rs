@@ -151,7 +151,7 @@ fn a_payload_can_name_another_worker_whose_datagram_goes_to_the_outbox() {
     rig.receiver
         .take_outbox()
         .unwrap()
-        .collect(9, |to, it| handed.push((to.home, it.source.port())));
+        .forward(|to, datagram, _| handed.push((to.home, datagram.source.port())));
     assert_eq!(handed, [(1, 2)]);
 }
 

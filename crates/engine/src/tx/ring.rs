@@ -239,7 +239,6 @@ impl Ring {
     }
 
     /// All frames ever accepted, including those that are still in the backlog.
-    #[allow(dead_code)]
     #[inline]
     pub(super) fn frames_queued(&self) -> u64 {
         self.frames_queued
@@ -248,7 +247,6 @@ impl Ring {
     /// How many of [`frames_queued`](Self::frames_queued) have completed or been discarded.
     ///
     /// The backlog interleaves shares, so a frame can be done before another share's older one.
-    #[allow(dead_code)]
     #[inline]
     pub(super) fn frames_done(&self) -> u64 {
         self.frames_queued - (self.backlog_frames + self.tx.in_flight()) as u64

@@ -52,7 +52,13 @@ impl Rig {
         let (claim, mut followup) = (Claim::new(address("192.0.2.1:1")), Followup::default());
         let (destination, bytes) = (address("192.0.2.2:2"), count * PAYLOAD);
         let verdict = self.sender.send(
-            Origin { socket: 0, claim: &claim, released: false, kernel_arrival: 0 },
+            Origin {
+                socket: 0,
+                claim: &claim,
+                released: false,
+                kernel_arrival: 0,
+                keeps_order: false,
+            },
             &Envelope { destination, source: None, count, longest: PAYLOAD, bytes },
             &mut followup,
             || owner.into(),

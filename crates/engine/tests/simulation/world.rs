@@ -36,6 +36,10 @@ struct Open;
 
 impl Gate for Open {
     fn set_limit(&self, _: u64) {}
+
+    fn redirected(&self) -> u64 {
+        0
+    }
 }
 
 pub(crate) struct World {
@@ -125,7 +129,13 @@ impl World {
             queued: HashSet::new(),
         };
         let rx = GatedRx::new(queue.rx, Open, layout.rx_ring);
-        world.shard.receiver.add_queue(qxdp_engine::Queue { nic: 0, number: 0, device: 0, rx });
+        world.shard.receiver.add_queue(qxdp_engine::Queue {
+            nic: 0,
+            number: 0,
+            device: 0,
+            is_virtual: false,
+            rx,
+        });
         world.shard.sender.add_ring(0, String::new(), queue.tx);
         world.tell(Message::Exits(vec![vec![0]]));
         world.tell(Message::TranslationsRead(Nanos::MAX));
@@ -232,7 +242,8 @@ impl World {
                 exit: 0,
                 gateway: Some(GATEWAY.into()),
                 kernel: question.kernel,
-                expires: Nanos::MAX,
+                needs_lease: false,
+                longest_idle: Nanos::MAX,
             };
             let route = Some(route).filter(|_| self.random.u8(..8) > 0);
             self.tell(Message::Answer(question, route));
@@ -364,7 +375,13 @@ impl World {
             let (destination, mut followup) =
                 (([198, 51, 100, peer], 9).into(), Followup::default());
             let verdict = sender.send(
-                Origin { socket: *id, claim, released: false, kernel_arrival: 0 },
+                Origin {
+                    socket: *id,
+                    claim,
+                    released: false,
+                    kernel_arrival: 0,
+                    keeps_order: false,
+                },
                 &Envelope { destination, source: None, count, longest: len, bytes: len * count },
                 &mut followup,
                 || *id * 3 + owner as u64,
@@ -383,7 +400,7 @@ impl World {
                 writer.blocked = Some(demand);
                 break;
             }
-            followup.probe.into_iter().for_each(|next_hop| sender.probed(next_hop));
+            sender.left_through_kernel(&followup);
             writer.transmits.pop_front();
         }
         let kick = if self.random.bool() { Kick::Now } else { Kick::Lazy };

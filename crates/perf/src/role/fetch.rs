@@ -160,7 +160,9 @@ impl Clients<'_> {
     }
 
     fn read(&mut self, frame: &[u8], now: Instant) -> Result<()> {
-        let Ok(datagram) = Datagram::parse_tcp(frame) else { return Ok(()) };
+        let Ok(datagram) = Datagram::parse_tcp(frame, qxdp_wire::Verify::Finished) else {
+            return Ok(());
+        };
         let (segment, index) = (
             TcpSlice::from_slice(datagram.payload)?,
             datagram.destination.port().wrapping_sub(FIRST_PORT),

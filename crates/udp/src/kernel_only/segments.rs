@@ -20,6 +20,13 @@ impl SegmentState {
         false
     }
 
+    pub(crate) fn objection(
+        _: &InterfaceState,
+        _: &TcpListener,
+    ) -> Result<Option<&'static str>, Error> {
+        Ok(None)
+    }
+
     pub(crate) fn admits(interface: &InterfaceState, source: IpAddr) -> bool {
         interface.admits(source)
     }
@@ -52,7 +59,13 @@ impl SegmentState {
         match *self {}
     }
 
-    pub(crate) fn screen<'a>(&self, _: IpAddr, _: IpAddr, _: &'a [u8]) -> Option<Datagram<'a>> {
+    pub(crate) fn screen<'a>(
+        &self,
+        _: IpAddr,
+        _: IpAddr,
+        _: u32,
+        _: &'a [u8],
+    ) -> Option<Datagram<'a>> {
         match *self {}
     }
 }

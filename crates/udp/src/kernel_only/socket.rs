@@ -25,6 +25,8 @@ pub(crate) struct Role {
     pub(crate) worker: Option<usize>,
     #[allow(dead_code, reason = "no socket leaves a reuse-port group here")]
     pub(crate) shared: bool,
+    #[expect(dead_code, reason = "the kernel applies the policy of its own sockets")]
+    pub(crate) adopted: bool,
     pub(crate) steer: Option<Box<dyn Steer>>,
 }
 

@@ -80,7 +80,7 @@ impl SocketBuilder {
     /// Binds a socket, which lives on the current tokio runtime. Port 0 picks a free port.
     pub fn bind(self, address: SocketAddr) -> Result<UdpSocket, Error> {
         let socket = backend::bind(address, self.only_v6);
-        self.adopt(socket.map_err(|error| Error::Bind { address, error })?.into())
+        self.start(socket.map_err(|error| Error::Bind { address, error })?.into(), false)
     }
 
     /// Binds one kernel socket for each worker, all on one port, for each to
@@ -106,6 +106,10 @@ impl SocketBuilder {
     /// Moves a kernel socket's traffic to AF_XDP, as [`Interface::adopt`](crate::Interface::adopt)
     /// does.
     pub fn adopt(self, socket: net::UdpSocket) -> Result<UdpSocket, Error> {
+        self.start(socket, true)
+    }
+
+    fn start(self, socket: net::UdpSocket, adopted: bool) -> Result<UdpSocket, Error> {
         let runtime = tokio::runtime::Handle::try_current().map_err(|_| Error::NoRuntime)?;
         Error::check_worker(self.worker, self.interface.workers())?;
         Error::check_namespace(self.interface.is_in_another_namespace(&socket))?;
@@ -113,6 +117,7 @@ impl SocketBuilder {
             quic: self.quic,
             worker: self.worker,
             shared: self.shared,
+            adopted,
             steer: lock(&self.steer).take(),
         };
         let state = SocketState::new(self.interface, socket.into(), role, &runtime);

@@ -3,14 +3,14 @@
 use std::io;
 
 use qxdp_device::SocketOptions;
-use qxdp_engine::{Counters, Followup, KernelSend, Nanos};
+use qxdp_engine::{Counters, Followup, KernelSend};
 
 use crate::xdp::state::InterfaceState;
 
 /// What became of a transmit, given the kernel's error if it had one.
-pub(super) fn outcome(error: Option<&io::Error>, now: Nanos) -> KernelSend {
+pub(super) fn outcome(error: Option<&io::Error>) -> KernelSend {
     match error.map(io::Error::raw_os_error) {
-        None => KernelSend::Sent(now),
+        None => KernelSend::Sent,
         Some(Some(libc::EPERM)) => KernelSend::Refused,
         Some(_) => KernelSend::Unknown,
     }
@@ -32,8 +32,8 @@ pub(super) fn follow_up(
     if let Some(question) = followup.flow.as_mut().filter(|_| kernel != KernelSend::Unknown) {
         question.kernel = kernel;
     }
-    if let (Some(next_hop), KernelSend::Sent(_)) = (followup.probe, kernel) {
-        shards.sender_for(home).probed(next_hop);
+    if kernel == KernelSend::Sent && (followup.probe.is_some() || followup.lease.is_some()) {
+        shards.sender_for(home).left_through_kernel(&followup);
     }
     let shard = &shards.all[home];
     for question in followup.class.into_iter().chain(followup.flow) {

@@ -14,7 +14,7 @@ use std::{
 
 use foldhash::{HashMap, fast::FixedState};
 use qxdp_base::lock;
-use qxdp_engine::{Counters, Demand, Nanos, SECOND, SocketId};
+use qxdp_engine::{Counters, Demand, Fence, Nanos, SECOND, SocketId};
 
 /// A refusal that nobody has claimed for so long was of a transmit that its sender gave up.
 const PATIENCE: Nanos = SECOND;
@@ -26,6 +26,8 @@ const MAX_PENDING: usize = 4096;
 pub(crate) enum BlockedReason {
     /// Its turn at the ring, or under the rate cap.
     Turn(Demand),
+    /// The frames that must leave before it renews its flow's lease.
+    Fence(Fence),
     /// Room in the companion, after this many of its signals.
     Companion(u64),
 }

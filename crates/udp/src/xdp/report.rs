@@ -1,6 +1,6 @@
 //! What an interface says of itself.
 
-use qxdp_device::{Ethtool, NicSummary};
+use qxdp_device::{Attached, Ethtool, NicSummary};
 
 use super::state::{Backend, InterfaceState};
 use crate::{
@@ -14,7 +14,10 @@ impl InterfaceState {
     }
 
     pub(crate) fn datapath(&self) -> Datapath {
-        let attached = self.attached().filter(|_| self.kernel_reason().is_none());
+        let carries_some = |attached: &&Attached| {
+            !matches!(attached.kernel_reason(self.parts().shards.traffic()), Some((_, true)))
+        };
+        let attached = self.attached().filter(carries_some);
         let slowest = attached.and_then(|it| it.summaries().iter().map(|nic| nic.datapath).max());
         slowest.map_or(Datapath::Kernel, Datapath::from_device)
     }
@@ -32,7 +35,9 @@ impl InterfaceState {
     pub(crate) fn kernel_reason(&self) -> Option<String> {
         let parts = self.parts();
         match &parts.backend {
-            Backend::Xdp(device) => device.attached().kernel_reason(parts.shards.traffic().xdp > 0),
+            Backend::Xdp(device) => {
+                device.attached().kernel_reason(parts.shards.traffic()).map(|(reason, _)| reason)
+            }
             Backend::Kernel { reason, .. } => Some(reason.clone()),
         }
     }

@@ -3,7 +3,10 @@
 use std::{
     io,
     net::{IpAddr, SocketAddr, TcpListener},
-    sync::{Arc, MutexGuard},
+    sync::{
+        Arc, MutexGuard,
+        atomic::{AtomicBool, Ordering},
+    },
     task::{Context, Waker},
 };
 
@@ -29,6 +32,7 @@ pub(crate) struct SegmentState {
     home: usize,
     claim: Claim,
     options: SocketOptions,
+    warned_of_ipsec: AtomicBool,
     readers: Arc<Readers>,
     task: Arc<TaskHandle>,
     shards: Arc<Shards>,
@@ -39,6 +43,14 @@ pub(crate) struct SegmentState {
 impl SegmentState {
     pub(crate) fn is_possible(interface: &InterfaceState) -> bool {
         interface.attached().is_some()
+    }
+
+    pub(crate) fn objection(
+        interface: &InterfaceState,
+        holder: &TcpListener,
+    ) -> Result<Option<&'static str>, Error> {
+        let (claim, _) = describe(holder, None, None).map_err(failed)?;
+        Ok(interface.attached().and_then(|attached| attached.objection_to_tcp(claim)))
     }
 
     pub(crate) fn admits(interface: &InterfaceState, source: IpAddr) -> bool {
@@ -59,17 +71,7 @@ impl SegmentState {
             ));
         };
         Error::check_namespace(interface.is_in_another_namespace(holder))?;
-        let failed = |error| Error::System { action: "set up a TCP port", error };
-        let (local, holder) = (holder.local_addr().map_err(failed)?, SockRef::from(holder));
-        let options = SocketOptions::read(&holder, local).map_err(failed)?;
-        let claim = Claim {
-            protocol: Protocol::Tcp,
-            peer,
-            dual_stack: local.is_ipv6() && !holder.only_v6().map_err(failed)?,
-            reuse_port: worker.is_some(),
-            device: options.device,
-            ..Claim::new(local)
-        };
+        let (claim, options) = describe(holder, peer, worker).map_err(failed)?;
 
         let (id, home, readers) =
             (Shards::new_socket_id(), worker.unwrap_or(0), Arc::<Readers>::default());
@@ -81,8 +83,9 @@ impl SegmentState {
             &Member { addressee: Addressee { socket: id, home }, claim, steer: None },
             &waker,
         );
-        attached.claim(id, claim);
-        Ok(Self { id, home, claim, options, readers, task, shards, interface })
+        attached.claim(id, claim, None);
+        let warned_of_ipsec = AtomicBool::new(false);
+        Ok(Self { id, home, claim, options, warned_of_ipsec, readers, task, shards, interface })
     }
 
     #[inline]
@@ -120,6 +123,7 @@ impl SegmentState {
                 claim: &self.claim,
                 released: through_kernel,
                 kernel_arrival: 0,
+                keeps_order: false,
             };
             let len = bytes.len();
             let envelope =
@@ -140,8 +144,9 @@ impl SegmentState {
                     // Earlier frames go first, and other sockets need not wait for the system call.
                     self.finish(held.take(), now);
                     let sent = self.send_through_kernel(segment, &mut kernel);
-                    outcome = kernel_path::outcome(sent.err().as_ref(), now);
+                    outcome = kernel_path::outcome(sent.err().as_ref());
                 }
+                Verdict::Fenced(_) | Verdict::Split => unreachable!("TCP does not ask for order"),
                 Verdict::Blocked(demand) => {
                     match sender.poll_ready(demand, cx.waker(), self.task.id, now) {
                         (true, _) => cx.waker().wake_by_ref(),
@@ -166,6 +171,7 @@ impl SegmentState {
         &self,
         source: IpAddr,
         destination: IpAddr,
+        device: u32,
         segment: &'a [u8],
     ) -> Option<Datagram<'a>> {
         let counters = self.counters();
@@ -174,6 +180,9 @@ impl SegmentState {
         }
         let count = |error| counters.count_unreadable(error);
         let datagram = Datagram::from_tcp(source, destination, segment).map_err(count).ok()?;
+        if let Some(attached) = self.interface.attached() {
+            attached.leases.grant(Protocol::Tcp, datagram.destination, datagram.source, device);
+        }
         counters.rx_kernel_packets.add(1);
         counters.rx_kernel_bytes.add(segment.len());
         if let Some(tap) = &self.interface.tap {
@@ -195,6 +204,7 @@ impl SegmentState {
         let (counters, len) = (self.counters(), segment.bytes.len());
         let frame = made_up_frame(segment.source, segment.destination.ip(), segment.bytes);
         let sent = frame.ok_or(io::ErrorKind::InvalidInput.into()).and_then(|frame| {
+            self.refuse_plaintext(&segment)?;
             kernel(&Segment { bytes: &frame[frame.len() - len..], ..segment }).map(|()| frame)
         });
         let frame = sent.inspect_err(|error| kernel_path::count_failure(counters, error, 1))?;
@@ -204,6 +214,22 @@ impl SegmentState {
             (tap.observer)(Direction::Sent, &frame);
         }
         Ok(())
+    }
+
+    /// The kernel looks up a raw socket's IPsec policy without its ports, and would miss this one.
+    fn refuse_plaintext(&self, segment: &Segment<'_>) -> io::Result<()> {
+        let local = SocketAddr::new(segment.source, self.claim.port());
+        let peer = segment.destination;
+        if !self.interface.attached().is_some_and(|own| own.hides_ports_from_ipsec(local, peer)) {
+            return Ok(());
+        }
+        if !self.warned_of_ipsec.swap(true, Ordering::Relaxed) {
+            tracing::warn!(
+                "a new IPsec policy names a port of the flow from {local} to {peer}, so its segments \
+                 are dropped: bind the port again, and the kernel's TCP will serve it"
+            );
+        }
+        Err(io::ErrorKind::PermissionDenied.into())
     }
 
     #[inline]
@@ -230,6 +256,29 @@ impl Drop for SegmentState {
         }
         self.interface.parts().roster.leave(self.id);
     }
+}
+
+fn describe(
+    holder: &TcpListener,
+    peer: Option<SocketAddr>,
+    worker: Option<usize>,
+) -> io::Result<(Claim, SocketOptions)> {
+    let local = holder.local_addr()?;
+    let holder = SockRef::from(holder);
+    let options = SocketOptions::read(&holder, local)?;
+    let claim = Claim {
+        protocol: Protocol::Tcp,
+        peer,
+        dual_stack: local.is_ipv6() && !holder.only_v6()?,
+        reuse_port: worker.is_some(),
+        device: options.device,
+        ..Claim::new(local)
+    };
+    Ok((claim, options))
+}
+
+fn failed(error: io::Error) -> Error {
+    Error::System { action: "set up a TCP port", error }
 }
 
 /// A frame with zero MAC addresses, around a segment whose checksum it fills in.

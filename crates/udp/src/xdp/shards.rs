@@ -107,8 +107,8 @@ impl Shards {
         let outcome = work(&mut receiver);
         while let Some(mut outbox) = receiver.take_outbox() {
             drop(receiver);
-            outbox.collect(usize::MAX, |to, datagram| {
-                lock(&self.all[to.home].receiver).post(to, datagram);
+            outbox.forward(|to, datagram, follows| {
+                lock(&self.all[to.home].receiver).post(to, datagram, follows);
             });
             receiver = lock(&self.all[shard].receiver);
             receiver.return_outbox(outbox);
@@ -185,8 +185,10 @@ impl Shards {
     pub(crate) fn traffic(&self) -> Traffic {
         let mut traffic = Traffic::default();
         for Shard { counters, .. } in &self.all {
-            traffic.xdp += counters.rx_xdp_packets.get() + counters.tx_xdp_packets.get();
-            traffic.kernel += counters.rx_kernel_packets.get() + counters.tx_kernel_packets.get();
+            traffic.inbound.xdp += counters.rx_xdp_packets.get();
+            traffic.inbound.kernel += counters.rx_kernel_packets.get();
+            traffic.outbound.xdp += counters.tx_xdp_packets.get();
+            traffic.outbound.kernel += counters.tx_kernel_packets.get();
         }
         traffic
     }

@@ -3,6 +3,7 @@
 mod binding;
 mod calls;
 mod companion;
+mod merge;
 mod payloads;
 mod receive;
 mod send;

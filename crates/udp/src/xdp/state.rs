@@ -9,7 +9,7 @@ use std::{
 };
 
 use qxdp_base::{Filter, Hit, RuleSet, lock};
-use qxdp_device::{Attached, Ethtool, Prepared, Running, namespace_of};
+use qxdp_device::{Attached, Ethtool, Prepared, Running, Traffic, namespace_of};
 use qxdp_engine::{Counters, Limiter, Nanos, Setup};
 
 use crate::{
@@ -155,7 +155,8 @@ impl InterfaceState {
         let changes = RingChanges { shards: site.shards.clone(), roster: roster.clone() };
         let running = prepared.start(Arc::new(changes)).map_err(Error::from_device)?;
         if attached.summaries().is_empty() && !may_bind_later {
-            return Ok(Err(attached.kernel_reason(false).unwrap_or_default()));
+            let (reason, _) = attached.kernel_reason(Traffic::default()).unwrap_or_default();
+            return Ok(Err(reason));
         }
         Ok(Ok(Self::new(options, &names, Backend::Xdp(running), site, roster)))
     }
@@ -209,6 +210,7 @@ fn site(
         limiter: limiter.clone(),
         tap: options.tap.clone().map(engine_tap),
         seed,
+        lease_clock: attached.as_ref().map(|own| own.leases.clock()).unwrap_or_default(),
         ..Setup::default()
     });
     let waiting = Waiting {

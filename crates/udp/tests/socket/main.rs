@@ -18,6 +18,7 @@ mod overload;
 mod packets;
 mod paths;
 mod peers;
+mod policies;
 mod polling;
 mod rig;
 mod routing;

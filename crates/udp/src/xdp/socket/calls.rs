@@ -103,7 +103,7 @@ impl SocketState {
             bytes: count.saturating_mul(len),
         };
         let mut payloads = Generated { fill, count, len, spare: Vec::new() };
-        self.send_with(|burst| burst.send(&envelope, Ecn::NotEct, &mut payloads)).await
+        self.send_with(|burst| burst.send(&envelope, Ecn::NotEct, &mut payloads).map(drop)).await
     }
 
     pub(crate) fn try_receive_one(&self, mut each: impl FnMut(&Datagram<'_>)) -> io::Result<()> {

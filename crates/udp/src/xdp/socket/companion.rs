@@ -12,7 +12,7 @@ use std::{
 };
 
 use qxdp_base::lock;
-use qxdp_device::{SocketOptions, set_option};
+use qxdp_device::{AdoptedSocket, SocketOptions, set_option};
 use qxdp_engine::{Claim, Counters, widen};
 use qxdp_wire::{Ecn, Protocol, Verify};
 use socket2::Socket;
@@ -81,6 +81,10 @@ impl Companion {
         })
     }
 
+    pub(super) fn share(&self) -> AdoptedSocket {
+        self.socket.clone()
+    }
+
     pub(super) fn connect(&self, peer: SocketAddr) -> io::Result<()> {
         self.socket.get_ref().connect(&peer.into())?;
         self.watch_errors();
@@ -130,12 +134,19 @@ impl Companion {
         signals.load(Ordering::SeqCst) != emptied.load(Ordering::SeqCst)
     }
 
+    /// Has the next look make a system call, without waiting for tokio to report an arrival.
+    pub(super) fn expect_arrival(&self) {
+        self.readable.signals.fetch_add(1, Ordering::SeqCst);
+    }
+
     /// Reads into some of the buffers, as [`sys::receive`] does. Nothing to read is no error.
+    ///
+    /// `each` also gets the device that a message came by.
     pub(super) fn receive(
         &self,
         buffers: &mut [IoSliceMut<'_>],
         counters: &Counters,
-        mut each: impl FnMut(&mut [IoSliceMut<'_>], usize, RecvMeta),
+        mut each: impl FnMut(&mut [IoSliceMut<'_>], usize, RecvMeta, u32),
     ) -> io::Result<()> {
         // Readiness is taken before the read, so that news of a later arrival is kept.
         let signals = self.readable.signals.load(Ordering::SeqCst);
@@ -145,7 +156,8 @@ impl Companion {
 
         let wanted = buffers.len().min(sys::BATCH);
         let outcome = sys::receive(self.socket.get_ref(), buffers, |buffers, index, received| {
-            each(buffers, index, self.describe(received, counters));
+            let device = received.details.device;
+            each(buffers, index, self.describe(received, counters), device);
         });
         let emptied = match &outcome {
             // An error can cut a batch short.

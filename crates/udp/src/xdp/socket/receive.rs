@@ -8,8 +8,8 @@ use std::{
 };
 
 use qxdp_base::lock;
-use qxdp_engine::{Drained, Receiver};
-use qxdp_wire::Datagram;
+use qxdp_engine::{Drained, Nanos, Receiver};
+use qxdp_wire::{Datagram, Protocol};
 use tokio::task::coop;
 
 use super::{
@@ -100,7 +100,14 @@ impl SocketState {
             if !self.may_hold(source) {
                 continue;
             }
+            if source == Source::Companion && self.companion_must_wait() {
+                more = true;
+                continue;
+            }
             let drained = read(source)?;
+            if source == Source::Companion {
+                self.companion_was_read();
+            }
             more |= drained.more;
             if drained.delivered > 0 {
                 self.kernel_first.store(source == Source::Shard, Ordering::Relaxed);
@@ -124,8 +131,12 @@ impl SocketState {
     #[inline]
     fn receive_from_shard(&self, max: usize, each: &mut impl FnMut(&Datagram<'_>)) -> Drained {
         let (has_queues, woken) = (self.shards.all[self.home].has_queues(), &self.readers.woken);
+        let mut awaited = None;
         let drained = self.shards.with_receiver(self.home, |receiver| {
             let drained = receiver.receive(self.id, max, each);
+            if drained.delivered == 0 && drained.more {
+                awaited = receiver.awaited_renewal(self.id);
+            }
             // Under the lock, so that no datagram arrives in between.
             if !has_queues && !drained.more {
                 woken.store(false, Ordering::SeqCst);
@@ -134,6 +145,8 @@ impl SocketState {
         });
         if drained.delivered > 0 {
             self.task.note_traffic();
+        } else if let Some(slot) = awaited {
+            self.await_renewal(slot);
         }
         drained
     }
@@ -183,11 +196,11 @@ impl SocketState {
         meta: &mut [RecvMeta],
     ) -> io::Result<Drained> {
         let (slots, mut used) = (buffers.len().min(meta.len()), 0);
-        let each = |buffers: &mut [IoSliceMut<'_>], index: usize, mut message: RecvMeta| {
+        let each = |buffers: &mut [IoSliceMut<'_>], index: usize, mut message: RecvMeta, device| {
             let (earlier, [buffer, ..]) = buffers.split_at_mut(index) else {
                 return;
             };
-            if !self.screen(buffer, &mut message) {
+            if !self.screen(buffer, &mut message, device) {
                 return;
             }
             if let Some(gap) = earlier.get_mut(used) {
@@ -201,11 +214,8 @@ impl SocketState {
     }
 
     /// Filters, counts, taps and steers the datagrams of a message. Says whether any is left.
-    fn screen(&self, buffer: &mut [u8], message: &mut RecvMeta) -> bool {
+    fn screen(&self, buffer: &mut [u8], message: &mut RecvMeta, device: u32) -> bool {
         let (interface, counters, now) = (&self.interface, self.counters(), self.shards.now());
-        if !message.source.ip().to_canonical().is_loopback() {
-            self.kernel_arrival(message.source).store(now, Ordering::Relaxed);
-        }
         let (mut packets, mut bytes) = (0, 0);
         let mut left = retain(buffer, message, |message, payload| {
             if !interface.admits(message.source.ip(), counters, now) {
@@ -224,11 +234,30 @@ impl SocketState {
             left = self.shards.with_receiver(self.home, |receiver: &mut Receiver| {
                 retain(buffer, message, |message, payload| {
                     let other = receiver.steer(self.id, payload);
-                    other.map(|to| receiver.post(to, &self.datagram(message, payload))).is_none()
+                    other
+                        .map(|to| receiver.post(to, &self.datagram(message, payload), None))
+                        .is_none()
                 })
             });
         }
+        // This comes last, since another worker may take the lease to mean that it has the datagram.
+        if packets > 0 {
+            self.note_delivery(message, device, now);
+        }
         left
+    }
+
+    /// The kernel has delivered a message, so its flow has earned a lease if it asked for one.
+    fn note_delivery(&self, message: &RecvMeta, device: u32, now: Nanos) {
+        let Some(attached) = self.interface.attached() else {
+            return;
+        };
+        let local = SocketAddr::new(message.destination_ip, self.claim().port());
+        if attached.leases.grant(Protocol::Udp, local, message.source, device) {
+            self.has_leases.store(true, Ordering::Relaxed);
+        } else if !message.source.ip().to_canonical().is_loopback() {
+            self.kernel_arrival(message.source).store(now, Ordering::Relaxed);
+        }
     }
 
     fn datagram<'a>(&self, message: &RecvMeta, payload: &'a [u8]) -> Datagram<'a> {

@@ -33,6 +33,14 @@ pub(super) enum Refusal {
     Failed(io::Error),
 }
 
+/// What is left to do about a transmit that was not refused.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Progress {
+    Sent,
+    /// As for [`Verdict::Split`], which only a QUIC sender's own transmits meet.
+    MustSplit,
+}
+
 impl SocketState {
     /// Runs `send` for any number of transmits, which share one hold of the lock and one kick.
     #[inline]
@@ -47,18 +55,18 @@ impl SocketState {
         waker: &Waker,
         reason: BlockedReason,
     ) -> Poll<io::Result<()>> {
-        let ready = match reason {
-            BlockedReason::Turn(demand) => {
-                let (task, now) = (self.task.id, self.shards.now());
-                let (ready, wake) =
-                    self.shards.sender_for(self.home).poll_ready(demand, waker, task, now);
-                if wake {
-                    self.task.start_sending();
-                }
-                ready
+        let (task, now) = (self.task.id, self.shards.now());
+        let sender = || self.shards.sender_for(self.home);
+        let (ready, wakes_task) = match reason {
+            BlockedReason::Turn(demand) => sender().poll_ready(demand, waker, task, now),
+            BlockedReason::Fence(fence) => sender().poll_fence(fence, waker, task, now),
+            BlockedReason::Companion(seen) => {
+                (self.companion.writers.poll_since(seen, waker), false)
             }
-            BlockedReason::Companion(seen) => self.companion.writers.poll_since(seen, waker),
         };
+        if wakes_task {
+            self.task.start_sending();
+        }
         self.task.check()?;
         if ready { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
@@ -80,7 +88,22 @@ impl Burst<'_> {
         let Transmit { destination, source_ip: source, ecn, contents, .. } = *transmit;
         let (count, longest) = transmit.segments();
         let envelope = Envelope { destination, source, count, longest, bytes: contents.len() };
-        self.send(&envelope, ecn, &mut Segments { contents, size: longest })
+        match self.send(&envelope, ecn, &mut Segments { contents, size: longest })? {
+            Progress::Sent => Ok(()),
+            Progress::MustSplit => self.transmit_first_alone(transmit, longest),
+        }
+    }
+
+    /// If the rest must then wait, the caller repeats the first datagram too. QUIC ignores the copy.
+    #[cold]
+    fn transmit_first_alone(
+        &mut self,
+        transmit: &Transmit<'_>,
+        size: usize,
+    ) -> Result<(), Refusal> {
+        let (first, rest) = transmit.contents.split_at(size);
+        self.transmit(&Transmit { contents: first, ..*transmit })?;
+        self.transmit(&Transmit { contents: rest, ..*transmit })
     }
 
     /// Takes all of the datagrams or none. Should the companion fill up part of the way through,
@@ -91,7 +114,7 @@ impl Burst<'_> {
         envelope: &Envelope,
         ecn: Ecn,
         payloads: &mut impl Payloads,
-    ) -> Result<(), Refusal> {
+    ) -> Result<Progress, Refusal> {
         if envelope.count > Transmit::MAX_SEGMENTS || envelope.longest > MAX_PAYLOAD {
             return Err(self.too_large(envelope));
         }
@@ -104,6 +127,7 @@ impl Burst<'_> {
                 claim: &self.claim,
                 released: socket.released.load(Ordering::Relaxed),
                 kernel_arrival: socket.kernel_arrival(envelope.destination).load(Ordering::Relaxed),
+                keeps_order: self.kick == Kick::Lazy && socket.companion.quic,
             };
             verdict =
                 self.sender.get_or_insert_with(|| socket.shards.sender_for(socket.home)).send(
@@ -118,15 +142,19 @@ impl Burst<'_> {
                 );
         }
         let outcome = match verdict {
-            Verdict::Queued => Ok(()),
+            Verdict::Queued => Ok(Progress::Sent),
+            Verdict::Split => Ok(Progress::MustSplit),
+            Verdict::Fenced(fence) => Err(Refusal::Blocked(BlockedReason::Fence(fence))),
             Verdict::Blocked(demand) => Err(Refusal::Blocked(BlockedReason::Turn(demand))),
-            Verdict::Kernel => self.send_through_kernel(envelope, ecn, payloads),
+            Verdict::Kernel => {
+                self.send_through_kernel(envelope, ecn, payloads).map(|()| Progress::Sent)
+            }
         };
         self.queued |= verdict == Verdict::Queued;
         if !followup.is_empty() {
             let kernel = match (verdict, &outcome) {
-                (Verdict::Kernel, Ok(())) => kernel_path::outcome(None, self.now),
-                (_, Err(Refusal::Failed(error))) => kernel_path::outcome(Some(error), self.now),
+                (Verdict::Kernel, Ok(_)) => KernelSend::Sent,
+                (_, Err(Refusal::Failed(error))) => kernel_path::outcome(Some(error)),
                 _ => KernelSend::Unknown,
             };
             let options = socket.companion.options;

@@ -15,7 +15,7 @@ use qxdp_engine::{Addressee, Claim, Counters, Kick, Member, SocketId, Steer};
 use socket2::Socket;
 use tokio::runtime::Handle;
 
-use super::{companion::Companion, waiters::Readers};
+use super::{companion::Companion, merge::Merge, waiters::Readers};
 use crate::{
     transmit::RecvMeta,
     xdp::{shards::Shards, state::InterfaceState, task::TaskHandle},
@@ -27,6 +27,8 @@ pub(crate) struct Role {
     pub(crate) quic: bool,
     pub(crate) worker: Option<usize>,
     pub(crate) shared: bool,
+    /// The caller made the kernel socket.
+    pub(crate) adopted: bool,
     pub(crate) steer: Option<Box<dyn Steer>>,
 }
 
@@ -49,7 +51,10 @@ pub(crate) struct SocketState {
     pub(super) is_steered: bool,
     /// Which source is read first. They take turns, so that neither starves the other.
     pub(super) kernel_first: AtomicBool,
-    /// When the companion last received from another host, by the low bits of the peer's port.
+    /// Some flow has earned a lease for receiving, so the two sources must be merged in order.
+    pub(super) has_leases: AtomicBool,
+    pub(super) merge: Mutex<Merge>,
+    /// When the companion last received what NAT may have translated, by the low bits of the peer's port.
     kernel_arrivals: [AtomicU64; 64],
     pub(super) spare: Mutex<Spare>,
     pub(super) shards: Arc<Shards>,
@@ -99,6 +104,8 @@ impl SocketState {
             leaves_group: role.worker.is_some() && !role.shared,
             is_steered: role.steer.is_some() && claim.reuse_port,
             kernel_first: AtomicBool::new(false),
+            has_leases: AtomicBool::new(false),
+            merge: Mutex::default(),
             kernel_arrivals: [const { AtomicU64::new(0) }; _],
             spare: Mutex::default(),
             shards,
@@ -106,6 +113,9 @@ impl SocketState {
         });
         _ = made.set(Arc::downgrade(&socket));
         socket.join(claim, role.steer);
+        if let Some(attached) = socket.interface.attached() {
+            attached.claim(id, claim, role.adopted.then(|| socket.companion.share()));
+        }
         Ok(socket)
     }
 
@@ -134,6 +144,9 @@ impl SocketState {
         self.reconnected.store(true, Ordering::Release);
         if !self.released.load(Ordering::Relaxed) {
             self.join(claim, None);
+            if let Some(attached) = self.interface.attached() {
+                attached.change_claim(self.id, claim);
+            }
         }
         Ok(())
     }
@@ -154,9 +167,6 @@ impl SocketState {
         let (member, waker) =
             (Member { addressee, claim, steer }, Waker::from(self.readers.clone()));
         self.shards.join(&member, &waker);
-        if let Some(attached) = self.interface.attached() {
-            attached.claim(self.id, claim);
-        }
     }
 
     /// Its runtime has gone, so it must not keep flows from the rest of its group.

@@ -17,6 +17,8 @@ pub(crate) struct Control {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Details {
     pub(crate) destination: Option<IpAddr>,
+    /// The index of the device that it came by.
+    pub(crate) device: u32,
     pub(crate) traffic_class: u8,
     /// The size of each of the datagrams that GRO has merged.
     pub(crate) segment_size: Option<usize>,
@@ -81,9 +83,11 @@ impl Details {
         match (int(bytes, WORD)?, int(bytes, WORD + 4)?) {
             (libc::IPPROTO_IP, libc::IP_PKTINFO) => {
                 self.destination = Some((*data.last_chunk::<4>()?).into());
+                self.device = int(data, 0)? as u32;
             }
             (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
                 self.destination = Some((*data.first_chunk::<16>()?).into());
+                self.device = int(data, 16)? as u32;
             }
             (libc::IPPROTO_IP, libc::IP_TOS) => self.traffic_class = *data.first()?,
             (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) => self.traffic_class = int(data, 0)? as u8,
@@ -112,6 +116,7 @@ mod tests {
 
         let mut expected = Details {
             destination: Some(ip),
+            device: 0,
             traffic_class: 0xb9,
             segment_size: Some(1200),
             drops: Some(7),

@@ -1,0 +1,106 @@
+//! Keeps a flow's datagrams in order while one of them renews its lease through the kernel.
+//!
+//! That datagram reaches the companion, and its neighbours reach a ring. Either side can be seen
+//! first, since a driver publishes its ring only at the end of a poll, and may hand packets to the
+//! kernel before or after that. Two rules put it back in its place:
+//!
+//! - The companion is read only after the frames that the XDP program had redirected when the
+//!   companion was found readable.
+//! - The program marks the frame that follows a renewal. That frame waits in its inbox, with all
+//!   behind it, until the renewal has been read.
+
+use std::{sync::atomic::Ordering, thread};
+
+use qxdp_base::lock;
+use qxdp_engine::{MILLISECOND, Nanos};
+
+use super::state::SocketState;
+
+/// How long the companion waits for the rings, which are served meanwhile.
+const COMPANION_WAIT: Nanos = 20 * MILLISECOND;
+/// How long the rings wait for a renewal, which the firewall may have dropped.
+const RENEWAL_WAIT: Nanos = 2 * MILLISECOND;
+/// After a wait in vain, none follows for this long. So peers whose renewals never arrive can hold
+/// a socket up for a hundredth of its time at most.
+const RESPITE: Nanos = 200 * MILLISECOND;
+
+#[derive(Default)]
+pub(super) struct Merge {
+    companion: CompanionTurn,
+    /// When the wait for the current renewal began.
+    waiting_since: Option<Nanos>,
+    respite_until: Nanos,
+}
+
+#[derive(Clone, Copy, Default)]
+enum CompanionTurn {
+    /// It has been empty since it was last read.
+    #[default]
+    Idle,
+    Behind {
+        bookmark: u64,
+        deadline: Nanos,
+    },
+    /// It is read in turn with the rings, until it is empty.
+    Open,
+}
+
+impl SocketState {
+    /// Whether frames on the rings belong before what the companion holds.
+    #[inline]
+    pub(super) fn companion_must_wait(&self) -> bool {
+        self.has_leases.load(Ordering::Relaxed) && self.is_companion_behind()
+    }
+
+    /// Call this after each read of the companion.
+    #[inline]
+    pub(super) fn companion_was_read(&self) {
+        if self.has_leases.load(Ordering::Relaxed) && !self.companion.may_be_readable() {
+            lock(&self.merge).companion = CompanionTurn::Idle;
+        }
+    }
+
+    /// Has the companion read for the renewal in `slot`, or lets the inbox go on without it.
+    #[cold]
+    pub(super) fn await_renewal(&self, slot: u32) {
+        let now = self.shards.now();
+        let mut merge = lock(&self.merge);
+        let is_pending = self.interface.attached().is_some_and(|own| own.leases.is_renewing(slot));
+        if is_pending && now >= merge.respite_until {
+            let since = *merge.waiting_since.get_or_insert(now);
+            if now < since + RENEWAL_WAIT {
+                merge.companion = CompanionTurn::Open;
+                drop(merge);
+                self.companion.expect_arrival();
+                // The thread that is to deliver it may be waiting for this core.
+                if since < now {
+                    thread::yield_now();
+                }
+                return;
+            }
+            merge.respite_until = now + RESPITE;
+        }
+        merge.waiting_since = None;
+        drop(merge);
+        self.shards.with_receiver(self.home, |receiver| receiver.stop_waiting(self.id));
+    }
+
+    fn is_companion_behind(&self) -> bool {
+        let now = self.shards.now();
+        let turn = lock(&self.merge).companion;
+        let turn = self.shards.with_receiver(self.home, |receiver| {
+            let (bookmark, deadline) = match turn {
+                CompanionTurn::Idle => (receiver.bookmark(), now + COMPANION_WAIT),
+                CompanionTurn::Behind { bookmark, deadline } => (bookmark, deadline),
+                CompanionTurn::Open => return turn,
+            };
+            if now < deadline && !receiver.has_read_up_to(self.id, bookmark) {
+                CompanionTurn::Behind { bookmark, deadline }
+            } else {
+                CompanionTurn::Open
+            }
+        });
+        lock(&self.merge).companion = turn;
+        matches!(turn, CompanionTurn::Behind { .. })
+    }
+}

@@ -1,0 +1,53 @@
+//! Leases for receiving: the flows that the kernel has lately delivered, and so may skip it.
+
+use aya_ebpf::{helpers::bpf_xdp_store_bytes, macros::map, maps::Array, programs::XdpContext};
+
+use crate::{
+    MMAPABLE,
+    entry::{self, BUCKETS, Clock, Course, Entry, FlowHash, MARK, WAYS},
+    layout::{FlowId, LeaseTerms, flow_hash},
+};
+
+#[map]
+static LEASES: Array<[u64; WAYS]> = Array::with_max_entries(BUCKETS as u32, MMAPABLE);
+
+#[map]
+pub(crate) static TERMS: Array<LeaseTerms<u64>> = Array::with_max_entries(1, MMAPABLE);
+
+/// The course of a flow's packet, and the slot of its entry. A new flow asks for a lease.
+#[inline(always)]
+pub(crate) fn consult(flow: &FlowId, device: u32) -> Option<(Course, u32)> {
+    let terms = TERMS.get(0)?;
+    let hash = FlowHash(flow_hash(|index| terms.keys[index], flow, device));
+    let words = LEASES.get_ptr_mut(hash.bucket() as u32)?.cast::<u64>();
+    // SAFETY: the map's values are aligned and stay mapped, and user space writes whole words.
+    let clock = Clock(unsafe { (&raw const terms.clock).read_volatile() });
+    // SAFETY: as above, and every way is less than `WAYS`.
+    let read = |way: usize| Entry(unsafe { words.add(way).read_volatile() });
+
+    let (way, course, entry) = match entry::find(hash, read) {
+        Some((way, before)) => {
+            let (course, after) = entry::on_arrival(before, clock);
+            // A write would take the cache line from the other cores.
+            if after.0 == before.0 {
+                return Some((course, 0));
+            }
+            (way, course, after)
+        }
+        None => (entry::victim(clock, read)?, Course::Kernel, Entry::new(hash).at(clock)),
+    };
+    // SAFETY: as above.
+    unsafe { words.add(way % WAYS).write_volatile(entry.0) };
+    Some((course, (hash.bucket() * WAYS + way) as u32))
+}
+
+/// Replaces the frame's destination MAC address, which user space has no other use for.
+#[inline(always)]
+pub(crate) fn mark(ctx: &XdpContext, slot: u32) {
+    let mut address = [u16::from_ne_bytes(MARK), 0, 0];
+    let [a, b, c, d] = slot.to_ne_bytes();
+    address[1] = u16::from_ne_bytes([a, b]);
+    address[2] = u16::from_ne_bytes([c, d]);
+    // SAFETY: the pointer is the program's own context, and the buffer has the stated length.
+    unsafe { bpf_xdp_store_bytes(ctx.ctx, 0, address.as_mut_ptr().cast(), 6) };
+}
