@@ -9,6 +9,7 @@ use rustls::{
     },
     quic::{Algorithm, HeaderProtectionKey, PacketKey, Tag},
 };
+use zeroize::Zeroize;
 
 /// A copy of an AES-GCM suite that protects packets with ring. It is never freed.
 pub(crate) fn with_ring(suite: &'static Tls13CipherSuite) -> Option<&'static Tls13CipherSuite> {
@@ -33,7 +34,7 @@ impl Algorithm for Gcm {
     fn packet_key(&self, key: AeadKey, iv: Iv) -> Box<dyn PacketKey> {
         let key =
             UnboundKey::new(self.cipher, key.as_ref()).expect("rustls keeps to `aead_key_len`");
-        Box::new(Key { key: LessSafeKey::new(key), iv })
+        Box::new(Key(vec![Secrets { key: LessSafeKey::new(key), iv }]))
     }
 
     fn header_protection_key(&self, key: AeadKey) -> Box<dyn HeaderProtectionKey> {
@@ -45,15 +46,31 @@ impl Algorithm for Gcm {
     }
 }
 
-struct Key {
+struct Secrets {
     key: LessSafeKey,
     iv: Iv,
 }
 
+/// A packet key that is wiped when it is dropped, which ring's own keys are not.
+///
+/// The vector has one element. Unlike a box, an emptied vector lends its memory to safe code.
+struct Key(Vec<Secrets>);
+
+impl Drop for Key {
+    fn drop(&mut self) {
+        self.0.clear();
+        self.0.spare_capacity_mut().zeroize();
+    }
+}
+
 impl Key {
+    fn key(&self) -> &LessSafeKey {
+        &self.0[0].key
+    }
+
     /// Path 0 gives the nonce of QUIC without multipath.
     fn nonce(&self, path: u32, number: u64) -> aead::Nonce {
-        aead::Nonce::assume_unique_for_key(Nonce::for_path(path, &self.iv, number).0)
+        aead::Nonce::assume_unique_for_key(Nonce::for_path(path, &self.0[0].iv, number).0)
     }
 }
 
@@ -74,7 +91,7 @@ impl PacketKey for Key {
         header: &[u8],
         payload: &mut [u8],
     ) -> Result<Tag, Error> {
-        let tag = self.key.seal_in_place_separate_tag(
+        let tag = self.key().seal_in_place_separate_tag(
             self.nonce(path, number),
             Aad::from(header),
             payload,
@@ -98,12 +115,12 @@ impl PacketKey for Key {
         header: &[u8],
         payload: &'a mut [u8],
     ) -> Result<&'a [u8], Error> {
-        let plain = self.key.open_in_place(self.nonce(path, number), Aad::from(header), payload);
+        let plain = self.key().open_in_place(self.nonce(path, number), Aad::from(header), payload);
         plain.map(|plain| &*plain).map_err(|_| Error::DecryptError)
     }
 
     fn tag_len(&self) -> usize {
-        self.key.algorithm().tag_len()
+        self.key().algorithm().tag_len()
     }
 
     /// RFC 9001, section 6.6.

@@ -13,8 +13,14 @@
 //! # run().unwrap();
 //! ```
 //!
-//! This crate imports only rustls and ring, and turns on none of rustls's providers.
+//! A packet key that this crate gives to ring is wiped before its memory is freed, as aws-lc's are.
+//! Keys that stay with the provider are the provider's to wipe.
+//!
+//! This crate imports only rustls, ring and zeroize, and turns on none of rustls's providers.
 
+#[cfg(test)]
+#[allow(unsafe_code)]
+mod freed;
 mod gcm;
 
 use std::{
@@ -128,6 +134,18 @@ mod tests {
             replaced,
             [CipherSuite::TLS13_AES_128_GCM_SHA256, CipherSuite::TLS13_AES_256_GCM_SHA384]
         );
+    }
+
+    #[test]
+    fn rings_packet_keys_are_wiped_before_they_are_freed() {
+        use aws_lc_rs::cipher_suite::{TLS13_AES_128_GCM_SHA256, TLS13_AES_256_GCM_SHA384};
+
+        for suite in [TLS13_AES_128_GCM_SHA256, TLS13_AES_256_GCM_SHA384] {
+            let keys = keys_of(gcm::with_ring(suite.tls13().unwrap()).unwrap()).unwrap();
+            let freed = freed::by_dropping(keys.local.packet, size_of::<ring::aead::LessSafeKey>());
+            assert_eq!(freed.blocks, 1);
+            assert_eq!(freed.nonzero_bytes, 0);
+        }
     }
 
     #[test]
