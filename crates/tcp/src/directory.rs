@@ -149,7 +149,7 @@ impl Directory {
     }
 
     pub(crate) fn expect_cookies_until(&self, time: u64) {
-        self.cookies_until.store(time, Ordering::Relaxed);
+        self.cookies_until.fetch_max(time, Ordering::Relaxed);
     }
 
     pub(crate) fn expects_cookies(&self, now: u64) -> bool {

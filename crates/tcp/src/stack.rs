@@ -3,8 +3,11 @@
 //! Segments come in by [`Stack::receive`]. That, a timer or a stream's call *schedules* a
 //! connection, and [`Stack::transmit`] gives each scheduled one a turn at filling the outbox.
 
+mod acceptance;
 mod accepting;
+mod challenge;
 mod connection;
+mod cookies;
 mod handshake;
 mod link;
 mod nagle;
@@ -36,8 +39,9 @@ use crate::{
     sys::Buffers,
 };
 pub(crate) use connection::Connection;
-use connection::Surroundings;
-pub(crate) use handshake::Cookies;
+use connection::{Outcome, Surroundings};
+pub(crate) use cookies::Cookies;
+use handshake::InitialNumbers;
 use outbox::Outbox;
 pub(crate) use table::Token;
 use table::{Holder, Open, Phase, Table};
@@ -54,6 +58,7 @@ pub(crate) struct Stack {
     options: Options,
     mtu: usize,
     table: Table,
+    initial_numbers: InitialNumbers,
     cookies: Cookies,
     time_wait: TimeWait,
     is_listening: bool,
@@ -83,6 +88,7 @@ impl Stack {
             options,
             mtu: mtu.max(LEAST_MTU),
             table: Table::new(directory, worker),
+            initial_numbers: cookies.initial_numbers(),
             cookies,
             time_wait: TimeWait::new(options.max_connections),
             is_listening: false,
@@ -116,17 +122,25 @@ impl Stack {
             return;
         };
         match &mut self.table[token] {
-            &mut Phase::HalfOpen(it) => self.receive_handshake(path, bytes, Some((token, it)), now),
+            &mut Phase::HalfOpen(handshake) => {
+                self.receive_handshake(path, bytes, Some((token, handshake)), now)
+            }
             Phase::Open(open) => {
-                open.connection.path = path;
+                let former_path = std::mem::replace(&mut open.connection.path, path);
                 let mut around =
                     Surroundings { outbox: &mut self.outbox, packet: &mut self.packet, now };
                 if open.connection.has_ended() && TcpPacket::new_unchecked(bytes).syn() {
                     open.connection.transmit(&mut around);
                     self.unlink(token, now);
                     self.receive_handshake(path, bytes, None, now);
-                } else if !open.connection.receive(bytes, &mut around) {
-                    self.stats.dropped_invalid += 1;
+                } else {
+                    let outcome = open.connection.receive(bytes, &mut around);
+                    self.stats.challenges_sent += u64::from(outcome == Outcome::Challenged);
+                    self.stats.dropped_invalid += u64::from(outcome == Outcome::Dropped);
+                    // A segment that may be forged must not choose the way of later ones.
+                    if outcome != Outcome::Taken {
+                        open.connection.path = former_path;
+                    }
                 }
                 self.schedule(token);
             }
@@ -217,7 +231,8 @@ impl Stack {
     /// Starts a connection, which the caller must [`release`](Self::release).
     pub(crate) fn connect(&mut self, ends: Ends, now: Nanos) -> io::Result<Token> {
         let path = Path { ends, through_kernel: false };
-        let mut connection = self.new_connection(path, self.cookies.initial(&ends, now))?;
+        let initial = self.initial_numbers.next(&ends, now);
+        let mut connection = self.new_connection(path, initial)?;
         connection.connect();
         let token = self.table.insert(ends, Phase::Open(Open::new(connection, Holder::Stream)));
         self.stats.connections += 1;
@@ -300,11 +315,14 @@ impl Stack {
     /// Frees the addresses of a connection that has ended.
     fn unlink(&mut self, token: Token, now: Nanos) {
         let connection = self.connection(token);
-        let (state, is_broken) = (connection.state(), connection.is_broken);
+        let state = connection.state();
+        let is_broken = connection.is_broken;
+        let send_next = connection.send_next();
+        let receive_next = connection.receive_next();
         if let Some(ends) = self.table.unlink(token) {
             self.stats.panics += u64::from(is_broken);
             if state == State::TimeWait {
-                self.time_wait.insert(&ends, now);
+                self.time_wait.insert(&ends, send_next, receive_next, now);
             }
         }
     }

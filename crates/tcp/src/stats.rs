@@ -14,13 +14,16 @@ pub struct Stats {
     pub cookies_sent: u64,
     /// Segments that were answered with a reset, because they belong to no connection.
     pub resets_sent: u64,
+    /// Segments that were answered with a challenge ACK (RFC 5961), because their numbers or flags
+    /// did not fit their connection. Keep-alive probes without data are among them.
+    pub challenges_sent: u64,
     /// Segments that arrived at this worker and were handed to another.
     pub handed_over: u64,
     /// Segments of a handshake that were dropped at the limit of connections, or for lack of memory.
     pub dropped_full: u64,
     /// Segments dropped because a worker fell behind those from other workers and from the kernel.
     pub dropped_mailbox_full: u64,
-    /// Segments dropped without a reply, because they are malformed or belong to no connection.
+    /// Segments dropped without a reply, because they are malformed, stale or of no connection.
     pub dropped_invalid: u64,
     /// Connections that were given up because smoltcp panicked. Anything but 0 is a bug.
     pub panics: u64,

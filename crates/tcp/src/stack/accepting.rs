@@ -4,16 +4,17 @@
 //! sequence number remembers it. So a flood of SYNs takes no memory from any connection.
 
 use smoltcp::{
-    phy::ChecksumCapabilities,
     socket::tcp::State,
-    wire::{TCP_HEADER_LEN, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber},
+    wire::{TCP_HEADER_LEN, TcpControl, TcpRepr, TcpSeqNumber},
 };
 
 use super::{
     Stack,
+    acceptance::{self, Verdict},
     connection::{Connection, Surroundings},
-    handshake::{COOKIE_PERIOD, Syn},
-    outbox::{self, ANY},
+    cookies::COOKIE_PERIOD,
+    handshake::Syn,
+    outbox,
     table::{HalfOpen, Holder, Open, Phase, Token},
     time::{Nanos, SECOND},
 };
@@ -32,25 +33,24 @@ impl Stack {
         known: Option<(Token, HalfOpen)>,
         now: Nanos,
     ) {
-        let packet = TcpPacket::new_unchecked(bytes);
-        let Ok(segment) = TcpRepr::parse(&packet, &ANY, &ANY, &ChecksumCapabilities::ignored())
-        else {
+        let Some(segment) = outbox::parse(bytes) else {
             self.stats.dropped_invalid += 1;
             return;
         };
         match (segment.control, segment.ack_number, known) {
-            (TcpControl::Rst, _, Some((token, it)))
-                if segment.seq_number == it.syn.sequence + 1 =>
+            (TcpControl::Rst, _, Some((token, handshake)))
+                if segment.seq_number == handshake.syn.sequence + 1 =>
             {
                 self.forget(token);
             }
             (TcpControl::Syn, None, _) if self.is_listening => {
                 self.answer_syn(path, &segment, known, now)
             }
-            (TcpControl::Syn, ..) => self.reset(path, &segment),
-            (TcpControl::Rst, ..) | (_, None, _) => self.stats.dropped_invalid += 1,
-            (_, Some(ack), Some((token, it))) if ack == it.initial + 1 => {
-                self.establish(HalfOpen { path, ..it }, Some(token), bytes, now);
+            (TcpControl::Syn | TcpControl::Rst, ..) | (_, None, _) => {
+                self.refuse(path, &segment, now)
+            }
+            (_, Some(ack), Some((token, handshake))) if ack == handshake.initial + 1 => {
+                self.establish(HalfOpen { path, ..handshake }, Some(token), bytes, now);
             }
             (_, Some(ack), _) => self.answer_stranger(path, &segment, ack, bytes, now),
         }
@@ -80,11 +80,16 @@ impl Stack {
         known: Option<(Token, HalfOpen)>,
         now: Nanos,
     ) {
+        let syn = Syn::of(segment);
+        // Only a SYN beyond the old connection's numbers ends TIME-WAIT (RFC 1122, 4.2.2.13).
+        let waiting = self.time_wait.find(&path.ends, now).copied();
+        if waiting.is_some_and(|waiting| syn.sequence < waiting.receive_next) {
+            return self.refuse(path, segment, now);
+        }
         if self.is_full() {
             self.stats.dropped_full += 1;
             return;
         }
-        let syn = Syn::of(segment);
         match known {
             Some((token, handshake)) if handshake.syn == syn => {
                 self.table[token] = Phase::HalfOpen(HalfOpen { answered_at: now, ..handshake });
@@ -93,13 +98,18 @@ impl Stack {
             Some((token, _)) => self.forget(token),
             None => {}
         }
-        let initial = self.cookies.issue(&path.ends, &syn, now);
-        let handshake = HalfOpen { path, syn, initial, answered_at: now, tries: 0 };
         if self.stats.half_open >= MAX_HALF_OPEN {
             self.stats.cookies_sent += 1;
             self.table.directory.expect_cookies_until(now + 2 * COOKIE_PERIOD);
-            return self.send_syn_ack(&handshake);
+            let initial = self.cookies.issue(&path.ends, &syn, now);
+            return self.send_syn_ack(&HalfOpen { path, syn, initial, answered_at: now, tries: 0 });
         }
+        let mut initial = self.initial_numbers.next(&path.ends, now);
+        if let Some(waiting) = waiting {
+            // A fast transfer outruns the clock, and its numbers must not be used again.
+            initial = initial.max(waiting.send_next);
+        }
+        let handshake = HalfOpen { path, syn, initial, answered_at: now, tries: 0 };
         self.stats.half_open += 1;
         let token = self.table.insert(path.ends, Phase::HalfOpen(handshake));
         self.retry_handshake(token, handshake, now);
@@ -113,25 +123,56 @@ impl Stack {
         bytes: &[u8],
         now: Nanos,
     ) {
-        // Otherwise nobody may guess at cookies.
-        let expects_cookies = self.is_listening && self.table.directory.expects_cookies(now);
-        let redeem = || self.cookies.redeem(&path.ends, segment.seq_number - 1, ack - 1, now);
-        if let Some(syn) = expects_cookies.then(redeem).flatten() {
-            if let Some(token) = self.table.find(&path.ends) {
-                self.forget(token);
+        // Without a flood no cookie has been issued, so nobody may guess at one.
+        if self.expects_cookies(now)
+            && let Some(cookie) =
+                self.cookies.verify(&path.ends, segment.seq_number - 1, ack - 1, now)
+        {
+            // The cookie stays unspent, so that the peer can try again.
+            if self.is_full() {
+                self.stats.dropped_full += 1;
+                return;
             }
-            let handshake = HalfOpen { path, syn, initial: ack - 1, answered_at: now, tries: 0 };
-            return self.establish(handshake, None, bytes, now);
+            if self.cookies.spend(&cookie, now) {
+                if let Some(token) = self.table.find(&path.ends) {
+                    self.forget(token);
+                }
+                let syn = cookie.syn;
+                let handshake =
+                    HalfOpen { path, syn, initial: ack - 1, answered_at: now, tries: 0 };
+                return self.establish(handshake, None, bytes, now);
+            }
         }
-        let is_waiting = self.time_wait.contains(&path.ends, now);
-        if is_waiting && segment.control == TcpControl::Fin {
-            let end = Some(segment.seq_number + segment.segment_len());
-            self.outbox.add_header(path, &outbox::header(ports(path), TcpControl::None, ack, end));
-        } else if is_waiting || expects_cookies {
-            // It may have overtaken the segment that redeems its cookie.
-            self.stats.dropped_invalid += 1;
-        } else {
-            self.reset(path, segment);
+        self.refuse(path, segment, now);
+    }
+
+    /// Answers a segment that neither starts nor completes a handshake.
+    fn refuse(&mut self, path: Path, segment: &TcpRepr<'_>, now: Nanos) {
+        let Some(waiting) = self.time_wait.find(&path.ends, now) else {
+            let deserves_reset = match segment.control {
+                TcpControl::Syn => true,
+                TcpControl::Rst => false,
+                // During a flood, the segment may have overtaken the one that redeems its cookie.
+                _ => segment.ack_number.is_some() && !self.expects_cookies(now),
+            };
+            if deserves_reset {
+                self.reset(path, segment);
+            } else {
+                self.stats.dropped_invalid += 1;
+            }
+            return;
+        };
+
+        let next = waiting.receive_next;
+        let ack = outbox::header(ports(path), TcpControl::None, waiting.send_next, Some(next));
+        match acceptance::judge_in_time_wait(segment, next, self.options.receive_buffer) {
+            Verdict::Reset => waiting.end(),
+            Verdict::Acknowledge => self.outbox.add_header(path, &ack),
+            Verdict::Challenge if waiting.challenges.admit(now) => {
+                self.outbox.add_header(path, &ack);
+                self.stats.challenges_sent += 1;
+            }
+            _ => self.stats.dropped_invalid += 1,
         }
     }
 
@@ -161,6 +202,9 @@ impl Stack {
             }
             None => self.table.insert(path.ends, open),
         };
+        if let Some(waiting) = self.time_wait.find(&path.ends, now) {
+            waiting.end();
+        }
         self.stats.connections += 1;
         self.stats.established += 1;
         self.schedule(token);
@@ -186,6 +230,10 @@ impl Stack {
         let sequence = segment.ack_number.unwrap_or_default();
         self.outbox.add_header(path, &outbox::header(ports(path), TcpControl::Rst, sequence, end));
         self.stats.resets_sent += 1;
+    }
+
+    fn expects_cookies(&self, now: Nanos) -> bool {
+        self.is_listening && self.table.directory.expects_cookies(now)
     }
 
     fn is_full(&self) -> bool {

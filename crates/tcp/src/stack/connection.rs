@@ -3,6 +3,8 @@
 //! smoltcp searches all sockets of an interface for each packet, and polls them all to send. With
 //! one each, neither cost grows with the number of connections.
 
+mod receiving;
+
 use std::{
     io::{ErrorKind, IoSlice},
     panic::{AssertUnwindSafe, catch_unwind},
@@ -12,18 +14,19 @@ use smoltcp::{
     iface::{Config, Interface, PollResult, SocketSet},
     socket::tcp::{CongestionControl, Socket, State},
     time::Instant,
-    wire::{HardwareAddress, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber},
+    wire::{HardwareAddress, TcpSeqNumber},
 };
 
 use super::{
-    handshake::Syn,
-    link::{self, LOCAL, Link, PEER},
+    challenge::ChallengeLimit,
+    link::{LOCAL, Link, PEER},
     nagle::Nagle,
     numbering::Numbering,
-    outbox::{self, Outbox},
+    outbox::Outbox,
     time::{self, MILLISECOND, Nanos, SECOND},
 };
 use crate::{ends::Path, sys::Buffers};
+pub(super) use receiving::Outcome;
 
 const ACK_DELAY: Nanos = 10 * MILLISECOND;
 /// An idle peer is probed this often, and given up after so long without a word.
@@ -51,6 +54,11 @@ pub(crate) struct Connection {
     first_window_end: Option<TcpSeqNumber>,
     /// The number of the peer's next byte.
     expected: TcpSeqNumber,
+    /// The shift of the peer's windows. Without one, ours are not scaled either.
+    peer_scale: Option<u8>,
+    /// MAX.SND.WND of RFC 5961.
+    max_peer_window: usize,
+    challenges: ChallengeLimit,
     /// Nothing more may be written.
     pub(crate) is_shut_down: bool,
     /// Why it has ended, unless that was in good order.
@@ -81,6 +89,9 @@ impl Connection {
             max_segment,
             first_window_end: None,
             expected: TcpSeqNumber(0),
+            peer_scale: None,
+            max_peer_window: 0,
+            challenges: ChallengeLimit::default(),
             is_shut_down: false,
             error: None,
             is_broken: false,
@@ -92,23 +103,6 @@ impl Connection {
         (receive_buffer.ilog2() + 1).saturating_sub(16) as u8
     }
 
-    /// Takes smoltcp through a handshake that the stack has answered at the time in `around`.
-    pub(super) fn replay(&mut self, syn: &Syn, around: &mut Surroundings<'_>) {
-        let ends = self.path.ends;
-        _ = self.socket().listen(ends.local.port());
-        let ports = (ends.peer.port(), ends.local.port());
-        let segment = TcpRepr {
-            max_seg_size: Some(syn.max_segment),
-            window_scale: syn.window_scale,
-            sack_permitted: syn.sack_permitted,
-            ..outbox::header(ports, TcpControl::Syn, syn.sequence, None)
-        };
-        let bytes = &mut [0; 32][..segment.buffer_len()];
-        outbox::emit(&segment, bytes);
-        self.receive(bytes, around);
-        self.transmit(around);
-    }
-
     pub(super) fn connect(&mut self) {
         let Self { buffers, interface, path: Path { ends, .. }, .. } = self;
         let socket: &mut Socket<'_> = buffers.sockets.get_mut(buffers.handle);
@@ -118,56 +112,12 @@ impl Connection {
         }
     }
 
-    /// Takes a segment whose header is whole. False if it was dropped here.
-    pub(super) fn receive(&mut self, bytes: &[u8], around: &mut Surroundings<'_>) -> bool {
-        let (segment, before) = (TcpPacket::new_unchecked(bytes), self.state());
-        let (header_len, end) =
-            (usize::from(segment.header_len()), segment.seq_number() + segment.payload().len());
-        if segment.syn() && matches!(before, State::Listen | State::SynSent) {
-            let window = self.socket().recv_capacity().min(u16::MAX.into());
-            self.expected = segment.seq_number() + 1;
-            self.first_window_end = Some(self.expected + window);
-        }
-        // smoltcp scales the window of its own SYN, and would take data beyond its buffer.
-        let limit = self.first_window_end.filter(|_| !self.numbering.is_past_syn);
-        if limit.is_some_and(|limit| end > limit) || bytes.len() > usize::from(u16::MAX) - 20 {
-            return false;
-        }
-
-        let mut copy = link::wrap(bytes, around.packet);
-        if !self.numbering.incoming(&mut copy) {
-            return false;
-        }
-        // smoltcp ignores an acknowledgement that is numbered at the end of our window, or past an
-        // end that scaling has rounded down. Two ends with full buffers would then wait for good.
-        let is_bare = segment.segment_len() == 0 && !segment.rst();
-        let is_receiving = matches!(before, State::Established | State::FinWait1 | State::FinWait2);
-        let ahead = end.0.wrapping_sub(self.expected.0) as u32 as usize;
-        if is_bare && is_receiving && ahead <= self.socket().recv_capacity() {
-            copy.set_seq_number(self.expected);
-        }
-        // smoltcp takes a FIN even when it cuts the data before it short. Apart, they are safe.
-        let is_split =
-            segment.fin() && !segment.syn() && !segment.rst() && bytes.len() > header_len;
-        copy.set_fin(segment.fin() && !is_split);
-        self.take_packet(around);
-        if is_split {
-            let mut copy = link::wrap(&bytes[..header_len], around.packet);
-            self.numbering.incoming(&mut copy);
-            copy.set_seq_number(end);
-            self.take_packet(around);
-        }
-        if segment.rst() && self.state() == State::Closed && before != State::Closed {
-            self.error.get_or_insert(match before {
-                State::SynSent => ErrorKind::ConnectionRefused,
-                _ => ErrorKind::ConnectionReset,
-            });
-        }
-        true
-    }
-
     /// Sends what is due, for one turn, and returns the number of segments.
     pub(super) fn transmit(&mut self, around: &mut Surroundings<'_>) -> usize {
+        // smoltcp was aborted in the peer's name, and must not answer one reset with another.
+        if self.error == Some(ErrorKind::ConnectionReset) {
+            return 0;
+        }
         if self.is_shut_down {
             self.shut_down();
         }
@@ -196,6 +146,8 @@ impl Connection {
         if max_segment < self.max_segment {
             self.max_segment = max_segment;
             self.interface = interface(self.path, max_segment);
+            // Reno would go on counting in segments of the old size. A new one counts in 1 KiB.
+            self.socket().set_congestion_control(CongestionControl::Reno);
         }
     }
 
@@ -246,6 +198,11 @@ impl Connection {
         (!self.is_broken).then_some(self.buffers)
     }
 
+    /// SND.NXT.
+    pub(super) fn send_next(&self) -> TcpSeqNumber {
+        self.numbering.flight().end
+    }
+
     fn apply_nagle(&mut self) {
         let queued = self.socket().send_queue();
         let holds_back = self.nagle.holds_back(self.numbering.flight(), queued, self.max_segment);
@@ -258,15 +215,6 @@ impl Connection {
             has_sent = interface.poll_egress(now, link, sockets) != PollResult::None;
         });
         has_sent
-    }
-
-    fn take_packet(&mut self, around: &mut Surroundings<'_>) {
-        let (now, unread) = (time::instant(around.now), self.socket().recv_queue());
-        self.run(Some(around.packet), around.outbox, |interface, link, sockets| {
-            interface.poll_ingress_single(now, link, sockets);
-        });
-        let arrived = self.socket().recv_queue().saturating_sub(unread);
-        self.expected += arrived;
     }
 
     /// smoltcp asserts on sequence numbers that a peer chooses. If that ever fails, only this

@@ -1,17 +1,18 @@
-//! What a SYN asks for, and the initial sequence number that can remember it (RFC 4987, 3.6).
+//! What a SYN asks for, and the initial sequence number that answers it.
 
 use std::hash::{BuildHasher, RandomState};
 
 use smoltcp::wire::{TcpRepr, TcpSeqNumber};
 
-use super::time::{Nanos, SECOND};
+use super::time::Nanos;
 use crate::ends::Ends;
 
-/// A cookie holds from one to two of these.
-pub(super) const COOKIE_PERIOD: Nanos = 32 * SECOND;
-/// The segment sizes that a cookie can name. The first is assumed if a SYN names none.
-const SEGMENT_SIZES: [u16; 8] = [536, 1200, 1300, 1360, 1400, 1440, 1460, 8940];
-const NO_SCALE: u32 = 15;
+/// The segment size of a peer whose SYN names none (RFC 9293, 3.7.1).
+pub(super) const DEFAULT_SEGMENT_SIZE: u16 = 536;
+/// Initial sequence numbers rise by one in this time, as Linux's do.
+const TICK: Nanos = 64;
+/// The least number of ticks between one initial sequence number and the next.
+const LEAST_STEP: u64 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Syn {
@@ -23,53 +24,34 @@ pub(super) struct Syn {
 
 impl Syn {
     pub(super) fn of(segment: &TcpRepr<'_>) -> Self {
+        let max_segment = segment.max_seg_size.filter(|&size| size > 0);
         Self {
             sequence: segment.seq_number,
-            max_segment: segment.max_seg_size.unwrap_or(SEGMENT_SIZES[0]),
+            max_segment: max_segment.unwrap_or(DEFAULT_SEGMENT_SIZE),
             window_scale: segment.window_scale.map(|scale| scale.min(14)),
             sack_permitted: segment.sack_permitted,
         }
     }
 }
 
-/// The key of a port's initial sequence numbers, which all of its workers share.
-#[derive(Clone, Default)]
-pub(crate) struct Cookies(RandomState);
+/// Initial sequence numbers that are a clock plus a keyed hash of the ends (RFC 6528, section 3).
+///
+/// The hash keeps them from a stranger. The clock gives a copy of an old SYN a new number, which
+/// the copy of its ACK then fails to acknowledge.
+pub(super) struct InitialNumbers {
+    /// All workers of a port have the same key.
+    key: RandomState,
+    ticks: u64,
+}
 
-impl Cookies {
-    /// 24 bits of keyed hash, and the SYN's options in the other 8.
-    pub(super) fn issue(&self, ends: &Ends, syn: &Syn, now: Nanos) -> TcpSeqNumber {
-        let size = SEGMENT_SIZES.iter().rposition(|&size| size <= syn.max_segment).unwrap_or(0);
-        let scale = syn.window_scale.map_or(NO_SCALE, u32::from);
-        let options = (size as u32) << 5 | scale << 1 | u32::from(syn.sack_permitted);
-        self.sign(ends, syn.sequence, options, now / COOKIE_PERIOD)
+impl InitialNumbers {
+    pub(super) fn new(key: RandomState) -> Self {
+        Self { key, ticks: 0 }
     }
 
-    /// The SYN at `sequence` for which `cookie` was issued lately, with its segment size rounded down.
-    pub(super) fn redeem(
-        &self,
-        ends: &Ends,
-        sequence: TcpSeqNumber,
-        cookie: TcpSeqNumber,
-        now: Nanos,
-    ) -> Option<Syn> {
-        let (options, period) = (cookie.0 as u32 & 0xff, now / COOKIE_PERIOD);
-        let mut periods = [period, period.saturating_sub(1)].into_iter();
-        periods.any(|period| self.sign(ends, sequence, options, period) == cookie).then(|| Syn {
-            sequence,
-            max_segment: SEGMENT_SIZES[options as usize >> 5],
-            window_scale: Some(options >> 1 & 0xf).filter(|&it| it != NO_SCALE).map(|it| it as u8),
-            sack_permitted: options & 1 != 0,
-        })
-    }
-
-    /// For a connection that we open.
-    pub(super) fn initial(&self, ends: &Ends, now: Nanos) -> TcpSeqNumber {
-        TcpSeqNumber(self.0.hash_one((ends, now)) as i32)
-    }
-
-    fn sign(&self, ends: &Ends, sequence: TcpSeqNumber, options: u32, period: u64) -> TcpSeqNumber {
-        let hash = self.0.hash_one((ends, sequence.0, options, period)) as u32;
-        TcpSeqNumber((hash << 8 | options) as i32)
+    pub(super) fn next(&mut self, ends: &Ends, now: Nanos) -> TcpSeqNumber {
+        // A coarse system clock can stand still for the whole life of a connection.
+        self.ticks = (now / TICK).max(self.ticks + LEAST_STEP);
+        TcpSeqNumber(self.key.hash_one(ends).wrapping_add(self.ticks) as i32)
     }
 }

@@ -4,7 +4,7 @@
 //! take a cookie's. So they are shifted on their way out, and back on their way in. It also forgets
 //! how far it has sent when it starts to retransmit, so that is kept here.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use smoltcp::wire::{TcpPacket, TcpSeqNumber};
 
@@ -12,11 +12,17 @@ use smoltcp::wire::{TcpPacket, TcpSeqNumber};
 pub(super) struct Numbering {
     initial: TcpSeqNumber,
     shift: i32,
+    /// SND.UNA, as smoltcp has it once the handshake is over.
     acknowledged: TcpSeqNumber,
+    /// How far `acknowledged` has moved since the handshake.
+    acknowledged_len: usize,
     /// The number after all that has been sent, apart from a window probe.
     highest: TcpSeqNumber,
+    /// The number after all that has been sent.
+    pub(super) sent_end: TcpSeqNumber,
     has_sent_fin: bool,
-    peer_window_is_closed: bool,
+    /// The window field of the peer's latest segment.
+    peer_window: u16,
     /// smoltcp has sent a segment that is neither a SYN nor a reset.
     pub(super) is_past_syn: bool,
 }
@@ -26,37 +32,53 @@ impl Numbering {
         Self {
             initial,
             shift: 0,
-            acknowledged: initial,
-            highest: initial,
+            acknowledged: initial + 1,
+            acknowledged_len: 0,
+            highest: initial + 1,
+            sent_end: initial,
             has_sent_fin: false,
-            peer_window_is_closed: false,
+            peer_window: u16::MAX,
             is_past_syn: false,
         }
     }
 
-    /// What has been sent and not acknowledged.
+    /// What has been sent after the SYN, and not acknowledged.
     pub(super) fn flight(&self) -> Range<TcpSeqNumber> {
         self.acknowledged..self.highest
     }
 
-    /// Rewrites a segment for smoltcp. False if it acknowledges what was never sent.
-    pub(super) fn incoming(&mut self, segment: &mut TcpPacket<&mut [u8]>) -> bool {
+    /// The ACKs that a real peer can send, if its largest window was `max_window` (RFC 5961, 5.2).
+    /// As in Linux, none of them lies before our first byte.
+    pub(super) fn plausible_acks(&self, max_window: usize) -> RangeInclusive<TcpSeqNumber> {
+        self.acknowledged - max_window.min(self.acknowledged_len)..=self.sent_end
+    }
+
+    /// Notes an ACK that smoltcp has acted on.
+    pub(super) fn acknowledge(&mut self, ack: TcpSeqNumber) {
+        if ack > self.acknowledged && ack <= self.sent_end {
+            self.acknowledged_len = self.acknowledged_len.saturating_add(ack - self.acknowledged);
+            self.acknowledged = ack;
+            self.highest = self.highest.max(ack);
+        }
+    }
+
+    /// Gives a segment the ACK and the window that the peer last sent, so that it changes neither.
+    pub(super) fn repeat_latest_ack(&self, segment: &mut TcpPacket<&mut [u8]>) {
+        segment.set_ack_number(self.acknowledged);
+        segment.set_window_len(self.peer_window);
+    }
+
+    /// Rewrites a segment for smoltcp.
+    pub(super) fn incoming(&mut self, segment: &mut TcpPacket<&mut [u8]>) {
         let ack = segment.ack_number();
-        if self.is_past_syn && segment.ack() && !segment.rst() {
-            if ack > self.highest + 1 {
-                return false;
-            }
-            self.peer_window_is_closed = segment.window_len() == 0;
+        if segment.ack() && !segment.rst() {
+            self.peer_window = segment.window_len();
             // smoltcp would go on probing a closed window without pause once our FIN has arrived.
             if self.has_sent_fin && ack >= self.highest {
                 segment.set_window_len(segment.window_len().max(1));
             }
         }
-        if segment.ack() && ack > self.acknowledged {
-            self.acknowledged = ack.min(self.highest);
-        }
         segment.set_ack_number(TcpSeqNumber(ack.0.wrapping_sub(self.shift)));
-        true
     }
 
     /// Rewrites a segment from smoltcp.
@@ -66,13 +88,14 @@ impl Numbering {
         }
         self.is_past_syn |= !segment.syn() && !segment.rst();
         self.has_sent_fin |= segment.fin();
-        let (mut start, len) =
-            (TcpSeqNumber(segment.seq_number().0.wrapping_add(self.shift)), segment.segment_len());
+        let mut start = TcpSeqNumber(segment.seq_number().0.wrapping_add(self.shift));
+        let len = segment.segment_len();
         if segment.ack() || segment.syn() {
-            let is_probe = self.peer_window_is_closed && len == 1 && !segment.fin();
+            let is_probe = self.peer_window == 0 && len == 1 && !segment.fin();
             self.highest = self.highest.max(start + if is_probe { 0 } else { len });
+            self.sent_end = self.sent_end.max(start + len);
             // The peer would ignore an acknowledgement or a reset that has an old number.
-            if len == 0 && !self.peer_window_is_closed {
+            if len == 0 && self.peer_window != 0 {
                 start = self.highest;
             }
         }

@@ -81,7 +81,13 @@ pub(super) fn header(
 }
 
 /// Stands in for both addresses where smoltcp needs them only for a checksum that it leaves out.
-pub(super) const ANY: IpAddress = IpAddress::v4(0, 0, 0, 0);
+const ANY: IpAddress = IpAddress::v4(0, 0, 0, 0);
+
+/// Reads a segment whose header is whole. `None` if its flags or options make no sense.
+pub(super) fn parse(bytes: &[u8]) -> Option<TcpRepr<'_>> {
+    let packet = TcpPacket::new_unchecked(bytes);
+    TcpRepr::parse(&packet, &ANY, &ANY, &ChecksumCapabilities::ignored()).ok()
+}
 
 pub(super) fn emit(header: &TcpRepr<'_>, bytes: &mut [u8]) {
     header.emit(&mut TcpPacket::new_unchecked(bytes), &ANY, &ANY, &ChecksumCapabilities::ignored());

@@ -1,22 +1,18 @@
 //! Segments that belong to no connection, and floods of them.
 
-use std::{sync::Arc, task::Waker};
+use std::task::Waker;
 
 use qxdp_lab::random_bytes;
-use smoltcp::wire::{TcpControl, TcpPacket, TcpRepr, TcpSeqNumber};
+use smoltcp::wire::{TcpControl, TcpRepr, TcpSeqNumber};
 
 use super::{
-    simulation::{SERVER, Simulation, from, listening, reverse, sent, stack},
+    simulation::{SERVER, Simulation, from, listening, reverse, sent, stack, workers},
     transfers::exchange,
 };
 use crate::{
-    directory::Directory,
     options::Options,
     stack::{
-        Connection, Cookies, Nanos, Stack,
-        accepting::MAX_HALF_OPEN,
-        handshake::COOKIE_PERIOD,
-        outbox::{self, ANY},
+        Connection, Nanos, Stack, accepting::MAX_HALF_OPEN, cookies::COOKIE_PERIOD, outbox,
         time::SECOND,
     },
 };
@@ -44,12 +40,13 @@ fn ask(
 }
 
 fn parse(bytes: &[u8]) -> TcpRepr<'_> {
-    let ignored = smoltcp::phy::ChecksumCapabilities::ignored();
-    TcpRepr::parse(&TcpPacket::new_unchecked(bytes), &ANY, &ANY, &ignored).unwrap()
+    outbox::parse(bytes).unwrap()
 }
 
-fn flood(stack: &mut Stack, now: Nanos) {
-    for port in 2000..2000 + 3 * MAX_HALF_OPEN as u16 {
+pub(super) fn flood(stack: &mut Stack, now: Nanos) {
+    // Each worker gets ports of its own, or it would hand the SYNs over.
+    let first = 2000 + 20_000 * stack.table.worker as u16;
+    for port in first..first + 3 * MAX_HALF_OPEN as u16 {
         assert_eq!(ask(stack, port, TcpControl::Syn, None, now).unwrap().0, TcpControl::Syn);
     }
 }
@@ -139,13 +136,8 @@ fn our_syn_ack_announces_the_window_scale_that_smoltcp_goes_on_to_use() {
 
 #[test]
 fn a_segment_that_reaches_another_worker_is_handed_to_its_own() {
-    let (directory, cookies) = (Arc::new(Directory::new(2)), Cookies::default());
-    let [mut owner, mut other] = [0, 1].map(|worker| {
-        let mut stack =
-            Stack::new(Options::new(), 1500, cookies.clone(), directory.clone(), worker);
-        stack.listen();
-        stack
-    });
+    let [mut owner, mut other] = workers();
+    let directory = owner.table.directory.clone();
     let (_, initial) = ask(&mut owner, 1, TcpControl::Syn, None, 0).unwrap();
     assert_eq!(ask(&mut other, 1, TcpControl::None, Some(initial + 1), 0), None);
     let letter = directory.collect(0, Waker::noop()).unwrap();

@@ -1,85 +1,13 @@
 //! What real peers do that smoltcp alone gets wrong.
 
-use std::{io::IoSlice, task::Waker};
-
-use smoltcp::{
-    socket::tcp::State,
-    wire::{TcpControl, TcpPacket, TcpRepr, TcpSeqNumber},
-};
+use smoltcp::{socket::tcp::State, wire::TcpControl};
 
 use super::{
-    simulation::{Simulation, from, listening, sent},
+    scripted::{Peer, payload_len},
+    simulation::{Simulation, sent},
     transfers::exchange,
 };
-use crate::{
-    options::Options,
-    stack::{Stack, Token, outbox, time::SECOND},
-};
-
-/// A connection to a client whose first byte has the number 1.
-struct Peer {
-    stack: Stack,
-    token: Token,
-    /// The number of the server's first byte.
-    start: TcpSeqNumber,
-}
-
-impl Peer {
-    fn new() -> Self {
-        let mut peer = Self { stack: listening(Options::new()), token: 0, start: TcpSeqNumber(0) };
-        peer.send(TcpControl::Syn, 0, 0, 1000, &[]);
-        peer.start = peer.replies(0)[0].seq_number() + 1;
-        peer.send(TcpControl::None, 1, 0, 60_000, &[]);
-        peer.token = peer.stack.accept(Waker::noop()).unwrap().unwrap().0;
-        peer
-    }
-
-    fn send(
-        &mut self,
-        control: TcpControl,
-        at: i32,
-        acked: usize,
-        window_len: u16,
-        payload: &[u8],
-    ) {
-        let is_syn = control == TcpControl::Syn;
-        let ack = (!is_syn).then_some(self.start + acked);
-        let header = outbox::header((9, 80), control, TcpSeqNumber(at), ack);
-        let (window_scale, max_seg_size) = (is_syn.then_some(0), is_syn.then_some(1460));
-        let segment = TcpRepr { window_len, payload, window_scale, max_seg_size, ..header };
-        let mut bytes = vec![0; segment.buffer_len()];
-        outbox::emit(&segment, &mut bytes);
-        self.stack.receive(from(9), &bytes, true, 0);
-    }
-
-    fn write(&mut self, len: usize) -> usize {
-        self.stack.notify(self.token);
-        self.stack.connection(self.token).write(&[IoSlice::new(&vec![1; len])])
-    }
-
-    /// Takes `len` bytes, acknowledging only every second segment, and returns their lengths. No
-    /// time passes, so it ends early if the server waits for a delayed ACK.
-    fn download(&mut self, len: usize) -> Vec<usize> {
-        let mut unwritten = len - self.write(len);
-        let (mut lens, mut acked) = (Vec::new(), 0);
-        for count in (2..).step_by(2) {
-            lens.extend(self.replies(0).iter().map(payload_len));
-            let Some(pair) = lens.get(count - 2..count) else { break };
-            acked += pair[0] + pair[1];
-            self.send(TcpControl::None, 1, acked, 60_000, &[]);
-            unwritten -= self.write(unwritten.min(10_000));
-        }
-        lens
-    }
-
-    fn replies(&mut self, now: u64) -> Vec<TcpPacket<Vec<u8>>> {
-        sent(&mut self.stack, now).into_iter().map(|it| TcpPacket::new_unchecked(it.1)).collect()
-    }
-}
-
-fn payload_len(segment: &TcpPacket<Vec<u8>>) -> usize {
-    TcpPacket::new_unchecked(segment.as_ref()).payload().len()
-}
+use crate::{options::Options, stack::time::SECOND};
 
 #[test]
 fn a_closed_window_that_acknowledges_our_fin_draws_no_probes() {
@@ -180,6 +108,22 @@ fn a_syn_that_follows_the_end_of_a_connection_at_once_starts_another() {
     peer.send(TcpControl::Syn, 5000, 0, 1000, &[]);
     let replies = peer.replies(0);
     assert!(replies.len() == 1 && replies[0].syn());
+}
+
+#[test]
+fn data_and_a_fin_are_taken_with_an_old_ack_but_their_window_is_not() {
+    let mut peer = Peer::new();
+    peer.write(100);
+    peer.replies(0);
+    peer.send(TcpControl::None, 1, 100, 60_000, &[]);
+    peer.send(TcpControl::None, 1, 50, 0, b"late");
+    assert_eq!(peer.read(), b"late");
+    peer.send(TcpControl::Fin, 5, 0, 0, b"last");
+    assert_eq!(peer.read(), b"last");
+    assert_eq!(peer.state(), State::CloseWait);
+
+    peer.write(1000);
+    assert_eq!(peer.replies(0).iter().map(payload_len).sum::<usize>(), 1000);
 }
 
 #[test]

@@ -21,9 +21,12 @@ pub(super) struct Simulation {
     /// The shares of segments that are lost, and that are delayed and repeated.
     pub(super) loss: f64,
     pub(super) disorder: f64,
+    /// The time that a segment takes one way.
+    pub(super) delay: Nanos,
     /// By their time of arrival and a serial number, with the stack that they go to.
     in_flight: BTreeMap<(Nanos, u64), (usize, Path, Vec<u8>)>,
-    serial: u64,
+    /// Counts the segments that have been sent.
+    pub(super) serial: u64,
 }
 
 impl Simulation {
@@ -34,6 +37,7 @@ impl Simulation {
             random: fastrand::Rng::with_seed(seed),
             loss: 0.0,
             disorder: 0.0,
+            delay: 5 * MILLISECOND,
             in_flight: BTreeMap::new(),
             serial: 0,
         }
@@ -71,7 +75,8 @@ impl Simulation {
         for (path, bytes) in sent(&mut self.stacks[end], self.now) {
             let is_disordered = self.random.f64() < self.disorder;
             for _ in 0..if is_disordered { 2 } else { 1 } {
-                let delay = if is_disordered { self.random.u64(5..20) } else { 5 } * MILLISECOND;
+                let detour = if is_disordered { self.random.u64(0..15) } else { 0 };
+                let delay = self.delay + detour * MILLISECOND;
                 self.serial += 1;
                 if self.random.f64() >= self.loss {
                     let segment = (1 - end, reverse(path), bytes.clone());
@@ -90,6 +95,18 @@ pub(super) fn listening(options: Options) -> Stack {
     let mut stack = stack(options);
     stack.listen();
     stack
+}
+
+/// Two listening stacks of one port.
+pub(super) fn workers() -> [Stack; 2] {
+    let directory = Arc::new(Directory::new(2));
+    let cookies = Cookies::default();
+    [0, 1].map(|worker| {
+        let mut stack =
+            Stack::new(Options::new(), 1500, cookies.clone(), directory.clone(), worker);
+        stack.listen();
+        stack
+    })
 }
 
 /// The server's path to one of the client's ports.
