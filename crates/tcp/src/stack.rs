@@ -6,6 +6,7 @@
 mod acceptance;
 mod accepting;
 mod challenge;
+mod clock;
 mod connection;
 mod cookies;
 mod handshake;

@@ -63,8 +63,8 @@ impl Stack {
         }
         self.send_syn_ack(&handshake);
         self.table.arm(token, now + (SECOND << handshake.tries));
+        handshake.answered_at = (handshake.tries == 0).then_some(now);
         handshake.tries += 1;
-        handshake.answered_at = now;
         self.table[token] = Phase::HalfOpen(handshake);
     }
 
@@ -92,7 +92,7 @@ impl Stack {
         }
         match known {
             Some((token, handshake)) if handshake.syn == syn => {
-                self.table[token] = Phase::HalfOpen(HalfOpen { answered_at: now, ..handshake });
+                self.table[token] = Phase::HalfOpen(HalfOpen { answered_at: None, ..handshake });
                 return self.send_syn_ack(&handshake);
             }
             Some((token, _)) => self.forget(token),
@@ -102,14 +102,20 @@ impl Stack {
             self.stats.cookies_sent += 1;
             self.table.directory.expect_cookies_until(now + 2 * COOKIE_PERIOD);
             let initial = self.cookies.issue(&path.ends, &syn, now);
-            return self.send_syn_ack(&HalfOpen { path, syn, initial, answered_at: now, tries: 0 });
+            return self.send_syn_ack(&HalfOpen {
+                path,
+                syn,
+                initial,
+                answered_at: None,
+                tries: 0,
+            });
         }
         let mut initial = self.initial_numbers.next(&path.ends, now);
         if let Some(waiting) = waiting {
             // A fast transfer outruns the clock, and its numbers must not be used again.
             initial = initial.max(waiting.send_next);
         }
-        let handshake = HalfOpen { path, syn, initial, answered_at: now, tries: 0 };
+        let handshake = HalfOpen { path, syn, initial, answered_at: None, tries: 0 };
         self.stats.half_open += 1;
         let token = self.table.insert(path.ends, Phase::HalfOpen(handshake));
         self.retry_handshake(token, handshake, now);
@@ -139,7 +145,7 @@ impl Stack {
                 }
                 let syn = cookie.syn;
                 let handshake =
-                    HalfOpen { path, syn, initial: ack - 1, answered_at: now, tries: 0 };
+                    HalfOpen { path, syn, initial: ack - 1, answered_at: None, tries: 0 };
                 return self.establish(handshake, None, bytes, now);
             }
         }
@@ -185,8 +191,10 @@ impl Stack {
             self.stats.dropped_full += 1;
             return;
         };
-        let (outbox, packet) = (&mut self.discarded, &mut self.packet);
-        connection.replay(&syn, &mut Surroundings { outbox, packet, now: answered_at });
+        let outbox = &mut self.discarded;
+        let packet = &mut self.packet;
+        let mut earlier = Surroundings { outbox, packet, now: answered_at.unwrap_or(now) };
+        connection.replay(&syn, answered_at.is_some(), &mut earlier);
         outbox.consume(outbox.iter().count());
         connection.receive(bytes, &mut Surroundings { outbox: &mut self.outbox, packet, now });
         if !matches!(connection.state(), State::Established | State::CloseWait) {

@@ -7,23 +7,25 @@ mod receiving;
 
 use std::{
     io::{ErrorKind, IoSlice},
+    mem,
     panic::{AssertUnwindSafe, catch_unwind},
 };
 
 use smoltcp::{
     iface::{Config, Interface, PollResult, SocketSet},
     socket::tcp::{CongestionControl, Socket, State},
-    time::Instant,
+    time::{Duration, Instant},
     wire::{HardwareAddress, TcpSeqNumber},
 };
 
 use super::{
     challenge::ChallengeLimit,
+    clock::Clock,
     link::{LOCAL, Link, PEER},
     nagle::Nagle,
     numbering::Numbering,
     outbox::Outbox,
-    time::{self, MILLISECOND, Nanos, SECOND},
+    time::{MILLISECOND, Nanos, SECOND},
 };
 use crate::{ends::Path, sys::Buffers};
 pub(super) use receiving::Outcome;
@@ -46,6 +48,7 @@ pub(super) struct Surroundings<'a> {
 pub(crate) struct Connection {
     buffers: Buffers,
     interface: Interface,
+    clock: Clock,
     numbering: Numbering,
     nagle: Nagle,
     pub(super) path: Path,
@@ -77,12 +80,10 @@ impl Connection {
         let socket: &mut Socket<'_> = buffers.sockets.get_mut(buffers.handle);
         socket.abort();
         socket.set_congestion_control(CongestionControl::Reno);
-        socket.set_ack_delay(Some(time::duration(ACK_DELAY)));
-        socket.set_keep_alive(Some(time::duration(KEEP_ALIVE)));
-        socket.set_timeout(Some(time::duration(TIMEOUT)));
-        Self {
+        let mut connection = Self {
             buffers,
             interface: interface(path, max_segment),
+            clock: Clock::new(),
             numbering: Numbering::new(initial),
             nagle: Nagle::new(initial),
             path,
@@ -95,7 +96,9 @@ impl Connection {
             is_shut_down: false,
             error: None,
             is_broken: false,
-        }
+        };
+        connection.set_durations();
+        connection
     }
 
     /// The shift of the windows that smoltcp announces for a buffer of this size.
@@ -122,11 +125,15 @@ impl Connection {
             self.shut_down();
         }
         let before = self.state();
-        // The stack forgets a connection in TIME-WAIT, so its last ACK cannot be delayed.
-        let now = time::instant(around.now + if before == State::TimeWait { ACK_DELAY } else { 0 });
+        let mut instant = self.clock.instant(around.now);
+        // The stack forgets a connection in TIME-WAIT, so its last ACK cannot be delayed. One of
+        // smoltcp's seconds is longer than the delay at any speed.
+        if before == State::TimeWait {
+            instant += Duration::from_secs(1);
+        }
         let mut sent = 0;
         self.apply_nagle();
-        while sent < TURN && self.send_segment(now, around.outbox) {
+        while sent < TURN && self.send_segment(instant, around) {
             sent += 1;
             self.apply_nagle();
         }
@@ -138,7 +145,8 @@ impl Connection {
 
     /// When it next has something to do, which is 0 for at once.
     pub(crate) fn due_at(&mut self) -> Option<Nanos> {
-        self.interface.poll_at(time::instant(0), &self.buffers.sockets).map(time::nanos)
+        let instant = self.interface.poll_at(Instant::ZERO, &self.buffers.sockets)?;
+        Some(self.clock.nanos(instant))
     }
 
     /// Follows a path MTU that has fallen.
@@ -209,11 +217,25 @@ impl Connection {
         self.socket().set_nagle_enabled(holds_back);
     }
 
-    fn send_segment(&mut self, now: Instant, outbox: &mut Outbox) -> bool {
+    /// Gives smoltcp our times in its own units, which change with the speed of its clock.
+    fn set_durations(&mut self) {
+        let socket: &mut Socket<'_> = self.buffers.sockets.get_mut(self.buffers.handle);
+        socket.set_ack_delay(Some(self.clock.duration(ACK_DELAY)));
+        socket.set_keep_alive(Some(self.clock.duration(KEEP_ALIVE)));
+        socket.set_timeout(Some(self.clock.duration(TIMEOUT)));
+    }
+
+    fn send_segment(&mut self, instant: Instant, around: &mut Surroundings<'_>) -> bool {
+        let former_end = self.numbering.sent_end;
         let mut has_sent = false;
-        self.run(None, outbox, |interface, link, sockets| {
-            has_sent = interface.poll_egress(now, link, sockets) != PollResult::None;
+        self.run(None, around.outbox, |interface, link, sockets| {
+            has_sent = interface.poll_egress(instant, link, sockets) != PollResult::None;
         });
+        if mem::take(&mut self.numbering.has_repeated) {
+            self.clock.cancel_timing();
+        } else if self.numbering.sent_end != former_end {
+            self.clock.start_timing(self.numbering.sent_end, around.now);
+        }
         has_sent
     }
 
@@ -243,8 +265,7 @@ impl Connection {
 fn interface(path: Path, max_segment: usize) -> Interface {
     let (outbox, numbering) = (&mut Outbox::default(), &mut Numbering::new(TcpSeqNumber(0)));
     let mut link = Link { incoming: None, outbox, numbering, path, max_segment };
-    let mut interface =
-        Interface::new(Config::new(HardwareAddress::Ip), &mut link, time::instant(0));
+    let mut interface = Interface::new(Config::new(HardwareAddress::Ip), &mut link, Instant::ZERO);
     interface.set_any_ip(true);
     interface
 }

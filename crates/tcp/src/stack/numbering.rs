@@ -20,6 +20,8 @@ pub(super) struct Numbering {
     highest: TcpSeqNumber,
     /// The number after all that has been sent.
     pub(super) sent_end: TcpSeqNumber,
+    /// A number has been sent again since this was last cleared.
+    pub(super) has_repeated: bool,
     has_sent_fin: bool,
     /// The window field of the peer's latest segment.
     peer_window: u16,
@@ -36,6 +38,7 @@ impl Numbering {
             acknowledged_len: 0,
             highest: initial + 1,
             sent_end: initial,
+            has_repeated: false,
             has_sent_fin: false,
             peer_window: u16::MAX,
             is_past_syn: false,
@@ -93,6 +96,7 @@ impl Numbering {
         if segment.ack() || segment.syn() {
             let is_probe = self.peer_window == 0 && len == 1 && !segment.fin();
             self.highest = self.highest.max(start + if is_probe { 0 } else { len });
+            self.has_repeated |= len > 0 && start < self.sent_end;
             self.sent_end = self.sent_end.max(start + len);
             // The peer would ignore an acknowledgement or a reset that has an old number.
             if len == 0 && self.peer_window != 0 {

@@ -29,7 +29,8 @@ pub(super) struct HalfOpen {
     pub(super) path: Path,
     pub(super) syn: Syn,
     pub(super) initial: TcpSeqNumber,
-    pub(super) answered_at: Nanos,
+    /// When the SYN-ACK was sent, if it was sent only once and we remember it.
+    pub(super) answered_at: Option<Nanos>,
     pub(super) tries: u32,
 }
 

@@ -6,4 +6,5 @@ mod peers;
 mod replays;
 mod scripted;
 mod simulation;
+mod timeouts;
 mod transfers;

@@ -11,7 +11,8 @@ use super::{Connection, Surroundings};
 use crate::stack::{
     acceptance::{Acceptable, Verdict},
     handshake::Syn,
-    link, outbox, time,
+    link, outbox,
+    time::Nanos,
 };
 
 /// What became of a segment.
@@ -27,11 +28,20 @@ pub(in crate::stack) enum Outcome {
 
 impl Connection {
     /// Takes smoltcp through a handshake that the stack has answered at the time in `around`.
-    pub(in crate::stack) fn replay(&mut self, syn: &Syn, around: &mut Surroundings<'_>) {
+    /// Unless `is_timed`, that time is not the SYN-ACK's, and says nothing of the round trip.
+    pub(in crate::stack) fn replay(
+        &mut self,
+        syn: &Syn,
+        is_timed: bool,
+        around: &mut Surroundings<'_>,
+    ) {
         let port = self.path.ends.local.port();
         _ = self.socket().listen(port);
         self.take_syn(syn, None, 0, around);
         self.transmit(around);
+        if !is_timed {
+            self.clock.cancel_timing();
+        }
     }
 
     /// Takes a segment whose header is whole.
@@ -102,6 +112,9 @@ impl Connection {
         window_len: u16,
         around: &mut Surroundings<'_>,
     ) {
+        if let Some(ack) = ack {
+            self.measure(ack, around.now);
+        }
         self.expected = syn.sequence + 1;
         let window = self.socket().recv_capacity().min(u16::MAX.into());
         self.first_window_end = Some(self.expected + window);
@@ -134,6 +147,9 @@ impl Connection {
             return Outcome::Dropped;
         }
 
+        if segment.ack() && !segment.rst() && self.state() != State::SynSent {
+            self.measure(segment.ack_number(), around.now);
+        }
         let before = self.state();
         let queued = self.socket().send_queue();
         let is_synchronised =
@@ -160,6 +176,13 @@ impl Connection {
             self.error.get_or_insert(ErrorKind::ConnectionRefused);
         }
         Outcome::Taken
+    }
+
+    /// This comes before smoltcp sees `ack`, so that the timers that it restarts have the new speed.
+    fn measure(&mut self, ack: TcpSeqNumber, now: Nanos) {
+        if ack <= self.numbering.sent_end && self.clock.acknowledge(ack, now) {
+            self.set_durations();
+        }
     }
 
     /// Changes a segment so that smoltcp takes all of it that is acceptable.
@@ -198,7 +221,8 @@ impl Connection {
     }
 
     fn take_packet(&mut self, around: &mut Surroundings<'_>) {
-        let (now, unread) = (time::instant(around.now), self.socket().recv_queue());
+        let now = self.clock.instant(around.now);
+        let unread = self.socket().recv_queue();
         self.run(Some(around.packet), around.outbox, |interface, link, sockets| {
             interface.poll_ingress_single(now, link, sockets);
         });
