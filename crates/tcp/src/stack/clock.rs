@@ -77,7 +77,7 @@ impl Clock {
         self.timed = None;
     }
 
-    /// Measures the round trip if `ack` covers the timed segment. Returns whether the speed changed.
+    /// Measures the round trip if `ack` covers the timed segment. True if the speed changes.
     pub(super) fn acknowledge(&mut self, ack: TcpSeqNumber, now: Nanos) -> bool {
         let Some((_, sent_at)) = self.timed.take_if(|(end, _)| ack >= *end) else {
             return false;

@@ -178,7 +178,7 @@ impl Connection {
         Outcome::Taken
     }
 
-    /// This comes before smoltcp sees `ack`, so that the timers that it restarts have the new speed.
+    /// This comes before smoltcp sees `ack`, so that the timers it restarts have the new speed.
     fn measure(&mut self, ack: TcpSeqNumber, now: Nanos) {
         if ack <= self.numbering.sent_end && self.clock.acknowledge(ack, now) {
             self.set_durations();

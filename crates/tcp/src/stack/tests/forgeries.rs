@@ -8,10 +8,11 @@ use smoltcp::{
 };
 
 use super::{
-    scripted::{Peer, payload_len},
+    scripted::{PORT, Peer, payload_len},
     simulation::{CLIENT, SERVER, Simulation, from, reverse, sent},
 };
 use crate::{
+    ends::Path,
     options::Options,
     stack::{
         outbox,
@@ -173,6 +174,27 @@ fn an_ack_from_outside_the_window_changes_nothing() {
     peer.write(10);
     assert_eq!(peer.replies(0).iter().map(payload_len).sum::<usize>(), 0);
     assert_eq!(peer.stack.connection(peer.token).socket().send_queue(), 20);
+}
+
+#[test]
+fn a_repeated_fin_is_always_acknowledged() {
+    for state in [State::CloseWait, State::Closing, State::LastAck, State::TimeWait] {
+        let mut target = Target::new(state);
+        for _ in 0..20 {
+            assert_eq!(target.challenges(TcpControl::Fin, -1), 1, "{state}");
+        }
+    }
+}
+
+#[test]
+fn a_forged_segment_does_not_change_the_way_of_later_ones() {
+    let mut peer = Peer::new();
+    let mut reset = [0; 20];
+    outbox::emit(&outbox::header((PORT, 80), TcpControl::Rst, TcpSeqNumber(99), None), &mut reset);
+    peer.stack.receive(Path { through_kernel: true, ..from(PORT) }, &reset, true, 0);
+    assert_eq!(peer.stack.stats.challenges_sent, 1);
+    peer.write(10);
+    assert_eq!(peer.replies(0).iter().map(payload_len).sum::<usize>(), 10);
 }
 
 #[test]

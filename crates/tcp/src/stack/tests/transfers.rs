@@ -11,7 +11,10 @@ use smoltcp::{
 use super::simulation::{CLIENT, SERVER, Simulation, from, reverse, sent};
 use crate::{
     options::Options,
-    stack::{Token, time::SECOND},
+    stack::{
+        Token,
+        time::{MILLISECOND, SECOND},
+    },
 };
 
 /// Each end sends its contents, closes its half, and returns what it has read.
@@ -54,6 +57,9 @@ fn data_arrives_whole_both_ways_whatever_the_path_does() {
             Simulation::new(Options::new().receive_buffer(buffer).send_buffer(buffer), seed);
         simulation.loss = [0.0, 0.01, 0.1][seed as usize % 3];
         simulation.disorder = [0.0, 0.05][seed as usize % 2];
+        if simulation.loss < 0.1 {
+            simulation.delay = [5, 125, 600][simulation.random.usize(..3)] * MILLISECOND;
+        }
         let tokens = simulation.connect(1000);
         let [up, down] = [0, 1].map(|end| random_bytes(simulation.random.usize(..400_000), end));
         assert!(exchange(&mut simulation, tokens, [&up, &down]) == [down, up], "seed {seed}");
