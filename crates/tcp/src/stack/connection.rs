@@ -3,27 +3,32 @@
 //! smoltcp searches all sockets of an interface for each packet, and polls them all to send. With
 //! one each, neither cost grows with the number of connections.
 
+mod receiving;
+
 use std::{
     io::{ErrorKind, IoSlice},
+    mem,
     panic::{AssertUnwindSafe, catch_unwind},
 };
 
 use smoltcp::{
     iface::{Config, Interface, PollResult, SocketSet},
     socket::tcp::{CongestionControl, Socket, State},
-    time::Instant,
-    wire::{HardwareAddress, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber},
+    time::{Duration, Instant},
+    wire::{HardwareAddress, TcpSeqNumber},
 };
 
 use super::{
-    handshake::Syn,
-    link::{self, LOCAL, Link, PEER},
+    challenge::ChallengeLimit,
+    clock::Clock,
+    link::{LOCAL, Link, PEER},
     nagle::Nagle,
     numbering::Numbering,
-    outbox::{self, Outbox},
-    time::{self, MILLISECOND, Nanos, SECOND},
+    outbox::Outbox,
+    time::{MILLISECOND, Nanos, SECOND},
 };
 use crate::{ends::Path, sys::Buffers};
+pub(super) use receiving::Outcome;
 
 const ACK_DELAY: Nanos = 10 * MILLISECOND;
 /// An idle peer is probed this often, and given up after so long without a word.
@@ -43,6 +48,7 @@ pub(super) struct Surroundings<'a> {
 pub(crate) struct Connection {
     buffers: Buffers,
     interface: Interface,
+    clock: Clock,
     numbering: Numbering,
     nagle: Nagle,
     pub(super) path: Path,
@@ -51,6 +57,11 @@ pub(crate) struct Connection {
     first_window_end: Option<TcpSeqNumber>,
     /// The number of the peer's next byte.
     expected: TcpSeqNumber,
+    /// The shift of the peer's windows. Without one, ours are not scaled either.
+    peer_scale: Option<u8>,
+    /// MAX.SND.WND of RFC 5961.
+    max_peer_window: usize,
+    challenges: ChallengeLimit,
     /// Nothing more may be written.
     pub(crate) is_shut_down: bool,
     /// Why it has ended, unless that was in good order.
@@ -69,44 +80,30 @@ impl Connection {
         let socket: &mut Socket<'_> = buffers.sockets.get_mut(buffers.handle);
         socket.abort();
         socket.set_congestion_control(CongestionControl::Reno);
-        socket.set_ack_delay(Some(time::duration(ACK_DELAY)));
-        socket.set_keep_alive(Some(time::duration(KEEP_ALIVE)));
-        socket.set_timeout(Some(time::duration(TIMEOUT)));
-        Self {
+        let mut connection = Self {
             buffers,
             interface: interface(path, max_segment),
+            clock: Clock::new(),
             numbering: Numbering::new(initial),
             nagle: Nagle::new(initial),
             path,
             max_segment,
             first_window_end: None,
             expected: TcpSeqNumber(0),
+            peer_scale: None,
+            max_peer_window: 0,
+            challenges: ChallengeLimit::default(),
             is_shut_down: false,
             error: None,
             is_broken: false,
-        }
+        };
+        connection.set_durations();
+        connection
     }
 
     /// The shift of the windows that smoltcp announces for a buffer of this size.
     pub(super) fn window_scale(receive_buffer: usize) -> u8 {
         (receive_buffer.ilog2() + 1).saturating_sub(16) as u8
-    }
-
-    /// Takes smoltcp through a handshake that the stack has answered at the time in `around`.
-    pub(super) fn replay(&mut self, syn: &Syn, around: &mut Surroundings<'_>) {
-        let ends = self.path.ends;
-        _ = self.socket().listen(ends.local.port());
-        let ports = (ends.peer.port(), ends.local.port());
-        let segment = TcpRepr {
-            max_seg_size: Some(syn.max_segment),
-            window_scale: syn.window_scale,
-            sack_permitted: syn.sack_permitted,
-            ..outbox::header(ports, TcpControl::Syn, syn.sequence, None)
-        };
-        let bytes = &mut [0; 32][..segment.buffer_len()];
-        outbox::emit(&segment, bytes);
-        self.receive(bytes, around);
-        self.transmit(around);
     }
 
     pub(super) fn connect(&mut self) {
@@ -118,65 +115,25 @@ impl Connection {
         }
     }
 
-    /// Takes a segment whose header is whole. False if it was dropped here.
-    pub(super) fn receive(&mut self, bytes: &[u8], around: &mut Surroundings<'_>) -> bool {
-        let (segment, before) = (TcpPacket::new_unchecked(bytes), self.state());
-        let (header_len, end) =
-            (usize::from(segment.header_len()), segment.seq_number() + segment.payload().len());
-        if segment.syn() && matches!(before, State::Listen | State::SynSent) {
-            let window = self.socket().recv_capacity().min(u16::MAX.into());
-            self.expected = segment.seq_number() + 1;
-            self.first_window_end = Some(self.expected + window);
-        }
-        // smoltcp scales the window of its own SYN, and would take data beyond its buffer.
-        let limit = self.first_window_end.filter(|_| !self.numbering.is_past_syn);
-        if limit.is_some_and(|limit| end > limit) || bytes.len() > usize::from(u16::MAX) - 20 {
-            return false;
-        }
-
-        let mut copy = link::wrap(bytes, around.packet);
-        if !self.numbering.incoming(&mut copy) {
-            return false;
-        }
-        // smoltcp ignores an acknowledgement that is numbered at the end of our window, or past an
-        // end that scaling has rounded down. Two ends with full buffers would then wait for good.
-        let is_bare = segment.segment_len() == 0 && !segment.rst();
-        let is_receiving = matches!(before, State::Established | State::FinWait1 | State::FinWait2);
-        let ahead = end.0.wrapping_sub(self.expected.0) as u32 as usize;
-        if is_bare && is_receiving && ahead <= self.socket().recv_capacity() {
-            copy.set_seq_number(self.expected);
-        }
-        // smoltcp takes a FIN even when it cuts the data before it short. Apart, they are safe.
-        let is_split =
-            segment.fin() && !segment.syn() && !segment.rst() && bytes.len() > header_len;
-        copy.set_fin(segment.fin() && !is_split);
-        self.take_packet(around);
-        if is_split {
-            let mut copy = link::wrap(&bytes[..header_len], around.packet);
-            self.numbering.incoming(&mut copy);
-            copy.set_seq_number(end);
-            self.take_packet(around);
-        }
-        if segment.rst() && self.state() == State::Closed && before != State::Closed {
-            self.error.get_or_insert(match before {
-                State::SynSent => ErrorKind::ConnectionRefused,
-                _ => ErrorKind::ConnectionReset,
-            });
-        }
-        true
-    }
-
     /// Sends what is due, for one turn, and returns the number of segments.
     pub(super) fn transmit(&mut self, around: &mut Surroundings<'_>) -> usize {
+        // smoltcp was aborted in the peer's name, and must not answer one reset with another.
+        if self.error == Some(ErrorKind::ConnectionReset) {
+            return 0;
+        }
         if self.is_shut_down {
             self.shut_down();
         }
         let before = self.state();
-        // The stack forgets a connection in TIME-WAIT, so its last ACK cannot be delayed.
-        let now = time::instant(around.now + if before == State::TimeWait { ACK_DELAY } else { 0 });
+        let mut instant = self.clock.instant(around.now);
+        // The stack forgets a connection in TIME-WAIT, so its last ACK cannot be delayed. One of
+        // smoltcp's seconds is longer than the delay at any speed.
+        if before == State::TimeWait {
+            instant += Duration::from_secs(1);
+        }
         let mut sent = 0;
         self.apply_nagle();
-        while sent < TURN && self.send_segment(now, around.outbox) {
+        while sent < TURN && self.send_segment(instant, around) {
             sent += 1;
             self.apply_nagle();
         }
@@ -188,7 +145,8 @@ impl Connection {
 
     /// When it next has something to do, which is 0 for at once.
     pub(crate) fn due_at(&mut self) -> Option<Nanos> {
-        self.interface.poll_at(time::instant(0), &self.buffers.sockets).map(time::nanos)
+        let instant = self.interface.poll_at(Instant::ZERO, &self.buffers.sockets)?;
+        Some(self.clock.nanos(instant))
     }
 
     /// Follows a path MTU that has fallen.
@@ -196,6 +154,8 @@ impl Connection {
         if max_segment < self.max_segment {
             self.max_segment = max_segment;
             self.interface = interface(self.path, max_segment);
+            // Reno would go on counting in segments of the old size. A new one counts in 1 KiB.
+            self.socket().set_congestion_control(CongestionControl::Reno);
         }
     }
 
@@ -246,27 +206,37 @@ impl Connection {
         (!self.is_broken).then_some(self.buffers)
     }
 
+    /// SND.NXT.
+    pub(super) fn send_next(&self) -> TcpSeqNumber {
+        self.numbering.flight().end
+    }
+
     fn apply_nagle(&mut self) {
         let queued = self.socket().send_queue();
         let holds_back = self.nagle.holds_back(self.numbering.flight(), queued, self.max_segment);
         self.socket().set_nagle_enabled(holds_back);
     }
 
-    fn send_segment(&mut self, now: Instant, outbox: &mut Outbox) -> bool {
-        let mut has_sent = false;
-        self.run(None, outbox, |interface, link, sockets| {
-            has_sent = interface.poll_egress(now, link, sockets) != PollResult::None;
-        });
-        has_sent
+    /// Gives smoltcp our times in its own units, which change with the speed of its clock.
+    fn set_durations(&mut self) {
+        let socket: &mut Socket<'_> = self.buffers.sockets.get_mut(self.buffers.handle);
+        socket.set_ack_delay(Some(self.clock.duration(ACK_DELAY)));
+        socket.set_keep_alive(Some(self.clock.duration(KEEP_ALIVE)));
+        socket.set_timeout(Some(self.clock.duration(TIMEOUT)));
     }
 
-    fn take_packet(&mut self, around: &mut Surroundings<'_>) {
-        let (now, unread) = (time::instant(around.now), self.socket().recv_queue());
-        self.run(Some(around.packet), around.outbox, |interface, link, sockets| {
-            interface.poll_ingress_single(now, link, sockets);
+    fn send_segment(&mut self, instant: Instant, around: &mut Surroundings<'_>) -> bool {
+        let former_end = self.numbering.sent_end;
+        let mut has_sent = false;
+        self.run(None, around.outbox, |interface, link, sockets| {
+            has_sent = interface.poll_egress(instant, link, sockets) != PollResult::None;
         });
-        let arrived = self.socket().recv_queue().saturating_sub(unread);
-        self.expected += arrived;
+        if mem::take(&mut self.numbering.has_repeated) {
+            self.clock.cancel_timing();
+        } else if self.numbering.sent_end != former_end {
+            self.clock.start_timing(self.numbering.sent_end, around.now);
+        }
+        has_sent
     }
 
     /// smoltcp asserts on sequence numbers that a peer chooses. If that ever fails, only this
@@ -295,8 +265,7 @@ impl Connection {
 fn interface(path: Path, max_segment: usize) -> Interface {
     let (outbox, numbering) = (&mut Outbox::default(), &mut Numbering::new(TcpSeqNumber(0)));
     let mut link = Link { incoming: None, outbox, numbering, path, max_segment };
-    let mut interface =
-        Interface::new(Config::new(HardwareAddress::Ip), &mut link, time::instant(0));
+    let mut interface = Interface::new(Config::new(HardwareAddress::Ip), &mut link, Instant::ZERO);
     interface.set_any_ip(true);
     interface
 }
