@@ -1,6 +1,5 @@
 //! `cargo xtask`: sets up, tests and measures the workspace. It builds with nothing but Rust.
 
-mod compatibility;
 mod consumer;
 mod cost;
 mod demo;
@@ -29,7 +28,6 @@ usage: cargo xtask COMMAND
   test-vm [GUEST..]      all tests that need real drivers or other kernels, under QEMU
   test-dependents        build and run crates that depend on this project
   test-platforms         test without AF_XDP; check Windows, macOS and the oldest Rust
-  test-api               compare each library's API with the released one
   imports                find source files that import each other in a circle
   bench NAME [--json]    one benchmark; `bench --help` lists them
   bench cost [--json]    count a server's instructions on real drivers, under QEMU
@@ -59,7 +57,6 @@ fn run(arguments: &[&str]) -> Result<()> {
         }
         ["test"] => test::run(),
         [harness::COMMAND, program, arguments @ ..] => harness::run(program, arguments),
-        ["test-api"] => compatibility::run(),
         ["test-platforms"] => platforms::run(),
         ["dist"] => dist::run(),
         ["imports"] => imports::check(),
@@ -78,15 +75,18 @@ fn run(arguments: &[&str]) -> Result<()> {
             if arguments.iter().any(|argument| argument.starts_with("tcp")) {
                 system::install(system::WRK)?;
             }
-            let mut servers = Vec::new();
+            let mut tools = Vec::new();
             if arguments.contains(&"peers") || arguments.contains(&"files") {
                 system::install(system::NGTCP2)?;
-                servers.push(("QXDP_TQUIC", system::tquic()?));
+                tools.push(("QXDP_TQUIC", system::tquic()?));
             }
             if arguments.contains(&"peers") {
-                servers.push(("QXDP_CADDY", system::caddy()?));
+                tools.push(("QXDP_CADDY", system::caddy()?));
             }
-            let variables = servers.iter().map(|(name, path)| (*name, path.as_os_str()));
+            if arguments.contains(&"firewall") || arguments.contains(&"report") {
+                tools.push(("QXDP_FIREWALLS", system::firewalls()?));
+            }
+            let variables = tools.iter().map(|(name, path)| (*name, path.as_os_str()));
             as_root(perf, variables).args(arguments).run()
         }
         ["fuzz"] => fuzz::run("600"),

@@ -32,6 +32,14 @@ pub(crate) const GUEST: &[Package] = &[
     ("iputils-ping", "ping"),
     ("openssl", "openssl"),
 ];
+/// What ufw, firewalld and fail2ban need in order to run. None of these starts a service.
+pub(crate) const FIREWALLS: &[Package] = &[
+    ("dbus-daemon", "dbus-daemon"),
+    ("ipset", "ipset"),
+    ("iptables", "iptables-legacy"),
+    ("python3-dbus", "/usr/lib/python3/dist-packages/dbus"),
+    ("python3-gi", "/usr/lib/python3/dist-packages/gi"),
+];
 pub(crate) const NGTCP2: &[Package] =
     &[("ngtcp2-client", "gtlsclient"), ("ngtcp2-server", "gtlsserver")];
 pub(crate) const WRK: &[Package] = &[("wrk", "wrk")];
@@ -71,6 +79,16 @@ pub(crate) fn caddy() -> Result<PathBuf> {
         unpack(Command::new("apt-get").args(["-qq", "download", "caddy"]), folder)
     })?;
     Ok(folder.join("usr/bin/caddy"))
+}
+
+/// ufw, firewalld and fail2ban, unpacked into the cache, since installing them would start them.
+pub(crate) fn firewalls() -> Result<PathBuf> {
+    install(FIREWALLS)?;
+    cached("firewalls", |folder| {
+        update_lists();
+        let mut download = Command::new("apt-get");
+        unpack(download.args(["-qq", "download"]).args(qxdp_lab::firewalls::PACKAGES), folder)
+    })
 }
 
 /// TQUIC's example server. The first call compiles it, which takes minutes.

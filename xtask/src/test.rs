@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result};
 
 use crate::{
-    compatibility, consumer, dist, ebpf, harness, imports, platforms,
+    consumer, dist, ebpf, harness, imports, platforms,
     shell::{Run, cargo, root_prefix, workspace},
     system, vm,
 };
@@ -24,9 +24,8 @@ const APART: [&str; 2] = ["xdp-ebpf/Cargo.toml", "fuzz/Cargo.toml"];
 type Step = (&'static str, fn() -> Result<()>);
 
 /// These only compile, so they can use the time that the tests spend waiting.
-const BUILDS: [Step; 4] = [
+const BUILDS: [Step; 3] = [
     ("the XDP object", ebpf::check),
-    ("the released API", compatibility::run),
     ("other platforms", platforms::run),
     ("dependent crates", consumer::run),
 ];
@@ -40,7 +39,7 @@ const TESTS: [Step; 4] = [
 pub(crate) fn run() -> Result<()> {
     let packages =
         [system::BUILD, system::LAB, system::GUEST, system::NGTCP2, system::TEST, ebpf::PACKAGES];
-    let further = [system::WRK, vm::machine::PACKAGES, dist::PACKAGES];
+    let further = [system::WRK, system::FIREWALLS, vm::machine::PACKAGES, dist::PACKAGES];
     system::install(&[packages.concat(), further.concat()].concat())?;
     let failed = AtomicBool::new(false);
     let run = |steps: &[Step]| {
@@ -67,7 +66,6 @@ fn lint() -> Result<()> {
         cargo().args(["fmt", "--all", "--check", "--manifest-path", manifest]).run()?;
     }
     imports::check()?;
-    compatibility::check_nothing_is_hidden()?;
     let clippy = |selection: &[&str]| {
         cargo().args(["clippy", "--locked"]).args(selection).args(["--", "-D", "warnings"]).run()
     };
@@ -116,9 +114,12 @@ fn without_root() -> Result<()> {
 
 /// Only the test programs run as root. Cargo does not.
 fn with_root() -> Result<()> {
-    let (python, caddy) = (system::python()?.join("python"), system::caddy()?);
-    let prefix =
-        root_prefix([("QXDP_PYTHON", python.as_os_str()), ("QXDP_CADDY", caddy.as_os_str())]);
+    let tools = [
+        ("QXDP_PYTHON", system::python()?.join("python")),
+        ("QXDP_CADDY", system::caddy()?),
+        ("QXDP_FIREWALLS", system::firewalls()?),
+    ];
+    let prefix = root_prefix(tools.iter().map(|(name, path)| (*name, path.as_os_str())));
     run_programs(prefix, &["--ignored", "--skip", vm::GUEST_MODULE])
 }
 

@@ -6,6 +6,8 @@
 
 mod fences;
 mod kick;
+#[cfg(test)]
+mod lease_tests;
 mod limiter;
 mod ring;
 mod rings;

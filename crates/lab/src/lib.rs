@@ -12,6 +12,7 @@ mod bystander;
 mod cable;
 mod cgroup;
 mod content;
+pub mod firewalls;
 mod host;
 mod napi;
 pub mod ngtcp2;

@@ -7,6 +7,7 @@ mod compare;
 mod echoes;
 mod experiments;
 mod files;
+mod firewall;
 mod flooder;
 mod options;
 mod peers;
@@ -80,6 +81,7 @@ fn measure(options: &Options) -> Result<Report> {
         Name::Load => experiments::load(options),
         Name::Connections => experiments::connections(options),
         Name::Tune => tune::run(options),
+        Name::Firewall => firewall::run(options),
         Name::Flood => scenarios::flood(options),
         Name::Fairness => scenarios::fairness(options),
         Name::Shares => shares::run(options),

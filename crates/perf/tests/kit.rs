@@ -104,6 +104,15 @@ fn a_million_peers_get_echoes_while_routes_change() {
 
 #[test]
 #[ignore = "needs root"]
+fn behind_ufw_both_works_are_compared_with_an_open_host() {
+    let report = in_a_lab(&["firewall"]);
+    assert_positive(&report["ratios"], &["open", "open-100000-flows"]);
+    let share = |name: &str| report["results"][name]["xdp_share"]["median"].as_f64().unwrap();
+    assert!(share("ufw") > 0.99 && share("ufw") < share("open"), "{report}");
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_thousand_sockets_are_compared_with_one() {
     let report = in_a_lab(&["sockets"]);
     assert_positive(&report["ratios"], &["one-of-1000", "all-of-1000"]);

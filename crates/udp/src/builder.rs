@@ -150,8 +150,9 @@ impl Builder {
     /// Takes the rings whatever the host's firewall, tc and cgroup programs, qdiscs and `rp_filter`
     /// say. Off by default, so that the host refuses us what it would refuse a kernel socket.
     ///
-    /// This opens a port that the firewall has closed. NAT and IPsec are still honoured, and so is
-    /// an output rule that refuses a whole flow.
+    /// This opens a port that the firewall has closed. NAT and IPsec are still honoured, and so are
+    /// output rules that refuse a whole flow. Where those ask conntrack, each flow still starts in
+    /// the kernel, so the port must be open.
     pub fn bypass_host_policy(mut self, bypass: bool) -> Self {
         self.bypass_host_policy = bypass;
         self

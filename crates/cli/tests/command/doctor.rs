@@ -38,7 +38,7 @@ fn the_doctor_changes_nothing_and_its_fixes_work() {
     );
     assert_eq!(check("xdp_modes")["value"], serde_json::json!(["native", "generic"]));
     assert!(check("irq_suspend")["value"] == "impossible" && check("tx_checksum")["value"] == true);
-    assert!(check("firewall")["summary"].as_str().unwrap().contains("do not apply"));
+    assert!(check("firewall")["status"] == "ok");
     for name in [
         "kernel",
         "offloads",
@@ -79,12 +79,12 @@ fn the_doctor_names_the_kinds_of_rule_that_concern_a_port() {
             chain out { type filter hook output priority 0; udp sport 3 udp sport set 9; udp sport 5 ip dscp set 8; }
         }'",
     );
-    for (port, treatment, cause, skipped) in [
-        (1, "tracked", Some("DNAT, redirect or tproxy rules"), &[][..]),
-        (2, "direct", None, &["input rules that drop or reject"]),
-        (3, "kernel", Some("stateless NAT rules"), &[]),
-        (4, "direct", None, &[]),
-        (5, "direct", None, &["rules that change headers"]),
+    for (port, inbound, outbound, cause) in [
+        (1, "tracked", "tracked", Some("DNAT, redirect or tproxy rules")),
+        (2, "tracked", "direct", Some("firewall rules that judge flows")),
+        (3, "kernel", "kernel", Some("stateless NAT rules")),
+        (4, "direct", "direct", None),
+        (5, "direct", "kernel", Some("firewall rules that change packets")),
     ] {
         let output = site
             .run(Some(&lab.server), &format!("qxdp doctor eth0 --json --port {port}"))
@@ -96,11 +96,14 @@ fn the_doctor_names_the_kinds_of_rule_that_concern_a_port() {
             .iter()
             .find(|check| check["name"] == "netfilter")
             .unwrap();
-        assert_eq!(
-            check["value"],
-            json!({ "treatment": treatment, "cause": cause, "skipped": skipped }),
-            "port {port}"
-        );
+        let value = &check["value"];
+        let found =
+            [&value["inbound"]["treatment"], &value["outbound"]["treatment"], &value["cause"]];
+        assert_eq!(json!(found), json!([inbound, outbound, cause]), "port {port}");
+        let is_in_kernel = [inbound, outbound].contains(&"kernel");
+        assert_eq!(value["treatment"] == "kernel", is_in_kernel, "port {port}");
+        assert_eq!(check["status"], if is_in_kernel { "warning" } else { "ok" }, "port {port}");
+        assert!(check["summary"].as_str().unwrap().contains(cause.unwrap_or("no policy")));
     }
 }
 

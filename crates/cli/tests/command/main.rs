@@ -4,6 +4,7 @@ mod certificates;
 mod deploys;
 mod doctor;
 mod download;
+mod firewalls;
 mod get;
 mod logs;
 mod mirror;

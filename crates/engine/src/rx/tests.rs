@@ -167,3 +167,45 @@ fn a_frame_wakes_at_most_two_of_a_thousand_sockets() {
         assert_eq!(rig.read(SocketId::from(port) - 1), [1]);
     }
 }
+
+#[test]
+fn a_marked_frame_and_those_behind_it_wait_for_the_renewal() {
+    let mut rig = Rig::new();
+    rig.bind(1, "0.0.0.0:1");
+    rig.arrive(1, 1, b"");
+    let mut flow = Flow::new(address("192.0.2.2:2"), address("192.0.2.1:1"));
+    flow.destination_mac[..2].copy_from_slice(&MARK);
+    flow.destination_mac[2..].copy_from_slice(&77u32.to_ne_bytes());
+    let mut frame = [0; 42];
+    Template::new(&flow).unwrap().emit(&mut frame, b"", Ecn::NotEct).unwrap();
+    assert!(rig.device.receive(&frame));
+    rig.arrive(3, 1, b"");
+
+    let mut ports = Vec::new();
+    for _ in 0..2 {
+        assert!(
+            rig.receiver.receive(1, 8, &mut |datagram| ports.push(datagram.source.port())).more
+        );
+    }
+    assert_eq!((ports, rig.receiver.awaited_renewal(1)), (vec![1], Some(77)));
+    rig.receiver.stop_waiting(1);
+    assert_eq!(rig.read(1), [2, 3]);
+}
+
+#[test]
+fn only_a_virtual_device_can_deliver_an_unfinished_checksum() {
+    let flow = Flow::new(address("192.0.2.2:9"), address("192.0.2.1:1"));
+    let mut frame = [0; 45];
+    Template::new(&flow).unwrap().emit(&mut frame, b"abc", Ecn::NotEct).unwrap();
+    let pseudo_header = [192, 0, 2, 1, 192, 0, 2, 2, 0, 17, 0, 11];
+    frame[40..42]
+        .copy_from_slice(&(!qxdp_wire::checksum::sum(&pseudo_header).finish()).to_be_bytes());
+    for is_virtual in [false, true] {
+        let mut rig = Rig::new();
+        rig.receiver.queues[0].is_virtual = is_virtual;
+        rig.bind(1, "0.0.0.0:1");
+        assert!(rig.device.receive(&frame));
+        assert_eq!(rig.read(1).len(), usize::from(is_virtual));
+        assert_eq!(rig.counters.rx_dropped_checksum.get(), u64::from(!is_virtual));
+    }
+}

@@ -77,6 +77,7 @@ impl Rig {
             match self.send(owner, count) {
                 Verdict::Queued => {}
                 Verdict::Kernel => by_kernel += count,
+                Verdict::Fenced(_) | Verdict::Split => panic!("no flow here has a lease"),
                 Verdict::Blocked(demand) => {
                     assert!(!self.sender.poll_ready(demand, waker, 0, self.now).0);
                     return by_kernel;

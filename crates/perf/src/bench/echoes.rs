@@ -156,7 +156,7 @@ fn measure(options: &Options, case: &Case) -> Result<EchoRun> {
 }
 
 /// There is no default route, so every reply depends on one of these.
-fn add_routes(host: &Host, population: &Population) -> Result<()> {
+pub(super) fn add_routes(host: &Host, population: &Population) -> Result<()> {
     let text = |mac: [u8; 6]| mac.map(|byte| format!("{byte:02x}")).join(":");
     let mut batch = format!("link set eth0 address {}\n", text(REFLECTOR_MAC));
     for gateway in GATEWAYS {

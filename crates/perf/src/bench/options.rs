@@ -128,6 +128,8 @@ pub(super) enum Name {
     Connections,
     /// Request latency over wait mode, need-wakeup, XDP mode and batch size, grouped by k-means
     Tune,
+    /// Requests, and echoes to 100,000 flows, behind ufw and on a host with no rules
+    Firewall,
     /// Goodput under a flood, with and without the filter
     Flood,
     /// Eight downloads and a ninth connection's small requests, under a cap of 200 Mbit/s

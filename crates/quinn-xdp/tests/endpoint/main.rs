@@ -9,6 +9,7 @@ mod hosts;
 mod jumbo;
 #[path = "../support/jumbo.rs"]
 mod jumbo_ends;
+mod leases;
 #[path = "../support/quinn.rs"]
 mod library;
 mod rotation;

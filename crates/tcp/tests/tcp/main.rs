@@ -3,6 +3,7 @@
 #![cfg(target_os = "linux")]
 
 mod hosts;
+mod policies;
 mod ports;
 mod rig;
 mod streams;

@@ -12,6 +12,7 @@ mod filter;
 mod following;
 mod frames;
 mod jumbo;
+mod leases;
 mod netfilter;
 mod offload;
 mod overload;

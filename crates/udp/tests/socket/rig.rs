@@ -103,7 +103,7 @@ impl Route {
     pub(crate) const XDP: Self = Self { inbound: true, outbound: true };
     pub(crate) const KERNEL: Self = Self { inbound: false, outbound: false };
 
-    fn between(before: &Stats, after: &Stats) -> Self {
+    pub(crate) fn between(before: &Stats, after: &Stats) -> Self {
         Self {
             inbound: after.rx_xdp_packets > before.rx_xdp_packets,
             outbound: after.tx_xdp_packets > before.tx_xdp_packets,
