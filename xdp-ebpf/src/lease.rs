@@ -5,7 +5,7 @@ use aya_ebpf::{helpers::bpf_xdp_store_bytes, macros::map, maps::Array, programs:
 use crate::{
     MMAPABLE,
     entry::{self, BUCKETS, Clock, Course, Entry, FlowHash, MARK, WAYS},
-    layout::{FlowId, LeaseTerms, flow_hash},
+    layout::{FlowId, LeaseTerms, flow_hash, shedding_order, shedding_slot},
 };
 
 #[map]
@@ -25,15 +25,23 @@ pub(crate) fn consult(flow: &FlowId, device: u32) -> Option<(Course, u32)> {
     // SAFETY: as above, and every way is less than `WAYS`.
     let read = |way: usize| Entry(unsafe { words.add(way).read_volatile() });
 
+    let is_shed = || {
+        let order = terms.shedding.get(shedding_slot(flow.local_port));
+        flow.protocol == 0 && order == Some(&shedding_order(flow.local_port, clock.0))
+    };
     let (way, course, entry) = match entry::find(hash, read) {
         Some((way, before)) => {
             let (course, after) = entry::on_arrival(before, clock);
+            if course == Course::Kernel && !before.was_used() && is_shed() {
+                return Some((Course::Shed, 0));
+            }
             // A write would take the cache line from the other cores.
             if after.0 == before.0 {
                 return Some((course, 0));
             }
             (way, course, after)
         }
+        None if is_shed() => return Some((Course::Shed, 0)),
         None => (entry::victim(clock, read)?, Course::Kernel, Entry::new(hash).at(clock)),
     };
     // SAFETY: as above.

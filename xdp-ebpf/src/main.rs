@@ -33,7 +33,7 @@ use aya_ebpf::{
 use entry::Course;
 use layout::{
     Admission, Binding, FlowId, Gate, MAX_BINDINGS, NEEDS_LEASE, NEXT_PROGRAM, ONLY_CONNECTED,
-    OTHER_DEVICE, RING_FULL, TCP_PORT, WILDCARD, address_bit, frames_for, slot_of_queue,
+    OTHER_DEVICE, RING_FULL, SHED, TCP_PORT, WILDCARD, address_bit, frames_for, slot_of_queue,
 };
 use packet::Packet;
 
@@ -57,7 +57,7 @@ static GATES: Array<Gate<u64>> = Array::with_max_entries(1, MMAPABLE);
 static CONNECTED: HashMap<FlowId, u8> = HashMap::with_max_entries(MAX_BINDINGS, NO_PREALLOC);
 
 #[map]
-static VERDICTS: PerCpuArray<u64> = PerCpuArray::with_max_entries(OTHER_DEVICE + 1, 0);
+static VERDICTS: PerCpuArray<u64> = PerCpuArray::with_max_entries(SHED + 1, 0);
 
 /// The next program, and on a shared hook the program of each queue. User space sizes this.
 #[map]
@@ -113,12 +113,16 @@ fn steer(ctx: &XdpContext) -> Option<u32> {
         0 => (Course::Ring, 0),
         _ => meet_conditions(&packet, admission).unwrap_or((Course::Kernel, 0)),
     };
-    let steered = course != Course::Kernel;
+    let steered = matches!(course, Course::Ring | Course::MarkedRing);
     // Until the kernel has delivered it, a packet that matches a wildcard may be one to forward.
     if !steered && admission.conditions & WILDCARD != 0 {
         return None;
     }
     if !filter::admits(packet.source, packet.ipv4, steered) {
+        return Some(XDP_DROP);
+    }
+    if course == Course::Shed {
+        count(SHED);
         return Some(XDP_DROP);
     }
     if !steered {

@@ -167,6 +167,7 @@ impl Attached {
         stats.rx_dropped_denied = self.verdicts.total(layout::DENIED);
         stats.rx_dropped_source_rate = self.verdicts.total(layout::RATE_LIMITED);
         stats.rx_dropped_ring_full += self.verdicts.total(layout::RING_FULL);
+        stats.rx_dropped_companion = self.verdicts.total(layout::SHED);
         stats.rx_other_device = self.verdicts.total(layout::OTHER_DEVICE);
         stats.link_up = self.is_running().into();
         for nic in nics {

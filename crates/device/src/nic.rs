@@ -116,6 +116,7 @@ pub struct DeviceStats {
     pub rx_allowed: u64,
     pub rx_dropped_denied: u64,
     pub rx_dropped_source_rate: u64,
+    pub rx_dropped_companion: u64,
     pub rx_dropped_no_frame: u64,
     pub rx_dropped_ring_full: u64,
     pub rx_dropped_undelivered: u64,

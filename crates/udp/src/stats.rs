@@ -44,6 +44,7 @@ macro_rules! stats {
                 self.rx_allowed += device.rx_allowed;
                 self.rx_dropped_denied += device.rx_dropped_denied;
                 self.rx_dropped_source_rate += device.rx_dropped_source_rate;
+                self.rx_dropped_companion += device.rx_dropped_companion;
                 self.link_up = device.link_up;
                 self.queues = device.queues;
                 self.queues_deaf = device.queues_deaf;
@@ -80,7 +81,7 @@ stats! {
         rx_dropped_no_socket,
         /// Datagrams dropped because their socket or worker fell behind while others read.
         rx_dropped_inbox_full,
-        /// Datagrams that the kernel dropped at a companion, as of its latest read.
+        /// Datagrams dropped at a companion, as of its latest read, or before it under a flood.
         rx_dropped_companion,
         /// Packets dropped by a deny rule.
         rx_dropped_denied,

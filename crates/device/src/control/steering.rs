@@ -35,7 +35,7 @@ pub(crate) struct Steering {
     /// Some flows may be translated without our knowing.
     pub(super) misses_translations: bool,
     /// The kernel has refused a packet of these protocols, for no reason that we can read.
-    pub(super) refused: HashSet<Protocol>,
+    pub(crate) refused: HashSet<Protocol>,
     nics: HashMap<NicId, SteeredNic>,
     leases: Arc<Leases>,
     connected: ConnectedFlows,

@@ -104,6 +104,8 @@ impl Watcher {
         if sockets_or_devices_changed || self.firewall != before {
             let mut steering = lock(&self.attached.steering);
             steering.firewall = self.firewall.clone();
+            // The new policy may explain a refusal, or have ended its cause.
+            steering.refused.clear();
             let routes_are_void = steering.reassess() | sockets_or_devices_changed;
             drop(steering);
             if !was_read {

@@ -71,8 +71,24 @@ pub(crate) struct LeaseTerms<Word> {
     pub(crate) clock: Word,
     /// 1 if some binding is a [`WILDCARD`]. Otherwise other programs' packets are spared a lookup.
     pub(crate) has_wildcards: Word,
+    /// The UDP ports whose new flows are dropped, each as a [`shedding_order`] at its
+    /// [`shedding_slot`].
+    pub(crate) shedding: [Word; 16],
     /// The secret of [`flow_hash`].
     pub(crate) keys: [Word; 22],
+}
+
+/// The place of a port, which is in network byte order, in [`LeaseTerms::shedding`].
+#[inline(always)]
+pub(crate) fn shedding_slot(port: u16) -> usize {
+    usize::from(port ^ port >> 8) % 16
+}
+
+/// An order holds for the tick of the `clock` that it was given at, so a reader that stops cannot
+/// leave one behind.
+#[inline(always)]
+pub(crate) fn shedding_order(port: u16, clock: u64) -> u64 {
+    clock << 32 | u64::from(port)
 }
 
 /// Hashes a flow and the device that it came by. `key` reads [`LeaseTerms::keys`].
@@ -164,6 +180,8 @@ pub(crate) const RATE_LIMITED: u32 = 2;
 pub(crate) const RING_FULL: u32 = 3;
 /// Passed to the kernel, because it came by another device.
 pub(crate) const OTHER_DEVICE: u32 = 4;
+/// Dropped as a new flow's, while the companion has a standing queue.
+pub(crate) const SHED: u32 = 5;
 
 /// The slot of `PROGRAMS` whose program gets all that ours passes.
 pub(crate) const NEXT_PROGRAM: u32 = 0;

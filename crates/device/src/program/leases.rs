@@ -61,6 +61,13 @@ impl Leases {
         is_renewing(self.table.values(), slot)
     }
 
+    /// Has the program drop the packets of a UDP port's new flows until the next tick, or no longer.
+    pub fn shed_new_flows(&self, port: u16, sheds: bool) {
+        let port = port.to_be();
+        let order = if sheds { layout::shedding_order(port, self.clock.load(Relaxed)) } else { 0 };
+        self.terms().shedding[layout::shedding_slot(port)].store(order, Relaxed);
+    }
+
     /// The clock that leases for sending are read against.
     pub fn clock(&self) -> Arc<AtomicU64> {
         self.clock.clone()

@@ -106,6 +106,12 @@ impl Entry {
         Self(self.0 & !(TICK_MASK << TICK_SHIFT) | (clock.0 & TICK_MASK) << TICK_SHIFT)
     }
 
+    #[allow(dead_code, reason = "only the program calls this")]
+    #[inline(always)]
+    pub(crate) fn was_used(self) -> bool {
+        self.0 & USED != 0
+    }
+
     /// Records that the flow has taken the rings, which no single packet of a flood does.
     #[inline(always)]
     pub(crate) fn used(self) -> Self {
@@ -150,6 +156,8 @@ pub(crate) enum Course {
     Ring,
     /// To the ring, marked as the successor of a packet that renews the lease.
     MarkedRing,
+    /// Nowhere, since new flows must give way.
+    Shed,
 }
 
 /// The course of a packet whose flow has this entry, and the entry afterwards.

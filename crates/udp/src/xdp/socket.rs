@@ -4,6 +4,7 @@ mod binding;
 mod calls;
 mod companion;
 mod merge;
+mod overload;
 mod payloads;
 mod receive;
 mod send;

@@ -76,7 +76,7 @@ fn a_flow_keeps_its_order_while_its_lease_is_renewed() {
 
 #[tokio::test]
 #[ignore = "needs root"]
-async fn a_flood_of_new_sources_does_not_push_an_established_flow_off() {
+async fn more_new_sources_than_the_table_holds_do_not_push_an_established_flow_off() {
     let lab = Lab::pair();
     lab.server.run(BANS);
     let rig = Rig::new(lab);
@@ -94,6 +94,53 @@ async fn a_flood_of_new_sources_does_not_push_an_established_flow_off() {
     }
     let renewals = started.elapsed().as_millis() as u32 / 1600 + 1;
     assert!(slow <= renewals, "{slow} took the kernel, where {renewals} renewals were due");
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_flood_that_the_reader_cannot_keep_up_with_costs_an_established_flow_nothing() {
+    const PERIOD: Duration = Duration::from_millis(2);
+    /// By this datagram, the first overflow is long past.
+    const SETTLED: u32 = 500;
+    const LAST: u32 = 2500;
+
+    let lab = Lab::pair();
+    lab.server.run(BANS);
+    let mut rig = Rig::new(lab);
+    let peer = large_socket(&rig.lab.client, "0.0.0.0:0");
+    rig.peer = tokio::net::UdpSocket::from_std(peer.try_clone().unwrap()).unwrap();
+    rig.warm(V4).await;
+    let mut injector = Injector::new(&rig.lab);
+    let flood = thread::spawn(move || {
+        for serial in 0..LAST {
+            for port in 1..=100 {
+                let source = SocketAddr::from(((0xc612_0000 + serial).to_be_bytes(), port));
+                injector.send(&injector.frame(source, V4, &[0; 1200], Ecn::NotEct));
+            }
+            peer.send_to(&serial.to_be_bytes(), V4).unwrap();
+            thread::sleep(PERIOD);
+        }
+    });
+
+    let (mut received, mut newcomers) = (Vec::new(), 0);
+    while !flood.is_finished() || received.last() < Some(&(LAST - 1)) {
+        let each = |datagram: &qxdp_udp::Datagram<'_>| match datagram.payload.try_into() {
+            Ok(serial) => received.push(u32::from_be_bytes(serial)),
+            Err(_) => {
+                newcomers += 1;
+                thread::sleep(Duration::from_micros(20));
+            }
+        };
+        if timeout(QUIET, rig.socket.recv_in_place(32, each)).await.is_err() && flood.is_finished()
+        {
+            break;
+        }
+    }
+    let stats = rig.nic.stats();
+    assert!(stats.rx_dropped_companion > 10_000 && newcomers > 10_000, "{newcomers}, {stats:?}");
+    received.retain(|&serial| serial >= SETTLED);
+    assert_eq!(received.len() as u32, LAST - SETTLED);
+    assert!(stats.rx_xdp_packets > u64::from(LAST - SETTLED) * 99 / 100, "{stats:?}");
 }
 
 #[tokio::test]

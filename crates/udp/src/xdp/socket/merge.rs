@@ -14,7 +14,7 @@ use std::{sync::atomic::Ordering, thread};
 use qxdp_base::lock;
 use qxdp_engine::{MILLISECOND, Nanos};
 
-use super::state::SocketState;
+use super::{overload::Overload, state::SocketState};
 
 /// How long the companion waits for the rings, which are served meanwhile.
 const COMPANION_WAIT: Nanos = 20 * MILLISECOND;
@@ -30,6 +30,7 @@ pub(super) struct Merge {
     /// When the wait for the current renewal began.
     waiting_since: Option<Nanos>,
     respite_until: Nanos,
+    overload: Overload,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -52,11 +53,22 @@ impl SocketState {
         self.has_leases.load(Ordering::Relaxed) && self.is_companion_behind()
     }
 
-    /// Call this after each read of the companion.
+    /// Call this after each read of the companion, with the number of datagrams that it gave.
     #[inline]
-    pub(super) fn companion_was_read(&self) {
-        if self.has_leases.load(Ordering::Relaxed) && !self.companion.may_be_readable() {
-            lock(&self.merge).companion = CompanionTurn::Idle;
+    pub(super) fn companion_was_read(&self, count: usize) {
+        let Some(attached) = self.interface.attached() else {
+            return;
+        };
+        if !self.has_leases.load(Ordering::Relaxed) {
+            return;
+        }
+        let is_empty = !self.companion.may_be_readable();
+        let mut merge = lock(&self.merge);
+        if is_empty {
+            merge.companion = CompanionTurn::Idle;
+        }
+        if let Some(sheds) = merge.overload.note_read(count, is_empty, self.shards.now()) {
+            attached.leases.shed_new_flows(self.claim().port(), sheds);
         }
     }
 

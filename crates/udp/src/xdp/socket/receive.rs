@@ -106,7 +106,7 @@ impl SocketState {
             }
             let drained = read(source)?;
             if source == Source::Companion {
-                self.companion_was_read();
+                self.companion_was_read(drained.delivered);
             }
             more |= drained.more;
             if drained.delivered > 0 {
