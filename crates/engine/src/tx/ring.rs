@@ -36,6 +36,7 @@ pub(super) struct Ring {
     turns: Turns,
     /// All transmits ever accepted, which shows whether a burst is still going.
     accepted: u64,
+    frames_queued: u64,
     unkicked_since: Nanos,
     moved_at: Nanos,
     stalled: bool,
@@ -63,6 +64,7 @@ impl Ring {
             tx,
             turns: Turns::default(),
             accepted: 0,
+            frames_queued: 0,
             unkicked_since: 0,
             moved_at: 0,
             stalled: false,
@@ -107,6 +109,7 @@ impl Ring {
             queue = (demand.share % BACKLOG_QUEUES as u64) as u32;
         }
         self.accepted += 1;
+        self.frames_queued += frames as u64;
         self.turns.count(frames);
         for index in 0..count {
             let Some(frame) = self.build(len, |pool, frame| build(pool, frame, index)) else {
@@ -233,6 +236,22 @@ impl Ring {
     #[inline]
     pub(super) fn accepted(&self) -> u64 {
         self.accepted
+    }
+
+    /// All frames ever accepted, including those that are still in the backlog.
+    #[allow(dead_code)]
+    #[inline]
+    pub(super) fn frames_queued(&self) -> u64 {
+        self.frames_queued
+    }
+
+    /// How many of [`frames_queued`](Self::frames_queued) have completed or been discarded.
+    ///
+    /// The backlog interleaves shares, so a frame can be done before another share's older one.
+    #[allow(dead_code)]
+    #[inline]
+    pub(super) fn frames_done(&self) -> u64 {
+        self.frames_queued - (self.backlog_frames + self.tx.in_flight()) as u64
     }
 
     /// The frames that wait only for a kick.
