@@ -95,7 +95,5 @@ fn programs(options: &Options) -> Result<[PathBuf; 2]> {
 
 /// The folder with QEMU, and the guest's kernel.
 fn downloads() -> Result<(PathBuf, Kernel)> {
-    let kernel =
-        debian::kernel(debian::NEWEST, "")?.context("cannot download the guest's kernel")?;
-    Ok((debian::tools()?, kernel))
+    Ok((debian::tools()?, debian::kernel(debian::NEWEST, "")?))
 }

@@ -138,13 +138,7 @@ fn run_guests(names: &[&str], is_sample: bool) -> Result<()> {
 
     let mut prepared = Vec::new();
     for guest in GUESTS.iter().filter(|guest| names.is_empty() || names.contains(&guest.name)) {
-        let Some(kernel) = debian::kernel(guest.suite, guest.series)? else {
-            eprintln!(
-                "\n!!! SKIPPED the guest {:?}: its kernel cannot be downloaded, so its tests DID NOT RUN !!!\n",
-                guest.name
-            );
-            continue;
-        };
+        let kernel = debian::kernel(guest.suite, guest.series)?;
         let mut script = String::new();
         for name in PASSED_ON {
             if let Ok(value) = std::env::var(name) {

@@ -67,11 +67,10 @@ pub(crate) fn tools() -> Result<PathBuf> {
     .context("cannot fetch QEMU, which needs a host with Debian 12")
 }
 
-/// The suite's current kernel, or `None` if it cannot be downloaded.
-pub(crate) fn kernel(suite: &str, series: &str) -> Result<Option<Kernel>> {
-    let mut downloaded = true;
+/// The suite's current kernel.
+pub(crate) fn kernel(suite: &str, series: &str) -> Result<Kernel> {
     let root = cached(&format!("linux-{suite}"), |root| {
-        let version = download(suite, series, root).inspect_err(|_| downloaded = false)?;
+        let version = download(suite, series, root)?;
         if !root.join("lib").exists() {
             std::os::unix::fs::symlink("usr/lib", root.join("lib"))?;
         }
@@ -82,15 +81,9 @@ pub(crate) fn kernel(suite: &str, series: &str) -> Result<Option<Kernel>> {
             .arg(&version)
             .run()?;
         Ok(fs::write(root.join("version"), version)?)
-    });
-    match root {
-        Ok(root) => Ok(Some(Kernel { version: fs::read_to_string(root.join("version"))?, root })),
-        Err(error) if !downloaded => {
-            eprintln!("{error:#}");
-            Ok(None)
-        }
-        Err(error) => Err(error),
-    }
+    })
+    .with_context(|| format!("cannot fetch the guest's kernel from {suite}"))?;
+    Ok(Kernel { version: fs::read_to_string(root.join("version"))?, root })
 }
 
 fn download(suite: &str, series: &str, root: &Path) -> Result<String> {
