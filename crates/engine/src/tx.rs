@@ -6,6 +6,7 @@
 
 mod kick;
 mod limiter;
+mod queue_limit;
 mod ring;
 mod rings;
 mod scheduler;

@@ -6,6 +6,7 @@ use qxdp_umem::{Frame, FrameError, Pool, Tx};
 
 use super::{
     limiter::Limiter,
+    queue_limit::QueueLimit,
     scheduler::Scheduler,
     turns::{Demand, LEAD, Next, ROUND, Turns},
 };
@@ -22,6 +23,9 @@ const BACKLOG: usize = 16;
 const BACKLOG_QUEUES: usize = 4096;
 /// After this long without a completion, the kernel takes over.
 const STALL: Nanos = 2 * SECOND;
+/// The bounds on the task's sleep while it waits for completions.
+const SHORTEST_WAIT: Nanos = 50 * MICROSECOND;
+const LONGEST_WAIT: Nanos = 100 * MILLISECOND;
 /// Under a rate cap, frames leave in bursts about this far apart.
 const PACING: Nanos = 200 * MICROSECOND;
 /// The Ethernet header, which does not count against the rate.
@@ -30,6 +34,7 @@ const ETHERNET_HEADER: usize = 14;
 pub(super) struct Ring {
     pub(super) nic: NicId,
     tx: Tx,
+    queue_limit: QueueLimit,
     backlog: Scheduler<Frame>,
     /// The frames in the backlog, where a chain is one item.
     backlog_frames: usize,
@@ -62,6 +67,7 @@ impl Ring {
             backlog_frames: 0,
             nic,
             tx,
+            queue_limit: QueueLimit::new(),
             turns: Turns::default(),
             accepted: 0,
             frames_queued: 0,
@@ -98,7 +104,9 @@ impl Ring {
         mut build: impl FnMut(&Pool, &mut Frame, usize) -> Result<(), FrameError>,
         now: Nanos,
     ) -> Result<(), Demand> {
-        let direct = self.limiter.is_none() && self.has_room(frames);
+        let direct = self.limiter.is_none()
+            && self.has_room(frames)
+            && count * len <= self.queue_limit.room();
         let mut queue = 0;
         if !direct || self.turns.is_contended() {
             let demand = demand();
@@ -133,7 +141,7 @@ impl Ring {
     #[inline]
     pub(super) fn has_room(&self, frames: usize) -> bool {
         match self.limiter {
-            None => self.backlog.is_empty() && self.tx.room() >= frames,
+            None => self.backlog.is_empty() && self.tx.room() >= frames && !self.is_at_limit(),
             Some(_) => self.backlog_frames < BACKLOG && self.tx.pool().available() >= frames,
         }
     }
@@ -145,19 +153,21 @@ impl Ring {
 
     /// Sends what can be sent now, and says whether frames have completed.
     pub(super) fn flush(&mut self, now: Nanos) -> bool {
-        let mut reclaimed = 0;
-        if !self.backlog.is_empty() {
-            reclaimed += self.tx.reclaim();
+        let mut reclaimed = self.reclaim(now);
+        loop {
             self.release(now);
+            if self.tx.unsent() == 0 {
+                break;
+            }
+            let was_at_limit = self.is_at_limit();
+            self.kick();
+            self.queue_limit.kicked(now);
+            reclaimed += self.reclaim(now);
+            // Where frames complete within the kick, the limit must not leave any behind.
+            if !was_at_limit || self.is_at_limit() {
+                break;
+            }
         }
-        // Errors mean that the link is down or gone, which a message will say.
-        if self.tx.unsent() > 0
-            && let Ok(kick) = self.tx.kick()
-        {
-            self.counters.tx_system_calls.add(kick.system_calls as usize);
-            self.counters.tx_dropped_device.add(kick.dropped as usize);
-        }
-        reclaimed += self.tx.reclaim();
         if reclaimed > 0 {
             self.moved_at = now;
             if std::mem::take(&mut self.stalled) {
@@ -170,14 +180,17 @@ impl Ring {
     /// After a flush: notices a stall, wakes the senders that have room, and says when to return.
     pub(super) fn follow_up(&mut self, moved: bool, now: Nanos) -> Next {
         let (room, available) = (self.tx.room(), self.tx.pool().available());
-        let ring_room = if self.limiter.is_none() { room.min(ROUND) } else { 0 };
+        let is_direct = self.limiter.is_none() && !self.is_at_limit();
+        let ring_room = if is_direct { room.min(ROUND) } else { 0 };
         self.start_round();
         let wanted = (BACKLOG + ring_room).saturating_sub(self.backlog_frames);
         let promise = self.turns.wake(wanted, available, now);
         // The first waiter then needs frames that are still with the device.
         let short_of_frames =
             !self.turns.is_empty() && promise == Next::Idle && self.backlog.is_empty();
-        let held_up = self.tx.unsent() > 0 || !self.fits_any_packet() || short_of_frames;
+        let needs_kick = self.tx.unsent() > 0;
+        let limited = self.is_at_limit() && !self.backlog.is_empty();
+        let held_up = needs_kick || limited || !self.fits_any_packet() || short_of_frames;
         if !held_up || !self.running {
             self.moved_at = now;
         }
@@ -193,14 +206,23 @@ impl Ring {
         if !self.is_usable() {
             self.turns.wake_all();
         }
+        // In zero-copy a driver may collect completions only when it is woken to send.
+        if limited && !needs_kick && self.running && waited >= SHORTEST_WAIT {
+            self.kick();
+        }
 
+        let look_after = |sleep: Nanos| Next::At(now + sleep.clamp(SHORTEST_WAIT, LONGEST_WAIT));
         promise.min(match &self.limiter {
             // Whoever says that the link is back also services the ring.
             _ if !self.running || !held_up && self.backlog.is_empty() => Next::Idle,
             Some(limiter) if !held_up => Next::At(limiter.ready_at().max(now) + PACING),
+            _ if limited && !needs_kick => {
+                let sleep = self.queue_limit.time_to_next_look(self.tx.in_flight(), waited);
+                sleep.map_or(Next::Again, look_after)
+            }
             _ if moved || !held_up => Next::Again,
             // Completions wake nobody, so look again, ever more rarely.
-            _ => Next::At(now + (waited / 2).clamp(50 * MICROSECOND, 100 * MILLISECOND)),
+            _ => look_after(waited / 2),
         })
     }
 
@@ -327,9 +349,32 @@ impl Ring {
         self.tx.room() >= self.tx.pool().longest_chain()
     }
 
-    /// Moves frames from the backlog to the ring, as room and the rate allow.
+    #[inline]
+    fn is_at_limit(&self) -> bool {
+        self.queue_limit.room() == 0
+    }
+
+    #[inline]
+    fn kick(&mut self) {
+        // Errors mean that the link is down or gone, which a message will say.
+        if let Ok(kick) = self.tx.kick() {
+            self.counters.tx_system_calls.add(kick.system_calls as usize);
+            self.counters.tx_dropped_device.add(kick.dropped as usize);
+        }
+    }
+
+    #[inline]
+    fn reclaim(&mut self, now: Nanos) -> usize {
+        let completed = self.tx.reclaim();
+        self.queue_limit.looked(completed, self.tx.in_flight() - self.tx.unkicked(), now);
+        completed
+    }
+
+    /// Moves frames from the backlog to the ring, as room, the queue limit and the rate allow.
     fn release(&mut self, now: Nanos) {
-        while self.fits_any_packet()
+        while !self.backlog.is_empty()
+            && self.fits_any_packet()
+            && !self.is_at_limit()
             && self.limiter.as_ref().is_none_or(|limiter| limiter.ready_at() <= now)
             && let Some(frame) = self.backlog.pop()
         {
@@ -352,8 +397,11 @@ impl Ring {
         if let Some(tap) = &self.tap {
             _ = self.tx.pool().read(&frame, |bytes| tap(Direction::Sent, bytes));
         }
-        if let Err(rejected) = self.tx.submit(frame) {
-            self.discard(rejected.frame);
+        let bytes = frame.len();
+        let frames = frame.frames();
+        match self.tx.submit(frame) {
+            Ok(()) => self.queue_limit.submitted(bytes, frames),
+            Err(rejected) => self.discard(rejected.frame),
         }
     }
 

@@ -26,6 +26,10 @@ impl Rig {
         let mut layout = Layout::default();
         layout.tx_ring = 16;
         layout.tx_frames = 128;
+        Self::with_layout(layout, rate, fast)
+    }
+
+    fn with_layout(layout: Layout, rate: Option<u64>, fast: bool) -> Self {
         let limiter = rate.map(|rate| Arc::new(Limiter::new(rate)));
         let (shard, device, counters) =
             testing::shard(layout, Setup { limiter, ..Setup::default() });
@@ -77,6 +81,23 @@ impl Rig {
                 }
             }
         }
+    }
+
+    /// Sends in bulk for `millis`, over a wire that takes `frames` each millisecond and never
+    /// completes the last `lost`. Returns the frames sent, and the most that the device held.
+    fn saturate(&mut self, millis: usize, frames: usize, lost: usize) -> (usize, usize) {
+        let mut sent = 0;
+        let mut most_held = 0;
+        for _ in 0..millis {
+            self.sender.service(self.now);
+            while self.send(0, 4) == Verdict::Queued {}
+            self.device.transmit(if frames == 0 { 0 } else { usize::MAX });
+            let held = self.device.pending().1;
+            most_held = most_held.max(held);
+            sent += self.device.complete(frames.min(held.saturating_sub(lost)));
+            self.now += MILLISECOND;
+        }
+        (sent, most_held)
     }
 
     /// The owners of the frames that the device sends, if it may send so many.
@@ -258,6 +279,41 @@ fn a_lone_packet_is_kicked_at_once_and_a_burst_shares_a_kick() {
     assert_eq!(rig.wire(99).len(), 0);
     assert_eq!((rig.sender.turn(0, &mut accepted, 0), rig.wire(99).len()), (Next::Idle, 2));
     assert_eq!(rig.counters.tx_system_calls.get(), 3);
+}
+
+#[test]
+fn the_queue_limit_holds_nothing_back_where_frames_complete_at_once() {
+    let mut rig = Rig::with_layout(Layout::default(), None, true);
+    rig.device.set_synchronous(true);
+    for burst in 0..100 {
+        let calls = rig.counters.tx_system_calls.get();
+        assert_eq!(rig.send(0, 64), Verdict::Queued);
+        _ = rig.sender.finish(0, Kick::Now, rig.now);
+        assert_eq!(rig.wire(99).len(), 64);
+        assert_eq!(rig.sender.service(rig.now), Next::Idle);
+        // The first burst is larger than the budget of a link that has not been measured.
+        assert_eq!(rig.counters.tx_system_calls.get() - calls, if burst == 0 { 2 } else { 1 });
+        rig.now += burst * MILLISECOND;
+    }
+}
+
+#[test]
+fn frames_that_the_driver_lost_do_not_stop_the_ring() {
+    let mut rig = Rig::with_layout(Layout::default(), None, true);
+    rig.saturate(3000, 2, 5);
+    let (sent, _) = rig.saturate(1000, 2, 5);
+    assert!(sent > 1900 && rig.counters.tx_stalls.get() == 0, "{sent}");
+}
+
+#[test]
+fn the_queue_empties_again_after_the_link_has_paused() {
+    let mut rig = Rig::with_layout(Layout::default(), None, true);
+    for pause in [1500, 1500, 20_000] {
+        rig.saturate(pause, 0, 0);
+        rig.saturate(200, 2, 0);
+        let (sent, most_held) = rig.saturate(1000, 2, 0);
+        assert!(sent > 1900 && most_held <= 14, "{sent} sent, {most_held} held");
+    }
 }
 
 #[test]
