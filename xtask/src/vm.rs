@@ -1,15 +1,18 @@
 //! Runs tests inside QEMU, for real drivers and other kernels. It needs neither KVM nor root.
 //!
 //! A guest sees the host's files read-only and has no link to any network. Its NICs come in
-//! pairs that are joined only to each other, within QEMU or in a namespace of QEMU's own.
+//! pairs that are joined only to each other: within QEMU, in a namespace of QEMU's own, or by a
+//! relay in this program.
 
 pub(crate) mod debian;
 pub(crate) mod machine;
+mod slow_wire;
 
 use std::{
     io::{BufRead, BufReader},
+    os::fd::AsRawFd,
     path::Path,
-    process::{Command, Stdio},
+    process::{Child, Command, Stdio},
     sync::mpsc,
     thread,
     time::{Duration, Instant},
@@ -190,7 +193,7 @@ fn test(name: &str, tools: &Path, kernel: &Kernel, script: &str) -> Result<()> {
 }
 
 fn boot(name: &str, tools: &Path, kernel: &Kernel, initramfs: &Path) -> Result<Verdict> {
-    let mut qemu = qemu(tools, kernel, initramfs, name == GUESTS[0].name)?.spawn()?;
+    let mut qemu = qemu(tools, kernel, initramfs, name == GUESTS[0].name)?;
     let (sender, lines) = mpsc::channel();
     let console = BufReader::new(qemu.stdout.take().context("no console")?);
     thread::spawn(move || {
@@ -253,7 +256,8 @@ impl Verdict {
     }
 }
 
-fn qemu(tools: &Path, kernel: &Kernel, initramfs: &Path, has_failover: bool) -> Result<Command> {
+/// Starts QEMU. Only the newest guest has the failover device and the slow wires.
+fn qemu(tools: &Path, kernel: &Kernel, initramfs: &Path, is_newest: bool) -> Result<Child> {
     let mut command = Command::new("unshare");
     command
         .args((!is_root()).then_some("--map-root-user"))
@@ -261,36 +265,40 @@ fn qemu(tools: &Path, kernel: &Kernel, initramfs: &Path, has_failover: bool) -> 
         .arg(machine::emulator(tools));
     machine::configure(&mut command, tools, kernel, initramfs)?;
     command.args(["-cpu", "max", "-smp", "2"]).stdin(Stdio::null());
-    let multiqueue = format!("{VIRTIO},mq=on,vectors=10");
-    for (pair, model) in [VIRTIO, "igb", &multiqueue].into_iter().enumerate() {
+
+    let mut id = 0;
+    let mut add_nic = |model: &str, backend: &str, pair: usize, end: usize| {
+        let mac = format!("02:00:00:00:0{pair}:0{end}");
+        command.args(["-netdev", &format!("{backend},id=net{id}")]);
+        command.args(["-device", &format!("pcie-root-port,id=port{id},chassis={}", id + 1)]);
+        command
+            .args(["-device", &format!("{model},netdev=net{id},bus=port{id},romfile=,mac={mac}")]);
+        id += 1;
+    };
+    for (pair, model) in [VIRTIO, "igb"].into_iter().enumerate() {
         for end in 0..2 {
-            let id = 2 * pair + end;
-            let backend = match model == multiqueue {
-                true => format!("tap,ifname=tap{end},queues=4,script=no,downscript=no"),
-                false => format!("hubport,hubid={pair}"),
-            };
-            command.args(["-netdev", &format!("{backend},id=net{id}")]);
-            command.args(["-device", &format!("pcie-root-port,id=port{id},chassis={}", id + 1)]);
-            command.args([
-                "-device",
-                &format!(
-                    "{model},netdev=net{id},bus=port{id},romfile=,mac=02:00:00:00:0{pair}:0{end}"
-                ),
-            ]);
+            add_nic(model, &format!("hubport,hubid={pair}"), pair, end);
         }
     }
-    // A virtio-net device that hands its traffic to the NIC with its MAC address, and their peer.
-    let standby = format!("{VIRTIO},failover=on");
-    for (id, (model, end)) in
-        (6..).zip([(&*standby, 0), ("igb", 0), (VIRTIO, 1)]).filter(|_| has_failover)
-    {
-        let device =
-            format!("{model},netdev=net{id},bus=port{id},romfile=,mac=02:00:00:00:03:0{end}");
-        command.args(["-netdev", &format!("hubport,hubid=3,id=net{id}")]);
-        command.args(["-device", &format!("pcie-root-port,id=port{id},chassis={}", id + 1)]);
-        command.args(["-device", &device]);
+    for end in 0..2 {
+        let tap = format!("tap,ifname=tap{end},queues=4,script=no,downscript=no");
+        add_nic(&format!("{VIRTIO},mq=on,vectors=10"), &tap, 2, end);
     }
-    Ok(command)
+    // These stay open until QEMU has inherited them.
+    let mut sockets = Vec::new();
+    if is_newest {
+        // A virtio-net device that hands its traffic to the NIC with its MAC address, and their peer.
+        for (model, end) in [(&*format!("{VIRTIO},failover=on"), 0), ("igb", 0), (VIRTIO, 1)] {
+            add_nic(model, "hubport,hubid=3", 3, end);
+        }
+        for (pair, bits_per_second) in [(4, 3_000_000), (5, 12_000_000)] {
+            for (end, socket) in slow_wire::lay(bits_per_second)?.into_iter().enumerate() {
+                add_nic(VIRTIO, &format!("socket,fd={}", socket.as_raw_fd()), pair, end);
+                sockets.push(socket);
+            }
+        }
+    }
+    Ok(command.spawn()?)
 }
 
 fn quote(word: &str) -> String {

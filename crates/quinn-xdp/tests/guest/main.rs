@@ -1,6 +1,7 @@
 //! Tests for a virtual machine. `cargo xtask test-vm` runs them, one at a time.
 
 mod devices;
+mod full_link;
 mod hosts;
 #[path = "../support/jumbo.rs"]
 mod jumbo_ends;

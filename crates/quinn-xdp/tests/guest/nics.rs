@@ -10,6 +10,9 @@ pub(crate) const VIRTIO: Driver = Driver { pair: 0, name: "virtio_net" };
 pub(crate) const IGB: Driver = Driver { pair: 1, name: "igb" };
 /// End 0 is a failover device, with an igb as its virtual function.
 pub(crate) const FAILOVER: Driver = Driver { pair: 3, ..VIRTIO };
+/// Their wires push back at these speeds.
+pub(crate) const VIRTIO_3_MBIT: Driver = Driver { pair: 4, ..VIRTIO };
+pub(crate) const VIRTIO_12_MBIT: Driver = Driver { pair: 5, ..VIRTIO };
 const VIRTIO_MULTIQUEUE: Driver = Driver { pair: 2, ..VIRTIO };
 
 #[derive(Clone, Copy, PartialEq)]
