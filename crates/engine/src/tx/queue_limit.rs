@@ -83,7 +83,7 @@ impl QueueLimit {
     pub(super) fn room(&self) -> usize {
         match &self.cycle {
             None => self.budget.saturating_sub(self.staged),
-            // A sender that stays within the budget can still keep a standing queue.
+            // The link has become slower than the budget assumes.
             Some(cycle) if cycle.busy_time() >= cycle.target() => 0,
             Some(cycle) => self.budget.saturating_sub(cycle.bytes + self.staged),
         }

@@ -141,7 +141,7 @@ fn drivers_that_complete_late_in_lumps_or_only_when_kicked_keep_the_link_full() 
 fn the_limit_follows_a_link_whose_speed_changes() {
     for seed in 0..6 {
         let mut random = Rng::with_seed(seed);
-        let mut scenario = scenario(1000, &mut random);
+        let mut scenario = Scenario { tx_ring: 256, ..scenario(10_000, &mut random) };
         let mut link = Link::new(scenario, SECOND, random);
         link.run(50 * MILLISECOND);
 
