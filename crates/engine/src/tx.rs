@@ -9,6 +9,7 @@ mod kick;
 #[cfg(test)]
 mod lease_tests;
 mod limiter;
+mod queue_limit;
 mod ring;
 mod rings;
 mod scheduler;
