@@ -85,9 +85,9 @@ impl ConnectionIdGenerator for Generator {
         ConnectionId::new(&self.ids.generate())
     }
 
-    /// Keeps a packet that the balancer sent to the wrong host from drawing a stateless reset.
+    /// Keeps a packet that reached the wrong host or worker from drawing a stateless reset.
     fn validate(&self, id: ConnectionId) -> Result<(), InvalidCid> {
-        self.ids.keyring().worker(&id).map(drop).ok_or(InvalidCid)
+        if self.ids.may_reset(&id) { Ok(()) } else { Err(InvalidCid) }
     }
 
     fn cid_len(&self) -> usize {

@@ -10,11 +10,11 @@ use qxdp_quic::{ResetKey, random};
 
 /// noq's default configuration, with a random key.
 pub(crate) fn endpoint_config() -> io::Result<EndpointConfig> {
-    Ok(EndpointConfig::new(reset_key(random()?)))
+    Ok(EndpointConfig::new(signer(ResetKey::new(random()?))))
 }
 
-pub(crate) fn reset_key(secret: [u8; 64]) -> Arc<dyn HmacKey> {
-    Arc::new(Signer(ResetKey::new(secret)))
+pub(crate) fn signer(key: ResetKey) -> Arc<dyn HmacKey> {
+    Arc::new(Signer(key))
 }
 
 struct Signer(ResetKey);

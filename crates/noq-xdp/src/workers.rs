@@ -8,7 +8,9 @@ use std::{
 };
 
 use noq::{Endpoint, EndpointConfig, ServerConfig, TokioRuntime};
-use qxdp_quic::{Keyring, Router, Threads, allowed_cores, bind_group, random};
+use qxdp_quic::{
+    Keyring, NetworkStack, ResetKey, Router, Threads, allowed_cores, bind_group, random,
+};
 use qxdp_udp::Interface;
 
 use crate::{
@@ -41,6 +43,8 @@ pub struct Workers {
     /// For each address, one for each worker.
     groups: Vec<Vec<net::UdpSocket>>,
     keyring: Keyring,
+    resets: ResetKey,
+    stack: NetworkStack,
     config: EndpointConfig,
     cores: Vec<usize>,
 }
@@ -64,6 +68,8 @@ impl Workers {
             nic: nic.clone(),
             groups: groups.collect::<io::Result<_>>()?,
             keyring: Keyring::new(ConnectionIds::random()?.codec),
+            resets: ResetKey::new(random()?),
+            stack: NetworkStack::current()?,
             config: reset_key::endpoint_config()?,
             cores: allowed_cores()?,
         })
@@ -91,12 +97,18 @@ impl Workers {
     }
 
     /// Sets the secret behind stateless resets, which is random by default.
+    ///
+    /// With the same secret and [connection IDs](Self::connection_ids) as before a crash, a server
+    /// can tell its old clients at once that their connections are gone. Each endpoint's key also
+    /// depends on its address, and on Linux on the network namespace and the boot, so that no
+    /// other endpoint can end its connections. Off Linux, give each host its own secret.
     pub fn reset_key(mut self, key: [u8; 64]) -> Self {
-        self.config.reset_key(reset_key::reset_key(key));
+        self.resets = ResetKey::new(key);
         self
     }
 
-    /// Sets each endpoint's configuration, apart from its connection ID generator.
+    /// Sets each endpoint's configuration, apart from its connection ID generator and its
+    /// [reset key](Self::reset_key).
     pub fn endpoint_config(mut self, config: EndpointConfig) -> Self {
         self.config = config;
         self
@@ -157,6 +169,7 @@ impl Workers {
         socket: net::UdpSocket,
         config: ServerConfig,
     ) -> io::Result<Endpoint> {
+        let key = self.resets.for_endpoint(&self.stack, socket.local_addr()?, &self.keyring);
         // A NIC picks the queue by address and port, so another path arrives at another worker.
         let mut router = Router::new(&self.keyring);
         let options = self.nic.socket().quic(true).worker(worker);
@@ -167,6 +180,7 @@ impl Workers {
         let generator = Generator { ids };
         let mut endpoint_config = self.config.clone();
         endpoint_config.cid_generator(Arc::new(move || Box::new(generator.clone())));
+        endpoint_config.reset_key(reset_key::signer(key));
         let runtime = Arc::new(TokioRuntime);
         Endpoint::new_with_abstract_socket(endpoint_config, Some(config), socket, runtime)
     }

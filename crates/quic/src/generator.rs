@@ -54,6 +54,20 @@ impl Generator {
         self.secrets.unroutable.generate(self.worker, generation, codec.body_len())
     }
 
+    /// Whether this worker's endpoint may answer `id`, which it does not know, with a reset.
+    ///
+    /// It may not if another host made the ID, or another worker of this process, since that one
+    /// may still have the connection. The caller keeps away the packets of any other generation
+    /// that still runs.
+    pub fn may_reset(&self, id: &[u8]) -> bool {
+        let keyring = &self.keyring;
+        keyring.owner_under(&keyring.keys(), id).is_some_and(|owner| {
+            owner.worker == self.worker
+                || usize::from(owner.worker) >= keyring.workers()
+                || owner.generation != keyring.generation().unwrap_or(0)
+        })
+    }
+
     /// The keyring that this generator draws on.
     pub fn keyring(&self) -> &Keyring {
         &self.keyring

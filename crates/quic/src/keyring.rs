@@ -96,20 +96,45 @@ impl Keyring {
         self.state.version.load(Ordering::Acquire)
     }
 
+    /// One more than the highest worker that has a generator.
+    pub(crate) fn workers(&self) -> usize {
+        self.state.workers.load(Ordering::Relaxed)
+    }
+
     pub(crate) fn owner_under(&self, keys: &[Key], id: &[u8]) -> Option<Owner> {
+        if let Some((_, owner)) = self.decode(keys, id) {
+            return Some(owner);
+        }
+        let unroutable = &self.state.secrets.get()?.unroutable;
+        unroutable.owner(id, self.generation(), keys[0].codec.body_len())
+    }
+
+    /// The secret key and the host ID with which this keyring reads `id`.
+    pub(crate) fn key_of(&self, id: &[u8]) -> Option<Vec<u8>> {
+        match self.decode(&self.keys(), id) {
+            Some((codec, _)) => {
+                let (host_id, key, ..) = codec.parts();
+                Some([&key, host_id].concat())
+            }
+            // The key of unroutable IDs comes from the entropy.
+            None => Some(self.state.secrets.get()?.entropy.into()),
+        }
+    }
+
+    fn decode<'a>(&self, keys: &'a [Key], id: &[u8]) -> Option<(&'a Codec, Owner)> {
         // Under keys with the same configuration ID, an ID may name this host by chance. The
         // worker is then random, so prefer one that exists.
-        let workers = self.state.workers.load(Ordering::Relaxed);
-        let (generation, mut absent) = (self.generation(), None);
-        for owner in keys.iter().filter_map(|key| key.codec.owner(id, generation.is_some())) {
-            if usize::from(owner.worker) < workers {
-                return Some(owner);
+        let mut absent = None;
+        for Key { codec, .. } in keys {
+            let Some(owner) = codec.owner(id, self.generation().is_some()) else {
+                continue;
+            };
+            if usize::from(owner.worker) < self.workers() {
+                return Some((codec, owner));
             }
-            absent.get_or_insert(owner);
+            absent.get_or_insert((codec, owner));
         }
-        absent.or_else(|| {
-            self.state.secrets.get()?.unroutable.owner(id, generation, keys[0].codec.body_len())
-        })
+        absent
     }
 
     /// Notes that `worker` exists. The first call's `entropy` becomes the keyring's secrets.

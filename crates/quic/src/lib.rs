@@ -10,6 +10,7 @@
 //!
 //! A [`Codec`] is one key and format. A [`Keyring`] holds the latest few. Each endpoint makes IDs
 //! with a [`Generator`] on that keyring, and each reader of packets has a [`Router`].
+//! Each endpoint signs its stateless resets with a [`ResetKey`] of its own.
 //! Processes that follow each other on one port pass on an [`Inheritance`] and their [`Handshakes`].
 //!
 //! ```
@@ -33,7 +34,9 @@ mod handshakes;
 mod header;
 mod id;
 mod keyring;
+mod network_stack;
 mod owner;
+mod reset_key;
 mod router;
 mod secrets;
 mod sockets;
@@ -47,8 +50,10 @@ pub use handshakes::Handshakes;
 pub use header::{destination_id, is_long_header};
 pub use id::ConnectionId;
 pub use keyring::{Inheritance, InheritedKey, Keyring};
+pub use network_stack::NetworkStack;
 pub use owner::{GENERATIONS, Owner};
+pub use reset_key::ResetKey;
 pub use router::Router;
-pub use secrets::{ResetKey, random};
+pub use secrets::random;
 pub use sockets::{RECEIVE_SEGMENTS, bind_group};
 pub use threads::Threads;

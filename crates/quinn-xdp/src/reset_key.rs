@@ -7,26 +7,26 @@ use quinn::{
     EndpointConfig,
     crypto::{CryptoError, HmacKey},
 };
-use qxdp_quic::random;
+use qxdp_quic::{ResetKey, random};
 
 /// quinn's default configuration, with a random key.
 pub(crate) fn endpoint_config() -> io::Result<EndpointConfig> {
-    Ok(EndpointConfig::new(reset_key(random()?)))
+    Ok(EndpointConfig::new(signer(ResetKey::new(random()?))))
 }
 
-pub(crate) fn reset_key(key: [u8; 64]) -> Arc<dyn HmacKey> {
-    Arc::new(ResetKey(qxdp_quic::ResetKey::new(key)))
+pub(crate) fn signer(key: ResetKey) -> Arc<dyn HmacKey> {
+    Arc::new(Signer(key))
 }
 
-struct ResetKey(qxdp_quic::ResetKey);
+struct Signer(ResetKey);
 
-impl HmacKey for ResetKey {
+impl HmacKey for Signer {
     fn sign(&self, data: &[u8], signature: &mut [u8]) {
         signature.copy_from_slice(&self.0.sign(data));
     }
 
     fn signature_len(&self) -> usize {
-        qxdp_quic::ResetKey::SIGNATURE_LEN
+        ResetKey::SIGNATURE_LEN
     }
 
     fn verify(&self, data: &[u8], signature: &[u8]) -> Result<(), CryptoError> {

@@ -9,7 +9,9 @@ use std::{
 };
 
 use quinn::{AsyncUdpSocket, Endpoint, EndpointConfig, ServerConfig, TokioRuntime};
-use qxdp_quic::{Keyring, Router, Threads, allowed_cores, bind_group};
+use qxdp_quic::{
+    Keyring, NetworkStack, ResetKey, Router, Threads, allowed_cores, bind_group, random,
+};
 use qxdp_udp::Interface;
 
 use crate::{ConnectionIds, IdRotation, XdpSocket, reset_key};
@@ -42,6 +44,7 @@ pub struct Workers {
     config: EndpointConfig,
     cores: Vec<usize>,
     chosen: ChosenKeys,
+    stack: NetworkStack,
     sharing: Option<Box<dyn Sharing>>,
 }
 
@@ -103,6 +106,7 @@ impl Workers {
             config: reset_key::endpoint_config()?,
             cores: allowed_cores()?,
             chosen: ChosenKeys::default(),
+            stack: NetworkStack::current()?,
             sharing,
         })
     }
@@ -142,14 +146,16 @@ impl Workers {
     /// Sets the secret behind stateless resets, which is random by default.
     ///
     /// With the same secret and [connection IDs](Self::connection_ids) as before a crash, a server
-    /// can tell its old clients at once that their connections are gone.
+    /// can tell its old clients at once that their connections are gone. Each endpoint's key also
+    /// depends on its address, and on Linux on the network namespace and the boot, so that no
+    /// other endpoint can end its connections. Off Linux, give each host its own secret.
     pub fn reset_key(mut self, key: [u8; 64]) -> Self {
-        self.config.reset_key(reset_key::reset_key(key));
         self.chosen.resets = Some(key);
         self
     }
 
-    /// Sets each endpoint's configuration, apart from its connection ID generator.
+    /// Sets each endpoint's configuration, apart from its connection ID generator and its
+    /// [reset key](Self::reset_key).
     pub fn endpoint_config(mut self, config: EndpointConfig) -> Self {
         self.config = config;
         self
@@ -184,7 +190,7 @@ impl Workers {
 
     /// Like [`spawn`](Self::spawn), but each worker gets an endpoint for each address, in order.
     pub fn spawn_all<F, W>(
-        mut self,
+        self,
         config: ServerConfig,
         work: F,
     ) -> io::Result<Vec<JoinHandle<W::Output>>>
@@ -194,10 +200,10 @@ impl Workers {
     {
         let count = self.nic.workers();
         let threads = Threads::new(count, self.cores)?;
-        if let Some(sharing) = &self.sharing {
-            let key = sharing.agree_on_keys(self.ids.keyring(), &self.chosen)?;
-            self.config.reset_key(reset_key::reset_key(key));
-        }
+        let resets = ResetKey::new(match &self.sharing {
+            Some(sharing) => sharing.agree_on_keys(self.ids.keyring(), &self.chosen)?,
+            None => self.chosen.resets.map_or_else(random, Ok)?,
+        });
         let mut prepared = vec![Vec::new(); count];
         for (port, sockets) in self.sockets.into_iter().enumerate() {
             let mut dealt: Vec<Vec<_>> = (0..count).map(|_| Vec::new()).collect();
@@ -225,6 +231,9 @@ impl Workers {
                 let (mut endpoint_config, generator) =
                     (self.config.clone(), self.ids.generator(worker as u8, self.id_lifetime)?);
                 endpoint_config.cid_generator(move || Box::new(generator.clone()));
+                let key =
+                    resets.for_endpoint(&self.stack, socket.local_addr()?, self.ids.keyring());
+                endpoint_config.reset_key(reset_key::signer(key));
                 let (config, runtime) = (Some(config.clone()), Arc::new(TokioRuntime));
                 endpoints.push(Endpoint::new_with_abstract_socket(
                     endpoint_config,

@@ -13,6 +13,7 @@ mod peers;
 mod persistence;
 mod released;
 mod reload;
+mod resets;
 mod sharing;
 mod site;
 mod upgrade;

@@ -3,4 +3,5 @@
 mod disruptions;
 mod fairness;
 mod features;
+mod resets;
 pub(crate) mod workers;
