@@ -62,6 +62,11 @@ impl Filter {
         self.active.load(Ordering::Relaxed)
     }
 
+    /// Whether the prefixes deny `source`. This charges nothing to its rate.
+    pub fn denies(&self, source: IpAddr) -> bool {
+        self.is_active() && lock(&self.state).rules.verdict(source.to_canonical()) == Some(false)
+    }
+
     /// Whether to let one packet in, at a time in nanoseconds.
     #[inline]
     pub fn admits(&self, source: IpAddr, now: u64, mut count: impl FnMut(Hit)) -> bool {

@@ -1,6 +1,6 @@
 //! Giving up capabilities, which belong to each thread and pass to the threads that it starts.
 
-use std::io;
+use std::{io, panic, thread};
 
 use rustix::thread::{
     CapabilitySet, CapabilitySets, capabilities, set_capabilities, set_no_new_privs,
@@ -8,6 +8,14 @@ use rustix::thread::{
 
 pub(crate) fn drop_all() -> io::Result<()> {
     keep_only(CapabilitySet::empty())
+}
+
+/// Runs `work` on a thread that has no capabilities, and leaves the caller's as they are.
+pub(crate) fn without_any<T: Send>(work: impl FnOnce() -> T + Send) -> io::Result<T> {
+    thread::scope(|scope| {
+        let thread = thread::Builder::new().spawn_scoped(scope, || drop_all().map(|()| work()))?;
+        thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload))
+    })
 }
 
 /// Keeps the right to read any file only if this thread has it, and `reads` fails without it.

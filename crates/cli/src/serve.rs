@@ -30,6 +30,7 @@ use tokio::{
 use crate::{background::FlushOnDrop, log, privileges};
 use access_log::AccessLog;
 use certificate::Certificates;
+use filter::TcpFilter;
 use listeners::Listeners;
 use metrics::Metrics;
 pub(crate) use options::Options;
@@ -40,6 +41,9 @@ use supervisor::Supervisor;
 pub(crate) fn run(options: Options) -> Result<()> {
     // Whatever can be refused comes before attaching, which may reset the link.
     drop(options.site.open()?);
+    let site = privileges::without_any(|| options.site.open())
+        .context("cannot drop capabilities")?
+        .context("after dropping its capabilities, even root needs permission")?;
     let certificates = Certificates::obtain(&options)?;
     let mut filter = options.filter.source();
     let rules = filter.rules()?;
@@ -91,23 +95,21 @@ pub(crate) fn run(options: Options) -> Result<()> {
     let listeners = Listeners::bind(&options, &addresses, handover.as_mut())?;
     let (identities, labels, made) =
         (certificates.identities().clone(), certificates.labels(), certificates.made());
-    let nic_for_reloads = Arc::new(nic.clone());
+    let shared_nic = Arc::new(nic.clone());
+    let mut server = Server::new(site, options.limits.get())
+        .source_filter(TcpFilter(Arc::downgrade(&shared_nic)));
     let reloader = Reloader::start(Reloadable {
         certificates,
         filter,
         balancer,
-        nic: Arc::downgrade(&nic_for_reloads),
+        nic: Arc::downgrade(&shared_nic),
         rotation: workers.id_rotation(),
+        server: server.clone(),
     })?;
 
-    // Every thread from here on inherits this. Reopening shows whether the folder is still readable.
+    // Every thread from here on inherits this.
     privileges::drop_all().context("cannot drop capabilities")?;
-    let site = options
-        .site
-        .open()
-        .context("after dropping its capabilities, even root needs permission")?;
     options.site.warn_of_secrets();
-    let mut server = Server::new(site, options.limits.get());
     let requests = metrics_listener.is_some().then(metrics::Requests::default);
     if access_log.is_some() || requests.is_some() {
         let (log, requests) = (access_log.clone(), requests.clone());

@@ -6,11 +6,13 @@ mod exchange;
 mod outgoing;
 mod quic;
 mod record;
+mod source_filter;
 mod stats;
 mod tcp;
 
 use std::{
     fmt,
+    net::IpAddr,
     sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -25,6 +27,7 @@ use crate::{
     site::{Body, Cache},
 };
 pub use access::Access;
+pub use source_filter::SourceFilter;
 pub use stats::{ConnectionStats, Stats};
 use stats::{Counters, Gauge, Member};
 
@@ -98,6 +101,8 @@ struct Shared {
     cache: Cache,
     limits: Limits,
     log: OnceLock<Log>,
+    filter: OnceLock<Box<dyn SourceFilter>>,
+    filter_changes: watch::Sender<()>,
     stopping: watch::Sender<bool>,
     retired: watch::Sender<bool>,
     budget: Arc<Budget>,
@@ -115,6 +120,8 @@ impl Server {
             site,
             limits,
             log: OnceLock::new(),
+            filter: OnceLock::new(),
+            filter_changes: watch::Sender::new(()),
             stopping: watch::Sender::new(false),
             retired: watch::Sender::new(false),
             budget: Arc::new(Budget::new(memory - memory / CACHE_SHARE)),
@@ -129,6 +136,21 @@ impl Server {
     pub fn access_log(self, log: impl Fn(&Access<'_>) + Send + Sync + 'static) -> Self {
         _ = self.0.log.set(Box::new(log));
         self
+    }
+
+    /// Asks `filter` about each TCP connection, and each request on one. A server keeps its first.
+    ///
+    /// A connection that is not admitted is reset before it gets a byte or counts against a limit.
+    /// A request that is not admitted gets a 429, unless its source is banned.
+    #[must_use]
+    pub fn source_filter(self, filter: impl SourceFilter) -> Self {
+        _ = self.0.filter.set(Box::new(filter));
+        self
+    }
+
+    /// Resets the open TCP connections whose sources the [filter](Self::source_filter) now bans.
+    pub fn recheck_sources(&self) {
+        self.0.filter_changes.send_replace(());
     }
 
     /// The configuration for an endpoint: `transport`, with this server's limits laid over it.
@@ -202,6 +224,20 @@ impl Server {
         let admitted = self.connections() <= self.0.limits.connections || self.0.budget.evict_one();
         counters.refused.fetch_add((!admitted).into(), Relaxed);
         admitted.then_some(member)
+    }
+
+    fn admits(&self, source: IpAddr) -> bool {
+        self.0.filter.get().is_none_or(|filter| filter.admits(source))
+    }
+
+    fn bans(&self, source: IpAddr) -> bool {
+        self.0.filter.get().is_some_and(|filter| filter.bans(source))
+    }
+
+    async fn until_banned(&self, source: IpAddr) {
+        let mut changes = self.0.filter_changes.subscribe();
+        // Asking for admission lets the filter count the drop.
+        _ = changes.wait_for(|()| self.bans(source) && !self.admits(source)).await;
     }
 
     fn connections(&self) -> usize {

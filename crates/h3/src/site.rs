@@ -25,7 +25,7 @@ pub(crate) use body::Body;
 pub(crate) use cache::Cache;
 pub(crate) use conditions::date_now;
 use response::authority;
-pub(crate) use response::{redirect_to_https, unavailable};
+pub(crate) use response::{redirect_to_https, too_many_requests, unavailable};
 use root::Root;
 
 /// Headers that say how a response is framed, or which bytes it holds.

@@ -4,7 +4,7 @@
 use std::os::fd::OwnedFd;
 use std::{
     fmt,
-    net::{self, SocketAddr},
+    net::{self, IpAddr, SocketAddr},
     sync::Arc,
     thread,
 };
@@ -144,6 +144,18 @@ impl Interface {
         let interface = self.clone();
         let loaded = runtime.spawn_blocking(move || interface.set_rules(rules)).await;
         loaded.unwrap_or(Err(Error::NoRuntime))
+    }
+
+    /// Applies the filter to something that arrived by another way, such as a TCP connection.
+    ///
+    /// It counts as one packet from `source`, against its rate and in the [`stats`](Self::stats).
+    pub fn admits(&self, source: IpAddr) -> bool {
+        self.state.admits_now(source)
+    }
+
+    /// Whether the filter's prefixes deny `source`. This counts nothing.
+    pub fn denies(&self, source: IpAddr) -> bool {
+        self.state.filter.denies(source)
     }
 }
 

@@ -3,19 +3,24 @@
 use std::{
     fs::File,
     io::Read,
+    net::IpAddr,
     path::{Path, PathBuf},
+    sync::Weak,
 };
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use quinn_xdp::{Interface, Rules};
+use qxdp_h3::{Server, SourceFilter};
 
 use super::input_file::can_be_read_again;
 
 const MAX_FILE: u64 = 64 << 20;
 
 #[derive(Args, Clone)]
-#[command(next_help_heading = "Filter (UDP only; the longest matching prefix wins)")]
+#[command(
+    next_help_heading = "Filter (for UDP and TCP, but not --metrics; the longest matching prefix wins)"
+)]
 pub(super) struct FilterFlags {
     /// Let in this address or prefix. Without --deny or --deny-file, all others are denied
     #[arg(long, value_name = "CIDR")]
@@ -23,13 +28,14 @@ pub(super) struct FilterFlags {
     /// The same for each entry of this list. SIGHUP reads it again. Repeatable
     #[arg(long, value_name = "FILE")]
     allow_file: Vec<PathBuf>,
-    /// Drop packets from this address or prefix
+    /// Drop packets and reset TCP connections from this address or prefix
     #[arg(long, value_name = "CIDR")]
     deny: Vec<String>,
     /// Deny each address, prefix or range in this list. SIGHUP reads it again. Repeatable
     #[arg(long, value_name = "FILE")]
     deny_file: Vec<PathBuf>,
-    /// Packets a second from each IPv4 address or IPv6 /64
+    /// Packets a second from each IPv4 address or IPv6 /64. Over TCP, each connection and each
+    /// request counts as one
     #[arg(long, value_name = "PPS")]
     source_rate: Option<u32>,
 }
@@ -62,7 +68,7 @@ impl Filter {
         self.read(false).map(|(rules, _)| rules)
     }
 
-    pub(super) fn reload(&mut self, nic: &Interface) -> Result<()> {
+    pub(super) fn reload(&mut self, nic: &Interface, server: &Server) -> Result<()> {
         if self.lists.is_empty() {
             return Ok(());
         }
@@ -70,6 +76,7 @@ impl Filter {
         let rules = rules.unwrap_or_default();
         let count = rules.prefix_count();
         nic.set_rules(rules)?;
+        server.recheck_sources();
         for path in empty {
             tracing::warn!(
                 "{path:?} has no entries, so any rules that it had are gone: check that it was fetched whole"
@@ -108,6 +115,21 @@ impl Filter {
         let wanted =
             rules.prefix_count() > 0 || !self.lists.is_empty() || flags.source_rate.is_some();
         Ok((wanted.then_some(rules), empty))
+    }
+}
+
+/// Applies the interface's rules to TCP, so that both transports share the rates and the counters.
+///
+/// The thread that reloads holds the server, and must not keep the interface from closing.
+pub(super) struct TcpFilter(pub(super) Weak<Interface>);
+
+impl SourceFilter for TcpFilter {
+    fn admits(&self, source: IpAddr) -> bool {
+        self.0.upgrade().is_some_and(|nic| nic.admits(source))
+    }
+
+    fn bans(&self, source: IpAddr) -> bool {
+        self.0.upgrade().is_none_or(|nic| nic.denies(source))
     }
 }
 

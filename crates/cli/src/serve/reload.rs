@@ -14,6 +14,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use quinn_xdp::{IdRotation, Interface};
+use qxdp_h3::Server;
 
 use super::{
     balancer::Balancer, certificate::Certificates, filter::Filter, input_file::can_be_read_again,
@@ -30,6 +31,7 @@ pub(super) struct Reloadable {
     /// The process does not wait for this thread, which must not keep the interface from closing.
     pub(super) nic: Weak<Interface>,
     pub(super) rotation: IdRotation,
+    pub(super) server: Server,
 }
 
 /// The thread ends when this is dropped.
@@ -84,7 +86,9 @@ impl Reloadable {
         let mut failures = self.certificates.refresh(true);
         failures.extend(self.rotate_ids().context("keeping the old key").err());
         if let Some(nic) = self.nic.upgrade() {
-            failures.extend(self.filter.reload(&nic).context("keeping the old rules").err());
+            failures.extend(
+                self.filter.reload(&nic, &self.server).context("keeping the old rules").err(),
+            );
         }
         failures
     }

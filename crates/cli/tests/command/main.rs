@@ -16,4 +16,5 @@ mod reload;
 mod resets;
 mod sharing;
 mod site;
+mod tcp_filter;
 mod upgrade;

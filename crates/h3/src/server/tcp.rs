@@ -1,7 +1,6 @@
 //! HTTP over TCP: where a browser starts before it learns of HTTP/3, and the redirect to HTTPS.
 
 use std::{
-    convert::Infallible,
     io,
     net::SocketAddr,
     pin::{Pin, pin},
@@ -98,6 +97,10 @@ impl Server {
                     sleep(Duration::from_millis(100)).await;
                     continue;
                 };
+                if !self.admits(peer.ip()) {
+                    reset(&stream);
+                    continue;
+                }
                 while connections.try_join_next().is_some() {}
                 let Some(member) = self.enter(&self.0.tcp) else {
                     continue;
@@ -147,11 +150,12 @@ impl Client {
             }
         };
         tokio::select! {
-            () = speak => return,
+            biased;
+            () = self.server.until_banned(self.peer.ip()) => {}
             () = self.account.evicted() => {}
+            () = speak => return,
         }
-        // A reset frees the kernel's buffers too.
-        _ = SockRef::from(&stream).set_linger(Some(Duration::ZERO));
+        reset(&stream);
     }
 
     async fn speak(&self, stream: impl AsyncRead + AsyncWrite + Unpin, is_http_2: bool) {
@@ -197,13 +201,18 @@ impl Client {
         }
     }
 
-    async fn answer(self, request: Request<Incoming>) -> Result<Response<Streaming>, Infallible> {
+    async fn answer(self, request: Request<Incoming>) -> io::Result<Response<Streaming>> {
         let Self { server, role, account, peer } = self;
+        let is_admitted = server.admits(peer.ip());
+        if !is_admitted && server.bans(peer.ip()) {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
         let request = request.map(drop);
         let charge = account.admit(server.admission_cost(&request)).await;
         let mut record = Record::new(&server, || peer, request);
         let request = &record.request;
         let mut response = match role {
+            _ if !is_admitted => site::too_many_requests(request),
             _ if charge.is_none() => site::unavailable(request),
             Role::Https { alt_svc, .. } => {
                 let mut response = server.respond(request, &account).await;
@@ -233,6 +242,11 @@ impl Client {
         record.complete = response.body().len() == 0;
         Ok(response.map(|body| Streaming { next: next_chunk(body, place), record }))
     }
+}
+
+/// Makes closing `stream` a reset, which also discards what waits in the kernel's buffers.
+fn reset(stream: &TcpStream) {
+    _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
 }
 
 type NextChunk =

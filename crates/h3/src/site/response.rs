@@ -40,13 +40,20 @@ pub(crate) fn unavailable(request: &Request<()>) -> Response<Body> {
     finish(request, plain(StatusCode::SERVICE_UNAVAILABLE))
 }
 
+/// Tells a client that is over its rate to come back in a second.
+pub(crate) fn too_many_requests(request: &Request<()>) -> Response<Body> {
+    finish(request, plain(StatusCode::TOO_MANY_REQUESTS))
+}
+
 /// Adds the headers that follow from the status and the body, and then drops the body of a HEAD.
 pub(super) fn finish(request: &Request<()>, mut response: Response<Body>) -> Response<Body> {
     let (status, len) = (response.status(), response.body().len());
     let headers = response.headers_mut();
     match status {
         StatusCode::METHOD_NOT_ALLOWED => set(headers, header::ALLOW, Some("GET, HEAD")),
-        StatusCode::SERVICE_UNAVAILABLE => set(headers, header::RETRY_AFTER, Some("1")),
+        StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => {
+            set(headers, header::RETRY_AFTER, Some("1"))
+        }
         _ => {}
     }
     if status != StatusCode::NOT_MODIFIED {

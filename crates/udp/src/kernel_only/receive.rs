@@ -131,7 +131,7 @@ impl SocketState {
         let meta = self.describe(&message[0]);
         for start in (0..meta.len.max(1)).step_by(meta.stride) {
             let datagram = self.datagram(&meta, &buffer[start..meta.len.min(start + meta.stride)]);
-            if !self.interface.admits(meta.source.ip()) {
+            if !self.interface.admits_now(meta.source.ip()) {
                 continue;
             }
             self.note_received(1, datagram.payload.len());

@@ -21,7 +21,7 @@ impl SegmentState {
     }
 
     pub(crate) fn admits(interface: &InterfaceState, source: IpAddr) -> bool {
-        interface.admits(source)
+        interface.admits_now(source)
     }
 
     pub(crate) fn new(

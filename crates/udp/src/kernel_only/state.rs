@@ -22,7 +22,7 @@ use crate::{
 pub(crate) struct InterfaceState {
     pub(crate) name: String,
     pub(crate) mtu: Option<u32>,
-    pub(super) filter: Filter,
+    pub(crate) filter: Filter,
     pub(super) tap: Option<Tap>,
     pub(super) groups: Groups,
     workers: usize,
@@ -108,7 +108,7 @@ impl InterfaceState {
         lock(&self.stats)
     }
 
-    pub(super) fn admits(&self, source: IpAddr) -> bool {
+    pub(crate) fn admits_now(&self, source: IpAddr) -> bool {
         self.filter.admits(source, self.epoch.elapsed().as_nanos() as u64, |hit| match hit {
             Hit::Allowed => self.count().rx_allowed += 1,
             Hit::Denied => self.count().rx_dropped_denied += 1,

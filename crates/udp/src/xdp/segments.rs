@@ -42,8 +42,7 @@ impl SegmentState {
     }
 
     pub(crate) fn admits(interface: &InterfaceState, source: IpAddr) -> bool {
-        let shards = &interface.parts().shards;
-        interface.admits(source, &shards.all[0].counters, shards.now())
+        interface.admits_now(source)
     }
 
     pub(crate) fn new(

@@ -109,6 +109,12 @@ impl InterfaceState {
         })
     }
 
+    /// Filters something that belongs to no socket, and so to no shard.
+    pub(crate) fn admits_now(&self, source: IpAddr) -> bool {
+        let shards = &self.parts().shards;
+        self.admits(source, &shards.all[0].counters, shards.now())
+    }
+
     pub(crate) fn set_rules(&self, rules: RuleSet) -> Result<(), Error> {
         let _in_step = lock(&self.setting_rules);
         if let Some(attached) = self.attached() {
