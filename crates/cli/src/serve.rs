@@ -9,6 +9,7 @@ mod input_file;
 mod listeners;
 mod metrics;
 mod options;
+mod ports;
 mod reload;
 mod state;
 mod supervisor;
@@ -18,7 +19,7 @@ mod upgrade;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use quinn_xdp::{Builder, Datapath, Generation, Handover, Interface, JumboPreset, Workers};
+use quinn_xdp::{Datapath, Generation, Handover, Interface, JumboPreset, Workers};
 use qxdp_h3::Server;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
@@ -31,9 +32,9 @@ use crate::{background::FlushOnDrop, log, privileges};
 use access_log::AccessLog;
 use certificate::Certificates;
 use filter::TcpFilter;
-use listeners::Listeners;
 use metrics::Metrics;
 pub(crate) use options::Options;
+use ports::Ports;
 use reload::{Reloadable, Reloader};
 use state::Keys;
 use supervisor::Supervisor;
@@ -44,6 +45,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
     let site = privileges::without_any(|| options.site.open())
         .context("cannot drop capabilities")?
         .context("after dropping its capabilities, even root needs permission")?;
+    qxdp_quic::check_cores(&options.cores)?;
     let certificates = Certificates::obtain(&options)?;
     let mut filter = options.filter.source();
     let rules = filter.rules()?;
@@ -67,16 +69,9 @@ pub(crate) fn run(options: Options) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let mut signals = runtime.block_on(async { Signals::new() })?;
 
-    let (nic, _capture) = options.datapath.open(|builder| {
-        let builder = builder.workers(options.workers).standby(handover.is_some());
-        let builder = rules.into_iter().fold(builder, Builder::rules);
-        options.max_rate.into_iter().fold(builder, Builder::max_rate)
-    })?;
+    let Ports { nic, capture: _capture, mut workers, listeners } =
+        Ports::open(&options, rules, handover.as_mut())?;
     let preset = JumboPreset::of(&nic);
-    let mut workers = match &mut handover {
-        Some(handover) => handover.workers(&nic, &options.listen)?,
-        None => Workers::bind_all(&nic, &options.listen)?,
-    };
     workers = workers.endpoint_config(preset.endpoint_config()?);
     // Keys that were made for this run give way to those of the old process.
     let own_keys =
@@ -92,7 +87,6 @@ pub(crate) fn run(options: Options) -> Result<()> {
         workers = workers.cores(options.cores.iter().copied());
     }
     let addresses = workers.local_addrs()?;
-    let listeners = Listeners::bind(&options, &addresses, handover.as_mut())?;
     let (identities, labels, made) =
         (certificates.identities().clone(), certificates.labels(), certificates.made());
     let shared_nic = Arc::new(nic.clone());

@@ -56,4 +56,4 @@ pub use reset_key::ResetKey;
 pub use router::Router;
 pub use secrets::random;
 pub use sockets::{RECEIVE_SEGMENTS, bind_group};
-pub use threads::Threads;
+pub use threads::{Threads, check_cores};

@@ -22,16 +22,8 @@ pub struct Threads {
 impl Threads {
     /// Runtimes for `count` workers, which will be dealt to `cores` in turn.
     pub fn new(count: usize, cores: Vec<usize>) -> io::Result<Self> {
+        check_cores(&cores)?;
         let allowed = allowed_cores()?;
-        if let Some(core) = cores.iter().find(|core| !allowed.contains(core)) {
-            let problem = match allowed.is_empty() {
-                true => "threads can be pinned only on Linux: choose no cores".into(),
-                false => {
-                    format!("this process may not run on core {core}: choose from its CPU affinity")
-                }
-            };
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
-        }
         let runtime = |_| {
             let allowed = allowed.clone();
             runtime::Builder::new_current_thread()
@@ -90,6 +82,20 @@ impl Threads {
         };
         self.runtimes.into_iter().zip(inputs).enumerate().map(start).collect()
     }
+}
+
+/// Fails unless a worker could be pinned to each of `cores`.
+pub fn check_cores(cores: &[usize]) -> io::Result<()> {
+    let allowed = allowed_cores()?;
+    let Some(core) = cores.iter().find(|core| !allowed.contains(core)) else {
+        return Ok(());
+    };
+    let problem = if allowed.is_empty() {
+        "threads can be pinned only on Linux: choose no cores".into()
+    } else {
+        format!("this process may not run on core {core}: choose from its CPU affinity")
+    };
+    Err(io::Error::new(io::ErrorKind::InvalidInput, problem))
 }
 
 /// The NIC's NUMA node, if `core` is on another.

@@ -16,5 +16,6 @@ mod reload;
 mod resets;
 mod sharing;
 mod site;
+mod startup;
 mod tcp_filter;
 mod upgrade;
