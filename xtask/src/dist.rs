@@ -23,6 +23,14 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("zsh", "usr/share/zsh/vendor-completions/_qxdp"),
 ];
 const UNITS: [&str; 2] = ["qxdp.service", "qxdp@.service"];
+const SYSUSERS: &str = "usr/lib/sysusers.d/qxdp.conf";
+/// Makes the units' user. A host without systemd has no use for the units or the user.
+const POSTINST: &str = r#"#!/bin/sh
+set -e
+if [ "$1" = configure ] && command -v systemd-sysusers > /dev/null; then
+    systemd-sysusers ${DPKG_ROOT:+--root="$DPKG_ROOT"} qxdp.conf
+fi
+"#;
 /// Each of libxdp's own BPF programs, which are GPL-2.0, holds the name of its source.
 const LIBXDP_PROGRAMS: [&str; 3] =
     ["xdp-dispatcher.c", "xsk_def_xdp_prog.c", "xsk_def_xdp_prog_5.3.c"];
@@ -69,6 +77,7 @@ pub(crate) fn package(qxdp: &Path, folder: &Path) -> Result<PathBuf> {
             unit.replace("/usr/local/bin/", "/usr/bin/").as_bytes(),
         )?;
     }
+    write(SYSUSERS, &fs::read(workspace().join("deploy/qxdp.sysusers"))?)?;
     let licences = ["LICENSE-MIT", "LICENSE-APACHE"].map(|name| fs::read(workspace().join(name)));
     write(
         "usr/share/doc/qxdp/copyright",
@@ -96,6 +105,8 @@ pub(crate) fn package(qxdp: &Path, folder: &Path) -> Result<PathBuf> {
         bytes.len().div_ceil(1024)
     );
     write("DEBIAN/control", control.as_bytes())?;
+    write("DEBIAN/postinst", POSTINST.as_bytes())?;
+    fs::set_permissions(root.join("DEBIAN/postinst"), fs::Permissions::from_mode(0o755))?;
 
     Command::new("chmod").args(["--recursive", "u=rwX,go=rX"]).arg(&root).run()?;
     fs::create_dir_all(folder)?;
@@ -117,10 +128,12 @@ pub(crate) fn with_installed(
 ) -> Result<()> {
     let database = root.join("var/lib/dpkg");
     fs::create_dir_all(database.join("info"))?;
+    fs::create_dir_all(root.join("etc"))?;
     fs::copy("/var/lib/dpkg/status", database.join("status"))?;
     let dpkg = || {
         let mut dpkg = as_root("dpkg", []);
-        dpkg.arg("--root").arg(root).arg("--log=/dev/null");
+        // `root` has no shell, so the package's script runs outside it and finds it in DPKG_ROOT.
+        dpkg.arg("--root").arg(root).args(["--log=/dev/null", "--force-script-chrootless"]);
         dpkg
     };
     let outcome = (|| {
@@ -135,6 +148,10 @@ pub(crate) fn with_installed(
         has("usr/share/man/man1/qxdp-serve.1.gz", r"\-\-handover")?;
         COMPLETIONS.iter().try_for_each(|(_, path)| has(path, "xdp-mode"))?;
         has("lib/systemd/system/qxdp.service", "ExecStart=/usr/bin/qxdp serve")?;
+        has(SYSUSERS, "u qxdp ")?;
+        if Command::new("systemd-sysusers").arg("--version").output().is_ok() {
+            has("etc/passwd", "qxdp:")?;
+        }
         try_it(&root.join("usr/bin/qxdp"))
     })();
     as_root("rm", []).arg("-rf").arg(root).run()?;

@@ -18,4 +18,5 @@ mod sharing;
 mod site;
 mod startup;
 mod tcp_filter;
+mod units;
 mod upgrade;
