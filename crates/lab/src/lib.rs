@@ -6,9 +6,11 @@
 //!
 //! This crate imports no other quinn-xdp crate. Helpers that tests call panic when they fail.
 
+mod bpf;
 mod bpf_fs;
 mod bystander;
 mod cable;
+mod cgroup;
 mod content;
 mod host;
 mod napi;
@@ -29,9 +31,11 @@ use std::{
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 
+pub use bpf::{BpfLink, Hook};
 pub use bpf_fs::BpfFs;
 pub use bystander::Bystanders;
 pub use cable::Cable;
+pub use cgroup::Cgroup;
 pub use content::{random_bytes, same_contents, write_random_file};
 pub use host::Host;
 pub use napi::set_napi;

@@ -1,10 +1,10 @@
-//! Making and entering namespaces.
+//! Making and entering namespaces and cgroups, and attaching BPF programs.
 
 use std::{
     fs::File,
     io,
     os::{
-        fd::{AsFd, OwnedFd},
+        fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
         unix::process::CommandExt,
     },
     process::Command,
@@ -12,6 +12,7 @@ use std::{
     thread,
 };
 
+use nix::libc;
 use rustix::{
     mount::{MountFlags, MountPropagationFlags, mount, mount_change},
     process::{Signal, set_parent_process_death_signal},
@@ -54,4 +55,58 @@ pub(crate) fn confine(command: &mut Command, namespace: Arc<OwnedFd>) {
     };
     // SAFETY: the closure only makes system calls. It neither allocates nor locks.
     unsafe { command.pre_exec(setup) };
+}
+
+/// Has `command` write itself into a cgroup's list of `members` before it starts.
+pub(crate) fn join_cgroup(command: &mut Command, members: OwnedFd) {
+    let join = move || Ok(rustix::io::write(&members, b"0").map(drop)?);
+    // SAFETY: the closure only makes a system call. It neither allocates nor locks.
+    unsafe { command.pre_exec(join) };
+}
+
+/// Loads a program and links it to `target`, which is a cgroup's descriptor or a device's index.
+pub(crate) fn attach_bpf(
+    kind: u32,
+    attach_type: u32,
+    target: u32,
+    instructions: &[u64],
+) -> io::Result<OwnedFd> {
+    const PROG_LOAD: i32 = 5;
+    const LINK_CREATE: i32 = 28;
+
+    /// The start of `bpf_attr`, as `BPF_PROG_LOAD` reads it.
+    #[repr(C)]
+    struct Load {
+        kind: u32,
+        instruction_count: u32,
+        instructions: u64,
+        license: u64,
+        unused: [u32; 11],
+        attach_type: u32,
+    }
+
+    let load = Load {
+        kind,
+        instruction_count: instructions.len() as u32,
+        instructions: instructions.as_ptr() as u64,
+        license: c"Dual MIT/GPL".as_ptr() as u64,
+        unused: [0; 11],
+        attach_type,
+    };
+    // SAFETY: the instructions have the length stated, and the licence ends in a NUL.
+    let program = unsafe { bpf(PROG_LOAD, &load) }?;
+    // SAFETY: the array is the start of `bpf_attr.link_create`, and holds no pointer.
+    unsafe { bpf(LINK_CREATE, &[program.as_raw_fd() as u32, target, attach_type, 0]) }
+}
+
+/// # Safety
+///
+/// `attributes` suits a command that only reads them and returns a descriptor.
+unsafe fn bpf<T>(command: i32, attributes: &T) -> io::Result<OwnedFd> {
+    // SAFETY: the pointer is valid for the length stated, and the caller vouches for the rest.
+    match unsafe { libc::syscall(libc::SYS_bpf, command, attributes, size_of::<T>()) } {
+        ..0 => Err(io::Error::last_os_error()),
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        descriptor => Ok(unsafe { OwnedFd::from_raw_fd(descriptor as i32) }),
+    }
 }
