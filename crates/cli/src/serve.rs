@@ -6,6 +6,7 @@ mod certificate;
 mod filter;
 mod folders;
 mod input_file;
+mod listener;
 mod listeners;
 mod metrics;
 mod options;
@@ -32,6 +33,7 @@ use crate::{background::FlushOnDrop, log, privileges};
 use access_log::AccessLog;
 use certificate::Certificates;
 use filter::TcpFilter;
+use listener::Bound;
 use metrics::Metrics;
 pub(crate) use options::Options;
 use ports::Ports;
@@ -64,7 +66,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
     let mut handover = options.handover.as_deref().map(Handover::connect).transpose()?;
     let metrics_listener = options
         .metrics
-        .map(|address| listeners::bind(address, "--metrics", &[], handover.as_mut()))
+        .map(|address| Bound::new(address, "--metrics", &[], handover.as_mut()))
         .transpose()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let mut signals = runtime.block_on(async { Signals::new() })?;
@@ -146,7 +148,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
             let reload_failures = reloader.failures();
             let (nic, server, generation) = (nic.clone(), server.clone(), generation.clone());
             let metrics = Metrics { nic, server, identities, labels, reload_failures, generation };
-            let listener = tokio::net::TcpListener::from_std(listener)?;
+            let listener = listener.register()?;
             let registry = Arc::new(metrics.registry(requests));
             tokio::spawn(metrics::serve(listener, registry, retired.subscribe()));
         }

@@ -26,7 +26,7 @@ mod tls;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use client::{Client, ClientError, Connection, Response};
-pub use server::{Access, ConnectionStats, Limits, Server, SourceFilter, Stats};
+pub use server::{Access, ConnectionStats, Limits, Listener, Server, SourceFilter, Stats};
 pub use site::Site;
 pub use tls::{Identities, Identity, TlsError, Trust};
 

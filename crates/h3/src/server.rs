@@ -3,6 +3,7 @@
 mod access;
 mod connection;
 mod exchange;
+mod listener;
 mod outgoing;
 mod quic;
 mod record;
@@ -27,6 +28,7 @@ use crate::{
     site::{Body, Cache},
 };
 pub use access::Access;
+pub use listener::Listener;
 pub use source_filter::SourceFilter;
 pub use stats::{ConnectionStats, Stats};
 use stats::{Counters, Gauge, Member};
@@ -196,7 +198,7 @@ impl Server {
         self.0.stopping.send_replace(true);
     }
 
-    /// Leaves new clients to another process that has the same sockets, or with `false` takes them
+    /// Leaves new clients to another process that has the same ports, or with `false` takes them
     /// again.
     ///
     /// A retired server accepts nothing over TCP, and asks each client to move to a new connection.

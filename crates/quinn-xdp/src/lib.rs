@@ -47,7 +47,7 @@ use quinn::{AckFrequencyConfig, Endpoint, ServerConfig, TokioRuntime, TransportC
 
 use congestion::{PACKETS_PER_ACK, TolerantCubicFactory};
 pub use connection_ids::ConnectionIds;
-pub use handover::{Generation, Handover};
+pub use handover::{Generation, Handover, SharedListener};
 pub use handover_status::{HandoverStats, Phase};
 pub use jumbo::JumboPreset;
 pub use qxdp_udp::{

@@ -5,9 +5,11 @@ use std::{
     io,
     net::{SocketAddr, TcpListener},
     path::Path,
+    task::{Context, Poll},
 };
 
 use qxdp_udp::Interface;
+use tokio::net::TcpStream;
 
 use crate::{
     handover_status::{HandoverStats, Phase},
@@ -23,6 +25,28 @@ pub struct Handover(Infallible);
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Generation(Infallible);
+
+/// A TCP listener that passes from process to process. This build has none.
+#[derive(Debug)]
+pub struct SharedListener(Infallible);
+
+#[allow(missing_docs, reason = "no value exists to call them on")]
+impl SharedListener {
+    pub async fn accept(&mut self) -> io::Result<(TcpStream, SocketAddr)> {
+        match self.0 {}
+    }
+
+    pub fn poll_accept(
+        &mut self,
+        _cx: &mut Context<'_>,
+    ) -> Poll<io::Result<(TcpStream, SocketAddr)>> {
+        match self.0 {}
+    }
+
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        match self.0 {}
+    }
+}
 
 #[allow(missing_docs, reason = "no value exists to call them on")]
 impl Handover {
@@ -46,7 +70,7 @@ impl Handover {
         &mut self,
         _address: SocketAddr,
         _bind: impl FnMut() -> io::Result<TcpListener>,
-    ) -> io::Result<TcpListener> {
+    ) -> io::Result<SharedListener> {
         match self.0 {}
     }
 

@@ -13,6 +13,7 @@ use qxdp_quic::{
     Keyring, NetworkStack, ResetKey, Router, Threads, allowed_cores, bind_group, random,
 };
 use qxdp_udp::Interface;
+use tokio::runtime::Handle;
 
 use crate::{ConnectionIds, IdRotation, XdpSocket, reset_key};
 
@@ -37,16 +38,28 @@ use crate::{ConnectionIds, IdRotation, XdpSocket, reset_key};
 #[must_use]
 pub struct Workers {
     nic: Interface,
-    /// For each address, one for each worker. An older process with more workers leaves more.
-    sockets: Vec<Vec<net::UdpSocket>>,
+    /// As they were bound.
+    addresses: Vec<SocketAddr>,
+    sockets: Sockets,
     ids: IdRotation,
     id_lifetime: Option<Duration>,
     config: EndpointConfig,
     cores: Vec<usize>,
     chosen: ChosenKeys,
     stack: NetworkStack,
-    sharing: Option<Box<dyn Sharing>>,
 }
+
+/// Where the endpoints' kernel sockets come from.
+#[derive(Debug)]
+pub(crate) enum Sockets {
+    /// For each address, one for each worker.
+    Bound(Vec<Vec<net::UdpSocket>>),
+    #[cfg_attr(any(not(target_os = "linux"), quinn_xdp_kernel_only), allow(dead_code))]
+    Shared(Box<dyn Sharing>),
+}
+
+/// Makes a kernel socket into that of one worker's endpoint, from any thread.
+pub(crate) type Adopt = Box<dyn FnOnce(net::UdpSocket) -> io::Result<XdpSocket> + Send>;
 
 /// What the caller has set. The rest may come from an older process.
 #[derive(Default)]
@@ -66,12 +79,12 @@ pub(crate) trait Sharing: fmt::Debug + Send + Sync {
     /// Settles the keys before any endpoint is made, and returns the one for stateless resets.
     fn agree_on_keys(&self, keyring: &Keyring, chosen: &ChosenKeys) -> io::Result<[u8; 64]>;
 
-    /// Makes one socket for an endpoint out of its worker's. `port` is the index of its address.
+    /// Makes an endpoint's socket, which gets its kernel socket later. `port` is the index of its address.
     fn share(
         &self,
         port: usize,
         worker: u8,
-        sockets: Vec<XdpSocket>,
+        adopt: Adopt,
         router: Router,
     ) -> Arc<dyn AsyncUdpSocket>;
 }
@@ -87,19 +100,22 @@ impl Workers {
     /// `[::]` leaves IPv4 alone if an IPv4 address in the list has the same port.
     pub fn bind_all(nic: &Interface, addresses: &[SocketAddr]) -> io::Result<Self> {
         let groups = addresses.iter().map(|&address| bind_group(nic, address, addresses));
-        Self::on(nic, groups.collect::<io::Result<_>>()?, None)
+        let groups = groups.collect::<io::Result<Vec<_>>>()?;
+        let bound = groups.iter().map(|group| group[0].local_addr()).collect::<io::Result<_>>()?;
+        Self::on(nic, bound, Sockets::Bound(groups))
     }
 
     pub(crate) fn on(
         nic: &Interface,
-        sockets: Vec<Vec<net::UdpSocket>>,
-        sharing: Option<Box<dyn Sharing>>,
+        addresses: Vec<SocketAddr>,
+        sockets: Sockets,
     ) -> io::Result<Self> {
-        if sockets.is_empty() {
+        if addresses.is_empty() {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "there is no address to bind"));
         }
         Ok(Self {
             nic: nic.clone(),
+            addresses,
             sockets,
             ids: IdRotation::new(ConnectionIds::random()?),
             id_lifetime: None,
@@ -107,18 +123,17 @@ impl Workers {
             cores: allowed_cores()?,
             chosen: ChosenKeys::default(),
             stack: NetworkStack::current()?,
-            sharing,
         })
     }
 
     /// The address and port that were bound, or the first of them.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.sockets[0][0].local_addr()
+        Ok(self.addresses[0])
     }
 
     /// Each address and port that was bound, in order.
     pub fn local_addrs(&self) -> io::Result<Vec<SocketAddr>> {
-        self.sockets.iter().map(|sockets| sockets[0].local_addr()).collect()
+        Ok(self.addresses.clone())
     }
 
     /// Sets the connection IDs, for a load balancer. By default they have a random key.
@@ -181,7 +196,7 @@ impl Workers {
         F: Fn(usize, Endpoint) -> W + Send + Sync + 'static,
         W: Future<Output: Send + 'static>,
     {
-        if self.sockets.len() > 1 {
+        if self.addresses.len() > 1 {
             let problem = "several addresses are bound: use `spawn_all`";
             return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
         }
@@ -199,50 +214,52 @@ impl Workers {
         W: Future<Output: Send + 'static>,
     {
         let count = self.nic.workers();
-        let threads = Threads::new(count, self.cores)?;
-        let resets = ResetKey::new(match &self.sharing {
-            Some(sharing) => sharing.agree_on_keys(self.ids.keyring(), &self.chosen)?,
-            None => self.chosen.resets.map_or_else(random, Ok)?,
+        let threads = Threads::new(count, self.cores.clone())?;
+        let resets = ResetKey::new(match &self.sockets {
+            Sockets::Bound(_) => self.chosen.resets.map_or_else(random, Ok)?,
+            Sockets::Shared(sharing) => sharing.agree_on_keys(self.ids.keyring(), &self.chosen)?,
         });
-        let mut prepared = vec![Vec::new(); count];
-        for (port, sockets) in self.sockets.into_iter().enumerate() {
-            let mut dealt: Vec<Vec<_>> = (0..count).map(|_| Vec::new()).collect();
-            for (index, socket) in sockets.into_iter().enumerate() {
-                dealt[index % count].push(socket);
-            }
-            for (worker, (sockets, endpoints)) in dealt.into_iter().zip(&mut prepared).enumerate() {
+        let mut endpoints = vec![Vec::new(); count];
+        for (port, &address) in self.addresses.iter().enumerate() {
+            for (worker, own) in endpoints.iter_mut().enumerate() {
                 let _entered = threads.enter(worker);
-                let adopt = |socket| {
-                    // A NIC picks the queue by address and port, so a client that migrates arrives
-                    // at another worker, whose endpoint would answer with a reset.
-                    let mut router = self.ids.router();
-                    let options =
-                        self.nic.socket().quic(true).worker(worker).shared(self.sharing.is_some());
-                    let socket =
-                        options.steer(move |datagram| router.worker(datagram)).adopt(socket)?;
-                    Ok(XdpSocket::new(socket))
-                };
-                let mut sockets: Vec<_> =
-                    sockets.into_iter().map(adopt).collect::<io::Result<_>>()?;
-                let socket = match &self.sharing {
-                    Some(sharing) => sharing.share(port, worker as u8, sockets, self.ids.router()),
-                    None => Arc::new(sockets.remove(0)),
-                };
-                let (mut endpoint_config, generator) =
-                    (self.config.clone(), self.ids.generator(worker as u8, self.id_lifetime)?);
+                let socket = self.socket(port, worker)?;
+                let generator = self.ids.generator(worker as u8, self.id_lifetime)?;
+                let key = resets.for_endpoint(&self.stack, address, self.ids.keyring());
+                let mut endpoint_config = self.config.clone();
                 endpoint_config.cid_generator(move || Box::new(generator.clone()));
-                let key =
-                    resets.for_endpoint(&self.stack, socket.local_addr()?, self.ids.keyring());
                 endpoint_config.reset_key(reset_key::signer(key));
-                let (config, runtime) = (Some(config.clone()), Arc::new(TokioRuntime));
-                endpoints.push(Endpoint::new_with_abstract_socket(
+                own.push(Endpoint::new_with_abstract_socket(
                     endpoint_config,
-                    config,
+                    Some(config.clone()),
                     socket,
-                    runtime,
+                    Arc::new(TokioRuntime),
                 )?);
             }
         }
-        threads.spawn(&self.nic, prepared, work)
+        threads.spawn(&self.nic, endpoints, work)
+    }
+
+    /// The socket of one endpoint. Call this in its worker's runtime.
+    fn socket(&self, port: usize, worker: usize) -> io::Result<Arc<dyn AsyncUdpSocket>> {
+        // A NIC picks the queue by address and port, so a client that migrates arrives at another
+        // worker, whose endpoint does not know the connection.
+        let mut router = self.ids.router();
+        let options = self.nic.socket().quic(true).worker(worker);
+        let options = options.steer(move |datagram| router.worker(datagram));
+        match &self.sockets {
+            Sockets::Bound(groups) => {
+                Ok(Arc::new(XdpSocket::new(options.adopt(groups[port][worker].try_clone()?)?)))
+            }
+            Sockets::Shared(sharing) => {
+                let runtime = Handle::current();
+                let adopt = Box::new(move |socket| {
+                    let _entered = runtime.enter();
+                    // The next process is offered this socket, and may hold it after we end.
+                    Ok(XdpSocket::new(options.shared(true).adopt(socket)?))
+                });
+                Ok(sharing.share(port, worker as u8, adopt, self.ids.router()))
+            }
+        }
     }
 }

@@ -1,20 +1,19 @@
 //! The TCP listeners, for HTTPS and for the redirect to it.
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use quinn_xdp::Handover;
 use qxdp_h3::{Identities, Server};
-use socket2::{Domain, Socket, Type};
 use tokio::task::JoinSet;
 
-use super::Options;
+use super::{Options, listener::Bound};
 
 pub(super) struct Listeners {
     /// Each with the port that its `Alt-Svc` names.
-    https: Vec<(TcpListener, u16)>,
+    https: Vec<(Bound, u16)>,
     /// Each with the port that it redirects to.
-    redirects: Vec<(TcpListener, u16)>,
+    redirects: Vec<(Bound, u16)>,
 }
 
 impl Listeners {
@@ -31,7 +30,7 @@ impl Listeners {
         };
         let mut listen = |address, flag, all: &[SocketAddr], targets: &[SocketAddr]| {
             let port = options.alt_svc_port.unwrap_or_else(|| nearest_port(address, targets));
-            anyhow::Ok((bind(address, flag, all, handover.as_deref_mut())?, port))
+            anyhow::Ok((Bound::new(address, flag, all, handover.as_deref_mut())?, port))
         };
         let https: Vec<_> = addresses
             .iter()
@@ -64,7 +63,7 @@ impl Listeners {
         for (listener, h3_port) in self.https {
             tracing::info!("browsers can start at https://{}/ over TCP", listener.local_addr()?);
             let (server, identities) = (server.clone(), identities.clone());
-            let listener = tokio::net::TcpListener::from_std(listener)?;
+            let listener = listener.register()?;
             tasks.spawn(
                 async move { Ok(server.serve_tcp_for(listener, &identities, h3_port).await?) },
             );
@@ -74,7 +73,7 @@ impl Listeners {
                 "redirecting http://{}/ to HTTPS on port {https_port}",
                 listener.local_addr()?
             );
-            let (server, listener) = (server.clone(), tokio::net::TcpListener::from_std(listener)?);
+            let (server, listener) = (server.clone(), listener.register()?);
             tasks.spawn(async move {
                 server.serve_redirects(listener, https_port).await;
                 Ok(())
@@ -82,31 +81,6 @@ impl Listeners {
         }
         Ok(tasks)
     }
-}
-
-/// `[::]` leaves IPv4 alone if one of `others` has that family and the same port.
-pub(super) fn bind(
-    address: SocketAddr,
-    flag: &str,
-    others: &[SocketAddr],
-    handover: Option<&mut Handover>,
-) -> Result<TcpListener> {
-    let bind = || {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-        socket.set_reuse_address(true)?;
-        let shares_port = |other: &SocketAddr| other.is_ipv4() && other.port() == address.port();
-        if address.is_ipv6() && address.ip().is_unspecified() && others.iter().any(shares_port) {
-            socket.set_only_v6(true)?;
-        }
-        socket.bind(&address.into())?;
-        socket.listen(4096)?;
-        std::io::Result::Ok(socket.into())
-    };
-    let listener = match handover {
-        Some(handover) => handover.tcp_listener(address, bind),
-        None => bind(),
-    };
-    listener.with_context(|| format!("cannot listen on TCP {address}: give {flag} another address"))
 }
 
 /// The port of the target that a client of `address` is likeliest to reach.

@@ -3,6 +3,7 @@
 use std::{
     convert::Infallible,
     fmt,
+    future::poll_fn,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -20,9 +21,8 @@ use prometheus_client::{
     registry::Registry,
 };
 use quinn_xdp::{Generation, Interface};
-use qxdp_h3::{Access, ConnectionStats, Identities, Server};
+use qxdp_h3::{Access, ConnectionStats, Identities, Listener, Server};
 use tokio::{
-    net::TcpListener,
     sync::watch,
     task::JoinSet,
     time::{sleep, timeout},
@@ -36,7 +36,7 @@ const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset
 
 /// While `retired`, it leaves the listener to a newer process.
 pub(super) async fn serve(
-    listener: TcpListener,
+    mut listener: impl Listener,
     registry: Arc<Registry>,
     mut retired: watch::Receiver<bool>,
 ) {
@@ -49,7 +49,7 @@ pub(super) async fn serve(
         let accepted = tokio::select! {
             biased;
             Ok(()) = retired.changed() => continue,
-            accepted = listener.accept() => accepted,
+            accepted = poll_fn(|cx| listener.poll_accept(cx)) => accepted,
         };
         let Ok((stream, _)) = accepted else {
             sleep(Duration::from_millis(100)).await;

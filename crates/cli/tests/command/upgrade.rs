@@ -1,5 +1,6 @@
 //! `--handover`: upgrades under load, and a failure of either process at each step.
 
+mod cgroups;
 mod chain;
 mod load;
 mod refusals;
@@ -101,7 +102,7 @@ fn the_new_process_takes_all_if_the_old_one_is_killed_at_any_step() {
 #[ignore = "needs root"]
 fn a_new_process_that_fails_or_hangs_with_the_queues_leaves_the_old_one_serving() {
     let (lab, site) = (Lab::pair(), Site::new());
-    let mut old = start(&site, &lab, "");
+    let old = start(&site, &lab, "");
     let load = Load::start(&site, &lab.client, PAUSE);
     let failing = [
         ("--listen 192.0.2.9:4439", "cannot bind"),
@@ -115,11 +116,14 @@ fn a_new_process_that_fails_or_hangs_with_the_queues_leaves_the_old_one_serving(
         assert_fast_after(failures, &lab, &load);
     }
 
-    let (mut new, _relay) = interrupt(&site, &lab, 14);
-    new.signal("STOP");
-    old.wait_for("it does not answer");
-    assert_eq!(new.finish().code, None);
-    assert_fast_after(5, &lab, &load);
+    // Before `Ready` the new process has the UDP ports, and before `Holding` the queues too.
+    for (failures, kind) in [(5, 10), (6, 14)] {
+        let (mut new, _relay) = interrupt(&site, &lab, kind);
+        new.signal("STOP");
+        assert_eq!(new.finish().code, None);
+        assert_fast_after(failures, &lab, &load);
+    }
+    eventually("both are explained", || old.output().matches("it does not answer").count() == 2);
     load.finish();
 }
 

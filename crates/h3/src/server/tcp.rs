@@ -1,6 +1,7 @@
 //! HTTP over TCP: where a browser starts before it learns of HTTP/3, and the redirect to HTTPS.
 
 use std::{
+    future::poll_fn,
     io,
     net::SocketAddr,
     pin::{Pin, pin},
@@ -20,13 +21,15 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, TcpStream},
+    net::TcpStream,
     task::JoinSet,
     time::{sleep, timeout},
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::{LAST_CALL, PATIENCE, Server, headers_cost, record::Record, settle};
+use super::{
+    LAST_CALL, PATIENCE, Server, headers_cost, listener::Listener, record::Record, settle,
+};
 use crate::{
     Identities, Identity, TlsError,
     budget::{Account, Place},
@@ -52,7 +55,7 @@ impl Server {
     /// Ends when [`shutdown`](Self::shutdown) has drained.
     pub async fn serve_tcp(
         &self,
-        listener: TcpListener,
+        listener: impl Listener,
         identity: &Identity,
         h3_port: u16,
     ) -> Result<(), TlsError> {
@@ -62,7 +65,7 @@ impl Server {
     /// Like [`serve_tcp`](Self::serve_tcp), for certificates that are several or that change.
     pub async fn serve_tcp_for(
         &self,
-        listener: TcpListener,
+        listener: impl Listener,
         identities: &Identities,
         h3_port: u16,
     ) -> Result<(), TlsError> {
@@ -78,11 +81,11 @@ impl Server {
     ///
     /// Files in `/.well-known/acme-challenge/` are served instead, so that certificates can be
     /// issued. Ends when [`shutdown`](Self::shutdown) has drained.
-    pub async fn serve_redirects(&self, listener: TcpListener, https_port: u16) {
+    pub async fn serve_redirects(&self, listener: impl Listener, https_port: u16) {
         self.listen(listener, Role::Redirect { https_port }).await;
     }
 
-    async fn listen(&self, listener: TcpListener, role: Role) {
+    async fn listen(&self, mut listener: impl Listener, role: Role) {
         let mut connections = JoinSet::new();
         let accept = async {
             loop {
@@ -90,7 +93,7 @@ impl Server {
                 let accepted = tokio::select! {
                     biased;
                     () = self.until_retired_is(true) => continue,
-                    accepted = listener.accept() => accepted,
+                    accepted = poll_fn(|cx| listener.poll_accept(cx)) => accepted,
                 };
                 let Ok((stream, peer)) = accepted else {
                     // Out of descriptors, most likely. Retrying at once would spin.

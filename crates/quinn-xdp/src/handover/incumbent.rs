@@ -5,7 +5,7 @@ use std::{
     os::fd::OwnedFd,
     sync::{Arc, atomic::Ordering::Relaxed},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use qxdp_quic::{GENERATIONS, Keyring};
@@ -21,10 +21,11 @@ use super::{
     channel::{Channel, Fault, MAX_ITEMS, PATIENCE},
     mailbox::Mailbox,
     message::{Keys, Message},
-    offer::{Offer, Sockets},
+    offer::{Offer, Ports},
     rendezvous,
     status::Status,
     switchboard::seconds,
+    tcp_port::TcpPort,
 };
 use crate::handover_status::Phase;
 
@@ -35,12 +36,15 @@ const HANDSHAKES: usize = 4096;
 /// How often the queues are asked for again. A successor that is dying may still have them.
 const TRIES: usize = 3;
 const PAUSE: Duration = Duration::from_millis(100);
+/// How long a listener that gets no new connections is kept for its unfinished handshakes. It
+/// allows for a SYN-ACK that is lost twice.
+const HANDSHAKE_TIME: Duration = Duration::from_secs(4);
 
 pub(super) struct Incumbent {
     pub(super) nic: Interface,
     pub(super) status: Arc<Status>,
     pub(super) listener: OwnedFd,
-    pub(super) sockets: Sockets,
+    pub(super) ports: Ports,
     pub(super) keyring: Keyring,
     pub(super) resets: [u8; 64],
     pub(super) handshake_key: [u8; 16],
@@ -57,6 +61,8 @@ struct Progress {
     successor: Option<OwnedFd>,
     hooks: Vec<OwnedFd>,
     mailbox: Option<Mailbox>,
+    /// The successor may have bound its UDP sockets, which then get the traffic.
+    ports_taken: bool,
     released: bool,
 }
 
@@ -93,9 +99,9 @@ impl Incumbent {
                 Err(Fault::Closing) => return,
                 Err(fault) => {
                     channel.refuse(&fault);
-                    // It may have the queues, and would then swallow all traffic.
+                    // It may have the ports or the queues, and would then swallow all traffic.
                     if let (Fault::Silent, true, Some(pidfd)) =
-                        (&fault, progress.released, &progress.successor)
+                        (&fault, progress.ports_taken, &progress.successor)
                     {
                         _ = pidfd_send_signal(pidfd, Signal::KILL);
                     }
@@ -110,17 +116,25 @@ impl Incumbent {
     }
 
     /// Waits for a successor, and meanwhile forgets the older processes that end.
-    fn accept(&self) -> Option<OwnedFd> {
-        let switchboard = &self.status.switchboard;
+    fn accept(&mut self) -> Option<OwnedFd> {
+        let switchboard = self.status.switchboard.clone();
+        let mut close_former_at = None;
         loop {
             let older = switchboard.older();
+            if older.is_empty() && self.ports.tcp.iter().any(TcpPort::has_former) {
+                let due = *close_former_at.get_or_insert_with(|| Instant::now() + HANDSHAKE_TIME);
+                if Instant::now() >= due {
+                    self.close_former_listeners();
+                    close_former_at = None;
+                }
+            }
             let mut watched = vec![
                 PollFd::new(&self.closing, PollFlags::IN),
                 PollFd::new(&self.listener, PollFlags::IN),
             ];
             watched
                 .extend(older.iter().map(|(_, mailbox)| PollFd::new(mailbox, PollFlags::empty())));
-            if !wait(&mut watched) {
+            if !wait(&mut watched, close_former_at) {
                 return None;
             }
             for ((generation, _), _) in
@@ -137,6 +151,20 @@ impl Incumbent {
         }
     }
 
+    fn close_former_listeners(&mut self) {
+        for port in &mut self.ports.tcp {
+            port.close_oldest();
+        }
+        if self.ports.tcp.iter().any(TcpPort::has_former) {
+            // A successor must wait for this, since it counts on our listener being the last.
+            let round_trips = Instant::now() + Duration::from_secs(1);
+            wait(&mut [PollFd::new(&self.closing, PollFlags::IN)], Some(round_trips));
+        }
+        for port in &mut self.ports.tcp {
+            port.close_former();
+        }
+    }
+
     fn hand_over(&mut self, channel: &Channel, progress: &mut Progress) -> Result<(), Fault> {
         let (Message::Hello, successor) = channel.receive(PATIENCE)? else {
             return Err(Fault::unexpected());
@@ -146,7 +174,10 @@ impl Incumbent {
         let mut taken = Vec::new();
         loop {
             match channel.receive(if taken.is_empty() { PREPARATION } else { PATIENCE })?.0 {
-                Message::Taken(address) if taken.len() < MAX_ITEMS => taken.push(address),
+                Message::Taken(address) if taken.len() < MAX_ITEMS => {
+                    progress.ports_taken = true;
+                    taken.push(address);
+                }
                 Message::Ready => break,
                 _ => return Err(Fault::unexpected()),
             }
@@ -189,22 +220,31 @@ impl Incumbent {
         let keys = Keys { resets: self.resets, handshakes: self.handshake_key, ids };
         let hooks = self.nic.hooks().map_err(io::Error::from)?;
         let offer = Offer { keys, hooks, mailboxes, old, new };
-        let sent = offer.send(channel, &self.listener, &self.sockets);
+        let sent = offer.send(channel, &self.listener, &self.ports);
         progress.hooks = offer.hooks;
         sent
     }
 
     /// Returns true once every newer process has ended, and false if this one ends first.
     fn outlives_successors(&self, mailbox: &Mailbox) -> bool {
-        wait(&mut [
-            PollFd::new(&self.closing, PollFlags::IN),
-            PollFd::new(&mailbox.socket, PollFlags::empty()),
-        ])
+        wait(
+            &mut [
+                PollFd::new(&self.closing, PollFlags::IN),
+                PollFd::new(&mailbox.socket, PollFlags::empty()),
+            ],
+            None,
+        )
     }
 
     fn resume(&self, progress: Progress) {
         let switchboard = &self.status.switchboard;
         self.keyring.thaw();
+        for port in &self.ports.udp {
+            port.make_exclusive();
+        }
+        for port in &self.ports.tcp {
+            port.take_connections();
+        }
         switchboard.read(switchboard.generation);
         _ = rendezvous::listen(&self.listener);
         if self.status.enter(Phase::Serving) == Phase::Stopping || !progress.released {
@@ -228,9 +268,10 @@ impl Incumbent {
     }
 }
 
-/// Waits for any of `watched`. Returns false if that was the first, which is `closing`.
-fn wait(watched: &mut [PollFd<'_>]) -> bool {
-    while poll(watched, None).is_err() {
+/// Waits for any of `watched`, or until `deadline`. Returns false for the first, which is `closing`.
+fn wait(watched: &mut [PollFd<'_>], deadline: Option<Instant>) -> bool {
+    let left = || deadline?.saturating_duration_since(Instant::now()).try_into().ok();
+    while poll(watched, left().as_ref()).is_err() {
         thread::sleep(PAUSE);
     }
     watched[0].revents().is_empty()

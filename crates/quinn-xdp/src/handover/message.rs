@@ -27,7 +27,7 @@ pub(super) enum Message {
         port: u16,
         address: SocketAddr,
     },
-    /// With a listener.
+    /// With a listener. The first of a port is the sender's own, and any others are older ones.
     Tcp(SocketAddr),
     /// With a link that holds an XDP hook.
     Hook,
@@ -38,7 +38,7 @@ pub(super) enum Message {
         old: u8,
         new: u8,
     },
-    /// The new process will read the port that is bound to this address.
+    /// The new process is about to bind over the port with this address, and will read it.
     Taken(SocketAddr),
     /// Its workers run.
     Ready,

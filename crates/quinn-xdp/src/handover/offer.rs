@@ -1,7 +1,7 @@
 //! All that an old process gives a new one, before either changes anything.
 
 use std::{
-    net::{SocketAddr, TcpListener, UdpSocket},
+    net::{SocketAddr, TcpListener},
     os::fd::OwnedFd,
     sync::Arc,
     time::Duration,
@@ -10,17 +10,26 @@ use std::{
 use super::{
     channel::{Channel, Fault, MAX_ITEMS, PATIENCE},
     message::{Keys, Message},
+    tcp_port::TcpPort,
+    udp_ports::UdpPort,
 };
 
 /// The process that listens may still be starting, or be busy with another successor.
 const FIRST_ANSWER: Duration = Duration::from_secs(60);
 
-/// The sockets that pass from process to process, each with the address that was asked for.
+/// The sockets that a process has been offered.
 #[derive(Default)]
-pub(super) struct Sockets {
-    /// No group is empty.
-    pub(super) udp: Vec<(SocketAddr, Vec<UdpSocket>)>,
+pub(super) struct OfferedSockets {
+    pub(super) udp: Vec<UdpPort>,
+    /// Each with the address that was asked for.
     pub(super) tcp: Vec<(SocketAddr, TcpListener)>,
+}
+
+/// The ports that a process serves, and will offer.
+#[derive(Default)]
+pub(super) struct Ports {
+    pub(super) udp: Vec<UdpPort>,
+    pub(super) tcp: Vec<TcpPort>,
 }
 
 /// An offer, apart from its sockets.
@@ -38,17 +47,19 @@ impl Offer {
         &self,
         channel: &Channel,
         listener: &OwnedFd,
-        sockets: &Sockets,
+        ports: &Ports,
     ) -> Result<(), Fault> {
         channel.send(&Message::Keys(self.keys.clone()))?;
         channel.pass(&Message::Listener, listener)?;
-        for (port, &(address, ref group)) in (0..=u16::MAX).zip(&sockets.udp) {
-            group
-                .iter()
-                .try_for_each(|socket| channel.pass(&Message::Udp { port, address }, socket))?;
+        for (port, UdpPort { asked, group }) in (0..=u16::MAX).zip(&ports.udp) {
+            for socket in group {
+                channel.pass(&Message::Udp { port, address: *asked }, socket)?;
+            }
         }
-        for (address, listener) in &sockets.tcp {
-            channel.pass(&Message::Tcp(*address), listener)?;
+        for port in &ports.tcp {
+            for listener in port.listeners() {
+                channel.pass(&Message::Tcp(port.asked), listener)?;
+            }
         }
         for hook in &self.hooks {
             channel.pass(&Message::Hook, hook)?;
@@ -60,20 +71,23 @@ impl Offer {
     }
 
     /// Returns the offer with the Unix listener and the other sockets.
-    pub(super) fn receive(channel: &Channel) -> Result<(Self, OwnedFd, Sockets), Fault> {
+    pub(super) fn receive(channel: &Channel) -> Result<(Self, OwnedFd, OfferedSockets), Fault> {
         let (Message::Keys(keys), _) = channel.receive(FIRST_ANSWER)? else {
             return Err(Fault::unexpected());
         };
         let (Message::Listener, Some(listener)) = channel.receive(PATIENCE)? else {
             return Err(Fault::unexpected());
         };
-        let (mut sockets, mut hooks, mut mailboxes) = (Sockets::default(), Vec::new(), Vec::new());
+        let (mut sockets, mut hooks, mut mailboxes) =
+            (OfferedSockets::default(), Vec::new(), Vec::new());
         for _ in 0..MAX_ITEMS {
             match channel.receive(PATIENCE)? {
                 (Message::Udp { port, address }, Some(socket)) => {
                     match sockets.udp.get_mut(usize::from(port)) {
-                        Some((_, group)) => group.push(socket.into()),
-                        None => sockets.udp.push((address, vec![socket.into()])),
+                        Some(port) => port.group.push(socket.into()),
+                        None => {
+                            sockets.udp.push(UdpPort { asked: address, group: vec![socket.into()] })
+                        }
                     }
                 }
                 (Message::Tcp(address), Some(socket)) => sockets.tcp.push((address, socket.into())),

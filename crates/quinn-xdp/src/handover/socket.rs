@@ -3,9 +3,9 @@
 use std::{
     fmt,
     io::{self, IoSliceMut},
-    net::SocketAddr,
+    net::{SocketAddr, UdpSocket},
     pin::Pin,
-    sync::{Arc, Mutex, OnceLock, PoisonError, atomic::Ordering::SeqCst},
+    sync::{Arc, Mutex, OnceLock, PoisonError, Weak, atomic::Ordering::SeqCst},
     task::{Context, Poll, ready},
 };
 
@@ -13,12 +13,12 @@ use quinn::{
     AsyncUdpSocket, UdpPoller,
     udp::{RecvMeta, Transmit},
 };
-use qxdp_quic::{Keyring, Router, random};
+use qxdp_quic::{Keyring, RECEIVE_SEGMENTS, Router, random};
 
 use super::{message::Keys, switchboard::Switchboard};
 use crate::{
     socket::XdpSocket,
-    workers::{ChosenKeys, Sharing},
+    workers::{Adopt, ChosenKeys, Sharing},
 };
 
 /// What a handover and its workers both hold.
@@ -28,6 +28,30 @@ pub(super) struct SharedPorts {
     pub(super) inherited: Option<Keys>,
     /// The keyring and the key for resets, once the workers have started.
     pub(super) agreed: Arc<OnceLock<(Keyring, [u8; 64])>>,
+    /// The endpoints that have yet to get their kernel sockets.
+    pub(super) vacancies: Arc<Mutex<Vec<Vacancy>>>,
+}
+
+pub(super) struct Vacancy {
+    socket: Weak<SharedSocket>,
+    adopt: Adopt,
+}
+
+impl SharedPorts {
+    /// Gives each endpoint its socket. `groups` has, for each address, one for each worker.
+    pub(super) fn fill(&self, groups: &[&[UdpSocket]]) -> io::Result<()> {
+        let mut vacancies = self.vacancies.lock().unwrap_or_else(PoisonError::into_inner);
+        for Vacancy { socket, adopt } in vacancies.drain(..) {
+            let shared = socket.upgrade().ok_or_else(|| {
+                io::Error::other(
+                    "an endpoint has ended: keep the workers running while taking over",
+                )
+            })?;
+            let kernel_socket = groups[shared.port][usize::from(shared.worker)].try_clone()?;
+            _ = shared.socket.set(Arc::new(adopt(kernel_socket)?));
+        }
+        Ok(())
+    }
 }
 
 impl Sharing for SharedPorts {
@@ -50,16 +74,19 @@ impl Sharing for SharedPorts {
         &self,
         port: usize,
         worker: u8,
-        sockets: Vec<XdpSocket>,
+        adopt: Adopt,
         router: Router,
     ) -> Arc<dyn AsyncUdpSocket> {
-        Arc::new(SharedSocket {
+        let socket = Arc::new(SharedSocket {
             switchboard: self.switchboard.clone(),
             port,
             worker,
-            sockets: sockets.into_iter().map(Arc::new).collect(),
-            reader: Mutex::new(Reader { router, turn: 0 }),
-        })
+            socket: OnceLock::new(),
+            reader: Mutex::new(Reader { router, inbox_first: false }),
+        });
+        let vacancy = Vacancy { socket: Arc::downgrade(&socket), adopt };
+        self.vacancies.lock().unwrap_or_else(PoisonError::into_inner).push(vacancy);
+        socket
     }
 }
 
@@ -73,22 +100,21 @@ struct SharedSocket {
     switchboard: Arc<Switchboard>,
     port: usize,
     worker: u8,
-    /// The first sends. There are more if an older process had more workers.
-    sockets: Vec<Arc<XdpSocket>>,
+    /// Set as the process takes over. What is sent before then is lost.
+    socket: OnceLock<Arc<XdpSocket>>,
     reader: Mutex<Reader>,
 }
 
 struct Reader {
     router: Router,
-    /// The source to read first: a socket, or after those the inbox. None starves another.
-    turn: usize,
+    /// The socket and the inbox take turns, so that neither starves the other.
+    inbox_first: bool,
 }
 
 impl SharedSocket {
-    /// Reads from one socket, and leaves only this endpoint's datagrams in the buffers.
+    /// Reads from the socket, and leaves only this endpoint's datagrams in the buffers.
     fn poll_socket(
         &self,
-        socket: &XdpSocket,
         router: &mut Router,
         cx: &mut Context<'_>,
         buffers: &mut [IoSliceMut<'_>],
@@ -98,6 +124,9 @@ impl SharedSocket {
         if !port.is_read.load(SeqCst) {
             return Poll::Pending;
         }
+        let Some(socket) = self.socket.get() else {
+            return Poll::Pending;
+        };
         let filled = ready!(socket.poll_recv(cx, buffers, meta))?;
         for (buffer, meta) in buffers.iter_mut().zip(meta).take(filled) {
             let (stride, mut kept) = (meta.stride.max(1), 0);
@@ -124,29 +153,27 @@ impl AsyncUdpSocket for SharedSocket {
         buffers: &mut [IoSliceMut<'_>],
         meta: &mut [RecvMeta],
     ) -> Poll<io::Result<usize>> {
-        let Reader { router, turn } =
+        let Reader { router, inbox_first } =
             &mut *self.reader.lock().unwrap_or_else(PoisonError::into_inner);
         let line = &self.switchboard.ports[self.port].lines[usize::from(self.worker)];
         let mut poll_next = || {
-            let source = self.sockets.get(*turn);
-            *turn = if source.is_some() { *turn + 1 } else { 0 };
-            match source {
-                Some(socket) => {
-                    line.is_sorting.store(true, SeqCst);
-                    let polled = self.poll_socket(socket, router, cx, buffers, meta);
-                    line.is_sorting.store(false, SeqCst);
-                    polled
-                }
-                None => match line.inbox.take(cx.waker(), buffers, meta) {
+            let is_inbox = *inbox_first;
+            *inbox_first = !is_inbox;
+            if is_inbox {
+                return match line.inbox.take(cx.waker(), buffers, meta) {
                     0 => Poll::Pending,
                     filled => Poll::Ready(Ok(filled)),
-                },
+                };
             }
+            line.is_sorting.store(true, SeqCst);
+            let polled = self.poll_socket(router, cx, buffers, meta);
+            line.is_sorting.store(false, SeqCst);
+            polled
         };
         // The inbox's waker also tells that the port is to be read, which can happen before the
         // waker is in place.
         let was_read = self.switchboard.ports[self.port].is_read.load(SeqCst);
-        let polled = (0..=self.sockets.len()).map(|_| poll_next()).find(Poll::is_ready);
+        let polled = (0..2).map(|_| poll_next()).find(Poll::is_ready);
         if !was_read && self.switchboard.ports[self.port].is_read.load(SeqCst) {
             cx.waker().wake_by_ref();
         }
@@ -154,32 +181,54 @@ impl AsyncUdpSocket for SharedSocket {
     }
 
     fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn UdpPoller>> {
-        self.sockets[0].clone().create_io_poller()
+        match self.socket.get() {
+            Some(socket) => socket.clone().create_io_poller(),
+            None => Box::pin(EarlyPoller { shared: self, poller: None }),
+        }
     }
 
     fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
-        self.sockets[0].try_send(transmit)
+        self.socket.get().map_or(Ok(()), |socket| socket.try_send(transmit))
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.sockets[0].local_addr()
+        Ok(self.switchboard.ports[self.port].address)
     }
 
     fn max_transmit_segments(&self) -> usize {
-        self.sockets[0].max_transmit_segments()
+        self.socket.get().map_or(1, |socket| socket.max_transmit_segments())
     }
 
     fn max_receive_segments(&self) -> usize {
-        self.sockets[0].max_receive_segments()
+        RECEIVE_SEGMENTS
     }
 
     fn may_fragment(&self) -> bool {
-        self.sockets[0].may_fragment()
+        false
     }
 }
 
 impl fmt::Debug for SharedSocket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "SharedSocket({:?})", self.sockets)
+        write!(f, "SharedSocket({:?})", self.socket.get())
+    }
+}
+
+/// For an outgoing connection that was begun before its endpoint had a kernel socket.
+#[derive(Debug)]
+struct EarlyPoller {
+    shared: Arc<SharedSocket>,
+    poller: Option<Pin<Box<dyn UdpPoller>>>,
+}
+
+impl UdpPoller for EarlyPoller {
+    fn poll_writable(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.poller.is_none() {
+            self.poller = self.shared.socket.get().map(|socket| socket.clone().create_io_poller());
+        }
+        match &mut self.poller {
+            Some(poller) => poller.as_mut().poll_writable(cx),
+            None => Poll::Ready(Ok(())),
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Gets each datagram to the process and the worker that own its connection.
 //!
-//! All generations hold the same kernel sockets and send through them, but only the newest reads
-//! them. It passes an older one's datagrams to that one's *mailbox*, a Unix socket.
+//! Each generation sends through kernel sockets of its own, but the kernel gives all datagrams to
+//! the newest. It passes an older one's datagrams to that one's *mailbox*, a Unix socket.
 
 use std::{
     collections::BTreeMap,

@@ -8,7 +8,7 @@ use rustix::net::{SendFlags, send};
 use super::relay;
 use crate::site::{Site, as_user, assert_fails};
 
-const SERVE: &str = "serve www --listen 127.0.0.1:0 --cert cert.pem --key key.pem";
+const SERVE: &str = "serve www --listen 127.0.0.1:0 --tcp --cert cert.pem --key key.pem";
 
 #[test]
 fn an_unknown_version_is_refused_by_either_side_and_the_server_goes_on() {
