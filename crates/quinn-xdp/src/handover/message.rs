@@ -27,8 +27,13 @@ pub(super) enum Message {
         port: u16,
         address: SocketAddr,
     },
-    /// With a listener. The first of a port is the sender's own, and any others are older ones.
+    /// With a listener: the sender's own, and then the oldest other one of its port.
     Tcp(SocketAddr),
+    /// With each further listener of that port.
+    ///
+    /// A receiver must hold these open, or the kernel renumbers the group and gives connections to
+    /// a listener that nobody accepts from. A version that would close them refuses this kind.
+    FurtherTcp(SocketAddr),
     /// With a link that holds an XDP hook.
     Hook,
     /// With the socket that takes the packets of this generation.
@@ -101,6 +106,7 @@ impl Message {
                 (16, [&addresses[..], &[*worker, ecn], payload].concat())
             }
             Self::Stop => (17, vec![]),
+            Self::FurtherTcp(address) => (18, emit_address(*address)),
         };
         [&MAGIC[..], &VERSION.to_be_bytes(), &[kind], &body].concat()
     }
@@ -186,6 +192,7 @@ impl<'a> Reader<'a> {
                 Message::Datagram { port, worker, meta, payload }
             }
             17 => Message::Stop,
+            18 => Message::FurtherTcp(self.address()?),
             _ => return None,
         })
     }
@@ -254,6 +261,7 @@ mod tests {
             Message::Keys(Keys { resets: [1; 64], handshakes: [2; 16], ids }),
             Message::Udp { port: 300, address: v6 },
             Message::Tcp(v4),
+            Message::FurtherTcp(v6),
             Message::Offered { old: 127, new: 0 },
             Message::Handshakes(vec![1, u64::MAX]),
             Message::Datagram { port: v6, worker: 3, meta, payload: vec![1, 2, 3] },

@@ -57,8 +57,9 @@ impl Offer {
             }
         }
         for port in &ports.tcp {
-            for listener in port.listeners() {
-                channel.pass(&Message::Tcp(port.asked), listener)?;
+            for (index, listener) in port.listeners().enumerate() {
+                let kind = if index < 2 { Message::Tcp } else { Message::FurtherTcp };
+                channel.pass(&kind(port.asked), listener)?;
             }
         }
         for hook in &self.hooks {
@@ -90,7 +91,9 @@ impl Offer {
                         }
                     }
                 }
-                (Message::Tcp(address), Some(socket)) => sockets.tcp.push((address, socket.into())),
+                (Message::Tcp(address) | Message::FurtherTcp(address), Some(socket)) => {
+                    sockets.tcp.push((address, socket.into()))
+                }
                 (Message::Hook, Some(hook)) => hooks.push(hook),
                 (Message::Mailbox(generation), Some(mailbox)) => {
                     mailboxes.push((generation, Arc::new(mailbox)))
