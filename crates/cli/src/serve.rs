@@ -6,9 +6,11 @@ mod certificate;
 mod filter;
 mod folders;
 mod input_file;
+mod listener;
 mod listeners;
 mod metrics;
 mod options;
+mod ports;
 mod reload;
 mod state;
 mod supervisor;
@@ -18,7 +20,7 @@ mod upgrade;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use quinn_xdp::{Builder, Datapath, Generation, Handover, Interface, JumboPreset, Workers};
+use quinn_xdp::{Datapath, Generation, Handover, Interface, JumboPreset, Workers};
 use qxdp_h3::Server;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
@@ -30,9 +32,11 @@ use tokio::{
 use crate::{background::FlushOnDrop, log, privileges};
 use access_log::AccessLog;
 use certificate::Certificates;
-use listeners::Listeners;
+use filter::TcpFilter;
+use listener::Bound;
 use metrics::Metrics;
 pub(crate) use options::Options;
+use ports::Ports;
 use reload::{Reloadable, Reloader};
 use state::Keys;
 use supervisor::Supervisor;
@@ -40,6 +44,10 @@ use supervisor::Supervisor;
 pub(crate) fn run(options: Options) -> Result<()> {
     // Whatever can be refused comes before attaching, which may reset the link.
     drop(options.site.open()?);
+    let site = privileges::without_any(|| options.site.open())
+        .context("cannot drop capabilities")?
+        .context("after dropping its capabilities, even root needs permission")?;
+    qxdp_quic::check_cores(&options.cores)?;
     let certificates = Certificates::obtain(&options)?;
     let mut filter = options.filter.source();
     let rules = filter.rules()?;
@@ -58,21 +66,14 @@ pub(crate) fn run(options: Options) -> Result<()> {
     let mut handover = options.handover.as_deref().map(Handover::connect).transpose()?;
     let metrics_listener = options
         .metrics
-        .map(|address| listeners::bind(address, "--metrics", &[], handover.as_mut()))
+        .map(|address| Bound::new(address, "--metrics", &[], handover.as_mut()))
         .transpose()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let mut signals = runtime.block_on(async { Signals::new() })?;
 
-    let (nic, _capture) = options.datapath.open(|builder| {
-        let builder = builder.workers(options.workers).standby(handover.is_some());
-        let builder = rules.into_iter().fold(builder, Builder::rules);
-        options.max_rate.into_iter().fold(builder, Builder::max_rate)
-    })?;
+    let Ports { nic, capture: _capture, mut workers, listeners } =
+        Ports::open(&options, rules, handover.as_mut())?;
     let preset = JumboPreset::of(&nic);
-    let mut workers = match &mut handover {
-        Some(handover) => handover.workers(&nic, &options.listen)?,
-        None => Workers::bind_all(&nic, &options.listen)?,
-    };
     workers = workers.endpoint_config(preset.endpoint_config()?);
     // Keys that were made for this run give way to those of the old process.
     let own_keys =
@@ -88,26 +89,23 @@ pub(crate) fn run(options: Options) -> Result<()> {
         workers = workers.cores(options.cores.iter().copied());
     }
     let addresses = workers.local_addrs()?;
-    let listeners = Listeners::bind(&options, &addresses, handover.as_mut())?;
     let (identities, labels, made) =
         (certificates.identities().clone(), certificates.labels(), certificates.made());
-    let nic_for_reloads = Arc::new(nic.clone());
+    let shared_nic = Arc::new(nic.clone());
+    let mut server = Server::new(site, options.limits.get())
+        .source_filter(TcpFilter(Arc::downgrade(&shared_nic)));
     let reloader = Reloader::start(Reloadable {
         certificates,
         filter,
         balancer,
-        nic: Arc::downgrade(&nic_for_reloads),
+        nic: Arc::downgrade(&shared_nic),
         rotation: workers.id_rotation(),
+        server: server.clone(),
     })?;
 
-    // Every thread from here on inherits this. Reopening shows whether the folder is still readable.
+    // Every thread from here on inherits this.
     privileges::drop_all().context("cannot drop capabilities")?;
-    let site = options
-        .site
-        .open()
-        .context("after dropping its capabilities, even root needs permission")?;
     options.site.warn_of_secrets();
-    let mut server = Server::new(site, options.limits.get());
     let requests = metrics_listener.is_some().then(metrics::Requests::default);
     if access_log.is_some() || requests.is_some() {
         let (log, requests) = (access_log.clone(), requests.clone());
@@ -150,7 +148,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
             let reload_failures = reloader.failures();
             let (nic, server, generation) = (nic.clone(), server.clone(), generation.clone());
             let metrics = Metrics { nic, server, identities, labels, reload_failures, generation };
-            let listener = tokio::net::TcpListener::from_std(listener)?;
+            let listener = listener.register()?;
             let registry = Arc::new(metrics.registry(requests));
             tokio::spawn(metrics::serve(listener, registry, retired.subscribe()));
         }

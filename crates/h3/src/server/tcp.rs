@@ -1,7 +1,7 @@
 //! HTTP over TCP: where a browser starts before it learns of HTTP/3, and the redirect to HTTPS.
 
 use std::{
-    convert::Infallible,
+    future::poll_fn,
     io,
     net::SocketAddr,
     pin::{Pin, pin},
@@ -21,13 +21,15 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, TcpStream},
+    net::TcpStream,
     task::JoinSet,
     time::{sleep, timeout},
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::{LAST_CALL, PATIENCE, Server, headers_cost, record::Record, settle};
+use super::{
+    LAST_CALL, PATIENCE, Server, headers_cost, listener::Listener, record::Record, settle,
+};
 use crate::{
     Identities, Identity, TlsError,
     budget::{Account, Place},
@@ -53,7 +55,7 @@ impl Server {
     /// Ends when [`shutdown`](Self::shutdown) has drained.
     pub async fn serve_tcp(
         &self,
-        listener: TcpListener,
+        listener: impl Listener,
         identity: &Identity,
         h3_port: u16,
     ) -> Result<(), TlsError> {
@@ -63,7 +65,7 @@ impl Server {
     /// Like [`serve_tcp`](Self::serve_tcp), for certificates that are several or that change.
     pub async fn serve_tcp_for(
         &self,
-        listener: TcpListener,
+        listener: impl Listener,
         identities: &Identities,
         h3_port: u16,
     ) -> Result<(), TlsError> {
@@ -79,11 +81,11 @@ impl Server {
     ///
     /// Files in `/.well-known/acme-challenge/` are served instead, so that certificates can be
     /// issued. Ends when [`shutdown`](Self::shutdown) has drained.
-    pub async fn serve_redirects(&self, listener: TcpListener, https_port: u16) {
+    pub async fn serve_redirects(&self, listener: impl Listener, https_port: u16) {
         self.listen(listener, Role::Redirect { https_port }).await;
     }
 
-    async fn listen(&self, listener: TcpListener, role: Role) {
+    async fn listen(&self, mut listener: impl Listener, role: Role) {
         let mut connections = JoinSet::new();
         let accept = async {
             loop {
@@ -91,13 +93,17 @@ impl Server {
                 let accepted = tokio::select! {
                     biased;
                     () = self.until_retired_is(true) => continue,
-                    accepted = listener.accept() => accepted,
+                    accepted = poll_fn(|cx| listener.poll_accept(cx)) => accepted,
                 };
                 let Ok((stream, peer)) = accepted else {
                     // Out of descriptors, most likely. Retrying at once would spin.
                     sleep(Duration::from_millis(100)).await;
                     continue;
                 };
+                if !self.admits(peer.ip()) {
+                    reset(&stream);
+                    continue;
+                }
                 while connections.try_join_next().is_some() {}
                 let Some(member) = self.enter(&self.0.tcp) else {
                     continue;
@@ -147,11 +153,12 @@ impl Client {
             }
         };
         tokio::select! {
-            () = speak => return,
+            biased;
+            () = self.server.until_banned(self.peer.ip()) => {}
             () = self.account.evicted() => {}
+            () = speak => return,
         }
-        // A reset frees the kernel's buffers too.
-        _ = SockRef::from(&stream).set_linger(Some(Duration::ZERO));
+        reset(&stream);
     }
 
     async fn speak(&self, stream: impl AsyncRead + AsyncWrite + Unpin, is_http_2: bool) {
@@ -197,13 +204,18 @@ impl Client {
         }
     }
 
-    async fn answer(self, request: Request<Incoming>) -> Result<Response<Streaming>, Infallible> {
+    async fn answer(self, request: Request<Incoming>) -> io::Result<Response<Streaming>> {
         let Self { server, role, account, peer } = self;
+        let is_admitted = server.admits(peer.ip());
+        if !is_admitted && server.bans(peer.ip()) {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
         let request = request.map(drop);
         let charge = account.admit(server.admission_cost(&request)).await;
         let mut record = Record::new(&server, || peer, request);
         let request = &record.request;
         let mut response = match role {
+            _ if !is_admitted => site::too_many_requests(request),
             _ if charge.is_none() => site::unavailable(request),
             Role::Https { alt_svc, .. } => {
                 let mut response = server.respond(request, &account).await;
@@ -233,6 +245,11 @@ impl Client {
         record.complete = response.body().len() == 0;
         Ok(response.map(|body| Streaming { next: next_chunk(body, place), record }))
     }
+}
+
+/// Makes closing `stream` a reset, which also discards what waits in the kernel's buffers.
+fn reset(stream: &TcpStream) {
+    _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
 }
 
 type NextChunk =
