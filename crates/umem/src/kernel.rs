@@ -38,6 +38,9 @@ pub(crate) fn open(bind: &Bind<'_>, layout: Layout) -> Result<Opened, OpenError>
     // The mapping comes from `mmap`, so its provenance counts as exposed.
     let base = std::ptr::with_exposed_provenance_mut(first - descs[0].addr());
     let base = NonNull::new(base).ok_or(OpenError::Memory(io::ErrorKind::OutOfMemory.into()))?;
+    // A mapping of huge pages can be advised only in whole pages.
+    let mapped = descs.len() * layout.frame_size as usize;
+    mapping::exclude_from_dumps(base, mapped).map_err(OpenError::Memory)?;
     let owner = Box::new(umem.clone());
     // SAFETY: the mapping is zeroed, writable and at least this long, and `owner` keeps it.
     let memory = Arc::new(unsafe { Memory::new(base, layout.bytes(), layout.frame_size, owner) });

@@ -9,7 +9,7 @@ use std::{
 };
 
 use rustix::{
-    mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap},
+    mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap},
     net::xdp::XdpRingOffset,
 };
 
@@ -32,7 +32,10 @@ impl Mapping {
         let mut flags = MapFlags::SHARED | MapFlags::POPULATE;
         flags.set(MapFlags::HUGETLB, huge_pages);
         // SAFETY: the kernel picks the address, so no existing memory is replaced.
-        Self::new(unsafe { mmap_anonymous(ptr::null_mut(), len, ACCESS, flags) }?.cast(), len)
+        let start = unsafe { mmap_anonymous(ptr::null_mut(), len, ACCESS, flags) }?;
+        let mapping = Self::new(start.cast(), len)?;
+        exclude_from_dumps(mapping.start, len)?;
+        Ok(mapping)
     }
 
     pub(super) fn start(&self) -> NonNull<u8> {
@@ -49,6 +52,12 @@ impl Drop for Mapping {
         // SAFETY: this is the whole mapping, and whoever used its start has kept `self` meanwhile.
         _ = unsafe { munmap(self.start.as_ptr().cast(), self.len) };
     }
+}
+
+/// Keeps frames out of core dumps, since in zero-copy they hold other programs' packets too.
+pub(super) fn exclude_from_dumps(start: NonNull<u8>, len: usize) -> io::Result<()> {
+    // SAFETY: this advice changes neither the contents of any memory nor the access to it.
+    Ok(unsafe { madvise(start.as_ptr().cast(), len, Advice::LinuxDontDump) }?)
 }
 
 /// One of a socket's four rings. We are either its producer or its consumer, and the kernel the other.
