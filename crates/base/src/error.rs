@@ -34,10 +34,19 @@ pub enum Error {
     )]
     Capabilities { missing: Vec<&'static str> },
 
+    /// The process is in a user namespace, whose capabilities cannot load an XDP program.
+    #[error(
+        "AF_XDP needs CAP_BPF on the host, and this process is in a user namespace: run it outside \
+         one (a rootful container with `--userns=host`, `hostUsers: true` in Kubernetes, or \
+         PrivateUsers=no under systemd)"
+    )]
+    UserNamespace,
+
     /// The frames could not be locked in memory.
     #[error(
         "cannot lock {} KiB for frames, because RLIMIT_MEMLOCK is {} KiB for all of this user's \
-         processes: raise it (`ulimit -l`, or LimitMEMLOCK= under systemd), or grant CAP_IPC_LOCK",
+         processes: raise it (`ulimit -l`, or LimitMEMLOCK= under systemd), or lift it with \
+         `sudo setcap cap_net_raw,cap_net_admin,cap_bpf,cap_ipc_lock+ep PROGRAM`",
         .needed / 1024, .limit / 1024
     )]
     LockedMemory { needed: usize, limit: usize },

@@ -145,9 +145,8 @@ impl Flags {
             Datapath::Kernel if self.interface.is_empty() => {
                 "a kernel socket (--interface IF turns on AF_XDP)".into()
             }
-            Datapath::Kernel => {
-                format!("a kernel socket, because {}", nic.kernel_reason().unwrap_or_default())
-            }
+            // The library has logged the reason.
+            Datapath::Kernel => "a kernel socket".into(),
             mode => match &nic.devices()[..] {
                 [only] if only.name == nic.name() => {
                     format!("AF_XDP on {} in {mode} mode", only.name)

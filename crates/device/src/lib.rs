@@ -32,6 +32,7 @@ pub use control::fuzzing::parse_as_every_message;
 pub use control::routes::SocketOptions;
 pub use nic::{DeviceStats, ShardSockets};
 pub use open::{Prepared, Running};
+pub use rights::is_in_user_namespace;
 pub use shards::{Rings, Shards, Traffic};
 pub use suspended::SuspendedQueues;
 pub use sys::{Ethtool, namespace_of, option, set_option};

@@ -45,10 +45,7 @@ impl Prepared {
         let netlink = Netlink::open(NETLINK_ROUTE, &[]);
         let mut netlink = netlink.map_err(Error::system("open a netlink socket"))?;
         let named = names::resolve(&mut netlink, &options)?;
-        let missing = rights::missing();
-        if !missing.is_empty() {
-            return Err(Error::Capabilities { missing });
-        }
+        rights::check()?;
         let next = options.next_program.as_deref().map(NextProgram::open).transpose()?;
         options.pin_program.as_deref().map(Pins::prepare).transpose()?;
 

@@ -1,23 +1,48 @@
 //! The capabilities that attaching needs. They belong to each thread, and pass to those it starts.
 
 use std::{
-    io,
+    fs, io,
+    os::unix::fs::MetadataExt,
     sync::mpsc,
     thread::{self, JoinHandle},
 };
 
+use qxdp_base::Error;
 use rustix::thread::{
     CapabilitySet, CapabilitySets, capabilities, set_capabilities, set_no_new_privs,
 };
 
+/// The kernel gives the host's own user namespace this inode (`PROC_USER_INIT_INO`).
+const HOST_USER_NAMESPACE: u64 = 0xefff_fffd;
+
+/// Fails unless this thread may open an interface.
+pub(crate) fn check() -> Result<(), Error> {
+    if is_in_user_namespace() {
+        return Err(Error::UserNamespace);
+    }
+    let missing = missing();
+    if missing.is_empty() { Ok(()) } else { Err(Error::Capabilities { missing }) }
+}
+
+/// Whether this process's capabilities hold only inside a user namespace, and not on the host.
+pub fn is_in_user_namespace() -> bool {
+    fs::metadata("/proc/self/ns/user").is_ok_and(|file| file.ino() != HOST_USER_NAMESPACE)
+}
+
 /// The capabilities that opening an interface needs and this thread lacks.
 pub(crate) fn missing() -> Vec<&'static str> {
+    let loading = CapabilitySet::BPF | CapabilitySet::SYS_ADMIN;
+    let mut held = held();
+    // The kernel checks the right to load a program against the host's namespace.
+    if is_in_user_namespace() {
+        held.remove(loading);
+    }
     let needed = [
         ("CAP_NET_RAW", CapabilitySet::NET_RAW),
         ("CAP_NET_ADMIN", CapabilitySet::NET_ADMIN),
-        ("CAP_BPF", CapabilitySet::BPF | CapabilitySet::SYS_ADMIN),
+        ("CAP_BPF", loading),
     ];
-    needed.into_iter().filter(|(_, any)| !held().intersects(*any)).map(|(name, _)| name).collect()
+    needed.into_iter().filter(|(_, any)| !held.intersects(*any)).map(|(name, _)| name).collect()
 }
 
 /// Those of this thread's that attaching uses.

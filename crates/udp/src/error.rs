@@ -37,6 +37,10 @@ pub enum Error {
     #[non_exhaustive]
     Capabilities { missing: Vec<&'static str> },
 
+    /// The process is in a user namespace, whose capabilities cannot load an XDP program.
+    #[error("{}", Device::UserNamespace)]
+    UserNamespace,
+
     /// The frames could not be locked in memory.
     #[error("{}", Device::LockedMemory { needed: *needed, limit: *limit })]
     #[non_exhaustive]
@@ -107,7 +111,7 @@ impl From<Error> for io::Error {
         let kind = match &error {
             Error::Bind { error, .. } | Error::System { error, .. } => error.kind(),
             Error::NoSuchInterface { .. } | Error::NoDefaultRoute => io::ErrorKind::NotFound,
-            Error::Capabilities { .. } => io::ErrorKind::PermissionDenied,
+            Error::Capabilities { .. } | Error::UserNamespace => io::ErrorKind::PermissionDenied,
             Error::LockedMemory { .. } => io::ErrorKind::OutOfMemory,
             Error::Occupied { .. } | Error::QueueBusy { .. } => io::ErrorKind::ResourceBusy,
             Error::KernelOnly { .. } | Error::NotEthernet { .. } | Error::Mode { .. } => {

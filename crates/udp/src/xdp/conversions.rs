@@ -16,6 +16,7 @@ impl Error {
             Device::NoDefaultRoute => Self::NoDefaultRoute,
             Device::NotEthernet { name } => Self::NotEthernet { name },
             Device::Capabilities { missing } => Self::Capabilities { missing },
+            Device::UserNamespace => Self::UserNamespace,
             Device::LockedMemory { needed, limit } => Self::LockedMemory { needed, limit },
             Device::Occupied { name, program, advice } => Self::Occupied { name, program, advice },
             Device::QueueBusy { name, queue } => Self::QueueBusy { name, queue },
