@@ -18,8 +18,11 @@ const DEFAULT_TX_RING: u32 = 256;
 /// In zero-copy, the default budget does not shrink rings below this, since that would save
 /// little beside the reserve.
 const ROOMY_RING: u32 = 512;
-/// Rings do not shrink below this unless the caller asks.
-const MIN_RING: u32 = 64;
+/// A driver's poll delivers up to this many packets at once, so a smaller ring drops bursts.
+const SMALL_RING: u32 = 64;
+/// In the copy modes, receive rings shrink this far, so that 128 queues fit the usual 8 MiB of
+/// `RLIMIT_MEMLOCK`. Zero-copy stops at [`SMALL_RING`], since a copy mode is then the better choice.
+const MIN_RING: u32 = 16;
 /// Enough for two of the longest transmits, however small the ring. A transmit of chains that
 /// needs more frames than there are goes through the kernel.
 const MIN_TX_FRAMES: u32 = 128;
@@ -43,6 +46,8 @@ pub(crate) struct Plan {
     layout: Layout,
     pub(crate) queues: u32,
     pub(crate) senders: u32,
+    /// What receive rings of [`SMALL_RING`] would need, if ours had to be smaller.
+    pub(crate) cramped: Option<Shortfall>,
     budget: usize,
 }
 
@@ -54,6 +59,8 @@ impl Plan {
             layout.frame_size = shape.frame_size;
             layout.rx_ring = options.rx_ring.unwrap_or(ring);
             layout.rx_reserve = shape.reserve;
+            // Few queues transmit, so smaller transmit rings would save little.
+            let ring = ring.max(SMALL_RING);
             layout.tx_ring = options.tx_ring.unwrap_or(ring.min(DEFAULT_TX_RING));
             layout.chains = shape.chains;
             if layout.rx_ring.min(layout.tx_ring) < layout.longest_chain() {
@@ -62,7 +69,7 @@ impl Plan {
             // Beyond the ring's own frames, the rest wait in the scheduler.
             let backlog = (2 * ring).min(3 * DEFAULT_TX_RING);
             layout.tx_frames = (layout.tx_ring + backlog).max(MIN_TX_FRAMES);
-            Self { layout, queues: shape.queues, senders: shape.senders, budget: 0 }
+            Self { layout, queues: shape.queues, senders: shape.senders, cramped: None, budget: 0 }
         };
         let reserve = shape.queues as usize * shape.reserve as usize * shape.frame_size as usize;
         let default = match reserve {
@@ -83,17 +90,22 @@ impl Plan {
         };
         let budget = bounds().map(share).min().unwrap_or(default);
 
-        let rings = std::iter::successors(Some(DEFAULT_RX_RING), |ring| Some(ring / 2));
-        let mut plans = rings.take_while(|&ring| ring >= MIN_RING).map(with_ring);
-        plans.find(|plan| plan.bytes() <= budget).map(|plan| Self { budget, ..plan }).ok_or_else(
-            || {
-                let needed = with_ring(MIN_RING).bytes();
-                let bound =
-                    bounds().find(|bound| share(*bound) < needed).unwrap_or(Bound::Budget(budget));
-                let needed = needed * limits.nics() + limits.in_use;
-                Shortfall { queues: shape.queues, needed, bound }
-            },
-        )
+        let shortfall = |ring: u32| {
+            let needed = with_ring(ring).bytes();
+            let bound = bounds().find(|bound| share(*bound) < needed)?;
+            let needed = needed * limits.nics() + limits.in_use;
+            Some(Shortfall { queues: shape.queues, needed, bound })
+        };
+
+        let smallest = if shape.reserve == 0 { MIN_RING } else { SMALL_RING };
+        if let Some(shortfall) = shortfall(smallest) {
+            return Err(shortfall);
+        }
+        let mut ring = DEFAULT_RX_RING;
+        while with_ring(ring).bytes() > budget {
+            ring /= 2;
+        }
+        Ok(Self { budget, cramped: shortfall(SMALL_RING), ..with_ring(ring) })
     }
 
     pub(crate) fn layout(&self, queue: u32) -> Layout {
@@ -159,7 +171,8 @@ impl fmt::Display for Shortfall {
             Bound::Locked(bytes) => write!(
                 f,
                 "RLIMIT_MEMLOCK is {} KiB: raise it to {needed} MiB (`ulimit -l {}`, or \
-                 LimitMEMLOCK={needed}M under systemd)",
+                 LimitMEMLOCK={needed}M under systemd), or lift it with `sudo setcap \
+                 cap_net_raw,cap_net_admin,cap_bpf,cap_ipc_lock+ep PROGRAM`",
                 bytes / 1024,
                 needed * 1024
             ),
