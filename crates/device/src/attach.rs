@@ -1,4 +1,7 @@
 //! Attaching to a device: tries each mode that the device's facts allow, best first.
+//!
+//! `auto` stops at native mode. Generic mode turns GRO off for every program on the interface, and
+//! takes a local sender's GSO batch for one datagram, so it is only for a caller who names it.
 
 mod hook;
 mod occupant;
@@ -17,7 +20,7 @@ use qxdp_base::{Datapath, Error, Options, XdpMode};
 
 use crate::{
     budget::{Limits, Plan},
-    control::{link::Link, netlink::Netlink},
+    control::netlink::Netlink,
     device::{self, Bind, Device, Obstacle},
     program::{Hook, NextProgram, Program, SharedMaps},
 };
@@ -27,6 +30,7 @@ pub use occupant::Occupant;
 pub(crate) use pin::Pins;
 use queues::Queues;
 use sharing::Entry;
+pub(crate) use sharing::is_shared;
 
 /// A child process holds our previous link for the moment between `fork` and `exec`.
 const DETACH_TIME: Duration = Duration::from_millis(200);
@@ -42,11 +46,17 @@ pub(crate) struct Attachment {
     pub(crate) device: Device,
 }
 
-/// How attaching has ended, short of an error.
-pub(crate) enum Outcome {
-    Attached(Box<Attachment>),
-    /// The only mode left would harm the host, for this reason.
+/// Why a NIC was not attached.
+pub(crate) enum Failure {
+    /// `auto` leaves the NIC to the kernel, for this reason.
     Declined(String),
+    Error(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Error(error)
+    }
 }
 
 /// What this process already has of a device's hook.
@@ -69,21 +79,25 @@ pub(crate) struct Attempt<'a> {
 
 type Mode = (Hold, Queues, Datapath);
 
-/// The device once its hook is empty, or as it is when it has not become so in a moment.
-pub(crate) fn once_vacant(netlink: &mut Netlink, name: &str) -> Result<Link, Error> {
+/// Fails unless the device's hook is empty, or becomes so in a moment.
+pub(crate) fn wait_until_vacant(netlink: &mut Netlink, name: &str) -> Result<(), Error> {
     let deadline = Instant::now() + DETACH_TIME;
-    loop {
-        let link = device::find(netlink, name)?;
-        if link.xdp_program.is_none() || Instant::now() > deadline {
-            return Ok(link);
-        }
+    let mut link = device::find(netlink, name)?;
+    while link.xdp_program.is_some() && Instant::now() < deadline {
         thread::sleep(Duration::from_millis(10));
+        link = device::find(netlink, name)?;
+    }
+    match Occupant::of(&link) {
+        Some(Occupant { program, advice, .. }) => {
+            Err(Error::Occupied { name: link.name, program, advice })
+        }
+        None => Ok(()),
     }
 }
 
 impl Attempt<'_> {
     /// Attaches in the best mode that the options and the device allow. This blocks.
-    pub(crate) fn run(mut self, prior: Option<Prior>) -> Result<Outcome, Error> {
+    pub(crate) fn run(mut self, prior: Option<Prior>) -> Result<Attachment, Failure> {
         self.device.check_queues(self.options)?;
         let (own, program, inherited) = match prior {
             Some(Prior::Own(hold, program)) => (Some(hold), program, None),
@@ -117,10 +131,7 @@ impl Attempt<'_> {
                 )
             }
             (None, None) if installer.inherited.is_some() => self.take_over(&installer)?,
-            (None, None) => match self.attach(&installer)? {
-                Ok(mode) => mode,
-                Err(reason) => return Ok(Outcome::Declined(reason)),
-            },
+            (None, None) => self.attach(&installer)?,
         };
         let attachment = Attachment { hold, program, queues, datapath, device: self.device };
         let Attachment { hold, program, queues, device, .. } = &attachment;
@@ -137,7 +148,15 @@ impl Attempt<'_> {
                 "computing checksums ourselves, because {reason}"
             );
         }
-        Ok(Outcome::Attached(Box::new(attachment)))
+        if let Some(shortfall) = queues.plan.cramped {
+            tracing::warn!(
+                interface = device.name,
+                "bursts will be dropped, because each receive ring has only {} entries. Larger \
+                 rings need {shortfall}",
+                queues.plan.layout(0).rx_ring
+            );
+        }
+        Ok(attachment)
     }
 
     fn new_program(&self) -> Result<Program, Error> {
@@ -145,31 +164,22 @@ impl Attempt<'_> {
         program.map_err(Error::system("load the XDP program"))
     }
 
-    /// For an empty hook. The inner error says why every mode would harm the host.
-    fn attach(&mut self, installer: &Installer<'_>) -> Result<Result<Mode, String>, Error> {
+    /// For an empty hook.
+    fn attach(&mut self, installer: &Installer<'_>) -> Result<Mode, Failure> {
         self.wait_until_vacant()?;
         // Attaching can reset the link, so first find out whether the memory could ever do.
         self.device.copy_plan(self.options, self.limits)?;
         let before = self.device.clone();
-        let native = match self.options.mode {
-            XdpMode::Generic => Err(Obstacle::new("it was asked for")),
+        let mode = match self.options.mode {
+            XdpMode::Generic => self.generic(installer)?,
             _ => self.native(installer)?,
         };
-        let mode = match (native, self.options.mode, self.device.generic_obstacle()) {
-            (Ok(mode), ..) => mode,
-            (Err(native), XdpMode::ZeroCopy | XdpMode::Native, _) => {
-                return Err(self.refusal(&native));
-            }
-            (Err(_), XdpMode::Generic, Some(generic)) => return Err(self.refusal(&generic)),
-            (Err(native), _, Some(generic)) => return Ok(Err(format!("{native}, and {generic}"))),
-            (Err(native), _, None) => self.generic(installer, &native)?,
-        };
         warn_of_lost_offloads(&before, &self.device);
-        Ok(Ok(mode))
+        Ok(mode)
     }
 
     /// The queues come first, so that a hook is not taken from a process that still uses it.
-    fn take_over(&mut self, installer: &Installer<'_>) -> Result<Mode, Error> {
+    fn take_over(&mut self, installer: &Installer<'_>) -> Result<Mode, Failure> {
         let (queues, datapath) = self.bind_under_hook()?;
         let mut hooks = match datapath {
             Datapath::Generic => vec![Hook::Generic],
@@ -185,20 +195,26 @@ impl Attempt<'_> {
     }
 
     /// Binds the queues in the best mode that the hook allows as it is.
-    fn bind_under_hook(&mut self) -> Result<(Queues, Datapath), Error> {
+    fn bind_under_hook(&mut self) -> Result<(Queues, Datapath), Failure> {
         let link = device::find(self.netlink, &self.device.name)?;
-        let held_in = |mode| Obstacle::new(format!("its XDP hook is held in {mode} mode"));
-        let zero_copy = match (self.options.mode, link.xdp_program.map(|_| link.xdp_generic)) {
-            (XdpMode::ZeroCopy | XdpMode::Native, Some(true)) => {
-                return Err(self.refusal(&held_in(Datapath::Generic)));
+        let mode = if link.xdp_generic { Datapath::Generic } else { Datapath::Native };
+        let held_in = link.xdp_program.and(Some(mode));
+        // A hook that is still empty can later be filled only in a mode that the device has.
+        if held_in.is_none()
+            && self.options.mode == XdpMode::Auto
+            && let Some(obstacle) = self.device.native_obstacle()
+        {
+            return Err(self.give_up(&obstacle));
+        }
+        let zero_copy = match (self.options.mode, held_in) {
+            (XdpMode::Generic, Some(Datapath::Native)) => {
+                return Err(self.give_up(&Obstacle::new("its XDP hook is held in native mode")));
             }
-            (XdpMode::Generic, Some(false)) => return Err(self.refusal(&held_in(Datapath::Native))),
-            (XdpMode::Generic, _) | (_, Some(true)) => {
-                return Ok((self.bind_copying()?, Datapath::Generic));
-            }
+            (XdpMode::Generic, _) => return Ok((self.bind_copying()?, Datapath::Generic)),
+            (_, Some(Datapath::Generic)) => return Err(self.give_up(&Obstacle::generic_hook())),
             (XdpMode::Native, _) => return Ok((self.bind_copying()?, Datapath::Native)),
             (_, None) => Err(Obstacle::new("no XDP program is on its hook yet")),
-            (_, Some(false)) => self.device.zero_copy_plan(self.options, self.limits),
+            (_, Some(_)) => self.device.zero_copy_plan(self.options, self.limits),
         };
         match zero_copy.and_then(|plan| self.bind_zero_copy(plan)) {
             Ok(queues) => return Ok((queues, Datapath::ZeroCopy)),
@@ -208,14 +224,14 @@ impl Attempt<'_> {
     }
 
     /// Zero-copy is had only under a native attach: under a generic one it binds, then stalls.
-    fn native(&mut self, installer: &Installer<'_>) -> Result<Result<Mode, Obstacle>, Error> {
+    fn native(&mut self, installer: &Installer<'_>) -> Result<Mode, Failure> {
         let foreseen = self.device.native_obstacle();
         if let Some(harmful) = foreseen.clone().filter(|obstacle| obstacle.harmful) {
-            return Ok(Err(harmful));
+            return Err(self.give_up(&harmful));
         }
         let hooks = installer.native_hooks(&self.device);
         let Some(&preferred) = hooks.first() else {
-            return Ok(Err(Obstacle::new(NextProgram::mismatch(false))));
+            return Err(self.give_up(&Obstacle::new(NextProgram::mismatch(false))));
         };
         let mut zero_copy = self.options.mode != XdpMode::Native;
         let mut early = None;
@@ -235,7 +251,8 @@ impl Attempt<'_> {
             let hook = if queues.plan.has_chains() { Hook::NativeWithFrags } else { preferred };
             match installer.install(&self.device, hook) {
                 Ok(hold) => {
-                    return self.read_again().map(|()| Ok((hold, queues, Datapath::ZeroCopy)));
+                    self.read_again()?;
+                    return Ok((hold, queues, Datapath::ZeroCopy));
                 }
                 Err(error) => {
                     drop(queues);
@@ -254,7 +271,8 @@ impl Attempt<'_> {
             Ok(installed) => installed,
             Err(refusal) => {
                 let obstacle = foreseen.unwrap_or_else(|| self.device.explain_refusal(&refusal));
-                return self.wait_until_vacant().map(|()| Err(obstacle));
+                self.wait_until_vacant()?;
+                return Err(self.give_up(&obstacle));
             }
         };
         self.read_again()?;
@@ -268,11 +286,11 @@ impl Attempt<'_> {
                 ))),
             });
             match bound {
-                Ok(queues) => return Ok(Ok((hold, queues, Datapath::ZeroCopy))),
+                Ok(queues) => return Ok((hold, queues, Datapath::ZeroCopy)),
                 Err(obstacle) => self.forgo_zero_copy(&obstacle)?,
             }
         }
-        Ok(Ok((hold, self.bind_copying()?, Datapath::Native)))
+        Ok((hold, self.bind_copying()?, Datapath::Native))
     }
 
     /// Takes the first of `hooks` that the driver accepts.
@@ -287,7 +305,10 @@ impl Attempt<'_> {
         Err(refusal)
     }
 
-    fn generic(&mut self, installer: &Installer<'_>, why: &Obstacle) -> Result<Mode, Error> {
+    fn generic(&mut self, installer: &Installer<'_>) -> Result<Mode, Error> {
+        if let Some(obstacle) = self.device.generic_obstacle() {
+            return Err(self.refusal(&obstacle));
+        }
         let hold = match installer.install(&self.device, Hook::Generic) {
             Ok(hold) => hold,
             Err(error) => {
@@ -297,8 +318,8 @@ impl Attempt<'_> {
         };
         tracing::warn!(
             interface = self.device.name,
-            "using generic mode, because {why}. That slows the interface for every other program: \
-             the kernel turns GRO off while we are attached, and may copy each packet"
+            "generic mode slows the interface for every other program: the kernel turns GRO off \
+             while we are attached, and may copy each packet"
         );
         self.read_again()?;
         Ok((hold, self.bind_copying()?, Datapath::Generic))
@@ -346,13 +367,7 @@ impl Attempt<'_> {
     }
 
     fn wait_until_vacant(&mut self) -> Result<(), Error> {
-        let link = once_vacant(self.netlink, &self.device.name)?;
-        match Occupant::of(&link) {
-            Some(Occupant { program, advice, .. }) => {
-                Err(Error::Occupied { name: link.name, program, advice })
-            }
-            None => Ok(()),
-        }
+        wait_until_vacant(self.netlink, &self.device.name)
     }
 
     fn forgo_zero_copy(&self, obstacle: &Obstacle) -> Result<(), Error> {
@@ -365,6 +380,18 @@ impl Attempt<'_> {
             _ => tracing::warn!(interface, "not using zero-copy mode, because {obstacle}"),
         }
         Ok(())
+    }
+
+    /// Ends the attempt: `auto` leaves the NIC to the kernel, and a named mode fails.
+    fn give_up(&self, obstacle: &Obstacle) -> Failure {
+        if self.options.mode != XdpMode::Auto {
+            return self.refusal(obstacle).into();
+        }
+        let mut reason = format!("{} cannot run in native mode: {obstacle}", self.device.name);
+        if obstacle.fix.is_none() && self.device.generic_obstacle().is_none() {
+            reason += ". The mode `generic` would attach, but slows the interface's other traffic";
+        }
+        Failure::Declined(reason)
     }
 
     fn refusal(&self, obstacle: &Obstacle) -> Error {

@@ -4,12 +4,14 @@
 //! always done. Binding is done on opening, on taking over, and where devices are followed.
 
 mod binding;
+mod inheritance;
+mod port_resets;
 pub(crate) mod thread;
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     io,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::OwnedFd,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -18,7 +20,7 @@ use qxdp_base::{Error, Options, XdpMode, lock};
 use qxdp_engine::NicId;
 
 use crate::{
-    attach::{Attempt, Hold, Outcome, Prior, once_vacant},
+    attach::{Attempt, Failure, Prior, wait_until_vacant},
     attached::{Attached, KernelReason},
     budget::Limits,
     control::{
@@ -30,9 +32,10 @@ use crate::{
     names,
     program::{NextProgram, SharedMaps},
     shards::Shards,
-    sys,
 };
 use binding::Binding;
+use inheritance::Inheritance;
+use port_resets::{PortResets, is_active_port};
 
 /// A try can reset the link, so a NIC that fails is tried ever more seldom.
 const FIRST_RETRY: Duration = Duration::from_millis(500);
@@ -53,13 +56,30 @@ pub(crate) struct Binder {
     setup: Setup,
     shards: Arc<dyn Shards>,
     bindings: Vec<Binding>,
-    /// Named devices that are attached to themselves, because a NIC beneath was taken.
-    fallen_back: HashSet<u32>,
-    /// When a NIC that failed is tried again, and how long that is after its last try.
-    retries: HashMap<u32, (Instant, Duration)>,
+    /// The NICs that could not be bound, by index.
+    retries: HashMap<u32, Retry>,
+    resets: PortResets,
     /// The queues have been taken, and not released since.
     is_active: bool,
     next_id: NicId,
+}
+
+/// When a NIC that could not be bound is tried again.
+struct Retry {
+    at: Instant,
+    /// How long that is after the last try.
+    delay: Duration,
+    /// Why the last try failed, so that a reason is logged only once.
+    why: String,
+    /// The other program that had the hook. No try can succeed while it stays.
+    occupant: Option<u32>,
+}
+
+impl Retry {
+    fn postpone(&mut self) {
+        self.delay = LAST_RETRY.min(2 * self.delay);
+        self.at = Instant::now() + self.delay;
+    }
 }
 
 /// What this process has of each device's hook, by index.
@@ -71,8 +91,8 @@ impl Binder {
             setup,
             shards,
             bindings: Vec::new(),
-            fallen_back: HashSet::new(),
             retries: HashMap::new(),
+            resets: PortResets::default(),
             is_active: false,
             next_id: 0,
         }
@@ -85,17 +105,9 @@ impl Binder {
         }
         self.is_active = true;
         let taken = self.read_links(true).and_then(|links| {
-            // The others keep a next program in place until ours calls it.
-            let (mut priors, mut _others) = (Priors::new(), Vec::new());
-            for hook in hooks {
-                let described = sys::describe_link(hook.as_fd()).ok();
-                let holds = |link: &&Link| link.xdp_program.zip(Some(link.index)) == described;
-                match links.iter().find(holds).filter(|_| described.is_some()) {
-                    Some(link) => _ = priors.insert(link.index, Prior::Inherited(hook)),
-                    None => _others.push(hook),
-                }
-            }
-            self.fallen_back.extend(priors.keys());
+            let mode = self.setup.options.mode;
+            let Inheritance { priors, others: _others } =
+                Inheritance::accept(hooks, &links, &self.wanted(&links), mode)?;
             self.bind_missing(&links, priors, true)
         });
         taken.inspect_err(|_| self.release(STANDING_BY))
@@ -104,11 +116,11 @@ impl Binder {
     /// Gives up every NIC.
     pub(crate) fn release(&mut self, why: &'static str) {
         self.is_active = false;
-        self.fallen_back.clear();
         self.retries.clear();
         lock(&self.setup.attached.inventory).unbound = KernelReason::Intended(why);
         let all = std::mem::take(&mut self.bindings);
         self.withdraw(&all);
+        self.in_turn(all, drop);
     }
 
     /// What a successor needs in order to keep the hooks filled.
@@ -123,7 +135,7 @@ impl Binder {
     fn is_due(&self) -> bool {
         let follows = self.setup.options.follow_devices;
         self.bindings.iter().any(|it| it.danger().is_some() || follows && it.has_other_queues())
-            || follows && self.retries.values().any(|&(at, _)| at <= Instant::now())
+            || follows && self.retries.values().any(|retry| retry.at <= Instant::now())
     }
 
     fn look(&mut self) -> Result<(), Error> {
@@ -132,7 +144,7 @@ impl Binder {
         if !self.is_active {
             return Ok(());
         }
-        let wanted = self.wanted(&links, &Priors::new(), follows);
+        let wanted = self.wanted(&links);
         let (mut lost, mut resized) = (Vec::new(), Vec::new());
         for mut binding in std::mem::take(&mut self.bindings) {
             let is_it = |it: &&Carrier| {
@@ -150,8 +162,6 @@ impl Binder {
             };
             match trouble {
                 Some(why) => {
-                    // A reader may keep the rings for a while, and the host cannot wait.
-                    binding.hold.take().into_iter().for_each(Hold::detach);
                     let advice = if follows { "it is followed" } else { "open it again" };
                     self.explain(&binding.nic.name, format!("{why}: {advice}"));
                     lost.push(binding);
@@ -164,11 +174,36 @@ impl Binder {
             let why = KernelReason::Intended("its queues are being bound again");
             lock(&self.setup.attached.inventory).unbound = why;
         }
-        self.withdraw(&lost);
-        drop(lost);
+        // The programs go first: a reader may keep the rings for a while, and the host cannot wait.
+        let mut detached = Vec::new();
+        self.in_turn(lost, |mut binding| {
+            if let Some(hold) = binding.hold.take() {
+                hold.detach();
+            }
+            detached.push(binding);
+        });
+        self.withdraw(&detached);
+        drop(detached);
         self.withdraw(&resized);
-        let priors = resized.into_iter().filter_map(|it| Some((it.nic.index, it.vacate()?)));
-        if follows { self.bind_missing(&links, priors.collect(), false) } else { Ok(()) }
+        let mut priors = Priors::new();
+        self.in_turn(resized, |binding| {
+            let index = binding.nic.index;
+            priors.extend(binding.vacate().map(|prior| (index, prior)));
+        });
+        if follows { self.bind_missing(&links, priors, false) } else { Ok(()) }
+    }
+
+    /// Gives each binding to `work`, which may reset its NIC. The ports of a bond take turns.
+    fn in_turn(&mut self, mut bindings: Vec<Binding>, mut work: impl FnMut(Binding)) {
+        let netlink = &mut self.setup.netlink;
+        if bindings.len() > 1 {
+            let links = Link::all(netlink).unwrap_or_default();
+            bindings.sort_by_key(|binding| is_active_port(&links, binding.nic.index));
+        }
+        for binding in bindings {
+            self.resets.wait_for_turn(netlink, binding.nic.index);
+            work(binding);
+        }
     }
 
     /// Reads the devices, and brings the named ones up to date. A name gets a new device only if
@@ -183,7 +218,6 @@ impl Binder {
             let anew = || may_bind.then(|| names::index_of(netlink, &it.name).ok()).flatten();
             it.index = it.index.filter(exists).or_else(anew).filter(exists);
         }
-        self.fallen_back.retain(exists);
         if named != before {
             lock(&attached.inventory).named = named;
             attached.control.refresh();
@@ -192,7 +226,7 @@ impl Binder {
     }
 
     /// The NICs that should be bound.
-    fn wanted(&mut self, links: &[Link], priors: &Priors, may_bind: bool) -> Vec<Carrier> {
+    fn wanted(&self, links: &[Link]) -> Vec<Carrier> {
         let named = lock(&self.setup.attached.inventory).named.clone();
         let mut wanted = Vec::<Carrier>::new();
         for link in
@@ -200,12 +234,7 @@ impl Binder {
         {
             let Options { mode, follow_devices: follows, .. } = self.setup.options;
             let beneath = carriers(links, link);
-            let is_ours = |it: &Carrier| self.is_bound(it) || priors.contains_key(&it.link.index);
-            if may_bind && !beneath.iter().any(is_ours) && !self.is_bound(&Carrier::itself(link)) {
-                self.consider_falling_back(link, &beneath);
-            }
             let serves_itself = mode == XdpMode::Generic
-                || self.fallen_back.contains(&link.index)
                 || !follows && (beneath.is_empty() || self.is_bound(&Carrier::itself(link)));
             for carrier in if serves_itself { vec![Carrier::itself(link)] } else { beneath } {
                 match wanted.iter_mut().find(|other| other.link.index == carrier.link.index) {
@@ -219,34 +248,6 @@ impl Binder {
         wanted
     }
 
-    /// A bond or a VLAN has a hook of its own, in generic mode, if one beneath it is taken.
-    fn consider_falling_back(&mut self, link: &Link, beneath: &[Carrier]) {
-        let Setup { options, netlink, .. } = &mut self.setup;
-        let wants_empty_hook = options.queues.is_none() && options.pin_program.is_none();
-        let is_lower = beneath.iter().all(|it| it.link.index != link.index);
-        if options.mode != XdpMode::Auto
-            || !wants_empty_hook
-            || !is_lower
-            || self.fallen_back.contains(&link.index)
-        {
-            return;
-        }
-        // The kernel gives no port a program while its controller has one.
-        let controller = Some(link).filter(|link| link.vlan.is_none());
-        let taken = controller.into_iter().chain(beneath.iter().map(|it| &it.link)).find(|it| {
-            it.xdp_program.is_some()
-                && once_vacant(netlink, &it.name).is_ok_and(|it| it.xdp_program.is_some())
-        });
-        if let Some(taken) = taken {
-            let (interface, name) = (&link.name, &taken.name);
-            tracing::warn!(
-                interface,
-                "not attaching beneath it, because {name} has an XDP program"
-            );
-            self.fallen_back.insert(link.index);
-        }
-    }
-
     /// If a caller `waits`, a failure is an error, unless it has asked for a fallback.
     fn bind_missing(
         &mut self,
@@ -254,38 +255,55 @@ impl Binder {
         mut priors: Priors,
         waits: bool,
     ) -> Result<(), Error> {
-        let mut missing = self.wanted(links, &priors, true);
+        let mut missing = self.wanted(links);
         // A new device is renamed and configured before it is set up.
         missing.retain(|it| {
             !self.is_bound(it) && (waits || it.link.up || priors.contains_key(&it.link.index))
         });
         self.retries.retain(|index, _| missing.iter().any(|it| it.link.index == *index));
-        missing
-            .retain(|it| self.retries.get(&it.link.index).is_none_or(|it| it.0 <= Instant::now()));
+        missing.retain(|carrier| self.is_worth_trying(&carrier.link));
+        missing.sort_by_key(|carrier| is_active_port(links, carrier.link.index));
         if waits && missing.is_empty() {
             let why = KernelReason::Certain("no NIC carries its packets yet".into());
             lock(&self.setup.attached.inventory).unbound = why;
         }
         for (at, carrier) in missing.iter().enumerate() {
-            let (index, others) = (carrier.link.index, missing.len() - at - 1);
-            let why = match self.bind(carrier, priors.remove(&index), others) {
-                Ok(Ok(())) => {
-                    self.retries.remove(&index);
-                    if let Some(Binding { nic, .. }) = self.bindings.last().filter(|_| !waits) {
-                        let (interface, count) = (&nic.name, nic.queues.len());
-                        tracing::info!(interface, "bound {count} queues in {} mode", nic.datapath);
-                    }
-                    continue;
+            let index = carrier.link.index;
+            let others = missing.len() - at - 1;
+            let Err(failure) = self.bind(links, carrier, priors.remove(&index), others) else {
+                self.retries.remove(&index);
+                if let Some(Binding { nic, .. }) = self.bindings.last().filter(|_| !waits) {
+                    let count = nic.queues.len();
+                    let interface = &nic.name;
+                    tracing::info!(interface, "bound {count} queues in {} mode", nic.datapath);
                 }
-                Ok(Err(declined)) => declined,
-                Err(error @ Error::Invalid(_)) if waits => return Err(error),
-                Err(error) if waits && !self.setup.options.fallback => return Err(error),
-                Err(error) => error.to_string(),
+                continue;
             };
-            let delay = self.retries.get(&index).map_or(FIRST_RETRY, |it| LAST_RETRY.min(2 * it.1));
-            self.retries.insert(index, (Instant::now() + delay, delay));
+            let is_occupied = matches!(failure, Failure::Error(Error::Occupied { .. }));
+            let mut why = match failure {
+                Failure::Declined(why) => why,
+                Failure::Error(error) if waits && self.is_fatal(&error, links) => {
+                    return Err(error);
+                }
+                Failure::Error(error) => error.to_string(),
+            };
+            if self.setup.next.is_some() {
+                why += ". The next program does not run there either";
+            }
+
+            let occupant = carrier.link.xdp_program.filter(|_| is_occupied);
+            let at = Instant::now() + FIRST_RETRY;
+            let mut retry = Retry { at, delay: FIRST_RETRY, why: why.clone(), occupant };
+            let earlier = self.retries.remove(&index);
+            if let Some(earlier) = &earlier {
+                retry.delay = earlier.delay;
+                retry.postpone();
+            }
+            self.retries.insert(index, retry);
+
+            let is_known = earlier.is_some_and(|earlier| earlier.why == why);
             // A caller that is left with no NIC at all says so itself.
-            if waits && missing.len() == 1 && !self.setup.options.keeps_rights() {
+            if is_known || waits && missing.len() == 1 && !self.setup.options.keeps_rights() {
                 lock(&self.setup.attached.inventory).unbound = KernelReason::Declined(why);
             } else {
                 self.explain(&carrier.link.name, why);
@@ -294,22 +312,58 @@ impl Binder {
         Ok(())
     }
 
-    /// The inner error says why every mode would harm the host.
+    /// Whether a NIC is new or due a retry. A retry is put off while the same program has the hook.
+    fn is_worth_trying(&mut self, link: &Link) -> bool {
+        let Some(retry) = self.retries.get_mut(&link.index) else {
+            return true;
+        };
+        if retry.at > Instant::now() {
+            return false;
+        }
+        let is_still_taken = retry.occupant.is_some() && retry.occupant == link.xdp_program;
+        if is_still_taken {
+            retry.postpone();
+        }
+        !is_still_taken
+    }
+
+    /// Whether an error fails the caller, or only leaves one NIC to the kernel.
+    fn is_fatal(&self, error: &Error, links: &[Link]) -> bool {
+        let Options { mode, fallback, .. } = self.setup.options;
+        let named = lock(&self.setup.attached.inventory).named.clone();
+        let is_beneath = |name: &str| {
+            let device = links.iter().find(|link| link.name == name);
+            device.is_some_and(|link| named.iter().all(|named| named.index != Some(link.index)))
+        };
+        match error {
+            Error::Invalid(_) => true,
+            Error::LockedMemory { .. } if mode == XdpMode::Auto => false,
+            Error::Occupied { name, .. } if mode == XdpMode::Auto && is_beneath(name) => false,
+            _ => !fallback,
+        }
+    }
+
     fn bind(
         &mut self,
+        links: &[Link],
         carrier: &Carrier,
         prior: Option<Prior>,
         others: usize,
-    ) -> Result<Result<(), String>, Error> {
+    ) -> Result<(), Failure> {
         let Setup { options, attached, maps, next, netlink } = &mut self.setup;
+        // The kernel gives a port no program while its controller has one.
+        if let Some(controller) = links.iter().find(|link| link.index == carrier.receiver)
+            && controller.index != carrier.link.index
+            && options.pin_program.is_none()
+        {
+            wait_until_vacant(netlink, &controller.name)?;
+        }
+        self.resets.wait_for_turn(netlink, carrier.link.index);
         let in_use = self.bindings.iter().map(|it| it.nic.frame_bytes).sum();
         let limits = Limits { in_use, others, ..Limits::current() };
         let device = Device::read_carrier(netlink, carrier)?;
         let attempt = Attempt { options, maps, next: next.as_ref(), netlink, device, limits };
-        let attachment = match attempt.run(prior)? {
-            Outcome::Attached(attachment) => *attachment,
-            Outcome::Declined(why) => return Ok(Err(why)),
-        };
+        let attachment = attempt.run(prior)?;
         let id = self.next_id;
         self.next_id += 1;
         let (binding, rings, steered) = Binding::new(id, carrier, attachment, options.workers)
@@ -323,7 +377,7 @@ impl Binder {
         self.rearrange();
         lock(&self.setup.attached.steering).add_nic(id, steered);
         self.setup.attached.control.refresh();
-        Ok(Ok(()))
+        Ok(())
     }
 
     /// Stops using NICs that are no longer among the bindings. Their sockets close with them.

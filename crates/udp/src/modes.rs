@@ -6,8 +6,8 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum XdpMode {
-    /// The first of zero-copy, native and generic that works, or a kernel socket on the rare
-    /// device where each of them would harm the host.
+    /// Zero-copy if it works, or else native mode, or else kernel sockets. In the last case the log
+    /// and [`kernel_reason`](crate::Interface::kernel_reason) say what native mode would need.
     #[default]
     Auto,
     /// The device reads and writes our frames itself.
@@ -15,6 +15,9 @@ pub enum XdpMode {
     /// The driver runs the program, and the kernel copies each frame.
     Native,
     /// The kernel runs the program after the driver. Every Ethernet device can do this.
+    ///
+    /// `Auto` never chooses it: it turns GRO off for every program on the interface, and can
+    /// deliver a local sender's GSO batch as one datagram.
     Generic,
     /// Do not attach: use kernel sockets, and ignore the interface's name.
     Off,

@@ -34,7 +34,7 @@ pub(super) fn all(survey: &Survey, host: &Host, shares: bool) -> Vec<Finding> {
         ),
         queues(device),
         mtu(survey),
-        modes(survey, name),
+        modes(survey),
         capabilities(&survey.missing_capabilities),
         locked_memory(survey, host),
         program(survey, shares),
@@ -148,7 +148,7 @@ fn queues(device: &Device) -> Finding {
     )
 }
 
-fn modes(survey: &Survey, name: &str) -> Finding {
+fn modes(survey: &Survey) -> Finding {
     let (device, forecast) = (&survey.device, &survey.forecast);
     // Before Linux 6.3 the driver cannot say, so the table of drivers does.
     let (zero_copy, native) = match device.offers {
@@ -161,34 +161,56 @@ fn modes(survey: &Survey, name: &str) -> Finding {
     let offered = [("zero-copy", zero_copy), ("native", native), ("generic", true)];
     let modes: Vec<_> =
         offered.into_iter().filter(|&(_, offered)| offered).map(|(mode, _)| mode).collect();
-    let summary = format!("{}; `auto` should come to {}", modes.join(", "), forecast.datapath);
-    let finding = Finding::ok("xdp_modes", modes, summary);
+    let finding = |outcome: &str| {
+        let summary = format!("{}; `auto` should come to {outcome}", modes.join(", "));
+        Finding::ok("xdp_modes", modes.clone(), summary)
+    };
+    let anyway = "stay on kernel sockets, or use --xdp-mode generic, which slows other programs";
+    let mut outcome = forecast.datapath.to_string();
+    match &survey.occupant {
+        Some(occupant) if occupant.is_shared && occupant.is_generic => {
+            let why = format!("not native, because {}", Obstacle::generic_hook());
+            return finding("kernel").unless(true, Warning, &why, &occupant.advice);
+        }
+        Some(occupant) if !occupant.is_shared => outcome += " once the XDP hook is free",
+        _ => {}
+    }
+    if device.offers.is_none() && !survey.known_driver {
+        outcome += " at best, and to kernel if the driver has no XDP";
+    }
+    let finding = finding(&outcome);
     let Some((mode, obstacle)) = forecast.passed.last().filter(|_| device.mac.is_some()) else {
         return finding;
     };
-    let (wrong, cost, otherwise) = match mode {
-        Datapath::ZeroCopy => (!obstacle.absent, "", "see the locked memory below".into()),
-        _ => (
-            true,
-            ". Generic mode turns GRO off, which slows every other program on the interface",
-            format!("use the physical device beneath, if any: ip -d link show dev {name}"),
-        ),
+    let wrong = forecast.datapath == Datapath::Kernel || !obstacle.absent;
+    let otherwise = match survey.unlimited.datapath {
+        Datapath::Kernel => anyway,
+        _ => "see the locked memory below",
     };
-    let why = format!("not {mode}, because {}{cost}", obstacle.reason);
-    finding.unless(wrong, Warning, &why, obstacle.fix.clone().unwrap_or(otherwise))
+    let why = format!("not {mode}, because {}", obstacle.reason);
+    finding.unless(wrong, Warning, &why, obstacle.fix.as_deref().unwrap_or(otherwise))
 }
 
 fn capabilities(missing: &[&str]) -> Finding {
-    let summary = match missing.is_empty() {
-        true => "CAP_NET_RAW, CAP_NET_ADMIN and CAP_BPF are held".into(),
-        false => format!("missing {}", missing.join(", ")),
+    let summary = if missing.is_empty() {
+        "CAP_NET_RAW, CAP_NET_ADMIN and CAP_BPF are held".into()
+    } else {
+        format!("missing {}", missing.join(", "))
     };
-    Finding::ok("capabilities", json!({ "missing": missing }), summary).unless(
-        !missing.is_empty(),
-        Problem,
-        "attaching needs them",
-        "sudo setcap cap_net_raw,cap_net_admin,cap_bpf+ep \"$(command -v qxdp)\"",
-    )
+    Finding::ok("capabilities", json!({ "missing": missing }), summary)
+        .unless(
+            qxdp_device::is_in_user_namespace(),
+            Problem,
+            "the capabilities of a user namespace cannot load an XDP program",
+            "use a rootful container with `--userns=host`, `hostUsers: true` in Kubernetes, or \
+             PrivateUsers=no under systemd",
+        )
+        .unless(
+            !missing.is_empty(),
+            Problem,
+            "attaching needs them",
+            "sudo setcap cap_net_raw,cap_net_admin,cap_bpf+ep \"$(command -v qxdp)\"",
+        )
 }
 
 fn locked_memory(survey: &Survey, host: &Host) -> Finding {

@@ -164,3 +164,19 @@ fn trying_reports_each_mode_without_an_address_and_leaves_nothing_attached() {
     assert_eq!(failed[1]["download"]["error"], "HTTP error");
     assert!(doctor("").success().stdout.contains("tried    native         native; opened in "));
 }
+
+#[test]
+#[ignore = "needs root"]
+fn the_forecast_is_kernel_where_only_generic_mode_is_left() {
+    let (lab, site) = (Lab::with_queues(2), Site::new());
+    lab.server.run("ip link add bridge0 up type bridge");
+    let _sharer = site.serve(&lab.server, "--queues 0 --xdp-mode generic");
+    for (arguments, cause) in
+        [("bridge0", "offers no native XDP"), ("eth0 --queues 1", "held in generic mode")]
+    {
+        let report = site.run(Some(&lab.server), &format!("qxdp doctor {arguments}")).success();
+        let line = report.stdout.lines().find(|line| line.contains("xdp modes")).unwrap();
+        assert!(line.starts_with("warning") && line.contains("should come to kernel"), "{line}");
+        assert!(line.contains(cause), "{line}");
+    }
+}

@@ -2,9 +2,9 @@
 
 use std::{fs, thread, time::Duration};
 
-use qxdp_lab::{Lab, Process, eventually, new_user};
+use qxdp_lab::{Host, Lab, Process, eventually, new_user};
 
-use crate::site::{CAPABILITIES, Site, as_user, assert_fails, metric, stop_fast};
+use crate::site::{CAPABILITIES, QXDP, Site, as_user, assert_fails, metric, stop_fast};
 
 #[test]
 #[ignore = "needs root"]
@@ -17,7 +17,7 @@ fn a_missing_capability_or_memory_limit_is_named_with_its_fix() {
             new_user(),
             held,
             memlock,
-            "serve www --listen [::]:4433 -i eth0",
+            "serve www --listen [::]:4433 -i eth0 --xdp-mode native",
         ))
     };
     for missing in CAPABILITIES {
@@ -41,6 +41,74 @@ fn a_missing_capability_or_memory_limit_is_named_with_its_fix() {
     ));
     fallback.wait_for("using a kernel socket, because AF_XDP needs CAP_NET_RAW");
     fallback.wait_for("through a kernel socket");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn three_capabilities_and_8_mib_serve_on_any_number_of_queues() {
+    let site = Site::new();
+    let flags = "serve www --listen [::]:4433 -i eth0 --synthetic --cert cert.pem --key key.pem";
+    let start = |lab: &Lab, held: &[&str]| {
+        Process::spawn(&mut as_user(&site, &lab.server, new_user(), held, 8 << 20, flags))
+    };
+    for (queues, path) in [(63, "AF_XDP"), (128, "AF_XDP"), (256, "a kernel socket")] {
+        let lab = Lab::with_queues(queues);
+        let mut server = start(&lab, &CAPABILITIES);
+        let warning = server.wait_for("cap_bpf,cap_ipc_lock+ep");
+        assert!(warning.contains("RLIMIT_MEMLOCK is 8192 KiB"), "{warning}");
+        server.wait_for(&format!("through {path}"));
+        site.run(Some(&lab.client), "qxdp get -k --json https://192.0.2.1:4433/synthetic/4M")
+            .success();
+        if path == "AF_XDP" {
+            stop_fast(server);
+        }
+    }
+
+    let lab = Lab::with_queues(256);
+    let mut advised = start(&lab, &["net_raw", "net_admin", "bpf", "ipc_lock"]);
+    advised.wait_for("through AF_XDP");
+    assert!(!advised.output().contains("RLIMIT_MEMLOCK"), "{}", advised.output());
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_user_namespace_is_named_once_as_the_cause() {
+    let (host, site) = (Host::new().unwrap(), Site::new());
+    site.shell(&format!(
+        "echo 'ip link add eth0 up type veth peer name peer; exec {QXDP} \"$@\"' > contained"
+    ));
+    let contained = |arguments: &str| {
+        site.command(Some(&host), &format!("unshare -Urn sh -e contained {arguments}"))
+    };
+    let serve = "serve www --listen [::]:4433 -i eth0 --cert cert.pem --key key.pem";
+    let refused = Process::run(&mut contained(serve));
+    assert_fails(&refused, 1, "in a user namespace");
+    assert!(!refused.stderr.contains("setcap"), "{refused:?}");
+
+    let mut fallback = Process::spawn(&mut contained(&format!("{serve} --fallback")));
+    fallback.wait_for("through a kernel socket");
+    assert_eq!(fallback.output().matches("in a user namespace").count(), 1);
+
+    let doctor = Process::run(&mut contained("doctor eth0"));
+    assert_eq!(doctor.code, Some(1));
+    assert!(doctor.stdout.contains("user namespace") && !doctor.stdout.contains("cap_bpf+ep"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn frames_are_left_out_of_core_dumps() {
+    let (lab, site) = (Lab::with_queues(2), Site::new());
+    for flags in ["", "--checksum-offload"] {
+        let server = site.serve(&lab.server, flags);
+        let maps = fs::read_to_string(format!("/proc/{}/smaps", server.id())).unwrap();
+        // The frames of each queue are the only shared anonymous mappings.
+        let frames: Vec<_> = maps.split("/dev/zero").skip(1).collect();
+        assert_eq!(frames.len(), 2);
+        for mapping in frames {
+            let line = mapping.lines().find(|line| line.starts_with("VmFlags:")).unwrap();
+            assert!(line.contains(" dd"), "with {flags:?}, {line}");
+        }
+    }
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A NIC that other XDP programs and other processes use too.
 
-use std::fs;
+use std::{fs, thread, time::Duration};
 
 use qxdp_lab::{BpfFs, Lab, Process, eventually, new_user};
 use serde_json::{Value, json};
@@ -231,4 +231,44 @@ fn following_devices_leaves_the_rights_with_one_thread() {
     server.wait_for("bound 2 queues in native mode");
     site.get(&lab.client, URL);
     stop_fast(server);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn waiting_for_a_hook_names_its_holder_once_and_never_advises_taking_it_off() {
+    let (lab, site) = (Lab::pair(), Site::new());
+    // Unlike `qxdp serve`, this holder keeps all its capabilities, which hides it from a thread
+    // that has fewer.
+    let _holder = lab.server.within(|| quinn_xdp::Interface::open("eth0")).unwrap();
+    let flags = "serve www --listen [::]:4434 -i eth0 --follow-devices --fallback";
+    let limited_root = "setpriv --bounding-set -all,+net_raw,+net_admin,+bpf --pdeathsig keep";
+    let waiters = [
+        site.command(Some(&lab.server), &format!("qxdp {flags}")),
+        site.command(Some(&lab.server), &format!("{limited_root} qxdp {flags}")),
+        as_user(&site, &lab.server, new_user(), &CAPABILITIES, 8 << 20, flags),
+    ];
+    for mut command in waiters {
+        let mut waiter = Process::spawn(&mut command);
+        waiter.wait_for("listening on");
+        // The first retry comes within a second.
+        thread::sleep(Duration::from_secs(2));
+        let log = waiter.output();
+        assert!(!log.contains("xdp off") && log.matches("already runs").count() == 1, "{log}");
+        waiter.signal("TERM");
+        waiter.finish().success();
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn auto_binds_nothing_under_an_owner_in_generic_mode() {
+    let (lab, site) = (Lab::pair(), Site::new());
+    let _bpf = BpfFs::new(site.path("bpf"));
+    compile(&site, "owner", &from_guide("c", "bpf_tail_call"));
+    run(&site, &lab, &from_guide("sh", "pinmaps").replace(" xdp ", " xdpgeneric "));
+    let line = "qxdp serve www --listen [::]:4434 -i eth0 --pin-program bpf/qxdp";
+    let mut server = Process::spawn(&mut site.command(Some(&lab.server), line));
+    assert!(server.wait_for("listening on").contains("through a kernel socket"));
+    assert!(server.output().contains("held in generic mode"), "{}", server.output());
+    site.serve(&lab.server, "--pin-program bpf/qxdp --xdp-mode generic");
 }

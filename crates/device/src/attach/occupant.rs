@@ -1,7 +1,7 @@
 //! Finds out whose XDP program has an interface, and how to be rid of it.
 
 use std::{
-    fs,
+    fs, io,
     path::Path,
     time::{Duration, Instant},
 };
@@ -25,6 +25,8 @@ pub struct Occupant {
     pub advice: String,
     /// It is the dispatcher of processes that own some queues each.
     pub is_shared: bool,
+    /// It runs in generic mode.
+    pub is_generic: bool,
 }
 
 impl Occupant {
@@ -41,7 +43,8 @@ impl Occupant {
             ),
             Holder::Hidden => format!(
                 "stop the process that `sudo sh -c 'grep -lsx prog_id:.{id} /proc/*/fdinfo/*'` \
-                 shows, or if it shows none, run {remove}"
+                 shows; a program that no process holds is pinned (`bpftool -f link`), or was \
+                 attached with `ip link`, which also removes it"
             ),
         };
         let is_shared = sharing::is_shared(link.index);
@@ -49,7 +52,8 @@ impl Occupant {
             true => "or choose queues that nobody owns (--queues)",
             false => "or have it call ours (--pin-program)",
         };
-        Some(Self { program: describe(id), advice: format!("{advice}; {otherwise}"), is_shared })
+        let advice = format!("{advice}; {otherwise}");
+        Some(Self { program: describe(id), advice, is_shared, is_generic: link.xdp_generic })
     }
 }
 
@@ -79,10 +83,15 @@ fn holder(program: u32) -> Holder {
             if Instant::now() > deadline {
                 return Holder::Hidden;
             }
-            if !fs::read_link(descriptor.path())
-                .is_ok_and(|target| target.as_os_str() == "anon_inode:bpf_link")
-            {
-                continue;
+            match fs::read_link(descriptor.path()) {
+                Ok(target) if target.as_os_str() == "anon_inode:bpf_link" => {}
+                // A thread can list the descriptors of a process that has more capabilities than
+                // itself, but cannot follow them.
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                    otherwise = Holder::Hidden;
+                    break;
+                }
+                _ => continue,
             }
             let info = fs::read_to_string(process.join("fdinfo").join(descriptor.file_name()));
             if info.is_ok_and(|info| info.contains(&format!("\nprog_id:\t{program}\n"))) {

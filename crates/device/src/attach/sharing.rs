@@ -91,7 +91,7 @@ pub(super) fn enter(index: u32, interface: &str) -> Result<Entry, Error> {
 }
 
 /// Whether processes share the device's hook.
-pub(super) fn is_shared(index: u32) -> bool {
+pub(crate) fn is_shared(index: u32) -> bool {
     connect(index).is_ok()
 }
 

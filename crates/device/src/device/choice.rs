@@ -54,6 +54,11 @@ impl Obstacle {
         Self { absent: true, ..Self::new(reason) }
     }
 
+    /// Another program or process has the hook, in a mode that only a caller may choose.
+    pub fn generic_hook() -> Self {
+        Self::new("its XDP hook is held in generic mode, until the holder attaches natively")
+    }
+
     pub(crate) fn fix(self, command: String) -> Self {
         Self { fix: Some(command), ..self }
     }
@@ -87,7 +92,7 @@ pub struct Forecast {
     pub datapath: Datapath,
     /// The better modes, each with what stands in its way.
     pub passed: Vec<(Datapath, Obstacle)>,
-    /// Bytes of frames, unless even the smallest rings do not fit.
+    /// Bytes of frames, unless the NIC is left to the kernel.
     pub memory: Option<usize>,
     /// The longest IP packet that would arrive by AF_XDP, if any would.
     pub longest_packet: Option<usize>,
@@ -104,19 +109,18 @@ impl Device {
             Some(_) => Err(Obstacle::absent("it needs native mode".into())),
             None => self.zero_copy_plan(options, limits),
         };
+        let copying = match native {
+            Some(obstacle) => Err(obstacle),
+            None => {
+                self.copy_plan(options, limits).map_err(|error| Obstacle::new(error.to_string()))
+            }
+        };
         let mut passed = Vec::new();
-        let copied = self.copy_plan(options, limits).ok();
-        let modes = [
-            (Datapath::ZeroCopy, zero_copy.map(Some)),
-            (Datapath::Native, native.map_or(Ok(copied), Err)),
-            (Datapath::Generic, self.generic_obstacle().map_or(Ok(copied), Err)),
-        ];
-        for (datapath, plan) in modes {
+        for (datapath, plan) in [(Datapath::ZeroCopy, zero_copy), (Datapath::Native, copying)] {
             match plan {
                 Ok(plan) => {
-                    let memory = plan.map(|plan| plan.bytes());
-                    let longest_packet =
-                        plan.map(|plan| self.longest_steered_packet(datapath, &plan));
+                    let memory = Some(plan.bytes());
+                    let longest_packet = Some(self.longest_steered_packet(datapath, &plan));
                     return Forecast { datapath, passed, memory, longest_packet };
                 }
                 Err(obstacle) => passed.push((datapath, obstacle)),
@@ -140,10 +144,14 @@ impl Device {
     /// Unless it is harmful, the mode is still worth trying, since drivers gain features.
     pub(crate) fn native_obstacle(&self) -> Option<Obstacle> {
         let (facts, driver, name) = (self.facts(), self.driver_name(), self.shell_name());
-        let absent = || Obstacle::absent(format!("the {driver} driver offers no native XDP here"));
         let offered = self.offers.filter(|offers| offers.native);
         if offered.is_none() && !self.has(facts.native_since) {
-            return Some(absent());
+            return Some(self.lacks_native());
+        }
+        // No setting helps such a device, so the driver's other needs would be wrong advice.
+        let withheld = self.offers.is_some_and(|offers| !offers.native);
+        if withheld && let Some(obstacle) = self.unsupported_model() {
+            return Some(obstacle);
         }
         let mut all = Vec::new();
         let frags = offered.map_or(self.has(facts.frags_since), |offers| offers.frags);
@@ -161,21 +169,45 @@ impl Device {
         all.extend(facts.needs.iter().filter_map(|&need| self.unmet(need)));
         // Both rules about queues have one cure.
         all.dedup_by(|next, first| next.fix.is_some() && next.fix == first.fix);
-        let withheld = self.offers.is_some_and(|offers| !offers.native);
-        Obstacle::join(all).or_else(|| withheld.then(|| self.with_hint(absent())))
+        Obstacle::join(all).or_else(|| withheld.then(|| self.lacks_native()))
+    }
+
+    fn lacks_native(&self) -> Obstacle {
+        let mut reason = format!("the {} driver offers no native XDP here", self.driver_name());
+        let facts = self.facts();
+        if let Some((major, minor)) = facts.native_since.filter(|_| !self.has(facts.native_since)) {
+            let owner = if facts.out_of_tree { "its release" } else { "Linux" };
+            reason += &format!(", and gains it in {owner} {major}.{minor}");
+        }
+        self.with_hint(Obstacle::absent(reason))
+    }
+
+    /// For a device that advertises no XDP: says so if its driver serves only other models.
+    fn unsupported_model(&self) -> Option<Obstacle> {
+        self.facts().needs.iter().find_map(|&need| match need {
+            Need::GqiBefore(since @ (major, minor)) if !self.has(Some(since)) => {
+                Some(Obstacle::absent(format!(
+                    "the {} driver offers no native XDP with this machine's queue format: those \
+                     with DQO queues, such as C3, have it in Linux {major}.{minor}",
+                    self.driver_name()
+                )))
+            }
+            _ => None,
+        })
     }
 
     /// Why the driver refused a native attach that its facts allowed.
     pub(crate) fn explain_refusal(&self, refusal: &io::Error) -> Obstacle {
         let driver = self.driver_name();
         match (refusal.raw_os_error(), self.mtu) {
+            (Some(libc::EEXIST), _) => Obstacle::new(
+                "a device above it has an XDP program, which `ip link` shows and which must go first",
+            ),
             (_, mtu @ 3001..) if !self.facts().is_known() => Obstacle::new(format!(
                 "the {driver} driver refuses XDP at an MTU of {mtu} ({refusal})"
             ))
             .fix(format!("ip link set dev {} mtu 3000", self.shell_name())),
-            (Some(libc::EOPNOTSUPP), _) => self.with_hint(Obstacle::absent(format!(
-                "the {driver} driver offers no native XDP here"
-            ))),
+            (Some(libc::EOPNOTSUPP), _) => self.lacks_native(),
             _ => self.with_hint(Obstacle::new(format!(
                 "the {driver} driver refused the program ({refusal})"
             ))),
@@ -381,6 +413,9 @@ impl Device {
             Need::HalfTheQueues if self.channels.is_some_and(|all| 2 * all.tx > all.max_tx) => {
                 resize()
             }
+            Need::HalfTheQueuesBefore(since) if !self.has(Some(since)) => {
+                self.unmet(Need::HalfTheQueues)
+            }
             Need::EqualQueues if self.channels.is_some_and(|all| all.rx != all.tx) => resize(),
             Need::CombinedChannels if self.channels.is_some_and(|all| !all.combined) => Some(
                 refuses("with separate receive and transmit channels")
@@ -392,13 +427,19 @@ impl Device {
             Need::NoHardwareGro if self.hardware_gro => Some(
                 refuses("while hardware GRO is on").fix(format!("ethtool -K {name} rx-gro-hw off")),
             ),
-            Need::NoSriov if self.has_virtual_functions => Some(refuses("while SR-IOV is on")),
+            Need::NoSriov if self.has_virtual_functions => Some(
+                refuses("while SR-IOV is on")
+                    .fix(format!("echo 0 > /sys/class/net/{name}/device/sriov_numvfs")),
+            ),
             Need::MostCpus(most) if self.cpus > most => {
                 Some(refuses(&format!("on a host with more than {most} CPUs")))
             }
             // A bond may get its ports later.
             Need::NoPorts if driver == "bonding" => {
-                Some(Obstacle::new("a bond cannot deliver to AF_XDP natively").harmful(true))
+                let reason = "a bond cannot deliver to AF_XDP natively. Its ports can, if they are \
+                              NICs, it is no port itself, and its mode is active-backup, 802.3ad, \
+                              balance-xor or balance-rr";
+                Some(Obstacle::new(reason).harmful(true))
             }
             Need::NoPorts => self.widest_port.as_ref().map(|(port, _)| {
                 let reason = format!(

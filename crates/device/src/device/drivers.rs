@@ -38,6 +38,9 @@ pub(crate) struct Driver {
 pub(crate) enum Need {
     /// XDP takes a transmit queue of its own for each queue in use.
     HalfTheQueues,
+    HalfTheQueuesBefore(Version),
+    /// Google's first queue format. A device with the later one, DQO, advertises no XDP.
+    GqiBefore(Version),
     EqualQueues,
     CombinedChannels,
     NoLro,
@@ -131,6 +134,13 @@ const PLAIN: Driver =
 /// The same for a device that is made of software, and has no link to reset.
 const VIRTUAL: Driver = Driver { resets: false, passes_batches: true, ..PLAIN };
 
+/// A device that sits on a NIC, and has no native XDP of its own.
+const STACKED: Driver = Driver {
+    native_since: None,
+    hint: Some("native mode needs the address on a NIC, or on a bond or a VLAN of NICs"),
+    ..VIRTUAL
+};
+
 pub(super) static DRIVERS: &[Driver] = &[
     Driver {
         name: "mlx5_core",
@@ -202,7 +212,7 @@ pub(super) static DRIVERS: &[Driver] = &[
         native_since: Some((2, 2)),
         mtu: 3498,
         frags_since: Some((2, 14)),
-        hint: Some("older releases need at most half the queues that `ethtool -l` allows"),
+        needs: &[Need::HalfTheQueuesBefore((2, 17))],
         zero_copy: Some(ZeroCopy {
             since: (2, 13),
             least_frame: 4096,
@@ -216,8 +226,14 @@ pub(super) static DRIVERS: &[Driver] = &[
         name: "gve",
         native_since: Some(MIDDLE),
         mtu: 2032,
-        needs: &[Need::HalfTheQueues, Need::EqualQueues, Need::NoLro, Need::NoHardwareGro],
-        hint: Some("it needs `tcp-data-split` off, and before Linux 7.3 the GQI queue format"),
+        needs: &[
+            Need::GqiBefore(NEWEST),
+            Need::HalfTheQueues,
+            Need::EqualQueues,
+            Need::NoLro,
+            Need::NoHardwareGro,
+        ],
+        hint: Some("it needs `tcp-data-split` off, and on a C3 or a later machine Linux 7.3"),
         zero_copy: Some(ZeroCopy { since: MIDDLE, ..ANY_ZERO_COPY }),
         ..PLAIN
     },
@@ -251,5 +267,7 @@ pub(super) static DRIVERS: &[Driver] = &[
         ..VIRTUAL
     },
     Driver { name: "netkit", native_since: None, ..VIRTUAL },
+    Driver { name: "bridge", tested: true, ..STACKED },
+    Driver { name: "macvlan", tested: true, ..STACKED },
     Driver { name: "bonding", tested: true, needs: &[Need::NoPorts], ..VIRTUAL },
 ];

@@ -63,7 +63,7 @@ fn forecast(device: &Device) -> Forecast {
 fn each_device_gets_its_best_safe_mode_and_the_fix_for_a_better_one() {
     const ALL: &str = "native zero-copy frags";
     let amazon =
-        |mtu, offers| Device { own_version: Some((2, 15)), ..device("ena", mtu, 8, 1024, offers) };
+        |mtu, offers| Device { own_version: Some((2, 17)), ..device("ena", mtu, 8, 1024, offers) };
     let netvsc = device("hv_netvsc", 1500, 8, 9362, "native");
     let with_port = |device: &Device, queues| Device {
         widest_port: Some(("vf0".into(), queues)),
@@ -76,8 +76,8 @@ fn each_device_gets_its_best_safe_mode_and_the_fix_for_a_better_one() {
     let cases: &[(Device, Datapath, &str)] = &[
         (mlx5(63), ZeroCopy, ""),
         (Device { mtu: 9000, ..mlx5(63) }, Native, "ip link set dev eth0 mtu 3498"),
-        (on_6_1(Device { mtu: 9000, ..mlx5(63) }), Generic, "ip link set dev eth0 mtu 3498"),
-        (Device { large_receive_offload: true, ..mlx5(16) }, Generic, "ethtool -K eth0 lro off"),
+        (on_6_1(Device { mtu: 9000, ..mlx5(63) }), Kernel, "ip link set dev eth0 mtu 3498"),
+        (Device { large_receive_offload: true, ..mlx5(16) }, Kernel, "ethtool -K eth0 lro off"),
         (Device { controller: Some("bond0".into()), ..mlx5(16) }, Native, "traffic of bond0"),
         (device("ice", 1500, 64, 2048, ALL), ZeroCopy, ""),
         (device("ice", 9000, 64, 2048, ALL), Native, "mtu 3046"),
@@ -85,9 +85,9 @@ fn each_device_gets_its_best_safe_mode_and_the_fix_for_a_better_one() {
         (device("i40e", 1500, 64, 512, ALL), ZeroCopy, ""),
         (device("i40e", 9000, 64, 512, ALL), Native, "mtu 3046"),
         (ixgbe.clone(), ZeroCopy, ""),
-        (Device { mtu: 9000, ..ixgbe.clone() }, Generic, "mtu 3050"),
-        (Device { has_virtual_functions: true, ..ixgbe.clone() }, Generic, "SR-IOV"),
-        (Device { cpus: 192, ..ixgbe }, Generic, "more than 128 CPUs"),
+        (Device { mtu: 9000, ..ixgbe.clone() }, Kernel, "mtu 3050"),
+        (Device { has_virtual_functions: true, ..ixgbe.clone() }, Kernel, "SR-IOV"),
+        (Device { cpus: 192, ..ixgbe }, Kernel, "more than 128 CPUs"),
         (
             Device { channels: None, ..device("ixgbevf", 1500, 2, 512, "native") },
             Native,
@@ -100,33 +100,33 @@ fn each_device_gets_its_best_safe_mode_and_the_fix_for_a_better_one() {
             "",
         ),
         (device("igc", 1500, 4, 256, "native zero-copy"), ZeroCopy, ""),
-        (device("igc", 1600, 4, 256, "native zero-copy"), Generic, "mtu 1500"),
+        (device("igc", 1600, 4, 256, "native zero-copy"), Kernel, "mtu 1500"),
         (bnxt.clone(), Native, "no zero-copy"),
         (Device { mtu: 9000, ..bnxt.clone() }, Native, "no zero-copy"),
-        (Device { channels: Some(apart), ..bnxt }, Generic, "ethtool -L eth0 rx 0 tx 0 combined 8"),
-        (device("ena", 9001, 8, 1024, ""), Generic, "mtu 3498; ethtool -L eth0 combined 4"),
-        (on_6_1(device("ena", 1500, 8, 1024, "")), Generic, "ethtool -L eth0 combined 4"),
+        (Device { channels: Some(apart), ..bnxt }, Kernel, "ethtool -L eth0 rx 0 tx 0 combined 8"),
+        (device("ena", 9001, 8, 1024, ""), Kernel, "mtu 3498; ethtool -L eth0 combined 4"),
+        (on_6_1(device("ena", 1500, 8, 1024, "")), Kernel, "ethtool -L eth0 combined 4"),
         (amazon(9001, ALL), Native, "mtu 3498"),
         (amazon(1500, ALL), ZeroCopy, ""),
         (on_6_1(amazon(9001, "")), Native, "mtu 3498"),
-        (gve(1460, 16), Generic, "`ethtool -L eth0 rx 8 tx 8`"),
+        (gve(1460, 16), Kernel, "`ethtool -L eth0 rx 8 tx 8`"),
         (gve(1460, 8), ZeroCopy, ""),
-        (gve(8896, 8), Generic, "mtu 2032"),
-        (Device { hardware_gro: true, ..gve(1460, 8) }, Generic, "ethtool -K eth0 rx-gro-hw off"),
-        (on_6_1(gve(1460, 8)), Generic, "no native XDP"),
+        (gve(8896, 8), Kernel, "mtu 2032"),
+        (Device { hardware_gro: true, ..gve(1460, 8) }, Kernel, "ethtool -K eth0 rx-gro-hw off"),
+        (on_6_1(gve(1460, 8)), Kernel, "no native XDP"),
         (netvsc.clone(), Native, "no zero-copy"),
-        (Device { large_receive_offload: true, ..netvsc.clone() }, Generic, "lro off"),
-        (with_port(&netvsc, 8), Generic, "virtual function vf0"),
-        (with_port(&netvsc, 32), Kernel, "ethtool -L vf0 combined 8"),
+        (Device { large_receive_offload: true, ..netvsc.clone() }, Kernel, "lro off"),
+        (with_port(&netvsc, 8), Kernel, "virtual function vf0"),
         (device("mana", 1500, 16, 512, "native"), Native, "no zero-copy"),
-        (device("mana", 9000, 16, 512, "native"), Generic, "mtu 3506"),
+        (device("mana", 9000, 16, 512, "native"), Kernel, "mtu 3506"),
         (device("virtio_net", 1500, 4, 256, "native frags"), Native, "no zero-copy"),
         (device("virtio_net", 9000, 4, 256, ALL), Native, "mtu 3506"),
-        (on_6_1(device("virtio_net", 9000, 4, 256, "")), Generic, "mtu 3506"),
+        (on_6_1(device("virtio_net", 9000, 4, 256, "")), Kernel, "mtu 3506"),
         (on_6_1(device("veth", 9000, 1, 0, "")), Native, "no zero-copy"),
-        (device("netkit", 1500, 1, 0, ""), Generic, "no native XDP"),
-        (with_port(&bond, 16), Generic, "a bond cannot deliver"),
-        (with_port(&bond, 63), Kernel, "ethtool -L vf0 combined 16"),
+        (device("netkit", 1500, 1, 0, ""), Kernel, "no native XDP"),
+        (with_port(&bond, 16), Kernel, "a bond cannot deliver"),
+        (on_6_1(device("bridge", 1500, 1, 0, "")), Kernel, "no native XDP"),
+        (on_6_1(device("macvlan", 1500, 1, 0, "")), Kernel, "no native XDP"),
         (device("sfc", 1500, 8, 1024, "native"), Native, "no zero-copy"),
     ];
     for (device, datapath, advice) in cases {
@@ -165,6 +165,47 @@ fn a_mode_that_would_do_harm_is_never_tried() {
 }
 
 #[test]
+fn generic_mode_is_refused_above_a_port_with_more_queues() {
+    let bond = |port_queues| Device {
+        widest_port: Some(("port0".into(), port_queues)),
+        ..device("bonding", 1500, 16, 0, "native")
+    };
+    assert_eq!(bond(16).generic_obstacle(), None);
+    assert_eq!(bond(63).generic_obstacle().unwrap().fix.unwrap(), "ethtool -L port0 combined 16");
+}
+
+#[test]
+fn amazons_ena_needs_half_its_queues_before_2_17() {
+    let ena = |release, offers| Device {
+        own_version: Some(release),
+        ..device("ena", 1500, 8, 1024, offers)
+    };
+    for old in [ena((2, 16), ""), on_6_1(ena((2, 16), ""))] {
+        let fix = old.native_obstacle().and_then(|obstacle| obstacle.fix);
+        assert_eq!(fix.as_deref(), Some("ethtool -L eth0 combined 4"), "{old:?}");
+    }
+    assert_eq!(ena((2, 17), "native").native_obstacle(), None);
+}
+
+#[test]
+fn a_gve_that_offers_no_xdp_is_advised_a_newer_kernel_and_not_fewer_queues() {
+    let c3 = Device { offers: device("gve", 1460, 16, 1024, "").offers, ..gve(1460, 16) };
+    let obstacle = c3.native_obstacle().unwrap();
+    assert_eq!(obstacle.fix, None);
+    assert!(obstacle.reason.contains("C3") && obstacle.reason.contains("Linux 7.3"), "{obstacle}");
+}
+
+#[test]
+fn many_queues_fit_the_usual_lock_limit_or_are_left_to_the_kernel() {
+    let limits = Limits { locked: Some(8 * MIB), ..Limits::default() };
+    for (queues, datapath) in [(63, Native), (64, Native), (128, Native), (256, Kernel)] {
+        let forecast = mlx5(queues).forecast(&Options::new("eth0"), limits);
+        assert_eq!(forecast.datapath, datapath, "{queues} queues");
+        assert_eq!(forecast.memory.is_some_and(|bytes| bytes <= 8 * MIB), datapath == Native);
+    }
+}
+
+#[test]
 fn jumbo_packets_take_chains_wherever_that_is_safe() {
     const ALL: &str = "native zero-copy frags";
     let jumbo = |driver, kernel, offers| Device { kernel, ..device(driver, 9000, 8, 1024, offers) };
@@ -181,9 +222,7 @@ fn jumbo_packets_take_chains_wherever_that_is_safe() {
         (Device { mtu: 1500, ..ice.clone() }, ZeroCopy, 3822),
         (jumbo("mlx5_core", new, ALL), Native, 9216),
         (jumbo("virtio_net", new, ALL), Native, 9216),
-        (Device { own_version: Some((2, 15)), ..jumbo("ena", old, ALL) }, Native, 9216),
-        (jumbo("ena", old, ""), Generic, 9216),
-        (jumbo("netkit", old, ""), Generic, 3822),
+        (Device { own_version: Some((2, 17)), ..jumbo("ena", old, ALL) }, Native, 9216),
         (on_6_1(jumbo("veth", old, "")), Native, 3000),
         (Device { mtu: 1500, ..jumbo("veth", new, "native frags") }, Native, 1774),
     ] {
@@ -193,6 +232,11 @@ fn jumbo_packets_take_chains_wherever_that_is_safe() {
     }
 
     let options = Options::new("eth0");
+    for (driver, longest) in [("ena", 9216), ("netkit", 3822)] {
+        let device = jumbo(driver, old, "");
+        let plan = device.copy_plan(&options, Limits::default()).unwrap();
+        assert_eq!(device.longest_steered_packet(Generic, &plan), longest, "{driver}");
+    }
     for options in [
         Options { frame_size: Some(2048), ..options.clone() },
         Options { rx_ring: Some(2), ..options },
@@ -295,6 +339,12 @@ fn the_manual_has_the_table_of_drivers() {
         };
         let need = |need: &Need| match need {
             Need::HalfTheQueues => Some("at most half the queues".into()),
+            Need::HalfTheQueuesBefore(version) => {
+                Some(format!("at most half the queues before {}", since(Some(*version))))
+            }
+            Need::GqiBefore(version) => {
+                Some(format!("GQI queues before {} (C3 has DQO)", since(Some(*version))))
+            }
             Need::EqualQueues => Some("as many RX as TX queues".into()),
             Need::CombinedChannels => Some("combined channels".into()),
             Need::NoLro => Some("LRO off".into()),

@@ -1,6 +1,6 @@
 //! VLANs, bonds and netem, which not every host's kernel has.
 
-use quinn_xdp::{Datapath, Interface};
+use quinn_xdp::{Datapath, Interface, XdpMode};
 use qxdp_lab::{Host, Lab, eventually};
 
 use crate::support::{End, MIB, V4, both, connect, eth0, exchange, stock_client};
@@ -33,14 +33,19 @@ async fn a_vlan_takes_the_fast_path_whether_or_not_its_tag_is_visible() {
 }
 
 #[tokio::test]
-async fn a_bond_whose_port_is_taken_has_a_hook_of_its_own_and_a_new_port_is_followed() {
+async fn a_bond_whose_port_is_taken_is_left_to_the_kernel_and_a_new_port_is_followed() {
     let [server, client] = [(); 2].map(|()| Host::new().unwrap());
     server.connect("first", &client, "eth0", 1).unwrap();
     server.run("ip link add eth0 type bond mode active-backup; ip link set first master eth0");
     let lab = Lab::direct(server, client).unwrap();
     let port = lab.server.within(|| Interface::open("first")).unwrap();
     assert!(port.kernel_reason().unwrap().contains("open eth0 instead"));
-    let server = End::server(&lab.server, eth0());
+    let auto = lab.server.within(|| eth0().open()).unwrap();
+    assert_eq!((auto.datapath(), lab.server.xdp_program("eth0")), (Datapath::Kernel, None));
+    let reason = auto.kernel_reason().unwrap();
+    assert!(reason.contains("first already runs") && reason.contains("stop process"), "{reason}");
+
+    let server = End::server(&lab.server, eth0().mode(XdpMode::Generic));
     assert_eq!(
         (server.nic.datapath(), &*server.nic.devices()[0].name),
         (Datapath::Generic, "eth0")
@@ -60,6 +65,27 @@ async fn a_bond_whose_port_is_taken_has_a_hook_of_its_own_and_a_new_port_is_foll
         eventually("the port is followed", || nic.devices().len() == ports);
     }
     eventually("the port is left alone", || server.xdp_program("first").is_none());
+}
+
+#[test]
+fn a_bond_passes_from_generic_mode_to_its_ports_in_a_handover() {
+    let [server, client] = [(); 2].map(|()| Host::new().unwrap());
+    server.connect("first", &client, "eth0", 1).unwrap();
+    server.run("ip link add eth0 up type bond mode active-backup; ip link set first master eth0");
+    let open = |mode| server.within(|| eth0().mode(mode).standby(true).open()).unwrap();
+    let old = open(XdpMode::Generic);
+    old.take_queues(Vec::new()).unwrap();
+    let refusal = server.within(|| eth0().open()).unwrap_err().to_string();
+    assert!(refusal.contains("eth0 already runs"), "{refusal}");
+
+    let offered = old.hooks().unwrap();
+    let _kept = old.hooks().unwrap();
+    old.release_queues().unwrap();
+    let new = open(XdpMode::Auto);
+    new.take_queues(offered).unwrap();
+    let port = &new.devices()[0];
+    assert_eq!((&*port.name, port.datapath), ("first", Datapath::Native));
+    assert_eq!(server.xdp_program("eth0"), None);
 }
 
 #[tokio::test]

@@ -70,6 +70,34 @@ async fn an_active_backup_bond_fails_over_mid_transfer() {
     fail_over(&lab, &server, |host| ports_with(host, "mii_status UP") == 2).await;
 }
 
+/// igb resets its link for the program, and the emulated one takes half a second to return.
+#[test]
+fn attaching_and_detaching_never_take_a_bonds_last_port_down() {
+    for mode in ["active-backup", "balance-xor updelay 500"] {
+        let host = Host::new().unwrap();
+        host.run(&format!("ip link add eth0 up type bond miimon 20 mode {mode}"));
+        for (end, port) in [(0, "first"), (1, "second")] {
+            IGB.give(end, &host, port, 1);
+            host.run(&format!("ip link set {port} master eth0"));
+        }
+        let losses = |device: &str| -> u32 {
+            eventually("both ports are up", || ports_with(&host, "mii_status UP") == 2);
+            let count = host.run(&format!("cat /sys/class/net/{device}/carrier_down_count"));
+            count.trim().parse().unwrap()
+        };
+        let [bond, first, second] = ["eth0", "first", "second"].map(losses);
+
+        let nic = host.within(|| eth0().open()).unwrap();
+        assert_eq!(nic.devices().len(), 2);
+        assert!(losses("first") > first && losses("second") > second, "the ports did not reset");
+        assert_eq!(losses("eth0"), bond, "attaching cut the bond off in {mode} mode");
+        drop(nic);
+        assert_eq!(losses("eth0"), bond, "detaching cut the bond off in {mode} mode");
+        drop(host.within(|| eth0().open()).unwrap());
+        assert_eq!(losses("eth0"), bond, "closing at once cut the bond off in {mode} mode");
+    }
+}
+
 /// igb takes the tag off a frame before XDP sees it, and virtio-net does not.
 #[tokio::test]
 async fn a_vlan_on_an_802_3ad_bond_fails_over_mid_transfer() {
@@ -124,7 +152,7 @@ async fn a_device_that_hands_its_traffic_to_a_virtual_function_follows_it() {
     let connection = connect(&stock_client(&client), V4).await;
     // A cloud takes the function away while it services the host.
     for (step, datapath) in
-        [("", Datapath::ZeroCopy), ("unbind", Datapath::Generic), ("bind", Datapath::ZeroCopy)]
+        [("", Datapath::ZeroCopy), ("unbind", Datapath::Kernel), ("bind", Datapath::ZeroCopy)]
     {
         if !step.is_empty() {
             run(&format!("echo {address} > /sys/bus/pci/drivers/igb/{step}"));
@@ -132,14 +160,19 @@ async fn a_device_that_hands_its_traffic_to_a_virtual_function_follows_it() {
         let changed = Instant::now();
         eventually("the mode has changed", || server.nic.datapath() == datapath);
         println!("{datapath} after {:.0?}", changed.elapsed());
+        if datapath == Datapath::Kernel {
+            eventually("the cause is named", || {
+                server.nic.kernel_reason().is_some_and(|reason| reason.contains("no native XDP"))
+            });
+            exchange(&connection, MIB / 2).await;
+            assert!(!run(&format!("ip link show {upper}")).contains("xdp"));
+            continue;
+        }
         let before = server.warm(&connection).await;
         exchange(&connection, MIB / 2).await;
         let after = server.nic.stats();
         assert!((after.tx_xdp_packets - before.tx_xdp_packets) as f64 > FAST * 350.0, "{after:?}");
-        // GRO on the port merges datagrams before a generic hook above it sees them.
-        if datapath == Datapath::ZeroCopy {
-            server.assert_fast_since(before);
-        }
+        server.assert_fast_since(before);
     }
     run(&format!("ip link set {upper} down"));
 }

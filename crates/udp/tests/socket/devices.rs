@@ -98,18 +98,62 @@ async fn a_queue_added_later_is_served_through_the_kernel() {
 
 #[tokio::test]
 #[ignore = "needs root"]
-async fn auto_steps_down_where_a_forced_mode_says_why_not() {
-    let lab = Lab::pair();
-    lab.server.run("ip address flush eth0; ip link set eth0 down; ip link set eth0 name port; ip link add eth0 type bridge; ip link set port master eth0 up");
-    lab.server.configure("eth0", &["192.0.2.1/24"]).unwrap();
-    lab.wait_for_carrier().unwrap();
+async fn auto_uses_the_kernel_on_a_device_that_has_only_generic_mode() {
+    for (driver, script) in [
+        ("bridge", "ip link add eth0 type bridge; ip link set port master eth0 up"),
+        ("macvlan", "ip link add eth0 link port type macvlan; ip link set port up"),
+    ] {
+        let lab = Lab::pair();
+        lab.server.run("ip address flush eth0; ip link set eth0 down; ip link set eth0 name port");
+        lab.server.run(script);
+        lab.server.configure("eth0", &["192.0.2.1/24"]).unwrap();
+        lab.wait_for_carrier().unwrap();
 
-    let message = refusal(&lab.server, Interface::builder("eth0").mode(XdpMode::Native));
-    assert!(message.contains("the bridge driver offers no native XDP"), "{message}");
-    let rig = Rig::new(lab);
-    assert_eq!(rig.nic.datapath(), Datapath::Generic);
-    rig.warm(V4).await;
-    assert_eq!(rig.echo(V4, &[7; 8000]).await.1, Route::KERNEL);
+        let cause = format!("the {driver} driver offers no native XDP");
+        let message = refusal(&lab.server, Interface::builder("eth0").mode(XdpMode::Native));
+        assert!(message.contains(&cause), "{message}");
+        for follows in [false, true] {
+            let builder = Interface::builder("eth0").follow_devices(follows);
+            let nic = lab.server.within(|| builder.open()).unwrap();
+            assert_eq!((nic.datapath(), lab.server.xdp_program("eth0")), (Datapath::Kernel, None));
+            let reason = nic.kernel_reason().unwrap();
+            assert!(reason.contains(&cause) && reason.contains("`generic`"), "{reason}");
+            let socket = bind(&lab.server, &nic, "[::]:7000");
+            echo(&socket, &kernel_socket(&lab.client, "[::]:0"), V4, b"hello").await;
+        }
+
+        let rig = Rig::with(lab, |builder| builder.mode(XdpMode::Generic));
+        assert_eq!(rig.nic.datapath(), Datapath::Generic);
+        rig.warm(V4).await;
+        assert_eq!(rig.echo(V4, &[7; 8000]).await.1, Route::KERNEL);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn auto_does_not_join_a_hook_that_is_shared_in_generic_mode() {
+    let lab = Lab::with_queues(2);
+    let open = |queue, mode| {
+        let builder = Interface::builder("eth0").queues([queue]).mode(mode).standby(true);
+        lab.server.within(|| builder.open()).unwrap()
+    };
+    let owners = [0, 1].map(|queue| open(queue, XdpMode::Generic));
+    for owner in &owners {
+        owner.take_queues(Vec::new()).unwrap();
+    }
+    let dispatcher = lab.server.xdp_program("eth0");
+    let hooks = owners[1].hooks().unwrap();
+    owners[1].release_queues().unwrap();
+
+    // The first is a newcomer, and the second a successor, which must leave the hook to its owner.
+    for hooks in [Vec::new(), hooks] {
+        let nic = open(1, XdpMode::Auto);
+        nic.take_queues(hooks).unwrap();
+        assert_eq!(nic.datapath(), Datapath::Kernel);
+        let reason = nic.kernel_reason().unwrap();
+        assert!(reason.contains("held in generic mode"), "{reason}");
+        assert_eq!(lab.server.xdp_program("eth0"), dispatcher);
+    }
 }
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use qxdp_lab::Lab;
-use qxdp_udp::{Datapath, Interface};
+use qxdp_udp::{Datapath, Interface, XdpMode};
 
 use crate::rig::{Rig, Route, V4, V6, assert_detached, echo, kernel_socket, patiently, until};
 
@@ -109,4 +109,42 @@ async fn queues_pass_between_interfaces_under_a_hook_that_stays_filled() {
 
     let error = server.within(|| Interface::open("eth0")).unwrap().release_queues().unwrap_err();
     assert!(error.to_string().contains("standby(true)"), "{error}");
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_successor_in_auto_mode_leaves_no_generic_hook_behind() {
+    let bridge =
+        "ip link set eth0 down; ip link set eth0 name port; ip link add eth0 up type bridge";
+    for (script, shares, datapath) in [
+        (":", false, Datapath::Native),
+        (":", true, Datapath::Native),
+        (bridge, false, Datapath::Kernel),
+    ] {
+        let lab = Lab::pair();
+        lab.server.run(script);
+        let open = |mode| {
+            let mut builder = Interface::builder("eth0").mode(mode).standby(true);
+            if shares {
+                builder = builder.queues([0]);
+            }
+            lab.server.within(|| builder.open()).unwrap()
+        };
+        let is_generic = || lab.server.run("ip link show eth0").contains("xdpgeneric");
+        let old = open(XdpMode::Generic);
+        old.take_queues(Vec::new()).unwrap();
+        let offered = old.hooks().unwrap();
+        let kept = old.hooks().unwrap();
+        old.release_queues().unwrap();
+
+        let new = open(XdpMode::Auto);
+        new.take_queues(offered).unwrap();
+        assert_eq!(new.devices().first().map_or(Datapath::Kernel, |nic| nic.datapath), datapath);
+        assert!(!is_generic());
+
+        // The old process can still take its queues back if the new one fails.
+        new.release_queues().unwrap();
+        old.take_queues(kept).unwrap();
+        assert!(is_generic());
+    }
 }
