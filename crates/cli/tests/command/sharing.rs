@@ -265,7 +265,13 @@ fn auto_binds_nothing_under_an_owner_in_generic_mode() {
     let (lab, site) = (Lab::pair(), Site::new());
     let _bpf = BpfFs::new(site.path("bpf"));
     compile(&site, "owner", &from_guide("c", "bpf_tail_call"));
+    let mut early = site.serve(&lab.server, "--pin-program bpf/early");
     run(&site, &lab, &from_guide("sh", "pinmaps").replace(" xdp ", " xdpgeneric "));
+    early.wait_for("held in generic mode");
+    eventually("its program is unpinned", || !site.path("bpf/early/eth0").exists());
+    early.signal("TERM");
+    early.finish().success();
+
     let line = "qxdp serve www --listen [::]:4434 -i eth0 --pin-program bpf/qxdp";
     let mut server = Process::spawn(&mut site.command(Some(&lab.server), line));
     assert!(server.wait_for("listening on").contains("through a kernel socket"));

@@ -5,6 +5,7 @@ use std::{
     sync::{Arc, Mutex, atomic::AtomicU64},
 };
 
+use qxdp_base::Datapath;
 use qxdp_engine::{GatedRx, NicId, Queue};
 
 use crate::{
@@ -98,6 +99,11 @@ impl Binding {
 
     /// Why staying attached would harm the host, if it would.
     pub(super) fn danger(&self) -> Option<String> {
+        // The owner of a hook can attach after we have pinned our program for it.
+        let is_pinned = matches!(self.hold, Some(Hold::Pinned(_)));
+        if is_pinned && self.link.xdp_generic && self.nic.datapath != Datapath::Generic {
+            return Some("its XDP hook is now held in generic mode".into());
+        }
         let (mtu, most) = (self.link.mtu, self.largest_safe_mtu);
         if mtu > most {
             return Some(format!(
