@@ -43,7 +43,7 @@ const UNIT_TESTS: &str = "device/src/lib.rs";
 /// in the test's ICMP redirect.
 const ON_6_1: &str = "calls::both_families devices:: differential:: filter:: packets:: paths:: netfilter:: \
                       --skip a_million --skip 100_000 --skip that_was_redirected";
-const ON_6_12: &str = "calls::a_burst calls::both_families devices::a_jumbo devices::auto_steps \
+const ON_6_12: &str = "calls::a_burst calls::both_families devices::a_jumbo devices::auto_uses \
                        differential:: overload:: peers::a_new_peer_with polling:: \
                        jumbo::the_calls jumbo::an_unread \
                        netfilter::a_flow_that_was_translated netfilter::replies_to";

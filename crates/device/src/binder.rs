@@ -6,15 +6,10 @@
 mod binding;
 mod inheritance;
 mod port_resets;
+mod retries;
 pub(crate) mod thread;
 
-use std::{
-    collections::HashMap,
-    io,
-    os::fd::OwnedFd,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, io, os::fd::OwnedFd, sync::Arc};
 
 use qxdp_base::{Error, Options, XdpMode, lock};
 use qxdp_engine::NicId;
@@ -36,10 +31,7 @@ use crate::{
 use binding::Binding;
 use inheritance::Inheritance;
 use port_resets::{PortResets, is_active_port};
-
-/// A try can reset the link, so a NIC that fails is tried ever more seldom.
-const FIRST_RETRY: Duration = Duration::from_millis(500);
-const LAST_RETRY: Duration = Duration::from_secs(300);
+use retries::Retries;
 
 pub(crate) const STANDING_BY: &str = "it stands by, and has not taken its queues";
 
@@ -56,30 +48,11 @@ pub(crate) struct Binder {
     setup: Setup,
     shards: Arc<dyn Shards>,
     bindings: Vec<Binding>,
-    /// The NICs that could not be bound, by index.
-    retries: HashMap<u32, Retry>,
+    retries: Retries,
     resets: PortResets,
     /// The queues have been taken, and not released since.
     is_active: bool,
     next_id: NicId,
-}
-
-/// When a NIC that could not be bound is tried again.
-struct Retry {
-    at: Instant,
-    /// How long that is after the last try.
-    delay: Duration,
-    /// Why the last try failed, so that a reason is logged only once.
-    why: String,
-    /// The other program that had the hook. No try can succeed while it stays.
-    occupant: Option<u32>,
-}
-
-impl Retry {
-    fn postpone(&mut self) {
-        self.delay = LAST_RETRY.min(2 * self.delay);
-        self.at = Instant::now() + self.delay;
-    }
 }
 
 /// What this process has of each device's hook, by index.
@@ -91,7 +64,7 @@ impl Binder {
             setup,
             shards,
             bindings: Vec::new(),
-            retries: HashMap::new(),
+            retries: Retries::default(),
             resets: PortResets::default(),
             is_active: false,
             next_id: 0,
@@ -116,7 +89,7 @@ impl Binder {
     /// Gives up every NIC.
     pub(crate) fn release(&mut self, why: &'static str) {
         self.is_active = false;
-        self.retries.clear();
+        self.retries = Retries::default();
         lock(&self.setup.attached.inventory).unbound = KernelReason::Intended(why);
         let all = std::mem::take(&mut self.bindings);
         self.withdraw(&all);
@@ -135,7 +108,7 @@ impl Binder {
     fn is_due(&self) -> bool {
         let follows = self.setup.options.follow_devices;
         self.bindings.iter().any(|it| it.danger().is_some() || follows && it.has_other_queues())
-            || follows && self.retries.values().any(|retry| retry.at <= Instant::now())
+            || follows && self.retries.is_any_due()
     }
 
     fn look(&mut self) -> Result<(), Error> {
@@ -260,8 +233,8 @@ impl Binder {
         missing.retain(|it| {
             !self.is_bound(it) && (waits || it.link.up || priors.contains_key(&it.link.index))
         });
-        self.retries.retain(|index, _| missing.iter().any(|it| it.link.index == *index));
-        missing.retain(|carrier| self.is_worth_trying(&carrier.link));
+        self.retries.retain(|index| missing.iter().any(|carrier| carrier.link.index == index));
+        missing.retain(|carrier| self.retries.is_worth_trying(&carrier.link));
         missing.sort_by_key(|carrier| is_active_port(links, carrier.link.index));
         if waits && missing.is_empty() {
             let why = KernelReason::Certain("no NIC carries its packets yet".into());
@@ -271,7 +244,7 @@ impl Binder {
             let index = carrier.link.index;
             let others = missing.len() - at - 1;
             let Err(failure) = self.bind(links, carrier, priors.remove(&index), others) else {
-                self.retries.remove(&index);
+                self.retries.retain(|other| other != index);
                 if let Some(Binding { nic, .. }) = self.bindings.last().filter(|_| !waits) {
                     let count = nic.queues.len();
                     let interface = &nic.name;
@@ -292,18 +265,9 @@ impl Binder {
             }
 
             let occupant = carrier.link.xdp_program.filter(|_| is_occupied);
-            let at = Instant::now() + FIRST_RETRY;
-            let mut retry = Retry { at, delay: FIRST_RETRY, why: why.clone(), occupant };
-            let earlier = self.retries.remove(&index);
-            if let Some(earlier) = &earlier {
-                retry.delay = earlier.delay;
-                retry.postpone();
-            }
-            self.retries.insert(index, retry);
-
-            let is_known = earlier.is_some_and(|earlier| earlier.why == why);
+            let is_news = self.retries.note_failure(index, &why, occupant);
             // A caller that is left with no NIC at all says so itself.
-            if is_known || waits && missing.len() == 1 && !self.setup.options.keeps_rights() {
+            if !is_news || waits && missing.len() == 1 && !self.setup.options.keeps_rights() {
                 lock(&self.setup.attached.inventory).unbound = KernelReason::Declined(why);
             } else {
                 self.explain(&carrier.link.name, why);
@@ -312,22 +276,10 @@ impl Binder {
         Ok(())
     }
 
-    /// Whether a NIC is new or due a retry. A retry is put off while the same program has the hook.
-    fn is_worth_trying(&mut self, link: &Link) -> bool {
-        let Some(retry) = self.retries.get_mut(&link.index) else {
-            return true;
-        };
-        if retry.at > Instant::now() {
-            return false;
-        }
-        let is_still_taken = retry.occupant.is_some() && retry.occupant == link.xdp_program;
-        if is_still_taken {
-            retry.postpone();
-        }
-        !is_still_taken
-    }
-
     /// Whether an error fails the caller, or only leaves one NIC to the kernel.
+    ///
+    /// `auto` serves on without enough locked memory, and without the hook of a NIC that lies beneath
+    /// a named device.
     fn is_fatal(&self, error: &Error, links: &[Link]) -> bool {
         let Options { mode, fallback, .. } = self.setup.options;
         let named = lock(&self.setup.attached.inventory).named.clone();
