@@ -70,32 +70,66 @@ async fn an_active_backup_bond_fails_over_mid_transfer() {
     fail_over(&lab, &server, |host| ports_with(host, "mii_status UP") == 2).await;
 }
 
-/// igb resets its link for the program, and the emulated one takes half a second to return.
-#[test]
-fn attaching_and_detaching_never_take_a_bonds_last_port_down() {
-    for mode in ["active-backup", "balance-xor updelay 500"] {
-        let host = Host::new().unwrap();
-        host.run(&format!("ip link add eth0 up type bond miimon 20 mode {mode}"));
-        for (end, port) in [(0, "first"), (1, "second")] {
-            IGB.give(end, &host, port, 1);
-            host.run(&format!("ip link set {port} master eth0"));
-        }
-        let losses = |device: &str| -> u32 {
-            eventually("both ports are up", || ports_with(&host, "mii_status UP") == 2);
-            let count = host.run(&format!("cat /sys/class/net/{device}/carrier_down_count"));
-            count.trim().parse().unwrap()
-        };
-        let [bond, first, second] = ["eth0", "first", "second"].map(losses);
-
-        let nic = host.within(|| eth0().open()).unwrap();
-        assert_eq!(nic.devices().len(), 2);
-        assert!(losses("first") > first && losses("second") > second, "the ports did not reset");
-        assert_eq!(losses("eth0"), bond, "attaching cut the bond off in {mode} mode");
-        drop(nic);
-        assert_eq!(losses("eth0"), bond, "detaching cut the bond off in {mode} mode");
-        drop(host.within(|| eth0().open()).unwrap());
-        assert_eq!(losses("eth0"), bond, "closing at once cut the bond off in {mode} mode");
+/// A host whose `eth0` is a bond of two igbs, which reset their link for an XDP program.
+fn bond_of_igbs(mode: &str) -> Host {
+    let host = Host::new().unwrap();
+    host.run(&format!("ip link add eth0 up type bond miimon 100 mode {mode}"));
+    for (end, port) in [(0, "first"), (1, "second")] {
+        IGB.give(end, &host, port, 1);
+        host.run(&format!("ip link set {port} master eth0"));
     }
+    log_once_whole(&host);
+    host
+}
+
+/// Waits until both ports are in the bond, and takes what the kernel has logged since the last call.
+fn log_once_whole(host: &Host) -> String {
+    eventually("both ports are up", || {
+        ports_with(host, "mii_status UP") == 2 && ports_with(host, "LOWER_UP") == 2
+    });
+    host.run("dmesg --read-clear")
+}
+
+/// An emulated link returns sooner than a real one, so `updelay` keeps its port out of service.
+#[test]
+fn the_ports_of_a_bond_are_never_all_out_of_service() {
+    let host = bond_of_igbs("balance-xor updelay 4000");
+    let nic = host.within(|| eth0().open()).unwrap();
+    assert_eq!(nic.devices().len(), 2);
+    // The port that was attached last is still out of service now.
+    drop(nic);
+
+    let log = log_once_whole(&host);
+    let mut out_of_service = Vec::new();
+    for port in ["first", "second"] {
+        assert!(log.contains(&format!("(slave {port}): link status definitely down")), "{log}");
+    }
+    for line in log.lines() {
+        let Some((_, event)) = line.split_once("(slave ") else { continue };
+        let (port, change) = event.split_once("): ").unwrap();
+        if change.starts_with("link status definitely down") {
+            assert!(out_of_service.iter().all(|other| *other == port), "{log}");
+            out_of_service.push(port);
+        } else if change.starts_with("link status definitely up") {
+            out_of_service.retain(|other| *other != port);
+        }
+    }
+}
+
+#[test]
+fn the_standby_port_of_a_bond_is_reset_first() {
+    let host = bond_of_igbs("active-backup");
+    let assert_second_was_first = |step: &str| {
+        let log = log_once_whole(&host);
+        let returned = |port: &str| log.find(&format!("{port} NIC Link is Up")).unwrap();
+        assert!(returned("second") < returned("first"), "on {step}: {log}");
+    };
+    host.run("ip link set eth0 type bond active_slave first");
+    let nic = host.within(|| eth0().open()).unwrap();
+    assert_second_was_first("attaching");
+    host.run("ip link set eth0 type bond active_slave first");
+    drop(nic);
+    assert_second_was_first("detaching");
 }
 
 /// igb takes the tag off a frame before XDP sees it, and virtio-net does not.
