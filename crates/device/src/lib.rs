@@ -35,6 +35,7 @@ pub use nic::{DeviceStats, ShardSockets};
 pub use open::{Prepared, Running};
 pub use policy::sockets::AdoptedSocket;
 pub use program::Leases;
+pub use rights::is_in_user_namespace;
 pub use shards::{PathCounts, Rings, Shards, Traffic};
 pub use suspended::SuspendedQueues;
 pub use sys::{Ethtool, namespace_of, option, set_option};

@@ -70,6 +70,68 @@ async fn an_active_backup_bond_fails_over_mid_transfer() {
     fail_over(&lab, &server, |host| ports_with(host, "mii_status UP") == 2).await;
 }
 
+/// A host whose `eth0` is a bond of two igbs, which reset their link for an XDP program.
+fn bond_of_igbs(mode: &str) -> Host {
+    let host = Host::new().unwrap();
+    host.run(&format!("ip link add eth0 up type bond miimon 100 mode {mode}"));
+    for (end, port) in [(0, "first"), (1, "second")] {
+        IGB.give(end, &host, port, 1);
+        host.run(&format!("ip link set {port} master eth0"));
+    }
+    log_once_whole(&host);
+    host
+}
+
+/// Waits until both ports are in the bond, and takes what the kernel has logged since the last call.
+fn log_once_whole(host: &Host) -> String {
+    eventually("both ports are up", || {
+        ports_with(host, "mii_status UP") == 2 && ports_with(host, "LOWER_UP") == 2
+    });
+    host.run("dmesg --read-clear")
+}
+
+/// An emulated link returns sooner than a real one, so `updelay` keeps its port out of service.
+#[test]
+fn the_ports_of_a_bond_are_never_all_out_of_service() {
+    let host = bond_of_igbs("balance-xor updelay 4000");
+    let nic = host.within(|| eth0().open()).unwrap();
+    assert_eq!(nic.devices().len(), 2);
+    // The port that was attached last is still out of service now.
+    drop(nic);
+
+    let log = log_once_whole(&host);
+    let mut out_of_service = Vec::new();
+    for port in ["first", "second"] {
+        assert!(log.contains(&format!("(slave {port}): link status definitely down")), "{log}");
+    }
+    for line in log.lines() {
+        let Some((_, event)) = line.split_once("(slave ") else { continue };
+        let (port, change) = event.split_once("): ").unwrap();
+        if change.starts_with("link status definitely down") {
+            assert!(out_of_service.iter().all(|other| *other == port), "{log}");
+            out_of_service.push(port);
+        } else if change.starts_with("link status definitely up") {
+            out_of_service.retain(|other| *other != port);
+        }
+    }
+}
+
+#[test]
+fn the_standby_port_of_a_bond_is_reset_first() {
+    let host = bond_of_igbs("active-backup");
+    let assert_second_was_first = |step: &str| {
+        let log = log_once_whole(&host);
+        let returned = |port: &str| log.find(&format!("{port} NIC Link is Up")).unwrap();
+        assert!(returned("second") < returned("first"), "on {step}: {log}");
+    };
+    host.run("ip link set eth0 type bond active_slave first");
+    let nic = host.within(|| eth0().open()).unwrap();
+    assert_second_was_first("attaching");
+    host.run("ip link set eth0 type bond active_slave first");
+    drop(nic);
+    assert_second_was_first("detaching");
+}
+
 /// igb takes the tag off a frame before XDP sees it, and virtio-net does not.
 #[tokio::test]
 async fn a_vlan_on_an_802_3ad_bond_fails_over_mid_transfer() {
@@ -124,7 +186,7 @@ async fn a_device_that_hands_its_traffic_to_a_virtual_function_follows_it() {
     let connection = connect(&stock_client(&client), V4).await;
     // A cloud takes the function away while it services the host.
     for (step, datapath) in
-        [("", Datapath::ZeroCopy), ("unbind", Datapath::Generic), ("bind", Datapath::ZeroCopy)]
+        [("", Datapath::ZeroCopy), ("unbind", Datapath::Kernel), ("bind", Datapath::ZeroCopy)]
     {
         if !step.is_empty() {
             run(&format!("echo {address} > /sys/bus/pci/drivers/igb/{step}"));
@@ -132,14 +194,19 @@ async fn a_device_that_hands_its_traffic_to_a_virtual_function_follows_it() {
         let changed = Instant::now();
         eventually("the mode has changed", || server.nic.datapath() == datapath);
         println!("{datapath} after {:.0?}", changed.elapsed());
+        if datapath == Datapath::Kernel {
+            eventually("the cause is named", || {
+                server.nic.kernel_reason().is_some_and(|reason| reason.contains("no native XDP"))
+            });
+            exchange(&connection, MIB / 2).await;
+            assert!(!run(&format!("ip link show {upper}")).contains("xdp"));
+            continue;
+        }
         let before = server.warm(&connection).await;
         exchange(&connection, MIB / 2).await;
         let after = server.nic.stats();
         assert!((after.tx_xdp_packets - before.tx_xdp_packets) as f64 > FAST * 350.0, "{after:?}");
-        // GRO on the port merges datagrams before a generic hook above it sees them.
-        if datapath == Datapath::ZeroCopy {
-            server.assert_fast_since(before);
-        }
+        server.assert_fast_since(before);
     }
     run(&format!("ip link set {upper} down"));
 }
