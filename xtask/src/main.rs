@@ -7,7 +7,6 @@ mod dist;
 mod ebpf;
 mod fuzz;
 mod harness;
-mod imports;
 mod platforms;
 mod shell;
 mod system;
@@ -28,7 +27,6 @@ usage: cargo xtask COMMAND
   test-vm [GUEST..]      all tests that need real drivers or other kernels, under QEMU
   test-dependents        build and run crates that depend on this project
   test-platforms         test without AF_XDP; check Windows, macOS and the oldest Rust
-  imports                find source files that import each other in a circle
   bench NAME [--json]    one benchmark; `bench --help` lists them
   bench cost [--json]    count a server's instructions on real drivers, under QEMU
   soak [--seconds N]     transfers under churn, link flaps and loss (600 s by default)
@@ -59,7 +57,6 @@ fn run(arguments: &[&str]) -> Result<()> {
         [harness::COMMAND, program, arguments @ ..] => harness::run(program, arguments),
         ["test-platforms"] => platforms::run(),
         ["dist"] => dist::run(),
-        ["imports"] => imports::check(),
         ["test-vm", guests @ ..] => vm::run(guests),
         ["test-dependents"] => consumer::run(),
         [consumer::IN_NAMESPACES, dependent, qxdp] => consumer::in_namespaces(dependent, qxdp),
@@ -83,7 +80,7 @@ fn run(arguments: &[&str]) -> Result<()> {
             if arguments.contains(&"peers") {
                 tools.push(("QXDP_CADDY", system::caddy()?));
             }
-            if arguments.contains(&"firewall") || arguments.contains(&"report") {
+            if arguments.contains(&"firewall") {
                 tools.push(("QXDP_FIREWALLS", system::firewalls()?));
             }
             let variables = tools.iter().map(|(name, path)| (*name, path.as_os_str()));

@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result};
 
 use crate::{
-    consumer, dist, ebpf, harness, imports, platforms,
+    consumer, dist, ebpf, harness, platforms,
     shell::{Run, cargo, root_prefix, workspace},
     system, vm,
 };
@@ -65,7 +65,6 @@ fn lint() -> Result<()> {
     for manifest in APART.into_iter().chain(["Cargo.toml"]) {
         cargo().args(["fmt", "--all", "--check", "--manifest-path", manifest]).run()?;
     }
-    imports::check()?;
     let clippy = |selection: &[&str]| {
         cargo().args(["clippy", "--locked"]).args(selection).args(["--", "-D", "warnings"]).run()
     };

@@ -45,10 +45,11 @@ const UNIT_TESTS: &str = "device/src/lib.rs";
 /// minutes, or test nothing of the kernel's, or cannot be set up: Linux 6.1 in a guest does not take
 /// in the test's ICMP redirect.
 const ON_6_1: &str = "calls::both_families devices:: differential:: filter:: packets:: paths:: netfilter:: \
+                      leases::a_limit leases::a_prefix leases::in_a_guest \
                       --skip a_million --skip 100_000 --skip that_was_redirected";
 const ON_6_12: &str = "calls::a_burst calls::both_families devices::a_jumbo devices::auto_uses \
                        differential:: overload:: peers::a_new_peer_with polling:: \
-                       jumbo::the_calls jumbo::an_unread \
+                       jumbo::the_calls jumbo::an_unread leases::a_limit leases::with_the_policy \
                        netfilter::a_flow_that_was_translated netfilter::replies_to";
 const GUESTS: [Guest; 3] = [
     Guest {
@@ -60,6 +61,7 @@ const GUESTS: [Guest; 3] = [
             (COMMAND_TESTS, ""),
             (TCP_TESTS, ""),
             (UNIT_TESTS, GUEST_MODULE),
+            (SOCKET_TESTS, GUEST_MODULE),
         ],
         // Each of these has a twin in the sample, on the other driver or with other queues.
         beyond_sample: "never_read_cuts_nobody_off::igb_with_one never_read_cuts_nobody_off::virtio_with_four \

@@ -90,7 +90,8 @@ impl Worker {
             exit: 0,
             gateway: Some(PEER.into()),
             kernel: KernelSend::Unknown,
-            expires: Nanos::MAX,
+            needs_lease: false,
+            longest_idle: Nanos::MAX,
         };
         worker.shard.sender.tell(&Message::Answer(followup.flow.unwrap(), Some(route)), 0);
         worker
@@ -143,6 +144,7 @@ impl Worker {
             }
             Verdict::Blocked(demand) => self.blocked = Some(demand),
             Verdict::Kernel => panic!("the ring was given up"),
+            Verdict::Fenced(_) | Verdict::Split => panic!("the route needs no lease"),
         }
         self.task_is_ready |= self.shard.sender.finish(0, Kick::Lazy, now);
     }
@@ -153,7 +155,13 @@ impl Worker {
         let count = self.load.segments;
         let len = self.load.packet_bytes - HEADERS;
         self.shard.sender.send(
-            Origin { socket: 0, claim: &claim, released: false, kernel_arrival: 0 },
+            Origin {
+                socket: 0,
+                claim: &claim,
+                released: false,
+                kernel_arrival: 0,
+                keeps_order: false,
+            },
             &Envelope { destination, source: None, count, longest: len, bytes: count * len },
             followup,
             || 0,
