@@ -44,8 +44,13 @@ pub(crate) fn consult(flow: &FlowId, device: u32) -> Option<(Course, u32)> {
         None if is_shed() => return Some((Course::Shed, 0)),
         None => (entry::victim(clock, read)?, Course::Kernel, Entry::new(hash).at(clock)),
     };
+    // Without `CAP_PERFMON`, older verifiers refuse an addition to a pointer whose range differs from
+    // path to path. A key never changes, so this is zero, but they cannot know that.
     // SAFETY: as above.
-    unsafe { words.add(way % WAYS).write_volatile(entry.0) };
+    let read_key = || unsafe { (&raw const terms.keys[0]).read_volatile() };
+    let unknown_zero = (read_key() ^ read_key()) as usize;
+    // SAFETY: as above.
+    unsafe { words.add((way ^ unknown_zero) % WAYS).write_volatile(entry.0) };
     Some((course, (hash.bucket() * WAYS + way) as u32))
 }
 

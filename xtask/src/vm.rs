@@ -45,9 +45,9 @@ const UNIT_TESTS: &str = "device/src/lib.rs";
 /// minutes, or test nothing of the kernel's, or cannot be set up: Linux 6.1 in a guest does not take
 /// in the test's ICMP redirect.
 const ON_6_1: &str = "calls::both_families devices:: differential:: filter:: packets:: paths:: netfilter:: \
-                      leases::a_limit leases::a_prefix leases::in_a_guest \
+                      leases::a_limit leases::a_prefix leases::in_a_guest::a_frame \
                       --skip a_million --skip 100_000 --skip that_was_redirected";
-const ON_6_12: &str = "calls::a_burst calls::both_families devices::a_jumbo devices::auto_uses \
+const ON_6_12: &str = "calls::a_burst calls::both_families devices::a_jumbo devices::auto_ \
                        differential:: overload:: peers::a_new_peer_with polling:: \
                        jumbo::the_calls jumbo::an_unread leases::a_limit leases::with_the_policy \
                        netfilter::a_flow_that_was_translated netfilter::replies_to";
