@@ -254,6 +254,12 @@ impl Binder {
             };
             let is_occupied = matches!(failure, Failure::Error(Error::Occupied { .. }));
             let mut why = match failure {
+                Failure::Declined(why) if waits && self.must_attach() => {
+                    return Err(Error::Invalid(format!(
+                        "{why}. The next program runs only behind ours, so make native mode work, \
+                         or name the mode `generic`"
+                    )));
+                }
                 Failure::Declined(why) => why,
                 Failure::Error(error) if waits && self.is_fatal(&error, links) => {
                     return Err(error);
@@ -276,6 +282,11 @@ impl Binder {
         Ok(())
     }
 
+    /// The next program may be a firewall, which kernel sockets would leave out.
+    fn must_attach(&self) -> bool {
+        self.setup.next.is_some() && !self.setup.options.fallback
+    }
+
     /// Whether an error fails the caller, or only leaves one NIC to the kernel.
     ///
     /// `auto` serves on without enough locked memory, and without the hook of a NIC that lies beneath
@@ -289,6 +300,7 @@ impl Binder {
         };
         match error {
             Error::Invalid(_) => true,
+            _ if self.must_attach() => true,
             Error::LockedMemory { .. } if mode == XdpMode::Auto => false,
             Error::Occupied { name, .. } if mode == XdpMode::Auto && is_beneath(name) => false,
             _ => !fallback,

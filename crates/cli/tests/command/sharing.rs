@@ -81,6 +81,17 @@ fn the_next_program_gets_all_that_ours_passes() {
 
 #[test]
 #[ignore = "needs root"]
+fn auto_does_not_serve_without_the_next_program() {
+    let (lab, site) = (Lab::pair(), Site::new());
+    let _bpf = BpfFs::new(site.path("bpf"));
+    compile(&site, "wall", WALL);
+    run(&site, &lab, "bpftool prog load wall.o bpf/wall; ip link add bridge0 up type bridge");
+    let serve = "timeout 10 qxdp serve www --listen [::]:9 -i bridge0 --next-program bpf/wall";
+    assert_fails(&site.run(Some(&lab.server), serve), 2, "next program runs only behind ours");
+}
+
+#[test]
+#[ignore = "needs root"]
 fn the_owner_of_the_hook_calls_our_pinned_program_as_the_guide_shows() {
     let (lab, site) = (Lab::with_queues(2), Site::new());
     let _bpf = BpfFs::new(site.path("bpf"));
