@@ -7,7 +7,7 @@
 //! |---|---|---|
 //! | nftables, and iptables on top of it | [`netfilter`] | Its events |
 //! | iptables-legacy | [`netfilter`] | Polling |
-//! | Qdiscs, tc filters, tcx programs, `rp_filter`, VLAN offloads, IPVS and `sk_lookup` programs | [`devices`] | Polling |
+//! | Qdiscs, tc filters, tcx programs, `rp_filter`, VLAN offloads, IPVS, and `sk_lookup` and netfilter programs | [`devices`] | Polling |
 //! | cgroup programs and socket filters | [`cgroups`] and [`sockets`] | Polling |
 //!
 //! The [`watcher`] follows them all, and keeps the time for leases.

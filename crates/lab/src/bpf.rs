@@ -1,4 +1,4 @@
-//! Tiny BPF programs that stand in for a host's own, on tcx and cgroup hooks.
+//! Tiny BPF programs that stand in for a host's own, on tcx, netfilter and cgroup hooks.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 
@@ -7,15 +7,18 @@ use crate::{host::Host, sys};
 const PROGRAM_SCHED_CLS: u32 = 3;
 const PROGRAM_CGROUP_SKB: u32 = 8;
 const PROGRAM_CGROUP_SOCK_ADDR: u32 = 18;
+const PROGRAM_NETFILTER: u32 = 32;
 const ATTACH_CGROUP_INGRESS: u32 = 0;
 const ATTACH_CGROUP_EGRESS: u32 = 1;
 const ATTACH_UDP4_SENDMSG: u32 = 14;
 const ATTACH_UDP4_RECVMSG: u32 = 19;
+const ATTACH_NETFILTER: u32 = 45;
 const ATTACH_TCX_INGRESS: u32 = 46;
 const ATTACH_TCX_EGRESS: u32 = 47;
 
 const TC_PASS: i32 = 0;
 const TC_DROP: i32 = 2;
+const NETFILTER_DROP: i32 = 0;
 const CGROUP_PASS: i32 = 1;
 const CGROUP_DROP: i32 = 0;
 
@@ -47,6 +50,21 @@ impl Host {
         let program = drop_longer_than(longest, TC_PASS, TC_DROP);
         self.within(|| attach(PROGRAM_SCHED_CLS, attach_type, index, &program))
     }
+
+    /// Attaches a program to netfilter's input or output hook, which drops every IPv4 packet.
+    pub fn drop_with_netfilter_program(&self, hook: Hook) -> BpfLink {
+        const IPV4: u32 = 2;
+        const PRIORITY: u32 = 5;
+        let number = match hook {
+            Hook::Ingress => 1,
+            Hook::Egress => 3,
+        };
+        let program = [instruction(SET, 0, 0, 0, NETFILTER_DROP), instruction(EXIT, 0, 0, 0, 0)];
+        let details = [IPV4, number, PRIORITY];
+        let link = self
+            .within(|| sys::attach_bpf(PROGRAM_NETFILTER, ATTACH_NETFILTER, 0, details, &program));
+        BpfLink { _link: link.expect("cannot attach a netfilter program") }
+    }
 }
 
 pub(crate) fn drop_in_cgroup(cgroup: &impl AsRawFd, hook: Hook, longest: u16) -> BpfLink {
@@ -67,7 +85,7 @@ pub(crate) fn map_port_in_cgroup(cgroup: &impl AsRawFd, service: u16, real: u16)
 }
 
 fn attach(kind: u32, attach_type: u32, target: u32, program: &[u64]) -> BpfLink {
-    let link = sys::attach_bpf(kind, attach_type, target, program);
+    let link = sys::attach_bpf(kind, attach_type, target, [0; 3], program);
     BpfLink { _link: link.expect("cannot attach a BPF program") }
 }
 

@@ -65,10 +65,13 @@ pub(crate) fn join_cgroup(command: &mut Command, members: OwnedFd) {
 }
 
 /// Loads a program and links it to `target`, which is a cgroup's descriptor or a device's index.
+///
+/// `details` are the first words of what `bpf_attr.link_create` has for this kind of link.
 pub(crate) fn attach_bpf(
     kind: u32,
     attach_type: u32,
     target: u32,
+    details: [u32; 3],
     instructions: &[u64],
 ) -> io::Result<OwnedFd> {
     const PROG_LOAD: i32 = 5;
@@ -95,8 +98,10 @@ pub(crate) fn attach_bpf(
     };
     // SAFETY: the instructions have the length stated, and the licence ends in a NUL.
     let program = unsafe { bpf(PROG_LOAD, &load) }?;
+    let [first, second, third] = details;
+    let link = [program.as_raw_fd() as u32, target, attach_type, 0, first, second, third];
     // SAFETY: the array is the start of `bpf_attr.link_create`, and holds no pointer.
-    unsafe { bpf(LINK_CREATE, &[program.as_raw_fd() as u32, target, attach_type, 0]) }
+    unsafe { bpf(LINK_CREATE, &link) }
 }
 
 /// # Safety

@@ -5,11 +5,12 @@ use std::{
     fs::{self, File},
     io,
     os::fd::AsFd,
+    sync::Arc,
 };
 
 use netlink_sys::protocols::NETLINK_ROUTE;
 
-use super::{Ruling, Rulings, reader::Reader};
+use super::{Ruling, Rulings, netfilter, reader::Reader};
 use crate::{
     control::{
         netlink::{Attributes, Netlink, u32_at},
@@ -60,7 +61,7 @@ struct Device {
 }
 
 impl Devices {
-    pub(crate) fn read(reader: &Reader, topology: &Topology) -> Self {
+    pub(crate) fn read(reader: &Arc<Reader>, topology: &Topology) -> Self {
         let mut devices = Self::default();
         let hooks = read_hooks(reader, topology);
         if let Err(error) = &hooks {
@@ -94,11 +95,12 @@ struct Hooks {
     by_device: BTreeMap<u32, Rulings>,
     /// What could give a flow to another socket than the one that is bound to its address.
     lookup: Ruling,
+    netfilter_programs: Rulings,
 }
 
 impl Hooks {
     fn rulings(&self, device: &RoutedDevice) -> Rulings {
-        let mut rulings = Rulings::default();
+        let mut rulings = self.netfilter_programs;
         for index in &device.stack {
             rulings.tighten(self.by_device.get(index).copied().unwrap_or(UNREADABLE));
         }
@@ -110,10 +112,14 @@ impl Hooks {
     }
 }
 
-fn read_hooks(reader: &Reader, topology: &Topology) -> io::Result<Hooks> {
+fn read_hooks(reader: &Arc<Reader>, topology: &Topology) -> io::Result<Hooks> {
     let namespace = File::open("/proc/thread-self/ns/net")?;
     let has_program = |query| reader.finds_program(query, namespace.as_fd());
-    let mut hooks = Hooks { by_device: BTreeMap::new(), lookup: Ruling::default() };
+    let mut hooks = Hooks {
+        by_device: BTreeMap::new(),
+        lookup: Ruling::default(),
+        netfilter_programs: netfilter::programs::rulings(reader)?,
+    };
     if has_program(Query::Programs { attach_type: SK_LOOKUP, flags: 0 })? {
         hooks.lookup = Ruling::leased("an sk_lookup program");
     } else if has_ipvs_services() {

@@ -6,6 +6,7 @@
 mod legacy;
 mod nftables;
 mod packet;
+pub(crate) mod programs;
 mod rule;
 mod ruleset;
 #[cfg(test)]

@@ -21,13 +21,15 @@ use super::{
 };
 
 /// The netlink requests that only read, by protocol and type.
-const READS: [(i32, u16); 8] = [
+const READS: [(i32, u16); 9] = [
     // nftables' chains, rules, sets, elements and generation.
     (libc::NETLINK_NETFILTER, 0x0a04),
     (libc::NETLINK_NETFILTER, 0x0a07),
     (libc::NETLINK_NETFILTER, 0x0a0a),
     (libc::NETLINK_NETFILTER, 0x0a0d),
     (libc::NETLINK_NETFILTER, 0x0a10),
+    // The functions on a netfilter hook.
+    (libc::NETLINK_NETFILTER, 0x0c00),
     // IPsec's policies, their counts and the default.
     (libc::NETLINK_XFRM, 0x15),
     (libc::NETLINK_XFRM, 0x25),

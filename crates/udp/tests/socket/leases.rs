@@ -263,9 +263,31 @@ async fn with_the_policy_bypassed_a_closed_port_takes_the_rings_and_nat_still_wo
     }
 }
 
-/// This machine's kernel may have no VLANs.
+/// This machine's kernel may have no VLANs, and may not list netfilter's hooks.
 mod in_a_guest {
     use super::*;
+
+    #[tokio::test]
+    #[ignore = "needs root"]
+    async fn a_program_on_a_netfilter_hook_reaches_a_running_flow() {
+        let rig = Rig::new(Lab::pair());
+        let has_reason = |text| rig.nic.kernel_reason().is_some_and(|reason| reason.contains(text));
+        rig.warm(V4).await;
+        let program = rig.lab.server.drop_with_netfilter_program(Hook::Ingress);
+        until(|| has_reason("receiving stays in the kernel, because of a netfilter program")).await;
+        rig.peer.send_to(b"x", V4).await.unwrap();
+        assert!(rig.receives_nothing().await);
+        drop(program);
+
+        rig.warm(V4).await;
+        let _program = rig.lab.server.drop_with_netfilter_program(Hook::Egress);
+        until(|| has_reason("sending stays in the kernel, because of a netfilter program")).await;
+        let before = rig.nic.stats().tx_xdp_packets;
+        let peer = (at("192.0.2.2").ip(), rig.peer.local_addr().unwrap().port()).into();
+        _ = rig.socket.send_to(b"x", peer).await;
+        assert!(timeout(QUIET, rig.peer.recv_from(&mut [0])).await.is_err());
+        assert_eq!(rig.nic.stats().tx_xdp_packets, before);
+    }
 
     #[tokio::test]
     #[ignore = "needs root"]

@@ -80,8 +80,8 @@ fn open(reader: &Arc<Reader>) -> io::Result<Netlink> {
     Ok(Netlink::open(NETLINK_NETFILTER, &[])?.through(reader))
 }
 
-/// Whether an error means that the kernel has no nftables.
-fn is_absent(error: &io::Error) -> bool {
+/// Whether an error means that the kernel lacks the subsystem that was asked.
+pub(super) fn is_absent(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EPROTONOSUPPORT | libc::EINVAL | libc::EOPNOTSUPP))
 }
 
