@@ -19,7 +19,9 @@
 //!
 //! # Sending
 //!
-//! Each sender has a table of its own, in [`SendLeases`].
+//! Each shard has a table of its own, in [`SendLeases`]. A flow without a lease sends through the
+//! companion socket, where netfilter reports a refusal as an error. If the kernel takes the
+//! datagram, the flow has its lease.
 
 pub(crate) mod entry;
 #[cfg(test)]
@@ -68,6 +70,8 @@ impl LeaseTimer {
         for change in self.pending.extract_if(.., |change| *change + GRACE <= tick) {
             self.settled = change;
         }
+        // A lease that is older than the latest change is due, and one that is older than a change
+        // whose grace is over has ended. So a change needs no walk over the tables.
         let renewal_age = RENEWAL_AGE.min(tick - self.latest + 1);
         let lifetime = LIFETIME.min(tick - self.settled + 1);
         Clock::new(tick, renewal_age, lifetime).0
@@ -103,7 +107,7 @@ pub fn is_renewing(table: &[LeaseBucket], slot: u32) -> bool {
 
 /// What a flow's lease means for its next transmit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Standing {
+pub(crate) enum LeaseStatus {
     /// The transmit may take the ring.
     Held,
     /// The transmit must take the kernel, and the flow may still have frames on the ring.
@@ -112,7 +116,7 @@ pub(crate) enum Standing {
     Absent,
 }
 
-/// The leases of one sender's flows.
+/// The leases of one shard's flows.
 pub(crate) struct SendLeases {
     /// Empty until the first lease, and resident only as far as it is used.
     entries: Vec<u64>,
@@ -125,24 +129,24 @@ impl SendLeases {
     }
 
     #[inline]
-    pub(crate) fn standing(&mut self, hash: FlowHash) -> Standing {
+    pub(crate) fn status(&mut self, hash: FlowHash) -> LeaseStatus {
         let clock = self.clock();
         let Some(word) = self.word(hash) else {
-            return Standing::Absent;
+            return LeaseStatus::Absent;
         };
         let entry = Entry(*word);
         if entry.state() != State::Granted || entry.age(clock) >= clock.lifetime() {
-            return Standing::Absent;
+            return LeaseStatus::Absent;
         }
         if entry.age(clock) >= clock.renewal_age() {
-            return Standing::Due;
+            return LeaseStatus::Due;
         }
         *word = entry.used().0;
-        Standing::Held
+        LeaseStatus::Held
     }
 
     /// Whether the flow has had a lease, and still has its entry.
-    pub(crate) fn has_place(&mut self, hash: FlowHash) -> bool {
+    pub(crate) fn has_entry(&mut self, hash: FlowHash) -> bool {
         self.word(hash).is_some()
     }
 

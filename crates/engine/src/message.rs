@@ -1,4 +1,4 @@
-//! What a sender is told about the kernel's state.
+//! What a shard's egress is told about the kernel's state.
 
 use std::{net::Ipv6Addr, sync::Arc};
 

@@ -22,8 +22,8 @@ use qxdp_wire::Template;
 
 use crate::{
     address::widen,
-    counters::Counters,
     lease::entry::FlowHash,
+    stats::Counters,
     time::{MILLISECOND, Nanos},
 };
 use cache::{Cache, Generation};
@@ -32,12 +32,12 @@ use neighbours::Neighbours;
 pub use neighbours::{Neighbour, NextHop};
 pub use route::{FlowKey, KernelSend, Question, Route, Subject};
 
-/// The most flows that have an answer of their own, for each sender.
-const FLOWS: usize = 16_384;
+/// The most flows that have an answer of their own, for each shard.
+const MAX_FLOWS: usize = 16_384;
 /// The most combinations of class, socket and source address that have an answer.
-const SHARED: usize = 8192;
+const MAX_SHARED_ANSWERS: usize = 8192;
 /// For this long, the next transmit of the same flow skips every lookup.
-const RECENT: Nanos = MILLISECOND;
+const RECENT_TIME: Nanos = MILLISECOND;
 
 /// What the caller must do once a transmit has been tried, outside any lock.
 #[derive(Clone, Copy, Debug, Default)]
@@ -93,11 +93,11 @@ struct Recent {
 }
 
 impl Paths {
-    pub(crate) fn new(seed: u64, counters: Arc<Counters>) -> Self {
+    pub(crate) fn new(seed: u64, counters: &Arc<Counters>) -> Self {
         Self {
             classes: None,
-            shared: Cache::new(SHARED, seed, counters.clone()),
-            flows: Cache::new(FLOWS, seed, counters),
+            shared: Cache::new(MAX_SHARED_ANSWERS, seed, counters.clone()),
+            flows: Cache::new(MAX_FLOWS, seed, counters.clone()),
             exceptions: HashMap::default(),
             neighbours: Neighbours::default(),
             generation: Generation::default(),
@@ -154,6 +154,7 @@ impl Paths {
     pub(crate) fn update_exceptions(&mut self, changes: &[(Ipv6Addr, bool)]) {
         for &(peer, present) in changes {
             if present {
+                // 0 stands for a peer with no exception, so the count wraps round to 1.
                 let count = self.exceptions.entry(peer).or_default();
                 *count = count.checked_add(1).unwrap_or(1);
             } else {
@@ -164,7 +165,9 @@ impl Paths {
     }
 
     pub(crate) fn update_neighbours(&mut self, changes: &[(NextHop, Option<Neighbour>)]) {
-        changes.iter().for_each(|&(next_hop, neighbour)| self.neighbours.set(next_hop, neighbour));
+        for &(next_hop, neighbour) in changes {
+            self.neighbours.set(next_hop, neighbour);
+        }
         self.recent = None;
     }
 
@@ -196,7 +199,8 @@ impl Paths {
         let generation = Generation { class, ..self.generation };
         let question = |subject, kernel| Some(Question { flow: *key, class, subject, kernel });
 
-        // A flow that NAT translates arrives through the kernel, before we hear of it.
+        // A flow that NAT translates arrives through the kernel before conntrack tells us of it. So
+        // a peer that has been heard that way gets no shared answer until conntrack has been read.
         let icmp = self.icmp_about(key);
         let shares = class.is_shared() && kernel_arrival < self.translations_read && icmp == 0;
         let mut route = None;
@@ -212,21 +216,19 @@ impl Paths {
 
         let address = route.gateway.map_or(key.destination, widen);
         let next_hop = NextHop { device: route.device, address };
-        let (mac, fresh) = self.neighbours.resolve(next_hop, &mut followup.probe)?;
+        let (mac, is_fresh) = self.neighbours.resolve(next_hop, &mut followup.probe)?;
         let mut template = route.template;
         template.set_destination_mac(mac);
-        template.set_destination(SocketAddr::new(key.destination.to_canonical(), key.port)).then(
-            || Recent {
-                key: *key,
-                path: Path {
-                    template,
-                    max_payload: route.max_payload,
-                    exit: route.exit,
-                    needs_lease: route.needs_lease,
-                },
-                until: if fresh { now + RECENT } else { 0 },
-            },
-        )
+        if !template.set_destination(SocketAddr::new(key.destination.to_canonical(), key.port)) {
+            return None;
+        }
+        let Route { max_payload, exit, needs_lease, .. } = *route;
+        Some(Recent {
+            key: *key,
+            path: Path { template, max_payload, exit, needs_lease },
+            // The next transmit to a stale neighbour must reach the table, to become its probe.
+            until: if is_fresh { now + RECENT_TIME } else { 0 },
+        })
     }
 }
 

@@ -1,26 +1,41 @@
-//! One worker's share of an interface.
+//! One worker's part of an interface.
 
 use std::sync::{Arc, atomic::AtomicU64};
 
 use crate::{
-    counters::Counters,
-    rx::Receiver,
+    rx::Ingress,
+    stats::Counters,
     tap::Tap,
-    tx::{Limiter, Sender},
+    tx::{Egress, RateCap},
 };
 
+/// Both directions of some rings, with the sockets' inboxes and paths.
+pub struct Shard {
+    /// The receiving half.
+    pub ingress: Ingress,
+    /// The sending half.
+    pub egress: Egress,
+}
+
+impl Shard {
+    /// A shard without sockets or rings. Until it has rings, it only schedules the kernel path.
+    pub fn new(config: &ShardConfig) -> Self {
+        Self { ingress: Ingress::new(config), egress: Egress::new(config) }
+    }
+}
+
 /// What a [`Shard`] is made from.
-#[derive(Default)]
-pub struct Setup {
-    /// This shard's number.
-    pub shard: usize,
-    /// Frames that are gathered for one kick under load.
+#[derive(Clone, Default)]
+pub struct ShardConfig {
+    /// The shard's number, which is also its worker's.
+    pub index: usize,
+    /// How many frames are gathered for one kick under load.
     pub batch_size: usize,
-    /// The interface's rate cap.
-    pub limiter: Option<Arc<Limiter>>,
-    /// Sees each frame.
+    /// The cap on the sending rate of the whole interface.
+    pub rate_cap: Option<Arc<RateCap>>,
+    /// Sees each frame on the rings.
     pub tap: Option<Tap>,
-    /// Where it counts.
+    /// Where the shard counts.
     pub counters: Arc<Counters>,
     /// Keys the hashes of flows, so peers must not be able to guess it.
     pub seed: u64,
@@ -28,59 +43,41 @@ pub struct Setup {
     pub lease_clock: Arc<AtomicU64>,
 }
 
-/// Both directions of some rings, with the sockets' inboxes and paths.
-pub struct Shard {
-    /// The receiving half.
-    pub receiver: Receiver,
-    /// The sending half.
-    pub sender: Sender,
-}
-
-impl Shard {
-    /// A shard without sockets or rings. Until it has rings, it only schedules the kernel path.
-    pub fn new(setup: Setup) -> Self {
-        let Setup { shard, batch_size, limiter, tap, counters, seed, lease_clock } = setup;
-        Self {
-            sender: Sender::new(
-                batch_size,
-                limiter,
-                counters.clone(),
-                tap.clone(),
-                seed,
-                lease_clock,
-            ),
-            receiver: Receiver::new(shard, seed, counters, tap),
-        }
-    }
-}
-
-/// Lends a shard's halves to its [`Task`](crate::Task), one at a time, however they are shared.
+/// Lends a shard's halves to its [`Task`](crate::Task), one at a time.
+///
+/// `qxdp-udp` keeps each half behind a lock, and the simulation owns them outright.
 pub trait Halves {
     /// Runs `work` on the sending half.
-    fn with_sender<T>(&mut self, work: impl FnOnce(&mut Sender) -> T) -> T;
+    fn with_egress<T>(&mut self, work: impl FnOnce(&mut Egress) -> T) -> T;
+
     /// Runs `work` on the receiving half.
-    fn with_receiver<T>(&mut self, work: impl FnOnce(&mut Receiver) -> T) -> T;
-    /// Whether a ring holds a frame. It may say no while someone else is draining them.
+    fn with_ingress<T>(&mut self, work: impl FnOnce(&mut Ingress) -> T) -> T;
+
+    /// Whether a ring holds a frame. The answer may be no while a socket is draining the rings.
     fn has_frames(&mut self) -> bool;
+
     /// Runs the NIC driver's poll for each queue, where there is a driver.
     fn busy_poll(&mut self) {}
-    /// Polls the queues whose interrupts are suspended, and those that have frames if a ring has
-    /// `signalled`. Interrupts resume on each that has no new frame. Says whether any had one.
+
+    /// Polls the queues whose interrupts are suspended, and says whether any had a new frame.
+    ///
+    /// If a ring has `signalled`, the queues that hold frames are polled too, which suspends their
+    /// interrupts. Interrupts resume on each queue whose poll finds nothing.
     fn poll_suspended(&mut self, _signalled: bool) -> bool {
         false
     }
 }
 
 impl Halves for Shard {
-    fn with_sender<T>(&mut self, work: impl FnOnce(&mut Sender) -> T) -> T {
-        work(&mut self.sender)
+    fn with_egress<T>(&mut self, work: impl FnOnce(&mut Egress) -> T) -> T {
+        work(&mut self.egress)
     }
 
-    fn with_receiver<T>(&mut self, work: impl FnOnce(&mut Receiver) -> T) -> T {
-        work(&mut self.receiver)
+    fn with_ingress<T>(&mut self, work: impl FnOnce(&mut Ingress) -> T) -> T {
+        work(&mut self.ingress)
     }
 
     fn has_frames(&mut self) -> bool {
-        self.receiver.has_frames()
+        self.ingress.has_frames()
     }
 }

@@ -1,9 +1,10 @@
 //! What a shard's task does in one turn.
 //!
-//! Sockets move their own packets. The task does what they cannot: it wakes them, kicks frames
-//! that were left for a fuller batch, retries a full ring, paces a rate cap, and spins.
+//! Sockets move their own packets. The task does only what no socket is there to do: it wakes a
+//! socket when frames arrive, kicks frames that were left for a fuller batch, retries a full ring,
+//! paces a rate cap, and spins.
 //!
-//! After each turn it is in one of these states, which [`Plan`] spells out:
+//! After each turn the task is in one of four states, which its [`Plan`] spells out:
 //!
 //! | State | When | Runs again |
 //! |---|---|---|
@@ -12,36 +13,37 @@
 //! | Timed | Frames or senders wait for the ring or the rate cap | At the timer, or as if asleep |
 //! | Asleep | Otherwise | When a ring signals, or a socket asks |
 //!
-//! No wake-up is lost because of two rules. [`Sender::finish`](crate::Sender::finish) asks for the
-//! task whenever it leaves work that the task does not know of. And the task never sleeps on
-//! frames that a lone socket has not been woken for, or that could belong to several.
+//! Two rules keep a wake-up from being lost:
+//!
+//! - The egress knows which tasks are awake. When a sender leaves work behind and its task is not
+//!   among those, [`Egress::finish`](crate::Egress::finish) tells the sender to wake the task.
+//! - The task sleeps with frames on the rings only if they all belong to one socket, and it has
+//!   woken that socket.
 
 mod spin;
 
-use crate::{
-    shard::Halves,
-    time::Nanos,
-    tx::{Next, TaskId},
-};
+use crate::{shard::Halves, time::Nanos, tx::Next, wait::Wait};
 use spin::Spin;
 
-/// Looks at the rings in one turn of spinning, before other tasks and timers get theirs.
-const LOOKS: usize = 32;
+/// How often one turn of spinning looks at the rings, before other tasks and timers get theirs.
+const LOOKS_PER_TURN: usize = 32;
 
-/// How to wait for frames.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Wait {
-    /// Sleep at once.
-    #[default]
-    Block,
-    /// Spin after traffic, for as long as that catches frames.
-    Adaptive,
-    /// Never sleep.
-    Spin,
-    /// Never sleep, and run the NIC driver's poll.
-    BusyPoll,
-    /// Run the NIC driver's poll with its interrupts suspended, and sleep once that finds nothing.
-    IrqSuspend,
+/// Names a [`Task`]. Several may look after one egress.
+pub type TaskId = u64;
+
+/// The state that a shard's task keeps between turns.
+pub struct Task {
+    id: TaskId,
+    /// The egress's count of transmits at the last turn. A burst goes on while it grows.
+    transmits_seen: u64,
+    /// The egress needs another turn as soon as the ready tasks have run.
+    is_sending: bool,
+    /// The same for the ingress.
+    is_receiving: bool,
+    /// Interrupts may be suspended, and stay so until a poll finds nothing.
+    is_suspended: bool,
+    timer_at: Option<Nanos>,
+    spin: Spin,
 }
 
 /// What has happened since the last turn.
@@ -51,38 +53,25 @@ pub struct Signals {
     pub timer: bool,
     /// A receive ring has signalled.
     pub frames: bool,
-    /// The sender has asked for the task.
+    /// A sender has left work for the task.
     pub sending: bool,
     /// A socket has sent or received.
     pub traffic: bool,
 }
 
-/// What to wait for before the next turn. A signal always brings one.
+/// What to wait for before the next turn. Any of the [`Signals`] but `traffic` brings one too.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Plan {
     /// Come back after the tasks that are ready.
     pub again: bool,
     /// Come back after the ready tasks, timers and I/O.
     pub spin: bool,
-    /// Set the timer to this, which is earlier than any time that it is set to.
+    /// Set the timer to this time, which is earlier than any that it is set to.
     pub timer: Option<Nanos>,
     /// Traffic would start a spin, so it should bring a turn.
-    pub dozing: bool,
+    pub wake_on_traffic: bool,
     /// This turn saw frames arrive.
     pub arrived: bool,
-}
-
-/// The state that a shard's task keeps between turns.
-pub struct Task {
-    id: TaskId,
-    /// The sender's count of transmits at the last look.
-    accepted: u64,
-    sending: bool,
-    receiving: bool,
-    /// Interrupts may be suspended, and stay so until a poll finds nothing.
-    suspended: bool,
-    timer_at: Option<Nanos>,
-    spin: Spin,
 }
 
 impl Task {
@@ -90,11 +79,11 @@ impl Task {
     pub fn new(id: TaskId, spin_time: Nanos) -> Self {
         Self {
             id,
-            accepted: 0,
-            // An earlier task may have left work.
-            sending: true,
-            receiving: true,
-            suspended: false,
+            transmits_seen: 0,
+            // An earlier task of this shard may have left work in either half.
+            is_sending: true,
+            is_receiving: true,
+            is_suspended: false,
             timer_at: None,
             spin: Spin::new(spin_time),
         }
@@ -112,45 +101,64 @@ impl Task {
         if signals.timer {
             self.timer_at = None;
         }
-        let accepted = self.accepted;
-        if self.sending || signals.sending || signals.timer {
-            let next = shard.with_sender(|sender| sender.turn(self.id, &mut self.accepted, now));
-            self.sending = next == Next::Again;
-            if let Next::At(at) = next
-                && self.timer_at.is_none_or(|set| at < set)
-            {
-                self.timer_at = Some(at);
-                plan.timer = Some(at);
-            }
+
+        let transmits_before = self.transmits_seen;
+        if self.is_sending || signals.sending || signals.timer {
+            plan.timer = self.serve_egress(shard, now);
         }
 
+        let saw_traffic = signals.traffic || self.transmits_seen != transmits_before;
         plan.spin = match wait {
             Wait::Block | Wait::IrqSuspend => false,
-            Wait::Adaptive => self.spin.goes_on(signals.traffic || self.accepted != accepted, now),
+            Wait::Adaptive => self.spin.goes_on(saw_traffic, now),
             Wait::Spin | Wait::BusyPoll => true,
         };
-        plan.dozing = !plan.spin && wait == Wait::Adaptive && self.spin.would_start(now);
+        plan.wake_on_traffic = !plan.spin && wait == Wait::Adaptive && self.spin.would_start(now);
         if plan.spin {
-            if wait == Wait::BusyPoll {
-                shard.busy_poll();
-            }
-            let looks = if self.sending || wait == Wait::BusyPoll { 1 } else { LOOKS };
-            plan.arrived = plan.arrived || (0..looks).any(|_| shard.has_frames());
-            if !self.sending || plan.arrived {
-                self.spin.looked(plan.arrived);
-            }
+            plan.arrived = self.look_for_frames(shard, wait, plan.arrived);
         }
-        // Even if the mode has just changed, the task must not sleep with interrupts suspended.
-        if self.suspended || wait == Wait::IrqSuspend && signals.frames {
-            self.suspended = shard.poll_suspended(wait == Wait::IrqSuspend && signals.frames);
-            plan.arrived |= self.suspended;
-            plan.spin |= self.suspended;
+
+        // The task must not sleep with interrupts suspended, even if the mode has just changed.
+        let suspends = wait == Wait::IrqSuspend && signals.frames;
+        if self.is_suspended || suspends {
+            self.is_suspended = shard.poll_suspended(suspends);
+            plan.arrived |= self.is_suspended;
+            plan.spin |= self.is_suspended;
         }
-        if plan.arrived || self.receiving {
-            self.receiving = shard.with_receiver(|receiver| receiver.dispatch());
+
+        if plan.arrived || self.is_receiving {
+            self.is_receiving = shard.with_ingress(|ingress| ingress.dispatch());
         }
-        plan.again = self.sending || self.receiving;
+        plan.again = self.is_sending || self.is_receiving;
         plan
+    }
+
+    /// Gives the egress its turn, and returns the time that the timer must be moved up to.
+    fn serve_egress(&mut self, shard: &mut impl Halves, now: Nanos) -> Option<Nanos> {
+        let next = shard.with_egress(|egress| egress.turn(self.id, &mut self.transmits_seen, now));
+        self.is_sending = next == Next::Again;
+        match next {
+            Next::At(at) if self.timer_at.is_none_or(|set| at < set) => {
+                self.timer_at = Some(at);
+                Some(at)
+            }
+            _ => None,
+        }
+    }
+
+    /// Spins for one turn, and says whether frames have arrived.
+    fn look_for_frames(&mut self, shard: &mut impl Halves, wait: Wait, signalled: bool) -> bool {
+        if wait == Wait::BusyPoll {
+            shard.busy_poll();
+        }
+        // Senders must not be kept waiting, and under busy polling only a poll can bring a frame.
+        let looks = if self.is_sending || wait == Wait::BusyPoll { 1 } else { LOOKS_PER_TURN };
+        let arrived = signalled || (0..looks).any(|_| shard.has_frames());
+        // A task that is busy sending would have run anyway, so its empty look was no spin.
+        if !self.is_sending || arrived {
+            self.spin.looked(arrived);
+        }
+        arrived
     }
 }
 
@@ -158,12 +166,12 @@ impl Task {
 mod tests {
     use super::*;
     use crate::{
-        rx::Receiver,
-        shard::{Setup, Shard},
-        tx::Sender,
+        rx::Ingress,
+        shard::{Shard, ShardConfig},
+        tx::Egress,
     };
 
-    /// A NIC whose next so many polls each find a frame.
+    /// A NIC whose first `fruitful_polls` polls each find a frame.
     struct Busy {
         shard: Shard,
         fruitful_polls: u32,
@@ -171,12 +179,12 @@ mod tests {
     }
 
     impl Halves for Busy {
-        fn with_sender<T>(&mut self, work: impl FnOnce(&mut Sender) -> T) -> T {
-            self.shard.with_sender(work)
+        fn with_egress<T>(&mut self, work: impl FnOnce(&mut Egress) -> T) -> T {
+            self.shard.with_egress(work)
         }
 
-        fn with_receiver<T>(&mut self, work: impl FnOnce(&mut Receiver) -> T) -> T {
-            self.shard.with_receiver(work)
+        fn with_ingress<T>(&mut self, work: impl FnOnce(&mut Ingress) -> T) -> T {
+            self.shard.with_ingress(work)
         }
 
         fn has_frames(&mut self) -> bool {
@@ -192,7 +200,8 @@ mod tests {
     #[test]
     fn the_task_sleeps_only_after_the_poll_that_resumes_interrupts() {
         for later_mode in [Wait::IrqSuspend, Wait::Block] {
-            let mut nic = Busy { shard: Shard::new(Setup::default()), fruitful_polls: 3, polls: 0 };
+            let mut nic =
+                Busy { shard: Shard::new(&ShardConfig::default()), fruitful_polls: 3, polls: 0 };
             let mut task = Task::new(1, 0);
             let mut spins = |frames, wait| {
                 task.turn(&mut nic, Signals { frames, ..Signals::default() }, wait, 0).spin

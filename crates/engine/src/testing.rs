@@ -12,7 +12,7 @@ use std::{
 use qxdp_umem::{Layout, Queue, SimulatedDevice};
 use qxdp_wire::{Flow, Template};
 
-use crate::{Counters, Gate, GatedRx, Nanos, Neighbour, NextHop, NicId, Route, Setup, Shard};
+use crate::{Counters, Gate, GatedRx, Nanos, Neighbour, NextHop, NicId, Route, Shard, ShardConfig};
 
 pub(crate) const GATEWAY: NextHop =
     NextHop { device: 7, address: std::net::Ipv4Addr::new(192, 0, 2, 254).to_ipv6_mapped() };
@@ -29,9 +29,12 @@ impl Gate for Open {
 }
 
 /// A shard on NIC 0.
-pub(crate) fn shard(layout: Layout, setup: Setup) -> (Shard, SimulatedDevice, Arc<Counters>) {
-    let counters = setup.counters.clone();
-    let mut shard = Shard::new(Setup { batch_size: 64, ..setup });
+pub(crate) fn shard(
+    layout: Layout,
+    config: ShardConfig,
+) -> (Shard, SimulatedDevice, Arc<Counters>) {
+    let counters = config.counters.clone();
+    let mut shard = Shard::new(&ShardConfig { batch_size: 64, ..config });
     let device = add_nic(&mut shard, 0, layout);
     (shard, device, counters)
 }
@@ -40,14 +43,14 @@ pub(crate) fn shard(layout: Layout, setup: Setup) -> (Shard, SimulatedDevice, Ar
 pub(crate) fn add_nic(shard: &mut Shard, nic: NicId, layout: Layout) -> SimulatedDevice {
     let (queue, device) = Queue::simulated(layout).unwrap();
     let rx = GatedRx::new(queue.rx, Open, layout.rx_ring);
-    shard.receiver.add_queue(crate::Queue {
+    shard.ingress.add_queue(crate::RxQueue {
         nic,
         number: 0,
         device: 7 + nic,
         is_virtual: false,
         rx,
     });
-    shard.sender.add_ring(nic, String::new(), queue.tx);
+    shard.egress.add_ring(nic, String::new(), queue.tx);
     device
 }
 

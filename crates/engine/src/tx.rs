@@ -1,84 +1,89 @@
-//! The sending half of a shard: picks the ring or the kernel for each transmit, and shares both.
+//! The sending half of a shard: it picks the ring or the kernel for each transmit, and shares both.
 //!
-//! Frames go straight to the ring while it has room. Under a rate cap, or while the ring or the core
-//! is the bottleneck, senders take turns by the bytes that they have sent, and a short backlog
-//! interleaves their frames.
+//! A transmit takes a ring if its flow has a [path](crate::paths), and a [lease](crate::lease) where
+//! the host's policy calls for one. Its frames then go straight to the ring while that has room.
+//! Under a rate cap, or while the ring or the core is the bottleneck, the [`fair_queue`] decides who
+//! may send, and the others are [`Blocked`].
 
+mod fair_queue;
 mod fences;
 mod kick;
 #[cfg(test)]
 mod lease_tests;
-mod limiter;
 mod queue_limit;
+mod rate_cap;
 mod ring;
 mod rings;
-mod scheduler;
 #[cfg(test)]
 mod tests;
-mod turns;
 
-use std::{
-    hash::BuildHasher,
-    net::{IpAddr, SocketAddr},
-    sync::{Arc, atomic::AtomicU64},
-    task::Waker,
-};
+use std::{hash::BuildHasher, net::SocketAddr, task::Waker};
 
 use foldhash::{fast::FixedState, quality};
-use qxdp_umem::{Frame, FrameError, Pool, Tx};
-use qxdp_wire::{Protocol, Template};
+use qxdp_umem::Tx;
+use qxdp_wire::Protocol;
 
 use crate::{
     address::widen,
     claim::{Claim, SocketId},
-    counters::{Counters, FrameCount},
-    lease::{SendLeases, Standing, entry::FlowHash},
+    lease::{LeaseStatus, SendLeases, entry::FlowHash},
     message::{Message, NicId},
     paths::{FlowKey, Followup, LeaseRequest, Paths},
-    tap::Tap,
+    shard::ShardConfig,
+    stats::FrameCount,
+    task::TaskId,
     time::Nanos,
+    transmit::{Fill, Transmit},
 };
+pub use fair_queue::{Demand, Next};
+use fair_queue::{FairQueue, LEAD_BYTES, ROUND_FRAMES};
 pub use fences::Fence;
 use fences::Fences;
-pub use kick::Kick;
+pub use kick::KickTiming;
 use kick::Moment;
-pub use limiter::Limiter;
+pub use rate_cap::RateCap;
 use ring::Ring;
 use rings::Rings;
-pub use turns::{Demand, Next};
-use turns::{LEAD, ROUND, Turns};
 
-/// Names a [`Task`](crate::Task). Several may look after one sender.
-pub type TaskId = u64;
+/// A transmit ring for each NIC, the flows' paths and leases, and the senders that wait.
+pub struct Egress {
+    config: ShardConfig,
+    rings: Rings,
+    /// `None` until the first message, which an interface on kernel sockets never sends.
+    paths: Option<Paths>,
+    leases: SendLeases,
+    fences: Fences,
+    /// Shares the kernel path, as each ring's own fair queue shares that ring.
+    kernel_queue: FairQueue,
+    /// The tasks that will look at this egress again without being woken.
+    awake_tasks: Vec<TaskId>,
+    /// What has been queued since the last [`finish`](Self::finish), which adds it to the counters.
+    uncounted_packets: usize,
+    uncounted_bytes: usize,
+}
 
-/// The socket that a transmit comes from.
+/// What the egress must know of the socket that sends a transmit.
 #[derive(Clone, Copy, Debug)]
-pub struct Origin<'a> {
+pub struct SendingSocket<'a> {
     /// The socket.
-    pub socket: SocketId,
+    pub id: SocketId,
     /// Its addresses.
     pub claim: &'a Claim,
-    /// It has left AF_XDP for good, or this transmit must take the kernel.
-    pub released: bool,
-    /// No earlier than when it last heard from this peer through the kernel, as it does under NAT.
+    /// The transmit must take the kernel, whatever its route.
+    pub needs_kernel: bool,
+    /// A time no earlier than the last datagram that NAT may have translated for this peer.
     pub kernel_arrival: Nanos,
-    /// Its flows must stay in order while they renew their leases, and each can wait on its own.
+    /// The socket's flows must stay in order while they renew their leases. That needs senders
+    /// which can each wait on their own, and receivers which ignore duplicates, as QUIC's do.
     pub keeps_order: bool,
 }
 
-/// Where a transmit's datagrams go, and how many there are.
-#[derive(Clone, Copy, Debug)]
-pub struct Envelope {
-    /// The peer.
-    pub destination: SocketAddr,
-    /// The address to send from, if the caller chose one.
-    pub source: Option<IpAddr>,
-    /// The number of datagrams.
-    pub count: usize,
-    /// The bytes in the longest payload.
-    pub longest: usize,
-    /// The bytes in all payloads.
-    pub bytes: usize,
+impl<'a> SendingSocket<'a> {
+    /// A socket with no special needs.
+    #[inline]
+    pub fn new(id: SocketId, claim: &'a Claim) -> Self {
+        Self { id, claim, needs_kernel: false, kernel_arrival: 0, keeps_order: false }
+    }
 }
 
 /// What has become of a transmit.
@@ -88,232 +93,176 @@ pub enum Verdict {
     Queued,
     /// The caller is to send it through the kernel now. The rate cap has been charged.
     Kernel,
-    /// None of it was taken. [`Sender::poll_ready`] says when to try again.
-    Blocked(Demand),
-    /// None of it was taken, because it must renew its flow's lease behind the frames that are on
-    /// the ring. [`Sender::poll_fence`] says when to try again.
-    Fenced(Fence),
+    /// None of it was taken. [`Egress::poll_unblocked`] says when to try again.
+    Blocked(Blocked),
     /// None of it was taken. The caller is to send its first datagram alone, which renews the
     /// flow's lease, and then the rest. A whole transmit could wait in a qdisc and be overtaken.
     Split,
 }
 
-/// A transmit ring for each NIC, their paths, and the turns of those who send through the kernel.
-pub struct Sender {
-    rings: Rings,
-    /// `None` until the first message, which a sender without a device never gets.
-    paths: Option<Paths>,
-    leases: SendLeases,
-    fences: Fences,
-    batch_size: usize,
-    limiter: Option<Arc<Limiter>>,
-    kernel_turns: Turns,
-    /// The tasks that are awake and will look at the sender again.
-    attendants: Vec<TaskId>,
-    /// Datagrams and payload bytes queued since the last [`finish`](Self::finish).
-    queued: (usize, usize),
-    counters: Arc<Counters>,
-    tap: Option<Tap>,
-    seed: u64,
+/// What a transmit that was not taken must wait for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blocked {
+    /// Its turn in a fair queue.
+    Turn(Demand),
+    /// The frames that must leave before it renews its flow's lease.
+    Fence(Fence),
+    /// Room in a kernel socket's buffer, which had signalled room this many times before. Only the
+    /// owner of that socket gives this reason, and waits it out.
+    KernelBuffer(u64),
 }
 
-impl Sender {
-    pub(crate) fn new(
-        batch_size: usize,
-        limiter: Option<Arc<Limiter>>,
-        counters: Arc<Counters>,
-        tap: Option<Tap>,
-        seed: u64,
-        lease_clock: Arc<AtomicU64>,
-    ) -> Self {
+/// Whether a blocked transmit is worth trying again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Readiness {
+    /// Try again now.
+    Ready,
+    /// The sender's waker has been kept.
+    Pending {
+        /// The shard's task is asleep, and must be woken so that it wakes the sender in turn.
+        wake_task: bool,
+    },
+}
+
+impl Egress {
+    pub(crate) fn new(config: &ShardConfig) -> Self {
         Self {
+            config: config.clone(),
             rings: Rings::default(),
             paths: None,
-            leases: SendLeases::new(lease_clock),
+            leases: SendLeases::new(config.lease_clock.clone()),
             fences: Fences::default(),
-            batch_size,
-            limiter,
-            kernel_turns: Turns::default(),
-            attendants: Vec::new(),
-            queued: (0, 0),
-            counters,
-            tap,
-            seed,
+            kernel_queue: FairQueue::default(),
+            awake_tasks: Vec::new(),
+            uncounted_packets: 0,
+            uncounted_bytes: 0,
         }
     }
 
-    /// Adds a NIC's ring, which carries nothing until [`Message::Exits`] names it.
-    pub fn add_ring(&mut self, nic: NicId, name: String, tx: Tx) {
-        let (limiter, counters) = (self.limiter.clone(), self.counters.clone());
-        self.rings.add(Ring::new(nic, tx, name, limiter, counters, self.tap.clone()));
-    }
-
-    /// Gives a NIC no more transmits, and says whether it has sent all that it has.
-    pub fn drain_ring(&mut self, nic: NicId, now: Nanos) -> bool {
-        self.rings.withdraw(nic);
-        self.rings.of(nic).is_none_or(|ring| {
-            kick::consider(ring, Moment::Service, now);
-            ring.is_drained()
-        })
-    }
-
-    /// Gives up a NIC's ring, and counts what it has not sent as dropped.
-    pub fn remove_ring(&mut self, nic: NicId) -> Option<Tx> {
-        self.rings.remove(nic).map(Ring::close)
-    }
-
-    /// Takes all of a transmit or none, and never splits it between the paths.
+    /// Takes all of a transmit or none, and never divides it between the ring and the kernel.
     ///
-    /// `build` writes the datagram of each index into a frame or a chain. `owner` names whoever is
-    /// sending, and each owner gets an equal share for each of its peers. Call
-    /// [`finish`](Self::finish) after the last transmit, and carry out `followup` after each.
+    /// `fill` writes the payloads of a transmit that is built in place. `owner` names whoever is
+    /// sending, and each owner gets an equal share for each of its peers. Carry out `followup` after
+    /// each transmit, and call [`finish`](Self::finish) after the last.
     #[inline]
     pub fn send(
         &mut self,
-        origin: Origin<'_>,
-        envelope: &Envelope,
+        socket: SendingSocket<'_>,
+        transmit: &Transmit<'_>,
+        fill: Option<&mut Fill<'_>>,
         followup: &mut Followup,
         owner: impl Fn() -> u64,
-        mut build: impl FnMut(&Pool, &mut Frame, &Template, usize) -> Result<(), FrameError>,
         now: Nanos,
     ) -> Verdict {
-        let (hasher, peer) = (FixedState::with_seed(self.seed), envelope.destination);
-        let demand = |nic| {
-            let ip = if peer.ip().to_canonical().is_ipv4() { 20 } else { 40 };
-            let headers = ip + if origin.claim.protocol == Protocol::Udp { 8 } else { 0 };
-            Demand {
-                share: hasher.hash_one((owner(), peer.ip(), peer.port())),
-                frames: envelope.count,
-                bytes: envelope.bytes + envelope.count * headers,
-                nic,
-            }
+        let hasher = FixedState::with_seed(self.config.seed);
+        let peer = transmit.destination;
+        let (count, size) = transmit.segments();
+        // A demand costs a hash and the owner's name, so it is made only where senders compete.
+        let demand = |nic, frames| Demand {
+            share: hasher.hash_one((owner(), peer.ip(), peer.port())),
+            frames,
+            bytes: transmit.payload_bytes() + count * header_bytes(socket.claim.protocol, peer),
+            nic,
         };
-        let is_open = self.rings.iter().any(Ring::is_usable)
-            && !origin.released
-            && origin.claim.reaches(peer);
-        let key = flow_key(origin, envelope);
-        let fast = self.paths.as_mut().filter(|_| is_open).and_then(|paths| {
-            let path = paths.find(&key, origin.kernel_arrival, followup, now)?;
-            let flow = || hasher.hash_one((key.destination, key.port, origin.claim.port()));
-            let ring = self.rings.choose(path.exit, flow)?;
-            let len = path.template.header_len() + envelope.longest;
-            let frames = ring.frames_for(envelope.count, len)?;
-            (envelope.longest <= path.max_payload).then_some((ring, path, len, frames))
+
+        let may_take_ring = self.rings.iter().any(Ring::is_usable)
+            && !socket.needs_kernel
+            && socket.claim.reaches(peer);
+        let key = flow_key(socket, transmit);
+        let fast_path = self.paths.as_mut().filter(|_| may_take_ring).and_then(|paths| {
+            let path = paths.find(&key, socket.kernel_arrival, followup, now)?;
+            let flow_hash = || hasher.hash_one((key.destination, key.port, socket.claim.port()));
+            let ring = self.rings.choose(path.exit, flow_hash)?;
+            let frames = ring.frames_for(count, path.template.header_len() + size)?;
+            (size <= path.max_payload).then_some((ring, path, frames))
         });
-        let Some((ring, path, len, frames)) = fast else {
-            return self.admit_to_kernel(envelope.count, || demand(None), now);
+        let Some((ring, path, frames)) = fast_path else {
+            return self.admit_to_kernel(count, || demand(None, count), now);
         };
+
         if path.needs_lease {
-            let flow = FlowHash(quality::FixedState::with_seed(self.seed).hash_one(key));
-            let standing = self.leases.standing(flow);
-            if standing == Standing::Due && origin.keeps_order {
+            let flow = FlowHash(quality::FixedState::with_seed(self.config.seed).hash_one(key));
+            let status = self.leases.status(flow);
+            if status == LeaseStatus::Due && socket.keeps_order {
                 kick::consider(ring, Moment::Service, now);
                 if !ring.is_drained() {
-                    // Without a lease, the next try goes to the kernel and waits no more.
+                    // The lease ends here, so the next try goes to the kernel and is not fenced
+                    // again by frames that other flows have queued since.
                     self.leases.revoke(flow);
-                    return Verdict::Fenced(Fence::behind(ring, now));
+                    return Verdict::Blocked(Blocked::Fence(Fence::behind(ring, now)));
                 }
             }
-            if standing != Standing::Held {
-                if origin.keeps_order && envelope.count > 1 && self.leases.has_place(flow) {
+            if status != LeaseStatus::Held {
+                if socket.keeps_order && count > 1 && self.leases.has_entry(flow) {
                     return Verdict::Split;
                 }
                 followup.lease = Some(LeaseRequest(flow));
-                return self.admit_to_kernel(envelope.count, || demand(None), now);
+                return self.admit_to_kernel(count, || demand(None, count), now);
             }
         }
-        let template = &path.template;
 
         if !ring.has_room(frames) {
             kick::consider(ring, Moment::RingFull, now);
         }
-        let build = |pool: &Pool, frame: &mut Frame, index| build(pool, frame, template, index);
-        let nic = ring.nic;
-        let demand = || Demand { frames, ..demand(Some(nic)) };
-        if let Err(demand) = ring.offer((envelope.count, len), frames, demand, build, now) {
-            self.counters.tx_blocked.add(1);
-            return Verdict::Blocked(demand);
+        let nic = Some(ring.nic);
+        let offered =
+            ring.offer(transmit, fill, &path.template, frames, || demand(nic, frames), now);
+        if let Err(demand) = offered {
+            self.config.counters.tx_blocked.add(1);
+            return Verdict::Blocked(Blocked::Turn(demand));
         }
-        self.queued.0 += envelope.count;
-        self.queued.1 += envelope.bytes;
-        kick::consider(ring, Moment::Queued { batch_size: self.batch_size }, now);
+        self.uncounted_packets += count;
+        self.uncounted_bytes += transmit.payload_bytes();
+        kick::consider(ring, Moment::Queued { batch_size: self.config.batch_size }, now);
         Verdict::Queued
     }
 
     /// Ends a run of transmits, and says whether `task` must be woken to see to the rest.
     #[inline]
     #[must_use]
-    pub fn finish(&mut self, task: TaskId, kick: Kick, now: Nanos) -> bool {
-        let (packets, bytes) = std::mem::take(&mut self.queued);
-        self.counters.tx_xdp_packets.add(packets);
-        self.counters.tx_xdp_bytes.add(bytes);
-        let attended = self.attendants.contains(&task);
+    pub fn finish(&mut self, task: TaskId, timing: KickTiming, now: Nanos) -> bool {
+        let packets = std::mem::take(&mut self.uncounted_packets);
+        self.config.counters.tx_xdp_packets.add(packets);
+        self.config.counters.tx_xdp_bytes.add(std::mem::take(&mut self.uncounted_bytes));
+
+        let is_task_awake = self.awake_tasks.contains(&task);
         for ring in self.rings.iter_mut() {
-            kick::consider(ring, Moment::Finished { kick, attended }, now);
-            // The task does not follow such a caller, so it does not see the rounds end.
-            if kick == Kick::Now && packets > 0 {
+            kick::consider(ring, Moment::Finished { timing, is_task_awake }, now);
+            // A round normally ends when the task runs. A caller that kicks for itself does not
+            // wake the task, so its round ends here.
+            if timing == KickTiming::Now && packets > 0 {
                 ring.start_round();
             }
         }
+        if is_task_awake {
+            return false;
+        }
         // A lazy sender needs the task awake, so that its next transmits can share a kick.
-        let is_lazy = kick == Kick::Lazy && packets > 0;
-        !attended
-            && (is_lazy || self.kernel_turns.is_round_half_over() || self.has_work())
-            && self.attend(task)
+        let is_lazy = timing == KickTiming::Lazy && packets > 0;
+        let needs_task = is_lazy || self.kernel_queue.is_round_half_over() || self.has_work();
+        needs_task && self.mark_awake(task)
     }
 
     /// Says whether a blocked transmit is worth trying again, and otherwise keeps `waker`.
-    ///
-    /// The second value says whether `task` must be woken.
-    #[must_use]
-    pub fn poll_ready(
+    pub fn poll_unblocked(
         &mut self,
-        demand: Demand,
+        blocked: Blocked,
         waker: &Waker,
         task: TaskId,
         now: Nanos,
-    ) -> (bool, bool) {
-        let turns = match demand.nic {
-            Some(nic) => self.rings.of(nic).and_then(|ring| ring.turns_unless_ready(&demand)),
-            None if self.is_kernels_turn(&demand, now) => None,
-            None => Some(&mut self.kernel_turns),
-        };
-        let Some(turns) = turns else {
-            return (true, false);
-        };
-        turns.wait(demand, waker);
-        (false, self.attend(task))
-    }
-
-    /// Like [`poll_ready`](Self::poll_ready), for a transmit that was [`Verdict::Fenced`].
-    #[must_use]
-    pub fn poll_fence(
-        &mut self,
-        fence: Fence,
-        waker: &Waker,
-        task: TaskId,
-        now: Nanos,
-    ) -> (bool, bool) {
-        if fence.is_passed(&self.rings, now) {
-            return (true, false);
+    ) -> Readiness {
+        match blocked {
+            Blocked::Turn(demand) => match self.queue_to_wait_in(&demand, now) {
+                Some(queue) => queue.wait(demand, waker),
+                None => return Readiness::Ready,
+            },
+            Blocked::Fence(fence) if !fence.is_passed(&self.rings, now) => {
+                self.fences.wait(fence, waker);
+            }
+            Blocked::Fence(_) | Blocked::KernelBuffer(_) => return Readiness::Ready,
         }
-        self.fences.wait(fence, waker);
-        (false, self.attend(task))
-    }
-
-    /// Takes news of the kernel's state. Follow a change of exits with [`service`](Self::service).
-    pub fn tell(&mut self, message: &Message, now: Nanos) {
-        let paths = self.paths.get_or_insert_with(|| Paths::new(self.seed, self.counters.clone()));
-        match message {
-            Message::Exits(exits) => self.rings.set_exits(exits),
-            Message::Void => paths.void(),
-            Message::Age => paths.age(),
-            Message::Classes(classes) => paths.set_classes(classes.clone()),
-            Message::Exceptions(changes) => paths.update_exceptions(changes),
-            Message::Neighbours(changes) => paths.update_neighbours(changes),
-            Message::TranslationsRead(at) => paths.set_translations_read(*at),
-            Message::Answer(question, route) => paths.answer(question, route.clone(), now),
-        }
+        Readiness::Pending { wake_task: self.mark_awake(task) }
     }
 
     /// Records that the kernel let out a transmit with a [`Followup::probe`] or a [`Followup::lease`].
@@ -326,42 +275,62 @@ impl Sender {
         }
     }
 
+    /// Takes news of the kernel's state. Follow a change of exits with [`service`](Self::service).
+    pub fn tell(&mut self, message: &Message, now: Nanos) {
+        let config = &self.config;
+        let paths = self.paths.get_or_insert_with(|| Paths::new(config.seed, &config.counters));
+        match message {
+            Message::Exits(exits) => self.rings.set_exits(exits),
+            Message::Void => paths.void(),
+            Message::Age => paths.age(),
+            Message::Classes(classes) => paths.set_classes(classes.clone()),
+            Message::Exceptions(changes) => paths.update_exceptions(changes),
+            Message::Neighbours(changes) => paths.update_neighbours(changes),
+            Message::TranslationsRead(at) => paths.set_translations_read(*at),
+            Message::Answer(question, route) => paths.answer(question, route.clone(), now),
+        }
+    }
+
     /// Sends what can be sent, wakes the senders whose turn it is, and says when to come back.
     pub fn service(&mut self, now: Nanos) -> Next {
-        self.kernel_turns.start_round();
-        let kernel = match &self.limiter {
-            _ if self.kernel_turns.is_empty() => Next::Idle,
-            Some(limiter) => match limiter.kernel_ready_at() {
-                at if at > now => Next::At(at),
-                _ => self.kernel_turns.wake(1 + limiter.spare_packets(now), usize::MAX, now),
-            },
-            None => self.kernel_turns.wake(ROUND, usize::MAX, now),
-        };
-        let next = self.rings.in_turn().fold(kernel, |next, ring| {
-            let moved = kick::consider(ring, Moment::Service, now);
-            ring.follow_up(moved, now).min(next)
-        });
+        let mut next = self.service_kernel_queue(now);
+        for ring in self.rings.in_turn() {
+            let has_moved = kick::consider(ring, Moment::Service, now);
+            next = next.min(ring.follow_up(has_moved, now));
+        }
         next.min(self.fences.wake(&self.rings, now))
     }
 
+    /// Adds a NIC's ring, which carries nothing until [`Message::Exits`] names the NIC.
+    pub fn add_ring(&mut self, nic: NicId, name: String, tx: Tx) {
+        self.rings.add(Ring::new(nic, name, tx, &self.config));
+    }
+
+    /// Gives a NIC no more transmits, and says whether it has sent all that it has.
+    pub fn drain_ring(&mut self, nic: NicId, now: Nanos) -> bool {
+        self.rings.withdraw(nic);
+        let Some(ring) = self.rings.of(nic) else {
+            return true;
+        };
+        kick::consider(ring, Moment::Service, now);
+        ring.is_drained()
+    }
+
+    /// Gives up a NIC's ring, and counts what it has not sent as dropped.
+    pub fn remove_ring(&mut self, nic: NicId) -> Option<Tx> {
+        self.rings.remove(nic).map(Ring::close)
+    }
+
     /// Forgets a task that has ended, and wakes every sender that may have relied on it.
-    pub fn dismiss(&mut self, task: TaskId) {
-        self.attendants.retain(|&other| other != task);
+    pub fn forget_task(&mut self, task: TaskId) {
+        self.awake_tasks.retain(|&other| other != task);
         self.wake_all();
     }
 
-    /// The same for every task, once sockets have been dealt to the senders anew.
-    pub fn dismiss_all(&mut self) {
-        self.attendants.clear();
+    /// Forgets every task, once the sockets have been dealt to the shards anew.
+    pub fn forget_tasks(&mut self) {
+        self.awake_tasks.clear();
         self.wake_all();
-    }
-
-    /// Whether frames or senders are waiting.
-    #[inline]
-    pub fn has_work(&mut self) -> bool {
-        !self.kernel_turns.is_empty()
-            || !self.fences.is_empty()
-            || self.rings.iter_mut().any(Ring::has_work)
     }
 
     /// Where the frames of its rings are.
@@ -369,35 +338,61 @@ impl Sender {
         self.rings.iter().map(Ring::count_frames).sum()
     }
 
-    /// One turn of `task`. `accepted` is the count of transmits that it saw last time.
-    pub(crate) fn turn(&mut self, task: TaskId, accepted: &mut u64, now: Nanos) -> Next {
-        self.rings.iter_mut().for_each(Ring::start_round);
-        let count = self.rings.iter().map(Ring::accepted).sum();
-        let holds = self.kernel_turns.is_empty() && kick::is_worth_holding(&self.rings, now);
-        let growing = std::mem::replace(accepted, count) != count;
-        let next = if growing && holds { Next::Again } else { self.service(now) };
-        if growing || next == Next::Again {
-            self.attend(task);
+    /// One turn of `task`. `transmits_seen` is the count of transmits at its last turn.
+    pub(crate) fn turn(&mut self, task: TaskId, transmits_seen: &mut u64, now: Nanos) -> Next {
+        for ring in self.rings.iter_mut() {
+            ring.start_round();
+        }
+        let transmits = self.rings.iter().map(Ring::transmits).sum();
+        let is_burst_growing = std::mem::replace(transmits_seen, transmits) != transmits;
+
+        // Nothing marks the end of quinn's bursts. So while transmits keep coming, the task leaves
+        // the frames unkicked and goes to the back of the run queue, behind their senders.
+        let holds = is_burst_growing
+            && self.kernel_queue.is_empty()
+            && kick::is_worth_holding(&self.rings, now);
+        let next = if holds { Next::Again } else { self.service(now) };
+        if is_burst_growing || next == Next::Again {
+            self.mark_awake(task);
             return Next::Again;
         }
-        self.attendants.retain(|&other| other != task);
+        self.awake_tasks.retain(|&other| other != task);
         next
     }
 
-    fn wake_all(&mut self) {
-        self.kernel_turns.wake_all();
-        self.fences.wake_all();
-        self.rings.iter_mut().for_each(Ring::wake_all);
+    /// Whether frames or senders are waiting.
+    #[inline]
+    fn has_work(&mut self) -> bool {
+        !self.kernel_queue.is_empty()
+            || !self.fences.is_empty()
+            || self.rings.iter_mut().any(Ring::has_work)
     }
 
-    /// Returns whether `task` was not attending yet.
-    #[inline]
-    fn attend(&mut self, task: TaskId) -> bool {
-        let absent = !self.attendants.contains(&task);
-        if absent {
-            self.attendants.push(task);
+    fn wake_all(&mut self) {
+        self.kernel_queue.wake_all();
+        self.fences.wake_all();
+        for ring in self.rings.iter_mut() {
+            ring.wake_all();
         }
-        absent
+    }
+
+    /// Returns whether `task` was asleep, in which case the caller must wake it.
+    #[inline]
+    fn mark_awake(&mut self, task: TaskId) -> bool {
+        let was_asleep = !self.awake_tasks.contains(&task);
+        if was_asleep {
+            self.awake_tasks.push(task);
+        }
+        was_asleep
+    }
+
+    /// `None` if it is the demand's turn, or if its ring has gone and it must choose a path again.
+    fn queue_to_wait_in(&mut self, demand: &Demand, now: Nanos) -> Option<&mut FairQueue> {
+        match demand.nic {
+            Some(nic) => self.rings.of(nic)?.queue_to_wait_in(demand),
+            None if self.is_turn_on_kernel_path(demand, now) => None,
+            None => Some(&mut self.kernel_queue),
+        }
     }
 
     fn admit_to_kernel(
@@ -406,39 +401,61 @@ impl Sender {
         demand: impl FnOnce() -> Demand,
         now: Nanos,
     ) -> Verdict {
-        if self.limiter.is_some() || self.kernel_turns.is_contended() {
+        if self.config.rate_cap.is_some() || self.kernel_queue.is_contended() {
             let demand = demand();
-            if !self.is_kernels_turn(&demand, now) {
-                self.counters.tx_blocked.add(1);
-                return Verdict::Blocked(demand);
+            if !self.is_turn_on_kernel_path(&demand, now) {
+                self.config.counters.tx_blocked.add(1);
+                return Verdict::Blocked(Blocked::Turn(demand));
             }
-            self.kernel_turns.admit(&demand);
-            self.limiter.iter().for_each(|limiter| limiter.charge_kernel(demand.bytes, now));
+            self.kernel_queue.admit(&demand);
+            if let Some(cap) = &self.config.rate_cap {
+                cap.charge_kernel(demand.bytes, now);
+            }
         }
-        self.kernel_turns.count(count);
+        self.kernel_queue.count_in_round(count);
         Verdict::Kernel
     }
 
-    fn is_kernels_turn(&self, demand: &Demand, now: Nanos) -> bool {
-        let turns = &self.kernel_turns;
-        match &self.limiter {
-            Some(limiter) => limiter.kernel_ready_at() <= now && turns.is_next(demand, 0),
-            None => turns.fits_round(demand) && turns.is_next(demand, LEAD),
+    fn is_turn_on_kernel_path(&self, demand: &Demand, now: Nanos) -> bool {
+        let queue = &self.kernel_queue;
+        match &self.config.rate_cap {
+            Some(cap) => cap.kernel_ready_at() <= now && queue.is_next(demand, 0),
+            None => queue.fits_round(demand) && queue.is_next(demand, LEAD_BYTES),
         }
+    }
+
+    fn service_kernel_queue(&mut self, now: Nanos) -> Next {
+        self.kernel_queue.start_round();
+        if self.kernel_queue.is_empty() {
+            return Next::Idle;
+        }
+        let wanted = match &self.config.rate_cap {
+            Some(cap) if cap.kernel_ready_at() > now => return Next::At(cap.kernel_ready_at()),
+            Some(cap) => 1 + cap.spare_packets(now),
+            None => ROUND_FRAMES,
+        };
+        self.kernel_queue.wake(wanted, usize::MAX, now)
     }
 }
 
+/// The bytes that each datagram adds to its payload as an IP packet. A TCP segment is a payload.
 #[inline]
-fn flow_key(origin: Origin<'_>, envelope: &Envelope) -> FlowKey {
-    let source = envelope.source.filter(|ip| !ip.is_unspecified());
+fn header_bytes(protocol: Protocol, peer: SocketAddr) -> usize {
+    let ip = if peer.ip().to_canonical().is_ipv4() { 20 } else { 40 };
+    if protocol == Protocol::Udp { ip + 8 } else { ip }
+}
+
+#[inline]
+fn flow_key(socket: SendingSocket<'_>, transmit: &Transmit<'_>) -> FlowKey {
+    let source = transmit.source_ip.filter(|ip| !ip.is_unspecified());
     FlowKey {
-        destination: widen(envelope.destination.ip()),
-        source: widen(source.unwrap_or(origin.claim.local.ip())),
-        socket: origin.socket,
-        scope: match envelope.destination {
+        destination: widen(transmit.destination.ip()),
+        source: widen(source.unwrap_or(socket.claim.local.ip())),
+        socket: socket.id,
+        scope: match transmit.destination {
             SocketAddr::V4(_) => 0,
             SocketAddr::V6(peer) => peer.scope_id(),
         },
-        port: envelope.destination.port(),
+        port: transmit.destination.port(),
     }
 }

@@ -105,7 +105,7 @@ fn a_flood_of_new_sources_pushes_no_established_flow_off_and_keeps_no_busy_one_o
     let flows: Vec<_> = (0..100_000).map(|_| random.u64(..)).collect();
     let mut pass = |hash, now| {
         sending.clock.store(receiving.timer.clock(now), Relaxed);
-        let is_held = sending.standing(FlowHash(hash)) == Standing::Held;
+        let is_held = sending.status(FlowHash(hash)) == LeaseStatus::Held;
         if !is_held {
             sending.grant(FlowHash(hash));
         }
@@ -128,15 +128,15 @@ fn a_lease_for_sending_is_held_then_due_then_gone() {
     let mut timer = LeaseTimer::default();
     let mut leases = SendLeases::new(Arc::new(timer.clock(0).into()));
     let flow = FlowHash(7 << 30);
-    assert_eq!(leases.standing(flow), Standing::Absent);
+    assert_eq!(leases.status(flow), LeaseStatus::Absent);
     leases.grant(flow);
     for (millisecond, standing) in
-        [(1699, Standing::Held), (1700, Standing::Due), (1800, Standing::Absent)]
+        [(1699, LeaseStatus::Held), (1700, LeaseStatus::Due), (1800, LeaseStatus::Absent)]
     {
         leases.clock.store(timer.clock(millisecond * MILLISECOND), Relaxed);
-        assert_eq!(leases.standing(flow), standing);
+        assert_eq!(leases.status(flow), standing);
     }
     leases.grant(flow);
     leases.revoke(flow);
-    assert_eq!(leases.standing(flow), Standing::Absent);
+    assert_eq!(leases.status(flow), LeaseStatus::Absent);
 }

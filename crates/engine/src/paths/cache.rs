@@ -12,21 +12,22 @@ use super::{
     route::{FlowKey, KernelSend, Route},
 };
 use crate::{
-    counters::Counters,
+    stats::Counters,
     time::{MILLISECOND, Nanos, SECOND},
 };
 
+/// The cache is set-associative: a key can be in any of this many slots.
 const WAYS: usize = 8;
 /// Transmits after which a flow counts as established.
-const ESTABLISHED: u8 = 8;
+const ESTABLISHED_USES: u8 = 8;
 /// An established flow keeps its place until it has been idle this long.
-const IDLE: Nanos = 10 * SECOND;
+const IDLE_TIME: Nanos = 10 * SECOND;
 /// Path MTUs expire and settings change without an event, so answers are renewed.
-const RENEW: Nanos = SECOND;
+const RENEWAL_INTERVAL: Nanos = SECOND;
 /// After a route change, only a flow that sent this recently goes on with its old header.
-const BUSY: Nanos = 100 * MILLISECOND;
+const BUSY_TIME: Nanos = 100 * MILLISECOND;
 /// While routes churn, a flow asks no more often than this.
-const SETTLE: Nanos = 10 * MILLISECOND;
+const SETTLE_TIME: Nanos = 10 * MILLISECOND;
 
 /// The state of the kernel that an answer was given in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,14 +46,15 @@ pub(super) struct Cache {
     /// Kept apart from the entries, so that a search reads one cache line.
     hashes: Box<[u64]>,
     /// For each slot, its index in `entries` plus one, or 0 while it is empty.
-    places: Box<[u32]>,
+    indexes: Box<[u32]>,
     /// Room for all is reserved, and becomes resident only as it is used.
     entries: Vec<Entry>,
     hasher: FixedState,
     counters: Arc<Counters>,
-    newcomers: Allowance,
-    established: Allowance,
-    renewals: Allowance,
+    /// Each kind of question has a limit of its own, so that a flood of one cannot use up another's.
+    newcomers: RateLimit,
+    established: RateLimit,
+    renewals: RateLimit,
 }
 
 struct Entry {
@@ -69,13 +71,13 @@ impl Cache {
     pub(super) fn new(capacity: usize, seed: u64, counters: Arc<Counters>) -> Self {
         Self {
             hashes: vec![0; capacity].into(),
-            places: vec![0; capacity].into(),
+            indexes: vec![0; capacity].into(),
             entries: Vec::with_capacity(capacity),
             hasher: FixedState::with_seed(seed),
             counters,
-            newcomers: Allowance::per_second(1_000),
-            established: Allowance::per_second(20_000),
-            renewals: Allowance::per_second(1_000),
+            newcomers: RateLimit::per_second(1_000),
+            established: RateLimit::per_second(20_000),
+            renewals: RateLimit::per_second(1_000),
         }
     }
 
@@ -96,29 +98,31 @@ impl Cache {
             return None;
         };
         let entry = &mut self.entries[index];
-        let busy = now < entry.used_at + BUSY;
+        let busy = now < entry.used_at + BUSY_TIME;
         let idle = now.saturating_sub(entry.used_at);
         entry.uses = entry.uses.saturating_add(1);
         entry.used_at = now;
 
+        // An answer that no longer holds is forgotten, and the flow takes the kernel meanwhile.
         let expired = entry.route.take_if(|route| idle > route.longest_idle).is_some();
         entry.answered.take_if(|(answered, _)| {
             let outdated = *answered != generation && !busy;
             expired || outdated || answered.voided != generation.voided
         });
         let answered = entry.answered;
-        let allowance = match answered {
-            Some((_, at)) if now < at + SETTLE => None,
+        // This is the limit to charge, or `None` if the flow has nothing to ask.
+        let limit = match answered {
+            Some((_, at)) if now < at + SETTLE_TIME => None,
             Some((answered, at)) if answered == generation => {
-                (now >= at + RENEW).then_some(&mut self.renewals)
+                (now >= at + RENEWAL_INTERVAL).then_some(&mut self.renewals)
             }
-            _ if entry.uses >= ESTABLISHED => Some(&mut self.established),
+            _ if entry.uses >= ESTABLISHED_USES => Some(&mut self.established),
             _ => Some(&mut self.newcomers),
         };
-        if let Some(allowance) = allowance
-            && entry.asked_at.is_none_or(|at| now >= at + RENEW)
+        if let Some(limit) = limit
+            && entry.asked_at.is_none_or(|at| now >= at + RENEWAL_INTERVAL)
         {
-            if allowance.spend(now) {
+            if limit.spend(now) {
                 entry.asked_at = Some(now);
                 ask(entry.route.as_ref().map_or(KernelSend::Unknown, |route| route.kernel));
             } else {
@@ -153,21 +157,21 @@ impl Cache {
 
     #[inline]
     fn index(&self, slot: usize) -> Option<usize> {
-        (self.places[slot] as usize).checked_sub(1)
+        (self.indexes[slot] as usize).checked_sub(1)
     }
 
     /// Replaces the least used entry, unless all are established and active.
     #[cold]
     fn admit(&mut self, key: &FlowKey, hash: u64, now: Nanos) -> Option<usize> {
         let worth = |slot: usize| match self.index(slot).map(|index| &self.entries[index]) {
-            Some(entry) if now < entry.used_at + IDLE => (entry.uses, entry.used_at),
+            Some(entry) if now < entry.used_at + IDLE_TIME => (entry.uses, entry.used_at),
             Some(entry) => (0, entry.used_at),
             None => (0, 0),
         };
         let slot = self
             .ways(hash)
             .min_by_key(|&slot| worth(slot))
-            .filter(|&slot| worth(slot).0 < ESTABLISHED)?;
+            .filter(|&slot| worth(slot).0 < ESTABLISHED_USES)?;
         self.hashes[slot] = hash;
         let entry =
             Entry { key: *key, uses: 0, used_at: now, asked_at: None, answered: None, route: None };
@@ -175,7 +179,7 @@ impl Cache {
             Some(index) => self.entries[index] = entry,
             None => {
                 self.entries.push(entry);
-                self.places[slot] = self.entries.len() as u32;
+                self.indexes[slot] = self.entries.len() as u32;
             }
         }
         self.index(slot)
@@ -189,12 +193,12 @@ impl Cache {
 }
 
 /// A rate of questions, with a second's worth of burst.
-struct Allowance {
+struct RateLimit {
     cost: Nanos,
     paid_until: Nanos,
 }
 
-impl Allowance {
+impl RateLimit {
     fn per_second(count: u64) -> Self {
         Self { cost: SECOND / count, paid_until: 0 }
     }
@@ -274,7 +278,7 @@ mod tests {
     #[test]
     fn a_change_voids_an_answer_unless_it_is_of_routes_and_the_flow_is_busy() {
         for (voided, aged, now, usable) in
-            [(1, 0, SETTLE, false), (0, 1, SETTLE, true), (0, 1, BUSY, false)]
+            [(1, 0, SETTLE_TIME, false), (0, 1, SETTLE_TIME, true), (0, 1, BUSY_TIME, false)]
         {
             let mut cache = cache();
             look(&mut cache, 1, FIRST, 0);
@@ -289,12 +293,13 @@ mod tests {
     #[test]
     fn a_million_peers_neither_evict_a_flow_nor_keep_a_new_one_out() {
         let mut cache = cache();
-        for _ in 0..ESTABLISHED {
+        for _ in 0..ESTABLISHED_USES {
             look(&mut cache, 0, FIRST, 0);
         }
         answer(&mut cache, 0, FIRST, 0);
 
-        let (mut questions, mut newcomer_asked) = (0, false);
+        let mut questions = 0;
+        let mut newcomer_asked = false;
         for peer in 2..1_000_002 {
             let now = peer as Nanos * MICROSECOND;
             questions += usize::from(look(&mut cache, peer, FIRST, now).1);

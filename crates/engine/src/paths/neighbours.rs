@@ -1,4 +1,4 @@
-//! A sender's copy of the kernel's neighbour table.
+//! A shard's copy of the kernel's neighbour table.
 //!
 //! The kernel sees none of our traffic, so it lets an entry go stale. One transmit through the
 //! kernel then makes it probe the neighbour, which needs no capability.

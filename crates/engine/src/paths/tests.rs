@@ -22,7 +22,8 @@ fn key(peer: u32, port: u16) -> FlowKey {
 
 /// The hop limit of the flow's route, and what was asked.
 fn look(paths: &mut Paths, key: FlowKey, kernel_arrival: Nanos) -> (Option<u8>, Followup) {
-    let (mut followup, mut frame) = (Followup::default(), [0; 64]);
+    let mut followup = Followup::default();
+    let mut frame = [0; 64];
     let hops = paths.find(&key, kernel_arrival, &mut followup, SECOND).map(|path| {
         path.template.emit(&mut frame, &[], Default::default()).unwrap();
         let datagram = qxdp_wire::Datagram::parse(&frame, qxdp_wire::Verify::All).unwrap();
@@ -34,7 +35,7 @@ fn look(paths: &mut Paths, key: FlowKey, kernel_arrival: Nanos) -> (Option<u8>, 
 
 /// The lower class has an answer, with a hop limit of 9.
 fn warm() -> Paths {
-    let mut paths = Paths::new(1, Arc::default());
+    let mut paths = Paths::new(1, &Arc::default());
     paths.set_classes(classes(Class::new(2, true)));
     paths.set_translations_read(SECOND);
     paths.update_neighbours(&[(GATEWAY, FRESH)]);
@@ -79,7 +80,8 @@ fn a_flow_that_the_kernel_could_tell_apart_does_not_get_the_shared_answer() {
 
 #[test]
 fn each_icmp_message_about_a_peer_has_its_flows_looked_up_again() {
-    let (mut paths, flow) = (warm(), key(1 << 16, 1));
+    let mut paths = warm();
+    let flow = key(1 << 16, 1);
     for now in (0..3).map(|turn| SECOND + turn * SECOND / 5) {
         let mut followup = Followup::default();
         assert!(paths.find(&flow, 0, &mut followup, now).is_none());

@@ -1,8 +1,17 @@
 //! A receive ring, and the gate that keeps the XDP program from overfilling it.
+//!
+//! In zero-copy the NIC receives all of a queue's traffic into our frames, the host's too. If a
+//! stopped process let its ring take every frame, the host would be cut off. The kernel's own drop
+//! at a full ring is no remedy: Intel's drivers then stop polling the queue, and mlx5 frees the
+//! frame twice.
+//!
+//! So the ring must never fill. The gate is a pair of counters that the program and user space
+//! share. The program counts the frames that it redirects, and drops our packets once that count
+//! reaches the limit. User space keeps the limit one ring ahead of the frames that it has returned.
 
 use qxdp_umem::Rx;
 
-use crate::counters::FrameCount;
+use crate::stats::FrameCount;
 
 /// Limits how many frames the XDP program redirects to one ring.
 pub trait Gate: Send {
@@ -83,21 +92,23 @@ impl GatedRx {
             }
         }
 
-        let (received, calls) = (self.rx.received(), self.rx.system_calls());
+        let received_before = self.rx.received();
+        let calls_before = self.rx.system_calls();
         {
             let Reopen(this) = &mut Reopen(self);
-            let (mut batch, mut counted) = (this.rx.receive(max), 0);
+            let mut batch = this.rx.receive(max);
+            let mut counted = 0;
             batch.for_each_packet(|packet| {
-                counted += match packet.len() {
-                    len if len <= this.frame_bytes => 1,
-                    len => len.div_ceil(this.frame_bytes),
-                };
+                // This is the program's own sum, with the division spared for a single frame.
+                let len = packet.len();
+                counted += if len <= this.frame_bytes { 1 } else { len.div_ceil(this.frame_bytes) };
                 each(packet);
             });
             this.overcounted += counted.saturating_sub(batch.len()) as u64;
         }
         // A batch leaves out the descriptors that a faulty driver repeats, but they were taken.
-        ((self.rx.received() - received) as usize, (self.rx.system_calls() - calls) as usize)
+        let frames = self.rx.received() - received_before;
+        (frames as usize, (self.rx.system_calls() - calls_before) as usize)
     }
 
     pub(super) fn count_frames(&self) -> FrameCount {
@@ -144,7 +155,8 @@ mod tests {
         layout.chains = true;
         for frame_bytes in [3456, 3840] {
             let (queue, device) = Queue::simulated(layout).unwrap();
-            let (limit, mut counted) = (Arc::new(AtomicU64::new(0)), 0);
+            let limit = Arc::new(AtomicU64::new(0));
+            let mut counted = 0;
             let mut rx = GatedRx::new(queue.rx, limit.clone(), 512).with_chains(frame_bytes);
             for len in [60, 3456, 3457, 3840, 3841, 7000, 9018] {
                 assert!(device.receive(&vec![0; len]));

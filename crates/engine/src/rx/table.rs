@@ -13,9 +13,9 @@ use crate::{
     claim::{Claim, SocketId},
 };
 
-/// A socket, and the shard that has its inbox.
+/// A socket, and its home: the shard that has its inbox.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Addressee {
+pub struct Recipient {
     /// The socket.
     pub socket: SocketId,
     /// The shard.
@@ -23,9 +23,9 @@ pub struct Addressee {
 }
 
 /// What a shard must know of a socket.
-pub struct Member {
+pub struct SocketEntry {
     /// Where its datagrams go.
-    pub addressee: Addressee,
+    pub recipient: Recipient,
     /// Which datagrams those are.
     pub claim: Claim,
     /// Overrides the choice within its reuse-port group.
@@ -57,7 +57,7 @@ pub(super) struct Table {
     bound: HashMap<(u16, Ipv6Addr), Vec<Group>>,
     wildcard: HashMap<u16, Vec<Group>>,
     claims: HashMap<SocketId, Claim>,
-    /// All of their IDs joined by exclusive or, which is the ID itself if there is only one.
+    /// The exclusive or of all sockets' IDs, which is the ID itself while there is only one socket.
     all_ids: SocketId,
     shard: usize,
     receiving_shards: usize,
@@ -65,12 +65,12 @@ pub(super) struct Table {
 }
 
 /// One socket, or several with the same claim and `SO_REUSEPORT`.
-struct Group {
+pub(super) struct Group {
     claim: Claim,
     /// In order of their homes, and never empty.
-    members: Vec<Addressee>,
+    members: Vec<Recipient>,
     /// The members that this shard's queues serve, or all of them if there is no such member.
-    near: Vec<Addressee>,
+    near: Vec<Recipient>,
     steer: Option<Box<dyn Steer>>,
 }
 
@@ -92,7 +92,7 @@ impl Table {
         self.receiving_shards = count.max(1);
         let lists = self.connected.values_mut().chain(self.bound.values_mut());
         for group in lists.chain(self.wildcard.values_mut()).flatten() {
-            group.find_near((self.shard, self.receiving_shards));
+            group.find_near(self.shard, self.receiving_shards);
         }
     }
 
@@ -106,25 +106,30 @@ impl Table {
         (self.len() == 1).then_some(self.all_ids)
     }
 
-    pub(super) fn insert(&mut self, member: &Member) {
-        let Member { addressee, claim, ref steer } = *member;
-        self.claims.insert(addressee.socket, claim);
-        self.all_ids ^= addressee.socket;
-        let place = (self.shard, self.receiving_shards);
+    pub(super) fn insert(&mut self, entry: &SocketEntry) {
+        let SocketEntry { recipient, claim, ref steer } = *entry;
+        self.claims.insert(recipient.socket, claim);
+        self.all_ids ^= recipient.socket;
+
+        let Self { shard, receiving_shards, .. } = *self;
         let groups = self.groups(&claim);
         let joined = groups.iter().position(|group| claim.reuse_port && group.claim == claim);
         let index = joined.unwrap_or_else(|| {
-            // Among equals, the kernel picks the socket that was bound last.
+            // The kernel prefers a socket that is bound to a device, then an IPv4 socket over a
+            // dual-stack one, and among equals the one that was bound last.
             let rank = |claim: &Claim| (claim.device.is_some(), claim.local.is_ipv4());
             let index = groups.partition_point(|group| rank(&group.claim) > rank(&claim));
             groups.insert(index, Group { claim, members: vec![], near: vec![], steer: None });
             index
         });
+
         let group = &mut groups[index];
-        let index = group.members.partition_point(|other| other.home <= addressee.home);
-        group.members.insert(index, addressee);
-        group.steer = group.steer.take().or_else(|| steer.as_ref().map(|steer| steer.duplicate()));
-        group.find_near(place);
+        let index = group.members.partition_point(|other| other.home <= recipient.home);
+        group.members.insert(index, recipient);
+        if group.steer.is_none() {
+            group.steer = steer.as_ref().map(|steer| steer.duplicate());
+        }
+        group.find_near(shard, receiving_shards);
     }
 
     pub(super) fn remove(&mut self, socket: SocketId) {
@@ -132,11 +137,12 @@ impl Table {
             return;
         };
         self.all_ids ^= socket;
-        let place = (self.shard, self.receiving_shards);
+
+        let Self { shard, receiving_shards, .. } = *self;
         let groups = self.groups(&claim);
         groups.retain_mut(|group| {
             group.members.retain(|member| member.socket != socket);
-            group.find_near(place);
+            group.find_near(shard, receiving_shards);
             !group.members.is_empty()
         });
         if groups.is_empty() {
@@ -154,8 +160,8 @@ impl Table {
         protocol: Protocol,
         datagram: &Datagram<'_>,
         device: u32,
-    ) -> Option<(Addressee, &Claim)> {
-        let Datagram { source, destination, payload, .. } = *datagram;
+    ) -> Option<(Recipient, &Claim)> {
+        let Datagram { source, destination, .. } = *datagram;
         let port = destination.port();
         let takes = |group: &&mut Group| {
             group.claim.protocol == protocol
@@ -175,20 +181,22 @@ impl Table {
             Some(group) => group,
             None => self.wildcard.get_mut(&port)?.iter_mut().find(takes)?,
         };
-        let to = match group.members[..] {
-            [only] => only,
-            _ => group.steer(payload).unwrap_or_else(|| {
-                let hash = self.hasher.hash_one((source, destination.ip()));
-                group.near[((u128::from(hash) * group.near.len() as u128) >> 64) as usize]
-            }),
-        };
-        Some((to, &group.claim))
+        Some((group.choose(datagram, &self.hasher), &group.claim))
     }
 
-    /// The member of `socket`'s group that a payload names.
-    pub(super) fn steer(&mut self, socket: SocketId, payload: &[u8]) -> Option<Addressee> {
+    /// The member of `socket`'s group that gets a datagram.
+    pub(super) fn member_for(
+        &mut self,
+        socket: SocketId,
+        datagram: &Datagram<'_>,
+    ) -> Option<Recipient> {
+        let hasher = self.hasher.clone();
+        Some(self.group_of(socket)?.choose(datagram, &hasher))
+    }
+
+    pub(super) fn group_of(&mut self, socket: SocketId) -> Option<&mut Group> {
         let claim = *self.claims.get(&socket)?;
-        self.groups(&claim).iter_mut().find(|group| group.claim == claim)?.steer(payload)
+        self.groups(&claim).iter_mut().find(|group| group.claim == claim)
     }
 
     fn groups(&mut self, claim: &Claim) -> &mut Vec<Group> {
@@ -201,15 +209,28 @@ impl Table {
 }
 
 impl Group {
+    /// The member that the payload names, or else the one that the flow hashes to.
     #[inline]
-    fn steer(&mut self, payload: &[u8]) -> Option<Addressee> {
+    fn choose(&mut self, datagram: &Datagram<'_>, hasher: &FixedState) -> Recipient {
+        if let [only] = self.members[..] {
+            return only;
+        }
+        self.steer(datagram.payload).unwrap_or_else(|| {
+            let hash = hasher.hash_one((datagram.source, datagram.destination.ip()));
+            self.near[((u128::from(hash) * self.near.len() as u128) >> 64) as usize]
+        })
+    }
+
+    /// The member that a payload names.
+    #[inline]
+    pub(super) fn steer(&mut self, payload: &[u8]) -> Option<Recipient> {
         let home = self.steer.as_mut()?.home(payload)?;
         let index = self.members.binary_search_by_key(&home, |member| member.home).ok()?;
         Some(self.members[index])
     }
 
     /// With more workers than queues, workers are dealt to the shards that have some in turn.
-    fn find_near(&mut self, (shard, receiving_shards): (usize, usize)) {
+    fn find_near(&mut self, shard: usize, receiving_shards: usize) {
         self.near.clone_from(&self.members);
         self.near.retain(|member| member.home % receiving_shards == shard);
         if self.near.is_empty() {
@@ -226,7 +247,8 @@ enum Key {
 
 impl Key {
     fn of(claim: &Claim) -> Self {
-        let (ip, port) = (claim.local.ip(), claim.port());
+        let ip = claim.local.ip();
+        let port = claim.port();
         match claim.peer {
             Some(peer) => Self::Connected((port, widen(peer.ip()), peer.port())),
             None if ip.to_canonical().is_unspecified() => Self::Wildcard(port),

@@ -1,32 +1,34 @@
 //! Sharing rings between sockets.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::Arc};
 
 use qxdp_umem::{Layout, SimulatedDevice};
 use qxdp_wire::{Ecn, Flow, Template};
 
 use super::*;
 use crate::{
-    Claim, Setup,
+    Claim, Counters,
     testing::{self, Wakes, address},
 };
 
 struct Rig {
-    receiver: Receiver,
+    ingress: Ingress,
     device: SimulatedDevice,
     counters: Arc<Counters>,
 }
 
 impl Rig {
     fn new() -> Self {
-        let (mut shard, device, counters) = testing::shard(Layout::default(), Setup::default());
-        shard.receiver.set_receiving_shards(2);
-        Self { receiver: shard.receiver, device, counters }
+        let (mut shard, device, counters) =
+            testing::shard(Layout::default(), ShardConfig::default());
+        shard.ingress.set_receiving_shards(2);
+        Self { ingress: shard.ingress, device, counters }
     }
 
     fn join(&mut self, socket: SocketId, claim: Claim) -> Arc<Wakes> {
-        let ((wakes, waker), addressee) = (Wakes::new(), Addressee { socket, home: 0 });
-        self.receiver.join(&Member { addressee, claim, steer: None }, &waker);
+        let (wakes, waker) = Wakes::new();
+        let recipient = Recipient { socket, home: 0 };
+        self.ingress.join(&SocketEntry { recipient, claim, steer: None }, &waker);
         wakes
     }
 
@@ -44,7 +46,11 @@ impl Rig {
     /// The source ports of all that the socket can read.
     fn read(&mut self, socket: SocketId) -> Vec<u16> {
         let mut ports = Vec::new();
-        while self.receiver.receive(socket, 8, &mut |it| ports.push(it.source.port())).more {}
+        while self
+            .ingress
+            .receive(socket, 8, &mut |datagram| ports.push(datagram.source.port()))
+            .more
+        {}
         ports
     }
 }
@@ -60,7 +66,7 @@ fn an_unread_socket_fills_only_its_own_inbox_and_its_mail_is_counted_at_close() 
         assert_eq!(rig.read(1), [8]);
     }
     assert_eq!(rig.counters.rx_dropped_inbox_full.get(), 5000 - 2048);
-    rig.receiver.leave(2);
+    rig.ingress.leave(2);
     assert_eq!(rig.counters.rx_dropped_no_socket.get(), 2048);
 }
 
@@ -68,8 +74,10 @@ fn an_unread_socket_fills_only_its_own_inbox_and_its_mail_is_counted_at_close() 
 fn what_is_on_a_queue_that_is_given_up_can_still_be_read() {
     let mut rig = Rig::new();
     rig.bind(1, "0.0.0.0:1");
-    (1..=3).for_each(|port| rig.arrive(port, 1, b"x"));
-    assert_eq!(rig.receiver.remove_queues(0).len(), 1);
+    for port in 1..=3 {
+        rig.arrive(port, 1, b"x");
+    }
+    assert_eq!(rig.ingress.remove_queues(0).len(), 1);
     assert_eq!(rig.read(1), [1, 2, 3]);
 }
 
@@ -78,7 +86,7 @@ fn the_inbox_wakes_its_reader_and_comes_before_the_ring() {
     let mut rig = Rig::new();
     let wakes = rig.bind(1, "[::]:1");
     rig.arrive(1, 1, b"");
-    rig.receiver.sort(32);
+    rig.ingress.drain_to_inboxes(32);
     rig.arrive(2, 1, b"");
     assert_eq!((wakes.take(), rig.read(1)), (1, vec![1, 2]));
 }
@@ -87,7 +95,7 @@ fn the_inbox_wakes_its_reader_and_comes_before_the_ring() {
 fn a_new_socket_does_not_get_its_predecessors_datagrams() {
     let mut rig = Rig::new();
     rig.bind(1, "0.0.0.0:1");
-    rig.receiver.leave(1);
+    rig.ingress.leave(1);
     rig.arrive(9, 1, b"late");
     rig.bind(2, "0.0.0.0:1");
     assert_eq!((rig.read(2), rig.counters.rx_dropped_no_socket.get()), (vec![], 1));
@@ -107,11 +115,13 @@ fn the_most_specific_socket_gets_a_datagram_whoever_reads() {
     rig.join(10, Claim { device: Some(8), ..bound });
     rig.join(11, Claim { peer: Some(address("192.0.2.2:8")), ..bound });
     rig.join(12, Claim { dual_stack: false, ..claims[4] });
-    (0..).zip(claims).for_each(|(socket, claim)| drop(rig.join(socket, claim)));
+    for (socket, claim) in (0..).zip(claims) {
+        rig.join(socket, claim);
+    }
     for socket in 0..5 {
         rig.arrive(9, 1, b"");
         assert_eq!((rig.read(12), rig.read(socket)), (vec![], vec![9]), "socket {socket}");
-        rig.receiver.leave(socket);
+        rig.ingress.leave(socket);
     }
 }
 
@@ -119,9 +129,13 @@ fn the_most_specific_socket_gets_a_datagram_whoever_reads() {
 fn a_reuse_port_group_is_split_by_flow_and_takes_over_from_a_member_that_leaves() {
     let mut rig = Rig::new();
     let claim = Claim { reuse_port: true, ..Claim::new(address("[::]:1")) };
-    (0..4).for_each(|socket| drop(rig.join(socket, claim)));
+    for socket in 0..4 {
+        rig.join(socket, claim);
+    }
     let round = |rig: &mut Rig, readers: [SocketId; 4]| {
-        (1..=400).for_each(|port| rig.arrive(port, 1, b""));
+        for port in 1..=400 {
+            rig.arrive(port, 1, b"");
+        }
         let mut flows = readers.map(|socket| (socket, rig.read(socket)));
         flows.sort();
         flows.map(|(_, ports)| ports)
@@ -129,7 +143,7 @@ fn a_reuse_port_group_is_split_by_flow_and_takes_over_from_a_member_that_leaves(
     let flows = round(&mut rig, [0, 1, 2, 3]);
     assert!(flows.iter().all(|ports| (60..140).contains(&ports.len())), "{flows:?}");
     assert_eq!(round(&mut rig, [3, 2, 1, 0]), flows);
-    rig.receiver.withdraw(2);
+    rig.ingress.withdraw(2);
     let flows = round(&mut rig, [0, 1, 2, 3]);
     assert!(flows[2].is_empty() && flows.concat().iter().collect::<HashSet<_>>().len() == 400);
 }
@@ -140,15 +154,15 @@ fn a_payload_can_name_another_worker_whose_datagram_goes_to_the_outbox() {
     let claim = Claim { reuse_port: true, ..Claim::new(address("[::]:1")) };
     for home in 0..2 {
         let steer = Box::new(|payload: &[u8]| payload.first().map(|&worker| usize::from(worker)));
-        let addressee = Addressee { socket: home as SocketId, home };
-        rig.receiver.join(&Member { addressee, claim, steer: Some(steer) }, Waker::noop());
+        let recipient = Recipient { socket: home as SocketId, home };
+        rig.ingress.join(&SocketEntry { recipient, claim, steer: Some(steer) }, Waker::noop());
     }
     for (port, payload) in [(1, &[0][..]), (2, &[1]), (3, &[200]), (4, &[])] {
         rig.arrive(port, 1, payload);
     }
     assert_eq!(rig.read(0), [1, 3, 4]);
     let mut handed = Vec::new();
-    rig.receiver
+    rig.ingress
         .take_outbox()
         .unwrap()
         .forward(|to, datagram, _| handed.push((to.home, datagram.source.port())));
@@ -161,7 +175,7 @@ fn a_frame_wakes_at_most_two_of_a_thousand_sockets() {
     let wakes: Vec<_> = (0..1000).map(|id| rig.bind(id, &format!("[::]:{}", id + 1))).collect();
     for port in [5, 5, 700, 9] {
         rig.arrive(1, port, b"");
-        while rig.receiver.dispatch() {}
+        while rig.ingress.dispatch() {}
         assert_eq!(wakes[usize::from(port) - 1].take().min(1), 1);
         assert!(wakes.iter().map(|wakes| wakes.take()).sum::<usize>() <= 1);
         assert_eq!(rig.read(SocketId::from(port) - 1), [1]);
@@ -183,12 +197,10 @@ fn a_marked_frame_and_those_behind_it_wait_for_the_renewal() {
 
     let mut ports = Vec::new();
     for _ in 0..2 {
-        assert!(
-            rig.receiver.receive(1, 8, &mut |datagram| ports.push(datagram.source.port())).more
-        );
+        assert!(rig.ingress.receive(1, 8, &mut |datagram| ports.push(datagram.source.port())).more);
     }
-    assert_eq!((ports, rig.receiver.awaited_renewal(1)), (vec![1], Some(77)));
-    rig.receiver.stop_waiting(1);
+    assert_eq!((ports, rig.ingress.awaited_renewal(1)), (vec![1], Some(77)));
+    rig.ingress.stop_waiting(1);
     assert_eq!(rig.read(1), [2, 3]);
 }
 
@@ -202,7 +214,7 @@ fn only_a_virtual_device_can_deliver_an_unfinished_checksum() {
         .copy_from_slice(&(!qxdp_wire::checksum::sum(&pseudo_header).finish()).to_be_bytes());
     for is_virtual in [false, true] {
         let mut rig = Rig::new();
-        rig.receiver.queues[0].is_virtual = is_virtual;
+        rig.ingress.queues[0].is_virtual = is_virtual;
         rig.bind(1, "0.0.0.0:1");
         assert!(rig.device.receive(&frame));
         assert_eq!(rig.read(1).len(), usize::from(is_virtual));

@@ -5,18 +5,23 @@
 
 use crate::time::Nanos;
 
-/// With these weights, spinning goes on while two spins in five catch a packet. So it survives a
-/// client that waits in turn for a quick reply and for its own slow user.
-const CATCH: u8 = 3;
-const MISS: u8 = 2;
+/// A spin that catches a packet earns this much credit, and one that does not costs [`MISS_COST`].
+///
+/// So spinning goes on while two spins in five catch a packet. It then survives a client that waits
+/// in turn for our quick reply and for its own slow user.
+const CATCH_CREDIT: u8 = 3;
+const MISS_COST: u8 = 2;
 const MAX_CREDIT: u8 = 16;
-/// Traffic draws a spin out, but after this many spin times without a catch it counts as a miss.
-const PATIENCE: Nanos = 2;
+/// Traffic prolongs a spin, but this many spin times without a catch count as a miss. Otherwise a
+/// socket that only sends would spin for ever.
+const SPIN_TIMES_PER_MISS: Nanos = 2;
 /// Without credit, trials are this many spin times apart, so they take 2% of a core at most.
-const TRIAL_GAP: Nanos = 50 * PATIENCE;
+const SPIN_TIMES_PER_TRIAL: Nanos = 50 * SPIN_TIMES_PER_MISS;
 
 pub(super) struct Spin {
+    /// How long a spin lasts after the latest traffic.
     time: Nanos,
+    /// When the current spin ends. `None` while the task sleeps.
     until: Option<Nanos>,
     /// When the current spin counts as a miss, unless it catches a frame first.
     miss_at: Option<Nanos>,
@@ -44,13 +49,14 @@ impl Spin {
         let Some(until) = self.until else {
             return false;
         };
-        if now >= until.min(*self.miss_at.get_or_insert(now + PATIENCE * self.time)) {
-            self.credit = self.credit.saturating_sub(MISS);
+        let miss_at = *self.miss_at.get_or_insert(now + SPIN_TIMES_PER_MISS * self.time);
+        if now >= until.min(miss_at) {
+            self.credit = self.credit.saturating_sub(MISS_COST);
             self.miss_at = None;
             if now >= until || self.credit == 0 {
                 self.until = None;
                 self.waiting = false;
-                self.next_trial = now + TRIAL_GAP * self.time;
+                self.next_trial = now + SPIN_TIMES_PER_TRIAL * self.time;
             }
         }
         self.until.is_some()
@@ -59,7 +65,7 @@ impl Spin {
     /// Takes the outcome of one turn of spinning.
     pub(super) fn looked(&mut self, arrived: bool) {
         if std::mem::replace(&mut self.waiting, !arrived) && arrived {
-            self.credit = (self.credit + CATCH).min(MAX_CREDIT);
+            self.credit = (self.credit + CATCH_CREDIT).min(MAX_CREDIT);
             self.miss_at = None;
         }
     }
@@ -74,7 +80,9 @@ mod tests {
     /// Plays packets that come after these gaps in turn, and returns the share of the time that
     /// was spent spinning and the share of the packets that it caught.
     fn play(spin: &mut Spin, now: &mut Nanos, gaps: &[Nanos]) -> (f64, f64) {
-        let (started, mut spun, mut caught) = (*now, 0, 0);
+        let started = *now;
+        let mut spun = 0;
+        let mut caught = 0;
         for &gap in gaps.iter().cycle().take(1000) {
             for tick in 0..gap {
                 if spin.goes_on(tick == 0, *now + tick) {
@@ -89,7 +97,8 @@ mod tests {
 
     #[test]
     fn spinning_stops_while_it_catches_nothing_and_resumes_when_it_would() {
-        let (mut spin, mut now) = (Spin::new(TIME), 0);
+        let mut spin = Spin::new(TIME);
+        let mut now = 0;
         assert_eq!(play(&mut spin, &mut now, &[60]), (1.0, 1.0));
         let (spun, caught) = play(&mut spin, &mut now, &[150]);
         assert!(spun < 0.03 && caught == 0.0, "{spun}");
@@ -109,7 +118,8 @@ mod tests {
 
     #[test]
     fn quick_replies_are_caught_between_long_pauses() {
-        let (mut spin, mut now) = (Spin::new(TIME), 0);
+        let mut spin = Spin::new(TIME);
+        let mut now = 0;
         assert_eq!(play(&mut spin, &mut now, &[60, 1000]).1, 0.5);
     }
 }

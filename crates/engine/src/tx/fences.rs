@@ -5,7 +5,7 @@
 
 use std::task::Waker;
 
-use super::{ring::Ring, rings::Rings, turns::Next};
+use super::{fair_queue::Next, ring::Ring, rings::Rings};
 use crate::{
     message::NicId,
     time::{MICROSECOND, MILLISECOND, Nanos},

@@ -7,11 +7,11 @@ use crate::time::{MICROSECOND, Nanos};
 
 /// The longest that a frame waits for others to share its system call, while more keep coming.
 /// It is about what quinn takes to fill a batch on a slow core.
-const HOLD: Nanos = 300 * MICROSECOND;
+const HOLD_TIME: Nanos = 300 * MICROSECOND;
 
 /// How soon a caller needs its datagrams to leave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kick {
+pub enum KickTiming {
     /// Before the call returns.
     Now,
     /// At once after a pause, and otherwise with a full batch or when the sender pauses.
@@ -25,8 +25,8 @@ pub(super) enum Moment {
     RingFull,
     /// A transmit has been queued.
     Queued { batch_size: usize },
-    /// The caller is about to return. If the ring is `attended`, its task will soon look.
-    Finished { kick: Kick, attended: bool },
+    /// The caller is about to return. A task that is awake will soon look at the ring.
+    Finished { timing: KickTiming, is_task_awake: bool },
     /// No more is coming, or a timer has fired.
     Service,
 }
@@ -34,16 +34,17 @@ pub(super) enum Moment {
 /// Kicks if this is the moment for it, and says whether frames have completed.
 #[inline]
 pub(super) fn consider(ring: &mut Ring, moment: Moment, now: Nanos) -> bool {
-    let due = match moment {
+    let is_due = match moment {
         Moment::RingFull | Moment::Service => true,
         Moment::Queued { batch_size } => ring.unkicked() >= batch_size,
-        Moment::Finished { kick, attended } => kick == Kick::Now || !attended,
+        // A sleeping task means that this is the first transmit after a pause.
+        Moment::Finished { timing, is_task_awake } => timing == KickTiming::Now || !is_task_awake,
     };
-    due && ring.flush(now)
+    is_due && ring.flush(now)
 }
 
 /// Whether the task should leave frames for a fuller batch, given that more keep coming.
 pub(super) fn is_worth_holding(rings: &Rings, now: Nanos) -> bool {
     let oldest = rings.iter().filter_map(Ring::unkicked_since).min();
-    !rings.iter().any(Ring::has_waiters) && oldest.is_some_and(|since| now < since + HOLD)
+    !rings.iter().any(Ring::has_waiters) && oldest.is_some_and(|since| now < since + HOLD_TIME)
 }

@@ -1,84 +1,83 @@
 //! A transmit ring, and the frames and senders that wait for it.
 
-use std::sync::Arc;
+use std::{collections::VecDeque, sync::Arc};
 
 use qxdp_umem::{Frame, FrameError, Pool, Tx};
+use qxdp_wire::Template;
 
 use super::{
-    limiter::Limiter,
+    fair_queue::{Demand, FairQueue, LEAD_BYTES, Next, ROUND_FRAMES},
     queue_limit::QueueLimit,
-    scheduler::Scheduler,
-    turns::{Demand, LEAD, Next, ROUND, Turns},
+    rate_cap::RateCap,
 };
 use crate::{
-    counters::{Counters, FrameCount},
     message::NicId,
+    shard::ShardConfig,
+    stats::{Counters, FrameCount},
     tap::{Direction, Tap},
     time::{MICROSECOND, MILLISECOND, Nanos, SECOND},
+    transmit::{Fill, Transmit},
 };
 
-/// With so many frames in the backlog, senders wait. Any more would only delay a sparse one.
-const BACKLOG: usize = 16;
-/// The queues of the backlog, among which shares are hashed.
-const BACKLOG_QUEUES: usize = 4096;
+/// Once the backlog holds this many frames, senders wait. That is enough to refill the ring while
+/// the next sender is woken.
+const BACKLOG_FRAMES: usize = 16;
 /// After this long without a completion, the kernel takes over.
-const STALL: Nanos = 2 * SECOND;
+const STALL_TIME: Nanos = 2 * SECOND;
 /// The bounds on the task's sleep while it waits for completions.
-const SHORTEST_WAIT: Nanos = 50 * MICROSECOND;
-const LONGEST_WAIT: Nanos = 100 * MILLISECOND;
+const SHORTEST_SLEEP: Nanos = 50 * MICROSECOND;
+const LONGEST_SLEEP: Nanos = 100 * MILLISECOND;
 /// Under a rate cap, frames leave in bursts about this far apart.
-const PACING: Nanos = 200 * MICROSECOND;
-/// The Ethernet header, which does not count against the rate.
-const ETHERNET_HEADER: usize = 14;
+const PACING_INTERVAL: Nanos = 200 * MICROSECOND;
+/// The Ethernet header does not count against the rate.
+const ETHERNET_HEADER_BYTES: usize = 14;
 
 pub(super) struct Ring {
     pub(super) nic: NicId,
+    /// The NIC's name, for the log.
+    name: String,
     tx: Tx,
     queue_limit: QueueLimit,
-    backlog: Scheduler<Frame>,
-    /// The frames in the backlog, where a chain is one item.
+    fair_queue: FairQueue,
+    /// Packets that are built and wait for the ring, in order of their fair queue's tags. It has
+    /// room for the whole pool, so it never allocates.
+    backlog: VecDeque<(u64, Frame)>,
+    /// The frames of those packets, of which a jumbo packet has several.
     backlog_frames: usize,
-    turns: Turns,
     /// All transmits ever accepted, which shows whether a burst is still going.
-    accepted: u64,
+    transmits: u64,
+    /// All frames ever accepted.
     frames_queued: u64,
     unkicked_since: Nanos,
+    /// The last time that frames completed, or that the ring had no reason to move.
     moved_at: Nanos,
-    stalled: bool,
+    is_stalled: bool,
     /// The link is up, and a bond may send by it.
-    running: bool,
-    interface: String,
-    limiter: Option<Arc<Limiter>>,
+    is_running: bool,
+    rate_cap: Option<Arc<RateCap>>,
     counters: Arc<Counters>,
     tap: Option<Tap>,
 }
 
 impl Ring {
-    pub(super) fn new(
-        nic: NicId,
-        tx: Tx,
-        interface: String,
-        limiter: Option<Arc<Limiter>>,
-        counters: Arc<Counters>,
-        tap: Option<Tap>,
-    ) -> Self {
+    pub(super) fn new(nic: NicId, name: String, tx: Tx, config: &ShardConfig) -> Self {
         Self {
-            backlog: Scheduler::new(BACKLOG_QUEUES, tx.pool().total()),
-            backlog_frames: 0,
             nic,
+            name,
+            backlog: VecDeque::with_capacity(tx.pool().total()),
+            backlog_frames: 0,
             tx,
             queue_limit: QueueLimit::new(),
-            turns: Turns::default(),
-            accepted: 0,
+            fair_queue: FairQueue::default(),
+            transmits: 0,
             frames_queued: 0,
             unkicked_since: 0,
             moved_at: 0,
-            stalled: false,
-            running: false,
-            interface,
-            limiter,
-            counters,
-            tap,
+            is_stalled: false,
+            is_running: false,
+            rate_cap: config.rate_cap.clone(),
+            counters: config.counters.clone(),
+            tap: config.tap.clone(),
         }
     }
 
@@ -94,170 +93,179 @@ impl Ring {
 
     /// Builds and queues all of the packets, or takes none and returns what to wait for.
     ///
-    /// `frames` is what [`frames_for`](Self::frames_for) says of `count` and `len`.
+    /// `frames` is what [`frames_for`](Self::frames_for) says of the transmit.
     #[inline]
     pub(super) fn offer(
         &mut self,
-        (count, len): (usize, usize),
+        transmit: &Transmit<'_>,
+        mut fill: Option<&mut Fill<'_>>,
+        template: &Template,
         frames: usize,
         demand: impl FnOnce() -> Demand,
-        mut build: impl FnMut(&Pool, &mut Frame, usize) -> Result<(), FrameError>,
         now: Nanos,
     ) -> Result<(), Demand> {
-        let direct = self.limiter.is_none()
+        let (count, size) = transmit.segments();
+        let packet_len = template.header_len() + size;
+        let skips_backlog = self.rate_cap.is_none()
             && self.has_room(frames)
-            && count * len <= self.queue_limit.room();
-        let mut queue = 0;
-        if !direct || self.turns.is_contended() {
+            && count * packet_len <= self.queue_limit.room();
+
+        let mut tag = 0;
+        if !skips_backlog || self.fair_queue.is_contended() {
             let demand = demand();
             if !self.admits(&demand) {
                 return Err(demand);
             }
-            self.turns.admit(&demand);
-            queue = (demand.share % BACKLOG_QUEUES as u64) as u32;
+            tag = self.fair_queue.admit(&demand);
         }
-        self.accepted += 1;
+        self.transmits += 1;
         self.frames_queued += frames as u64;
-        self.turns.count(frames);
+        self.fair_queue.count_in_round(frames);
+
         for index in 0..count {
-            let Some(frame) = self.build(len, |pool, frame| build(pool, frame, index)) else {
-                self.counters.tx_dropped_other.add(1);
-                continue;
-            };
-            if direct {
-                self.submit(frame, now);
-                continue;
-            }
-            let (len, frames) = (frame.len(), frame.frames());
-            match self.backlog.push(queue, frame, len) {
-                Ok(()) => self.backlog_frames += frames,
-                Err(frame) => self.discard(frame),
+            let built = self.build(packet_len, |pool, frame| match &mut fill {
+                None => {
+                    pool.build(frame, template, transmit.payloads(index, 1, size), transmit.ecn)
+                }
+                Some(fill) => {
+                    pool.build_with(frame, template, size, transmit.ecn, |bytes| fill(index, bytes))
+                }
+            });
+            match built {
+                Some(frame) if skips_backlog => self.submit(frame, now),
+                // Each packet has a tag of its own, so that long transmits are interleaved. The
+                // share's next transmit starts above all of these, so its flow keeps its order.
+                Some(frame) => self.add_to_backlog(tag + (index * size) as u64, frame),
+                None => self.counters.tx_dropped_other.add(1),
             }
         }
         Ok(())
     }
 
-    /// Whether so many frames fit without a kick.
+    /// Whether `frames` fit without a kick.
     #[inline]
     pub(super) fn has_room(&self, frames: usize) -> bool {
-        match self.limiter {
+        match self.rate_cap {
             None => self.backlog.is_empty() && self.tx.room() >= frames && !self.is_at_limit(),
-            Some(_) => self.backlog_frames < BACKLOG && self.tx.pool().available() >= frames,
+            Some(_) => self.backlog_frames < BACKLOG_FRAMES && self.tx.pool().available() >= frames,
         }
     }
 
-    /// The turns to wait in, unless `demand` is worth offering now.
-    pub(super) fn turns_unless_ready(&mut self, demand: &Demand) -> Option<&mut Turns> {
-        (self.is_usable() && !self.admits(demand)).then_some(&mut self.turns)
+    /// The queue to wait in, unless `demand` is worth offering now.
+    pub(super) fn queue_to_wait_in(&mut self, demand: &Demand) -> Option<&mut FairQueue> {
+        (self.is_usable() && !self.admits(demand)).then_some(&mut self.fair_queue)
     }
 
     /// Sends what can be sent now, and says whether frames have completed.
     pub(super) fn flush(&mut self, now: Nanos) -> bool {
-        let mut reclaimed = self.reclaim(now);
+        let mut completed = self.reclaim(now);
         loop {
-            self.release(now);
+            self.submit_backlog(now);
             if self.tx.unsent() == 0 {
                 break;
             }
             let was_at_limit = self.is_at_limit();
             self.kick();
             self.queue_limit.kicked(now);
-            reclaimed += self.reclaim(now);
-            // Where frames complete within the kick, the limit must not leave any behind.
+            completed += self.reclaim(now);
+            // Where frames complete within the kick, as on veth, the kick itself lifts the queue
+            // limit. The frames that the limit held back must then go too.
             if !was_at_limit || self.is_at_limit() {
                 break;
             }
         }
-        if reclaimed > 0 {
+        if completed > 0 {
             self.moved_at = now;
-            if std::mem::take(&mut self.stalled) {
-                tracing::info!(interface = self.interface, "the transmit ring is moving again");
+            if std::mem::take(&mut self.is_stalled) {
+                tracing::info!(interface = self.name, "the transmit ring is moving again");
             }
         }
-        reclaimed > 0
+        completed > 0
     }
 
-    /// After a flush: notices a stall, wakes the senders that have room, and says when to return.
-    pub(super) fn follow_up(&mut self, moved: bool, now: Nanos) -> Next {
-        let (room, available) = (self.tx.room(), self.tx.pool().available());
-        let is_direct = self.limiter.is_none() && !self.is_at_limit();
-        let ring_room = if is_direct { room.min(ROUND) } else { 0 };
-        self.start_round();
-        let wanted = (BACKLOG + ring_room).saturating_sub(self.backlog_frames);
-        let promise = self.turns.wake(wanted, available, now);
-        // The first waiter then needs frames that are still with the device.
-        let short_of_frames =
-            !self.turns.is_empty() && promise == Next::Idle && self.backlog.is_empty();
+    /// After a flush: wakes the senders that have room, notices a stall, and says when to return.
+    pub(super) fn follow_up(&mut self, has_moved: bool, now: Nanos) -> Next {
+        let promise = self.wake_senders(now);
+
+        // Nobody could be woken and nothing is left to submit, so the first waiter needs frames
+        // that are still with the device.
+        let is_short_of_frames =
+            !self.fair_queue.is_empty() && promise == Next::Idle && self.backlog.is_empty();
         let needs_kick = self.tx.unsent() > 0;
-        let limited = self.is_at_limit() && !self.backlog.is_empty();
-        let held_up = needs_kick || limited || !self.fits_any_packet() || short_of_frames;
-        if !held_up || !self.running {
+        let is_limited = self.is_at_limit() && !self.backlog.is_empty();
+        let waits_for_device =
+            needs_kick || is_limited || !self.fits_any_packet() || is_short_of_frames;
+        if !waits_for_device || !self.is_running {
             self.moved_at = now;
         }
         let waited = now.saturating_sub(self.moved_at);
-        if waited >= STALL && !std::mem::replace(&mut self.stalled, true) {
-            self.counters.tx_stalls.add(1);
-            tracing::warn!(
-                interface = self.interface,
-                "the driver has sent nothing for 2 s, so sending goes through the kernel until \
-                 it does: run `qxdp doctor`, or try another XDP mode"
-            );
+        if waited >= STALL_TIME {
+            self.report_stall();
         }
         if !self.is_usable() {
-            self.turns.wake_all();
+            // They will take the kernel.
+            self.fair_queue.wake_all();
         }
-        // In zero-copy a driver may collect completions only when it is woken to send.
-        if limited && !needs_kick && self.running && waited >= SHORTEST_WAIT {
-            self.kick();
+        if !self.is_running {
+            // Whoever says that the link is back also services the ring.
+            return promise;
         }
 
-        let look_after = |sleep: Nanos| Next::At(now + sleep.clamp(SHORTEST_WAIT, LONGEST_WAIT));
-        promise.min(match &self.limiter {
-            // Whoever says that the link is back also services the ring.
-            _ if !self.running || !held_up && self.backlog.is_empty() => Next::Idle,
-            Some(limiter) if !held_up => Next::At(limiter.ready_at().max(now) + PACING),
-            _ if limited && !needs_kick => {
-                let sleep = self.queue_limit.time_to_next_look(self.tx.in_flight(), waited);
-                sleep.map_or(Next::Again, look_after)
+        let look_after = |sleep: Nanos| Next::At(now + sleep.clamp(SHORTEST_SLEEP, LONGEST_SLEEP));
+        let next = if !waits_for_device {
+            match &self.rate_cap {
+                _ if self.backlog.is_empty() => Next::Idle,
+                Some(cap) => Next::At(cap.ready_at().max(now) + PACING_INTERVAL),
+                None => Next::Again,
             }
-            _ if moved || !held_up => Next::Again,
-            // Completions wake nobody, so look again, ever more rarely.
-            _ => look_after(waited / 2),
-        })
+        } else if is_limited && !needs_kick {
+            // In zero-copy a driver may collect completions only when it is woken to send.
+            if waited >= SHORTEST_SLEEP {
+                self.kick();
+            }
+            let sleep = self.queue_limit.time_to_next_look(self.tx.in_flight(), waited);
+            sleep.map_or(Next::Again, look_after)
+        } else if has_moved {
+            Next::Again
+        } else {
+            // Completions wake nobody, so the task looks again, ever more rarely.
+            look_after(waited / 2)
+        };
+        promise.min(next)
     }
 
     #[inline]
     pub(super) fn start_round(&mut self) {
-        self.turns.start_round();
+        self.fair_queue.start_round();
     }
 
     #[inline]
     pub(super) fn has_waiters(&self) -> bool {
-        !self.turns.is_empty()
+        !self.fair_queue.is_empty()
     }
 
     pub(super) fn wake_all(&mut self) {
-        self.turns.wake_all();
+        self.fair_queue.wake_all();
     }
 
-    pub(super) fn set_running(&mut self, running: bool) {
-        self.running = running;
+    pub(super) fn set_running(&mut self, is_running: bool) {
+        self.is_running = is_running;
     }
 
     #[inline]
     pub(super) fn is_usable(&self) -> bool {
-        self.running && !self.stalled
+        self.is_running && !self.is_stalled
     }
 
     /// Whether frames or senders are waiting.
     #[inline]
     pub(super) fn has_work(&mut self) -> bool {
-        !self.backlog.is_empty() || !self.turns.is_empty() || self.tx.unsent() > 0
+        !self.backlog.is_empty() || self.has_waiters() || self.tx.unsent() > 0
     }
 
     #[inline]
-    pub(super) fn accepted(&self) -> u64 {
-        self.accepted
+    pub(super) fn transmits(&self) -> u64 {
+        self.transmits
     }
 
     /// All frames ever accepted, including those that are still in the backlog.
@@ -293,36 +301,60 @@ impl Ring {
 
     /// Counts the packets that will now never leave.
     pub(super) fn close(mut self) -> Tx {
-        self.turns.wake_all();
-        let backlog = std::iter::from_fn(|| self.backlog.pop()).count();
-        self.counters.tx_dropped_device.add(backlog + self.tx.unsent());
+        self.fair_queue.wake_all();
+        self.counters.tx_dropped_device.add(self.backlog.len() + self.tx.unsent());
         self.tx
     }
 
     pub(super) fn count_frames(&self) -> FrameCount {
-        let (pool, sending) = (self.tx.pool(), self.tx.in_flight() + self.backlog_frames);
+        let pool = self.tx.pool();
+        let sending = self.tx.in_flight() + self.backlog_frames;
         let lost = pool.total().abs_diff(pool.available() + sending);
         FrameCount { total: pool.total(), sending, lost }
     }
 
-    /// A sparse sender may pass a full backlog, where the scheduler then puts it first.
     fn admits(&self, demand: &Demand) -> bool {
-        let lead = if self.limiter.is_none() { LEAD } else { 0 };
-        self.tx.pool().available() >= demand.frames
-            && self.turns.fits_round(demand)
-            && self.turns.is_next(demand, lead)
-            && (self.backlog_frames < BACKLOG
-                || self.backlog_frames < self.tx.pool().total() / 2
-                    && self.turns.has_credit(demand))
+        let pool = self.tx.pool();
+        let lead_bytes = if self.rate_cap.is_none() { LEAD_BYTES } else { 0 };
+        // A sparse sender may join a full backlog, where its low tag puts it near the front.
+        let backlog_has_room = self.backlog_frames < BACKLOG_FRAMES
+            || self.backlog_frames < pool.total() / 2 && self.fair_queue.is_sparse(demand);
+        pool.available() >= demand.frames
+            && backlog_has_room
+            && self.fair_queue.fits_round(demand)
+            && self.fair_queue.is_next(demand, lead_bytes)
     }
 
+    /// Wakes enough senders to fill the backlog, and the ring too if frames can go straight there.
+    fn wake_senders(&mut self, now: Nanos) -> Next {
+        let can_skip_backlog = self.rate_cap.is_none() && !self.is_at_limit();
+        let ring_room = if can_skip_backlog { self.tx.room().min(ROUND_FRAMES) } else { 0 };
+        let wanted = (BACKLOG_FRAMES + ring_room).saturating_sub(self.backlog_frames);
+        self.start_round();
+        self.fair_queue.wake(wanted, self.tx.pool().available(), now)
+    }
+
+    #[cold]
+    fn report_stall(&mut self) {
+        if std::mem::replace(&mut self.is_stalled, true) {
+            return;
+        }
+        self.counters.tx_stalls.add(1);
+        tracing::warn!(
+            interface = self.name,
+            "the driver has sent nothing for 2 s, so sending goes through the kernel until it \
+             does: run `qxdp doctor`, or try another XDP mode"
+        );
+    }
+
+    /// Takes the frames for a packet of up to `len` bytes, and has `write` fill them.
     #[inline]
     fn build(
         &mut self,
         len: usize,
-        build: impl FnOnce(&Pool, &mut Frame) -> Result<(), FrameError>,
+        write: impl FnOnce(&Pool, &mut Frame) -> Result<(), FrameError>,
     ) -> Option<Frame> {
-        /// Puts the frame back if building fails, or the caller's closure panics.
+        /// Puts the frame back if writing fails, or if the caller's [`Fill`] panics.
         struct Draft<'a> {
             tx: &'a mut Tx,
             frame: Option<Frame>,
@@ -338,7 +370,7 @@ impl Ring {
         }
 
         let mut draft = Draft { frame: self.tx.take_for(len), tx: &mut self.tx };
-        build(draft.tx.pool(), draft.frame.as_mut()?).ok()?;
+        write(draft.tx.pool(), draft.frame.as_mut()?).ok()?;
         draft.frame.take()
     }
 
@@ -354,7 +386,7 @@ impl Ring {
 
     #[inline]
     fn kick(&mut self) {
-        // Errors mean that the link is down or gone, which a message will say.
+        // An error means that the link is down or gone, which the control thread will report.
         if let Ok(kick) = self.tx.kick() {
             self.counters.tx_system_calls.add(kick.system_calls as usize);
             self.counters.tx_dropped_device.add(kick.dropped as usize);
@@ -368,17 +400,23 @@ impl Ring {
         completed
     }
 
+    fn add_to_backlog(&mut self, tag: u64, frame: Frame) {
+        self.backlog_frames += frame.frames();
+        let index = self.backlog.partition_point(|&(other, _)| other <= tag);
+        self.backlog.insert(index, (tag, frame));
+    }
+
     /// Moves frames from the backlog to the ring, as room, the queue limit and the rate allow.
-    fn release(&mut self, now: Nanos) {
+    fn submit_backlog(&mut self, now: Nanos) {
         while !self.backlog.is_empty()
             && self.fits_any_packet()
             && !self.is_at_limit()
-            && self.limiter.as_ref().is_none_or(|limiter| limiter.ready_at() <= now)
-            && let Some(frame) = self.backlog.pop()
+            && self.rate_cap.as_ref().is_none_or(|cap| cap.ready_at() <= now)
+            && let Some((_, frame)) = self.backlog.pop_front()
         {
             self.backlog_frames -= frame.frames();
-            if let Some(limiter) = &self.limiter {
-                limiter.charge(frame.len().saturating_sub(ETHERNET_HEADER), now);
+            if let Some(cap) = &self.rate_cap {
+                cap.charge(frame.len().saturating_sub(ETHERNET_HEADER_BYTES), now);
             }
             self.submit(frame, now);
         }
@@ -399,13 +437,10 @@ impl Ring {
         let frames = frame.frames();
         match self.tx.submit(frame) {
             Ok(()) => self.queue_limit.submitted(bytes, frames),
-            Err(rejected) => self.discard(rejected.frame),
+            Err(rejected) => {
+                self.counters.tx_dropped_other.add(1);
+                _ = self.tx.put(rejected.frame);
+            }
         }
-    }
-
-    #[cold]
-    fn discard(&mut self, frame: Frame) {
-        self.counters.tx_dropped_other.add(1);
-        _ = self.tx.put(frame);
     }
 }

@@ -1,4 +1,4 @@
-//! A sender's transmit rings, one for each NIC, and the choice among them.
+//! A shard's transmit rings, one for each NIC, and the choice among them.
 
 use super::ring::Ring;
 use crate::message::NicId;
@@ -23,7 +23,9 @@ impl Rings {
 
     /// Gives a NIC no more transmits.
     pub(super) fn withdraw(&mut self, nic: NicId) {
-        self.exits.iter_mut().for_each(|exit| exit.retain(|&other| other != nic));
+        for exit in &mut self.exits {
+            exit.retain(|&other| other != nic);
+        }
         self.update();
     }
 
@@ -44,6 +46,7 @@ impl Rings {
         let index = match self.choices.get(usize::from(exit))?[..] {
             [] => return None,
             [only] => only,
+            // Scaling the hash to the range is cheaper than a remainder.
             ref several => several[((u128::from(hash()) * several.len() as u128) >> 64) as usize],
         };
         Some(&mut self.all[index]).filter(|ring| ring.is_usable())

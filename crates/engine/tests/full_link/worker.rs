@@ -10,11 +10,11 @@ use std::{
 };
 
 use qxdp_engine::{
-    Claim, Counters, Demand, Envelope, Followup, KernelSend, Kick, Message, Nanos, Neighbour,
-    NextHop, Origin, Route, Setup, Shard, Signals, Task, Verdict, Wait,
+    Blocked, Claim, Counters, Followup, KernelSend, KickTiming, Message, Nanos, Neighbour, NextHop,
+    Readiness, Route, SendingSocket, Shard, ShardConfig, Signals, Task, Transmit, Verdict, Wait,
 };
 use qxdp_umem::Tx;
-use qxdp_wire::{Ecn, Flow, Template};
+use qxdp_wire::{Flow, Template};
 
 /// The Ethernet, IPv4 and UDP headers.
 const HEADERS: usize = 42;
@@ -51,7 +51,7 @@ pub(crate) struct Worker {
     load: Load,
     busy_until: Nanos,
     sent: usize,
-    blocked: Option<Demand>,
+    blocked: Option<Blocked>,
     woken: Arc<Woken>,
     sender_ran_last: bool,
     task: Task,
@@ -61,11 +61,11 @@ pub(crate) struct Worker {
 
 impl Worker {
     pub(crate) fn new(tx: Tx, load: Load) -> Self {
-        let setup = Setup { batch_size: 64, ..Setup::default() };
+        let config = ShardConfig { batch_size: 64, ..ShardConfig::default() };
         let mut worker = Self {
-            counters: setup.counters.clone(),
+            counters: config.counters.clone(),
             task_time: 0,
-            shard: Shard::new(setup),
+            shard: Shard::new(&config),
             load,
             busy_until: 0,
             sent: 0,
@@ -78,9 +78,9 @@ impl Worker {
         };
         let next_hop = NextHop { device: 0, address: PEER.to_ipv6_mapped() };
         let neighbour = Neighbour { mac: [2; 6], stale: false };
-        worker.shard.sender.add_ring(0, String::new(), tx);
-        worker.shard.sender.tell(&Message::Exits(vec![vec![0]]), 0);
-        worker.shard.sender.tell(&Message::Neighbours(vec![(next_hop, Some(neighbour))]), 0);
+        worker.shard.egress.add_ring(0, String::new(), tx);
+        worker.shard.egress.tell(&Message::Exits(vec![vec![0]]), 0);
+        worker.shard.egress.tell(&Message::Neighbours(vec![(next_hop, Some(neighbour))]), 0);
         let mut followup = Followup::default();
         worker.send(&mut followup, 0);
         let route = Route {
@@ -93,7 +93,7 @@ impl Worker {
             needs_lease: false,
             longest_idle: Nanos::MAX,
         };
-        worker.shard.sender.tell(&Message::Answer(followup.flow.unwrap(), Some(route)), 0);
+        worker.shard.egress.tell(&Message::Answer(followup.flow.unwrap(), Some(route)), 0);
         worker
     }
 
@@ -127,11 +127,11 @@ impl Worker {
     }
 
     fn run_sender(&mut self, now: Nanos) {
-        if let Some(demand) = self.blocked {
+        if let Some(blocked) = self.blocked {
             let waker = self.woken.clone().into();
-            let (ready, wake_task) = self.shard.sender.poll_ready(demand, &waker, 0, now);
-            self.task_is_ready |= wake_task;
-            if !ready {
+            let readiness = self.shard.egress.poll_unblocked(blocked, &waker, 0, now);
+            if let Readiness::Pending { wake_task } = readiness {
+                self.task_is_ready |= wake_task;
                 self.woken.0.store(false, Ordering::Relaxed);
                 return;
             }
@@ -142,11 +142,11 @@ impl Worker {
                 self.sent += self.load.segments;
                 self.busy_until = now + self.load.segments as u64 * self.load.packet_cost;
             }
-            Verdict::Blocked(demand) => self.blocked = Some(demand),
+            Verdict::Blocked(blocked) => self.blocked = Some(blocked),
             Verdict::Kernel => panic!("the ring was given up"),
-            Verdict::Fenced(_) | Verdict::Split => panic!("the route needs no lease"),
+            Verdict::Split => panic!("the route needs no lease"),
         }
-        self.task_is_ready |= self.shard.sender.finish(0, Kick::Lazy, now);
+        self.task_is_ready |= self.shard.egress.finish(0, KickTiming::Lazy, now);
     }
 
     fn send(&mut self, followup: &mut Followup, now: Nanos) -> Verdict {
@@ -154,18 +154,12 @@ impl Worker {
         let destination = SocketAddr::from((PEER, 9));
         let count = self.load.segments;
         let len = self.load.packet_bytes - HEADERS;
-        self.shard.sender.send(
-            Origin {
-                socket: 0,
-                claim: &claim,
-                released: false,
-                kernel_arrival: 0,
-                keeps_order: false,
-            },
-            &Envelope { destination, source: None, count, longest: len, bytes: count * len },
+        self.shard.egress.send(
+            SendingSocket::new(0, &claim),
+            &Transmit::in_place(destination, count, len),
+            Some(&mut |_, _| {}),
             followup,
             || 0,
-            |pool, frame, template, _| pool.build_with(frame, template, len, Ecn::NotEct, |_| {}),
             now,
         )
     }

@@ -9,7 +9,7 @@ use std::{
     task::{Wake, Waker},
 };
 
-use qxdp_engine::{Claim, Demand, Nanos, Signals, SocketId, Task, TaskId};
+use qxdp_engine::{Blocked, Claim, Nanos, Signals, SocketId, Task, TaskId};
 
 /// Whether an actor is on the run queue.
 #[derive(Default)]
@@ -51,10 +51,10 @@ pub(crate) struct Writer {
     pub(crate) runnable: Arc<Runnable>,
     /// The last byte of each peer's address, and the number and length of the datagrams for it.
     pub(crate) transmits: VecDeque<(u8, usize, usize)>,
-    pub(crate) blocked: Option<Demand>,
+    pub(crate) blocked: Option<Blocked>,
 }
 
-pub(crate) struct Attendant {
+pub(crate) struct ShardTask {
     pub(crate) id: TaskId,
     pub(crate) task: Task,
     pub(crate) runnable: bool,
@@ -62,7 +62,7 @@ pub(crate) struct Attendant {
     pub(crate) timer: Option<Nanos>,
 }
 
-impl Attendant {
+impl ShardTask {
     pub(crate) fn new(id: TaskId) -> Self {
         let task = Task::new(id, 20_000);
         Self { id, task, runnable: true, signals: Signals::default(), timer: None }

@@ -8,14 +8,14 @@ use std::{
 
 use fastrand::Rng;
 use qxdp_engine::{
-    Addressee, Claim, Class, Classes, Counters, Envelope, Followup, Gate, GatedRx, Kick, Limiter,
-    MICROSECOND, Member, Message, Nanos, Neighbour, NextHop, Origin, Question, Route, SECOND,
-    Setup, Shard, Verdict, Wait,
+    Claim, Class, Classes, Counters, Followup, Gate, GatedRx, KickTiming, MICROSECOND, Message,
+    Nanos, Neighbour, NextHop, Question, RateCap, Readiness, Recipient, Route, SECOND,
+    SendingSocket, Shard, ShardConfig, SocketEntry, Transmit, Verdict, Wait,
 };
 use qxdp_umem::{Layout, Queue, SimulatedDevice};
 use qxdp_wire::{Datagram, Ecn, Flow, Template, Verify};
 
-use crate::actors::{Attendant, Socket};
+use crate::actors::{ShardTask, Socket};
 
 const LOCAL: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 254);
@@ -23,7 +23,7 @@ const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 254);
 /// A wake-up that the runtime sometimes loses.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Fault {
-    /// The one that `Sender::finish` asks for.
+    /// The one that `Egress::finish` asks for.
     Finish,
     Timer,
     /// The one that a task asks for itself.
@@ -52,7 +52,7 @@ pub(crate) struct World {
     wait: Wait,
     /// The longest payload, which on a jumbo link takes a chain of frames.
     longest: usize,
-    tasks: Vec<Attendant>,
+    tasks: Vec<ShardTask>,
     sockets: Vec<Socket>,
     questions: Vec<Question>,
     link_was_down: bool,
@@ -72,10 +72,15 @@ impl World {
             (0..8).flat_map(|kind| vec![kind; world.random.usize(1..8)]).collect();
         for _ in 0..world.random.usize(20..400) {
             match weights[world.random.usize(..weights.len())] {
-                0 => (0..world.random.usize(1..12)).for_each(|_| world.arrive()),
+                0 => {
+                    for _ in 0..world.random.usize(1..12) {
+                        world.arrive();
+                    }
+                }
                 1 => world.want_to_send(),
                 2 => {
-                    let (sent, completed) = (world.random.usize(..12), world.random.usize(..12));
+                    let sent = world.random.usize(..12);
+                    let completed = world.random.usize(..12);
                     world.run_device(sent, completed)?;
                 }
                 3 => world.answer(),
@@ -104,21 +109,22 @@ impl World {
         }
         let (queue, device) = Queue::simulated(layout).unwrap();
         device.set_synchronous(random.u8(..4) == 0);
-        let setup = Setup {
+        let config = ShardConfig {
             batch_size: random.usize(1..20),
-            limiter: (random.u8(..3) == 0).then(|| Arc::new(Limiter::new(random.u64(1..50) << 16))),
+            rate_cap: (random.u8(..3) == 0)
+                .then(|| Arc::new(RateCap::new(random.u64(1..50) << 16))),
             seed: random.u64(..),
-            ..Setup::default()
+            ..ShardConfig::default()
         };
         let mut world = Self {
             wait: random.choice([Wait::Block, Wait::Adaptive]).unwrap(),
             longest: if layout.chains { 8972 } else { 200 },
-            tasks: (0..random.u64(1..3)).map(Attendant::new).collect(),
+            tasks: (0..random.u64(1..3)).map(ShardTask::new).collect(),
             random,
             fault,
             now: 1,
-            counters: setup.counters.clone(),
-            shard: Shard::new(setup),
+            counters: config.counters.clone(),
+            shard: Shard::new(&config),
             device,
             sockets: Vec::new(),
             questions: Vec::new(),
@@ -129,19 +135,21 @@ impl World {
             queued: HashSet::new(),
         };
         let rx = GatedRx::new(queue.rx, Open, layout.rx_ring);
-        world.shard.receiver.add_queue(qxdp_engine::Queue {
+        world.shard.ingress.add_queue(qxdp_engine::RxQueue {
             nic: 0,
             number: 0,
             device: 0,
             is_virtual: false,
             rx,
         });
-        world.shard.sender.add_ring(0, String::new(), queue.tx);
+        world.shard.egress.add_ring(0, String::new(), queue.tx);
         world.tell(Message::Exits(vec![vec![0]]));
         world.tell(Message::TranslationsRead(Nanos::MAX));
         world.change_routes();
         world.change_neighbour();
-        (0..world.random.usize(1..5)).for_each(|_| world.open_socket());
+        for _ in 0..world.random.usize(1..5) {
+            world.open_socket();
+        }
         world
     }
 
@@ -155,7 +163,7 @@ impl World {
     }
 
     fn tell(&mut self, message: Message) {
-        self.shard.sender.tell(&message, self.now);
+        self.shard.egress.tell(&message, self.now);
     }
 
     fn advance(&mut self, now: Nanos) {
@@ -180,15 +188,16 @@ impl World {
             writers: Default::default(),
         };
         let member =
-            Member { addressee: Addressee { socket: socket.id, home: 0 }, claim, steer: None };
-        self.shard.receiver.join(&member, &socket.reader.waker());
+            SocketEntry { recipient: Recipient { socket: socket.id, home: 0 }, claim, steer: None };
+        self.shard.ingress.join(&member, &socket.reader.waker());
         self.sockets.push(socket);
     }
 
     fn arrive(&mut self) {
         let source = ([198, 51, 100, 1], self.random.u16(1..9)).into();
         let template = Template::new(&Flow::new(source, (LOCAL, self.random.u16(1..5)).into()));
-        let (len, serial) = (self.random.usize(4..=self.longest), self.next_serial());
+        let len = self.random.usize(4..=self.longest);
+        let serial = self.next_serial();
         let mut frame = vec![0; 42 + len];
         let fill = |payload: &mut [u8]| {
             payload.fill(serial as u8);
@@ -203,7 +212,9 @@ impl World {
     }
 
     fn signal_frames(&mut self) {
-        self.tasks.iter_mut().for_each(|task| task.signal(|signals| signals.frames = true));
+        for task in &mut self.tasks {
+            task.signal(|signals| signals.frames = true);
+        }
     }
 
     fn want_to_send(&mut self) {
@@ -212,7 +223,8 @@ impl World {
         // A writer that is waiting for its turn has no reason to run.
         writer.runnable.set(writer.runnable.get() || writer.transmits.is_empty());
         for _ in 0..self.random.usize(1..5) {
-            let (count, len) = (self.random.usize(1..=10), self.random.usize(200..=self.longest));
+            let count = self.random.usize(1..=10);
+            let len = self.random.usize(200..=self.longest);
             writer.transmits.push_back((self.random.u8(126..130), count, len));
         }
     }
@@ -269,7 +281,7 @@ impl World {
         self.link_was_down |= !up;
         self.device.set_down(!up);
         self.tell(Message::Exits(vec![Vec::from_iter(up.then_some(0))]));
-        self.shard.sender.service(self.now);
+        self.shard.egress.service(self.now);
     }
 
     fn disturb(&mut self) {
@@ -293,12 +305,13 @@ impl World {
             // Its writers may be waiting for their turn, or may have been woken for it.
             22 | 23 if self.sockets.len() > 1 => {
                 let socket = self.sockets.swap_remove(self.random.usize(..self.sockets.len()));
-                self.shard.receiver.leave(socket.id);
+                self.shard.ingress.leave(socket.id);
             }
             24 => {
-                let (index, id) = (self.random.usize(..self.tasks.len()), self.next_serial());
-                let old = std::mem::replace(&mut self.tasks[index], Attendant::new(id.into()));
-                self.shard.sender.dismiss(old.id);
+                let index = self.random.usize(..self.tasks.len());
+                let id = self.next_serial();
+                let old = std::mem::replace(&mut self.tasks[index], ShardTask::new(id.into()));
+                self.shard.egress.forget_task(old.id);
             }
             _ => {}
         }
@@ -309,8 +322,14 @@ impl World {
         let tasks = self.tasks.iter().enumerate().filter(|(_, task)| task.runnable);
         let mut ready: Vec<_> = tasks.map(|(index, _)| (index, None)).collect();
         for (index, socket) in self.sockets.iter().enumerate() {
-            let parts = socket.writers.iter().map(|it| &it.runnable).chain([&socket.reader]);
-            ready.extend(parts.enumerate().filter(|it| it.1.get()).map(|it| (index, Some(it.0))));
+            let parts =
+                socket.writers.iter().map(|writer| &writer.runnable).chain([&socket.reader]);
+            ready.extend(
+                parts
+                    .enumerate()
+                    .filter(|(_, actor)| actor.get())
+                    .map(|(part, _)| (index, Some(part))),
+            );
         }
         match self.random.choice(ready) {
             Some((task, None)) => self.run_task(task),
@@ -323,21 +342,23 @@ impl World {
 
     fn run_task(&mut self, index: usize) {
         let loses = self.loses(Fault::Again);
-        let attendant = &mut self.tasks[index];
-        let signals = std::mem::take(&mut attendant.signals);
-        let plan = attendant.task.turn(&mut self.shard, signals, self.wait, self.now);
-        attendant.runnable = (plan.again || plan.spin) && !loses;
-        attendant.timer = plan.timer.or(attendant.timer);
+        let shard_task = &mut self.tasks[index];
+        let signals = std::mem::take(&mut shard_task.signals);
+        let plan = shard_task.task.turn(&mut self.shard, signals, self.wait, self.now);
+        shard_task.runnable = (plan.again || plan.spin) && !loses;
+        shard_task.timer = plan.timer.or(shard_task.timer);
     }
 
     fn run_reader(&mut self, index: usize) -> Result<(), String> {
-        let (loses, max) = (self.loses(Fault::Reader), self.random.usize(1..40));
-        let (socket, mut in_order) = (&mut self.sockets[index], true);
+        let loses = self.loses(Fault::Reader);
+        let max = self.random.usize(1..40);
+        let socket = &mut self.sockets[index];
+        let mut in_order = true;
         socket.reader.set(false);
         if loses {
             return Ok(());
         }
-        let drained = self.shard.receiver.receive(socket.id, max, &mut |datagram| {
+        let drained = self.shard.ingress.receive(socket.id, max, &mut |datagram| {
             let serial = u32::from_be_bytes(*datagram.payload.first_chunk().unwrap());
             in_order &= std::mem::replace(&mut socket.latest, serial) < serial
                 && datagram.destination == socket.claim.local;
@@ -349,21 +370,24 @@ impl World {
     }
 
     fn run_writer(&mut self, index: usize, owner: usize) {
-        let (loses_own, loses_tasks) = (self.loses(Fault::Sender), self.loses(Fault::Finish));
+        let loses_own = self.loses(Fault::Sender);
+        let loses_tasks = self.loses(Fault::Finish);
         let Socket { id, claim, task, writers, .. } = &mut self.sockets[index];
-        let (writer, task, sender) =
-            (&mut writers[owner], &mut self.tasks[*task], &mut self.shard.sender);
+        let writer = &mut writers[owner];
+        let task = &mut self.tasks[*task];
+        let egress = &mut self.shard.egress;
         writer.runnable.set(false);
-        if let Some(demand) = writer.blocked {
+        if let Some(blocked) = writer.blocked {
             if loses_own {
                 return;
             }
-            let (ready, wake) =
-                sender.poll_ready(demand, &writer.runnable.waker(), task.id, self.now);
-            if wake {
-                task.signal(|signals| signals.sending = true);
-            }
-            if !ready {
+            let waker = writer.runnable.waker();
+            if let Readiness::Pending { wake_task } =
+                egress.poll_unblocked(blocked, &waker, task.id, self.now)
+            {
+                if wake_task {
+                    task.signal(|signals| signals.sending = true);
+                }
                 return;
             }
             writer.blocked = None;
@@ -372,39 +396,30 @@ impl World {
             let Some(&(peer, count, len)) = writer.transmits.front() else {
                 break;
             };
-            let (destination, mut followup) =
-                (([198, 51, 100, peer], 9).into(), Followup::default());
-            let verdict = sender.send(
-                Origin {
-                    socket: *id,
-                    claim,
-                    released: false,
-                    kernel_arrival: 0,
-                    keeps_order: false,
-                },
-                &Envelope { destination, source: None, count, longest: len, bytes: len * count },
-                &mut followup,
-                || *id * 3 + owner as u64,
-                |pool, frame, template, _| {
+            let mut followup = Followup::default();
+            let verdict = egress.send(
+                SendingSocket::new(*id, claim),
+                &Transmit::in_place(([198, 51, 100, peer], 9).into(), count, len),
+                Some(&mut |_, payload| {
                     self.serial += 1;
                     self.queued.insert(self.serial);
-                    pool.build_with(frame, template, len, Ecn::NotEct, |payload| {
-                        payload[..4].copy_from_slice(&self.serial.to_be_bytes());
-                        payload[4] = peer;
-                    })
-                },
+                    payload[..4].copy_from_slice(&self.serial.to_be_bytes());
+                    payload[4] = peer;
+                }),
+                &mut followup,
+                || *id * 3 + owner as u64,
                 self.now,
             );
             self.questions.extend(followup.class.into_iter().chain(followup.flow));
-            if let Verdict::Blocked(demand) = verdict {
-                writer.blocked = Some(demand);
+            if let Verdict::Blocked(blocked) = verdict {
+                writer.blocked = Some(blocked);
                 break;
             }
-            sender.left_through_kernel(&followup);
+            egress.left_through_kernel(&followup);
             writer.transmits.pop_front();
         }
-        let kick = if self.random.bool() { Kick::Now } else { Kick::Lazy };
-        if sender.finish(task.id, kick, self.now) && !loses_tasks {
+        let kick = if self.random.bool() { KickTiming::Now } else { KickTiming::Lazy };
+        if egress.finish(task.id, kick, self.now) && !loses_tasks {
             task.signal(|signals| signals.sending = true);
         }
         writer.runnable.set(!writer.transmits.is_empty());
@@ -424,7 +439,7 @@ impl World {
                 // What a dead link has left behind is sent by the control thread.
                 None if self.link_was_down && !self.queued.is_empty() => {
                     self.now += SECOND;
-                    self.shard.sender.service(self.now);
+                    self.shard.egress.service(self.now);
                 }
                 None => return Ok(()),
             }
@@ -433,7 +448,7 @@ impl World {
     }
 
     fn check(&mut self) -> Result<(), String> {
-        let Shard { receiver, sender } = &mut self.shard;
+        let Shard { ingress, egress } = &mut self.shard;
         if !self.queued.is_empty() {
             return Err("a lost wake-up has left frames unsent".into());
         }
@@ -441,12 +456,12 @@ impl World {
             if socket.writers.iter().any(|writer| !writer.transmits.is_empty()) {
                 return Err("a lost wake-up has left a writer waiting".into());
             }
-            if receiver.has_frames() || receiver.receive(socket.id, 1, &mut |_| {}).delivered > 0 {
+            if ingress.has_frames() || ingress.receive(socket.id, 1, &mut |_| {}).delivered > 0 {
                 return Err("a lost wake-up has left a datagram unread".into());
             }
         }
-        sender.service(self.now);
-        let frames = [receiver.count_frames(), sender.count_frames()];
+        egress.service(self.now);
+        let frames = [ingress.count_frames(), egress.count_frames()];
         if frames.iter().any(|count| count.lost + count.sending > 0) {
             return Err(format!("frames are lost: {frames:?}"));
         }
