@@ -163,7 +163,8 @@ impl Health {
                 ),
                 _,
             ) => {
-                if self.warned_of.insert(text) {
+                let is_news = self.warned_of.insert(text);
+                if is_news {
                     tracing::warn!(interface, "{text}");
                 }
             }
