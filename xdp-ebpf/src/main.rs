@@ -14,9 +14,9 @@
 #[path = "../../crates/engine/src/lease/entry.rs"]
 mod entry;
 mod filter;
-#[path = "../../crates/base/src/filter_limits.rs"]
+#[path = "../../crates/udp/src/rules/limits.rs"]
 mod filter_limits;
-#[path = "../../crates/device/src/program/layout.rs"]
+#[path = "../../crates/udp/src/nic/program/layout.rs"]
 mod layout;
 mod lease;
 mod packet;

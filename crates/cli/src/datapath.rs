@@ -3,9 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use clap::{Args, ValueEnum};
-use quinn_xdp::{Builder, Datapath, Device, Interface, Wait, XdpMode};
-use qxdp_base::QueueList;
+use clap::{
+    Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches,
+    builder::{PossibleValuesParser, TypedValueParser},
+    value_parser,
+};
+use quinn_xdp::{Builder, Datapath, Device, Interface, XdpMode};
+use qxdp_udp::internal::{Flag, FlagForm, SETTINGS, Setting};
 
 use crate::{background::FlushOnDrop, capture, failure::BadFlags};
 
@@ -16,75 +20,11 @@ pub(crate) struct Flags {
     /// repeated. Without it, a kernel socket is used
     #[arg(long, short, value_name = "IF")]
     interface: Vec<String>,
-    /// Own only these queues, such as 0-3,8, and leave the others to other processes
-    #[arg(long, value_name = "LIST", requires = "interface", value_parser = QueueList::parse)]
-    queues: Option<QueueList>,
-    /// Keep the rights to bind queues and devices that appear later
-    #[arg(long, requires = "interface")]
-    follow_devices: bool,
-    /// A pinned XDP program that gets all that ours passes
-    #[arg(long, value_name = "PATH", requires = "interface")]
-    next_program: Option<PathBuf>,
-    /// Leave the XDP hook to its owner, and pin our program in this folder for it to call
-    #[arg(long, value_name = "DIR", requires = "interface")]
-    pin_program: Option<PathBuf>,
-    /// How to attach
-    #[arg(long, value_enum, default_value = "auto")]
-    xdp_mode: ModeFlag,
-    /// How to wait for packets
-    #[arg(long, value_enum, default_value = "adaptive")]
-    wait: WaitFlag,
-    /// Use a kernel socket if AF_XDP cannot be had
-    #[arg(long)]
-    fallback: bool,
-    /// Take AF_XDP whatever the host's firewall says. This opens a port that the firewall has
-    /// closed. Example: -i eth0 --bypass-host-policy
-    #[arg(long, requires = "interface")]
-    bypass_host_policy: bool,
+    #[command(flatten)]
+    options: OptionFlags,
     /// Write the packets of both directions to a pcap file
     #[arg(long, value_name = "FILE")]
     capture: Option<PathBuf>,
-    /// Entries in each receive ring, a power of two [default: 2048, or what fits]
-    #[arg(long, value_name = "N")]
-    rx_ring: Option<u32>,
-    /// Entries in each transmit ring, a power of two [default: 256, or what fits]
-    #[arg(long, value_name = "N")]
-    tx_ring: Option<u32>,
-    /// Bytes in a frame, 2048 or 4096 [default: what the mode needs]
-    #[arg(long, value_name = "BYTES")]
-    frame_size: Option<u32>,
-    /// Frames gathered for one system call under load [default: 64]
-    #[arg(long, value_name = "N")]
-    batch_size: Option<usize>,
-    /// The most memory to lock for frames [default: 64 for each NIC, plus what zero-copy needs for the device]
-    #[arg(long, value_name = "MIB")]
-    memory_budget: Option<u16>,
-    /// Make a system call for every batch, whether or not the driver asks
-    #[arg(long)]
-    no_need_wakeup: bool,
-    /// Send IPv4 without UDP checksums
-    #[arg(long)]
-    no_ipv4_checksum: bool,
-    /// Leave checksums to each NIC that can finish them
-    #[arg(long)]
-    checksum_offload: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum ModeFlag {
-    Auto,
-    ZeroCopy,
-    Native,
-    Generic,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum WaitFlag {
-    Adaptive,
-    Block,
-    Spin,
-    BusyPoll,
-    IrqSuspend,
 }
 
 impl Flags {
@@ -93,48 +33,21 @@ impl Flags {
         &self,
         configure: impl FnOnce(Builder) -> Builder,
     ) -> Result<(Interface, Option<FlushOnDrop>)> {
-        let mode = match (self.interface.first(), self.xdp_mode) {
-            (None, ModeFlag::Auto) => XdpMode::Off,
-            (None, _) => {
-                bail!(BadFlags(
-                    "--xdp-mode needs an interface to attach to: add --interface IF".into()
-                ))
+        let mut names = self.interface.iter().map(String::as_str);
+        let mut builder = Interface::builder(names.next().unwrap_or_default());
+        for name in names {
+            builder = builder.interface(name);
+        }
+        for (name, text) in &self.options.0 {
+            builder = builder.set(name, text)?;
+        }
+        if self.interface.is_empty() {
+            if self.options.0.iter().any(|(name, text)| *name == "mode" && text != "auto") {
+                let problem = "--xdp-mode needs an interface to attach to: add --interface IF";
+                bail!(BadFlags(problem.into()));
             }
-            (_, ModeFlag::Auto) => XdpMode::Auto,
-            (_, ModeFlag::ZeroCopy) => XdpMode::ZeroCopy,
-            (_, ModeFlag::Native) => XdpMode::Native,
-            (_, ModeFlag::Generic) => XdpMode::Generic,
-        };
-        let wait = match self.wait {
-            WaitFlag::Adaptive => Wait::Adaptive,
-            WaitFlag::Block => Wait::Block,
-            WaitFlag::Spin => Wait::Spin,
-            WaitFlag::BusyPoll => Wait::BusyPoll,
-            WaitFlag::IrqSuspend => Wait::IrqSuspend,
-        };
-        let mut builder = Interface::builder(self.interface.first().map_or("", String::as_str))
-            .mode(mode)
-            .wait(wait)
-            .fallback(self.fallback)
-            .bypass_host_policy(self.bypass_host_policy)
-            .follow_devices(self.follow_devices)
-            .need_wakeup(!self.no_need_wakeup)
-            .checksum_offload(self.checksum_offload)
-            .ipv4_checksum(!self.no_ipv4_checksum);
-        builder =
-            self.interface.iter().skip(1).map(String::as_str).fold(builder, Builder::interface);
-        builder = self.queues.iter().map(|list| list.0.clone()).fold(builder, Builder::queues);
-        builder = self.next_program.iter().fold(builder, Builder::next_program);
-        builder = self.pin_program.iter().fold(builder, Builder::pin_program);
-        builder = self.rx_ring.into_iter().fold(builder, Builder::rx_ring);
-        builder = self.tx_ring.into_iter().fold(builder, Builder::tx_ring);
-        builder = self.frame_size.into_iter().fold(builder, Builder::frame_size);
-        builder = self.batch_size.into_iter().fold(builder, Builder::batch_size);
-        builder = self
-            .memory_budget
-            .map(|mib| usize::from(mib) << 20)
-            .into_iter()
-            .fold(builder, Builder::memory_budget);
+            builder = builder.mode(XdpMode::Off);
+        }
 
         let capture = self.capture.as_deref().map(capture::create).transpose()?;
         if let Some(records) = capture.clone() {
@@ -157,11 +70,63 @@ impl Flags {
                     format!("AF_XDP on {} in {mode} mode", only.name)
                 }
                 devices => {
-                    let each = |it: &Device| format!("{} in {} mode", it.name, it.datapath);
+                    let each =
+                        |device: &Device| format!("{} in {} mode", device.name, device.datapath);
                     let each: Vec<_> = devices.iter().map(each).collect();
                     format!("AF_XDP on {}, by {}", nic.name(), each.join(" and "))
                 }
             },
         }
+    }
+}
+
+/// The flags that the library declares with its options, as each option's name and text.
+struct OptionFlags(Vec<(&'static str, String)>);
+
+impl Args for OptionFlags {
+    fn augment_args(command: Command) -> Command {
+        command.args(SETTINGS.iter().filter_map(|setting| Some(argument(setting, setting.flag?))))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for OptionFlags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = |setting: &Setting| {
+            Some((setting.name, matches.get_one::<String>(setting.flag?.long)?.clone()))
+        };
+        Ok(Self(SETTINGS.iter().filter_map(given).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        *self = Self::from_arg_matches(matches)?;
+        Ok(())
+    }
+}
+
+/// An argument whose value, once parsed, is the option's text.
+fn argument(setting: &'static Setting, flag: Flag) -> Arg {
+    let mut argument = Arg::new(flag.long).long(flag.long).help(flag.help).action(ArgAction::Set);
+    if flag.needs_interface {
+        argument = argument.requires("interface");
+    }
+    match flag.form {
+        FlagForm::Switch(value) => {
+            argument.num_args(0).default_missing_value(if value { "true" } else { "false" })
+        }
+        // Trying the value here lets clap name the flag in the error.
+        FlagForm::Value(name) => argument.value_name(name).value_parser(|text: &str| {
+            (setting.set)(Interface::builder(""), text).map(|_| text.to_owned())
+        }),
+        FlagForm::Word(words) => argument
+            .value_name("MODE")
+            .value_parser(PossibleValuesParser::new(words))
+            .default_value(words[0]),
+        FlagForm::Mebibytes => argument
+            .value_name("MIB")
+            .value_parser(value_parser!(u16).map(|size| format!("{size}MiB"))),
     }
 }

@@ -11,8 +11,8 @@ use std::io::{self, Write};
 use anyhow::{Result, ensure};
 use clap::Args;
 use quinn_xdp::{Builder, Interface};
-use qxdp_base::QueueList;
-use qxdp_device::probe::{Survey, Surveys};
+use qxdp_udp::internal::QueueList;
+use qxdp_udp::internal::probe::{Survey, Surveys};
 use serde_json::json;
 
 use crate::get;

@@ -15,8 +15,8 @@ use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn6, SockaddrStorage, recvmsg, sendmsg,
     setsockopt, sockopt,
 };
-use qxdp_base::lock;
 use qxdp_udp::Segment;
+use qxdp_udp::internal::lock;
 use rustix::net::sockopt::{Ipv4PathMtuDiscovery, Ipv6PathMtuDiscovery};
 use socket2::{Domain, Protocol, SockFilter, Socket, Type};
 

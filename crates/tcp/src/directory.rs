@@ -14,7 +14,7 @@ use std::{
 };
 
 use foldhash::{HashMap, fast::RandomState};
-use qxdp_base::lock;
+use qxdp_udp::internal::lock;
 
 use crate::ends::{Ends, Path};
 

@@ -12,7 +12,7 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use qxdp_base::lock;
+use qxdp_udp::internal::lock;
 use qxdp_udp::{Segment, SegmentSocket};
 use tokio::{
     io::Interest,

@@ -9,7 +9,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use qxdp_base::lock;
+use qxdp_udp::internal::lock;
 use qxdp_udp::{Error, Interface, SegmentSocket};
 use socket2::{Domain, Socket, Type};
 use tokio::task::coop;
@@ -54,7 +54,7 @@ impl TcpListener {
             Listening::User(stack) => stack,
             Listening::Kernel(listener, interface) => loop {
                 let (stream, peer) = ready!(listener.poll_accept(cx))?;
-                if SegmentSocket::admits(interface, peer.ip()) {
+                if interface.admits(peer.ip()) {
                     return Poll::Ready(Ok((TcpStream::kernel(stream), peer)));
                 }
             },

@@ -2,7 +2,7 @@
 
 use std::{io, net::SocketAddr};
 
-use qxdp_base::Error as Device;
+use qxdp_engine::UnknownWait;
 
 use crate::modes::XdpMode;
 
@@ -12,12 +12,15 @@ use crate::modes::XdpMode;
 #[allow(missing_docs, reason = "the messages explain the fields")]
 pub enum Error {
     /// No interface has this name.
-    #[error("{}", Device::NoSuchInterface { name: name.clone(), available: available.clone() })]
+    #[error("there is no interface named {name:?}: use one of {}", .available.join(", "))]
     #[non_exhaustive]
     NoSuchInterface { name: String, available: Vec<String> },
 
     /// The name `auto` found no device.
-    #[error("{}", Device::NoDefaultRoute)]
+    #[error(
+        "the interface `auto` needs a default route by an Ethernet device, and there is none: \
+         name the interface that `ip route` shows"
+    )]
     NoDefaultRoute,
 
     /// This build has only kernel sockets, and was asked for something that needs more.
@@ -28,21 +31,37 @@ pub enum Error {
     KernelOnly { what: &'static str, advice: &'static str },
 
     /// The interface does not carry Ethernet frames.
-    #[error("{}", Device::NotEthernet { name: name.clone() })]
+    #[error(
+        "{name} is not an Ethernet interface: name the Ethernet device that carries the traffic \
+         (loopback and tunnels are served through the kernel anyway)"
+    )]
     #[non_exhaustive]
     NotEthernet { name: String },
 
     /// The thread lacks capabilities.
-    #[error("{}", Device::Capabilities { missing: missing.clone() })]
+    #[error(
+        "AF_XDP needs {}, which this process lacks: run it as root, or run \
+         `sudo setcap cap_net_raw,cap_net_admin,cap_bpf+ep PROGRAM`",
+        .missing.join(" and ")
+    )]
     #[non_exhaustive]
     Capabilities { missing: Vec<&'static str> },
 
     /// The process is in a user namespace, whose capabilities cannot load an XDP program.
-    #[error("{}", Device::UserNamespace)]
+    #[error(
+        "AF_XDP needs CAP_BPF on the host, and this process is in a user namespace: run it outside \
+         one (a rootful container with `--userns=host`, `hostUsers: true` in Kubernetes, or \
+         PrivateUsers=no under systemd)"
+    )]
     UserNamespace,
 
     /// The frames could not be locked in memory.
-    #[error("{}", Device::LockedMemory { needed: *needed, limit: *limit })]
+    #[error(
+        "cannot lock {} KiB for frames, because RLIMIT_MEMLOCK is {} KiB for all of this user's \
+         processes: raise it (`ulimit -l`, or LimitMEMLOCK= under systemd), or lift it with \
+         `sudo setcap cap_net_raw,cap_net_admin,cap_bpf,cap_ipc_lock+ep PROGRAM`",
+        .needed / 1024, .limit / 1024
+    )]
     #[non_exhaustive]
     LockedMemory { needed: usize, limit: usize },
 
@@ -52,7 +71,9 @@ pub enum Error {
     Occupied { name: String, program: String, advice: String },
 
     /// Another AF_XDP socket has one of the queues.
-    #[error("{}", Device::QueueBusy { name: name.clone(), queue: *queue })]
+    #[error(
+        "another AF_XDP socket holds queue {queue} of {name}: stop the process that owns it, or choose other queues"
+    )]
     #[non_exhaustive]
     QueueBusy { name: String, queue: u32 },
 
@@ -90,19 +111,15 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn check_namespace(is_in_another: bool) -> Result<(), Self> {
-        let problem =
-            "the socket is in another network namespace: make it where the interface was opened";
-        if is_in_another { Err(Self::Invalid(problem.into())) } else { Ok(()) }
+    /// Names the action that a system call was part of.
+    pub(crate) fn system(action: &'static str) -> impl Fn(io::Error) -> Self {
+        move |error| Self::System { action, error }
     }
+}
 
-    pub(crate) fn check_worker(worker: Option<usize>, workers: usize) -> Result<(), Self> {
-        match worker.filter(|&worker| worker >= workers) {
-            None => Ok(()),
-            Some(worker) => Err(Self::Invalid(format!(
-                "there is no worker {worker}: open the interface with more than {workers}"
-            ))),
-        }
+impl From<UnknownWait> for Error {
+    fn from(error: UnknownWait) -> Self {
+        Self::Invalid(error.to_string())
     }
 }
 

@@ -1,5 +1,12 @@
 //! The handle on an attached device.
 
+mod closing;
+#[cfg(feature = "metrics")]
+mod export_metrics;
+#[cfg(feature = "prometheus-client")]
+mod export_prometheus;
+mod state;
+
 #[cfg(unix)]
 use std::os::fd::OwnedFd;
 use std::{
@@ -9,17 +16,19 @@ use std::{
     thread,
 };
 
+use qxdp_engine::{Stats, Wait};
+pub(crate) use state::InterfaceState;
 use tokio::sync::oneshot;
 use tracing::dispatcher;
 
 use crate::{
-    backend::InterfaceState,
-    builder::Builder,
     error::Error,
-    modes::{Datapath, Device, Wait},
+    lock::lock,
+    modes::{Datapath, Device},
+    nic::Attached,
+    options::Builder,
     rules::Rules,
     socket::{SocketBuilder, UdpSocket},
-    stats::Stats,
 };
 
 /// A network interface with our XDP program attached, and an AF_XDP socket on each queue.
@@ -44,11 +53,19 @@ pub struct Interface {
 
 impl Interface {
     /// Attaches to the named interface with the default options. This blocks.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Builder::open`].
     pub fn open(name: &str) -> Result<Self, Error> {
         Self::builder(name).open()
     }
 
     /// Like [`open`](Self::open), as [`Builder::open_async`] does it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Builder::open`].
     pub fn open_async(name: &str) -> impl Future<Output = Result<Self, Error>> + Send + use<> {
         Self::builder(name).open_async()
     }
@@ -62,6 +79,10 @@ impl Interface {
     ///
     /// Port 0 picks a free port. As with a kernel socket, `[::]` takes IPv4 too unless
     /// `net.ipv6.bindv6only` is set.
+    ///
+    /// # Errors
+    ///
+    /// As for [`SocketBuilder::bind`].
     pub fn bind(&self, address: SocketAddr) -> Result<UdpSocket, Error> {
         self.socket().bind(address)
     }
@@ -71,13 +92,17 @@ impl Interface {
     /// Its mark, device, traffic class, hop limit and peer are read now and honoured. So are its
     /// socket filter and its cgroup's programs, which keep its traffic in the kernel. Sockets that
     /// share a port by `SO_REUSEPORT` divide its flows among them, so adopt all of them or none.
+    ///
+    /// # Errors
+    ///
+    /// As for [`SocketBuilder::adopt`].
     pub fn adopt(&self, socket: net::UdpSocket) -> Result<UdpSocket, Error> {
         self.socket().adopt(socket)
     }
 
     /// The number of [workers](Builder::workers) that it was opened for.
     pub fn workers(&self) -> usize {
-        self.state.workers()
+        self.state.shards.count()
     }
 
     /// Starts choosing options for a socket.
@@ -110,7 +135,7 @@ impl Interface {
 
     /// The NICs whose queues are bound now.
     pub fn devices(&self) -> Vec<Device> {
-        self.state.devices()
+        self.state.attached().map(Attached::devices).unwrap_or_default()
     }
 
     /// Why traffic stays off AF_XDP, if any does. It completes a sentence that ends in "because".
@@ -125,7 +150,8 @@ impl Interface {
     /// The wait mode in effect. Busy polling becomes spinning once the driver proves unable, and
     /// [`Wait::IrqSuspend`] is adaptive while the device lacks its settings.
     pub fn wait(&self) -> Wait {
-        self.state.wait()
+        let context = self.state.tasks.context();
+        self.state.attached().map_or(Wait::Block, |attached| context.wait_in_effect(attached))
     }
 
     /// The counters of this interface and all its sockets. It may be called from anywhere.
@@ -138,11 +164,24 @@ impl Interface {
     /// Replaces the filter's rules in one step. On an error, the old rules stay.
     ///
     /// This blocks for a few microseconds a prefix, so a task uses [`load_rules`](Self::load_rules).
+    ///
+    /// # Errors
+    ///
+    /// If the kernel has no memory for the rules.
     pub fn set_rules(&self, rules: Rules) -> Result<(), Error> {
-        self.state.set_rules(rules.into_set())
+        let _in_step = lock(&self.state.setting_rules);
+        if let Some(attached) = self.state.attached() {
+            attached.set_rules(&rules)?;
+        }
+        self.state.filter.set(rules);
+        Ok(())
     }
 
     /// Like [`set_rules`](Self::set_rules), on a blocking thread of the current tokio runtime.
+    ///
+    /// # Errors
+    ///
+    /// As for [`set_rules`](Self::set_rules), and [`Error::NoRuntime`] outside a runtime.
     pub async fn load_rules(&self, rules: Rules) -> Result<(), Error> {
         let runtime = tokio::runtime::Handle::try_current().map_err(|_| Error::NoRuntime)?;
         let interface = self.clone();
@@ -154,7 +193,9 @@ impl Interface {
     ///
     /// It counts as one packet from `source`, against its rate and in the [`stats`](Self::stats).
     pub fn admits(&self, source: IpAddr) -> bool {
-        self.state.admits_now(source)
+        // This belongs to no socket, so the first shard counts it.
+        let shards = &self.state.shards;
+        self.state.filter.admits(source, &shards.get(0).counters, shards.now())
     }
 
     /// Whether the filter's prefixes deny `source`. This counts nothing.
@@ -169,23 +210,38 @@ impl Interface {
     /// Copies of the descriptors that keep our program on the XDP hooks, at most two for each NIC.
     ///
     /// A hook stays filled while any process has them. They are for [`take_queues`](Self::take_queues).
+    ///
+    /// # Errors
+    ///
+    /// If the process has no descriptors left.
     pub fn hooks(&self) -> Result<Vec<OwnedFd>, Error> {
-        self.state.hooks()
+        self.state.running().map_or(Ok(Vec::new()), |running| running.hooks())
     }
 
     /// Sends what is on the rings, closes the AF_XDP sockets, and lets go of the hooks. This blocks.
     ///
     /// The interface's sockets go on through the kernel. It needs [`Builder::standby`].
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the interface was not opened on standby.
     pub fn release_queues(&self) -> Result<(), Error> {
-        self.state.release_queues()
+        self.state.standing_by()?.map_or(Ok(()), |running| running.release_queues())
     }
 
-    /// Binds the queues, unless they are bound. This blocks, and fails as opening would.
+    /// Binds the queues, unless they are bound. This blocks.
     ///
     /// Our program replaces the one in each of a predecessor's [`hooks`](Self::hooks) in one step,
     /// and is attached afresh where there is none. It needs [`Builder::standby`].
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the interface was not opened on standby, and otherwise as for
+    /// [`Builder::open`].
     pub fn take_queues(&self, hooks: Vec<OwnedFd>) -> Result<(), Error> {
-        self.state.take_queues(hooks)
+        let running = self.state.standing_by()?;
+        closing::finish();
+        running.map_or(Ok(()), |running| running.take_queues(hooks))
     }
 }
 
@@ -197,8 +253,14 @@ impl fmt::Debug for Interface {
 
 impl Builder {
     /// Attaches to the interface. This blocks, and many drivers reset the link for a moment.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] for an option that is out of range. Unless [`fallback`](Self::fallback) is
+    /// on, also whatever keeps AF_XDP from working, such as a missing interface or capability, or
+    /// another XDP program. Each message names the fix.
     pub fn open(mut self) -> Result<Interface, Error> {
-        self.check()?;
+        self.options.check()?;
         let interface = Interface { state: Arc::new(InterfaceState::open(&self)?) };
         if let Some(rules) = self.rules.take() {
             interface.set_rules(rules)?;
@@ -210,13 +272,18 @@ impl Builder {
     ///
     /// The thread starts at this call, and has the caller's network namespace and capabilities.
     /// If the future is dropped, the interface is closed as soon as it has opened.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Builder::open`].
     pub fn open_async(self) -> impl Future<Output = Result<Interface, Error>> + Send + use<> {
-        let ((sender, opened), log) = (oneshot::channel(), dispatcher::get_default(Clone::clone));
+        let (sender, opened) = oneshot::channel();
+        let log = dispatcher::get_default(Clone::clone);
         let open = move || _ = sender.send(dispatcher::with_default(&log, || self.open()));
         let started = thread::Builder::new().name("qxdp-open".into()).spawn(open);
         async move {
-            let failed = |error| Error::System { action: "open the interface on a thread", error };
-            started.map_err(failed)?;
+            let failed = Error::system("open the interface on a thread");
+            started.map_err(&failed)?;
             opened.await.map_err(|ended| failed(std::io::Error::other(ended)))?
         }
     }

@@ -1,4 +1,4 @@
-//! How to attach and how to wait, and how attaching turned out.
+//! How to attach, and how attaching turned out.
 
 use std::fmt;
 
@@ -24,61 +24,20 @@ pub enum XdpMode {
 }
 
 impl XdpMode {
-    pub(crate) fn to_device(self) -> Option<qxdp_base::XdpMode> {
-        match self {
-            Self::Auto => Some(qxdp_base::XdpMode::Auto),
-            Self::ZeroCopy => Some(qxdp_base::XdpMode::ZeroCopy),
-            Self::Native => Some(qxdp_base::XdpMode::Native),
-            Self::Generic => Some(qxdp_base::XdpMode::Generic),
-            Self::Off => None,
-        }
-    }
+    /// The name of each mode, in the order in which they are declared.
+    pub(crate) const NAMES: [&str; 5] = ["auto", "zero-copy", "native", "generic", "off"];
+    pub(crate) const ALL: [Self; 5] =
+        [Self::Auto, Self::ZeroCopy, Self::Native, Self::Generic, Self::Off];
 }
 
 impl fmt::Display for XdpMode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.to_device() {
-            Some(mode) => mode.fmt(f),
-            None => f.pad("off"),
-        }
+        f.pad(Self::NAMES[*self as usize])
     }
 }
 
-/// How a socket waits for packets. Other tasks keep running in every mode.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Wait {
-    /// Spin briefly after traffic, for as long as that catches packets, then sleep.
-    #[default]
-    Adaptive,
-    /// Sleep at once. This uses the least CPU.
-    Block,
-    /// Never sleep. This takes a whole core.
-    Spin,
-    /// Never sleep, and run the driver's poll on this core. Spins where the driver cannot.
-    BusyPoll,
-    /// Run the driver's poll with its interrupts suspended while packets keep coming, and
-    /// otherwise sleep.
-    ///
-    /// It needs Linux 6.15 and the device settings that `qxdp doctor` prints. Without them it logs
-    /// why, and is `Adaptive`.
-    IrqSuspend,
-}
-
-impl fmt::Display for Wait {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Adaptive => "adaptive",
-            Self::Block => "block",
-            Self::Spin => "spin",
-            Self::BusyPoll => "busy-poll",
-            Self::IrqSuspend => "irq-suspend",
-        })
-    }
-}
-
-/// The way that packets take between the device and a socket.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The way that packets take between the device and a socket. The faster is the lesser.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Datapath {
     /// AF_XDP, with the device reading and writing our frames.
@@ -91,20 +50,14 @@ pub enum Datapath {
     Kernel,
 }
 
-impl Datapath {
-    pub(crate) fn to_device(self) -> qxdp_base::Datapath {
-        match self {
-            Self::ZeroCopy => qxdp_base::Datapath::ZeroCopy,
-            Self::Native => qxdp_base::Datapath::Native,
-            Self::Generic => qxdp_base::Datapath::Generic,
-            Self::Kernel => qxdp_base::Datapath::Kernel,
-        }
-    }
-}
-
 impl fmt::Display for Datapath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.to_device().fmt(f)
+        f.pad(match self {
+            Self::ZeroCopy => "zero-copy",
+            Self::Native => "native",
+            Self::Generic => "generic",
+            Self::Kernel => "kernel",
+        })
     }
 }
 

@@ -1,14 +1,16 @@
 //! The filter's rules.
 
 mod error;
+mod filter;
+mod limits;
 mod list;
 
-use std::net::IpAddr;
-
-use ipnet::IpNet;
-use qxdp_base::RuleSet;
+use std::{collections::HashMap, net::IpAddr};
 
 pub use error::RulesError;
+pub(crate) use filter::Filter;
+use ipnet::IpNet;
+use qxdp_engine::{Nanos, SECOND};
 
 /// Which sources may reach our ports, and how fast.
 ///
@@ -16,8 +18,7 @@ pub use error::RulesError;
 /// needs [`deny_others`](Self::deny_others). A prefix that is both allowed and denied is denied.
 ///
 /// ```
-/// use qxdp_udp::Rules;
-///
+/// # use qxdp_udp::Rules;
 /// let mut rules = Rules::new();
 /// rules.deny("198.51.100.0/24")?.allow("198.51.100.7")?.source_rate(10_000)?;
 /// rules.deny_list(b"# scanners\n203.0.113.0/24\n2001:db8:bad::/48 ; since May\n")?;
@@ -27,12 +28,17 @@ pub use error::RulesError;
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Rules {
-    set: RuleSet,
+    /// Each prefix, with true if it is allowed.
+    prefixes: HashMap<IpNet, bool>,
+    /// The prefix lengths in use, longest first.
+    lengths: Vec<u8>,
+    /// Packets a second for each source, and never 0.
+    source_rate: Option<u32>,
 }
 
 impl Rules {
     /// The most prefixes in one set of rules.
-    pub const MAX_PREFIXES: usize = RuleSet::MAX_PREFIXES;
+    pub const MAX_PREFIXES: usize = limits::MAX_RULES as usize;
 
     /// Rules that let everything in.
     pub fn new() -> Self {
@@ -40,21 +46,37 @@ impl Rules {
     }
 
     /// Lets in an address, or a prefix such as `192.0.2.0/24`.
+    ///
+    /// # Errors
+    ///
+    /// If the text is neither, or there would be too many prefixes.
     pub fn allow(&mut self, prefix: &str) -> Result<&mut Self, RulesError> {
         self.insert(list::parse_prefix(prefix)?, true)
     }
 
     /// Drops packets from an address, or from a prefix such as `2001:db8::/32`.
+    ///
+    /// # Errors
+    ///
+    /// If the text is neither, or there would be too many prefixes.
     pub fn deny(&mut self, prefix: &str) -> Result<&mut Self, RulesError> {
         self.insert(list::parse_prefix(prefix)?, false)
     }
 
     /// Lets in one address.
+    ///
+    /// # Errors
+    ///
+    /// If there would be more than [`MAX_PREFIXES`](Self::MAX_PREFIXES).
     pub fn allow_ip(&mut self, address: IpAddr) -> Result<&mut Self, RulesError> {
         self.insert(address.to_canonical().into(), true)
     }
 
     /// Drops packets from one address.
+    ///
+    /// # Errors
+    ///
+    /// If there would be more than [`MAX_PREFIXES`](Self::MAX_PREFIXES).
     pub fn deny_ip(&mut self, address: IpAddr) -> Result<&mut Self, RulesError> {
         self.insert(address.to_canonical().into(), false)
     }
@@ -67,19 +89,31 @@ impl Rules {
     ///
     /// Comments start with `#` or `;`, and may be in any encoding. Blank lines, any line ending
     /// and a byte order mark, for UTF-8 or UTF-16, are fine.
+    ///
+    /// # Errors
+    ///
+    /// Names the first line that cannot be read, or says that there are too many prefixes.
     pub fn deny_list(&mut self, list: &[u8]) -> Result<&mut Self, RulesError> {
         self.insert_list(list, false)
     }
 
     /// Lets in each entry of a list, which is read as by [`deny_list`](Self::deny_list).
+    ///
+    /// # Errors
+    ///
+    /// Names the first line that cannot be read, or says that there are too many prefixes.
     pub fn allow_list(&mut self, list: &[u8]) -> Result<&mut Self, RulesError> {
         self.insert_list(list, true)
     }
 
     /// Denies every source that no prefix matches, which makes the rules an allow list.
+    ///
+    /// # Errors
+    ///
+    /// If there would be more than [`MAX_PREFIXES`](Self::MAX_PREFIXES).
     pub fn deny_others(&mut self) -> Result<&mut Self, RulesError> {
         for everyone in [IpNet::V4(Default::default()), IpNet::V6(Default::default())] {
-            if !self.set.contains(everyone) {
+            if !self.prefixes.contains_key(&everyone) {
                 self.insert(everyone, false)?;
             }
         }
@@ -89,26 +123,44 @@ impl Rules {
     /// Limits each IPv4 address, and each IPv6 /64, to this many packets a second.
     ///
     /// A source may burst a tenth of a second's packets, and at least 10.
+    ///
+    /// # Errors
+    ///
+    /// If the rate is not from 1 to 100,000,000.
     pub fn source_rate(&mut self, packets_per_second: u32) -> Result<&mut Self, RulesError> {
         if !(1..=100_000_000).contains(&packets_per_second) {
             return Err(RulesError::Rate(packets_per_second));
         }
-        self.set.source_rate = Some(packets_per_second);
+        self.source_rate = Some(packets_per_second);
         Ok(self)
     }
 
     /// Whether the prefixes let `source` in.
     pub fn admits(&self, source: IpAddr) -> bool {
-        self.set.verdict(source.to_canonical()) != Some(false)
+        self.verdict(source.to_canonical()) != Some(false)
     }
 
     /// The number of distinct prefixes.
     pub fn prefix_count(&self) -> usize {
-        self.set.prefixes().len()
+        self.prefixes.len()
     }
 
-    pub(crate) fn into_set(self) -> RuleSet {
-        self.set
+    /// Each prefix, and whether it is allowed.
+    pub(crate) fn prefixes(&self) -> impl ExactSizeIterator<Item = (IpNet, bool)> {
+        self.prefixes.iter().map(|(&net, &allow)| (net, allow))
+    }
+
+    /// The rate limit as [`limits::charge`] takes it: the cost of a packet, which is 0 for no
+    /// limit, and the burst.
+    pub(crate) fn rate(&self) -> (Nanos, Nanos) {
+        let packet_cost = self.source_rate.map_or(0, |rate| SECOND / u64::from(rate));
+        (packet_cost, (SECOND / 10).max(10 * packet_cost) - packet_cost)
+    }
+
+    /// Whether the longest prefix that covers `source` allows it, if there is one.
+    fn verdict(&self, source: IpAddr) -> Option<bool> {
+        let mut covering = self.lengths.iter().filter_map(|&len| IpNet::new(source, len).ok());
+        covering.find_map(|net| self.prefixes.get(&net.trunc())).copied()
     }
 
     fn insert_list(&mut self, list: &[u8], allow: bool) -> Result<&mut Self, RulesError> {
@@ -119,7 +171,15 @@ impl Rules {
     }
 
     fn insert(&mut self, net: IpNet, allow: bool) -> Result<&mut Self, RulesError> {
-        if self.set.insert(net, allow) { Ok(self) } else { Err(RulesError::TooMany) }
+        if self.prefixes.len() >= Self::MAX_PREFIXES && !self.prefixes.contains_key(&net) {
+            return Err(RulesError::TooMany);
+        }
+        // A denial wins over an allowance of the same prefix, in either order.
+        *self.prefixes.entry(net).or_insert(allow) &= allow;
+        if let Err(index) = self.lengths.binary_search_by(|len| net.prefix_len().cmp(len)) {
+            self.lengths.insert(index, net.prefix_len());
+        }
+        Ok(self)
     }
 }
 

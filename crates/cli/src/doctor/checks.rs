@@ -1,7 +1,7 @@
 //! The findings, each with the command that fixes it.
 
-use qxdp_base::Datapath;
-use qxdp_device::probe::{Device, Obstacle, Ruling, Survey, Suspension, Treatment};
+use quinn_xdp::Datapath;
+use qxdp_udp::internal::probe::{Device, Obstacle, Ruling, Survey, Suspension, Treatment};
 use serde_json::json;
 
 use super::{
@@ -190,7 +190,7 @@ fn capabilities(missing: &[&str]) -> Finding {
     };
     Finding::ok("capabilities", json!({ "missing": missing }), summary)
         .unless(
-            qxdp_device::is_in_user_namespace(),
+            qxdp_udp::internal::is_in_user_namespace(),
             Problem,
             "the capabilities of a user namespace cannot load an XDP program",
             "use a rootful container with `--userns=host`, `hostUsers: true` in Kubernetes, or \

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use qxdp_device::probe::Device;
+use qxdp_udp::internal::probe::Device;
 
 #[derive(Default)]
 pub(super) struct Host {

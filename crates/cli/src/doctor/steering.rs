@@ -1,6 +1,6 @@
 //! The flow-steering rule that brings a port's packets to the queues that a process owns.
 
-use qxdp_device::probe::Device;
+use qxdp_udp::internal::probe::Device;
 use serde_json::json;
 
 use super::finding::{Finding, Status};

@@ -6,8 +6,8 @@ use std::{
 };
 
 use quinn_xdp::{Builder, Datapath, Interface, Stats, XdpMode};
-use qxdp_device::probe::Survey;
 use qxdp_h3::Trust;
+use qxdp_udp::internal::probe::Survey;
 use serde_json::{Map, Value, json};
 
 use crate::{

@@ -124,7 +124,7 @@ fn version(files: &[PathBuf; 2]) -> Version {
 
 fn make(listen: &[SocketAddr]) -> Result<Identity> {
     let addresses = listen.iter().flat_map(|address| match address.ip() {
-        any if any.is_unspecified() => qxdp_device::probe::addresses(),
+        any if any.is_unspecified() => qxdp_udp::internal::probe::addresses(),
         one => vec![one.to_canonical()],
     });
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();

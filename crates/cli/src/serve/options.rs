@@ -86,7 +86,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     pub(super) cores: Vec<usize>,
     /// Cap the sending rate over UDP, and share it fairly, such as 100mbit
-    #[arg(long, value_name = "RATE", value_parser = qxdp_base::units::rate)]
+    #[arg(long, value_name = "RATE", value_parser = qxdp_udp::internal::units::rate)]
     pub(super) max_rate: Option<u64>,
     #[command(flatten)]
     pub(super) site: SiteFlags,

@@ -14,7 +14,7 @@ use std::{
 };
 
 use foldhash::HashSet;
-use qxdp_base::lock;
+use qxdp_udp::internal::lock;
 use smoltcp::wire::TcpSeqNumber;
 
 use super::{

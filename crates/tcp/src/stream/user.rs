@@ -5,7 +5,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use qxdp_base::lock;
+use qxdp_udp::internal::lock;
 use smoltcp::socket::tcp::{RecvError, State};
 use tokio::{io::ReadBuf, task::coop};
 

@@ -42,10 +42,7 @@ pub enum RulesError {
         text: String,
     },
     /// There are more than [`Rules::MAX_PREFIXES`](crate::Rules::MAX_PREFIXES).
-    #[error(
-        "there are more than {} prefixes: merge or remove some",
-        qxdp_base::RuleSet::MAX_PREFIXES
-    )]
+    #[error("there are more than {} prefixes: merge or remove some", super::Rules::MAX_PREFIXES)]
     TooMany,
     /// The rate per source is out of range.
     #[error("a source rate of {0} is not possible: use 1 to 100000000 packets a second")]

@@ -40,12 +40,11 @@ pub(super) fn read(
     let text = text.strip_suffix(char::REPLACEMENT_CHARACTER).unwrap_or(&text);
     for (line, number) in text.split(['\n', '\r']).zip(1..) {
         let line = trim(line);
-        let (entry, nets) = match line.starts_with(['{', '[']) {
-            true => (line, read_object(line)),
-            false => {
-                let entry = trim(line.split(['#', ';']).next().unwrap_or_default());
-                (entry, read_columns(entry))
-            }
+        let (entry, nets) = if line.starts_with(['{', '[']) {
+            (line, read_object(line))
+        } else {
+            let entry = trim(line.split(['#', ';']).next().unwrap_or_default());
+            (entry, read_columns(entry))
         };
         let nets = nets.map_err(|problem| match problem {
             Problem::Syntax => RulesError::Syntax { line: Some(number), text: excerpt(entry) },

@@ -1,19 +1,20 @@
 //! The options of a socket, and binding its companion.
 
 use std::{
-    fmt,
+    fmt, io,
     net::{self, SocketAddr},
     sync::{Arc, Mutex},
 };
 
-use qxdp_base::lock;
-use socket2::{SockRef, Socket};
+use qxdp_engine::Steer;
+use socket2::{Domain, SockRef, Socket, Type};
+use tokio::runtime::Handle;
 
-use super::udp::UdpSocket;
-use crate::{
-    backend::{self, InterfaceState, Role, SocketState, Steer},
-    error::Error,
+use super::{
+    UdpSocket,
+    state::{Role, SocketState},
 };
+use crate::{error::Error, interface::InterfaceState, lock::lock, sys};
 
 /// Options for a [`UdpSocket`], from [`Interface::socket`](crate::Interface::socket).
 ///
@@ -25,10 +26,8 @@ use crate::{
 #[must_use]
 pub struct SocketBuilder {
     interface: Arc<InterfaceState>,
-    quic: bool,
+    role: Role,
     only_v6: Option<bool>,
-    worker: Option<usize>,
-    shared: bool,
     /// The lock only makes the builder `Sync`.
     steer: Mutex<Option<Box<dyn Steer>>>,
 }
@@ -39,7 +38,7 @@ impl SocketBuilder {
     /// It then never fragments, ignores what ICMP reports, leaves UDP checksums unverified on
     /// AF_XDP, and receives with GRO through the kernel. Off by default.
     pub fn quic(mut self, quic: bool) -> Self {
-        self.quic = quic;
+        self.role.quic = quic;
         self
     }
 
@@ -55,7 +54,7 @@ impl SocketBuilder {
     /// In a reuse-port group, it then gets the flows of that worker's queues. If a worker ends,
     /// the others get its flows.
     pub fn worker(mut self, worker: usize) -> Self {
-        self.worker = Some(worker);
+        self.role.worker = Some(worker);
         self
     }
 
@@ -63,7 +62,7 @@ impl SocketBuilder {
     ///
     /// The kernel socket then keeps its share of a reuse-port group's flows when its worker ends.
     pub fn shared(mut self, shared: bool) -> Self {
-        self.shared = shared;
+        self.role.is_shared = shared;
         self
     }
 
@@ -78,63 +77,64 @@ impl SocketBuilder {
     }
 
     /// Binds a socket, which lives on the current tokio runtime. Port 0 picks a free port.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Bind`] if the kernel refuses the address, and as for [`adopt`](Self::adopt).
     pub fn bind(self, address: SocketAddr) -> Result<UdpSocket, Error> {
-        let socket = backend::bind(address, self.only_v6);
-        self.start(socket.map_err(|error| Error::Bind { address, error })?.into(), false)
+        let socket = bind_alone(address, self.only_v6);
+        self.start(socket.map_err(|error| Error::Bind { address, error })?)
     }
 
     /// Binds one kernel socket for each worker, all on one port, for each to
     /// [`adopt`](Self::adopt). This needs no runtime.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Bind`] if the kernel refuses the address.
     pub fn bind_group(&self, address: SocketAddr) -> Result<Vec<net::UdpSocket>, Error> {
-        let group = backend::bind_group(address, self.only_v6, self.interface.workers());
-        Ok(group
-            .map_err(|error| Error::Bind { address, error })?
-            .into_iter()
-            .map(Socket::into)
-            .collect())
+        let failed = |error| Error::Bind { address, error };
+        // The first is bound without `SO_REUSEPORT`, so that a port in use is noticed.
+        let mut group = vec![bind_alone(address, self.only_v6).map_err(failed)?];
+        while group.len() < self.interface.shards.count() {
+            group.push(bind_in_group(&group[0]).map_err(failed)?);
+        }
+        Ok(group.into_iter().map(Socket::into).collect())
     }
 
     /// Binds one more kernel socket to the address and port of `member`, in a group with it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Bind`] if the kernel refuses, as when another user made `member`.
     pub fn bind_beside(self, member: &net::UdpSocket) -> Result<net::UdpSocket, Error> {
-        let address = member
-            .local_addr()
-            .map_err(|error| Error::System { action: "read a socket's address", error })?;
-        let socket = backend::bind_beside(&SockRef::from(member), address);
+        let address = member.local_addr().map_err(Error::system("read a socket's address"))?;
+        let socket = bind_in_group(&SockRef::from(member));
         socket.map(Socket::into).map_err(|error| Error::Bind { address, error })
     }
 
     /// Moves a kernel socket's traffic to AF_XDP, as [`Interface::adopt`](crate::Interface::adopt)
     /// does.
-    pub fn adopt(self, socket: net::UdpSocket) -> Result<UdpSocket, Error> {
-        self.start(socket, true)
-    }
-
-    fn start(self, socket: net::UdpSocket, adopted: bool) -> Result<UdpSocket, Error> {
-        let runtime = tokio::runtime::Handle::try_current().map_err(|_| Error::NoRuntime)?;
-        Error::check_worker(self.worker, self.interface.workers())?;
-        Error::check_namespace(self.interface.is_in_another_namespace(&socket))?;
-        let role = Role {
-            quic: self.quic,
-            worker: self.worker,
-            shared: self.shared,
-            adopted,
-            steer: lock(&self.steer).take(),
-        };
-        let state = SocketState::new(self.interface, socket.into(), role, &runtime);
-        state
-            .map(UdpSocket::new)
-            .map_err(|error| Error::System { action: "set up a socket", error })
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NoRuntime`] outside a tokio runtime. [`Error::Invalid`] for a worker that the
+    /// interface lacks, or for a socket of another network namespace.
+    pub fn adopt(mut self, socket: net::UdpSocket) -> Result<UdpSocket, Error> {
+        self.role.is_adopted = true;
+        self.start(socket.into())
     }
 
     pub(crate) fn new(interface: Arc<InterfaceState>) -> Self {
-        Self {
-            interface,
-            quic: false,
-            only_v6: None,
-            worker: None,
-            shared: false,
-            steer: Mutex::new(None),
-        }
+        Self { interface, role: Role::default(), only_v6: None, steer: Mutex::new(None) }
+    }
+
+    fn start(self, socket: Socket) -> Result<UdpSocket, Error> {
+        let runtime = Handle::try_current().map_err(|_| Error::NoRuntime)?;
+        self.interface.check_socket(&socket, self.role.worker)?;
+        let steer = lock(&self.steer).take();
+        let state = SocketState::new(self.interface, socket, self.role, steer, &runtime);
+        Ok(UdpSocket { state: state.map_err(Error::system("set up a socket"))? })
     }
 }
 
@@ -142,4 +142,25 @@ impl fmt::Debug for SocketBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "SocketBuilder(on {:?})", self.interface.name)
     }
+}
+
+fn bind_alone(address: SocketAddr, only_v6: Option<bool>) -> io::Result<Socket> {
+    let socket = new_socket(address, only_v6)?;
+    socket.bind(&address.into())?;
+    Ok(socket)
+}
+
+fn bind_in_group(member: &Socket) -> io::Result<Socket> {
+    let address = member.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
+    let only_v6 = address.is_ipv6() && member.only_v6()?;
+    sys::join_group(member, new_socket(address, Some(only_v6))?)
+}
+
+fn new_socket(address: SocketAddr, only_v6: Option<bool>) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+    if let Some(only_v6) = only_v6.filter(|_| address.is_ipv6()) {
+        socket.set_only_v6(only_v6)?;
+    }
+    sys::enlarge_buffers(&socket);
+    Ok(socket)
 }

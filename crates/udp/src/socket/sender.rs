@@ -3,13 +3,13 @@
 use std::{
     fmt, io,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
-use crate::{
-    backend::{SocketState, Turn},
-    transmit::Transmit,
-};
+use qxdp_engine::{Blocked, KickTiming, Transmit};
+use tokio::task::coop;
+
+use super::{burst::SendError, state::SocketState};
 
 /// Sends on a [`UdpSocket`](crate::UdpSocket) for one connection, and waits for its own turn.
 ///
@@ -29,34 +29,62 @@ use crate::{
 /// ```
 pub struct Sender {
     socket: Arc<SocketState>,
-    turn: Turn,
+    /// What its last transmit must wait for.
+    blocked: Option<Blocked>,
 }
 
 impl Sender {
     /// Sends all of a transmit, or none of it and waits. An error concerns only this transmit.
+    ///
+    /// # Errors
+    ///
+    /// As for [`UdpSocket::send_batch`](crate::UdpSocket::send_batch).
     #[inline]
     pub fn poll_send(
         &mut self,
         cx: &mut Context<'_>,
         transmit: &Transmit<'_>,
     ) -> Poll<io::Result<()>> {
-        self.turn.poll_send(&self.socket, cx, transmit)
+        ready!(coop::poll_proceed(cx)).made_progress();
+        loop {
+            ready!(self.poll_unblocked(cx))?;
+            match self.socket.send_one(KickTiming::Lazy, transmit) {
+                Ok(()) => return Poll::Ready(Ok(())),
+                Err(SendError::Failed(error)) => return Poll::Ready(Err(error)),
+                Err(SendError::Blocked(blocked)) => self.blocked = Some(blocked),
+            }
+        }
     }
 
     /// Waits until the transmit that [`UdpSocket::try_send`](crate::UdpSocket::try_send) last
     /// refused to this task is worth trying again. Without one, it is ready at once.
+    ///
+    /// # Errors
+    ///
+    /// If it must wait, and the runtime that the socket was bound on has shut down.
     #[inline]
     pub fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.turn.poll_ready(&self.socket, cx)
+        let member = &self.socket.member;
+        self.blocked = member.shard().blocked_tasks.claim(member.id).or(self.blocked);
+        self.poll_unblocked(cx)
     }
 
     pub(super) fn new(socket: Arc<SocketState>) -> Self {
-        Self { socket, turn: Turn::default() }
+        Self { socket, blocked: None }
+    }
+
+    #[inline]
+    fn poll_unblocked(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if let Some(blocked) = self.blocked {
+            ready!(self.socket.poll_unblocked(cx, blocked))?;
+            self.blocked = None;
+        }
+        Poll::Ready(Ok(()))
     }
 }
 
 impl fmt::Debug for Sender {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Sender({})", self.socket.local_addr())
+        write!(f, "Sender({})", self.socket.claim().local)
     }
 }

@@ -1,0 +1,359 @@
+//! The kernel's IPsec policies. Traffic that one might cover goes through the kernel.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    net::{IpAddr, SocketAddr},
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
+};
+
+use ipnet::IpNet;
+use netlink_sys::protocols::NETLINK_XFRM;
+use qxdp_wire::Protocol;
+
+use super::netlink::{Attributes, Netlink, ip_from, u16_at, u32_at};
+use crate::host::policy::reader::Reader;
+
+const GROUP_EXPIRE: u32 = 2;
+const GROUP_POLICY: u32 = 4;
+
+const NEW_POLICY: u16 = 0x13;
+const DELETE_POLICY: u16 = 0x14;
+const GET_POLICY: u16 = 0x15;
+const UPDATE_POLICY: u16 = 0x19;
+const POLICY_EXPIRED: u16 = 0x1b;
+const FLUSH_POLICIES: u16 = 0x1d;
+const GET_COUNTS: u16 = 0x25;
+const GET_DEFAULT: u16 = 0x28;
+const XFRMA_SPD_INFO: u16 = 1;
+const XFRMA_TMPL: u16 = 5;
+const XFRMA_POLICY: u16 = 7;
+const XFRMA_POLICY_TYPE: u16 = 16;
+const XFRMA_MARK: u16 = 21;
+const XFRMA_IF_ID: u16 = 31;
+
+/// The sizes of `xfrm_userpolicy_id` and `xfrm_userpolicy_info`.
+const ID_LEN: usize = 64;
+const INFO_LEN: usize = 168;
+const INBOUND: u8 = 0;
+const OUTBOUND: u8 = 1;
+/// The directions from this one on are those of a single socket's policies.
+const OF_A_SOCKET: u8 = 3;
+const BLOCK: u8 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Policies {
+    by_index: BTreeMap<u32, Selector>,
+    /// The default is to block.
+    closed: bool,
+    /// Events were lost or could not be read, so any traffic might be covered.
+    unknown: bool,
+}
+
+impl Policies {
+    /// Whether a policy might cover packets to `local`, from anyone.
+    ///
+    /// `mark` is the packets' firewall mark, or `None` if a netfilter rule may set it.
+    pub(crate) fn cover_inbound(
+        &self,
+        protocol: Protocol,
+        local: SocketAddr,
+        mark: Option<u32>,
+    ) -> bool {
+        self.any(protocol, mark, |policy| {
+            let End { net, .. } = policy.destination;
+            // The unspecified address stands for any of its family.
+            let is_any = local.ip().is_unspecified() && net.addr().is_ipv4() == local.is_ipv4();
+            let ip = if is_any { net.addr() } else { local.ip() };
+            policy.direction == INBOUND && policy.destination.matches((ip, local.port()).into())
+        })
+    }
+
+    /// Whether an outbound policy that names a port might cover a flow from this one.
+    pub(crate) fn select_by_port(&self, protocol: Protocol, port: u16) -> bool {
+        self.unknown
+            || self
+                .naming_ports(protocol)
+                .any(|policy| policy.source.matches((policy.source.net.addr(), port).into()))
+    }
+
+    /// Whether an outbound policy that names a port might cover this flow.
+    pub(crate) fn cover_outbound_by_port(
+        &self,
+        protocol: Protocol,
+        local: SocketAddr,
+        peer: SocketAddr,
+    ) -> bool {
+        let covers =
+            |policy: &Selector| policy.source.matches(local) && policy.destination.matches(peer);
+        self.unknown || self.naming_ports(protocol).any(covers)
+    }
+
+    fn naming_ports(&self, protocol: Protocol) -> impl Iterator<Item = &Selector> {
+        self.by_index.values().filter(move |policy| {
+            policy.direction == OUTBOUND
+                && [0, protocol.number()].contains(&policy.protocol)
+                && policy.source.port_mask | policy.destination.port_mask != 0
+        })
+    }
+
+    /// The same for packets to a peer. Without a `port`, a policy counts if it covers any.
+    pub(crate) fn cover_outbound(
+        &self,
+        protocol: Protocol,
+        local: SocketAddr,
+        peer: IpAddr,
+        port: Option<u16>,
+        mark: Option<u32>,
+    ) -> bool {
+        self.any(protocol, mark, |policy| {
+            let port = port.unwrap_or(policy.destination.port);
+            policy.direction == OUTBOUND
+                && policy.source.matches(local)
+                && policy.destination.matches((peer, port).into())
+        })
+    }
+
+    /// The prefixes that outbound policies name.
+    pub(crate) fn destinations(&self) -> impl Iterator<Item = IpNet> {
+        let outbound = self.by_index.values().filter(|policy| policy.direction == OUTBOUND);
+        outbound.map(|policy| policy.destination.net)
+    }
+
+    fn any(
+        &self,
+        protocol: Protocol,
+        mark: Option<u32>,
+        covers: impl Fn(&Selector) -> bool,
+    ) -> bool {
+        let selects = |policy: &&Selector| {
+            [0, protocol.number()].contains(&policy.protocol)
+                && mark.is_none_or(|mark| mark & policy.mark_mask == policy.mark)
+        };
+        self.closed || self.unknown || self.by_index.values().filter(selects).any(covers)
+    }
+
+    pub(crate) fn apply(&mut self, kind: u16, payload: &[u8]) {
+        let index = |info: &[u8]| u32_at(info, 156).unwrap_or(0);
+        match kind {
+            NEW_POLICY | UPDATE_POLICY => match Selector::parse(payload) {
+                Some(selector) if selector.applies => {
+                    self.by_index.insert(index(payload), selector);
+                }
+                Some(_) => _ = self.by_index.remove(&index(payload)),
+                None => self.give_up("an IPsec policy cannot be read"),
+            },
+            DELETE_POLICY => {
+                let info = Attributes::after(ID_LEN, payload).bytes(XFRMA_POLICY);
+                self.by_index.remove(&index(info.unwrap_or_default()));
+            }
+            POLICY_EXPIRED if payload.get(INFO_LEN).is_some_and(|&hard| hard != 0) => {
+                self.by_index.remove(&index(payload));
+            }
+            FLUSH_POLICIES => {
+                let flushed = policy_type(0, payload);
+                self.by_index.retain(|_, policy| policy.policy_type != flushed);
+            }
+            GET_DEFAULT => self.closed = matches!(payload, [BLOCK, ..] | [_, _, BLOCK, ..]),
+            _ => {}
+        }
+    }
+
+    fn give_up(&mut self, cause: &str) {
+        if !std::mem::replace(&mut self.unknown, true) {
+            tracing::warn!("{cause}, so all traffic uses the kernel until a restart");
+        }
+    }
+}
+
+/// Follows policy events, and reads all policies again if it loses any.
+pub(crate) struct Watcher {
+    events: Netlink,
+    reader: Arc<Reader>,
+    pub(crate) policies: Policies,
+}
+
+impl Watcher {
+    /// `None` if the kernel has no IPsec.
+    pub(crate) fn open(reader: &Arc<Reader>) -> io::Result<Option<Self>> {
+        let events = match Netlink::open(NETLINK_XFRM, &[GROUP_EXPIRE, GROUP_POLICY]) {
+            Err(error) if error.raw_os_error() == Some(libc::EPROTONOSUPPORT) => return Ok(None),
+            events => events?,
+        };
+        Ok(Some(Self { events, reader: reader.clone(), policies: read_all(reader)? }))
+    }
+
+    /// Reads waiting events, and says whether the policies changed.
+    pub(crate) fn update(&mut self) -> bool {
+        let before = self.policies.clone();
+        let lost = self.events.events(|kind, payload| self.policies.apply(kind, payload));
+        if lost {
+            // The events that the kernel has kept are older than the dump.
+            while self.events.events_with_flags(|_, _, _| {}).more {}
+            match read_all(&self.reader) {
+                Ok(policies) => self.policies = policies,
+                Err(_) => self.policies.give_up("IPsec events were lost"),
+            }
+        }
+        self.policies != before
+    }
+}
+
+fn read_all(reader: &Arc<Reader>) -> io::Result<Policies> {
+    let mut requests = Netlink::open(NETLINK_XFRM, &[])?.through(reader);
+    let each = |policies: &mut Policies, info: &[u8]| policies.apply(NEW_POLICY, info);
+    let mut policies = requests.dump(GET_POLICY, &[], each)?;
+    if let Ok(defaults) = requests.get(GET_DEFAULT, &[0; 4], &[]) {
+        policies.apply(GET_DEFAULT, &defaults);
+    }
+    Ok(policies)
+}
+
+/// Looks for policies that belong to a single socket, which no event announces.
+#[derive(Default)]
+pub(crate) struct SocketPolicies {
+    /// The kernel's counts of such policies, as of the last dump.
+    counts: Vec<u8>,
+    exist: bool,
+}
+
+impl SocketPolicies {
+    /// Whether any protects or blocks. An IKE daemon's own only exempt its sockets.
+    pub(crate) fn exist(&mut self, reader: &Arc<Reader>) -> bool {
+        let Ok(mut requests) = Netlink::open(NETLINK_XFRM, &[]).map(|own| own.through(reader))
+        else {
+            return self.exist;
+        };
+        let reply = requests.get(GET_COUNTS, &[0; 4], &[]).unwrap_or_default();
+        // `xfrmu_spdinfo` counts the system's policies in three directions, and then the sockets'.
+        let info = Attributes::after(4, &reply).bytes(XFRMA_SPD_INFO).unwrap_or_default();
+        let counts = info.get(12..24).unwrap_or_default();
+        if counts != self.counts {
+            let each = |exist: &mut bool, info: &[u8]| {
+                let has_template = Attributes::after(INFO_LEN, info).bytes(XFRMA_TMPL).is_some();
+                let (direction, action) = (info.get(160), info.get(161));
+                *exist |=
+                    direction >= Some(&OF_A_SOCKET) && (has_template || action == Some(&BLOCK));
+            };
+            let any = counts.iter().any(|&byte| byte != 0);
+            self.exist = any && requests.dump(GET_POLICY, &[], each).unwrap_or(true);
+            self.counts = counts.into();
+        }
+        self.exist
+    }
+}
+
+impl AsFd for Watcher {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Selector {
+    source: End,
+    destination: End,
+    direction: u8,
+    policy_type: u8,
+    mark: u32,
+    mark_mask: u32,
+    /// 0 for any.
+    protocol: u8,
+    /// False for other protocols than UDP and TCP, and for the policy of an xfrm interface, whose
+    /// traffic is routed through that device and so never takes AF_XDP.
+    applies: bool,
+}
+
+impl Selector {
+    /// Reads an `xfrm_userpolicy_info` and its attributes.
+    fn parse(info: &[u8]) -> Option<Self> {
+        let address_len = if u16_at(info, 40)? == libc::AF_INET as u16 { 4 } else { 16 };
+        let end = |address: usize, port: usize, prefix: usize| {
+            let ip: IpAddr = ip_from(info.get(address..address + address_len)?)?;
+            Some(End {
+                net: IpNet::new(ip, *info.get(prefix)?).ok()?,
+                port: u16::from_be(u16_at(info, port)?),
+                port_mask: u16::from_be(u16_at(info, port + 2)?),
+            })
+        };
+        let attributes = Attributes::after(INFO_LEN, info);
+        let mark = attributes.bytes(XFRMA_MARK).unwrap_or(&[0; 8]);
+        let protocol = *info.get(44)?;
+        Some(Self {
+            protocol,
+            applies: [0, libc::IPPROTO_UDP, libc::IPPROTO_TCP].contains(&protocol.into())
+                && attributes.u32(XFRMA_IF_ID).unwrap_or(0) == 0,
+            mark: u32_at(mark, 0)? & u32_at(mark, 4)?,
+            mark_mask: u32_at(mark, 4)?,
+            destination: end(0, 32, 42)?,
+            source: end(16, 36, 43)?,
+            direction: *info.get(160)?,
+            policy_type: policy_type(INFO_LEN, info),
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct End {
+    net: IpNet,
+    port: u16,
+    port_mask: u16,
+}
+
+impl End {
+    fn matches(&self, address: SocketAddr) -> bool {
+        self.net.contains(&address.ip()) && (address.port() ^ self.port) & self.port_mask == 0
+    }
+}
+
+/// 0 for a main policy, and 1 for a sub-policy.
+fn policy_type(header_len: usize, payload: &[u8]) -> u8 {
+    let attribute = Attributes::after(header_len, payload).bytes(XFRMA_POLICY_TYPE);
+    attribute.and_then(<[u8]>::first).copied().unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_outbound_policy_covers_its_prefix_and_port_until_it_is_flushed() {
+        let mut info = [0; INFO_LEN];
+        info[..4].copy_from_slice(&[198, 51, 100, 0]);
+        info[32..36].copy_from_slice(&[0, 9, 0xff, 0xff]);
+        info[40..42].copy_from_slice(&(libc::AF_INET as u16).to_ne_bytes());
+        info[42] = 24;
+        info[160] = OUTBOUND;
+        let (mut policies, local) = (Policies::default(), "192.0.2.1:1".parse().unwrap());
+        policies.apply(NEW_POLICY, &info);
+        let covers = |peer: &str, port| {
+            policies.cover_outbound(Protocol::Udp, local, peer.parse().unwrap(), port, None)
+        };
+        assert!(covers("198.51.100.7", Some(9)) && covers("198.51.100.7", None));
+        assert!(!covers("198.51.100.7", Some(8)) && !covers("198.51.101.7", None));
+        assert!(!policies.cover_inbound(Protocol::Udp, local, None));
+        assert!(policies.destinations().eq("198.51.100.0/24".parse()));
+        policies.apply(FLUSH_POLICIES, &[]);
+        assert_eq!(policies, Policies::default());
+    }
+
+    #[test]
+    fn a_policy_that_cannot_be_read_covers_everything() {
+        let local: SocketAddr = "192.0.2.1:1".parse().unwrap();
+        let mut valid = [0; INFO_LEN];
+        valid[40..42].copy_from_slice(&(libc::AF_INET as u16).to_ne_bytes());
+        valid[44] = libc::IPPROTO_TCP as u8;
+        let mut long_prefix = valid;
+        long_prefix[42] = 33;
+        for (info, covers) in [(&valid[..], false), (&valid[..100], true), (&long_prefix, true)] {
+            let mut policies = Policies::default();
+            policies.apply(NEW_POLICY, info);
+            assert_eq!(policies.cover_inbound(Protocol::Udp, local, Some(0)), covers);
+            assert_eq!(
+                policies.cover_outbound(Protocol::Udp, local, local.ip(), None, Some(0)),
+                covers
+            );
+        }
+    }
+}

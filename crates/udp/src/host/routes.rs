@@ -1,0 +1,228 @@
+//! Asks the kernel how it would send a flow, and builds the same headers.
+
+use std::{
+    collections::HashMap,
+    fs, io,
+    net::{IpAddr, SocketAddr},
+};
+
+use qxdp_engine::{FlowKey, Nanos, Question, Route, Subject};
+use qxdp_wire::{Flow, Protocol, Template};
+use socket2::{Domain, Socket, Type};
+
+use super::{
+    netlink::{Attributes, Netlink, encode_ip, ip_from},
+    topology::Topology,
+};
+use crate::sys;
+
+const HEADER: usize = 12;
+/// Asks for the route that matched, and not for what it means for one destination.
+const RTM_F_FIB_MATCH: u32 = 0x2000;
+const RTA_VIA: u16 = 18;
+const RTA_ENCAP_TYPE: u16 = 21;
+const RTA_UID: u16 = 25;
+const RTA_IP_PROTO: u16 = 27;
+const RTA_SPORT: u16 = 28;
+const RTA_DPORT: u16 = 29;
+const RTAX_MTU: u16 = 2;
+const RTAX_HOPLIMIT: u16 = 10;
+
+/// The options of a socket that bear on its routes and headers.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct SocketOptions {
+    pub(crate) protocol: Protocol,
+    pub(crate) port: u16,
+    uid: u32,
+    pub(crate) mark: u32,
+    /// From `SO_BINDTODEVICE`.
+    pub(crate) device: Option<u32>,
+    v4: FamilyOptions,
+    v6: FamilyOptions,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct FamilyOptions {
+    /// The type of service or traffic class, without its ECN bits.
+    class: u8,
+    hop_limit: Option<u8>,
+}
+
+impl SocketOptions {
+    /// Reads the options of a socket that is bound to `local`.
+    pub(crate) fn read(socket: &Socket, local: SocketAddr) -> io::Result<Self> {
+        const SO_BINDTOIFINDEX: i32 = 62;
+        let read = |socket: &Socket, level, name| {
+            sys::option(socket, level, name).map_or(0, u32::from_ne_bytes)
+        };
+        // The kernel reports its default for a hop limit that was never set.
+        let fresh = Socket::new(Domain::for_address(local), Type::DGRAM, None)?;
+        let family = |level, class, hops| FamilyOptions {
+            class: read(socket, level, class) as u8 & !0b11,
+            hop_limit: Some(read(socket, level, hops))
+                .filter(|&limit| limit != read(&fresh, level, hops))
+                .map(|limit| limit as u8),
+        };
+        let device = read(socket, libc::SOL_SOCKET, SO_BINDTOIFINDEX);
+        Ok(Self {
+            protocol: if socket.r#type()? == Type::STREAM { Protocol::Tcp } else { Protocol::Udp },
+            port: local.port(),
+            uid: rustix::fs::fstat(socket)?.st_uid,
+            mark: socket.mark()?,
+            device: Some(device).filter(|&index| index != 0),
+            v4: family(libc::IPPROTO_IP, libc::IP_TOS, libc::IP_TTL),
+            v6: family(libc::IPPROTO_IPV6, libc::IPV6_TCLASS, libc::IPV6_UNICAST_HOPS),
+        })
+    }
+
+    /// The type of service or traffic class for a peer, without its ECN bits.
+    pub(crate) fn traffic_class(&self, peer: IpAddr) -> u8 {
+        self.for_peer(peer).class
+    }
+
+    fn for_peer(&self, peer: IpAddr) -> FamilyOptions {
+        if peer.to_canonical().is_ipv4() { self.v4 } else { self.v6 }
+    }
+}
+
+pub(crate) struct Resolver {
+    pub(crate) netlink: Netlink,
+    /// Settings under `/proc/sys/net`, which change without an event.
+    settings: HashMap<String, Option<u32>>,
+    /// For each exit, the longest frame that all of its NICs can send. 0 if it has none.
+    pub(crate) capacities: Vec<usize>,
+    ipv4_checksum: bool,
+}
+
+impl Resolver {
+    pub(crate) fn new(netlink: Netlink, ipv4_checksum: bool) -> Self {
+        Self { netlink, settings: HashMap::new(), capacities: Vec::new(), ipv4_checksum }
+    }
+
+    /// The route, and the flow's two ends. `None` if no route of ours would do the same.
+    pub(crate) fn resolve(
+        &mut self,
+        question: &Question,
+        options: &SocketOptions,
+        topology: &Topology,
+    ) -> Option<(Route, SocketAddr, SocketAddr)> {
+        let key = &question.flow;
+        let peer = SocketAddr::new(key.destination.to_canonical(), key.port);
+        let source = Some(key.source.to_canonical()).filter(|ip| !ip.is_unspecified());
+        let reply = self.ask(key, options, 0)?;
+        let route = Attributes::after(HEADER, &reply);
+        if *reply.get(7)? != libc::RTN_UNICAST || route.bytes(RTA_ENCAP_TYPE).is_some() {
+            return None;
+        }
+        let device = route.u32(libc::RTA_OIF)?;
+        let routed = topology.routed.iter().find(|routed| routed.index == device)?;
+        let capacity = *self.capacities.get(usize::from(routed.exit))?;
+        let local = SocketAddr::new(source.or_else(|| route.ip(libc::RTA_PREFSRC))?, options.port);
+        let is_assigned = topology.is_local(local.ip());
+        if !is_assigned && !topology.is_in_local_prefix(local.ip()) {
+            return None;
+        }
+        let mut metrics = route.nested(libc::RTA_METRICS);
+        let matched;
+        if question.subject != Subject::Flow {
+            // What holds for the class is the route itself, without this peer's exceptions.
+            matched = self.ask(key, options, RTM_F_FIB_MATCH)?;
+            let matched = Attributes::after(HEADER, &matched);
+            // Among several IPv6 addresses, the kernel picks the source by the destination.
+            let source_varies = peer.is_ipv6()
+                && topology.has_several_ipv6
+                && source.or_else(|| matched.ip(libc::RTA_PREFSRC)).is_none();
+            if source_varies
+                || matched.bytes(libc::RTA_MULTIPATH).is_some()
+                || (matched.u32(libc::RTA_OIF), gateway(matched)) != (Some(device), gateway(route))
+            {
+                return None;
+            }
+            metrics = matched.nested(libc::RTA_METRICS);
+        }
+
+        let (default_hops, device_mtu) = match peer {
+            SocketAddr::V4(_) => (self.setting("ipv4/ip_default_ttl".into()), None),
+            SocketAddr::V6(_) => (
+                self.setting(format!("ipv6/conf/{}/hop_limit", routed.name)),
+                self.setting(format!("ipv6/conf/{}/mtu", routed.name)),
+            ),
+        };
+        let family = options.for_peer(peer.ip());
+        let hops =
+            metrics.u32(RTAX_HOPLIMIT).or(default_hops).and_then(|hops| hops.try_into().ok());
+        let mut flow = Flow::new(local, peer);
+        flow.protocol = options.protocol;
+        flow.source_mac = routed.mac;
+        flow.vlan = routed.vlan;
+        flow.hop_limit = family.hop_limit.or(hops).unwrap_or(flow.hop_limit);
+        flow.dscp = family.class >> 2;
+        flow.checksum = self.ipv4_checksum;
+        let template = Template::new(&flow)?;
+
+        let mtu = metrics.u32(RTAX_MTU).or(device_mtu).unwrap_or(routed.mtu).min(routed.mtu);
+        let route = Route {
+            max_payload: (mtu as usize)
+                .checked_sub(template.overhead())?
+                .min(capacity.checked_sub(template.header_len())?),
+            template,
+            device,
+            exit: routed.exit,
+            gateway: gateway(route),
+            kernel: question.kernel,
+            // Only sending shows whether the socket may use an IPv6 address that no device has.
+            needs_lease: !is_assigned && local.is_ipv6(),
+            longest_idle: Nanos::MAX,
+        };
+        Some((route, local, peer))
+    }
+
+    pub(crate) fn forget_settings(&mut self) {
+        self.settings.clear();
+    }
+
+    /// Names everything that a routing rule or a multipath hash can depend on.
+    fn ask(&mut self, key: &FlowKey, options: &SocketOptions, flags: u32) -> Option<Vec<u8>> {
+        let peer = SocketAddr::new(key.destination.to_canonical(), key.port);
+        let source = Some(key.source.to_canonical()).filter(|ip| !ip.is_unspecified());
+        let (family, destination) = encode_ip(peer.ip());
+        let source = source.map(|ip| encode_ip(ip).1).unwrap_or_default();
+        if !source.is_empty() && source.len() != destination.len() {
+            return None;
+        }
+        let device = match peer.ip() {
+            IpAddr::V6(ip) if ip.is_unicast_link_local() => {
+                Some(key.scope).filter(|&scope| scope != 0).or(options.device)?
+            }
+            _ => options.device.unwrap_or(0),
+        };
+        let mut header = [0; HEADER];
+        header[..3].copy_from_slice(&[family, 8 * destination.len() as u8, 8 * source.len() as u8]);
+        header[3] = options.for_peer(peer.ip()).class;
+        header[8..].copy_from_slice(&flags.to_ne_bytes());
+        let attributes: [(u16, &[u8]); 8] = [
+            (libc::RTA_DST, &destination),
+            (libc::RTA_OIF, &device.to_ne_bytes()),
+            (libc::RTA_MARK, &options.mark.to_ne_bytes()),
+            (RTA_UID, &options.uid.to_ne_bytes()),
+            (RTA_IP_PROTO, &[options.protocol.number()]),
+            (RTA_SPORT, &options.port.to_be_bytes()),
+            (RTA_DPORT, &peer.port().to_be_bytes()),
+            (libc::RTA_SRC, &source),
+        ];
+        let used = attributes.len() - usize::from(source.is_empty());
+        self.netlink.get(libc::RTM_GETROUTE, &header, &attributes[..used]).ok()
+    }
+
+    fn setting(&mut self, path: String) -> Option<u32> {
+        let read = |path: &String| {
+            fs::read_to_string(format!("/proc/sys/net/{path}")).ok()?.trim().parse().ok()
+        };
+        *self.settings.entry(path).or_insert_with_key(read)
+    }
+}
+
+/// An IPv4 route may have an IPv6 gateway, which comes in another attribute.
+fn gateway(route: Attributes<'_>) -> Option<IpAddr> {
+    route.ip(libc::RTA_GATEWAY).or_else(|| ip_from(route.bytes(RTA_VIA)?.get(2..)?))
+}

@@ -1,0 +1,427 @@
+//! Attaching to a device: tries each mode that the device's facts allow, best first.
+//!
+//! `auto` stops at native mode. Generic mode turns GRO off for every program on the interface, and
+//! takes a local sender's GSO batch for one datagram, so it is only for a caller who names it.
+
+mod hook;
+mod occupant;
+mod pin;
+mod queues;
+mod sharing;
+
+use std::{
+    io,
+    os::fd::OwnedFd,
+    thread,
+    time::{Duration, Instant},
+};
+
+pub(crate) use hook::Hold;
+use hook::Installer;
+pub use occupant::Occupant;
+pub(crate) use pin::Pins;
+use queues::Queues;
+use sharing::Entry;
+pub(crate) use sharing::is_shared;
+
+use crate::{
+    error::Error,
+    host::netlink::Netlink,
+    modes::{Datapath, XdpMode},
+    nic::{
+        budget::{Limits, Plan},
+        device::{
+            Bind, Device, Obstacle, {self},
+        },
+        program::{Hook, NextProgram, Program, SharedMaps},
+    },
+    options::Options,
+};
+
+/// A child process holds our previous link for the moment between `fork` and `exec`.
+const DETACH_TIME: Duration = Duration::from_millis(200);
+
+/// A device with the program attached and a socket on each queue. Nothing is steered yet.
+///
+/// The hold is dropped first, so that the driver does not restart a queue for each socket.
+pub(crate) struct Attachment {
+    pub(crate) hold: Hold,
+    pub(crate) program: Program,
+    pub(crate) queues: Queues,
+    pub(crate) datapath: Datapath,
+    pub(crate) device: Device,
+}
+
+/// Why a NIC was not attached.
+pub(crate) enum Failure {
+    /// `auto` leaves the NIC to the kernel, for this reason.
+    Declined(String),
+    Error(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Error(error)
+    }
+}
+
+/// What this process already has of a device's hook.
+pub(crate) enum Prior {
+    /// A predecessor's link.
+    Inherited(OwnedFd),
+    /// Our own program, whose queues are to be bound again.
+    Own(Hold, Program),
+}
+
+/// One try at one NIC.
+pub(crate) struct Attempt<'a> {
+    pub(crate) options: &'a Options,
+    pub(crate) maps: &'a SharedMaps,
+    pub(crate) next: Option<&'a NextProgram>,
+    pub(crate) netlink: &'a mut Netlink,
+    pub(crate) device: Device,
+    pub(crate) limits: Limits,
+}
+
+type Mode = (Hold, Queues, Datapath);
+
+/// Fails unless the device's hook is empty, or becomes so in a moment.
+pub(crate) fn wait_until_vacant(netlink: &mut Netlink, name: &str) -> Result<(), Error> {
+    let deadline = Instant::now() + DETACH_TIME;
+    let mut link = device::find(netlink, name)?;
+    while link.xdp_program.is_some() && Instant::now() < deadline {
+        thread::sleep(Duration::from_millis(10));
+        link = device::find(netlink, name)?;
+    }
+    match Occupant::of(&link) {
+        Some(Occupant { program, advice, .. }) => {
+            Err(Error::Occupied { name: link.name, program, advice })
+        }
+        None => Ok(()),
+    }
+}
+
+impl Attempt<'_> {
+    /// Attaches in the best mode that the options and the device allow. This blocks.
+    pub(crate) fn run(mut self, prior: Option<Prior>) -> Result<Attachment, Failure> {
+        self.device.check_queues(self.options)?;
+        let (own, program, inherited) = match prior {
+            Some(Prior::Own(hold, program)) => (Some(hold), program, None),
+            Some(Prior::Inherited(link)) => (None, self.new_program()?, Some(link)),
+            None => (None, self.new_program()?, None),
+        };
+        let (mut held, mut listener) = (own, None);
+        if held.is_none() && self.options.queues.is_some() && self.options.pin_program.is_none() {
+            match sharing::enter(self.device.index, &self.device.name)? {
+                Entry::First(first) => listener = Some(first),
+                Entry::Joined(share) => {
+                    let set = share.slots().set_next(self.next);
+                    set.map_err(Error::system("set the next program of the shared hook"))?;
+                    // The first process may have attached only now.
+                    self.read_again()?;
+                    held = Some(Hold::Shared(share));
+                }
+            }
+        }
+
+        let installer = Installer { program: &program, next: self.next, listener, inherited };
+        let (hold, queues, datapath) = match (held, &self.options.pin_program) {
+            (Some(hold), _) => self.bind_under_hook().map(|(queues, path)| (hold, queues, path))?,
+            (None, Some(folder)) => {
+                let (queues, datapath) = self.bind_under_hook()?;
+                let pins = Pins::new(folder, &self.device.name, &program, self.next);
+                (
+                    Hold::Pinned(pins.map_err(Error::system("pin the XDP program"))?),
+                    queues,
+                    datapath,
+                )
+            }
+            (None, None) if installer.inherited.is_some() => self.take_over(&installer)?,
+            (None, None) => self.attach(&installer)?,
+        };
+        let attachment = Attachment { hold, program, queues, datapath, device: self.device };
+        let Attachment { hold, program, queues, device, .. } = &attachment;
+        let claimed = hold.claim_queues(program, &queues.numbers);
+        claimed.map_err(Error::system("put the XDP program on the shared hook"))?;
+        for (_, socket) in
+            queues.bound.iter().filter(|_| self.options.wait == qxdp_engine::Wait::BusyPoll)
+        {
+            let enabled = socket.enable_busy_poll(64, device.can_prefer_busy_poll(datapath));
+            enabled.map_err(Error::system("turn on busy polling"))?;
+        }
+        let obstacle = device.offload_obstacle(datapath == Datapath::ZeroCopy);
+        if let Some(reason) = obstacle.filter(|_| self.options.checksum_offload) {
+            tracing::warn!(
+                interface = device.name,
+                "computing checksums ourselves, because {reason}"
+            );
+        }
+        if let Some(shortfall) = queues.plan.cramped {
+            tracing::warn!(
+                interface = device.name,
+                "bursts will be dropped, because each receive ring has only {} entries. Larger \
+                 rings need {shortfall}",
+                queues.plan.layout(0).rx_ring
+            );
+        }
+        Ok(attachment)
+    }
+
+    fn new_program(&self) -> Result<Program, Error> {
+        let program = Program::new(self.maps, self.device.allocated_queues);
+        program.map_err(Error::system("load the XDP program"))
+    }
+
+    /// For an empty hook.
+    fn attach(&mut self, installer: &Installer<'_>) -> Result<Mode, Failure> {
+        self.wait_until_vacant()?;
+        // Attaching can reset the link, so first find out whether the memory could ever do.
+        self.device.copy_plan(self.options, self.limits)?;
+        let before = self.device.clone();
+        let mode = match self.options.mode {
+            XdpMode::Generic => self.generic(installer)?,
+            _ => self.native(installer)?,
+        };
+        warn_of_lost_offloads(&before, &self.device);
+        Ok(mode)
+    }
+
+    /// The queues come first, so that a hook is not taken from a process that still uses it.
+    fn take_over(&mut self, installer: &Installer<'_>) -> Result<Mode, Failure> {
+        let (queues, datapath) = self.bind_under_hook()?;
+        let mut hooks = match datapath {
+            Datapath::Generic => vec![Hook::Generic],
+            _ => installer.native_hooks(&self.device),
+        };
+        if datapath == Datapath::ZeroCopy && queues.plan.has_chains() {
+            hooks.retain(|&hook| hook == Hook::NativeWithFrags);
+        }
+        let (hold, _) = self
+            .install_first(installer, &hooks)
+            .map_err(Error::system("replace the XDP program of the previous process"))?;
+        Ok((hold, queues, datapath))
+    }
+
+    /// Binds the queues in the best mode that the hook allows as it is.
+    fn bind_under_hook(&mut self) -> Result<(Queues, Datapath), Failure> {
+        let link = device::find(self.netlink, &self.device.name)?;
+        let mode = if link.xdp_generic { Datapath::Generic } else { Datapath::Native };
+        let held_in = link.xdp_program.and(Some(mode));
+        // A hook that is still empty can later be filled only in a mode that the device has.
+        if held_in.is_none()
+            && self.options.mode == XdpMode::Auto
+            && let Some(obstacle) = self.device.native_obstacle()
+        {
+            return Err(self.give_up(&obstacle));
+        }
+        let zero_copy = match (self.options.mode, held_in) {
+            (XdpMode::Generic, Some(Datapath::Native)) => {
+                return Err(self.give_up(&Obstacle::new("its XDP hook is held in native mode")));
+            }
+            (XdpMode::Generic, _) => return Ok((self.bind_copying()?, Datapath::Generic)),
+            (_, Some(Datapath::Generic)) => return Err(self.give_up(&Obstacle::generic_hook())),
+            (XdpMode::Native, _) => return Ok((self.bind_copying()?, Datapath::Native)),
+            (_, None) => Err(Obstacle::new("no XDP program is on its hook yet")),
+            (_, Some(_)) => self.device.zero_copy_plan(self.options, self.limits),
+        };
+        match zero_copy.and_then(|plan| self.bind_zero_copy(plan)) {
+            Ok(queues) => return Ok((queues, Datapath::ZeroCopy)),
+            Err(obstacle) => self.forgo_zero_copy(&obstacle)?,
+        }
+        Ok((self.bind_copying()?, Datapath::Native))
+    }
+
+    /// Zero-copy is had only under a native attach: under a generic one it binds, then stalls.
+    fn native(&mut self, installer: &Installer<'_>) -> Result<Mode, Failure> {
+        let foreseen = self.device.native_obstacle();
+        if let Some(harmful) = foreseen.clone().filter(|obstacle| obstacle.harmful) {
+            return Err(self.give_up(&harmful));
+        }
+        let hooks = installer.native_hooks(&self.device);
+        let Some(&preferred) = hooks.first() else {
+            return Err(self.give_up(&Obstacle::new(NextProgram::mismatch(false))));
+        };
+        let mut zero_copy = self.options.mode != XdpMode::Native;
+        let mut early = None;
+        if zero_copy && foreseen.is_none() {
+            let first =
+                self.device.zero_copy().is_some_and(|facts| facts.bind == Bind::FreeBeforeAttach);
+            let plan = self.device.zero_copy_plan(self.options, self.limits);
+            match plan.and_then(|plan| first.then(|| self.bind_zero_copy(plan)).transpose()) {
+                Ok(bound) => early = bound,
+                Err(obstacle) => {
+                    self.forgo_zero_copy(&obstacle)?;
+                    zero_copy = false;
+                }
+            }
+        }
+        if let Some(queues) = early {
+            let hook = if queues.plan.has_chains() { Hook::NativeWithFrags } else { preferred };
+            match installer.install(&self.device, hook) {
+                Ok(hold) => {
+                    self.read_again()?;
+                    return Ok((hold, queues, Datapath::ZeroCopy));
+                }
+                Err(error) => {
+                    drop(queues);
+                    self.wait_until_vacant()?;
+                    let driver = self.device.driver_name();
+                    let reason = format!("the {driver} driver refused the program ({error})");
+                    self.forgo_zero_copy(&self.device.with_hint(Obstacle::new(reason)))?;
+                    zero_copy = false;
+                    // The driver must have let go of the sockets before it is asked again.
+                    thread::sleep(DETACH_TIME);
+                }
+            }
+        }
+
+        let (hold, hook) = match self.install_first(installer, &hooks) {
+            Ok(installed) => installed,
+            Err(refusal) => {
+                let obstacle = foreseen.unwrap_or_else(|| self.device.explain_refusal(&refusal));
+                self.wait_until_vacant()?;
+                return Err(self.give_up(&obstacle));
+            }
+        };
+        self.read_again()?;
+        if zero_copy {
+            let plan = self.device.zero_copy_plan(self.options, self.limits);
+            let bound = plan.and_then(|plan| match hook == preferred || plan.has_chains() {
+                true => self.bind_zero_copy(plan),
+                false => Err(Obstacle::absent(format!(
+                    "at an MTU of {}, packets come in several buffers",
+                    self.device.mtu
+                ))),
+            });
+            match bound {
+                Ok(queues) => return Ok((hold, queues, Datapath::ZeroCopy)),
+                Err(obstacle) => self.forgo_zero_copy(&obstacle)?,
+            }
+        }
+        Ok((hold, self.bind_copying()?, Datapath::Native))
+    }
+
+    /// Takes the first of `hooks` that the driver accepts.
+    fn install_first(&self, installer: &Installer<'_>, hooks: &[Hook]) -> io::Result<(Hold, Hook)> {
+        let mut refusal = io::Error::other(NextProgram::mismatch(false));
+        for &hook in hooks {
+            match installer.install(&self.device, hook) {
+                Ok(hold) => return Ok((hold, hook)),
+                Err(error) => refusal = error,
+            }
+        }
+        Err(refusal)
+    }
+
+    fn generic(&mut self, installer: &Installer<'_>) -> Result<Mode, Error> {
+        if let Some(obstacle) = self.device.generic_obstacle() {
+            return Err(self.refusal(&obstacle));
+        }
+        let hold = match installer.install(&self.device, Hook::Generic) {
+            Ok(hold) => hold,
+            Err(error) => {
+                self.wait_until_vacant()?;
+                return Err(Error::system("attach the XDP program")(error));
+            }
+        };
+        tracing::warn!(
+            interface = self.device.name,
+            "generic mode slows the interface for every other program: the kernel turns GRO off \
+             while we are attached, and may copy each packet"
+        );
+        self.read_again()?;
+        Ok((hold, self.bind_copying()?, Datapath::Generic))
+    }
+
+    fn bind_zero_copy(&self, plan: Plan) -> Result<Queues, Obstacle> {
+        let unsupported = self.device.lacks_zero_copy();
+        if self.device.facts().is_known()
+            && self.device.zero_copy().is_some_and(|facts| facts.bind == Bind::RestartsDevice)
+        {
+            tracing::warn!(
+                interface = self.device.name,
+                "this driver restarts the device for each of {} zero-copy queues, now and on \
+                 closing: the mode `native` restarts it once",
+                plan.queues
+            );
+        }
+        match Queues::bind(&self.device, self.options, plan, true) {
+            Ok(queues)
+                if queues
+                    .bound
+                    .iter()
+                    .all(|(_, socket)| socket.is_zero_copy().unwrap_or(false)) =>
+            {
+                Ok(queues)
+            }
+            Ok(_) => Err(unsupported),
+            Err(Error::System { error, .. }) => {
+                Err(Obstacle::absent(format!("{unsupported} ({error})")))
+            }
+            Err(error) => Err(Obstacle::new(error.to_string())),
+        }
+    }
+
+    fn bind_copying(&self) -> Result<Queues, Error> {
+        let plan = self.device.copy_plan(self.options, self.limits)?;
+        Queues::bind(&self.device, self.options, plan, false)
+    }
+
+    /// Attaching changes offloads, and on virtio-net and ixgbevf the number of queues.
+    fn read_again(&mut self) -> Result<(), Error> {
+        let controller = self.device.controller.take();
+        self.device = Device { controller, ..Device::read(self.netlink, &self.device.name)? };
+        Ok(())
+    }
+
+    fn wait_until_vacant(&mut self) -> Result<(), Error> {
+        wait_until_vacant(self.netlink, &self.device.name)
+    }
+
+    fn forgo_zero_copy(&self, obstacle: &Obstacle) -> Result<(), Error> {
+        let interface = &self.device.name;
+        match self.options.mode {
+            XdpMode::ZeroCopy => return Err(self.refusal(obstacle)),
+            _ if obstacle.absent => {
+                tracing::info!(interface, "not using zero-copy mode, because {obstacle}")
+            }
+            _ => tracing::warn!(interface, "not using zero-copy mode, because {obstacle}"),
+        }
+        Ok(())
+    }
+
+    /// Ends the attempt: `auto` leaves the NIC to the kernel, and a named mode fails.
+    fn give_up(&self, obstacle: &Obstacle) -> Failure {
+        if self.options.mode != XdpMode::Auto {
+            return self.refusal(obstacle).into();
+        }
+        let mut reason = format!("{} cannot run in native mode: {obstacle}", self.device.name);
+        if obstacle.fix.is_none() && self.device.generic_obstacle().is_none() {
+            reason += ". The mode `generic` would attach, but slows the interface's other traffic";
+        }
+        Failure::Declined(reason)
+    }
+
+    fn refusal(&self, obstacle: &Obstacle) -> Error {
+        Error::Mode {
+            name: self.device.name.clone(),
+            mode: self.options.mode,
+            reason: obstacle.to_string(),
+        }
+    }
+}
+
+fn warn_of_lost_offloads(before: &Device, after: &Device) {
+    let lost = [
+        ("lro", before.large_receive_offload && !after.large_receive_offload),
+        ("rx-gro-hw", before.hardware_gro && !after.hardware_gro),
+    ];
+    for (offload, _) in lost.into_iter().filter(|&(_, lost)| lost) {
+        tracing::warn!(
+            interface = after.name,
+            "attaching made the kernel turn {offload} off, and it may stay off afterwards: \
+             `ethtool -K {} {offload} on` then restores it",
+            after.shell_name()
+        );
+    }
+}

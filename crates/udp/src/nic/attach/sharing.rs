@@ -1,0 +1,220 @@
+//! One hook for several processes, each of which owns some of the queues.
+//!
+//! They meet at an abstract Unix socket that is named after the device. Whoever binds it attaches
+//! the dispatcher. Every process holds the listening socket, the link and the map of programs, and
+//! gives all three to a newcomer, so any of them can exit first.
+//!
+//! A newcomer sends [`VERSION`] with an XDP program that it has loaded, which proves that it could
+//! attach one itself. The reply is [`VERSION`], whether the hook takes frags, and the descriptors.
+
+use std::{
+    io::{
+        IoSlice, IoSliceMut, {self},
+    },
+    mem::MaybeUninit,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixListener, UnixStream},
+    },
+    sync::Arc,
+    thread::{
+        JoinHandle, {self},
+    },
+    time::{Duration, Instant},
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    net::{
+        AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+        SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, recvmsg, sendmsg,
+    },
+    thread::CapabilitySet,
+};
+
+use crate::{
+    error::Error,
+    nic::{program::Slots, rights},
+    sys,
+};
+
+/// Of the messages, and of the layout of the map.
+const VERSION: u8 = 1;
+const DESCRIPTORS: usize = 3;
+/// The first process answers once it has attached, which may reset the link.
+const JOIN_TIME: Duration = Duration::from_secs(20);
+const REQUEST_TIME: Duration = Duration::from_millis(500);
+const PAUSE: Duration = Duration::from_millis(20);
+
+/// What a process finds at a device's socket.
+pub(super) enum Entry {
+    /// Nobody shares the hook yet, and others will ask here.
+    First(UnixListener),
+    Joined(Share),
+}
+
+/// This process's part in a shared hook.
+pub(crate) struct Share {
+    hook: Arc<SharedHook>,
+    /// Closing the socket ends the thread that lets others in.
+    server: Option<(UnixStream, JoinHandle<()>)>,
+}
+
+/// The link closes first, so that the next process to be first finds the hook empty.
+struct SharedHook {
+    link: OwnedFd,
+    slots: Slots,
+    listener: UnixListener,
+}
+
+pub(super) fn enter(index: u32, interface: &str) -> Result<Entry, Error> {
+    let (name, deadline) = (socket_name(index), Instant::now() + JOIN_TIME);
+    let proof = Slots::new(0, false).and_then(|slots| slots.load_dispatcher());
+    let proof = proof.map_err(Error::system("load the XDP program"))?;
+    loop {
+        let bound =
+            SocketAddr::from_abstract_name(&name).and_then(|at| UnixListener::bind_addr(&at));
+        let error = match bound {
+            Ok(listener) => return Ok(Entry::First(listener)),
+            Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
+                return Err(Error::system("make a Unix socket to share the XDP hook")(error));
+            }
+            Err(_) => match join(index, proof.as_fd(), deadline) {
+                Ok(share) => return Ok(Entry::Joined(share)),
+                Err(error) => error,
+            },
+        };
+        // The last of the others may just be leaving.
+        if error.kind() == io::ErrorKind::InvalidData || Instant::now() >= deadline {
+            return Err(Error::Occupied {
+                name: interface.into(),
+                program: format!("of a process that does not share it ({error})"),
+                advice: format!("stop or continue the process that `ss -xlp src @{name}` shows"),
+            });
+        }
+        thread::sleep(PAUSE);
+    }
+}
+
+/// Whether processes share the device's hook.
+pub(crate) fn is_shared(index: u32) -> bool {
+    connect(index).is_ok()
+}
+
+impl Share {
+    pub(super) fn start(listener: UnixListener, link: OwnedFd, slots: Slots) -> io::Result<Self> {
+        // Another process may take the connection that woke this one.
+        listener.set_nonblocking(true)?;
+        let hook = Arc::new(SharedHook { link, slots, listener });
+        let ((stop, stopped), served) = (UnixStream::pair()?, hook.clone());
+        let thread =
+            rights::spawn("qxdp-share", CapabilitySet::empty(), move || served.serve(&stopped))?;
+        Ok(Self { hook, server: Some((stop, thread)) })
+    }
+
+    pub(super) fn link(&self) -> BorrowedFd<'_> {
+        self.hook.link.as_fd()
+    }
+
+    pub(super) fn slots(&self) -> &Slots {
+        &self.hook.slots
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.server.take() {
+            _ = stop.shutdown(std::net::Shutdown::Both);
+            _ = thread.join();
+        }
+    }
+}
+
+impl SharedHook {
+    fn serve(&self, stopped: &UnixStream) {
+        loop {
+            let mut ready =
+                [PollFd::new(stopped, PollFlags::IN), PollFd::new(&self.listener, PollFlags::IN)];
+            _ = poll(&mut ready, None);
+            if !ready[0].revents().is_empty() {
+                return;
+            }
+            if self.listener.accept().and_then(|(stream, _)| self.admit(&stream)).is_err() {
+                thread::sleep(PAUSE);
+            }
+        }
+    }
+
+    fn admit(&self, newcomer: &UnixStream) -> io::Result<()> {
+        let ([version], proof) = receive(newcomer, REQUEST_TIME)?;
+        let all = [self.listener.as_fd(), self.link.as_fd(), self.slots.as_fd()];
+        let is_admitted =
+            version == VERSION && proof.first().is_some_and(|it| sys::is_xdp_program(it.as_fd()));
+        send(newcomer, &[VERSION, self.slots.frags.into()], if is_admitted { &all } else { &[] })
+    }
+}
+
+fn join(index: u32, proof: BorrowedFd<'_>, deadline: Instant) -> io::Result<Share> {
+    let refused = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
+    let stream = connect(index)?;
+    send(&stream, &[VERSION], &[proof])?;
+    let patience = deadline.saturating_duration_since(Instant::now()).max(PAUSE);
+    let ([version, frags], descriptors) = receive(&stream, patience)?;
+    if version != VERSION {
+        return Err(refused(format!("it shares by version {version}, and we by {VERSION}")));
+    }
+    match <[_; DESCRIPTORS]>::try_from(descriptors) {
+        Ok([listener, link, slots])
+            if sys::describe_link(link.as_fd()).is_ok_and(|(_, device)| device == index) =>
+        {
+            Share::start(listener.into(), link, Slots::of(slots, frags != 0))
+        }
+        _ => Err(refused("it gave us no link to this device".into())),
+    }
+}
+
+/// Abstract names belong to a network namespace, as indexes do.
+fn socket_name(index: u32) -> String {
+    format!("quinn-xdp/hook/{index}")
+}
+
+/// Unlike the standard library's, this does not wait for room in a full backlog.
+fn connect(index: u32) -> io::Result<UnixStream> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    rustix::net::connect(
+        &socket,
+        &SocketAddrUnix::new_abstract_name(socket_name(index).as_bytes())?,
+    )?;
+    Ok(socket.into())
+}
+
+fn send(stream: &UnixStream, message: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(descriptors));
+    sendmsg(stream, &[IoSlice::new(message)], &mut control, SendFlags::NOSIGNAL)?;
+    Ok(())
+}
+
+fn receive<const N: usize>(
+    stream: &UnixStream,
+    patience: Duration,
+) -> io::Result<([u8; N], Vec<OwnedFd>)> {
+    stream.set_nonblocking(false)?;
+    stream.set_read_timeout(Some(patience))?;
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS))];
+    let (mut message, mut control) = ([0; N], RecvAncillaryBuffer::new(&mut space));
+    let buffers = &mut [IoSliceMut::new(&mut message)];
+    if recvmsg(stream, buffers, &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes == 0 {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    let mut descriptors = Vec::new();
+    for part in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(received) = part {
+            descriptors.extend(received);
+        }
+    }
+    Ok((message, descriptors))
+}

@@ -1,0 +1,59 @@
+//! Sorts the descriptors that a predecessor has handed over.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use super::Priors;
+use crate::{
+    error::Error,
+    host::{link::Link, stack::Carrier},
+    modes::XdpMode,
+    nic::attach::{Prior, is_shared},
+    sys,
+};
+
+#[derive(Default)]
+pub(super) struct Inheritance {
+    /// The links whose program ours can replace.
+    pub(super) priors: Priors,
+    /// The other descriptors, which keep a next program in place until ours calls it.
+    pub(super) others: Vec<OwnedFd>,
+}
+
+impl Inheritance {
+    /// Keeps the links that we can use, and empties the hooks that stand in our way.
+    ///
+    /// The predecessor holds its links until it exits, so closing our copies would not be enough.
+    /// If it has to take its queues back, it attaches afresh.
+    pub(super) fn accept(
+        hooks: Vec<OwnedFd>,
+        links: &[Link],
+        wanted: &[Carrier],
+        mode: XdpMode,
+    ) -> Result<Self, Error> {
+        let mut inheritance = Self::default();
+        for hook in hooks {
+            let Some(device) = device_of(&hook, links) else {
+                inheritance.others.push(hook);
+                continue;
+            };
+            let blocks_a_port = wanted.iter().any(|carrier| {
+                carrier.receiver == device.index && carrier.link.index != device.index
+            });
+            let is_in_the_way = blocks_a_port || device.xdp_generic && mode == XdpMode::Auto;
+            // Other processes still serve through a hook that is shared.
+            if is_in_the_way && !is_shared(device.index) {
+                sys::detach_link(hook.as_fd())
+                    .map_err(Error::system("detach the XDP program of the previous process"))?;
+            } else {
+                inheritance.priors.insert(device.index, Prior::Inherited(hook));
+            }
+        }
+        Ok(inheritance)
+    }
+}
+
+/// The device whose hook this descriptor holds, if it is a link that holds one.
+fn device_of<'a>(hook: &OwnedFd, links: &'a [Link]) -> Option<&'a Link> {
+    let (program, index) = sys::describe_link(hook.as_fd()).ok()?;
+    links.iter().find(|link| link.index == index && link.xdp_program == Some(program))
+}

@@ -1,0 +1,171 @@
+//! What a UDP socket and its senders share.
+
+use std::{
+    io,
+    net::SocketAddr,
+    sync::{
+        Arc, Mutex, OnceLock, Weak,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
+};
+
+use qxdp_engine::{Claim, Steer};
+use socket2::Socket;
+use tokio::runtime::Handle;
+
+use super::{
+    companion::Companion, membership::Membership, merge::Merge, receive_kernel::MessageBuffer,
+    waiters::Readers,
+};
+use crate::{interface::InterfaceState, lock::lock, sys};
+
+/// Peers share this many records of a kernel arrival. A collision costs the other peer only a
+/// route lookup of its own.
+const KERNEL_ARRIVAL_SLOTS: usize = 64;
+
+/// What a socket is for, as its [`SocketBuilder`](super::SocketBuilder) has been told.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Role {
+    pub(super) quic: bool,
+    pub(super) worker: Option<usize>,
+    pub(super) is_shared: bool,
+    /// The caller made the kernel socket, so it may have a filter or a cgroup of its own.
+    pub(super) is_adopted: bool,
+}
+
+pub(super) struct SocketState {
+    // This is declared first, so that steering ends before the companion gives up the port.
+    pub(super) member: Membership,
+    pub(super) companion: Companion,
+    pub(super) role: Role,
+    /// The claim as it was when the socket was made. Reading it takes no lock.
+    first_claim: Claim,
+    /// The claim since the latest `connect`, if `has_reconnected`.
+    later_claim: Mutex<Claim>,
+    has_reconnected: AtomicBool,
+    /// Its traffic has been left to the kernel for good.
+    pub(super) is_released: AtomicBool,
+    /// We, and not the kernel, decide which member of its group gets what the companion receives.
+    pub(super) deals_datagrams: bool,
+    /// Which source is read first. They take turns, so that neither starves the other.
+    pub(super) reads_kernel_first: AtomicBool,
+    /// Some flow has earned a lease for receiving, so the two sources must be merged in order.
+    pub(super) has_leases: AtomicBool,
+    pub(super) merge: Mutex<Merge>,
+    pub(super) message_buffer: Mutex<MessageBuffer>,
+    /// When the companion last received what NAT may have translated, by the peer's port.
+    kernel_arrivals: [AtomicU64; KERNEL_ARRIVAL_SLOTS],
+}
+
+impl SocketState {
+    pub(super) fn new(
+        interface: Arc<InterfaceState>,
+        socket: Socket,
+        role: Role,
+        steer: Option<Box<dyn Steer>>,
+        runtime: &Handle,
+    ) -> io::Result<Arc<Self>> {
+        let readers = Arc::<Readers>::default();
+        let is_workers = role.worker.is_some() && interface.shards.count() > 1;
+        let companion = Companion::new(socket, role.quic, is_workers, readers.clone())?;
+        let claim = companion.claim()?;
+
+        // The task is registered before the socket exists, so its callback finds the socket here.
+        let made = Arc::new(OnceLock::<Weak<Self>>::new());
+        let on_shutdown = Box::new({
+            let made = made.clone();
+            move || {
+                if let Some(socket) = made.get().and_then(Weak::upgrade) {
+                    socket.retire();
+                }
+            }
+        });
+        let options = companion.options;
+        let socket = Arc::new(Self {
+            member: Membership::new(
+                interface,
+                role.worker,
+                options,
+                readers,
+                runtime,
+                on_shutdown,
+            )?,
+            companion,
+            role,
+            first_claim: claim,
+            later_claim: Mutex::new(claim),
+            has_reconnected: AtomicBool::new(false),
+            is_released: AtomicBool::new(false),
+            deals_datagrams: claim.reuse_port && (steer.is_some() || !sys::HAS_REUSE_PORT_GROUPS),
+            reads_kernel_first: AtomicBool::new(false),
+            has_leases: AtomicBool::new(false),
+            merge: Mutex::default(),
+            message_buffer: Mutex::default(),
+            kernel_arrivals: [const { AtomicU64::new(0) }; _],
+        });
+        _ = made.set(Arc::downgrade(&socket));
+
+        // The shards learn of the socket before the XDP program steers anything to it.
+        socket.member.join(claim, steer);
+        if let Some(attached) = socket.member.interface.attached() {
+            let adopted = role.is_adopted.then(|| socket.companion.share() as _);
+            attached.claim(socket.member.id, claim, adopted);
+        }
+        Ok(socket)
+    }
+
+    #[inline]
+    pub(super) fn claim(&self) -> Claim {
+        if self.has_reconnected.load(Ordering::Acquire) {
+            *lock(&self.later_claim)
+        } else {
+            self.first_claim
+        }
+    }
+
+    #[inline]
+    pub(super) fn kernel_arrival(&self, peer: SocketAddr) -> &AtomicU64 {
+        &self.kernel_arrivals[usize::from(peer.port()) % KERNEL_ARRIVAL_SLOTS]
+    }
+
+    pub(super) fn connect(&self, peer: SocketAddr) -> io::Result<()> {
+        self.companion.connect(peer)?;
+        let claim = self.companion.claim()?;
+        *lock(&self.later_claim) = claim;
+        self.has_reconnected.store(true, Ordering::Release);
+        if !self.is_released.load(Ordering::Relaxed) {
+            self.member.join(claim, None);
+            if let Some(attached) = self.member.interface.attached() {
+                attached.change_claim(self.member.id, claim);
+            }
+        }
+        Ok(())
+    }
+
+    /// Leaves the socket's traffic to the kernel, or to the rest of its group.
+    pub(super) fn release(&self) {
+        self.is_released.store(true, Ordering::Relaxed);
+        self.member.withdraw();
+    }
+
+    /// The socket's runtime has gone, so it must not keep flows from the rest of its group.
+    fn retire(&self) {
+        let claim = self.claim();
+        if claim.reuse_port {
+            self.release();
+        }
+        // The kernel passes over a connected member of a group. A kernel socket that another
+        // process or worker also reads must stay as it is.
+        let is_only_reader = !self.role.is_shared && sys::HAS_REUSE_PORT_GROUPS;
+        if claim.reuse_port && self.role.worker.is_some() && is_only_reader {
+            _ = self.companion.connect(claim.local);
+        }
+        self.member.readers.notify();
+    }
+}
+
+impl Drop for SocketState {
+    fn drop(&mut self) {
+        self.member.counters().rx_dropped_no_socket.add(lock(&self.message_buffer).unread());
+    }
+}
