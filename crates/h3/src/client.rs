@@ -19,13 +19,13 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{TlsError, Trust};
+use crate::{MAX_UNI_STREAMS, TlsError, Trust};
 pub use connection::Connection;
 pub use error::ClientError;
 pub use response::Response;
 
 /// The head start that each address has over the next (RFC 8305).
-const STAGGER: Duration = Duration::from_millis(250);
+const HEAD_START: Duration = Duration::from_millis(250);
 
 /// Makes HTTP/3 connections from an endpoint.
 ///
@@ -53,9 +53,12 @@ pub struct Client {
 impl Client {
     /// Uses `transport`, with the stream limits of HTTP/3 laid over it.
     ///
-    /// Its receive windows stand. quinn's default holds a download to 100 Mbit/s over 100 ms.
+    /// The receive windows of `transport` are kept, and quinn's default holds a download to
+    /// 100 Mbit/s over 100 ms. TLS secrets are written to `SSLKEYLOGFILE`, if that is set.
     ///
-    /// TLS secrets are written to `SSLKEYLOGFILE`, if that is set.
+    /// # Errors
+    ///
+    /// Fails if TLS cannot be set up.
     pub fn new(
         endpoint: Endpoint,
         trust: &Trust,
@@ -63,7 +66,7 @@ impl Client {
     ) -> Result<Self, TlsError> {
         transport
             .max_concurrent_bidi_streams(VarInt::from_u32(0))
-            .max_concurrent_uni_streams(8u32.into())
+            .max_concurrent_uni_streams(MAX_UNI_STREAMS)
             .datagram_receive_buffer_size(None);
         let crypto = QuicClientConfig::try_from(trust.client_config()?).map_err(TlsError::other)?;
         let mut config = quinn::ClientConfig::new(Arc::new(crypto));
@@ -80,7 +83,9 @@ impl Client {
 
     /// Passes over an address that the kernel has no route to, rather than wait for it.
     ///
-    /// Off by default, since it asks the calling thread's network namespace, with no socket options.
+    /// The route is looked up for a plain socket in the calling thread's network namespace. That
+    /// says nothing of an endpoint in another namespace, in a VRF or on a socket of its own kind,
+    /// so the check is off by default.
     #[must_use]
     pub fn check_routes(mut self, check: bool) -> Self {
         self.check_routes = check;
@@ -90,12 +95,20 @@ impl Client {
     /// Connects to a host name or address. All of a name's addresses are tried, and the first wins.
     ///
     /// An IPv6 address may have a zone, as in `fe80::1%eth0`.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Resolve`](ClientError::Resolve) if the name has no address,
+    /// [`Certificate`](ClientError::Certificate) if the server is not trusted,
+    /// [`Connect`](ClientError::Connect) if every address fails, and
+    /// [`TimedOut`](ClientError::TimedOut) after the [time allowed](Self::connect_timeout).
     pub async fn connect(&self, host: &str, port: u16) -> Result<Connection, ClientError> {
         let name = host.trim_start_matches('[').trim_end_matches(']');
         let connect = async {
             let addresses = tokio::net::lookup_host((name, port)).await;
             let addresses =
                 addresses.map_err(|error| ClientError::Resolve(format!("{host:?} ({error})")))?;
+            // A certificate names the address without its zone.
             let name = name.split('%').next().unwrap_or(name);
             Connection::new(self.race(name, interleave(addresses)).await?).await
         };
@@ -103,6 +116,10 @@ impl Client {
         timeout(self.connect_timeout, connect).await.map_err(timed_out)?
     }
 
+    /// Starts a handshake with each address in turn, and returns the first that succeeds.
+    ///
+    /// If none does, the error is the most telling one: a refused certificate before a failed
+    /// handshake, and that before a missing route.
     async fn race(
         &self,
         name: &str,
@@ -124,7 +141,7 @@ impl Client {
                 }
                 match self.endpoint.connect_with(self.config.clone(), address, name) {
                     Ok(connecting) => {
-                        _ = attempts.spawn(async move { (address, connecting.await) })
+                        attempts.spawn(async move { (address, connecting.await) });
                     }
                     Err(error) => {
                         failure = ClientError::Connect(format!("{address} ({error})"));
@@ -132,17 +149,23 @@ impl Client {
                     }
                 }
             }
+            // Once a certificate has been refused, the other attempts get only one more head start.
+            // They most likely lead to the same server, and a time-out would hide the cause.
+            let is_distrusted = matches!(failure, ClientError::Certificate(_));
             tokio::select! {
-                Some(Ok((address, outcome))) = attempts.join_next() => match outcome {
-                    Ok(connection) => return Ok(connection),
-                    Err(error) => match ClientError::handshake(address, error) {
-                        // The other addresses are the same server, or would only hide this.
-                        error @ ClientError::Certificate(_) if waiting.is_empty() => return Err(error),
-                        _ if matches!(failure, ClientError::Certificate(_)) => {}
-                        error => failure = error,
-                    },
-                },
-                () = sleep(STAGGER), if !waiting.is_empty() || matches!(failure, ClientError::Certificate(_)) => {
+                Some(Ok((address, outcome))) = attempts.join_next() => {
+                    let error = match outcome {
+                        Ok(connection) => return Ok(connection),
+                        Err(error) => ClientError::handshake(address, error),
+                    };
+                    if matches!(error, ClientError::Certificate(_)) && waiting.is_empty() {
+                        return Err(error);
+                    }
+                    if !is_distrusted {
+                        failure = error;
+                    }
+                }
+                () = sleep(HEAD_START), if !waiting.is_empty() || is_distrusted => {
                     if waiting.is_empty() {
                         break;
                     }
@@ -163,13 +186,15 @@ fn route_problem(address: SocketAddr) -> Option<io::Error> {
 
 /// Alternates the families, so that one that is broken costs only one head start.
 fn interleave(addresses: impl Iterator<Item = SocketAddr>) -> VecDeque<SocketAddr> {
-    let mut seen = [0, 0];
-    let rank = |address: SocketAddr| {
-        let count = &mut seen[usize::from(address.is_ipv4())];
-        *count += 1;
-        (*count, address)
-    };
-    let mut ranked: Vec<_> = addresses.map(rank).collect();
+    let mut seen_ipv4 = 0;
+    let mut seen_ipv6 = 0;
+    let mut ranked = Vec::new();
+    for address in addresses {
+        let seen = if address.is_ipv4() { &mut seen_ipv4 } else { &mut seen_ipv6 };
+        *seen += 1;
+        ranked.push((*seen, address));
+    }
+    // The sort is stable, so the resolver's order decides between two addresses of one rank.
     ranked.sort_by_key(|&(rank, _)| rank);
     ranked.into_iter().map(|(_, address)| address).collect()
 }

@@ -18,9 +18,9 @@ use crate::lock;
 /// Stands between one source and its task. The source must keep its waker between polls.
 struct Latch {
     signal: Arc<Signal>,
-    /// Made of `signal`.
+    /// The waker that the source is given. It wakes `signal`.
     waker: Waker,
-    /// A copy of the signal's, which needs no lock to compare.
+    /// A copy of the signal's task, which can be compared without a lock.
     task: Waker,
 }
 
@@ -39,12 +39,14 @@ impl Latch {
             self.task.clone_from(cx.waker());
             lock(&self.signal.task).clone_from(cx.waker());
         }
+        // The plain load spares the usual poll, which finds no wake-up, an atomic write.
         if !self.signal.woken.load(Ordering::Acquire)
             || !self.signal.woken.swap(false, Ordering::AcqRel)
         {
             return Poll::Pending;
         }
         let polled = source(&mut Context::from_waker(&self.waker));
+        // A source that was ready has registered no waker, so the next poll must reach it.
         if polled.is_ready() {
             self.signal.woken.store(true, Ordering::Release);
         }
@@ -69,7 +71,8 @@ impl Wake for Signal {
 
 /// Awaits `future`, and polls it only when it has asked for that.
 pub(crate) async fn latched<T>(future: impl Future<Output = T>) -> T {
-    let (mut future, mut latch) = (pin!(future), Latch::default());
+    let mut future = pin!(future);
+    let mut latch = Latch::default();
     poll_fn(|cx| latch.poll(cx, |cx| future.as_mut().poll(cx))).await
 }
 
@@ -80,7 +83,8 @@ mod tests {
     #[tokio::test]
     async fn a_source_is_polled_once_for_each_wake_up_and_wakes_the_latest_task() {
         let (sender, mut receiver) = tokio::sync::oneshot::channel();
-        let (mut latch, mut polls) = (Latch::default(), 0);
+        let mut latch = Latch::default();
+        let mut polls = 0;
         let mut poll = |cx: &mut Context<'_>| {
             latch.poll(cx, |cx| {
                 polls += 1;

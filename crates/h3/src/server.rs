@@ -2,11 +2,13 @@
 
 mod access;
 mod connection;
+mod cost;
 mod exchange;
+mod limits;
 mod listener;
-mod outgoing;
+mod log_entry;
 mod quic;
-mod record;
+mod response_stream;
 mod source_filter;
 mod stats;
 mod tcp;
@@ -15,99 +17,48 @@ use std::{
     fmt,
     net::IpAddr,
     sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
-    time::Duration,
 };
 
-use http::{HeaderMap, Request, Response};
-use quinn::{TransportConfig, VarInt, crypto::rustls::QuicServerConfig};
-use tokio::sync::watch;
+use http::{Request, Response};
+use quinn::{Incoming, ServerConfig};
+use tokio::{sync::watch, task::JoinSet, time::sleep};
 
 use crate::{
-    Identities, Identity, Site, TlsError,
-    budget::{Account, Budget, Charge, Place},
+    Site,
+    budget::{Account, Budget},
     site::{Body, Cache},
 };
 pub use access::Access;
+use exchange::EncodedHead;
+use limits::CLOSE_TIMEOUT;
+pub use limits::Limits;
 pub use listener::Listener;
 pub use source_filter::SourceFilter;
 pub use stats::{ConnectionStats, Stats};
-use stats::{Counters, Gauge, Member};
+use stats::{Counters, Gauge, GaugeGuard};
 
-/// The memory of a response apart from its headers and data: its task and its stream's state.
-const RESPONSE_OVERHEAD: usize = 6 << 10;
-/// The memory of a header field apart from its text.
-const FIELD_OVERHEAD: usize = 128;
 /// Smaller budgets are raised to this, so that a listing fits.
-const LEAST_MEMORY: usize = 16 << 20;
-/// The cache of small files gets one part in so many of the budget.
-const CACHE_SHARE: usize = 16;
-/// The time that a client has to finish its handshake, and to send a request's headers.
-const PATIENCE: Duration = Duration::from_secs(10);
-/// How long a retired server waits for a request that a client is likely to be sending.
-const LAST_CALL: Duration = Duration::from_secs(2);
-
-/// What a [`Server`] allows.
-///
-/// ```
-/// let mut limits = qxdp_h3::Limits::default();
-/// limits.connections = 100;
-/// ```
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Limits {
-    /// Open connections, over all endpoints and listeners. More are refused. 10,000 by default.
-    pub connections: usize,
-    /// Unfinished handshakes, past which a client must prove its address with a Retry. 64 by
-    /// default.
-    pub handshakes: usize,
-    /// Requests at once on one connection. 100 by default.
-    pub streams: u32,
-    /// Bytes of headers in a request. More get a 431. 16 KiB by default.
-    pub header_bytes: u32,
-    /// How long a connection may have no request, or no packet. 30 seconds by default.
-    pub idle_timeout: Duration,
-    /// How long [`Server::shutdown`] lets responses finish. 10 seconds by default.
-    pub drain_timeout: Duration,
-    /// Bytes of memory for all responses together: their state, their listings and their
-    /// unacknowledged data. 512 MiB by default, and at least 16 MiB. A sixteenth of it is kept for
-    /// the cache of small files.
-    ///
-    /// Descriptors are bounded likewise, by `RLIMIT_NOFILE` as it is when the server is made. When
-    /// either runs short, or a place for a connection does, the connections whose readers have
-    /// made no progress for longest are closed, though never within 2 seconds.
-    pub response_memory: usize,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            connections: 10_000,
-            handshakes: 64,
-            streams: 100,
-            header_bytes: 16 << 10,
-            idle_timeout: Duration::from_secs(30),
-            drain_timeout: Duration::from_secs(10),
-            response_memory: 512 << 20,
-        }
-    }
-}
+const MIN_MEMORY_BYTES: usize = 16 << 20;
 
 /// Serves a [`Site`] on any number of endpoints. Clones share their limits and their shutdown.
 #[derive(Clone)]
 pub struct Server(Arc<Shared>);
 
 type Log = Box<dyn Fn(&Access<'_>) + Send + Sync>;
+type ChooseConfig = Box<dyn Fn(&Incoming) -> Option<Arc<ServerConfig>> + Send + Sync>;
 
 struct Shared {
     site: Site,
-    cache: Cache,
+    cache: Cache<EncodedHead>,
     limits: Limits,
     log: OnceLock<Log>,
+    choose_config: OnceLock<ChooseConfig>,
     filter: OnceLock<Box<dyn SourceFilter>>,
     filter_changes: watch::Sender<()>,
     stopping: watch::Sender<bool>,
     retired: watch::Sender<bool>,
     budget: Arc<Budget>,
+    /// The QUIC handshakes under way.
     handshakes: Gauge,
     quic: Counters,
     tcp: Counters,
@@ -116,17 +67,19 @@ struct Shared {
 impl Server {
     /// Makes a server that is not yet listening.
     pub fn new(site: Site, limits: Limits) -> Self {
-        let memory = limits.response_memory.max(LEAST_MEMORY);
+        let memory = limits.response_memory.max(MIN_MEMORY_BYTES);
+        let cache_memory = memory / 16;
         Self(Arc::new(Shared {
-            cache: Cache::new(memory / CACHE_SHARE, headers_cost(site.extra_headers())),
+            cache: Cache::new(cache_memory, cost::of_headers(site.extra_headers())),
             site,
             limits,
             log: OnceLock::new(),
+            choose_config: OnceLock::new(),
             filter: OnceLock::new(),
             filter_changes: watch::Sender::new(()),
             stopping: watch::Sender::new(false),
             retired: watch::Sender::new(false),
-            budget: Arc::new(Budget::new(memory - memory / CACHE_SHARE)),
+            budget: Arc::new(Budget::new(memory - cache_memory)),
             handshakes: Gauge::default(),
             quic: Counters::default(),
             tcp: Counters::default(),
@@ -137,6 +90,22 @@ impl Server {
     #[must_use]
     pub fn access_log(self, log: impl Fn(&Access<'_>) + Send + Sync + 'static) -> Self {
         _ = self.0.log.set(Box::new(log));
+        self
+    }
+
+    /// Lets `choose` give a QUIC client another configuration than its endpoint's. It must not
+    /// block. A server keeps its first.
+    ///
+    /// `choose` is asked only about a client that is about to be accepted, and never about one that
+    /// gets a Retry or is refused. It should return a clone of the endpoint's configuration with
+    /// the `transport` of another [`quic_config`](Self::quic_config), so that the client gets the
+    /// same keys and this server's limits.
+    #[must_use]
+    pub fn choose_config(
+        self,
+        choose: impl Fn(&Incoming) -> Option<Arc<ServerConfig>> + Send + Sync + 'static,
+    ) -> Self {
+        _ = self.0.choose_config.set(Box::new(choose));
         self
     }
 
@@ -153,44 +122,6 @@ impl Server {
     /// Resets the open TCP connections whose sources the [filter](Self::source_filter) now bans.
     pub fn recheck_sources(&self) {
         self.0.filter_changes.send_replace(());
-    }
-
-    /// The configuration for an endpoint: `transport`, with this server's limits laid over it.
-    ///
-    /// TLS secrets are written to `SSLKEYLOGFILE`, if that is set.
-    pub fn quic_config(
-        &self,
-        identity: &Identity,
-        transport: TransportConfig,
-    ) -> Result<quinn::ServerConfig, TlsError> {
-        self.quic_config_for(&Identities::new(identity.clone()), transport)
-    }
-
-    /// Like [`quic_config`](Self::quic_config), for certificates that are several or that change.
-    pub fn quic_config_for(
-        &self,
-        identities: &Identities,
-        mut transport: TransportConfig,
-    ) -> Result<quinn::ServerConfig, TlsError> {
-        let limits = &self.0.limits;
-        let stream_window = limits.header_bytes.saturating_mul(4).max(64 << 10);
-        transport
-            .max_concurrent_bidi_streams(limits.streams.into())
-            .max_concurrent_uni_streams(8u32.into())
-            .stream_receive_window(stream_window.into())
-            .receive_window(stream_window.saturating_mul(4).into())
-            .datagram_receive_buffer_size(None)
-            .max_idle_timeout(Some(limits.idle_timeout.try_into().unwrap_or(VarInt::MAX.into())));
-        let crypto = QuicServerConfig::try_from(
-            identities.server_config(&[&rustls::version::TLS13], &[crate::ALPN])?,
-        )
-        .map_err(TlsError::other)?;
-        let mut config = quinn::ServerConfig::with_crypto(Arc::new(crypto));
-        config
-            .transport_config(Arc::new(transport))
-            .max_incoming(4096)
-            .incoming_buffer_size_total(16 << 20);
-        Ok(config)
     }
 
     /// Refuses new connections, sends `GOAWAY` on the open ones, and lets their responses finish.
@@ -216,16 +147,21 @@ impl Server {
             response_memory: budget.memory.used(),
             descriptors: budget.descriptors.used(),
             descriptor_limit: budget.descriptors.limit,
-            evictions: budget.evictions.load(Relaxed),
+            evictions: budget.evictor.evictions(),
         }
     }
 
-    /// Takes a place for a connection: a free one, or that of a reader which has stalled.
-    fn enter(&self, counters: &Counters) -> Option<Member> {
-        let member = counters.open.enter();
-        let admitted = self.connections() <= self.0.limits.connections || self.0.budget.evict_one();
-        counters.refused.fetch_add((!admitted).into(), Relaxed);
-        admitted.then_some(member)
+    /// Counts a new connection if it is within the limit, or if a stalled one can be evicted for
+    /// it.
+    fn take_connection_slot(&self, counters: &Counters) -> Option<GaugeGuard> {
+        // Counting before the test keeps two workers from both taking the last slot.
+        let slot = counters.open.enter();
+        if self.open_connections() <= self.0.limits.connections || self.0.budget.evictor.evict_one()
+        {
+            return Some(slot);
+        }
+        counters.refused.fetch_add(1, Relaxed);
+        None
     }
 
     fn admits(&self, source: IpAddr) -> bool {
@@ -242,15 +178,8 @@ impl Server {
         _ = changes.wait_for(|()| self.bans(source) && !self.admits(source)).await;
     }
 
-    fn connections(&self) -> usize {
+    fn open_connections(&self) -> usize {
         self.0.quic.open.get() + self.0.tcp.open.get()
-    }
-
-    /// The most memory that the response to `request` can take before its body starts.
-    fn admission_cost(&self, request: &Request<()>) -> usize {
-        // A redirect repeats the target, percent-encoded.
-        let own_headers = 12 * (FIELD_OVERHEAD + 64) + 3 * target_len(request);
-        request_cost(request) + own_headers + headers_cost(self.0.site.extra_headers())
     }
 
     async fn respond(&self, request: &Request<()>, account: &Arc<Account>) -> Response<Body> {
@@ -261,7 +190,7 @@ impl Server {
         _ = self.0.retired.subscribe().wait_for(|retired| *retired == wanted).await;
     }
 
-    async fn stopped(&self) {
+    async fn until_stopped(&self) {
         _ = self.0.stopping.subscribe().wait_for(|stopping| *stopping).await;
     }
 }
@@ -275,26 +204,13 @@ impl fmt::Debug for Server {
     }
 }
 
-/// Lowers a response's charge from the cost of admission to what it really holds.
-///
-/// `head` is the memory of the response's headers.
-fn settle(mut charge: Charge, request: &Request<()>, head: usize, body: &Body) -> Arc<Place> {
-    let (memory, descriptors) = body.holdings();
-    charge.shrink_to(request_cost(request) + head + memory, descriptors);
-    Place::new(charge)
+/// Waits for every task. Unlike `JoinSet::join_all`, it leaves the set to a caller that gives up.
+async fn join_all(tasks: &mut JoinSet<()>) {
+    while tasks.join_next().await.is_some() {}
 }
 
-fn request_cost(request: &Request<()>) -> usize {
-    let line = request.method().as_str().len() + target_len(request);
-    RESPONSE_OVERHEAD + line + headers_cost(request.headers())
-}
-
-fn headers_cost(headers: &HeaderMap) -> usize {
-    headers.iter().map(|(name, value)| name.as_str().len() + value.len() + FIELD_OVERHEAD).sum()
-}
-
-fn target_len(request: &Request<()>) -> usize {
-    let uri = request.uri();
-    uri.authority().map_or(0, |host| host.as_str().len())
-        + uri.path_and_query().map_or(0, |target| target.as_str().len())
+/// Ends once a client that was asked to close has had its time, and has no response under way.
+async fn until_unresponsive(account: &Account) {
+    sleep(CLOSE_TIMEOUT).await;
+    account.activity.idle_for(CLOSE_TIMEOUT).await;
 }

@@ -1,4 +1,10 @@
 //! Turns requests into responses, for any version of HTTP.
+//!
+//! `answer` leads a request through the other modules. It looks in the `cache` first, and otherwise
+//! parses the path into a `target`, which the host's `root` finds in its current `folder`. That is
+//! tried on the worker's thread with the `reach` of the kernel's caches, and then on a disk thread.
+//! `conditions` chooses what to send of the `file`, `response` makes the headers, and `body` reads
+//! the chunks.
 
 mod answer;
 mod body;
@@ -9,6 +15,8 @@ mod conditions;
 mod evidence;
 mod file;
 mod folder;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzzing;
 mod listing;
 mod media_type;
 mod reach;
@@ -74,6 +82,10 @@ pub struct Site {
 
 impl Site {
     /// Opens the folder to serve.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the folder does not exist, or may not be entered.
     pub fn open(folder: impl AsRef<Path>) -> io::Result<Self> {
         Ok(Self {
             root: Arc::new(Root::open(folder.as_ref())?),
@@ -89,33 +101,40 @@ impl Site {
     /// Serves another folder to requests for `name`, in any case and on any port.
     ///
     /// `*.example.com` stands for any one label in that place.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `InvalidInput` if `name` is not a host name or has a folder already, and
+    /// otherwise as [`open`](Self::open) does.
     pub fn host(mut self, name: &str, folder: impl AsRef<Path>) -> io::Result<Self> {
         let plain = name.strip_prefix("*.").unwrap_or(name);
-        if !plain.parse::<Authority>().is_ok_and(|authority| authority.host() == plain)
-            || plain.contains('*')
-        {
+        let is_host = plain.parse::<Authority>().is_ok_and(|authority| authority.host() == plain);
+        if !is_host || plain.contains('*') {
             return Err(invalid(format!(
                 "{name:?} is not a host name: write it without a scheme or a port, and in its xn-- form if it is not ASCII"
             )));
         }
         let root = Arc::new(Root::open(folder.as_ref())?);
-        match self.hosts.insert(canonical_host(name), root) {
-            Some(_) => Err(invalid(format!("{name:?} has two folders: remove one"))),
-            None => Ok(self),
+        if self.hosts.insert(canonical_host(name), root).is_some() {
+            return Err(invalid(format!("{name:?} has two folders: remove one")));
         }
+        Ok(self)
     }
 
     /// Adds a header to every response, in place of any of ours but `Vary`.
     ///
-    /// Headers that describe a response's framing or identity, such as `ETag`, are refused.
+    /// # Errors
+    ///
+    /// Fails with `InvalidInput` if the header is malformed, or describes a response's framing or
+    /// identity, as `ETag` does. Also fails past tens of thousands of headers.
     pub fn header(mut self, name: &str, value: &str) -> io::Result<Self> {
-        let parsed =
-            HeaderName::try_from(name).ok().zip(HeaderValue::from_bytes(value.as_bytes()).ok());
-        let (name, value) = parsed.ok_or_else(|| {
-            invalid(format!(
+        let (Ok(name), Ok(value)) =
+            (HeaderName::try_from(name), HeaderValue::from_bytes(value.as_bytes()))
+        else {
+            return Err(invalid(format!(
                 "{name:?}: {value:?} is not a header: write it like `Cache-Control: max-age=60`"
-            ))
-        })?;
+            )));
+        };
         if OWN_HEADERS.contains(&name.as_str()) {
             return Err(invalid(format!("the server sets or forbids {name} itself: leave it out")));
         }
@@ -143,7 +162,8 @@ impl Site {
         self
     }
 
-    /// Neither serves nor lists names that start with a dot, but for `/.well-known`. Off by default.
+    /// Neither serves nor lists names that start with a dot, but for `/.well-known`. Off by
+    /// default.
     pub fn hide_dotfiles(mut self, hide: bool) -> Self {
         self.hide_dotfiles = hide;
         self
@@ -154,13 +174,20 @@ impl Site {
     }
 
     fn root_for(&self, request: &Request<()>) -> &Arc<Root> {
-        let named = || {
-            let host = canonical_host(authority(request)?.host());
-            self.hosts
-                .get(&host)
-                .or_else(|| self.hosts.get(&format!("*.{}", host.split_once('.')?.1)))
-        };
-        if self.hosts.is_empty() { &self.root } else { named().unwrap_or(&self.root) }
+        self.named_root(request).unwrap_or(&self.root)
+    }
+
+    fn named_root(&self, request: &Request<()>) -> Option<&Arc<Root>> {
+        // Most sites have one folder, and their requests need not parse and copy the host.
+        if self.hosts.is_empty() {
+            return None;
+        }
+        let host = canonical_host(authority(request)?.host());
+        if let Some(root) = self.hosts.get(&host) {
+            return Some(root);
+        }
+        let (_, parent) = host.split_once('.')?;
+        self.hosts.get(&format!("*.{parent}"))
     }
 }
 

@@ -12,6 +12,8 @@ use rustls::crypto::{CryptoProvider, aws_lc_rs};
 
 pub use identities::Identities;
 pub use identity::Identity;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) use pem::Contents;
 pub use trust::Trust;
 
 /// A certificate or key that cannot be used. The message names the file and the fix.

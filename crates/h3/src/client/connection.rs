@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use super::ClientError;
 use crate::protocol::control::{Control, GoAway};
 
-pub(super) const MAX_HEADERS: usize = 64 << 10;
+pub(super) const MAX_HEADER_BYTES: usize = 64 << 10;
 
 /// An HTTP/3 connection. It closes when it and its clones are dropped.
 #[derive(Clone)]
@@ -19,12 +19,13 @@ struct Open {
 
 impl Connection {
     pub(super) async fn new(quic: quinn::Connection) -> Result<Self, ClientError> {
-        let opened = Control::open(&quic, MAX_HEADERS).await;
+        let opened = Control::open(&quic, MAX_HEADER_BYTES).await;
         let (control, goaway) = opened.map_err(|error| ClientError::request(&quic, error))?;
         Ok(Self(Arc::new(Open { quic, goaway, _control: control })))
     }
 
-    /// Whether it can take a request: it is not closed, and the server has sent no `GOAWAY`.
+    /// Whether the connection can take a request: it is not closed, and the server has sent no
+    /// `GOAWAY`.
     pub fn is_open(&self) -> bool {
         self.quic().close_reason().is_none() && !self.refuses(u64::MAX)
     }
@@ -39,7 +40,7 @@ impl Connection {
         self.0.goaway.borrow().is_some_and(|first| first <= stream)
     }
 
-    /// Ends once it [`refuses`](Self::refuses) this stream.
+    /// Ends once the server [`refuses`](Self::refuses) this stream, and never if it closes first.
     pub(super) async fn refused(&self, stream: u64) {
         let covers = |first: &Option<u64>| first.is_some_and(|first| first <= stream);
         if self.0.goaway.clone().wait_for(covers).await.is_err() {

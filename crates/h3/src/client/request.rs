@@ -5,11 +5,17 @@ use std::future::poll_fn;
 use http::{Method, Request};
 use quinn::{ReadError, SendStream, WriteError};
 
-use super::{ClientError, Connection, Response, connection::MAX_HEADERS};
+use super::{ClientError, Connection, Response, connection::MAX_HEADER_BYTES};
 use crate::protocol::{Code, Fault, MessageReader, head};
 
 impl Connection {
     /// Sends a request without a body, and waits for the response's headers.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Rejected`](ClientError::Rejected) if the request can be sent again on a new
+    /// connection, [`TimedOut`](ClientError::TimedOut) if the connection's idle time-out passes,
+    /// and [`Protocol`](ClientError::Protocol) if the request names no host or the server fails.
     pub async fn send(&mut self, request: Request<()>) -> Result<Response, ClientError> {
         let frame = head::emit_request(&request);
         let frame = frame.map_err(|problem| ClientError::Protocol(problem.into()))?;
@@ -17,12 +23,14 @@ impl Connection {
         if self.refuses(u64::MAX) {
             return Err(ClientError::Rejected);
         }
-        let (send, recv) = tokio::select! {
+        let opened = tokio::select! {
             biased;
-            opened = self.quic().open_bi() => opened.map_err(|error| ClientError::request(self.quic(), error))?,
+            opened = self.quic().open_bi() => opened,
             () = self.refused(u64::MAX) => return Err(ClientError::Rejected),
         };
-        let (id, mut reader) = (send.id().into(), MessageReader::response(recv, MAX_HEADERS));
+        let (send, recv) = opened.map_err(|error| ClientError::request(self.quic(), error))?;
+        let id = send.id().into();
+        let mut reader = MessageReader::response(recv, MAX_HEADER_BYTES);
         let exchange = async {
             write(send, frame).await?;
             loop {
@@ -31,6 +39,7 @@ impl Connection {
                 if !status.is_informational() {
                     return Ok((status, headers));
                 }
+                // A server could send informational responses without end.
                 tokio::task::coop::consume_budget().await;
             }
         };
@@ -58,7 +67,7 @@ impl Connection {
     }
 }
 
-/// Dropping the stream ends it.
+/// Writes the request, and finishes the stream by dropping it.
 async fn write(mut stream: SendStream, frame: Vec<u8>) -> Result<(), ReadError> {
     match stream.write_chunk(frame.into()).await {
         Err(WriteError::Stopped(code)) if code == Code::H3_REQUEST_REJECTED.into() => {

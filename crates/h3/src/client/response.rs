@@ -54,6 +54,12 @@ impl Response {
     }
 
     /// The next part of the body. `None` means that all of it has come.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ShortBody`](ClientError::ShortBody) if the body is cut, is malformed or does
+    /// not match its `Content-Length`, and with [`TimedOut`](ClientError::TimedOut) if the
+    /// connection's idle time-out passes. Every later call fails too.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, ClientError> {
         let read = match &self.fault {
             Some(fault) => Err(fault.clone()),
@@ -81,6 +87,7 @@ impl Response {
         Err(ClientError::ShortBody(format!("{}{expected} bytes ({problem})", self.received)))
     }
 
+    /// Ends the stream or the connection at the first fault, and remembers the fault.
     fn fail(&mut self, fault: Fault) -> ClientError {
         if self.fault.replace(fault.clone()).is_none() {
             self.reader.enforce(self.connection.quic(), &fault);
@@ -97,17 +104,24 @@ impl fmt::Debug for Response {
 }
 
 fn declared_length(headers: &HeaderMap) -> Result<Option<u64>, Violation> {
-    let values = headers.get_all(header::CONTENT_LENGTH).into_iter();
-    // A list is allowed, if all its numbers are the same.
-    let mut lengths =
-        values.flat_map(|value| value.as_bytes().split(|&byte| byte == b',')).map(|digits| {
-            let digits = str::from_utf8(digits.trim_ascii()).ok()?;
-            digits.parse::<u64>().ok().filter(|_| !digits.starts_with('+'))
-        });
-    match lengths.next() {
-        Some(first) if first.is_none() || lengths.any(|other| other != first) => {
-            Err(Code::H3_MESSAGE_ERROR.because("the Content-Length is not one number"))
+    const MALFORMED: Violation =
+        Code::H3_MESSAGE_ERROR.because("the Content-Length is not one number");
+    let mut declared = None;
+    // A list is allowed if all of its numbers are the same (RFC 9110, section 8.6).
+    for value in headers.get_all(header::CONTENT_LENGTH) {
+        for item in value.as_bytes().split(|&byte| byte == b',') {
+            let length = parse_length(item).ok_or(MALFORMED)?;
+            if declared.is_some_and(|earlier| earlier != length) {
+                return Err(MALFORMED);
+            }
+            declared = Some(length);
         }
-        first => Ok(first.flatten()),
     }
+    Ok(declared)
+}
+
+fn parse_length(item: &[u8]) -> Option<u64> {
+    let digits = str::from_utf8(item.trim_ascii()).ok()?;
+    // Rust's parser allows a sign, and HTTP does not.
+    if digits.starts_with('+') { None } else { digits.parse().ok() }
 }

@@ -59,7 +59,7 @@ pub(crate) struct Violation {
 }
 
 impl Violation {
-    /// Whether it ends only its request, and not the connection.
+    /// Whether the violation ends only its request, and not the connection.
     pub(crate) fn is_stream_error(self) -> bool {
         [Code::H3_MESSAGE_ERROR, Code::H3_EXCESSIVE_LOAD, Code::H3_REQUEST_INCOMPLETE]
             .contains(&self.code)

@@ -28,10 +28,11 @@ const MAX_FIELD_SECTION_SIZE: u64 = 0x06;
 const RESERVED_SETTINGS: [u64; 5] = [0x00, 0x02, 0x03, 0x04, 0x05];
 /// The one instruction that an encoder without a dynamic table can give: a capacity of 0.
 const NO_CAPACITY: u8 = 0x20;
-const MAX_FRAME: usize = 4 << 10;
+const MAX_FRAME_BYTES: usize = 4 << 10;
 const CLOSED: Violation =
     Code::H3_CLOSED_CRITICAL_STREAM.because("a control or QPACK stream was closed");
-const CUT: Violation = Code::H3_FRAME_ERROR.because("a control frame has the wrong length");
+const WRONG_LENGTH: Violation =
+    Code::H3_FRAME_ERROR.because("a control frame has the wrong length");
 
 /// The ID in the peer's latest `GOAWAY`.
 pub(crate) type GoAway = watch::Receiver<Option<u64>>;
@@ -48,11 +49,10 @@ impl Control {
         connection: &Connection,
         max_field_section_size: usize,
     ) -> Result<(Self, GoAway), WriteError> {
-        let mut this =
-            Self { connection: connection.clone(), stream: connection.open_uni().await? };
-        let size = max_field_section_size as u64;
+        let stream = connection.open_uni().await?;
+        let mut this = Self { connection: connection.clone(), stream };
         let mut bytes = vec![CONTROL_STREAM as u8];
-        bytes.extend(frame(SETTINGS, &[MAX_FIELD_SECTION_SIZE, size]));
+        bytes.extend(frame(SETTINGS, &[MAX_FIELD_SECTION_SIZE, max_field_section_size as u64]));
         this.stream.write_all(&bytes).await?;
 
         let (goaway, receiver) = watch::channel(None);
@@ -80,6 +80,7 @@ impl Drop for Control {
     }
 }
 
+/// What the tasks that read the peer's unidirectional streams share.
 struct Peer {
     connection: Connection,
     /// A bit for each type of stream of which there may be only one.
@@ -88,6 +89,7 @@ struct Peer {
 }
 
 impl Peer {
+    /// Reads one stream, and closes the connection if the stream breaks a rule.
     async fn follow(self: Arc<Self>, stream: RecvStream) {
         let violation = match self.read(stream).await {
             Err(Fault::Violation(violation)) => violation,
@@ -108,21 +110,18 @@ impl Peer {
         let violation = match kind {
             PUSH_STREAM if self.is_server() => Code::H3_ID_ERROR.because("no push was allowed"),
             PUSH_STREAM => Code::H3_STREAM_CREATION_ERROR.because("a client cannot push"),
-            ..=DECODER_STREAM if self.opened.fetch_or(1 << kind, Relaxed) & 1 << kind != 0 => {
+            CONTROL_STREAM | ENCODER_STREAM | DECODER_STREAM if !self.is_first_of(kind) => {
                 Code::H3_STREAM_CREATION_ERROR.because("a control or QPACK stream came twice")
             }
             CONTROL_STREAM => {
-                self.read_frames(FrameReader::new(stream, MAX_FRAME)).await?;
+                self.read_frames(FrameReader::new(stream, MAX_FRAME_BYTES)).await?;
                 CLOSED
             }
-            ENCODER_STREAM | DECODER_STREAM => loop {
-                let Some(chunk) = stream.read_chunk(usize::MAX, true).await? else {
-                    break CLOSED;
-                };
-                if kind == ENCODER_STREAM && chunk.bytes.iter().any(|&byte| byte != NO_CAPACITY) {
-                    break Code::QPACK_ENCODER_STREAM_ERROR.because("no dynamic table was allowed");
-                }
-            },
+            ENCODER_STREAM | DECODER_STREAM => {
+                read_qpack_instructions(stream, kind).await?;
+                CLOSED
+            }
+            // A stream of an unknown type is no error (RFC 9114, section 6.2).
             _ => {
                 _ = stream.stop(Code::H3_STREAM_CREATION_ERROR.into());
                 return Ok(());
@@ -131,23 +130,35 @@ impl Peer {
         Err(violation.into())
     }
 
+    /// Records that the peer has opened a stream of this type, and says whether it is the first.
+    fn is_first_of(&self, kind: u64) -> bool {
+        let bit = 1 << kind;
+        self.opened.fetch_or(bit, Relaxed) & bit == 0
+    }
+
     async fn read_frames(&self, mut reader: FrameReader) -> Result<(), Fault> {
-        let mut has_settings = false;
+        match poll_fn(|cx| reader.poll_event(cx)).await? {
+            Some(Event::Begun { kind: SETTINGS }) => {}
+            Some(_) => {
+                return Err(Code::H3_MISSING_SETTINGS
+                    .because("the settings must come first")
+                    .into());
+            }
+            None => return Ok(()),
+        }
         while let Some(event) = poll_fn(|cx| reader.poll_event(cx)).await? {
-            self.handle(event, &mut has_settings)?;
+            self.handle(event)?;
+            // quinn's reads do not yield, so a flood of small frames could hold up other tasks.
             consume_budget().await;
         }
         Ok(())
     }
 
-    fn handle(&self, event: Event, has_settings: &mut bool) -> Result<(), Violation> {
+    /// Handles an event that comes after the `SETTINGS` frame has begun.
+    fn handle(&self, event: Event) -> Result<(), Violation> {
         let unexpected =
             Code::H3_FRAME_UNEXPECTED.because("the control stream cannot have that frame");
         match event {
-            Event::Begun { kind } if !std::mem::replace(has_settings, true) => match kind {
-                SETTINGS => Ok(()),
-                _ => Err(Code::H3_MISSING_SETTINGS.because("the settings must come first")),
-            },
             Event::Begun { kind: DATA | HEADERS | SETTINGS | PUSH_PROMISE } => Err(unexpected),
             Event::Begun { kind: MAX_PUSH_ID } if self.is_server() => Err(unexpected),
             Event::Begun { kind: CANCEL_PUSH } => {
@@ -156,7 +167,11 @@ impl Peer {
             Event::Whole { kind: SETTINGS, payload } => check_settings(&payload),
             Event::Whole { kind, payload } => {
                 let mut rest = &payload[..];
-                let id = frames::parse_integer(&mut rest).filter(|_| rest.is_empty()).ok_or(CUT)?;
+                // `GOAWAY` and `MAX_PUSH_ID` each hold exactly one integer.
+                let id = frames::parse_integer(&mut rest).ok_or(WRONG_LENGTH)?;
+                if !rest.is_empty() {
+                    return Err(WRONG_LENGTH);
+                }
                 if kind == GOAWAY { self.note_goaway(id) } else { Ok(()) }
             }
             Event::Begun { .. } | Event::Data(_) => Ok(()),
@@ -164,6 +179,7 @@ impl Peer {
     }
 
     fn note_goaway(&self, id: u64) -> Result<(), Violation> {
+        // The ID may only fall, and a server's must be that of a request (RFC 9114, section 5.2).
         let grew = self.goaway.borrow().is_some_and(|earlier| id > earlier);
         if grew || self.is_server() && !id.is_multiple_of(4) {
             return Err(Code::H3_ID_ERROR.because("GOAWAY names a stream that it cannot"));
@@ -189,11 +205,23 @@ async fn read_type(stream: &mut RecvStream) -> Option<u64> {
     }
 }
 
-/// None of them changes what we send: a peer that finds our headers too long says so itself.
+/// Reads a QPACK stream to its end. With no dynamic table, no instruction has any effect.
+async fn read_qpack_instructions(mut stream: RecvStream, kind: u64) -> Result<(), Fault> {
+    while let Some(chunk) = stream.read_chunk(usize::MAX, true).await? {
+        if kind == ENCODER_STREAM && chunk.bytes.iter().any(|&byte| byte != NO_CAPACITY) {
+            let violation =
+                Code::QPACK_ENCODER_STREAM_ERROR.because("no dynamic table was allowed");
+            return Err(violation.into());
+        }
+    }
+    Ok(())
+}
+
+/// No setting changes what we send. A peer that finds our headers too long says so itself.
 fn check_settings(mut payload: &[u8]) -> Result<(), Violation> {
     while !payload.is_empty() {
-        let id = frames::parse_integer(&mut payload).ok_or(CUT)?;
-        frames::parse_integer(&mut payload).ok_or(CUT)?;
+        let id = frames::parse_integer(&mut payload).ok_or(WRONG_LENGTH)?;
+        frames::parse_integer(&mut payload).ok_or(WRONG_LENGTH)?;
         if RESERVED_SETTINGS.contains(&id) {
             return Err(Code::H3_SETTINGS_ERROR.because("a setting came that only HTTP/2 has"));
         }
@@ -202,8 +230,12 @@ fn check_settings(mut payload: &[u8]) -> Result<(), Violation> {
 }
 
 fn frame(kind: u64, integers: &[u64]) -> Vec<u8> {
-    let (mut frame, mut payload) = (Vec::new(), Vec::new());
-    integers.iter().for_each(|&integer| frames::emit_integer(&mut payload, integer));
+    let mut payload = Vec::new();
+    for &integer in integers {
+        frames::emit_integer(&mut payload, integer);
+    }
+    let mut frame = Vec::new();
     frames::emit_header(&mut frame, kind, payload.len() as u64);
-    [frame, payload].concat()
+    frame.extend(payload);
+    frame
 }

@@ -19,7 +19,7 @@ const RESERVED: [u64; 4] = [0x02, 0x06, 0x08, 0x09];
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Event {
-    /// A frame has begun. One of an unknown kind is then skipped.
+    /// A frame has begun. If its kind is unknown, its payload is then skipped.
     Begun { kind: u64 },
     /// A part of a `DATA` frame, which is never empty.
     Data(Bytes),
@@ -27,6 +27,7 @@ pub(super) enum Event {
     Whole { kind: u64, payload: Bytes },
 }
 
+/// Splits a stream into frames. It buffers only the kinds of frame that must be parsed whole.
 pub(super) struct Deframer {
     /// The longest frame that is buffered.
     pub(super) max_len: usize,
@@ -47,13 +48,15 @@ impl Deframer {
         Self { max_len, state: State::Kind, integer: Integer::default() }
     }
 
-    /// Takes bytes up to the next event. `None` means that all are used.
+    /// Takes bytes up to the next event. `None` means that `unread` is used up.
     pub(super) fn next(&mut self, unread: &mut Bytes) -> Result<Option<Event>, Violation> {
         loop {
             let available = unread.len();
             match &mut self.state {
+                // The first two arms need no input, since a frame may be empty.
                 State::Data { left: 0 } | State::Skipped { left: 0 } => self.state = State::Kind,
                 State::Buffered { kind, len, so_far } if so_far.len() + available >= *len => {
+                    // A frame that came in one piece is passed on without a copy.
                     let mut payload = unread.split_to(*len - so_far.len());
                     if !so_far.is_empty() {
                         so_far.extend_from_slice(&payload);
@@ -115,31 +118,41 @@ impl Deframer {
     }
 }
 
-/// A variable-length integer that is being read: its value so far, and the bytes to come.
+/// A variable-length integer that is read byte by byte (RFC 9000, section 16).
 #[derive(Default)]
-pub(super) struct Integer(Option<(u64, u8)>);
+pub(super) struct Integer {
+    value: u64,
+    missing_bytes: u8,
+}
 
 impl Integer {
-    /// Returns the value with its last byte.
+    /// Returns the value if `byte` is its last. The next byte then begins another integer.
     pub(super) fn push(&mut self, byte: u8) -> Option<u64> {
-        let (value, left) = match self.0 {
-            Some((value, left)) => (value << 8 | u64::from(byte), left - 1),
-            None => (u64::from(byte & 0x3f), (1 << (byte >> 6)) - 1),
-        };
-        self.0 = (left > 0).then_some((value, left));
-        (left == 0).then_some(value)
+        if self.is_between() {
+            // The two high bits of the first byte are the logarithm of the length.
+            self.value = u64::from(byte & 0x3f);
+            self.missing_bytes = (1 << (byte >> 6)) - 1;
+        } else {
+            self.value = self.value << 8 | u64::from(byte);
+            self.missing_bytes -= 1;
+        }
+        self.is_between().then_some(self.value)
     }
 
-    /// No integer is half read.
+    /// Whether no integer is half read.
     fn is_between(&self) -> bool {
-        self.0.is_none()
+        self.missing_bytes == 0
     }
 }
 
 /// Takes an integer from the front of `bytes`, if a whole one is there.
 pub(super) fn parse_integer(bytes: &mut &[u8]) -> Option<u64> {
     let mut integer = Integer::default();
-    std::iter::from_fn(|| bytes.split_off_first()).find_map(|&byte| integer.push(byte))
+    loop {
+        if let Some(value) = integer.push(*bytes.split_off_first()?) {
+            return Some(value);
+        }
+    }
 }
 
 /// Appends an integer below 2^62.
@@ -177,7 +190,9 @@ mod tests {
         let long = |kind| [&[kind, 0x41, 0x00][..], &[7; 256]].concat();
         let fine = [&[1, 3, 9, 9, 9, 1, 0][..], &long(0x21), &long(0)].concat();
         for step in 1..20 {
-            let (mut deframer, mut whole, mut data) = (Deframer::new(100), Vec::new(), 0);
+            let mut deframer = Deframer::new(100);
+            let mut whole = Vec::new();
+            let mut data = 0;
             for piece in fine.chunks(step) {
                 let mut unread = Bytes::copy_from_slice(piece);
                 while let Some(event) = deframer.next(&mut unread).unwrap() {

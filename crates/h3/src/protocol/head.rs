@@ -12,8 +12,9 @@ use super::{
     qpack::{self, Decoder, TOO_LONG},
 };
 
-/// A `HEADERS` frame's kind, and its length in four bytes.
-const FRAME_HEADER: usize = 5;
+/// A `HEADERS` frame's kind, and its length in four bytes. With a length of fixed size, the fields
+/// can be written straight after it.
+pub(super) const FRAME_HEADER_BYTES: usize = 5;
 
 pub(crate) fn parse_request(section: &[u8], max_size: usize) -> Result<Request<()>, Violation> {
     let ([method, scheme, authority, path], headers) =
@@ -54,7 +55,8 @@ pub(super) fn check_trailers(section: &[u8], max_size: usize) -> Result<(), Viol
 
 /// A `HEADERS` frame, or what is wrong with the request.
 pub(crate) fn emit_request(request: &Request<()>) -> Result<Vec<u8>, &'static str> {
-    let (method, uri) = (request.method(), request.uri());
+    let method = request.method();
+    let uri = request.uri();
     let host = request.headers().get(header::HOST).map(HeaderValue::as_bytes);
     let authority = match (uri.authority().map(|authority| authority.as_str().as_bytes()), host) {
         (Some(authority), Some(host)) if authority != host => {
@@ -73,9 +75,13 @@ pub(crate) fn emit_request(request: &Request<()>) -> Result<Vec<u8>, &'static st
         (":scheme", uri.scheme_str().unwrap_or("https").as_bytes()),
         (":path", path.as_bytes()),
     ];
+    // `CONNECT` has neither a scheme nor a path (RFC 9114, section 4.4).
     let pseudo = if method == Method::CONNECT { &pseudo[..2] } else { &pseudo };
     let frame = emit(pseudo, request.headers());
-    if frame.len() < 1 << 30 { Ok(frame) } else { Err("the request's headers are too long") }
+    if frame.len() >= 1 << 30 {
+        return Err("the request's headers are too long");
+    }
+    Ok(frame)
 }
 
 /// A `HEADERS` frame.
@@ -95,15 +101,19 @@ fn parse<const N: usize>(
     max_size: usize,
     allowed: [&str; N],
 ) -> Result<([Option<Bytes>; N], HeaderMap), Violation> {
-    let (mut pseudo, mut headers) = ([const { None }; N], HeaderMap::new());
+    let mut pseudo = [const { None }; N];
+    let mut headers = HeaderMap::new();
     let mut decoder = Decoder::new(section, max_size)?;
-    // The rest is still decoded, so that a section which is too long is told so.
+    // Decoding goes on after a problem, so that a section which is also too long gets a 431.
     let mut problem = None;
     while let Some((name, value)) = decoder.field()? {
         if name.starts_with(b":") {
             let slot = allowed.iter().position(|allowed| allowed.as_bytes() == name);
-            if !headers.is_empty() || slot.is_none_or(|at| pseudo[at].replace(value).is_some()) {
-                problem = Some("a pseudo-header is unknown, repeated or misplaced");
+            match slot {
+                Some(slot) if headers.is_empty() && pseudo[slot].is_none() => {
+                    pseudo[slot] = Some(value);
+                }
+                _ => problem = Some("a pseudo-header is unknown, repeated or misplaced"),
             }
             continue;
         }
@@ -111,11 +121,16 @@ fn parse<const N: usize>(
             (Ok(name), Ok(value)) if is_connection_specific(&name, &value) => {
                 problem = Some("a header came that only HTTP/1.1 has");
             }
-            (Ok(name), Ok(value)) => _ = headers.try_append(name, value).map_err(|_| TOO_LONG)?,
+            (Ok(name), Ok(value)) => {
+                headers.try_append(name, value).map_err(|_| TOO_LONG)?;
+            }
             _ => problem = Some("a header has a capital in its name, or a forbidden character"),
         }
     }
-    problem.map_or(Ok((pseudo, headers)), |problem| Err(malformed(problem)))
+    match problem {
+        Some(problem) => Err(malformed(problem)),
+        None => Ok((pseudo, headers)),
+    }
 }
 
 fn parse_uri(
@@ -134,7 +149,7 @@ fn parse_uri(
     Uri::from_parts(parts).ok()
 }
 
-/// RFC 9114, section 4.2.
+/// Whether HTTP/3 forbids this header (RFC 9114, section 4.2).
 fn is_connection_specific(name: &HeaderName, value: &HeaderValue) -> bool {
     match name.as_str() {
         "connection" | "keep-alive" | "proxy-connection" | "transfer-encoding" | "upgrade" => true,
@@ -145,7 +160,7 @@ fn is_connection_specific(name: &HeaderName, value: &HeaderValue) -> bool {
 
 fn emit(pseudo: &[(&str, &[u8])], headers: &HeaderMap) -> Vec<u8> {
     let mut frame = Vec::with_capacity(256);
-    frame.resize(FRAME_HEADER, HEADERS as u8);
+    frame.resize(FRAME_HEADER_BYTES, HEADERS as u8);
     qpack::emit_prefix(&mut frame);
     for (name, value) in pseudo {
         qpack::emit_field(&mut frame, name, value, false);
@@ -158,8 +173,9 @@ fn emit(pseudo: &[(&str, &[u8])], headers: &HeaderMap) -> Vec<u8> {
 }
 
 fn set_length(frame: &mut [u8]) {
-    let len = (frame.len() - FRAME_HEADER) as u32 | 2 << 30;
-    frame[1..FRAME_HEADER].copy_from_slice(&len.to_be_bytes());
+    // The high bits 0b10 mark an integer of four bytes.
+    let len = (frame.len() - FRAME_HEADER_BYTES) as u32 | 2 << 30;
+    frame[1..FRAME_HEADER_BYTES].copy_from_slice(&len.to_be_bytes());
 }
 
 fn malformed(reason: &'static str) -> Violation {
@@ -181,11 +197,12 @@ mod tests {
             ("GET", "/b", None, Err("the request names no host")),
             ("GET", "https://a.test/", Some("b.test"), Err("the URL and the Host header differ")),
         ] {
-            let request = Request::builder().method(method).uri(url);
-            let request =
-                host.into_iter().fold(request, |request, host| request.header("host", host));
+            let mut request = Request::builder().method(method).uri(url);
+            if let Some(host) = host {
+                request = request.header("host", host);
+            }
             let received = emit_request(&request.body(()).unwrap()).map(|frame| {
-                let request = parse_request(&frame[FRAME_HEADER..], 1000).unwrap();
+                let request = parse_request(&frame[FRAME_HEADER_BYTES..], 1000).unwrap();
                 assert_eq!(
                     (request.method().as_str(), request.version()),
                     (method, Version::HTTP_3)

@@ -18,34 +18,36 @@ const LENGTHS: [u8; 257] = [
     21, 26, 27, 27, 26, 27, 24, 21, 21, 26, 26, 28, 27, 27, 27, 20, 24, 20, 21, 22, 21, 21, 23, 22,
     22, 25, 25, 24, 24, 26, 23, 26, 27, 26, 26, 27, 27, 27, 27, 27, 28, 27, 27, 27, 27, 27, 26, 30,
 ];
-const LONGEST: usize = 30;
+const LONGEST_BITS: usize = 30;
 
 struct Tables {
     /// The symbols in the order of their words.
     symbols: [u16; 257],
-    /// For each length, its first word and that word's place in `symbols`.
-    first: [(u32, u16); LONGEST + 2],
+    /// For each length, its first word and that word's index in `symbols`.
+    first: [(u32, u16); LONGEST_BITS + 2],
     /// The symbol and the length of the word that starts a byte, or a length of 0 if it is longer.
     short: [(u8, u8); 256],
 }
 
 static TABLES: Tables = {
     let mut tables =
-        Tables { symbols: [0; 257], first: [(0, 0); LONGEST + 2], short: [(0, 0); 256] };
-    let (mut word, mut place, mut len) = (0u32, 0, 1);
-    while len <= LONGEST + 1 {
-        tables.first[len] = (word, place as u16);
+        Tables { symbols: [0; 257], first: [(0, 0); LONGEST_BITS + 2], short: [(0, 0); 256] };
+    let mut word = 0u32;
+    let mut index = 0;
+    let mut len = 1;
+    while len <= LONGEST_BITS + 1 {
+        tables.first[len] = (word, index as u16);
         let mut symbol = 0;
         while symbol < LENGTHS.len() {
             if LENGTHS[symbol] as usize == len {
-                tables.symbols[place] = symbol as u16;
+                tables.symbols[index] = symbol as u16;
                 let mut tail = 0;
                 while len <= 8 && tail < 1 << (8 - len) {
                     tables.short[(word << (8 - len)) as usize + tail] = (symbol as u8, len as u8);
                     tail += 1;
                 }
                 word += 1;
-                place += 1;
+                index += 1;
             }
             symbol += 1;
         }
@@ -57,19 +59,21 @@ static TABLES: Tables = {
 
 /// Appends the decoded bytes, or returns `None` if the input is no valid string.
 pub(super) fn decode(mut input: &[u8], output: &mut BytesMut) -> Option<()> {
-    // The unread bits are the highest `count`.
-    let (mut bits, mut count) = (0u64, 0);
+    // The unread bits are the highest `count` bits of `bits`.
+    let mut bits = 0u64;
+    let mut count = 0;
     loop {
+        // Symbols are gathered on the stack, since appending each to `output` would cost more.
         let mut block = [0; 64];
         for at in 0..block.len() {
-            if count < LONGEST as u32 {
+            if count < LONGEST_BITS as u32 {
                 while count <= 48
                     && let Some(&byte) = input.split_off_first()
                 {
                     bits |= u64::from(byte) << (56 - count);
                     count += 8;
                 }
-                // Padding is up to seven ones, which no word is.
+                // The string ends with up to seven ones of padding, which cannot be a word.
                 if count < 8 && bits.leading_ones() == count {
                     output.extend_from_slice(&block[..at]);
                     return Some(());
@@ -87,15 +91,24 @@ pub(super) fn decode(mut input: &[u8], output: &mut BytesMut) -> Option<()> {
     }
 }
 
-/// `None` for the end-of-string symbol, which a string must not hold.
+/// The symbol and the length of a word of more than 8 bits, at the top of `bits`.
+///
+/// Returns `None` for the end-of-string symbol, which a string must not hold.
 #[cold]
 fn long_word(bits: u64) -> Option<(u8, u8)> {
-    let (place, len) = (9..=LONGEST).find_map(|len| {
-        let (first, start) = TABLES.first[len];
-        let place = usize::from(start) + ((bits >> (64 - len)) as u32).checked_sub(first)? as usize;
-        (place < TABLES.first[len + 1].1.into()).then_some((place, len))
-    })?;
-    Some((TABLES.symbols[place].try_into().ok()?, len as u8))
+    for len in 9..=LONGEST_BITS {
+        let (first_word, first_index) = TABLES.first[len];
+        let (_, end_index) = TABLES.first[len + 1];
+        let word = (bits >> (64 - len)) as u32;
+        let Some(rank) = word.checked_sub(first_word) else {
+            continue;
+        };
+        let index = usize::from(first_index) + rank as usize;
+        if index < end_index.into() {
+            return Some((TABLES.symbols[index].try_into().ok()?, len as u8));
+        }
+    }
+    None
 }
 
 #[cfg(test)]
@@ -103,9 +116,8 @@ mod tests {
     use super::*;
 
     fn decoded(hex: &str) -> Option<Vec<u8>> {
-        let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
-        let (input, mut output) =
-            ((0..hex.len()).step_by(2).map(byte).collect::<Vec<_>>(), BytesMut::new());
+        let input = data_encoding::HEXLOWER.decode(hex.as_bytes()).unwrap();
+        let mut output = BytesMut::new();
         decode(&input, &mut output).map(|()| output.to_vec())
     }
 

@@ -13,10 +13,11 @@ use super::{
     reader::FrameReader,
 };
 
-/// Frames without data that are read before other tasks get a turn.
-const TURN: usize = 1024;
-/// The server has no use for trailers, so it buffers little of them, and else stops reading.
-const MAX_REQUEST_TRAILERS: usize = 1024;
+/// The most frames without data that one poll reads. Other tasks then get a turn, so a peer cannot
+/// hold the thread with empty frames.
+const MAX_FRAMES_PER_POLL: usize = 1024;
+/// The server has no use for trailers, so it stops reading a request whose trailers are longer.
+const MAX_REQUEST_TRAILER_BYTES: usize = 1024;
 
 /// After a fault, the caller must [`enforce`](Self::enforce) it and read no further.
 pub(crate) struct MessageReader {
@@ -29,7 +30,7 @@ pub(crate) struct MessageReader {
 
 impl MessageReader {
     pub(crate) fn request(stream: RecvStream, max_size: usize) -> Self {
-        // Rare characters take more bytes in the Huffman code than without.
+        // The frame may be longer than its fields, since the Huffman code expands rare characters.
         let frames = FrameReader::new(stream, max_size.saturating_mul(2).max(1024));
         Self { frames, max_size, is_response: false, has_trailers: false }
     }
@@ -44,7 +45,7 @@ impl MessageReader {
         cx: &mut Context<'_>,
         parse: fn(&[u8], usize) -> Result<T, Violation>,
     ) -> Poll<Result<T, Fault>> {
-        for _ in 0..TURN {
+        for _ in 0..MAX_FRAMES_PER_POLL {
             let head = match ready!(self.poll_event(cx))? {
                 Some(Event::Whole { payload, .. }) => parse(&payload, self.max_size),
                 Some(Event::Begun { kind: DATA }) => {
@@ -58,7 +59,7 @@ impl MessageReader {
             };
             self.frames.release_packet();
             if !self.is_response {
-                self.frames.deframer.max_len = MAX_REQUEST_TRAILERS;
+                self.frames.deframer.max_len = MAX_REQUEST_TRAILER_BYTES;
             }
             return Poll::Ready(Ok(head?));
         }
@@ -68,7 +69,7 @@ impl MessageReader {
 
     /// The next part of the body, which is never empty. `None` means that the message has ended.
     pub(crate) fn poll_body(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Fault>> {
-        for _ in 0..TURN {
+        for _ in 0..MAX_FRAMES_PER_POLL {
             match ready!(self.poll_event(cx))? {
                 Some(Event::Data(bytes)) => return Poll::Ready(Ok(Some(bytes))),
                 None => return Poll::Ready(Ok(None)),

@@ -9,7 +9,7 @@ use super::{
 };
 
 /// What a field counts for beyond its name and value (RFC 9114, section 4.2.2).
-const FIELD_OVERHEAD: usize = 32;
+const FIELD_OVERHEAD_BYTES: usize = 32;
 const UNREADABLE: Violation =
     Code::QPACK_DECOMPRESSION_FAILED.because("the headers cannot be decoded");
 pub(super) const TOO_LONG: Violation = Code::H3_EXCESSIVE_LOAD.because("the headers are too long");
@@ -24,14 +24,17 @@ pub(super) struct Decoder<'a> {
 
 impl<'a> Decoder<'a> {
     pub(super) fn new(section: &'a [u8], max_size: usize) -> Result<Self, Violation> {
-        // A response is charged for the decoded length, so a long section grows it as needed.
+        // A response is charged for its request's decoded length, so the buffer starts small.
         let text = BytesMut::with_capacity((2 * section.len()).min(1024));
         let mut this = Self { unread: section, text, room: max_size };
-        // The required insert count, and the base, which may not be negative.
-        match (this.integer(8), this.unread.first().map(|sign| sign >> 7), this.integer(7)) {
-            (Some(0), Some(0), Some(_)) => Ok(this),
-            _ => Err(UNREADABLE),
+        // With no dynamic table, the required insert count is 0 and the base is not negative.
+        let required_insert_count = this.integer(8).ok_or(UNREADABLE)?;
+        let is_base_negative = this.unread.first().is_some_and(|byte| byte & 0x80 != 0);
+        this.integer(7).ok_or(UNREADABLE)?;
+        if required_insert_count != 0 || is_base_negative {
+            return Err(UNREADABLE);
         }
+        Ok(this)
     }
 
     /// The next name and value.
@@ -40,20 +43,28 @@ impl<'a> Decoder<'a> {
             return Ok(None);
         };
         let (name, value) = self.line(first).ok_or(UNREADABLE)?;
-        self.room =
-            self.room.checked_sub(name.len() + value.len() + FIELD_OVERHEAD).ok_or(TOO_LONG)?;
+        self.room = self
+            .room
+            .checked_sub(name.len() + value.len() + FIELD_OVERHEAD_BYTES)
+            .ok_or(TOO_LONG)?;
         Ok(Some((name, value)))
     }
 
     fn line(&mut self, first: u8) -> Option<(Bytes, Bytes)> {
         match first >> 4 {
+            // The whole field is in the static table (section 4.5.2).
             0b1100..=0b1111 => {
                 let &(name, value) = ENTRIES.get(self.integer(6)?)?;
                 Some((name.into(), value.into()))
             }
-            0b0101 | 0b0111 => Some((ENTRIES.get(self.integer(4)?)?.0.into(), self.string(7)?)),
+            // The name is in the static table, and the value is a literal (section 4.5.4).
+            0b0101 | 0b0111 => {
+                let &(name, _) = ENTRIES.get(self.integer(4)?)?;
+                Some((name.into(), self.string(7)?))
+            }
+            // The name and the value are literals (section 4.5.6).
             0b0010 | 0b0011 => Some((self.string(3)?, self.string(7)?)),
-            // The others refer to the dynamic table.
+            // The other kinds of line refer to the dynamic table.
             _ => None,
         }
     }
@@ -62,13 +73,15 @@ impl<'a> Decoder<'a> {
         let is_coded = self.unread.first()? >> prefix_bits & 1 == 1;
         let len = self.integer(prefix_bits)?;
         let bytes = self.unread.split_off(..len)?;
-        match is_coded {
-            true => huffman::decode(bytes, &mut self.text)?,
-            false => self.text.extend_from_slice(bytes),
+        if is_coded {
+            huffman::decode(bytes, &mut self.text)?;
+        } else {
+            self.text.extend_from_slice(bytes);
         }
         Some(self.text.split().freeze())
     }
 
+    /// Reads an integer that starts in the low `prefix_bits` of a byte (RFC 7541, section 5.1).
     fn integer(&mut self, prefix_bits: u32) -> Option<usize> {
         let most = (1 << prefix_bits) - 1;
         let mut value = u64::from(*self.unread.split_off_first()?) & most;
@@ -97,7 +110,10 @@ pub(super) fn emit_prefix(output: &mut Vec<u8>) {
 pub(super) fn emit_field(output: &mut Vec<u8>, name: &str, value: &[u8], sensitive: bool) {
     let never_indexed = u8::from(sensitive);
     match static_table::find(name, value) {
-        Some(Match::Field(index)) if !sensitive => return emit_integer(output, 0xc0, 6, index),
+        Some(Match::Field(index)) if !sensitive => {
+            emit_integer(output, 0xc0, 6, index);
+            return;
+        }
         Some(Match::Field(index) | Match::Name(index)) => {
             emit_integer(output, 0x50 | never_indexed << 5, 4, index);
         }

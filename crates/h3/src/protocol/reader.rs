@@ -16,8 +16,8 @@ use super::{
 };
 
 /// Inside a long frame, this many of quinn's chunks are taken at once. Each is one packet's worth.
-const BATCH: usize = 32;
-const LONG_FRAME: u64 = 8 << 10;
+const BATCH_CHUNKS: usize = 32;
+const LONG_FRAME_BYTES: u64 = 8 << 10;
 
 pub(super) struct FrameReader {
     pub(super) stream: RecvStream,
@@ -54,22 +54,23 @@ impl FrameReader {
         }
     }
 
-    /// Lets go of the packet that the bytes read so far came in, which may be part of a large buffer.
+    /// Lets go of the packet that the bytes read so far came in, which may be part of a large
+    /// buffer.
     pub(super) fn release_packet(&mut self) {
         if self.unread.is_empty() {
             self.unread = Bytes::new();
         }
     }
 
-    /// quinn keeps the waker itself, so its futures need not outlive the poll.
+    /// Each poll makes a new future. quinn's reads are cancel-safe, and the stream keeps the waker.
     fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, ReadError>> {
         self.release_packet();
         if self.queued.is_empty() {
-            if self.deframer.data_left() < LONG_FRAME {
+            if self.deframer.data_left() < LONG_FRAME_BYTES {
                 let chunk = ready!(pin!(self.stream.read_chunk(usize::MAX, true)).poll(cx))?;
                 return Poll::Ready(Ok(chunk.map(|chunk| chunk.bytes)));
             }
-            let mut chunks = [const { Bytes::new() }; BATCH];
+            let mut chunks = [const { Bytes::new() }; BATCH_CHUNKS];
             let count = ready!(pin!(self.stream.read_chunks(&mut chunks)).poll(cx))?;
             self.queued.extend(chunks.into_iter().take(count.unwrap_or(0)));
         }

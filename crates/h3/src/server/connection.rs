@@ -1,4 +1,8 @@
 //! One HTTP/3 connection: taking its requests, and closing it.
+//!
+//! A connection accepts requests until it is idle, or the server stops or retires. Then it drains:
+//! it sends `GOAWAY`, rejects later requests, and closes once the client has every response.
+//! Eviction, and the end of the server's time to drain, close it from either phase.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -12,92 +16,108 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{LAST_CALL, PATIENCE, Server, exchange::Client};
+use super::{
+    Server,
+    exchange::QuicClient,
+    join_all,
+    limits::{CLOSE_TIMEOUT, HANDSHAKE_TIMEOUT, RETIREMENT_GRACE},
+    until_unresponsive,
+};
 use crate::{
-    budget::{Account, MIN_WINDOW},
+    budget::MIN_WINDOW_BYTES,
     latch::latched,
     protocol::{Code, control::Control},
 };
 
-/// Requests that are malformed or abandoned, past which the client is sent away.
-const MAX_UNREADABLE: usize = 1000;
-/// Requests of one connection whose headers are being read, or that wait for a place.
-const MAX_UNADMITTED: usize = 8;
-/// How often a closing connection looks whether the client has everything.
-const CLOSING_PERIOD: Duration = Duration::from_millis(10);
+/// A client is sent away once it has sent more malformed or abandoned requests than this.
+const MAX_UNREADABLE_REQUESTS: usize = 1000;
+/// The most requests of one connection whose headers are being read, or that wait for admission.
+const MAX_UNADMITTED_REQUESTS: usize = 8;
+/// How often a closing connection checks for acknowledgements. quinn announces none for a reset.
+const ACK_POLL_PERIOD: Duration = Duration::from_millis(10);
 /// In a `GOAWAY`, this stream ID rejects no request (RFC 9114, section 5.2).
 const LAST_STREAM: u64 = (1 << 62) - 4;
 /// Beside three round trips, the time for requests that crossed such a `GOAWAY` to arrive.
 const CROSSING_TIME: Duration = Duration::from_millis(500);
+/// How long the responses of a closed connection may take to end and be logged.
+const LOG_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// Serves until the connection ends, is evicted, or `cut` becomes true.
 pub(super) async fn serve(server: Server, quic: quinn::Connection, mut cut: watch::Receiver<bool>) {
-    quic.set_send_window(MIN_WINDOW);
+    quic.set_send_window(MIN_WINDOW_BYTES);
     let opening = Control::open(&quic, server.0.limits.header_bytes as usize);
-    let Ok(Ok((mut control, _))) = timeout(PATIENCE, opening).await else {
-        return quic.close(Code::H3_STREAM_CREATION_ERROR.into(), b"no control stream is allowed");
+    let Some((control, _)) = timeout(HANDSHAKE_TIMEOUT, opening).await.ok().and_then(Result::ok)
+    else {
+        quic.close(Code::H3_STREAM_CREATION_ERROR.into(), b"no control stream is allowed");
+        return;
     };
-    let account = Account::open(&server.0.budget);
-    let client =
-        Arc::new(Client { server, quic, account, ended: <_>::default(), unreadable: 0.into() });
-    let mut requests = Requests { client: client.clone(), tasks: JoinSet::new(), next_stream: 0 };
-    let Client { server, quic, account, ended, .. } = &*client;
+    let client = Arc::new(QuicClient::new(server, quic));
+    let mut requests =
+        Requests { client: client.clone(), control, tasks: JoinSet::new(), next_stream: 0 };
+    let QuicClient { quic, account, ended, .. } = &*client;
 
-    let run = async {
-        let over = async {
-            tokio::select! {
-                () = server.stopped() => false,
-                () = account.idle(server.0.limits.idle_timeout) => false,
-                _ = quic.closed() => false,
-                () = server.until_retired_is(true) => true,
-            }
-        };
-        let retired = tokio::select! {
-            biased;
-            retired = latched(over) => retired,
-            () = requests.accept(LAST_STREAM) => false,
-        };
-        if retired {
-            Box::pin(requests.give_notice(&mut control)).await;
-        }
-        requests.drain(&mut control).await;
-    };
     tokio::select! {
         biased;
-        () = latched(account.evicted()) => {
+        () = latched(account.eviction.raised()) => {
             tracing::debug!(peer = %quic.remote_address(), "evicted a stalled connection");
-            quic.close(Code::H3_EXCESSIVE_LOAD.into(), b"the server needs the room that unread responses take");
+            let reason = b"the server needs the room that unread responses take";
+            quic.close(Code::H3_EXCESSIVE_LOAD.into(), reason);
         }
         true = latched(async { cut.wait_for(|cut| *cut).await.is_ok() }) => {
             requests.tasks.shutdown().await;
             ended.reset(Code::H3_INTERNAL_ERROR);
-            acknowledged(&client).await;
+            until_acknowledged(&client).await;
             quic.close(Code::H3_REQUEST_CANCELLED.into(), b"shutting down");
         }
-        () = run => {}
+        () = requests.run(&client) => {}
     }
 }
 
+/// How a connection stops taking requests.
+#[derive(PartialEq)]
+enum Ending {
+    AtOnce,
+    /// Another process serves the port, so the client is given time to move without a failure.
+    WithNotice,
+}
+
 struct Requests {
-    client: Arc<Client>,
-    /// For those that have had to wait.
+    client: Arc<QuicClient>,
+    /// The tasks of the responses that have had to wait. It is dropped before `control`, whose
+    /// drop closes the connection.
     tasks: JoinSet<()>,
+    control: Control,
     /// The ID of the first stream that has not been accepted.
     next_stream: u64,
 }
 
 impl Requests {
+    async fn run(&mut self, client: &QuicClient) {
+        let ending = tokio::select! {
+            biased;
+            ending = latched(until_ending(client)) => ending,
+            () = self.accept(LAST_STREAM) => Ending::AtOnce,
+        };
+        if ending == Ending::WithNotice {
+            // Few connections come here, so the box keeps this future out of the others' tasks.
+            Box::pin(self.give_notice()).await;
+        }
+        self.drain().await;
+    }
+
     /// Starts requests until the connection closes, too many were unreadable, or `last` has come.
     async fn accept(&mut self, last: u64) {
         // While requests wait for room, the later ones stay with QUIC, under its flow control.
-        let turns = Arc::new(Semaphore::new(MAX_UNADMITTED));
-        while self.client.unreadable.load(Relaxed) <= MAX_UNREADABLE
+        let turns = Arc::new(Semaphore::new(MAX_UNADMITTED_REQUESTS));
+        while self.client.unreadable_requests.load(Relaxed) <= MAX_UNREADABLE_REQUESTS
             && self.next_stream <= last
             && let Ok(turn) = turns.clone().acquire_owned().await
             && let Ok((send, recv)) = self.client.quic.accept_bi().await
         {
+            // The two low bits of a stream's ID are its type.
             self.next_stream = u64::from(send.id()) + 4;
-            // Most responses are whole after this poll, before quinn next looks for data to send.
+            // Most responses are whole after one poll, before quinn next looks for data to send,
+            // and so need no task. The waker may do nothing, since a new task is polled anyway.
             let mut answer = Box::pin(self.client.clone().answer(turn, send, recv));
             if answer.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
                 while self.tasks.try_join_next().is_some() {}
@@ -107,28 +127,28 @@ impl Requests {
     }
 
     /// Tells the client to start no more requests, and takes those that it has started.
-    async fn give_notice(&mut self, control: &mut Control) {
+    async fn give_notice(&mut self) {
         // A client that is sent away before its first request may report a failure.
-        _ = timeout(LAST_CALL, self.accept(0)).await;
-        _ = timeout(PATIENCE, control.go_away(LAST_STREAM)).await;
+        _ = timeout(RETIREMENT_GRACE, self.accept(0)).await;
+        _ = timeout(CLOSE_TIMEOUT, self.control.go_away(LAST_STREAM)).await;
         _ = timeout(CROSSING_TIME + 3 * self.client.quic.rtt(), self.accept(LAST_STREAM)).await;
     }
 
     /// Sends `GOAWAY`, and waits until the client has every response, or has gone.
-    async fn drain(&mut self, control: &mut Control) {
+    async fn drain(&mut self) {
         let quic = &self.client.quic;
         let finish = async {
-            _ = timeout(PATIENCE, control.go_away(self.next_stream)).await;
+            _ = timeout(CLOSE_TIMEOUT, self.control.go_away(self.next_stream)).await;
             // Closing discards what is unsent, so the frame needs a moment to leave.
             sleep(quic.rtt()).await;
-            while self.tasks.join_next().await.is_some() {}
-            // What remains then is resets, which a client need never acknowledge.
+            join_all(&mut self.tasks).await;
+            // A client need never acknowledge what remains, so the wait has a limit.
             tokio::select! {
-                () = acknowledged(&self.client) => {}
-                () = async { sleep(PATIENCE).await; self.client.account.idle(PATIENCE).await } => {}
+                () = until_acknowledged(&self.client) => {}
+                () = until_unresponsive(&self.client.account) => {}
             }
         };
-        let reject = async {
+        let reject_until_closed = async {
             while let Ok((mut send, mut recv)) = quic.accept_bi().await {
                 _ = send.reset(Code::H3_REQUEST_REJECTED.into());
                 _ = recv.stop(Code::H3_REQUEST_REJECTED.into());
@@ -136,17 +156,26 @@ impl Requests {
         };
         tokio::select! {
             biased;
-            () = reject => {}
+            () = reject_until_closed => {}
             () = finish => return,
         }
-        // Each response learns for itself how a closed connection left it.
-        let logged = async { while self.tasks.join_next().await.is_some() {} };
-        _ = timeout(Duration::from_millis(100), logged).await;
+        // The connection has closed. Each response works out for itself whether it was delivered.
+        _ = timeout(LOG_TIMEOUT, join_all(&mut self.tasks)).await;
     }
 }
 
-async fn acknowledged(client: &Client) {
+async fn until_ending(client: &QuicClient) -> Ending {
+    let QuicClient { server, quic, account, .. } = client;
+    tokio::select! {
+        () = server.until_stopped() => Ending::AtOnce,
+        () = account.activity.idle_for(server.0.limits.idle_timeout) => Ending::AtOnce,
+        _ = quic.closed() => Ending::AtOnce,
+        () = server.until_retired_is(true) => Ending::WithNotice,
+    }
+}
+
+async fn until_acknowledged(client: &QuicClient) {
     while !client.ended.are_acknowledged() && client.quic.close_reason().is_none() {
-        sleep(CLOSING_PERIOD).await;
+        sleep(ACK_POLL_PERIOD).await;
     }
 }

@@ -1,47 +1,76 @@
 //! Accepting QUIC connections on an endpoint, and draining them.
 
 use std::{
+    pin::pin,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
-use quinn::{Endpoint, Incoming, ServerConfig};
+use quinn::{
+    Endpoint, Incoming, ServerConfig, TransportConfig, VarInt, crypto::rustls::QuicServerConfig,
+};
 use tokio::{sync::watch, task::JoinSet, time::timeout};
 
-use super::{PATIENCE, Server, Shared, connection};
-use crate::protocol::Code;
+use super::{Server, Shared, connection, join_all, limits::HANDSHAKE_TIMEOUT};
+use crate::{ALPN, Identities, MAX_UNI_STREAMS, TlsError, protocol::Code};
 
 /// How long the resets of cut responses may take to reach the client.
-const FAREWELL: Duration = Duration::from_secs(2);
+const RESET_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long the endpoint may take to send the closes of its last connections.
+const ENDPOINT_CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
 
 impl Server {
-    /// Serves HTTP/3 until [`shutdown`](Self::shutdown) has drained, or the endpoint is closed.
-    pub async fn serve(&self, endpoint: Endpoint) {
-        self.serve_with(endpoint, |_| None).await;
+    /// The configuration for an endpoint: `transport`, with this server's limits laid over it.
+    ///
+    /// `identities` is one [`Identity`](crate::Identity), or [`Identities`] for certificates that
+    /// are several or that change. TLS secrets are written to `SSLKEYLOGFILE`, if that is set.
+    ///
+    /// # Errors
+    ///
+    /// Fails if TLS cannot be set up, as when the system gives no random numbers.
+    pub fn quic_config(
+        &self,
+        identities: impl Into<Identities>,
+        mut transport: TransportConfig,
+    ) -> Result<ServerConfig, TlsError> {
+        let limits = &self.0.limits;
+        // Requests have no body that we want, so the windows need hold little more than headers.
+        let stream_window = limits.header_bytes.saturating_mul(4).max(64 << 10);
+        let idle_timeout = limits.idle_timeout.try_into().unwrap_or(VarInt::MAX.into());
+        transport
+            .max_concurrent_bidi_streams(limits.streams.into())
+            .max_concurrent_uni_streams(MAX_UNI_STREAMS)
+            .stream_receive_window(stream_window.into())
+            .receive_window(stream_window.saturating_mul(4).into())
+            .datagram_receive_buffer_size(None)
+            .max_idle_timeout(Some(idle_timeout));
+
+        let tls = identities.into().server_config(&[&rustls::version::TLS13], &[ALPN])?;
+        let tls = QuicServerConfig::try_from(tls).map_err(TlsError::other)?;
+        let mut config = ServerConfig::with_crypto(Arc::new(tls));
+        config
+            .transport_config(Arc::new(transport))
+            .max_incoming(4096)
+            .incoming_buffer_size_total(16 << 20);
+        Ok(config)
     }
 
-    /// Like [`serve`](Self::serve), where `choose` may give a client another configuration.
-    ///
-    /// That should be a clone of the endpoint's, with the `transport` of another
-    /// [`quic_config`](Self::quic_config), so that it has the same keys and this server's limits.
-    pub async fn serve_with(
-        &self,
-        endpoint: Endpoint,
-        choose: impl Fn(&Incoming) -> Option<Arc<ServerConfig>>,
-    ) {
+    /// Serves HTTP/3 until [`shutdown`](Self::shutdown) has drained, or the endpoint is closed.
+    pub async fn serve(&self, endpoint: Endpoint) {
         let mut connections = JoinSet::new();
-        let mut stopped = std::pin::pin!(self.stopped());
+        let mut stopped = pin!(self.until_stopped());
         let cut = watch::Sender::new(false);
         loop {
             tokio::select! {
                 incoming = endpoint.accept() => match incoming {
-                    Some(incoming) => self.admit(choose(&incoming), incoming, &mut connections, &cut),
+                    Some(incoming) => self.admit(incoming, &mut connections, &cut),
                     None => break,
                 },
                 Some(_) = connections.join_next() => {}
                 () = &mut stopped => break,
             }
         }
+
         let drain = async {
             while !connections.is_empty() {
                 tokio::select! {
@@ -52,51 +81,70 @@ impl Server {
         };
         if timeout(self.0.limits.drain_timeout, drain).await.is_err() {
             tracing::warn!(connections = connections.len(), "the time to drain is over; closing");
-            // quinn sends no close while the congestion window is full, so the responses go first.
+            // quinn sends no close while the congestion window is full, so each connection first
+            // resets its responses.
             cut.send_replace(true);
-            _ = timeout(FAREWELL, async { while connections.join_next().await.is_some() {} }).await;
+            _ = timeout(RESET_TIMEOUT, join_all(&mut connections)).await;
         }
         endpoint.close(Code::H3_REQUEST_CANCELLED.into(), b"shutting down");
         connections.shutdown().await;
-        _ = timeout(Duration::from_millis(500), endpoint.wait_idle()).await;
+        _ = timeout(ENDPOINT_CLOSE_TIMEOUT, endpoint.wait_idle()).await;
     }
 
-    fn admit(
-        &self,
-        config: Option<Arc<ServerConfig>>,
-        incoming: Incoming,
-        connections: &mut JoinSet<()>,
-        cut: &watch::Sender<bool>,
-    ) {
-        let Shared { limits, handshakes, quic, .. } = &*self.0;
-        // Forged addresses can then take only a few of the places, and evict nobody.
-        let crowded = handshakes.get() >= limits.handshakes.min(limits.connections.div_ceil(2));
-        if (crowded || self.connections() >= limits.connections)
-            && !incoming.remote_address_validated()
-        {
+    /// Answers a client's first packet with a Retry, a refusal, or a task for its connection.
+    fn admit(&self, incoming: Incoming, connections: &mut JoinSet<()>, cut: &watch::Sender<bool>) {
+        let Shared { handshakes, quic, .. } = &*self.0;
+        if self.is_crowded() && !incoming.remote_address_validated() {
             quic.retries.fetch_add(1, Relaxed);
             _ = incoming.retry();
             return;
         }
-        let Some(member) = self.enter(quic) else {
-            tracing::debug!(peer = %incoming.remote_address(), "refused a connection over the limit");
-            return incoming.refuse();
+        let Some(slot) = self.take_connection_slot(quic) else {
+            let peer = incoming.remote_address();
+            tracing::debug!(%peer, "refused a connection over the limit");
+            incoming.refuse();
+            return;
         };
-        let (server, handshake, cut) = (self.clone(), handshakes.enter(), cut.subscribe());
+
+        // Choosing may take system calls, so it comes after the checks that turn a flood away.
+        let config = self.0.choose_config.get().and_then(|choose| choose(&incoming));
+        let server = self.clone();
+        let handshaking = handshakes.enter();
+        let cut = cut.subscribe();
         connections.spawn(async move {
-            let connecting = match config {
-                Some(config) => incoming.accept_with(config),
-                None => incoming.accept(),
-            };
-            let connected = timeout(PATIENCE, async { connecting?.await }).await;
-            drop(handshake);
-            server.0.quic.count_handshake(matches!(connected, Ok(Ok(_))));
-            match connected {
-                Ok(Ok(connection)) => connection::serve(server, connection, cut).await,
-                Ok(Err(error)) => tracing::debug!(error = ?error.to_string(), "a handshake failed"),
-                Err(_) => tracing::debug!("a handshake took too long"),
+            let connection = handshake(incoming, config).await;
+            drop(handshaking);
+            server.0.quic.count_handshake(connection.is_some());
+            if let Some(connection) = connection {
+                connection::serve(server, connection, cut).await;
             }
-            drop(member);
+            drop(slot);
         });
     }
+
+    /// Whether a client must prove its address before it gets a connection.
+    ///
+    /// Forged addresses can thus take at most half of the connections, and can evict nobody.
+    fn is_crowded(&self) -> bool {
+        let Shared { limits, handshakes, .. } = &*self.0;
+        handshakes.get() >= limits.handshakes.min(limits.connections.div_ceil(2))
+            || self.open_connections() >= limits.connections
+    }
+}
+
+async fn handshake(
+    incoming: Incoming,
+    config: Option<Arc<ServerConfig>>,
+) -> Option<quinn::Connection> {
+    let connecting = match config {
+        Some(config) => incoming.accept_with(config),
+        None => incoming.accept(),
+    };
+    let Ok(outcome) = timeout(HANDSHAKE_TIMEOUT, async { connecting?.await }).await else {
+        tracing::debug!("a handshake took too long");
+        return None;
+    };
+    outcome
+        .inspect_err(|error| tracing::debug!(error = ?error.to_string(), "a handshake failed"))
+        .ok()
 }

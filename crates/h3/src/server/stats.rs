@@ -9,15 +9,15 @@ use std::sync::{
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Of all endpoints.
+    /// The connections of all endpoints.
     pub quic: ConnectionStats,
-    /// Of all listeners, with TLS or without.
+    /// The connections of all listeners, with TLS or without.
     pub tcp: ConnectionStats,
     /// The bytes that responses hold now.
     pub response_memory: usize,
     /// The descriptors that responses and TCP connections hold now.
     pub descriptors: usize,
-    /// The most that they may hold.
+    /// The most descriptors that responses and TCP connections may hold.
     pub descriptor_limit: usize,
     /// Stalled connections that were closed to make room for others.
     pub evictions: u64,
@@ -27,15 +27,15 @@ pub struct Stats {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ConnectionStats {
-    /// Those that are open now, or in their handshake.
+    /// Connections that are open now, or in their handshake.
     pub open: usize,
     /// TLS handshakes that succeeded.
     pub handshakes_completed: u64,
-    /// Those that failed or took too long.
+    /// TLS handshakes that failed or took too long.
     pub handshakes_failed: u64,
     /// Clients that were asked to prove their address.
     pub retries: u64,
-    /// Connections over the limit.
+    /// Connections that were refused for being over the limit.
     pub refused: u64,
 }
 
@@ -50,7 +50,8 @@ pub(super) struct Counters {
 
 impl Counters {
     pub(super) fn count_handshake(&self, completed: bool) {
-        if completed { &self.completed } else { &self.failed }.fetch_add(1, Relaxed);
+        let counter = if completed { &self.completed } else { &self.failed };
+        counter.fetch_add(1, Relaxed);
     }
 
     pub(super) fn read(&self) -> ConnectionStats {
@@ -64,14 +65,14 @@ impl Counters {
     }
 }
 
-/// Counts the [`Member`]s that exist.
+/// Counts the [`GaugeGuard`]s that exist.
 #[derive(Default)]
 pub(super) struct Gauge(Arc<AtomicUsize>);
 
 impl Gauge {
-    pub(super) fn enter(&self) -> Member {
+    pub(super) fn enter(&self) -> GaugeGuard {
         self.0.fetch_add(1, Relaxed);
-        Member(self.0.clone())
+        GaugeGuard(self.0.clone())
     }
 
     pub(super) fn get(&self) -> usize {
@@ -79,9 +80,9 @@ impl Gauge {
     }
 }
 
-pub(super) struct Member(Arc<AtomicUsize>);
+pub(super) struct GaugeGuard(Arc<AtomicUsize>);
 
-impl Drop for Member {
+impl Drop for GaugeGuard {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Relaxed);
     }

@@ -13,40 +13,60 @@ use super::{
     body::Body,
     cache::{Cache, Entry, Key},
     coding::Codings,
-    file::{Representation, SMALL_FILE},
+    file::{Representation, SMALL_FILE_BYTES},
     folder::{Found, Lookup},
     listing::{self, Listing},
     media_type,
     reach::Reach,
     response::{finish, plain, redirect, select, status_of, typed},
+    root::Root,
     target::{self, Target},
 };
-use crate::budget::{Account, Charge};
+use crate::budget::{Account, Charge, disk};
 
 /// How long a request waits for a file that is being written.
-const WRITER_PATIENCE: Duration = Duration::from_secs(1);
+const WRITER_TIMEOUT: Duration = Duration::from_secs(1);
 
-impl Site {
-    pub(crate) async fn respond(
-        &self,
-        request: &Request<()>,
-        account: &Arc<Account>,
-        cache: &Cache,
-    ) -> Response<Body> {
-        self.complete(request, self.get(request, account, cache).await.unwrap_or_else(plain))
+/// A cached file that is still what its path leads to, with the charge for sending it.
+pub(crate) struct Hit<A> {
+    entry: Arc<Entry<A>>,
+    charge: Charge,
+}
+
+impl<A> Hit<A> {
+    /// What the cache's owner keeps beside this file.
+    pub(crate) fn attachment(&self) -> &A {
+        &self.entry.attachment
     }
 
-    /// Answers a plain `GET` for a cached file, without making its headers again.
-    ///
-    /// Returns the status 200's headers as `encode` made them for an earlier request, but for the
-    /// date, and the body.
-    pub(crate) fn respond_again(
+    /// The whole file.
+    pub(crate) fn into_body(self) -> Body {
+        let file = &self.entry.file;
+        Body::file(&file.contents, 0, file.len, Some(self.charge))
+    }
+}
+
+impl Site {
+    pub(crate) async fn respond<A: Default>(
         &self,
         request: &Request<()>,
         account: &Arc<Account>,
-        cache: &Cache,
-        encode: fn(StatusCode, &HeaderMap) -> Vec<u8>,
-    ) -> Option<(Vec<u8>, Body)> {
+        cache: &Cache<A>,
+    ) -> Response<Body> {
+        let response = self.get(request, account, cache).await.unwrap_or_else(plain);
+        self.complete(request, response)
+    }
+
+    /// The cached file for a `GET` that has no range and no condition.
+    ///
+    /// Every such request for one entry gets the status 200, and but for the date the same headers.
+    /// So a caller may keep what it makes of [`headers_for`](Self::headers_for) in the attachment.
+    pub(crate) fn plain_hit<A: Default>(
+        &self,
+        request: &Request<()>,
+        account: &Arc<Account>,
+        cache: &Cache<A>,
+    ) -> Option<Hit<A>> {
         let is_special =
             |name: &HeaderName| name == header::RANGE || name.as_str().starts_with("if-");
         if request.method() != Method::GET
@@ -55,16 +75,13 @@ impl Site {
         {
             return None;
         }
-        let (entry, room) = self.cached(request, self.codings(request), account, cache)?;
-        let head = entry.head.get_or_init(|| {
-            let mut response = self.complete(request, self.send(request, &entry.file, None));
-            response.headers_mut().remove(header::DATE);
-            encode(response.status(), response.headers()).into()
-        });
-        // With room for the date and the start of the body.
-        let mut copy = Vec::with_capacity(head.len() + 48);
-        copy.extend_from_slice(head);
-        Some((copy, Body::file(&entry.file.contents, 0, entry.file.len, Some(room))))
+        self.cached(request, self.codings(request), account, cache)
+    }
+
+    /// The headers of the response to `request`, which gave `hit`.
+    pub(crate) fn headers_for<A>(&self, request: &Request<()>, hit: &Hit<A>) -> HeaderMap {
+        let response = self.complete(request, self.send(request, &hit.entry.file, None));
+        response.into_parts().0.headers
     }
 
     /// Adds the headers that every response has.
@@ -79,11 +96,11 @@ impl Site {
         finish(request, response)
     }
 
-    async fn get(
+    async fn get<A: Default>(
         &self,
         request: &Request<()>,
         account: &Arc<Account>,
-        cache: &Cache,
+        cache: &Cache<A>,
     ) -> Result<Response<Body>, StatusCode> {
         match request.method().as_str() {
             "GET" | "HEAD" => {}
@@ -99,8 +116,8 @@ impl Site {
         }
         let codings = self.codings(request);
         match self.cached(request, codings, account, cache) {
-            Some((entry, room)) => Ok(self.send(request, &entry.file, Some(room))),
-            // Finding a file takes a large future, which a response that is stalled need not keep.
+            Some(hit) => Ok(self.send(request, &hit.entry.file, Some(hit.charge))),
+            // Finding a file takes a large future, which a stalled response should not keep.
             None => Box::pin(self.find(request, codings, account, cache)).await,
         }
     }
@@ -110,86 +127,80 @@ impl Site {
     }
 
     fn codings(&self, request: &Request<()>) -> Codings {
-        match self.precompressed {
-            true => Codings::accepted(request.headers()),
-            false => Codings::default(),
-        }
+        if self.precompressed { Codings::accepted(request.headers()) } else { Codings::default() }
     }
 
-    /// An entry that is still true, and the charge for its contents.
-    fn cached(
+    fn cached<A: Default>(
         &self,
         request: &Request<()>,
         codings: Codings,
         account: &Arc<Account>,
-        cache: &Cache,
-    ) -> Option<(Arc<Entry>, Charge)> {
+        cache: &Cache<A>,
+    ) -> Option<Hit<A>> {
         let now = Instant::now();
         let folder = self.root_for(request).folder(now, Reach::Memory).ok()?;
-        let entry =
-            cache.get(Key { folder: folder.id, codings, path: request.uri().path() }, now)?;
-        // The response may hold the contents for longer than the cache does.
-        let room = account.try_buffer(entry.file.len as usize)?;
-        entry.evidence.holds(&folder.dir).then_some((entry, room))
+        let key = Key { folder: folder.id, codings, path: request.uri().path() };
+        let entry = cache.get(key, now)?;
+        // The response may hold the contents for longer than the cache does, so it pays for them.
+        let charge = account.take_spare(entry.file.len as usize)?;
+        entry.evidence.holds(&folder.dir).then_some(Hit { entry, charge })
     }
 
-    async fn find(
+    async fn find<A: Default>(
         &self,
         request: &Request<()>,
         codings: Codings,
         account: &Arc<Account>,
-        cache: &Cache,
+        cache: &Cache<A>,
     ) -> Result<Response<Body>, StatusCode> {
         let target = Target::parse(request.uri().path()).ok_or(StatusCode::BAD_REQUEST)?;
         if self.hide_dotfiles && target.is_hidden() {
             return Err(StatusCode::NOT_FOUND);
         }
-        let revalidates = [header::IF_NONE_MATCH, header::IF_MODIFIED_SINCE]
-            .iter()
-            .any(|name| request.headers().contains_key(name));
+        let headers = request.headers();
+        let revalidates = headers.contains_key(header::IF_NONE_MATCH)
+            || headers.contains_key(header::IF_MODIFIED_SINCE);
         let sends_body = request.method() == Method::GET;
-        // A revalidation is likely to need none of the file.
-        let room = (sends_body && !revalidates).then(|| account.try_buffer(SMALL_FILE)).flatten();
+        // A revalidation is likely to need none of the file, so its file is not read ahead.
+        let charge =
+            if sends_body && !revalidates { account.take_spare(SMALL_FILE_BYTES) } else { None };
         let lookup = Arc::new(Lookup {
             target,
             codings,
             listings: self.listings,
             sends_body,
-            reads_at_once: room.is_some(),
+            reads_at_once: charge.is_some(),
         });
 
-        let (root, started) = (self.root_for(request), Instant::now());
+        let root = self.root_for(request);
+        let started = Instant::now();
         loop {
-            let found = match root.find(&lookup, Reach::Memory) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    let (root, lookup) = (root.clone(), lookup.clone());
-                    account.on_disk(move || root.find(&lookup, Reach::Disk)).await
-                }
-                found => found,
-            };
-            match found.map_err(status_of)? {
+            match look_up(root, &lookup, account).await.map_err(status_of)? {
                 Found::File { file, evidence } => {
                     if let Some((folder, evidence)) = evidence {
                         let key = Key { folder, codings, path: request.uri().path() };
                         cache.insert(key, &file, evidence, started);
                     }
-                    return Ok(self.send(request, &file, room));
+                    return Ok(self.send(request, &file, charge));
                 }
-                Found::Unsettled(pause) if started.elapsed() < WRITER_PATIENCE => {
-                    tokio::time::sleep(pause).await
+                Found::Unsettled(pause) if started.elapsed() < WRITER_TIMEOUT => {
+                    tokio::time::sleep(pause).await;
                 }
                 Found::Unsettled(_) => return Err(StatusCode::SERVICE_UNAVAILABLE),
                 Found::FolderWithoutSlash => {
                     let mut location = lookup.target.folder_url();
-                    location.extend(request.uri().query().map(|query| format!("?{query}")));
+                    if let Some(query) = request.uri().query() {
+                        location = format!("{location}?{query}");
+                    }
                     return redirect(StatusCode::MOVED_PERMANENTLY, location);
                 }
                 Found::Folder(folder) => {
                     let hide_dotfiles = self.hide_dotfiles;
                     let read =
                         move |charge| Listing::read(&folder, &lookup.target, hide_dotfiles, charge);
-                    let listing =
-                        account.list(listing::MAX_MEMORY, read).await.map_err(status_of)?;
+                    let listing = disk::list(account, listing::MAX_MEMORY_BYTES, read)
+                        .await
+                        .map_err(status_of)?;
                     let media_type = HeaderValue::from_static("text/html; charset=utf-8");
                     return Ok(typed(Body::listing(listing), media_type));
                 }
@@ -197,26 +208,36 @@ impl Site {
         }
     }
 
-    /// `room` is the charge for the contents of a file that was read at once.
+    /// The response for `file`. `charge` is for the contents of a file that was read at once.
     fn send(
         &self,
         request: &Request<()>,
         file: &Representation,
-        room: Option<Charge>,
+        charge: Option<Charge>,
     ) -> Response<Body> {
-        let body = |start, len| Body::file(&file.contents, start, len, room);
+        let body = |start, len| Body::file(&file.contents, start, len, charge);
         let mut response =
             select(request, file.len, Some(&file.validators), file.media_type.clone(), body);
-        if let Some(coding) = file.coding.filter(|_| response.status().is_success()) {
-            response
-                .headers_mut()
-                .insert(header::CONTENT_ENCODING, HeaderValue::from_static(coding));
+        let is_success = response.status().is_success();
+        let headers = response.headers_mut();
+        if is_success && let Some(coding) = file.coding {
+            headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static(coding));
         }
         if self.precompressed {
-            response
-                .headers_mut()
-                .insert(header::VARY, HeaderValue::from_static("accept-encoding"));
+            headers.insert(header::VARY, HeaderValue::from_static("accept-encoding"));
         }
         response
+    }
+}
+
+/// Looks on this thread if the kernel has everything cached, and otherwise on a disk thread.
+async fn look_up(root: &Arc<Root>, lookup: &Arc<Lookup>, account: &Account) -> io::Result<Found> {
+    match root.find(lookup, Reach::Memory) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+            let root = root.clone();
+            let lookup = lookup.clone();
+            disk::run(account, move || root.find(&lookup, Reach::Disk)).await
+        }
+        found => found,
     }
 }

@@ -12,16 +12,16 @@ use super::{
     file::{Contents, OpenFile},
     listing::Listing,
 };
-use crate::budget::{Charge, Place};
+use crate::budget::{Account, Amount, Charge, Reservation, disk};
 
 /// The bounds of a chunk, which is what a response holds while its reader is slow.
-const MIN_CHUNK: u64 = 4 << 10;
-const MAX_CHUNK: u64 = buffer::FULL as u64;
+const MIN_CHUNK_BYTES: u64 = 4 << 10;
+const MAX_CHUNK_BYTES: u64 = buffer::FULL_BYTES as u64;
 
-/// Byte `n` of a synthetic body is `n % PERIOD`. A prime, so that misplaced packets show.
+/// Byte `n` of a synthetic body is `n % PERIOD`. The period is prime, so misplaced data shows.
 const PERIOD: u64 = 251;
 static PATTERN: LazyLock<Vec<u8>> =
-    LazyLock::new(|| (0..4 * MAX_CHUNK + PERIOD).map(|n| (n % PERIOD) as u8).collect());
+    LazyLock::new(|| (0..4 * MAX_CHUNK_BYTES + PERIOD).map(|n| (n % PERIOD) as u8).collect());
 
 pub(crate) struct Body {
     source: Source,
@@ -31,7 +31,7 @@ pub(crate) struct Body {
 }
 
 enum Source {
-    /// A small file comes with the charge for all of it.
+    /// Bytes in memory. Those of a small file come with the charge for the whole file.
     Bytes(Bytes, Option<Charge>),
     Synthetic,
     File(Arc<OpenFile>),
@@ -52,17 +52,20 @@ impl Body {
         Self::new(start, len, Source::Synthetic)
     }
 
-    /// `room` is the charge for the contents of a file that was read at once.
+    /// `len` bytes of a file from `start`. `charge` is for contents that were read at once.
     pub(super) fn file(
         contents: &Contents,
         start: u64,
         len: u64,
-        mut room: Option<Charge>,
+        mut charge: Option<Charge>,
     ) -> Self {
         let source = match contents {
             Contents::Read(all) => {
-                room.iter_mut().for_each(|room| room.shrink_to(all.len(), 0));
-                Source::Bytes(all.slice(start as usize..(start + len) as usize), room)
+                // A slice keeps the whole file in memory.
+                if let Some(charge) = &mut charge {
+                    charge.shrink_to(Amount::of_memory(all.len()));
+                }
+                Source::Bytes(all.slice(start as usize..(start + len) as usize), charge)
             }
             Contents::Open(file) => Source::File(file.clone()),
         };
@@ -78,21 +81,21 @@ impl Body {
         self.left
     }
 
-    /// The memory and the descriptors that it holds, and has no charge of its own for.
-    pub(crate) fn holdings(&self) -> (usize, usize) {
+    /// What the body holds and has no charge of its own for.
+    pub(crate) fn uncharged(&self) -> Amount {
         match &self.source {
-            Source::Bytes(bytes, None) => (bytes.len(), 0),
-            Source::File(_) => (0, 1),
-            Source::Bytes(..) | Source::Synthetic | Source::Listing(_) => (0, 0),
+            Source::Bytes(bytes, None) => Amount::of_memory(bytes.len()),
+            Source::File(_) => Amount::ONE_DESCRIPTOR,
+            Source::Bytes(..) | Source::Synthetic | Source::Listing(_) => Amount::default(),
         }
     }
 
-    /// All of it as one chunk, if that takes no waiting.
-    pub(crate) fn take_ready(&mut self, place: &Arc<Place>) -> Option<Bytes> {
+    /// The rest of the body as one chunk, if that takes no waiting.
+    pub(crate) fn take_ready(&mut self, reservation: &Arc<Reservation>) -> Option<Bytes> {
         let chunk = match &mut self.source {
-            Source::Bytes(bytes, charge) => place.chunk(std::mem::take(bytes), charge.take()),
-            Source::Synthetic if self.left <= MAX_CHUNK => {
-                place.chunk(pattern(self.position, self.left), None)
+            Source::Bytes(bytes, charge) => reservation.chunk(std::mem::take(bytes), charge.take()),
+            Source::Synthetic if self.left <= MAX_CHUNK_BYTES => {
+                reservation.chunk(pattern(self.position, self.left), None)
             }
             _ => return None,
         };
@@ -101,40 +104,29 @@ impl Body {
     }
 
     /// The next chunk. Fails rather than go on with a file that has changed.
-    pub(crate) async fn next(&mut self, place: &Arc<Place>) -> io::Result<Option<Bytes>> {
-        let account = place.account();
-        // Where responses are many or memory is short, a reader must earn larger chunks.
-        let share = match account.is_short_of_memory() {
-            true => 0,
-            false => 4 * MAX_CHUNK / account.responses().max(1) as u64,
-        };
-        let size = share.max((self.position - self.start) / 4).clamp(MIN_CHUNK, MAX_CHUNK);
+    pub(crate) async fn next(
+        &mut self,
+        reservation: &Arc<Reservation>,
+    ) -> io::Result<Option<Bytes>> {
+        if self.left == 0 {
+            return Ok(None);
+        }
+        let account = reservation.account();
+        let size = self.chunk_size(account);
         let chunk = match &mut self.source {
-            _ if self.left == 0 => return Ok(None),
-            Source::Bytes(..) => return Ok(self.take_ready(place)),
-            Source::Synthetic => place.chunk(pattern(self.position, self.left.min(4 * size)), None),
+            Source::Bytes(..) => return Ok(self.take_ready(reservation)),
+            // The pattern is shared, so its chunks cost no memory and may be larger.
+            Source::Synthetic => {
+                reservation.chunk(pattern(self.position, self.left.min(4 * size)), None)
+            }
             Source::Listing(listing) => {
-                let charge = account.buffer(size as usize).await;
-                place.chunk(listing.render(size as usize), Some(charge))
+                let charge = account.take_buffer(size as usize).await;
+                reservation.chunk(listing.render(size as usize), Some(charge))
             }
             Source::File(file) => {
-                let (len, position) = (size.min(self.left) as usize, self.position);
-                let mut charge = account.buffer(len).await;
-                let mut buffer = Buffer::new(len);
-                let read;
-                (buffer, charge, read) = match file.read_cached(&mut buffer, position)? {
-                    Some(read) => (buffer, charge, read),
-                    None => {
-                        let file = file.clone();
-                        account
-                            .on_disk(move || {
-                                file.read(&mut buffer, position).map(|read| (buffer, charge, read))
-                            })
-                            .await?
-                    }
-                };
-                buffer.truncate(read);
-                place.chunk(buffer, Some(charge))
+                let len = size.min(self.left) as usize;
+                let (buffer, charge) = read(file, self.position, len, account).await?;
+                reservation.chunk(buffer, Some(charge))
             }
         };
         self.position += chunk.len() as u64;
@@ -142,9 +134,41 @@ impl Body {
         Ok(Some(chunk))
     }
 
+    /// A connection's responses share four full chunks, and get the smallest when memory is short.
+    /// Beyond that, a response earns chunks of a quarter of what it has sent.
+    fn chunk_size(&self, account: &Account) -> u64 {
+        let responses = account.activity.responses().max(1) as u64;
+        let share = if account.is_short_of_memory() { 0 } else { 4 * MAX_CHUNK_BYTES / responses };
+        let earned = (self.position - self.start) / 4;
+        share.max(earned).clamp(MIN_CHUNK_BYTES, MAX_CHUNK_BYTES)
+    }
+
     fn new(start: u64, len: u64, source: Source) -> Self {
         Self { source, start, position: start, left: len }
     }
+}
+
+/// Reads up to `len` bytes: on this thread from the page cache, or else on a disk thread.
+async fn read(
+    file: &Arc<OpenFile>,
+    position: u64,
+    len: usize,
+    account: &Arc<Account>,
+) -> io::Result<(Buffer, Charge)> {
+    let charge = account.take_buffer(len).await;
+    let mut buffer = Buffer::new(len);
+    if let Some(read) = file.read_cached(&mut buffer, position)? {
+        buffer.truncate(read);
+        return Ok((buffer, charge));
+    }
+    let file = file.clone();
+    // The charge goes along with the buffer, which outlives a request that is cancelled.
+    let read_from_disk = move || {
+        let read = file.read(&mut buffer, position)?;
+        buffer.truncate(read);
+        Ok((buffer, charge))
+    };
+    disk::run(account, read_from_disk).await
 }
 
 fn pattern(position: u64, len: u64) -> &'static [u8] {

@@ -5,9 +5,9 @@ use std::{
     ops::{Deref, DerefMut},
 };
 
-pub(super) const FULL: usize = 64 << 10;
-/// A download frees about one for each that it takes, so a few are enough.
-const MAX_SPARE: usize = 8;
+pub(super) const FULL_BYTES: usize = 64 << 10;
+/// A download frees about one buffer for each that it takes, so a few spares are enough.
+const MAX_SPARE_BUFFERS: usize = 8;
 
 thread_local! {
     static SPARE: RefCell<Vec<Box<[u8]>>> = const { RefCell::new(Vec::new()) };
@@ -19,9 +19,10 @@ pub(super) struct Buffer {
 }
 
 impl Buffer {
-    /// It may hold another file's bytes, so [`truncate`](Self::truncate) it to what was read.
+    /// The buffer may hold another file's bytes, so the caller must [`truncate`](Self::truncate) it
+    /// to what was read.
     pub(super) fn new(len: usize) -> Self {
-        let spare = (len == FULL).then(|| SPARE.with_borrow_mut(Vec::pop)).flatten();
+        let spare = if len == FULL_BYTES { SPARE.with_borrow_mut(Vec::pop) } else { None };
         Self { bytes: spare.unwrap_or_else(|| vec![0; len].into()), len }
     }
 
@@ -55,7 +56,7 @@ impl Drop for Buffer {
         // A thread that is ending has no list any more.
         _ = SPARE.try_with(|spare| {
             let mut spare = spare.borrow_mut();
-            if self.bytes.len() == FULL && spare.len() < MAX_SPARE {
+            if self.bytes.len() == FULL_BYTES && spare.len() < MAX_SPARE_BUFFERS {
                 spare.push(std::mem::take(&mut self.bytes));
             }
         });

@@ -6,7 +6,7 @@
 
 use std::{
     hash::BuildHasher,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -20,62 +20,62 @@ use crate::lock;
 const LIFETIME: Duration = Duration::from_secs(1);
 const SHARDS: usize = 8;
 /// The memory of an entry apart from its paths, its contents and the site's extra headers.
-const ENTRY_OVERHEAD: usize = 1024;
+const ENTRY_OVERHEAD_BYTES: usize = 1024;
 
 /// All that a request's look-up depends on.
 #[derive(Clone, Copy, Hash, PartialEq, Eq)]
 pub(super) struct Key<P> {
     pub(super) folder: u64,
     pub(super) codings: Codings,
-    /// As the client wrote it.
+    /// The path as the client wrote it, so that a hit needs no parsing.
     pub(super) path: P,
 }
 
-pub(super) struct Entry {
+pub(super) struct Entry<A> {
     key: Key<Box<str>>,
     pub(super) file: Arc<Representation>,
     pub(super) evidence: Evidence,
-    /// The encoded headers for a plain `GET`.
-    pub(super) head: OnceLock<Box<[u8]>>,
+    pub(super) attachment: A,
 }
 
-pub(crate) struct Cache {
-    shards: [Mutex<Shard>; SHARDS],
+/// Each entry has an attachment of type `A`, in which the cache's owner may keep something that it
+/// derives from the file. The attachment must be no larger than a response's headers.
+pub(crate) struct Cache<A> {
+    shards: [Mutex<Shard<A>>; SHARDS],
     shard_memory: usize,
-    extra_headers: usize,
+    extra_header_bytes: usize,
     hasher: RandomState,
 }
 
 #[derive(Default)]
-struct Shard {
-    /// By the hash of their keys.
-    entries: HashMap<u64, Arc<Entry>>,
+struct Shard<A> {
+    /// The map's key is the hash of the entry's, so that a borrowed path can be looked up.
+    entries: HashMap<u64, Arc<Entry<A>>>,
     memory: usize,
-    /// When its first entry came.
+    /// When the first of the entries was inserted.
     since: Option<Instant>,
 }
 
-impl Cache {
-    /// `extra_headers` is the memory that the site's add to each response.
-    pub(crate) fn new(memory: usize, extra_headers: usize) -> Self {
+impl<A: Default> Cache<A> {
+    /// `extra_header_bytes` is the memory that the site's own headers add to each response.
+    pub(crate) fn new(memory: usize, extra_header_bytes: usize) -> Self {
         Self {
-            shards: <_>::default(),
+            shards: Default::default(),
             shard_memory: memory / SHARDS,
-            extra_headers,
-            hasher: <_>::default(),
+            extra_header_bytes,
+            hasher: RandomState::default(),
         }
     }
 
-    /// The caller must check its evidence.
-    pub(super) fn get(&self, key: Key<&str>, now: Instant) -> Option<Arc<Entry>> {
+    /// The caller must check the entry's evidence before it uses the file.
+    pub(super) fn get(&self, key: Key<&str>, now: Instant) -> Option<Arc<Entry<A>>> {
         let (hash, shard) = self.locate(key);
         let shard = &mut lock(shard);
         shard.expire(now);
-        let is_same = |entry: &&Arc<Entry>| {
-            let Key { folder, codings, path } = &entry.key;
-            key == Key { folder: *folder, codings: *codings, path }
-        };
-        shard.entries.get(&hash).filter(is_same).cloned()
+        let entry = shard.entries.get(&hash)?;
+        let Key { folder, codings, path } = &entry.key;
+        let is_same = key == Key { folder: *folder, codings: *codings, path };
+        is_same.then(|| entry.clone())
     }
 
     /// Keeps a file that was read whole, if there is room.
@@ -86,8 +86,8 @@ impl Cache {
         evidence: Evidence,
         now: Instant,
     ) {
-        let memory = ENTRY_OVERHEAD
-            + self.extra_headers
+        let memory = ENTRY_OVERHEAD_BYTES
+            + self.extra_header_bytes
             + key.path.len()
             + evidence.memory()
             + file.len as usize;
@@ -98,20 +98,18 @@ impl Cache {
             shard.memory += memory;
             shard.since.get_or_insert(now);
             let key = Key { folder: key.folder, codings: key.codings, path: key.path.into() };
-            shard.entries.insert(
-                hash,
-                Arc::new(Entry { key, file: file.clone(), evidence, head: OnceLock::new() }),
-            );
+            let entry = Entry { key, file: file.clone(), evidence, attachment: A::default() };
+            shard.entries.insert(hash, Arc::new(entry));
         }
     }
 
-    fn locate(&self, key: Key<&str>) -> (u64, &Mutex<Shard>) {
+    fn locate(&self, key: Key<&str>) -> (u64, &Mutex<Shard<A>>) {
         let hash = self.hasher.hash_one(key);
         (hash, &self.shards[hash as usize % SHARDS])
     }
 }
 
-impl Shard {
+impl<A> Shard<A> {
     fn expire(&mut self, now: Instant) {
         if self.since.take_if(|since| now >= *since + LIFETIME).is_some() {
             self.entries.clear();
@@ -137,14 +135,17 @@ mod tests {
             len: 10_000,
             contents: Contents::Read(vec![0; 10_000].into()),
         });
-        let (cache, start) = (Cache::new(1 << 20, 0), Instant::now());
+        let cache = Cache::<()>::new(1 << 20, 0);
+        let start = Instant::now();
         let paths: Vec<_> = (0..1000).map(|n| format!("/{n}")).collect();
         let keys =
-            paths.iter().map(|path| Key { folder: 1, codings: <_>::default(), path: &**path });
+            paths.iter().map(|path| Key { folder: 1, codings: Default::default(), path: &**path });
         let hits = |now| keys.clone().filter_map(|key| cache.get(key, now)).count();
         for now in [start, start + LIFETIME] {
             assert_eq!(hits(now), 0);
-            keys.clone().for_each(|key| cache.insert(key, &file, Evidence::default(), now));
+            for key in keys.clone() {
+                cache.insert(key, &file, Evidence::default(), now);
+            }
             assert!((80..=104).contains(&hits(now + LIFETIME / 2)));
             assert!(keys.clone().all(|key| cache.get(Key { folder: 2, ..key }, now).is_none()));
         }

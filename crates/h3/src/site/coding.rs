@@ -6,45 +6,31 @@ use http::{HeaderMap, header};
 
 /// Each coding with its file name extension, in the order that breaks a tie.
 const CODINGS: [(&str, &str); 3] = [("br", "br"), ("zstd", "zst"), ("gzip", "gz")];
+/// How much older than its file's a sibling's times may be, since a copy writes one of them first.
+const MODIFIED_SLACK_NS: i128 = 20_000_000;
+const CHANGED_SLACK_SECONDS: i64 = 2;
 
-/// The weight of each of [`CODINGS`], in thousandths. 0 is for one that must not be used.
+/// The weight of each of [`CODINGS`], in thousandths. A coding of weight 0 must not be used.
 #[derive(Clone, Copy, Default, Hash, PartialEq, Eq)]
 pub(super) struct Codings([u16; 3]);
 
 impl Codings {
     pub(super) fn accepted(headers: &HeaderMap) -> Self {
-        let weight = |names: &[&str]| {
-            let values = headers.get_all(header::ACCEPT_ENCODING).into_iter();
-            values
-                .filter_map(|value| value.to_str().ok())
-                .flat_map(|value| value.split(','))
-                .find_map(|item| {
-                    let (name, parameter) = item.split_once(';').unwrap_or((item, "q=1"));
-                    names.iter().find(|known| known.eq_ignore_ascii_case(name.trim()))?;
-                    let number = parameter
-                        .trim()
-                        .strip_prefix(['q', 'Q'])
-                        .and_then(|rest| rest.strip_prefix('='));
-                    let number = number
-                        .and_then(|number| number.parse::<f32>().ok())
-                        .filter(|q| (0.0..=1.0).contains(q));
-                    Some((1000.0 * number.unwrap_or(0.0)).round() as u16)
-                })
-        };
-        let (any, identity) = (weight(&["*"]), weight(&["identity"]).unwrap_or(0));
+        let any = weight(headers, &["*"]);
+        let identity = weight(headers, &["identity"]).unwrap_or(0);
         let names: [&[&str]; 3] = [&["br"], &["zstd"], &["gzip", "x-gzip"]];
-        Self(
-            names.map(|names| {
-                weight(names).or(any).filter(|&weight| weight >= identity).unwrap_or(0)
-            }),
-        )
+        Self(names.map(|names| {
+            let weight = weight(headers, names).or(any).unwrap_or(0);
+            // A client that weighs `identity` higher than a coding prefers the plain file.
+            if weight >= identity { weight } else { 0 }
+        }))
     }
 
     pub(super) fn is_empty(self) -> bool {
         self.0 == [0; 3]
     }
 
-    /// The name and the extension of each that is accepted, best first.
+    /// The name and the extension of each coding that is accepted, best first.
     pub(super) fn iter(self) -> impl Iterator<Item = (&'static str, &'static str)> {
         let mut order = [0, 1, 2];
         order.sort_by_key(|&index| std::cmp::Reverse(self.0[index]));
@@ -56,13 +42,33 @@ impl Codings {
 pub(super) fn is_current(sibling: &Metadata, file: &Metadata) -> bool {
     let nanoseconds = |seconds, rest| i128::from(seconds) * 1_000_000_000 + i128::from(rest);
     let modified = |of: &Metadata| nanoseconds(of.mtime(), of.mtime_nsec());
-    // Compressors copy the date, some only to the second.
-    let same_second = sibling.mtime() == file.mtime() && sibling.mtime_nsec() == 0;
-    // Otherwise it must be newer, give or take the order in which a tool copies a folder. A
-    // rollback gives the file an old date, which only its change time betrays.
-    let newer =
-        modified(sibling) + 20_000_000 >= modified(file) && sibling.ctime() + 2 >= file.ctime();
-    modified(sibling) == modified(file) || same_second || newer
+    // Compressors copy the file's date, and some of them only to the second.
+    let has_same_date = modified(sibling) == modified(file)
+        || sibling.mtime() == file.mtime() && sibling.mtime_nsec() == 0;
+    // Otherwise the sibling must be newer, give or take the order in which a tool copies a folder.
+    // A rollback gives the file an old date, which only its change time betrays.
+    let is_newer = modified(sibling) + MODIFIED_SLACK_NS >= modified(file)
+        && sibling.ctime() + CHANGED_SLACK_SECONDS >= file.ctime();
+    has_same_date || is_newer
+}
+
+/// The weight of the first item of `Accept-Encoding` that has one of `names`.
+fn weight(headers: &HeaderMap, names: &[&str]) -> Option<u16> {
+    let values = headers.get_all(header::ACCEPT_ENCODING).into_iter();
+    for item in values.filter_map(|value| value.to_str().ok()).flat_map(|value| value.split(',')) {
+        let (name, parameter) = item.split_once(';').unwrap_or((item, "q=1"));
+        if names.iter().any(|known| known.eq_ignore_ascii_case(name.trim())) {
+            return Some(parse_weight(parameter).unwrap_or(0));
+        }
+    }
+    None
+}
+
+/// Reads a parameter such as `q=0.5`, in thousandths.
+fn parse_weight(parameter: &str) -> Option<u16> {
+    let number = parameter.trim().strip_prefix(['q', 'Q'])?.strip_prefix('=')?;
+    let number: f32 = number.parse().ok()?;
+    (0.0..=1.0).contains(&number).then(|| (1000.0 * number).round() as u16)
 }
 
 #[cfg(test)]

@@ -16,6 +16,7 @@ use http::{HeaderMap, HeaderValue, Method, Request, header};
 /// Nix, OSTree and zip give every file a date up to this one, 2 January 1980, whatever it holds.
 const PLACEHOLDER_DATES: Duration = Duration::from_secs(315_619_200);
 
+/// What tells one version of a file from another.
 pub(super) struct Validators {
     tag: Option<HeaderValue>,
     /// `None` if the file's date is a placeholder.
@@ -23,7 +24,7 @@ pub(super) struct Validators {
     last_modified: Option<HeaderValue>,
     /// When the inode last changed, which no tool can set, or its folder replaced another.
     changed: SystemTime,
-    /// No other representation can have the same date.
+    /// Whether the date stands for this representation alone, and for no compressed sibling.
     is_sole: bool,
 }
 
@@ -72,7 +73,29 @@ impl Validators {
         ETag::decode(&mut self.tag.iter()).ok()
     }
 
-    /// A later date than the file's proves nothing, since a rollback brings an older file back.
+    /// The response that a request's conditions force, if they do (RFC 9110, section 13.2.2).
+    fn check(&self, headers: &HeaderMap) -> Option<Selection> {
+        let tag = self.parsed_tag()?;
+        let is_expected = match headers.typed_get::<IfMatch>() {
+            Some(condition) => condition.precondition_passes(&tag),
+            None => headers
+                .typed_get::<IfUnmodifiedSince>()
+                .is_none_or(|since| self.unchanged_since(since.into())),
+        };
+        if !is_expected {
+            return Some(Selection::PreconditionFailed);
+        }
+        let client_has_it = match headers.typed_get::<IfNoneMatch>() {
+            Some(condition) => !condition.precondition_passes(&tag),
+            None => headers
+                .typed_get::<IfModifiedSince>()
+                .is_some_and(|since| self.unchanged_since(since.into())),
+        };
+        client_has_it.then_some(Selection::NotModified)
+    }
+
+    /// A date after the file's modification proves nothing, since a rollback brings an older file
+    /// back. So the date must be the file's own, or come after the change time.
     fn unchanged_since(&self, date: SystemTime) -> bool {
         self.modified.is_some_and(|modified| Date::from(modified) == Date::from(date))
             || date > self.changed
@@ -80,12 +103,12 @@ impl Validators {
 
     /// `If-Range` needs an exact match, and a date is exact only once its second is over.
     fn are_exactly(&self, value: &HeaderValue) -> bool {
-        let settled = |modified: &SystemTime| {
-            modified.elapsed().is_ok_and(|age| age >= Duration::from_secs(1))
-        };
-        let date = self.modified.filter(|modified| self.is_sole && settled(modified));
-        self.tag.as_ref() == Some(value)
-            || date.is_some_and(|date| encode(&Date::from(date)) == value)
+        if self.tag.as_ref() == Some(value) {
+            return true;
+        }
+        let age = self.modified.and_then(|modified| modified.elapsed().ok());
+        let is_settled = age.is_some_and(|age| age >= Duration::from_secs(1));
+        self.is_sole && is_settled && self.last_modified.as_ref() == Some(value)
     }
 }
 
@@ -98,6 +121,7 @@ pub(super) enum Selection {
     Unsatisfiable,
 }
 
+/// What to send of `len` bytes, given the request's conditions and its range.
 pub(super) fn select(
     request: &Request<()>,
     len: u64,
@@ -105,32 +129,15 @@ pub(super) fn select(
 ) -> Selection {
     let headers = request.headers();
     let is_conditional = headers.keys().any(|name| name.as_str().starts_with("if-"));
-    if let Some(file) = validators.filter(|_| is_conditional)
-        && let Some(tag) = &file.parsed_tag()
-    {
-        let unchanged = match headers.typed_get::<IfMatch>() {
-            Some(condition) => condition.precondition_passes(tag),
-            None => headers
-                .typed_get::<IfUnmodifiedSince>()
-                .is_none_or(|since| file.unchanged_since(since.into())),
-        };
-        let changed = match headers.typed_get::<IfNoneMatch>() {
-            Some(condition) => condition.precondition_passes(tag),
-            None => headers
-                .typed_get::<IfModifiedSince>()
-                .is_none_or(|since| !file.unchanged_since(since.into())),
-        };
-        if !unchanged {
-            return Selection::PreconditionFailed;
-        } else if !changed {
-            return Selection::NotModified;
-        }
+    if is_conditional && let Some(forced) = validators.and_then(|file| file.check(headers)) {
+        return forced;
     }
-    let current = |value| validators.is_some_and(|validators| validators.are_exactly(value));
-    let wanted =
-        request.method() == Method::GET && headers.get(header::IF_RANGE).is_none_or(current);
-    let range = headers.get(header::RANGE).filter(|_| wanted);
-    range.and_then(|range| parse_range(range.to_str().ok()?, len)).unwrap_or(Selection::Whole)
+    let is_current = |value| validators.is_some_and(|file| file.are_exactly(value));
+    if request.method() != Method::GET || !headers.get(header::IF_RANGE).is_none_or(is_current) {
+        return Selection::Whole;
+    }
+    let range = headers.get(header::RANGE).and_then(|range| range.to_str().ok());
+    range.and_then(|range| parse_range(range, len)).unwrap_or(Selection::Whole)
 }
 
 /// The `Date` header, which is formatted once a second.
@@ -140,17 +147,27 @@ pub(crate) fn date_now() -> HeaderValue {
     }
     let now = SystemTime::now();
     let second = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-    LATEST.with_borrow_mut(|latest| {
-        latest.take_if(|(formatted, _)| *formatted != second);
-        latest.get_or_insert_with(|| (second, encode(&Date::from(now)))).1.clone()
+    LATEST.with_borrow_mut(|latest| match latest {
+        Some((formatted_at, date)) if *formatted_at == second => date.clone(),
+        _ => {
+            let date = encode(&Date::from(now));
+            *latest = Some((second, date.clone()));
+            date
+        }
     })
 }
 
 /// `None` ignores the header, as RFC 9110 allows for several ranges and for bad syntax.
+///
+/// `headers::Range` does not serve here. It drops a suffix that is longer than the file, which must
+/// select the whole file, and it does not tell bad syntax from a range that cannot be satisfied.
 fn parse_range(range: &str, len: u64) -> Option<Selection> {
     let (unit, range) = range.split_once('=')?;
-    let (start, last) =
-        range.trim().split_once('-').filter(|_| unit.eq_ignore_ascii_case("bytes"))?;
+    if !unit.eq_ignore_ascii_case("bytes") {
+        return None;
+    }
+    let (start, last) = range.trim().split_once('-')?;
+    // A number that overflows is still valid, and lies past the end of any file.
     let number = |text: &str| {
         let digits = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
         digits.then(|| text.parse().unwrap_or(u64::MAX))
@@ -162,10 +179,12 @@ fn parse_range(range: &str, len: u64) -> Option<Selection> {
         (start, "") => (number(start)?, u64::MAX),
         (start, last) => (number(start)?, number(last)?),
     };
-    match start < len {
-        _ if last < start => None,
-        true => Some(Selection::Part { start, last: last.min(len - 1) }),
-        false => Some(Selection::Unsatisfiable),
+    if last < start {
+        None
+    } else if start < len {
+        Some(Selection::Part { start, last: last.min(len - 1) })
+    } else {
+        Some(Selection::Unsatisfiable)
     }
 }
 

@@ -24,9 +24,9 @@ const COARSE_TICK: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Evidence {
-    /// `None` for a name that led nowhere.
+    /// Each name that was tried, with the version that it led to, or `None` if it led nowhere.
     names: Vec<(CString, Option<Version>)>,
-    /// Something was seen that a `stat` cannot vouch for.
+    /// Whether something was seen that a `stat` cannot vouch for.
     is_incomplete: bool,
 }
 
@@ -43,7 +43,7 @@ impl Evidence {
     /// Records what opening `path` gave.
     pub(super) fn note(&mut self, path: &Path, seen: Result<&Metadata, &io::Error>) {
         let version = match seen {
-            // The name that is tried next, in this folder, vouches for it.
+            // A folder needs no entry, since its `index.html` is tried next and vouches for it.
             Ok(folder) if folder.is_dir() && self.names.is_empty() => return,
             Ok(file) if has_settled(file) => Some(Version {
                 device: file.dev(),
@@ -52,7 +52,10 @@ impl Evidence {
                 changed: (file.ctime(), file.ctime_nsec()),
             }),
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-            _ => return self.give_up(),
+            _ => {
+                self.give_up();
+                return;
+            }
         };
         match CString::new(path.as_os_str().as_bytes()) {
             Ok(name) => self.names.push((name, version)),
@@ -87,6 +90,7 @@ impl Evidence {
     }
 }
 
+/// Whether the file's latest change is so old that another change would move its change time.
 fn has_settled(file: &Metadata) -> bool {
     let tick = if file.ctime_nsec() == 0 { COARSE_TICK } else { FINE_TICK };
     let changed = Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32);

@@ -32,7 +32,7 @@ pub(super) struct Lookup {
     pub(super) codings: Codings,
     pub(super) listings: bool,
     pub(super) sends_body: bool,
-    /// There is room for the whole of a small file.
+    /// Whether the budget has room for the whole of a small file.
     pub(super) reads_at_once: bool,
 }
 
@@ -49,18 +49,19 @@ pub(super) enum Found {
     Folder(Subfolder),
 }
 
+/// One opening of a folder that is served.
 #[derive(Debug)]
 pub(super) struct Folder {
     pub(super) dir: Dir,
-    /// Without links.
+    /// The folder's path, with every link resolved.
     pub(super) path: PathBuf,
-    /// Its device and inode.
+    /// The folder's device and inode.
     pub(super) identity: (u64, u64),
-    /// No other has the same, not even a later opening of the same folder.
+    /// The cache's key for this folder. Even a later opening of the same folder has another ID.
     pub(super) id: u64,
-    /// Its file system can answer from memory.
+    /// Whether the folder's file system can answer from memory.
     pub(super) is_local: bool,
-    /// When it took the place of another.
+    /// When this folder took the place of another, or the epoch if it did not.
     served_since: SystemTime,
 }
 
@@ -84,52 +85,50 @@ impl Folder {
 
     pub(super) fn find(self: &Arc<Self>, lookup: &Lookup, reach: Reach) -> io::Result<Found> {
         let mut evidence = Evidence::default();
-        let mut open = |path: &Path| {
-            let opened = self.open_entry(path, reach);
-            let is_remote = |(file, _): &(File, _)| reach == Reach::Disk && !reach::is_local(file);
-            if !self.is_local || opened.as_ref().is_ok_and(is_remote) {
-                evidence.give_up();
-            }
-            evidence.note(path, opened.as_ref().map(|(_, metadata)| metadata));
-            opened
-        };
         let mut path = lookup.target.path();
-        let (mut file, mut metadata) = open(&path)?;
-        if metadata.is_dir() && !lookup.target.ends_with_slash {
-            return Ok(Found::FolderWithoutSlash);
-        }
+        let (mut file, mut metadata) = self.open_and_note(&path, reach, &mut evidence)?;
         if metadata.is_dir() {
-            match open(&path.join(INDEX)) {
-                Ok(index) if index.1.is_file() => (file, metadata) = index,
+            if !lookup.target.ends_with_slash {
+                return Ok(Found::FolderWithoutSlash);
+            }
+            match self.open_and_note(&path.join(INDEX), reach, &mut evidence) {
+                Ok((index, index_metadata)) if index_metadata.is_file() => {
+                    file = index;
+                    metadata = index_metadata;
+                    path.push(INDEX);
+                }
                 Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
                 _ if lookup.listings => {
-                    return Ok(Found::Folder(Subfolder {
-                        dir: Dir::from_std_file(file),
-                        root: self.clone(),
-                        path,
-                    }));
+                    let dir = Dir::from_std_file(file);
+                    return Ok(Found::Folder(Subfolder { dir, root: self.clone(), path }));
                 }
                 _ => return Err(io::ErrorKind::NotFound.into()),
             }
-            path.push(INDEX);
         } else if lookup.target.ends_with_slash || !metadata.is_file() {
             return Err(io::ErrorKind::NotFound.into());
         }
 
         let mut coding = None;
         for (name, extension) in lookup.codings.iter() {
-            let mut sibling = path.clone().into_os_string();
-            sibling.extend([".", extension].map(std::ffi::OsStr::new));
-            match open(sibling.as_ref()) {
-                Ok(sibling) if sibling.1.is_file() && coding::is_current(&sibling.1, &metadata) => {
-                    (file, metadata) = sibling;
+            let mut sibling_path = path.clone().into_os_string();
+            sibling_path.push(".");
+            sibling_path.push(extension);
+            match self.open_and_note(sibling_path.as_ref(), reach, &mut evidence) {
+                Ok((sibling, sibling_metadata))
+                    if sibling_metadata.is_file()
+                        && coding::is_current(&sibling_metadata, &metadata) =>
+                {
+                    file = sibling;
+                    metadata = sibling_metadata;
                     coding = Some(name);
                     break;
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Err(error),
+                // A sibling that is missing, stale or unreadable is passed over.
                 _ => {}
             }
         }
+
         let opened = OpenFile::open(file, metadata, lookup.sends_body, lookup.reads_at_once, reach);
         let (metadata, contents) = match opened? {
             Opened::Settled(metadata, contents) => (metadata, contents),
@@ -146,6 +145,24 @@ impl Folder {
             contents,
         });
         Ok(Found::File { file, evidence: may_be_cached.then_some((self.id, evidence)) })
+    }
+
+    /// Opens `path`, and adds what was seen to `evidence`.
+    fn open_and_note(
+        &self,
+        path: &Path,
+        reach: Reach,
+        evidence: &mut Evidence,
+    ) -> io::Result<(File, Metadata)> {
+        let opened = self.open_entry(path, reach);
+        // A worker checks the evidence on its own thread, where it must not wait for a file server.
+        // Only a look-up on a disk thread can have crossed into another mount.
+        let is_remote = |(file, _): &(File, _)| reach == Reach::Disk && !reach::is_local(file);
+        if !self.is_local || opened.as_ref().is_ok_and(is_remote) {
+            evidence.give_up();
+        }
+        evidence.note(path, opened.as_ref().map(|(_, metadata)| metadata));
+        opened
     }
 
     fn open_entry(&self, path: &Path, reach: Reach) -> io::Result<(File, Metadata)> {
@@ -168,8 +185,11 @@ impl Folder {
         Ok((file, metadata))
     }
 
-    /// cap-std refuses every absolute link, even one that stays inside. The second try is confined
-    /// too, so a link that changes in between still cannot lead out.
+    /// Runs `operation` on a path beneath the folder.
+    ///
+    /// cap-std refuses every absolute link, even one that stays inside, with an error that has no
+    /// errno. Such a path is resolved here and tried again. The second try is confined too, so a
+    /// link that changes in between still cannot lead out.
     fn confined<T>(
         &self,
         path: &Path,

@@ -9,13 +9,14 @@ use super::{
     folder::Subfolder,
     target::{Target, encode, is_hidden},
 };
-use crate::budget::Charge;
+use crate::budget::{Amount, Charge};
 
 /// The most names on one page.
 const MAX_ENTRIES: usize = 10_000;
-/// For that many of the longest names, and the longest title.
-pub(super) const MAX_MEMORY: usize = MAX_ENTRIES * (size_of::<Entry>() + 256) + (64 << 10);
+/// The memory for a full page of the longest names, with the longest title.
+pub(super) const MAX_MEMORY_BYTES: usize = MAX_ENTRIES * (size_of::<Entry>() + 256) + (64 << 10);
 
+/// The order of the fields sorts folders first, and then by name.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Entry {
     is_file: bool,
@@ -36,7 +37,7 @@ pub(super) struct Listing {
 }
 
 impl Listing {
-    /// This may wait for the disk. `charge` is for [`MAX_MEMORY`].
+    /// This may wait for the disk. `charge` is for [`MAX_MEMORY_BYTES`].
     pub(super) fn read(
         folder: &Subfolder,
         target: &Target,
@@ -70,7 +71,9 @@ impl Listing {
 
         let head = head(target);
         let names: usize = entries.iter().map(|entry| entry.name.len().next_multiple_of(16)).sum();
-        charge.shrink_to(size_of_val(&entries[..]) + names + head.len() + (4 << 10), 0);
+        // The last term is for the row that is pending.
+        let memory = size_of_val(&entries[..]) + names + head.len() + (4 << 10);
+        charge.shrink_to(Amount::of_memory(memory));
         let rows: usize = entries.iter().map(|entry| entry.row().len()).sum();
         let len = (head.len() + rows + foot(is_cut).len()) as u64;
         Ok(Self { entries, next: 0, pending: head.into(), is_cut, len, _charge: charge })
@@ -90,8 +93,11 @@ impl Listing {
             if chunk.len() == size || self.next > self.entries.len() {
                 return chunk;
             }
-            self.pending =
-                self.entries.get(self.next).map_or_else(|| foot(self.is_cut), Entry::row).into();
+            let text = match self.entries.get(self.next) {
+                Some(entry) => entry.row(),
+                None => foot(self.is_cut),
+            };
+            self.pending = text.into();
             self.next += 1;
         }
     }
@@ -118,8 +124,10 @@ impl Entry {
 }
 
 fn head(target: &Target) -> String {
-    let title =
-        target.names.iter().fold("/".to_owned(), |path, name| format!("{path}{}/", escape(name)));
+    let mut title = String::from("/");
+    for name in &target.names {
+        _ = write!(title, "{}/", escape(name));
+    }
     let parent = if target.names.is_empty() { "" } else { "<tr><td><a href=\"../\">../</a>\n" };
     format!(
         "<!doctype html>\n<meta charset=\"utf-8\">\n<meta name=\"viewport\" content=\"width=device-width\">\n\
@@ -130,9 +138,10 @@ fn head(target: &Target) -> String {
 }
 
 fn foot(is_cut: bool) -> String {
-    match is_cut {
-        true => format!("</table>\n<p>Only {MAX_ENTRIES} entries are shown.\n"),
-        false => "</table>\n".into(),
+    if is_cut {
+        format!("</table>\n<p>Only {MAX_ENTRIES} entries are shown.\n")
+    } else {
+        "</table>\n".into()
     }
 }
 

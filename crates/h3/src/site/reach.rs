@@ -7,19 +7,19 @@ use rustix::{
     io::Errno,
 };
 
-/// The magic numbers of ext4, XFS, Btrfs, tmpfs, overlayfs, F2FS, ZFS, SquashFS, EROFS and bcachefs.
-/// On others, such as NFS and FUSE, opening a file or asking for its size may wait for a server.
+/// The magic numbers of local file systems. On others, such as NFS and FUSE, opening a file or
+/// asking for its size may wait for a server.
 const LOCAL: [u32; 10] = [
-    0xef53,
-    0x5846_5342,
-    0x9123_683e,
-    0x0102_1994,
-    0x794c_7630,
-    0xf2f5_2010,
-    0x2fc1_2fc1,
-    0x7371_7368,
-    0xe0f5_e1e2,
-    0xca45_1a4e,
+    0x0000_ef53, // ext4
+    0x5846_5342, // XFS
+    0x9123_683e, // Btrfs
+    0x0102_1994, // tmpfs
+    0x794c_7630, // overlayfs
+    0xf2f5_2010, // F2FS
+    0x2fc1_2fc1, // ZFS
+    0x7371_7368, // SquashFS
+    0xe0f5_e1e2, // EROFS
+    0xca45_1a4e, // bcachefs
 ];
 
 /// How far a look-up may go.
@@ -34,7 +34,10 @@ pub(super) fn is_local(folder: impl AsFd) -> bool {
     fstatfs(folder).is_ok_and(|system| LOCAL.contains(&(system.f_type as u32)))
 }
 
-/// Opens a path whose every name the kernel has cached. The only other error is `NotFound`.
+/// Opens a path whose every name the kernel has cached.
+///
+/// Fails with `NotFound` if the kernel knows that there is no such file. Any other failure is
+/// reported as `WouldBlock`, so that a disk thread tries again and finds the real cause.
 pub(super) fn open_cached(
     folder: impl AsFd,
     path: &Path,

@@ -2,10 +2,8 @@
 
 use std::io;
 
-use http::{
-    HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, header,
-    uri::Authority,
-};
+use headers::{ContentRange, HeaderMapExt};
+use http::{HeaderValue, Method, Request, Response, StatusCode, header, uri::Authority};
 use rustix::io::Errno;
 
 use super::{
@@ -47,12 +45,15 @@ pub(crate) fn too_many_requests(request: &Request<()>) -> Response<Body> {
 
 /// Adds the headers that follow from the status and the body, and then drops the body of a HEAD.
 pub(super) fn finish(request: &Request<()>, mut response: Response<Body>) -> Response<Body> {
-    let (status, len) = (response.status(), response.body().len());
+    let status = response.status();
+    let len = response.body().len();
     let headers = response.headers_mut();
     match status {
-        StatusCode::METHOD_NOT_ALLOWED => set(headers, header::ALLOW, Some("GET, HEAD")),
+        StatusCode::METHOD_NOT_ALLOWED => {
+            headers.insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
+        }
         StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => {
-            set(headers, header::RETRY_AFTER, Some("1"))
+            headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }
         _ => {}
     }
@@ -74,28 +75,25 @@ pub(super) fn select(
     media_type: HeaderValue,
     body: impl FnOnce(u64, u64) -> Body,
 ) -> Response<Body> {
-    let with = |mut response: Response<Body>, status, range: Option<String>| {
-        *response.status_mut() = status;
-        set(response.headers_mut(), header::CONTENT_RANGE, range.as_deref());
-        response
-    };
     let mut response = match conditions::select(request, len, validators) {
         Selection::Whole => typed(body(0, len), media_type),
         Selection::Part { start, last } => {
-            let range = format!("bytes {start}-{last}/{len}");
-            with(
-                typed(body(start, last - start + 1), media_type),
-                StatusCode::PARTIAL_CONTENT,
-                Some(range),
-            )
+            let mut response = typed(body(start, last - start + 1), media_type);
+            *response.status_mut() = StatusCode::PARTIAL_CONTENT;
+            let range = ContentRange::bytes(start..=last, len);
+            response.headers_mut().typed_insert(range.expect("the range lies within the file"));
+            response
         }
         Selection::NotModified => {
-            with(Response::new(Body::empty()), StatusCode::NOT_MODIFIED, None)
+            let mut response = Response::new(Body::empty());
+            *response.status_mut() = StatusCode::NOT_MODIFIED;
+            response
         }
         Selection::PreconditionFailed => return plain(StatusCode::PRECONDITION_FAILED),
         Selection::Unsatisfiable => {
-            let status = StatusCode::RANGE_NOT_SATISFIABLE;
-            return with(plain(status), status, Some(format!("bytes */{len}")));
+            let mut response = plain(StatusCode::RANGE_NOT_SATISFIABLE);
+            response.headers_mut().typed_insert(ContentRange::unsatisfied_bytes(len));
+            return response;
         }
     };
     if let Some(validators) = validators {
@@ -114,12 +112,13 @@ pub(super) fn redirect(status: StatusCode, location: String) -> Result<Response<
 
 pub(super) fn typed(body: Body, media_type: HeaderValue) -> Response<Body> {
     let mut response = Response::new(body);
-    // Room for those of a file, so that the map never grows.
+    // This is enough for all of a file's headers, so the map never has to grow.
     response.headers_mut().reserve(8);
     response.headers_mut().insert(header::CONTENT_TYPE, media_type);
     response
 }
 
+/// A response whose body is its status, as text.
 pub(super) fn plain(status: StatusCode) -> Response<Body> {
     let media_type = HeaderValue::from_static("text/plain; charset=utf-8");
     let mut response = typed(Body::bytes(format!("{status}\n")), media_type);
@@ -127,21 +126,19 @@ pub(super) fn plain(status: StatusCode) -> Response<Body> {
     response
 }
 
-fn set(headers: &mut HeaderMap, name: HeaderName, value: Option<&str>) {
-    if let Some(Ok(value)) = value.map(HeaderValue::from_str) {
-        headers.insert(name, value);
-    }
-}
-
+/// The status for a failure to find or open a file.
 pub(super) fn status_of(error: io::Error) -> StatusCode {
-    match (error.kind(), Errno::from_io_error(&error)) {
-        (io::ErrorKind::NotFound, _)
-        | (
-            _,
-            Some(Errno::NOTDIR | Errno::NAMETOOLONG | Errno::LOOP | Errno::NXIO | Errno::INVAL),
-        ) => StatusCode::NOT_FOUND,
-        (io::ErrorKind::PermissionDenied, _) => StatusCode::FORBIDDEN,
-        (_, Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::AGAIN)) => {
+    match error.kind() {
+        io::ErrorKind::NotFound => return StatusCode::NOT_FOUND,
+        io::ErrorKind::PermissionDenied => return StatusCode::FORBIDDEN,
+        _ => {}
+    }
+    match Errno::from_io_error(&error) {
+        // The path cannot name a regular file.
+        Some(Errno::NOTDIR | Errno::NAMETOOLONG | Errno::LOOP | Errno::NXIO | Errno::INVAL) => {
+            StatusCode::NOT_FOUND
+        }
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::AGAIN) => {
             tracing::warn!(%error, "cannot open a file: raise the limit on open files");
             StatusCode::SERVICE_UNAVAILABLE
         }

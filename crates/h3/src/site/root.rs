@@ -21,10 +21,13 @@ const REOPEN_PERIOD: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 pub(super) struct Root {
-    /// As it was given, with its links.
+    /// The path as it was given, with its links.
     path: PathBuf,
     current: Mutex<Current>,
-    /// Whether the path led nowhere at the last try. Unlike `current`, it is held across the disk.
+    /// Whether the path led nowhere at the last try.
+    ///
+    /// This lock is held while waiting for the disk, so only disk threads take it. `current` never
+    /// is, since the workers take that one.
     missing: Mutex<bool>,
 }
 
@@ -43,14 +46,15 @@ impl Root {
 
     pub(super) fn find(&self, lookup: &Lookup, reach: Reach) -> io::Result<Found> {
         let folder = self.folder(Instant::now(), reach)?;
-        match folder.find(lookup, reach) {
-            // A deploy may have just deleted the old release.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => match self.follow(reach)? {
-                newer if Arc::ptr_eq(&newer, &folder) => Err(error),
-                newer => newer.find(lookup, reach),
-            },
-            found => found,
+        let found = folder.find(lookup, reach);
+        if found.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
+            // A deploy may have just turned the link and deleted the old release.
+            let newer = self.follow(reach)?;
+            if !Arc::ptr_eq(&newer, &folder) {
+                return newer.find(lookup, reach);
+            }
         }
+        found
     }
 
     /// The folder that the path led to a moment ago, or else the last one that it did.
@@ -63,11 +67,13 @@ impl Root {
         self.follow(reach)
     }
 
+    /// Follows the path again. From memory, that can only confirm the current folder.
     fn follow(&self, reach: Reach) -> io::Result<Arc<Folder>> {
         if reach == Reach::Disk {
             return Ok(self.reopen());
         }
-        let (now, folder) = (Instant::now(), lock(&self.current).folder.clone());
+        let now = Instant::now();
+        let folder = lock(&self.current).folder.clone();
         let is_same = folder.is_local
             && reach::open_cached(CWD, &self.path, OFlags::PATH, ResolveFlags::empty())
                 .and_then(|found| found.metadata())
@@ -79,15 +85,21 @@ impl Root {
         Ok(folder)
     }
 
-    /// This may wait for the disk.
+    /// The folder that the path leads to, unless that is `current`.
+    fn open_if_replaced(&self, current: &Folder) -> io::Result<Option<Folder>> {
+        let metadata = self.path.metadata()?;
+        if (metadata.dev(), metadata.ino()) == current.identity {
+            return Ok(None);
+        }
+        Folder::open(&self.path, SystemTime::now()).map(Some)
+    }
+
+    /// Makes the folder that the path leads to the current one. This may wait for the disk.
     fn reopen(&self) -> Arc<Folder> {
         let mut missing = lock(&self.missing);
-        let (followed_at, mut folder) = (Instant::now(), lock(&self.current).folder.clone());
-        let newer = self.path.metadata().and_then(|now| {
-            ((now.dev(), now.ino()) != folder.identity)
-                .then(|| Folder::open(&self.path, SystemTime::now()))
-                .transpose()
-        });
+        let followed_at = Instant::now();
+        let mut folder = lock(&self.current).folder.clone();
+        let newer = self.open_if_replaced(&folder);
         let was_missing = std::mem::replace(&mut *missing, newer.is_err());
         match newer {
             Ok(Some(newer)) => {
@@ -102,7 +114,7 @@ impl Root {
             }
             _ => {}
         }
-        // Closing a deleted folder may wait too, so the old one goes after the lock.
+        // Closing a deleted folder may wait too, so the old one is dropped after the lock.
         let current = Current { folder: folder.clone(), followed_at };
         let _old = std::mem::replace(&mut *lock(&self.current), current);
         folder

@@ -2,8 +2,9 @@
 
 use std::{
     ffi::OsStr,
+    fmt::{Display, Write},
     os::unix::ffi::OsStrExt,
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
@@ -23,10 +24,8 @@ impl Target {
     pub(super) fn parse(path: &str) -> Option<Self> {
         let mut names = Vec::new();
         for segment in path.strip_prefix('/')?.split('/') {
-            let escaped = |rest: &str| {
-                rest.as_bytes().get(..2).is_some_and(|pair| pair.iter().all(u8::is_ascii_hexdigit))
-            };
-            if !segment.split('%').skip(1).all(escaped) {
+            // `percent_decode_str` would leave a malformed escape as it is.
+            if !segment.split('%').skip(1).all(starts_with_hex_pair) {
                 return None;
             }
             let name: Vec<u8> = percent_decode_str(segment).collect();
@@ -41,26 +40,34 @@ impl Target {
     }
 
     pub(super) fn path(&self) -> PathBuf {
-        let names = self.names.iter().map(|name| OsStr::from_bytes(name));
-        [Path::new(".").as_os_str()].into_iter().chain(names).collect()
+        let mut path = PathBuf::from(".");
+        for name in &self.names {
+            path.push(OsStr::from_bytes(name));
+        }
+        path
     }
 
     pub(super) fn is_hidden(&self) -> bool {
         self.names.iter().enumerate().any(|(depth, name)| is_hidden(depth, name))
     }
 
-    /// Rebuilt from the names, so that `//example.com` cannot become a redirect to that host.
+    /// The path with a final slash. It is rebuilt from the names, so that `//example.com` cannot
+    /// become a redirect to that host.
     pub(super) fn folder_url(&self) -> String {
-        self.names.iter().fold("/".into(), |url, name| format!("{url}{}/", encode(name)))
+        let mut url = String::from("/");
+        for name in &self.names {
+            _ = write!(url, "{}/", encode(name));
+        }
+        url
     }
 }
 
-/// Whether a name, so many folders deep, is a dotfile. RFC 8615 reserves one at the top.
+/// Whether a name that lies `depth` folders deep is a dotfile. `/.well-known` is not (RFC 8615).
 pub(super) fn is_hidden(depth: usize, name: &[u8]) -> bool {
     name.starts_with(b".") && (depth, name) != (0, b".well-known")
 }
 
-pub(super) fn encode(name: &[u8]) -> impl std::fmt::Display {
+pub(super) fn encode(name: &[u8]) -> impl Display {
     percent_encode(name, RESERVED)
 }
 
@@ -70,6 +77,10 @@ pub(super) fn parse_size(text: &str) -> Option<u64> {
         text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let power = ["", "K", "M", "G", "T"].iter().position(|name| name.eq_ignore_ascii_case(unit))?;
     digits.parse::<u64>().ok()?.checked_mul(1 << (10 * power)).filter(|&size| size <= 1 << 60)
+}
+
+fn starts_with_hex_pair(text: &str) -> bool {
+    text.as_bytes().get(..2).is_some_and(|pair| pair.iter().all(u8::is_ascii_hexdigit))
 }
 
 #[cfg(test)]

@@ -24,9 +24,11 @@ pub(super) struct Events {
     pub(super) others: u64,
 }
 
+/// One response's interest in its file.
 pub(super) struct Watch {
     watches: &'static Mutex<Watches>,
     descriptor: i32,
+    /// The file's events before this watch began.
     earlier: Events,
 }
 
@@ -39,16 +41,16 @@ impl Watch {
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         let descriptor = inotify::add_watch(&all.inotify, path, flags).ok()?;
         all.read_events();
-        let (users, earlier) = all.files.entry(descriptor).or_default();
-        *users += 1;
-        Some(Self { watches, descriptor, earlier: *earlier })
+        let watched = all.files.entry(descriptor).or_default();
+        watched.users += 1;
+        Some(Self { watches, descriptor, earlier: watched.events })
     }
 
-    /// Those since this was made.
+    /// The events since this watch began.
     pub(super) fn events(&self) -> Events {
         let mut all = lock(self.watches);
         all.read_events();
-        let now = all.files[&self.descriptor].1;
+        let now = all.files[&self.descriptor].events;
         Events {
             writes: now.writes - self.earlier.writes,
             others: now.others - self.earlier.others,
@@ -59,9 +61,9 @@ impl Watch {
 impl Drop for Watch {
     fn drop(&mut self) {
         let all = &mut *lock(self.watches);
-        if let Some((users, _)) = all.files.get_mut(&self.descriptor) {
-            *users -= 1;
-            if *users == 0 {
+        if let Some(watched) = all.files.get_mut(&self.descriptor) {
+            watched.users -= 1;
+            if watched.users == 0 {
                 all.files.remove(&self.descriptor);
                 _ = inotify::remove_watch(&all.inotify, self.descriptor);
             }
@@ -71,8 +73,14 @@ impl Drop for Watch {
 
 struct Watches {
     inotify: OwnedFd,
-    /// The users and the events of each watch. All opens of one file share a watch.
-    files: HashMap<i32, (usize, Events)>,
+    /// The key is the watch descriptor, which inotify gives to all opens of one file alike.
+    files: HashMap<i32, WatchedFile>,
+}
+
+#[derive(Default)]
+struct WatchedFile {
+    users: usize,
+    events: Events,
 }
 
 impl Watches {
@@ -85,15 +93,21 @@ impl Watches {
             let Ok(event) = reader.next() else {
                 return;
             };
-            match (self.files.get_mut(&event.wd()), event.events()) {
-                (_, flags) if flags.contains(ReadFlags::QUEUE_OVERFLOW) => break,
-                (Some((_, events)), flags) if flags.contains(ReadFlags::MODIFY) => {
-                    events.writes += 1
-                }
-                (Some((_, events)), _) => events.others += 1,
-                (None, _) => {}
+            if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
+                break;
+            }
+            let Some(watched) = self.files.get_mut(&event.wd()) else {
+                continue;
+            };
+            if event.events().contains(ReadFlags::MODIFY) {
+                watched.events.writes += 1;
+            } else {
+                watched.events.others += 1;
             }
         }
-        self.files.values_mut().for_each(|(_, events)| events.writes += 1);
+        // Some events were lost or are still unread, so any file may have been written to.
+        for watched in self.files.values_mut() {
+            watched.events.writes += 1;
+        }
     }
 }

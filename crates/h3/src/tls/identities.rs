@@ -18,8 +18,9 @@ use crate::lock;
 
 /// One or more [`Identity`]s. Clones share them, so a change reaches every endpoint and listener.
 ///
-/// A client gets the first that is for the name it asks for, whose kind of key it supports, and
-/// that has not expired. If none is for that name, or it names none, it gets the first.
+/// A client gets the first identity that is for the name it asks for, whose kind of key it
+/// supports, and that has not expired. If no identity is for that name, or the client names none,
+/// it gets the identity at index 0.
 ///
 /// ```
 /// use qxdp_h3::{Identities, Identity};
@@ -33,12 +34,13 @@ use crate::lock;
 pub struct Identities(Arc<Mutex<Arc<Vec<Identity>>>>);
 
 impl Identities {
-    /// Starts with the one at index 0.
+    /// Starts with the identity at index 0.
     pub fn new(first: Identity) -> Self {
         Self(Arc::new(Mutex::new(Arc::new(vec![first]))))
     }
 
-    /// Replaces the one at `index`, or adds one if that is past the end. Open connections go on.
+    /// Replaces the identity at `index`, or appends `identity` if `index` is past the end. Open
+    /// connections go on.
     pub fn set(&self, index: usize, identity: Identity) {
         let mut shared = lock(&self.0);
         let all = Arc::make_mut(&mut shared);
@@ -48,7 +50,7 @@ impl Identities {
         }
     }
 
-    /// Those in use now.
+    /// The identities that are in use.
     pub fn all(&self) -> Vec<Identity> {
         lock(&self.0).to_vec()
     }
@@ -81,26 +83,45 @@ impl Identities {
     }
 }
 
+impl From<&Identity> for Identities {
+    fn from(identity: &Identity) -> Self {
+        Self::new(identity.clone())
+    }
+}
+
+/// Gives a clone, which follows later changes.
+impl From<&Identities> for Identities {
+    fn from(identities: &Identities) -> Self {
+        identities.clone()
+    }
+}
+
 #[derive(Debug)]
 struct Resolver(Identities);
 
 impl ResolvesServerCert for Resolver {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let all = lock(&self.0.0).clone();
-        let name = hello.server_name().and_then(|name| ServerName::try_from(name).ok());
-        let is_named = |identity: &&Identity| {
-            let leaf = ParsedCertificate::try_from(&identity.certified.cert[0]).ok();
-            leaf.zip(name.as_ref())
-                .is_some_and(|(leaf, name)| verify_server_name(&leaf, name).is_ok())
-        };
-        let flaws = |identity: &&Identity| {
-            let unsupported =
-                identity.certified.key.choose_scheme(hello.signature_schemes()).is_none();
-            (unsupported, identity.expiry().is_some_and(|expiry| expiry < SystemTime::now()))
-        };
-        let named = all.iter().filter(|_| all.len() > 1).filter(is_named).min_by_key(flaws);
+        // With one identity there is no choice, and so no need to parse its certificate.
+        let named = if all.len() > 1 { best_for(&hello, &all) } else { None };
         named.or(all.first()).map(|identity| identity.certified.clone())
     }
+}
+
+/// The best of the identities that are for the name in `hello`.
+fn best_for<'a>(hello: &ClientHello<'_>, all: &'a [Identity]) -> Option<&'a Identity> {
+    let name = ServerName::try_from(hello.server_name()?).ok()?;
+    let has_name = |identity: &&Identity| {
+        ParsedCertificate::try_from(&identity.certified.cert[0])
+            .is_ok_and(|leaf| verify_server_name(&leaf, &name).is_ok())
+    };
+    // A key that the client cannot use is a worse flaw than an expired certificate.
+    let flaws = |identity: &&Identity| {
+        let scheme = identity.certified.key.choose_scheme(hello.signature_schemes());
+        let has_expired = identity.expiry().is_some_and(|expiry| expiry < SystemTime::now());
+        (scheme.is_none(), has_expired)
+    };
+    all.iter().filter(has_name).min_by_key(flaws)
 }
 
 #[cfg(test)]
@@ -121,7 +142,8 @@ mod tests {
             .unwrap()
             .with_root_certificates(RootCertStore::empty())
             .with_no_client_auth();
-        let (name, mut hello) = ("localhost".try_into().unwrap(), Vec::new());
+        let name = "localhost".try_into().unwrap();
+        let mut hello = Vec::new();
         ClientConnection::new(Arc::new(client), name).unwrap().write_tls(&mut hello).unwrap();
 
         let identities = Identities::new(Identity::self_signed(["localhost"]).unwrap());

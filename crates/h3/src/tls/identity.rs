@@ -10,7 +10,7 @@ use std::{
 use base64::{Engine, engine::general_purpose::STANDARD};
 use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer},
-    sign::CertifiedKey,
+    sign::{CertifiedKey, SigningKey},
 };
 use sha2::{Digest, Sha256};
 use x509_cert::{Certificate, der::Decode};
@@ -35,73 +35,53 @@ pub struct Identity {
 impl Identity {
     /// Loads PEM or DER files, which may be one and the same.
     ///
-    /// The key is RSA, P-256, P-384, P-521 or Ed25519, in PKCS#1, PKCS#8 or SEC1 form, and not encrypted.
+    /// The key is RSA, P-256, P-384, P-521 or Ed25519, in PKCS#1, PKCS#8 or SEC1 form, and not
+    /// encrypted.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a file cannot be read or is in another form, or if the key is not the
+    /// certificate's. An expired certificate is only warned of.
     pub fn load(certificate: impl AsRef<Path>, key: impl AsRef<Path>) -> Result<Self, TlsError> {
-        let (chain_path, key_path) = (certificate.as_ref(), key.as_ref());
+        let chain_path = certificate.as_ref();
+        let key_path = key.as_ref();
         let chain_file = Contents::read(chain_path)?;
-        // A pipe can be read only once.
+        // A path that is given twice is read once, since it may be a pipe.
         let separate = (chain_path != key_path).then(|| Contents::read(key_path)).transpose()?;
         let key_file = separate.as_ref().unwrap_or(&chain_file);
 
         if chain_file.certificates.is_empty() {
-            return Err(match key_file.certificates.is_empty() {
-                false => TlsError::at(
-                    chain_path,
-                    format_args!("holds no certificate, but {key_path:?} does: swap the two files"),
-                ),
-                true => TlsError::at(
-                    chain_path,
-                    format_args!(
-                        "holds no certificate{}: name a PEM or DER certificate",
-                        chain_file.instead()
-                    ),
-                ),
-            });
+            let problem = if key_file.certificates.is_empty() {
+                let instead = chain_file.instead();
+                format!("holds no certificate{instead}: name a PEM or DER certificate")
+            } else {
+                format!("holds no certificate, but {key_path:?} does: swap the two files")
+            };
+            return Err(TlsError::at(chain_path, problem));
         }
-        let key = match key_file.keys.first() {
-            Some(key) => key.clone_key(),
-            None if key_file.has_encrypted_key => {
-                let fix = format_args!(
-                    "holds an encrypted key: decrypt it with `openssl pkey -in {key_path:?} -out plain.key`"
-                );
-                return Err(TlsError::at(key_path, fix));
-            }
-            None => {
-                return Err(TlsError::at(
-                    key_path,
-                    format_args!(
-                        "holds no private key{}: name the certificate's key file",
-                        key_file.instead()
-                    ),
-                ));
-            }
-        };
-        let key = provider().key_provider.load_private_key(key).map_err(|_| {
-            TlsError::at(key_path, "holds a damaged or unsupported key: use RSA of 2048 to 8192 bits, P-256, P-384, P-521 or Ed25519")
-        })?;
+        let key = signing_key(key_file, key_path)?;
 
         // The key's own certificate goes first, wherever the file has it.
         let mut chain = chain_file.certificates;
-        let matches = |certificate: &CertificateDer<'static>| {
+        let check = |certificate: &CertificateDer<'static>| {
             CertifiedKey::new(vec![certificate.clone()], key.clone()).keys_match()
         };
-        let Some(leaf) = chain.iter().position(|certificate| matches(certificate).is_ok()) else {
-            return Err(match matches(&chain[0]) {
-                Err(rustls::Error::InvalidCertificate(error)) => TlsError::at(
-                    chain_path,
-                    format_args!(
-                        "holds a damaged or version 1 certificate ({error}): issue it again with a subjectAltName"
-                    ),
-                ),
-                _ => TlsError::at(
-                    key_path,
-                    format_args!(
-                        "does not match the certificate in {chain_path:?}: name the key that it was issued for"
-                    ),
-                ),
-            });
+        let Some(leaf) = chain.iter().position(|certificate| check(certificate).is_ok()) else {
+            if let Err(rustls::Error::InvalidCertificate(error)) = check(&chain[0]) {
+                let problem = format!(
+                    "holds a damaged or version 1 certificate ({error}): issue it again with a \
+                     subjectAltName"
+                );
+                return Err(TlsError::at(chain_path, problem));
+            }
+            let problem = format!(
+                "does not match the certificate in {chain_path:?}: name the key that it was \
+                 issued for"
+            );
+            return Err(TlsError::at(key_path, problem));
         };
         chain[..=leaf].rotate_right(1);
+
         let identity = Self::new(CertifiedKey::new(chain, key));
         if let Some(expiry) = identity.expiry.filter(|&expiry| expiry < SystemTime::now()) {
             tracing::warn!(
@@ -113,20 +93,21 @@ impl Identity {
     }
 
     /// Makes a key, and a certificate for these host names and addresses that lasts a year.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a name is not ASCII, or if no key can be made.
     pub fn self_signed(
         names: impl IntoIterator<Item = impl Into<String>>,
     ) -> Result<Self, TlsError> {
-        let make = || {
-            let mut params = rcgen::CertificateParams::new(
-                names.into_iter().map(Into::into).collect::<Vec<_>>(),
-            )?;
-            params.distinguished_name.push(rcgen::DnType::CommonName, "qxdp self-signed");
-            params.not_before = (SystemTime::now() - DAY).into();
-            params.not_after = (SystemTime::now() + 365 * DAY).into();
-            let key = rcgen::KeyPair::generate()?;
-            Ok::<_, rcgen::Error>((params.self_signed(&key)?, key))
-        };
-        let (certificate, key) = make().map_err(TlsError::other)?;
+        let names: Vec<String> = names.into_iter().map(Into::into).collect();
+        let mut params = rcgen::CertificateParams::new(names).map_err(TlsError::other)?;
+        params.distinguished_name.push(rcgen::DnType::CommonName, "qxdp self-signed");
+        // A client's clock may be behind ours.
+        params.not_before = (SystemTime::now() - DAY).into();
+        params.not_after = (SystemTime::now() + 365 * DAY).into();
+        let key = rcgen::KeyPair::generate().map_err(TlsError::other)?;
+        let certificate = params.self_signed(&key).map_err(TlsError::other)?;
         let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
         let certified = CertifiedKey::from_der(vec![certificate.into()], key, &provider());
         Ok(Self::new(certified.map_err(TlsError::other)?))
@@ -139,7 +120,9 @@ impl Identity {
         format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"))
     }
 
-    /// The SHA-256 of the public key in base64, as `--ignore-certificate-errors-spki-list` takes it.
+    /// The SHA-256 of the public key in base64, as `--ignore-certificate-errors-spki-list` takes
+    /// it.
+    #[doc(hidden)]
     pub fn public_key_hash(&self) -> String {
         let key = self.certified.key.public_key();
         STANDARD.encode(Sha256::digest(key.as_deref().unwrap_or_default()))
@@ -165,4 +148,23 @@ impl fmt::Debug for Identity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Identity({})", self.public_key_hash())
     }
+}
+
+/// The first key in `file`, which was read from `path`.
+fn signing_key(file: &Contents, path: &Path) -> Result<Arc<dyn SigningKey>, TlsError> {
+    let Some(key) = file.keys.first() else {
+        let problem = if file.has_encrypted_key {
+            format!(
+                "holds an encrypted key: decrypt it with `openssl pkey -in {path:?} -out plain.key`"
+            )
+        } else {
+            format!("holds no private key{}: name the certificate's key file", file.instead())
+        };
+        return Err(TlsError::at(path, problem));
+    };
+    provider().key_provider.load_private_key(key.clone_key()).map_err(|_| {
+        let problem = "holds a damaged or unsupported key: use RSA of 2048 to 8192 bits, P-256, \
+                       P-384, P-521 or Ed25519";
+        TlsError::at(path, problem)
+    })
 }

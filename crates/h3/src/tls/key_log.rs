@@ -2,6 +2,7 @@
 
 use std::{env, fs::File, io::Write, os::unix::fs::OpenOptionsExt};
 
+use data_encoding::HEXLOWER;
 use rustix::fs::OFlags;
 
 #[derive(Debug)]
@@ -9,21 +10,29 @@ pub(super) struct KeyLog(Option<File>);
 
 impl KeyLog {
     pub(super) fn open() -> Self {
-        Self(env::var_os("SSLKEYLOGFILE").filter(|path| !path.is_empty()).and_then(|path| {
-            let mut options = File::options();
-            options.append(true).create(true).mode(0o600);
-            let file = options.custom_flags(OFlags::NONBLOCK.bits() as i32).open(&path);
-            file.inspect_err(|error| tracing::warn!("cannot open SSLKEYLOGFILE, {path:?}: {error}"))
-                .ok()
-        }))
+        let Some(path) = env::var_os("SSLKEYLOGFILE").filter(|path| !path.is_empty()) else {
+            return Self(None);
+        };
+        let opened = File::options()
+            .append(true)
+            .create(true)
+            .mode(0o600)
+            .custom_flags(OFlags::NONBLOCK.bits() as i32)
+            .open(&path);
+        if let Err(error) = &opened {
+            tracing::warn!("cannot open SSLKEYLOGFILE, {path:?}: {error}");
+        }
+        Self(opened.ok())
     }
 }
 
 impl rustls::KeyLog for KeyLog {
     fn log(&self, label: &str, client_random: &[u8], secret: &[u8]) {
-        let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
         if let Some(mut file) = self.0.as_ref() {
-            _ = file.write(format!("{label} {} {}\n", hex(client_random), hex(secret)).as_bytes());
+            let client_random = HEXLOWER.encode(client_random);
+            let secret = HEXLOWER.encode(secret);
+            // One write for the whole line keeps the lines of several workers apart.
+            _ = file.write(format!("{label} {client_random} {secret}\n").as_bytes());
         }
     }
 

@@ -11,11 +11,12 @@ use x509_cert::{Certificate, der::Decode};
 
 use super::TlsError;
 
-const MAX_FILE: u64 = 4 << 20;
+const MAX_FILE_BYTES: u64 = 4 << 20;
 const DER_SEQUENCE: u8 = 0x30;
 
+/// What one file holds.
 #[derive(Default)]
-pub(super) struct Contents {
+pub(crate) struct Contents {
     pub(super) certificates: Vec<CertificateDer<'static>>,
     pub(super) keys: Vec<PrivateKeyDer<'static>>,
     pub(super) has_encrypted_key: bool,
@@ -27,14 +28,12 @@ impl Contents {
     pub(super) fn read(path: &Path) -> Result<Self, TlsError> {
         let mut bytes = Vec::new();
         let read =
-            File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes));
+            File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
         read.map_err(|error| {
-            TlsError::at(
-                path,
-                format_args!("cannot be read ({error}): check its path and permissions"),
-            )
+            let problem = format!("cannot be read ({error}): check its path and permissions");
+            TlsError::at(path, problem)
         })?;
-        if bytes.len() as u64 > MAX_FILE {
+        if bytes.len() as u64 > MAX_FILE_BYTES {
             return Err(TlsError::at(path, "is over 4 MiB: name a certificate or key file"));
         }
         let parsed = Self::parse(&bytes);
@@ -47,10 +46,9 @@ impl Contents {
             return Err(TlsError::at(path, format_args!("is {form}: convert it with `{command}`")));
         }
         parsed.map_err(|label| {
-            TlsError::at(
-                path,
-                format_args!("has a damaged or incomplete {label:?} section: copy the file again"),
-            )
+            let problem =
+                format!("has a damaged or incomplete {label:?} section: copy the file again");
+            TlsError::at(path, problem)
         })
     }
 
@@ -60,11 +58,12 @@ impl Contents {
     }
 
     /// Fails with the label of a damaged section.
-    pub(super) fn parse(bytes: &[u8]) -> Result<Self, String> {
+    pub(crate) fn parse(bytes: &[u8]) -> Result<Self, String> {
         let mut contents = Self::default();
         let text = text(bytes);
         for section in text.split("-----BEGIN ").skip(1) {
             let (label, rest) = section.split_once("-----").unwrap_or((section, ""));
+            // The label may end up in a message, and a damaged one could be the whole file.
             let label: String = label.chars().take(40).collect();
             let (body, _) = rest.split_once("-----END ").ok_or(&label)?;
             if label == "ENCRYPTED PRIVATE KEY" || body.contains("ENCRYPTED") {
@@ -111,52 +110,30 @@ fn other_form(bytes: &[u8]) -> Option<(&'static str, &'static str)> {
     };
     let text = text(bytes);
     let decoded = STANDARD.decode(text.split_whitespace().collect::<String>()).unwrap_or_default();
-    let forms = [
+
+    let form = if opens_with(PKCS_7) && opens_with(VERSION_3) {
+        ("PKCS#12", "openssl pkcs12 -nodes -in FILE -out plain.pem")
+    } else if opens_with(PKCS_7) {
+        ("PKCS#7", "openssl pkcs7 -print_certs -inform DER -in FILE -out plain.pem")
+    } else if opens_with(PKCS_5) {
+        ("an encrypted key", "openssl pkey -inform DER -in FILE -out plain.pem")
+    } else if bytes.starts_with(b"\xfe\xed\xfe\xed") {
+        ("a Java keystore", "keytool -importkeystore -srckeystore FILE -destkeystore plain.p12")
+    } else if text.contains("-----BEGIN PKCS7") {
+        ("PKCS#7", "openssl pkcs7 -print_certs -in FILE -out plain.pem")
+    } else if text.contains("-----BEGIN OPENSSH") {
+        ("an OpenSSH key", "cp FILE plain.pem && ssh-keygen -p -m PKCS8 -N '' -f plain.pem")
+    } else if text.contains("-----\\n") || text.contains("-----\\r") {
         (
-            opens_with(PKCS_7) && opens_with(VERSION_3),
-            "PKCS#12",
-            "openssl pkcs12 -nodes -in FILE -out plain.pem",
-        ),
-        (
-            opens_with(PKCS_7),
-            "PKCS#7",
-            "openssl pkcs7 -print_certs -inform DER -in FILE -out plain.pem",
-        ),
-        (
-            opens_with(PKCS_5),
-            "an encrypted key",
-            "openssl pkey -inform DER -in FILE -out plain.pem",
-        ),
-        (
-            bytes.starts_with(b"\xfe\xed\xfe\xed"),
-            "a Java keystore",
-            "keytool -importkeystore -srckeystore FILE -destkeystore plain.p12",
-        ),
-        (
-            text.contains("-----BEGIN PKCS7"),
-            "PKCS#7",
-            "openssl pkcs7 -print_certs -in FILE -out plain.pem",
-        ),
-        (
-            text.contains("-----BEGIN OPENSSH"),
-            "an OpenSSH key",
-            "cp FILE plain.pem && ssh-keygen -p -m PKCS8 -N '' -f plain.pem",
-        ),
-        (
-            text.contains("-----\\n") || text.contains("-----\\r"),
             "PEM with its line breaks written out as \\n",
             r"sed 's/\\r//g; s/\\n/\n/g' FILE > plain.pem",
-        ),
-        (
-            decoded.windows(11).any(|window| window == b"-----BEGIN "),
-            "PEM encoded again in base64",
-            "base64 -di FILE > plain.pem",
-        ),
-        (
-            decoded.len() >= 32 && decoded[0] == DER_SEQUENCE,
-            "base64 without the BEGIN and END lines of PEM",
-            "base64 -di FILE > plain.der",
-        ),
-    ];
-    forms.into_iter().find(|(matches, ..)| *matches).map(|(_, form, command)| (form, command))
+        )
+    } else if decoded.windows(11).any(|window| window == b"-----BEGIN ") {
+        ("PEM encoded again in base64", "base64 -di FILE > plain.pem")
+    } else if decoded.len() >= 32 && decoded[0] == DER_SEQUENCE {
+        ("base64 without the BEGIN and END lines of PEM", "base64 -di FILE > plain.der")
+    } else {
+        return None;
+    };
+    Some(form)
 }

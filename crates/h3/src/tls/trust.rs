@@ -33,6 +33,10 @@ impl Trust {
     }
 
     /// The authorities in a PEM or DER file. A server may also present one of them as its own.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the file cannot be read, or holds no usable certificate.
     pub fn file(path: impl AsRef<Path>) -> Result<Self, TlsError> {
         let contents = Contents::read(path.as_ref())?;
         let instead = contents.instead();
@@ -75,6 +79,7 @@ impl Trust {
 #[derive(Debug)]
 struct Verifier {
     roots: RootCertStore,
+    /// The roots as they were given, since a server may present one of them as its own.
     certificates: Vec<CertificateDer<'static>>,
     algorithms: WebPkiSupportedAlgorithms,
     anyone: bool,
@@ -136,10 +141,10 @@ impl ServerCertVerifier for Verifier {
         leaf: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        match self.anyone {
-            true => Ok(HandshakeSignatureValid::assertion()),
-            false => verify_tls13_signature(message, leaf, signed, &self.algorithms),
+        if self.anyone {
+            return Ok(HandshakeSignatureValid::assertion());
         }
+        verify_tls13_signature(message, leaf, signed, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
@@ -165,8 +170,8 @@ fn verify_listed(
     if now.as_secs() > leaf.validity.not_after.to_unix_duration().as_secs() {
         return Err(CertificateError::Expired.into());
     }
-    if leaf.extensions.iter().flatten().any(|extension| extension.extn_id == ID_CE_SUBJECT_ALT_NAME)
-    {
+    let mut extensions = leaf.extensions.iter().flatten();
+    if extensions.any(|extension| extension.extn_id == ID_CE_SUBJECT_ALT_NAME) {
         return verify_server_name(parsed, name);
     }
     let fields =

@@ -17,8 +17,8 @@ async fn stall(rig: &Rig, connections: usize, path: &'static str) -> JoinSet<()>
     let mut transport = quinn::TransportConfig::default();
     transport.stream_receive_window(4096u32.into());
     let endpoint = quinn::Endpoint::client("127.0.0.1:0".parse().unwrap()).unwrap();
-    let (client, mut tasks) =
-        (Client::new(endpoint, &Trust::insecure(), transport).unwrap(), JoinSet::new());
+    let client = Client::new(endpoint, &Trust::insecure(), transport).unwrap();
+    let mut tasks = JoinSet::new();
     for _ in 0..connections {
         let connection = client.connect("127.0.0.1", rig.address.port()).await.unwrap();
         for mut connection in vec![connection; 100] {
@@ -50,7 +50,9 @@ async fn stalled_downloads_and_listings_stay_in_the_budget_and_give_way_to_a_rea
         fs::write(rig.path("file"), &contents).unwrap();
         fs::write(rig.path("small"), &contents[..60_000]).unwrap();
         fs::create_dir(rig.path("many")).unwrap();
-        (0..2000).for_each(|name| fs::write(rig.path(format!("many/{name:0100}")), "").unwrap());
+        for name in 0..2000 {
+            fs::write(rig.path(format!("many/{name:0100}")), "").unwrap();
+        }
 
         // This reader is slow, and began first, but never stops.
         let mut steady = start(&mut rig.connect().await.unwrap(), "/synthetic/1G").await;

@@ -70,10 +70,12 @@ async fn conditions_follow_rfc_9110_and_see_every_change() {
     let rig = Rig::new();
     write_dated(&rig, "a", "first");
     let first = rig.get("/a").await;
-    let (tag, earlier, later) =
-        (first.header("etag"), "Sun, 09 Sep 2001 01:46:39 GMT", "Sun, 09 Sep 2001 01:46:41 GMT");
-    let (weak, listed, range) =
-        (format!("W/{tag}"), format!("\"other\", {tag}"), ("range", "bytes=1-"));
+    let tag = first.header("etag");
+    let earlier = "Sun, 09 Sep 2001 01:46:39 GMT";
+    let later = "Sun, 09 Sep 2001 01:46:41 GMT";
+    let weak = format!("W/{tag}");
+    let listed = format!("\"other\", {tag}");
+    let range = ("range", "bytes=1-");
     assert_eq!(first.header("last-modified"), MODIFIED);
     for (headers, status) in [
         (&[("if-none-match", &*listed)][..], 304),

@@ -19,8 +19,8 @@ const ACCEPT_RANGES: &[u8] = &[0xe0];
 
 /// A connection, as the client and as the server hold it, and the server's control stream.
 async fn connect() -> (Connection, quinn::Connection, quinn::SendStream) {
-    let (identity, loopback) =
-        (Identity::self_signed(["127.0.0.1"]).unwrap(), "127.0.0.1:0".parse().unwrap());
+    let identity = Identity::self_signed(["127.0.0.1"]).unwrap();
+    let loopback = "127.0.0.1:0".parse().unwrap();
     let config = Server::new(Site::open(std::env::temp_dir()).unwrap(), Limits::default())
         .quic_config(&identity, Default::default());
     let server = quinn::Endpoint::server(config.unwrap(), loopback).unwrap();
@@ -46,10 +46,13 @@ async fn fetch(connection: &mut Connection) -> Result<Vec<u8>, ClientError> {
 
 /// Plays a response in pieces of several sizes, and returns the client's outcome for each.
 async fn play(frames: &[Vec<u8>]) -> Vec<Result<Vec<u8>, ClientError>> {
-    let (bytes, mut outcomes) = (Arc::new(frames.concat()), Vec::new());
+    let bytes = Arc::new(frames.concat());
+    let mut outcomes = Vec::new();
     for pieces in [1, 7, 100] {
-        let ((mut client, server, _control), bytes) = (connect().await, bytes.clone());
-        let (held, piece) = (server.clone(), bytes.len().div_ceil(pieces).max(1));
+        let (mut client, server, _control) = connect().await;
+        let bytes = bytes.clone();
+        let held = server.clone();
+        let piece = bytes.len().div_ceil(pieces).max(1);
         tokio::spawn(async move {
             let (mut send, _request) = server.accept_bi().await.ok()?;
             for piece in bytes.chunks(piece) {
@@ -66,8 +69,9 @@ async fn play(frames: &[Vec<u8>]) -> Vec<Result<Vec<u8>, ClientError>> {
 
 #[tokio::test]
 async fn every_legal_framing_gives_the_whole_body() {
-    let (ok, trailers, grease) =
-        (headers(&[OK]), headers(&[&field("x-sum", "1")]), frame(0x21, b"grease"));
+    let ok = headers(&[OK]);
+    let trailers = headers(&[&field("x-sum", "1")]);
+    let grease = frame(0x21, b"grease");
     let with_length = |value| headers(&[OK, &field("content-length", value)]);
     for (what, frames, body) in [
         ("one frame", vec![ok.clone(), data(b"ab")], "ab"),
@@ -141,7 +145,8 @@ async fn every_legal_framing_gives_the_whole_body() {
 
 #[tokio::test]
 async fn every_illegal_framing_is_an_error() {
-    let (ok, trailers) = (headers(&[OK]), headers(&[&field("x-sum", "1")]));
+    let ok = headers(&[OK]);
+    let trailers = headers(&[&field("x-sum", "1")]);
     let with = |name, value| vec![headers(&[OK, &field(name, value)]), data(b"ab")];
     let after_data = |bytes: Vec<u8>| vec![ok.clone(), data(b"ab"), bytes];
     let cut = |mut frame: Vec<u8>, by: usize| {

@@ -4,10 +4,11 @@ use std::{
     cell::Cell,
     net::UdpSocket,
     pin::pin,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use qxdp_h3::ClientError;
+use qxdp_h3::{ClientError, Identity};
 use rustix::fs::{Advice, fadvise, statfs};
 use tokio::time::{sleep, timeout};
 
@@ -27,7 +28,8 @@ async fn raw(rig: &Rig, bytes: &[u8]) -> Vec<u8> {
 #[tokio::test]
 async fn a_connection_past_the_limit_is_refused_and_an_idle_one_makes_room() {
     let rig = Rig::with(false, |limits| {
-        (limits.connections, limits.idle_timeout) = (1, Duration::from_secs(2))
+        limits.connections = 1;
+        limits.idle_timeout = Duration::from_secs(2);
     });
     let idle = rig.connect().await.unwrap();
     let error = rig.connect().await.unwrap_err();
@@ -42,10 +44,14 @@ async fn a_connection_past_the_limit_is_refused_and_an_idle_one_makes_room() {
             sleep(Duration::from_millis(200)).await;
         }
     };
-    let reason = tokio::select! { reason = timeout(LONG, idle.quic().closed()) => reason.unwrap(), () = chatter => unreachable!() };
-    assert!(
-        matches!(reason, quinn::ConnectionError::ApplicationClosed(close) if close.error_code == 0x100u32.into())
-    );
+    let reason = tokio::select! {
+        reason = timeout(LONG, idle.quic().closed()) => reason.unwrap(),
+        () = chatter => unreachable!(),
+    };
+    let quinn::ConnectionError::ApplicationClosed(close) = reason else {
+        panic!("{reason}");
+    };
+    assert_eq!(close.error_code, 0x100u32.into());
     assert_eq!(rig.get("/synthetic/1").await.status, 200);
 }
 
@@ -63,7 +69,8 @@ async fn large_headers_get_a_431_and_are_not_buffered() {
 #[tokio::test]
 async fn a_connection_that_only_abandons_requests_is_closed() {
     let rig = Rig::new();
-    let (connection, mut abandoned) = (rig.connect().await.unwrap(), 0);
+    let connection = rig.connect().await.unwrap();
+    let mut abandoned = 0;
     while let Ok((mut send, _)) = timeout(LONG, connection.quic().open_bi()).await.unwrap() {
         _ = send.reset(0u32.into());
         abandoned += 1;
@@ -99,7 +106,8 @@ fn a_slow_disk_holds_up_only_requests_that_need_it() {
         .build()
         .unwrap();
     runtime.block_on(async {
-        let (rig, (release, released)) = (Rig::new(), std::sync::mpsc::channel::<()>());
+        let rig = Rig::new();
+        let (release, released) = std::sync::mpsc::channel::<()>();
         std::fs::write(rig.path("hot"), "early").unwrap();
         // A read that may not wait still starts the disk, and a virtual one is often done in time.
         let names: Vec<_> = (0..48).map(|number| format!("/cold-{number}")).collect();
@@ -143,8 +151,10 @@ async fn handshakes_that_never_finish_bring_on_retry() {
     let rig = Rig::with(false, |limits| limits.handshakes = 2);
     let relay = UdpSocket::bind("127.0.0.1:0").unwrap();
     relay.set_nonblocking(true).unwrap();
-    let (relay, mut packet) = (tokio::net::UdpSocket::from_std(relay).unwrap(), [0; 1500]);
-    let (client, port) = (rig.client.clone(), relay.local_addr().unwrap().port());
+    let relay = tokio::net::UdpSocket::from_std(relay).unwrap();
+    let mut packet = [0; 1500];
+    let client = rig.client.clone();
+    let port = relay.local_addr().unwrap().port();
     for _ in 0..4 {
         let client = client.clone();
         tokio::spawn(async move { client.connect("127.0.0.1", port).await });
@@ -166,9 +176,38 @@ async fn handshakes_that_never_finish_bring_on_retry() {
 }
 
 #[tokio::test]
+async fn a_configuration_is_chosen_only_for_a_client_that_is_accepted() {
+    let rig = Rig::with(false, |limits| {
+        limits.handshakes = 0;
+        limits.connections = 1;
+    });
+    let (asked, was_validated) = std::sync::mpsc::channel();
+    _ = rig.server.clone().choose_config(move |client| {
+        asked.send(client.remote_address_validated()).unwrap();
+        None
+    });
+    let _accepted = rig.connect().await.unwrap();
+    rig.connect().await.unwrap_err();
+
+    let stats = rig.server.stats().quic;
+    assert!(stats.retries > 0 && stats.refused > 0, "{stats:?}");
+    assert_eq!(was_validated.try_iter().collect::<Vec<_>>(), [true]);
+}
+
+#[tokio::test]
+async fn a_client_gets_the_configuration_that_is_chosen() {
+    let rig = Rig::new();
+    let other = Identity::self_signed(["127.0.0.1"]).unwrap();
+    let config = Arc::new(rig.server.quic_config(&other, Default::default()).unwrap());
+    _ = rig.server.clone().choose_config(move |_| Some(config.clone()));
+    assert!(matches!(rig.connect().await, Err(ClientError::Certificate(_))));
+}
+
+#[tokio::test]
 async fn shutdown_sends_goaway_and_finishes_open_responses() {
     let rig = Rig::with(false, |limits| limits.drain_timeout = 2 * LONG);
-    let (mut busy, idle) = (rig.connect().await.unwrap(), rig.connect().await.unwrap());
+    let mut busy = rig.connect().await.unwrap();
+    let idle = rig.connect().await.unwrap();
     let mut response = start(&mut busy, "/synthetic/64M").await;
     rig.server.shutdown();
     timeout(LONG, idle.quic().closed()).await.unwrap();
@@ -184,9 +223,11 @@ async fn shutdown_sends_goaway_and_finishes_open_responses() {
 async fn shutdown_waits_for_a_small_response_that_is_still_on_its_way() {
     let rig = Rig::with(false, |limits| limits.drain_timeout = 2 * LONG);
     let relay = tokio::net::UdpSocket::bind("127.0.0.1:0").await.unwrap();
-    let (port, cut_until) = (relay.local_addr().unwrap().port(), Cell::new(Instant::now()));
+    let port = relay.local_addr().unwrap().port();
+    let cut_until = Cell::new(Instant::now());
     let pass = async {
-        let (mut packet, mut client) = ([0; 2000], rig.address);
+        let mut packet = [0; 2000];
+        let mut client = rig.address;
         loop {
             let (len, from) = relay.recv_from(&mut packet).await.unwrap();
             if from != rig.address {
@@ -209,7 +250,10 @@ async fn shutdown_waits_for_a_small_response_that_is_still_on_its_way() {
         let (mut response, ()) = tokio::join!(start(&mut connection, "/synthetic/100"), stop);
         read(&mut response).await.unwrap()
     };
-    let body = tokio::select! { body = timeout(LONG, fetch) => body.unwrap(), () = pass => unreachable!() };
+    let body = tokio::select! {
+        body = timeout(LONG, fetch) => body.unwrap(),
+        () = pass => unreachable!(),
+    };
     assert_eq!(body.len(), 100);
 }
 

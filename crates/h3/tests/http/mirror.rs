@@ -67,9 +67,8 @@ async fn a_file_is_not_served_while_it_is_being_written() {
 #[tokio::test]
 async fn a_new_release_is_served_within_a_second_however_it_is_put_in_place() {
     let rig = Rig::new();
-    let (www, beside) = (rig.path("../www").canonicalize().unwrap(), |name: &str| {
-        rig.path("..").canonicalize().unwrap().join(name)
-    });
+    let www = rig.path("../www").canonicalize().unwrap();
+    let beside = |name: &str| rig.path("..").canonicalize().unwrap().join(name);
     let [one, two, three, old, link] = ["1", "2", "3", "old", "link"].map(beside);
     for release in [&one, &two, &three] {
         fs::create_dir(release).unwrap();
@@ -113,10 +112,8 @@ async fn a_sibling_of_another_version_is_not_sent() {
 #[tokio::test]
 async fn a_rollback_to_an_older_folder_gets_no_304() {
     let rig = Rig::new();
-    let (www, older) = (
-        rig.path("../www").canonicalize().unwrap(),
-        rig.path("..").canonicalize().unwrap().join("older"),
-    );
+    let www = rig.path("../www").canonicalize().unwrap();
+    let older = rig.path("..").canonicalize().unwrap().join("older");
     fs::create_dir(&older).unwrap();
     fs::write(older.join("a"), "old").unwrap();
     tokio::time::sleep(Duration::from_millis(1100)).await;
@@ -160,7 +157,8 @@ async fn a_sibling_is_sent_with_validators_and_ranges_of_its_own() {
         let whole = ask(&[]).await;
         assert_eq!((whole.header("content-encoding"), &whole.body[..]), (coding, body.as_bytes()));
         assert!(whole.header("content-type").contains("javascript"));
-        let (tag, range) = (whole.header("etag"), ("range", "bytes=1-"));
+        let tag = whole.header("etag");
+        let range = ("range", "bytes=1-");
         let part = ask(&[range, ("if-range", tag)]).await;
         assert_eq!(
             (part.status, part.header("content-encoding"), &part.body[..]),

@@ -59,9 +59,11 @@ async fn play(rig: &Rig, bytes: &[u8], pieces: usize) -> Outcome {
 #[tokio::test]
 async fn each_request_gets_what_rfc_9114_says() {
     let rig = Rig::new();
-    let (host, path) = (&field(":authority", "a.test"), &field(":path", "/synthetic/1"));
+    let host = &field(":authority", "a.test");
+    let path = &field(":path", "/synthetic/1");
     let with = |name, value| headers(&[GET, HTTPS, host, path, &field(name, value)]);
-    let (good, grease) = (headers(&[GET, HTTPS, host, path]), frame(0x21, b"grease"));
+    let good = headers(&[GET, HTTPS, host, path]);
+    let grease = frame(0x21, b"grease");
     let mut cases = vec![
         ("plain", good.clone(), Status(200)),
         (
@@ -130,7 +132,8 @@ async fn each_unidirectional_stream_gets_what_rfc_9114_says() {
         ("no settings", vec![vec![0, 7, 1, 0]], false, Some(0x10a)),
         ("a dynamic table", vec![vec![2, 0x21]], false, Some(0x201)),
     ] {
-        let (connection, mut open) = (rig.connect_bare().await, Vec::new());
+        let connection = rig.connect_bare().await;
+        let mut open = Vec::new();
         for bytes in streams {
             let mut stream = connection.open_uni().await.unwrap();
             stream.write_all(&bytes).await.unwrap();
@@ -145,7 +148,8 @@ async fn each_unidirectional_stream_gets_what_rfc_9114_says() {
 /// The h3 crate sends grease, and every string in the Huffman code.
 #[tokio::test]
 async fn the_h3_crate_and_the_server_read_each_other() {
-    let (rig, (log, logged)) = (Rig::new(), mpsc::channel());
+    let rig = Rig::new();
+    let (log, logged) = mpsc::channel();
     _ = rig.server.clone().access_log(move |access| _ = log.send(access.request.clone()));
     let transport = h3_quinn::Connection::new(rig.connect_bare().await);
     let (mut driver, mut sender) = h3::client::new(transport).await.unwrap();

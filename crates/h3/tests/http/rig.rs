@@ -38,14 +38,15 @@ impl Rig {
         configure: impl FnOnce(Site, &std::path::Path) -> Site,
         limit: impl FnOnce(&mut Limits),
     ) -> Self {
-        let (folder, mut limits) = (tempfile::tempdir().unwrap(), Limits::default());
+        let folder = tempfile::tempdir().unwrap();
+        let mut limits = Limits::default();
         limit(&mut limits);
         fs::create_dir(folder.path().join("www")).unwrap();
         fs::write(folder.path().join("secret"), "outside").unwrap();
         let www = folder.path().join("www");
         let site = configure(Site::open(&www).unwrap().synthetic(true), &www);
-        let (server, identity) =
-            (Server::new(site, limits), Identity::self_signed(["127.0.0.1"]).unwrap());
+        let server = Server::new(site, limits);
+        let identity = Identity::self_signed(["127.0.0.1"]).unwrap();
 
         let loopback = "127.0.0.1:0".parse().unwrap();
         let endpoint = quinn::Endpoint::server(
@@ -58,7 +59,8 @@ impl Rig {
             &Trust::identity(&identity),
             Default::default(),
         );
-        let (address, shared) = (endpoint.local_addr().unwrap(), server.clone());
+        let address = endpoint.local_addr().unwrap();
+        let shared = server.clone();
         let serving = tokio::spawn(async move { shared.serve(endpoint).await });
         Self { server, serving, client: client.unwrap(), address, identity, folder }
     }
@@ -91,10 +93,10 @@ impl Rig {
     }
 
     pub(crate) async fn ask(&self, method: &str, path: &str, headers: &[(&str, &str)]) -> Answer {
-        let request =
-            headers.iter().fold(request(path).method(method), |request, (name, value)| {
-                request.header(*name, *value)
-            });
+        let mut request = request(path).method(method);
+        for &(name, value) in headers {
+            request = request.header(name, value);
+        }
         let mut response =
             self.connect().await.unwrap().send(request.body(()).unwrap()).await.unwrap();
         Answer {
