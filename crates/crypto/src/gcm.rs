@@ -13,8 +13,10 @@ use zeroize::Zeroize;
 
 /// A copy of an AES-GCM suite that protects packets with ring. It is never freed.
 pub(crate) fn with_ring(suite: &'static Tls13CipherSuite) -> Option<&'static Tls13CipherSuite> {
+    if suite.fips() {
+        return None;
+    }
     let cipher = match suite.common.suite {
-        _ if suite.fips() => return None,
         CipherSuite::TLS13_AES_128_GCM_SHA256 => &AES_128_GCM,
         CipherSuite::TLS13_AES_256_GCM_SHA384 => &AES_256_GCM,
         _ => return None,
@@ -91,12 +93,10 @@ impl PacketKey for Key {
         header: &[u8],
         payload: &mut [u8],
     ) -> Result<Tag, Error> {
-        let tag = self.key().seal_in_place_separate_tag(
-            self.nonce(path, number),
-            Aad::from(header),
-            payload,
-        );
-        tag.map(|tag| tag.as_ref().into()).map_err(|_| Error::EncryptError)
+        let nonce = self.nonce(path, number);
+        let sealed = self.key().seal_in_place_separate_tag(nonce, Aad::from(header), payload);
+        let tag = sealed.map_err(|_| Error::EncryptError)?;
+        Ok(tag.as_ref().into())
     }
 
     fn decrypt_in_place<'a>(
@@ -115,15 +115,16 @@ impl PacketKey for Key {
         header: &[u8],
         payload: &'a mut [u8],
     ) -> Result<&'a [u8], Error> {
-        let plain = self.key().open_in_place(self.nonce(path, number), Aad::from(header), payload);
-        plain.map(|plain| &*plain).map_err(|_| Error::DecryptError)
+        let nonce = self.nonce(path, number);
+        let opened = self.key().open_in_place(nonce, Aad::from(header), payload);
+        Ok(opened.map_err(|_| Error::DecryptError)?)
     }
 
     fn tag_len(&self) -> usize {
         self.key().algorithm().tag_len()
     }
 
-    /// RFC 9001, section 6.6.
+    /// This limit and the next are those of AES-GCM in RFC 9001, section 6.6.
     fn confidentiality_limit(&self) -> u64 {
         1 << 23
     }

@@ -25,6 +25,7 @@ mod gcm;
 
 use std::{
     hint::black_box,
+    ptr,
     sync::{Mutex, PoisonError},
     time::{Duration, Instant},
 };
@@ -39,43 +40,63 @@ use rustls::{
 ///
 /// The first call takes under a millisecond. Suites in FIPS mode are left as they are.
 pub fn with_fastest_gcm(mut provider: CryptoProvider) -> CryptoProvider {
-    /// Each suite that was seen, and its replacement. rustls needs them to live for ever.
-    static CHOSEN: Mutex<Vec<[&Tls13CipherSuite; 2]>> = Mutex::new(Vec::new());
-    let mut chosen = CHOSEN.lock().unwrap_or_else(PoisonError::into_inner);
     for suite in &mut provider.cipher_suites {
-        let Some(own) = suite.tls13() else {
-            continue;
-        };
-        let known = chosen.iter().find(|pair| pair.iter().any(|&seen| std::ptr::eq(seen, own)));
-        let best = known.map(|pair| pair[1]).unwrap_or_else(|| {
-            let best = gcm::with_ring(own).filter(|ring| is_faster(ring, own)).unwrap_or(own);
-            chosen.push([own, best]);
-            best
-        });
-        *suite = SupportedCipherSuite::Tls13(best);
+        if let Some(original) = suite.tls13() {
+            *suite = SupportedCipherSuite::Tls13(fastest(original));
+        }
     }
     provider
 }
 
-/// Compares the best of several turns, since an interruption can only make one slower.
-fn is_faster(first: &'static Tls13CipherSuite, second: &'static Tls13CipherSuite) -> bool {
-    let Some(keys) = keys_of(first).zip(keys_of(second)) else {
-        return false;
-    };
-    let (mut best, mut packet) = ([Duration::MAX; 2], [0; 1400]);
-    for _ in 0..16 {
-        for (keys, best) in [&keys.0, &keys.1].into_iter().zip(&mut best) {
-            let started = Instant::now();
-            for number in 0..8 {
-                _ = black_box(keys.local.packet.encrypt_in_place(number, &[0; 12], &mut packet));
-            }
-            *best = started.elapsed().min(*best);
-        }
-    }
-    best[0] < best[1]
+/// A suite that has been timed, and the suite that is used in its place.
+struct Choice {
+    original: &'static Tls13CipherSuite,
+    fastest: &'static Tls13CipherSuite,
 }
 
-/// Keys that protect nothing.
+fn fastest(original: &'static Tls13CipherSuite) -> &'static Tls13CipherSuite {
+    // rustls needs suites to live for ever, so each replacement is leaked. Remembering the choices
+    // keeps that to one leak for each suite, even if a provider is passed through twice.
+    static CHOICES: Mutex<Vec<Choice>> = Mutex::new(Vec::new());
+    let mut choices = CHOICES.lock().unwrap_or_else(PoisonError::into_inner);
+    for choice in choices.iter() {
+        if ptr::eq(choice.original, original) || ptr::eq(choice.fastest, original) {
+            return choice.fastest;
+        }
+    }
+    let fastest = match gcm::with_ring(original) {
+        Some(ring) if is_faster(ring, original) => ring,
+        _ => original,
+    };
+    choices.push(Choice { original, fastest });
+    fastest
+}
+
+/// Compares the best of several rounds, since an interruption can only make a round slower.
+fn is_faster(first: &'static Tls13CipherSuite, second: &'static Tls13CipherSuite) -> bool {
+    let (Some(first), Some(second)) = (keys_of(first), keys_of(second)) else {
+        return false;
+    };
+    let mut first_best = Duration::MAX;
+    let mut second_best = Duration::MAX;
+    for _ in 0..16 {
+        first_best = first_best.min(time_to_encrypt(&first));
+        second_best = second_best.min(time_to_encrypt(&second));
+    }
+    first_best < second_best
+}
+
+/// The time to encrypt a few full packets.
+fn time_to_encrypt(keys: &Keys) -> Duration {
+    let mut packet = [0; 1400];
+    let started = Instant::now();
+    for number in 0..8 {
+        _ = black_box(keys.local.packet.encrypt_in_place(number, &[0; 12], &mut packet));
+    }
+    started.elapsed()
+}
+
+/// Keys for timing alone. They protect nothing, so their nonces may repeat.
 fn keys_of(suite: &'static Tls13CipherSuite) -> Option<Keys> {
     Some(suite.quic_suite()?.keys(&[0; 8], rustls::Side::Client, Version::V1))
 }
@@ -108,7 +129,8 @@ mod tests {
                 );
                 for (len, number) in [(0, 0), (1, 1), (1420, 1 << 40), (8950, (1 << 62) - 1)] {
                     let plain: Vec<_> = (0..len).map(|n| n as u8).collect();
-                    let (mut sealed, mut on_path) = (plain.clone(), plain.clone());
+                    let mut sealed = plain.clone();
+                    let mut on_path = plain.clone();
                     let tag = sealer.encrypt_in_place(number, b"head", &mut sealed).unwrap();
                     sealed.extend(tag.as_ref());
                     let open = |number, header: &[u8], mut packet: Vec<u8>| {
@@ -158,11 +180,7 @@ mod tests {
         assert_eq!((groups(&first), &first.cipher_suites), (groups(&own), &own.cipher_suites));
         assert_eq!(groups(&first)[0], rustls::NamedGroup::X25519MLKEM768);
         let addresses = |provider: CryptoProvider| -> Vec<_> {
-            provider
-                .cipher_suites
-                .iter()
-                .map(|suite| suite.tls13().map(std::ptr::from_ref))
-                .collect()
+            provider.cipher_suites.iter().map(|suite| suite.tls13().map(ptr::from_ref)).collect()
         };
         for again in [own, first.clone()] {
             assert_eq!(addresses(with_fastest_gcm(again)), addresses(first.clone()));
