@@ -14,7 +14,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 
     let verified = Datagram::parse(bytes, Verify::All);
     let Ok(ours) = Datagram::parse(bytes, Verify::Headers) else {
-        return assert!(verified.is_err());
+        assert!(verified.is_err());
+        return;
     };
     let Some(TransportSlice::Udp(theirs)) = SlicedPacket::from_ethernet(bytes).unwrap().transport
     else {
