@@ -1,8 +1,12 @@
 //! Writes records on a thread of its own, so that no disk or pipe can hold up anything else.
+//!
+//! Any thread appends to the queued batch. The writer's thread swaps that batch for its own empty
+//! one, and writes it without holding the lock. A failed write is tried again for ever, and
+//! meanwhile the records that do not fit in the queue are dropped and counted.
 
 use std::{
     fs::File,
-    io::{self, Write},
+    io::{self, ErrorKind, Write},
     os::{
         fd::AsFd,
         unix::fs::{FileTypeExt, OpenOptionsExt},
@@ -13,28 +17,32 @@ use std::{
     time::Duration,
 };
 
-use rustix::fs::OFlags;
+use rustix::{fs::OFlags, io::Errno};
 
 use crate::privileges;
 
 /// The bytes that may wait, beside as many that are being written. More are dropped and counted.
-const QUEUE: usize = 16 << 20;
+const MAX_QUEUED_BYTES: usize = 16 << 20;
 /// How long stopping waits for what is queued.
 const FLUSH_TIME: Duration = Duration::from_secs(1);
-/// The pause after a failed write, and after one that would have waited.
-const AFTER_FAILURE: Duration = Duration::from_millis(200);
-const WHILE_FULL: Duration = Duration::from_millis(2);
+/// The pause after a failed write, and between tries to open a pipe that has no reader.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(200);
+/// The pause after a write that would have waited.
+const PAUSE_WHILE_FULL: Duration = Duration::from_millis(2);
 
 /// A queue of records for one file.
 #[derive(Clone)]
 pub(crate) struct Records(Arc<Shared>);
 
 struct Shared {
-    /// Such as "the access log", and "lines".
+    /// What messages call the file, such as "the access log".
     name: &'static str,
+    /// What messages call the records, such as "lines".
     unit: &'static str,
     state: Mutex<State>,
+    /// Wakes the writer's thread.
     work: Condvar,
+    /// Wakes the threads that wait for a flush.
     idle: Condvar,
 }
 
@@ -43,7 +51,7 @@ struct State {
     queued: Batch,
     /// The records that the thread has taken and has yet to write.
     writing: usize,
-    /// Since the last report.
+    /// The records that have been dropped since the last report.
     lost: u64,
     reopen: bool,
 }
@@ -73,16 +81,20 @@ impl Records {
         Self::start(name, unit, Output { file, path: Some(path.into()) })
     }
 
-    /// Never waits.
+    /// Queues one record that is made of `parts`. This never waits for the file.
     pub(crate) fn push(&self, parts: &[&[u8]]) {
+        let len: usize = parts.iter().map(|part| part.len()).sum();
         let state = &mut *self.0.lock();
         let Batch { bytes, ends } = &mut state.queued;
-        if bytes.len() + parts.iter().map(|part| part.len()).sum::<usize>() > QUEUE {
+        if bytes.len() + len > MAX_QUEUED_BYTES {
             state.lost += 1;
             return;
         }
-        parts.iter().for_each(|part| bytes.extend_from_slice(part));
+        for part in parts {
+            bytes.extend_from_slice(part);
+        }
         ends.push(bytes.len() as u32);
+        // The writer sleeps only when it has nothing, so most records need no system call.
         if ends.len() == 1 && state.writing == 0 {
             self.0.work.notify_one();
         }
@@ -113,10 +125,18 @@ impl Records {
             work: Condvar::new(),
             idle: Condvar::new(),
         });
-        let (own, (started, has_started)) = (shared.clone(), mpsc::channel());
+        let writer = Writer {
+            shared: shared.clone(),
+            output,
+            batch: Batch::default(),
+            written: 0,
+            is_failing: false,
+        };
+        // Capabilities belong to each thread, so the writer must drop its own.
+        let (started, has_started) = mpsc::channel();
         thread::Builder::new().name("qxdp-writer".into()).spawn(move || {
             _ = started.send(privileges::drop_all());
-            own.run(output);
+            writer.run();
         })?;
         has_started.recv().map_err(io::Error::other)??;
         Ok(Self(shared))
@@ -144,69 +164,94 @@ impl Drop for FlushOnDrop {
     }
 }
 
-impl Shared {
-    fn run(&self, mut output: Output) {
-        let (mut batch, mut written, mut failing) = (Batch::default(), 0, false);
-        loop {
-            let mut state = self.lock();
-            if written == batch.bytes.len() {
-                state.writing = 0;
-                self.idle.notify_all();
-                let waited = self
-                    .work
-                    .wait_while(state, |state| state.queued.ends.is_empty() && !state.reopen);
-                state = waited.unwrap_or_else(PoisonError::into_inner);
-                batch.bytes.clear();
-                batch.ends.clear();
-                std::mem::swap(&mut batch, &mut state.queued);
-                written = 0;
-            }
-            let whole = batch.ends.partition_point(|&end| end as usize <= written);
-            state.writing = batch.ends.len() - whole;
-            let reopen = std::mem::take(&mut state.reopen);
-            drop(state);
-            let is_begun = written > 0 && batch.ends[..whole].last() != Some(&(written as u32));
-            if reopen && output.reopen(self.name) && is_begun {
-                // The new file must not start with half a record.
-                written = batch.ends[whole] as usize;
-                self.lock().lost += 1;
-            }
+/// The thread that writes.
+struct Writer {
+    shared: Arc<Shared>,
+    output: Output,
+    batch: Batch,
+    /// The bytes of `batch` that have been written.
+    written: usize,
+    /// Whether a failure has been reported, and no write has succeeded since.
+    is_failing: bool,
+}
 
-            match output.write(&batch.bytes[written..]) {
-                Ok(0) => {}
-                Ok(len) => {
-                    written += len;
-                    let lost = std::mem::take(&mut self.lock().lost);
-                    match std::mem::take(&mut failing) {
-                        true => tracing::warn!(
-                            "{} is being written again, and lost {lost} {}",
-                            self.name,
-                            self.unit
-                        ),
-                        false => self.report(lost),
-                    }
-                }
-                Err(error)
-                    if matches!(
-                        error.kind(),
-                        io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
-                    ) =>
-                {
-                    thread::sleep(WHILE_FULL)
-                }
-                Err(error) => {
-                    if !std::mem::replace(&mut failing, true) {
-                        tracing::error!(
-                            "cannot write {} ({error}), and will keep trying: free some space",
-                            self.name
-                        );
-                    }
-                    thread::sleep(AFTER_FAILURE);
-                }
+impl Writer {
+    fn run(mut self) {
+        loop {
+            let must_reopen = self.wait_for_work();
+            if must_reopen && self.output.reopen(self.shared.name) {
+                self.skip_half_written_record();
             }
+            self.write_some();
         }
     }
 
+    /// Takes the next batch once this one is written. Returns whether the file must be reopened.
+    fn wait_for_work(&mut self) -> bool {
+        let mut state = self.shared.lock();
+        if self.written == self.batch.bytes.len() {
+            state.writing = 0;
+            self.shared.idle.notify_all();
+            let has_no_work = |state: &mut State| state.queued.ends.is_empty() && !state.reopen;
+            let waited = self.shared.work.wait_while(state, has_no_work);
+            state = waited.unwrap_or_else(PoisonError::into_inner);
+            self.batch.bytes.clear();
+            self.batch.ends.clear();
+            std::mem::swap(&mut self.batch, &mut state.queued);
+            self.written = 0;
+        }
+        state.writing = self.batch.ends.len() - self.whole_records();
+        std::mem::take(&mut state.reopen)
+    }
+
+    /// The number of the batch's records that have been written to their end.
+    fn whole_records(&self) -> usize {
+        self.batch.ends.partition_point(|&end| end as usize <= self.written)
+    }
+
+    /// Keeps a new file from starting with the second half of a record.
+    fn skip_half_written_record(&mut self) {
+        let (whole, rest) = self.batch.ends.split_at(self.whole_records());
+        let start = whole.last().map_or(0, |&end| end as usize);
+        if self.written > start {
+            self.written = rest[0] as usize;
+            self.shared.lock().lost += 1;
+        }
+    }
+
+    fn write_some(&mut self) {
+        let Shared { name, unit, .. } = *self.shared;
+        match self.output.write(&self.batch.bytes[self.written..]) {
+            Ok(0) => {}
+            Ok(len) => {
+                self.written += len;
+                let lost = std::mem::take(&mut self.shared.lock().lost);
+                if self.is_failing {
+                    self.is_failing = false;
+                    tracing::warn!("{name} is being written again, and lost {lost} {unit}");
+                } else {
+                    self.shared.report(lost);
+                }
+            }
+            Err(error)
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+            {
+                thread::sleep(PAUSE_WHILE_FULL);
+            }
+            Err(error) => {
+                if !self.is_failing {
+                    self.is_failing = true;
+                    tracing::error!(
+                        "cannot write {name} ({error}), and will keep trying: free some space"
+                    );
+                }
+                thread::sleep(PAUSE_AFTER_FAILURE);
+            }
+        }
+    }
+}
+
+impl Shared {
     fn report(&self, lost: u64) {
         if lost > 0 {
             tracing::warn!(
@@ -231,41 +276,45 @@ struct Output {
 impl Output {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if let (None, Some(path)) = (&self.file, &self.path) {
-            thread::sleep(AFTER_FAILURE);
+            thread::sleep(PAUSE_AFTER_FAILURE);
             self.file = open(path, false)?;
         }
-        match &mut self.file {
-            _ if bytes.is_empty() => Ok(0),
-            Some(file) => file.write(bytes).and_then(|len| {
-                if len == 0 { Err(io::ErrorKind::WriteZero.into()) } else { Ok(len) }
-            }),
-            None => Err(io::ErrorKind::WouldBlock.into()),
+        if bytes.is_empty() {
+            return Ok(0);
+        }
+        let file = self.file.as_mut().ok_or(ErrorKind::WouldBlock)?;
+        match file.write(bytes)? {
+            0 => Err(ErrorKind::WriteZero.into()),
+            len => Ok(len),
         }
     }
 
-    /// Returns whether it did.
+    /// Opens the path again, and returns whether that worked. If not, the old file is kept.
     fn reopen(&mut self, name: &str) -> bool {
         let Some(path) = &self.path else {
             return false;
         };
-        let opened = open(path, false).inspect_err(|error| {
-            tracing::error!("keeping {name} where it was: cannot open {path:?} ({error})")
-        });
-        opened.map(|file| self.file = file).is_ok()
+        match open(path, false) {
+            Ok(file) => {
+                self.file = file;
+                true
+            }
+            Err(error) => {
+                tracing::error!("keeping {name} where it was: cannot open {path:?} ({error})");
+                false
+            }
+        }
     }
 }
 
+/// Opens a file without waiting. Returns `None` for a named pipe that has no reader.
 fn open(path: &Path, truncate: bool) -> io::Result<Option<File>> {
-    let flags =
-        OFlags::NONBLOCK | OFlags::NOCTTY | if truncate { OFlags::TRUNC } else { OFlags::empty() };
+    let mut flags = OFlags::NONBLOCK | OFlags::NOCTTY;
+    // std refuses `truncate` together with `append`, which the kernel allows.
+    flags.set(OFlags::TRUNC, truncate);
     let is_pipe = || path.metadata().is_ok_and(|metadata| metadata.file_type().is_fifo());
     match File::options().create(true).append(true).custom_flags(flags.bits() as i32).open(path) {
-        Err(error)
-            if error.raw_os_error() == Some(rustix::io::Errno::NXIO.raw_os_error())
-                && is_pipe() =>
-        {
-            Ok(None)
-        }
+        Err(error) if Errno::from_io_error(&error) == Some(Errno::NXIO) && is_pipe() => Ok(None),
         opened => opened.map(Some),
     }
 }

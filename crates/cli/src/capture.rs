@@ -6,9 +6,15 @@ use anyhow::{Context, Result};
 
 use crate::background::Records;
 
+const MAGIC_MICROSECONDS: u32 = 0xa1b2_c3d4;
+const VERSION_2_4: u32 = 0x0004_0002;
+const MAX_FRAME_BYTES: u32 = 1 << 18;
+const LINKTYPE_ETHERNET: u32 = 1;
+
 pub(crate) fn create(path: &Path) -> Result<Records> {
-    // Microseconds, version 2.4, no time zone, the longest frame, and Ethernet.
-    let header = [0xa1b2_c3d4, 0x0004_0002, 0, 0, 1 << 18, 1].map(u32::to_le_bytes);
+    // The two zeros are reserved fields.
+    let header = [MAGIC_MICROSECONDS, VERSION_2_4, 0, 0, MAX_FRAME_BYTES, LINKTYPE_ETHERNET]
+        .map(u32::to_le_bytes);
     let records = Records::to_path("the capture", "packets", path, true)
         .with_context(|| format!("cannot create the capture file {path:?}"))?;
     records.push(&[header.as_flattened()]);
@@ -17,7 +23,8 @@ pub(crate) fn create(path: &Path) -> Result<Records> {
 
 pub(crate) fn record(records: &Records, frame: &[u8]) {
     let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let header =
-        [time.as_secs() as u32, time.subsec_micros(), frame.len() as u32, frame.len() as u32];
+    // The frame is captured whole, so its captured and its original length are the same.
+    let len = frame.len() as u32;
+    let header = [time.as_secs() as u32, time.subsec_micros(), len, len];
     records.push(&[header.map(u32::to_le_bytes).as_flattened(), frame]);
 }

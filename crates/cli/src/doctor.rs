@@ -10,10 +10,10 @@ use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use quinn_xdp::{Builder, Interface};
+use quinn_xdp::Interface;
 use qxdp_base::QueueList;
 use qxdp_device::probe::{Survey, Surveys};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::get;
 use finding::{Finding, Status};
@@ -57,37 +57,30 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let trust = options.peer.as_ref().map(|_| options.trust.get()).transpose()?;
     let queues = options.queues.as_ref().map(|list| list.0.clone());
     let Surveys { name, nics } = &Surveys::new(&options.interface, options.port, queues.clone())?;
-    let check = |survey: &Survey| {
-        let mut findings = checks::all(survey, &Host::read(&survey.device), queues.is_some());
-        findings
-            .extend(queues.iter().map(|it| steering::finding(&survey.device, it, options.port)));
-        findings
-    };
-    let findings: Vec<_> = nics.iter().map(check).collect();
-    let healthy = findings.iter().flatten().all(|finding| finding.status != Status::Problem);
+    let reports: Vec<_> =
+        nics.iter().map(|nic| NicReport::new(nic, queues.as_deref(), options.port)).collect();
+    let is_healthy = reports.iter().all(NicReport::is_healthy);
     let mut stdout = io::stdout().lock();
-    for (Survey { device, .. }, findings) in nics.iter().zip(&findings).filter(|_| !options.json) {
-        if device.name != *name {
-            writeln!(stdout, "{}, which carries packets of {name}:", device.name)?;
-        }
-        for Finding { name, status, summary, fix, .. } in findings {
-            writeln!(stdout, "{:<8} {:<14} {summary}", status.name(), name.replace('_', " "))?;
-            if let Some(fix) = fix {
-                writeln!(stdout, "{:<23} fix: {fix}", "")?;
-            }
+    if !options.json {
+        for report in &reports {
+            report.print(&mut stdout, name)?;
         }
     }
 
     let mut trials = Vec::new();
-    if options.try_modes && healthy {
+    if options.try_modes && is_healthy {
         writeln!(
             io::stderr(),
             "Trying each mode on {name}. This may reset its link several times, which interrupts \
              all its traffic, and may leave LRO and hardware GRO off."
         )?;
-        let builder =
-            queues.into_iter().fold(Interface::builder(&options.interface), Builder::queues);
-        for trial in trial::all(builder, nics, options.peer.as_ref().zip(trust.as_ref())) {
+        let mut builder = Interface::builder(&options.interface);
+        if let Some(queues) = queues {
+            builder = builder.queues(queues);
+        }
+        let peer = options.peer.as_ref().zip(trust.as_ref());
+        for mode in trial::modes(peer.is_some()) {
+            let trial = Trial::run(builder.clone(), mode, nics, peer);
             if !options.json {
                 writeln!(stdout, "{trial}")?;
             }
@@ -96,24 +89,64 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
 
     if options.json {
-        let device = |(survey, findings): (&Survey, &Vec<Finding>)| {
-            let checks: Vec<_> = findings.iter().map(Finding::to_json).collect();
-            json!({ "interface": survey.device.name, "checks": checks })
-        };
-        let devices: Vec<_> = nics.iter().zip(&findings).map(device).collect();
-        let checks = devices[0]["checks"].clone();
-        let mut report = json!({ "interface": name, "checks": checks, "devices": devices });
-        if options.try_modes {
-            report["version"] = env!("CARGO_PKG_VERSION").into();
-            report["trials"] = trials.iter().map(Trial::to_json).collect();
-            writeln!(stdout, "{}", without_mac_names(&report.to_string()))?;
-        } else {
-            writeln!(stdout, "{report}")?;
-        }
+        let trials = options.try_modes.then_some(&trials[..]);
+        writeln!(stdout, "{}", json_report(name, &reports, trials))?;
     }
-    ensure!(healthy, "AF_XDP will not work on {name} until each problem above is fixed");
+    ensure!(is_healthy, "AF_XDP will not work on {name} until each problem above is fixed");
     ensure!(!options.try_modes || trials.iter().any(Trial::succeeded), "no mode worked on {name}");
     Ok(())
+}
+
+/// The findings for one of the NICs that carry the interface.
+struct NicReport {
+    name: String,
+    findings: Vec<Finding>,
+}
+
+impl NicReport {
+    fn new(survey: &Survey, queues: Option<&[u32]>, port: Option<u16>) -> Self {
+        let device = &survey.device;
+        let mut findings = checks::all(survey, &Host::read(device), queues.is_some());
+        if let Some(queues) = queues {
+            findings.push(steering::finding(device, queues, port));
+        }
+        Self { name: device.name.clone(), findings }
+    }
+
+    fn is_healthy(&self) -> bool {
+        self.findings.iter().all(|finding| finding.status != Status::Problem)
+    }
+
+    fn print(&self, output: &mut impl Write, interface: &str) -> io::Result<()> {
+        if self.name != interface {
+            writeln!(output, "{}, which carries packets of {interface}:", self.name)?;
+        }
+        for Finding { name, status, summary, fix, .. } in &self.findings {
+            writeln!(output, "{:<8} {:<14} {summary}", status.name(), name.replace('_', " "))?;
+            if let Some(fix) = fix {
+                writeln!(output, "{:<23} fix: {fix}", "")?;
+            }
+        }
+        Ok(())
+    }
+
+    fn to_json(&self) -> Value {
+        let checks: Vec<_> = self.findings.iter().map(Finding::to_json).collect();
+        json!({ "interface": self.name, "checks": checks })
+    }
+}
+
+fn json_report(interface: &str, reports: &[NicReport], trials: Option<&[Trial]>) -> String {
+    let devices: Vec<_> = reports.iter().map(NicReport::to_json).collect();
+    let checks = devices[0]["checks"].clone();
+    let mut report = json!({ "interface": interface, "checks": checks, "devices": devices });
+    let Some(trials) = trials else {
+        return report.to_string();
+    };
+    report["version"] = env!("CARGO_PKG_VERSION").into();
+    report["trials"] = trials.iter().map(Trial::to_json).collect();
+    // This form is meant for bug reports, so it must hold no address.
+    without_mac_names(&report.to_string())
 }
 
 /// udev names some devices after their MAC address, such as `enx020000000001`.

@@ -1,4 +1,4 @@
-//! `qxdp get`.
+//! `qxdp get`: its flags, its endpoint and its deadline. `fetch` does the downloading.
 
 mod exit;
 mod fetch;
@@ -7,12 +7,13 @@ mod output;
 mod partial;
 mod replace;
 mod report;
+mod resume;
 mod retry;
 mod sample;
 mod target;
 
 use std::{
-    net::{Ipv4Addr, Ipv6Addr},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     path::PathBuf,
     thread,
     time::{Duration, Instant},
@@ -27,16 +28,16 @@ use tokio::time::timeout;
 
 use crate::{datapath, failure::BadFlags, log, units};
 use exit::Exit;
-pub(crate) use exit::exit_code;
+pub(crate) use exit::{exit_code, failure_kind};
 use fetch::Fetcher;
 use headers::Headers;
 use output::Destination;
 use report::Report;
-pub(crate) use sample::{Sample, failure_kind, sample};
+pub(crate) use sample::{Sample, sample};
 pub(crate) use target::Target;
 
 /// How long after `--max-time` the process is ended, if it is stuck where no timer runs.
-const GRACE: Duration = Duration::from_millis(250);
+const WATCHDOG_DELAY: Duration = Duration::from_millis(250);
 const OUT_OF_TIME: &str = "--max-time is over: raise it, or resume with --continue";
 
 /// Download a URL over HTTP/3
@@ -114,21 +115,17 @@ impl TrustFlags {
 pub(crate) fn run(options: Options) -> Result<()> {
     let deadline = options.max_time.map(|time| Instant::now() + time);
     if let Some(time) = options.max_time {
-        thread::Builder::new().name("qxdp-deadline".into()).spawn(move || {
-            thread::sleep(time + GRACE);
-            replace::end_copying();
-            log::print(&format!("qxdp: {}: {OUT_OF_TIME}\n", Exit::TimedOut));
-            log::exit(Exit::TimedOut as u8);
-        })?;
+        start_watchdog(time + WATCHDOG_DELAY)?;
     }
-    let (trust, headers) = (options.trust.get()?, Headers::new(&options.header)?);
+    let trust = options.trust.get()?;
+    let headers = Headers::new(&options.header)?;
     ensure!(
         !(options.resume && headers.has_range()),
         BadFlags("--continue chooses the range itself: leave out one of them".into())
     );
+    let is_measuring = options.json || options.repeat > 1;
     let destination =
-        Destination::new(options.output.as_deref(), options.json || options.repeat > 1)
-            .context(Exit::Write)?;
+        Destination::new(options.output.as_deref(), is_measuring).context(Exit::Write)?;
     ensure!(
         !(options.json && matches!(destination, Destination::Stdout)),
         BadFlags("--json needs standard output: give -o a file".into())
@@ -141,30 +138,44 @@ pub(crate) fn run(options: Options) -> Result<()> {
     tracing::info!("fetching through {}", options.datapath.describe(&nic));
 
     let json = options.json;
-    // tokio polls the future of `block_on` only when its tasks pause, so this is a task too.
-    let outcome = runtime.block_on(runtime.spawn(async move {
+    let fetcher = Fetcher::new(client, options.timeout, options.repeat == 1)
+        .headers(headers)
+        .retries(options.retry);
+    // tokio polls the future of `block_on` only when its tasks pause, so the download is a task.
+    let download = runtime.spawn(async move {
         let limit =
             deadline.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
-        let fetcher = Fetcher::new(client, options.timeout, options.repeat == 1)
-            .headers(headers)
-            .retries(options.retry);
-        let outcome = timeout(limit, fetch_all(&options, fetcher, &destination)).await;
-        let outcome = outcome.unwrap_or_else(|_| Err(anyhow!(OUT_OF_TIME).context(Exit::TimedOut)));
+        let outcome = timeout(limit, fetch_all(&options, fetcher, &destination))
+            .await
+            .unwrap_or_else(|_| Err(anyhow!(OUT_OF_TIME).context(Exit::TimedOut)));
         close(&endpoint, outcome.is_ok()).await;
         outcome
-    }));
+    });
+    let outcome = runtime.block_on(download).unwrap_or_else(|panic| Err(panic.into()));
     replace::end_copying();
-    // A name lookup that timed out may still be running.
+    // A name lookup that timed out may still be running, and dropping the runtime would wait for
+    // it.
     runtime.shutdown_background();
-    outcome?.map_err(advise)?.print(json, &nic)
+    outcome.map_err(advise)?.print(json, &nic)
+}
+
+/// Ends the process after `time`, even if it is stuck in a system call such as opening a pipe.
+fn start_watchdog(time: Duration) -> Result<()> {
+    thread::Builder::new().name("qxdp-deadline".into()).spawn(move || {
+        thread::sleep(time);
+        replace::end_copying();
+        log::print(&format!("qxdp: {}: {OUT_OF_TIME}\n", Exit::TimedOut));
+        log::exit(Exit::TimedOut as u8);
+    })?;
+    Ok(())
 }
 
 fn open_client(nic: &Interface, trust: &Trust) -> Result<(Endpoint, Client)> {
     let preset = JumboPreset::of(nic);
-    let bind = |any| preset.client(nic, std::net::SocketAddr::new(any, 0));
+    let bind = |any| preset.client(nic, SocketAddr::new(any, 0));
     let endpoint =
         bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into()))?;
-    // The endpoint accepts jumbo packets. We send only small ones, so we need not search for more.
+    // The endpoint accepts jumbo packets. A client sends only small ones, so it need not probe.
     let mut transport = quinn_xdp::transport_preset();
     // Silence is timed by --timeout, and a slow consumer must not let the connection lapse. A
     // server that has restarted can say so only in answer to a packet.
@@ -173,11 +184,12 @@ fn open_client(nic: &Interface, trust: &Trust) -> Result<(Endpoint, Client)> {
     Ok((endpoint, client))
 }
 
-/// The server hears of the close at once. Waiting out the draining period gains nothing.
+/// Waits only for the close to be sent. Waiting out QUIC's draining period would gain nothing.
 async fn close(endpoint: &Endpoint, has_everything: bool) {
     const H3_NO_ERROR: u32 = 0x100;
     const H3_REQUEST_CANCELLED: u32 = 0x10c;
-    endpoint.close(if has_everything { H3_NO_ERROR } else { H3_REQUEST_CANCELLED }.into(), b"");
+    let code = if has_everything { H3_NO_ERROR } else { H3_REQUEST_CANCELLED };
+    endpoint.close(code.into(), b"");
     _ = timeout(Duration::from_millis(5), endpoint.wait_idle()).await;
 }
 
@@ -196,10 +208,10 @@ async fn fetch_all(
 }
 
 fn advise(error: anyhow::Error) -> anyhow::Error {
-    match error.downcast_ref() {
-        Some(ClientError::Certificate(_)) => {
-            error.context("cannot verify the server (use a name on its certificate, and trust it with --cacert FILE)")
-        }
-        _ => error,
+    if !matches!(error.downcast_ref(), Some(ClientError::Certificate(_))) {
+        return error;
     }
+    error.context(
+        "cannot verify the server (use a name on its certificate, and trust it with --cacert FILE)",
+    )
 }

@@ -24,11 +24,15 @@ pub(crate) fn start() -> io::Result<()> {
 
 /// Writes text as it is, in order with the log's lines.
 pub(crate) fn print(text: &str) {
-    STDERR.get().inspect(|records| records.push(&[text.as_bytes()]));
+    if let Some(records) = STDERR.get() {
+        records.push(&[text.as_bytes()]);
+    }
 }
 
 pub(crate) fn flush() {
-    STDERR.get().inspect(|records| records.flush());
+    if let Some(records) = STDERR.get() {
+        records.flush();
+    }
 }
 
 /// Ends the process at once, whatever its other threads are waiting for.

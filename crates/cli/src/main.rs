@@ -77,11 +77,15 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             log::print(&format!("qxdp: {}\n", failure::describe(&error)));
-            let out_of_range =
-                matches!(error.downcast_ref(), Some(quinn_xdp::Error::Invalid { .. }));
-            if out_of_range || error.is::<BadFlags>() { 2 } else { get::exit_code(&error) }.into()
+            exit_code(&error).into()
         }
     };
     log::flush();
     code
+}
+
+fn exit_code(error: &anyhow::Error) -> u8 {
+    // The library checks some values, such as the sizes of rings. They count as bad flags too.
+    let is_out_of_range = matches!(error.downcast_ref(), Some(quinn_xdp::Error::Invalid { .. }));
+    if is_out_of_range || error.is::<BadFlags>() { 2 } else { get::exit_code(error) }
 }

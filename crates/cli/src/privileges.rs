@@ -22,11 +22,8 @@ pub(crate) fn without_any<T: Send>(work: impl FnOnce() -> T + Send) -> io::Resul
 pub(crate) fn drop_all_unless_needed_by(reads: impl FnOnce() -> bool) -> io::Result<()> {
     let held = capabilities(None)?;
     set_capabilities(None, CapabilitySets { effective: CapabilitySet::empty(), ..held })?;
-    keep_only(if reads() {
-        CapabilitySet::empty()
-    } else {
-        held.permitted & CapabilitySet::DAC_READ_SEARCH
-    })
+    // The capabilities are still permitted while `reads` runs, so one can be taken up again.
+    if reads() { drop_all() } else { keep_only(held.permitted & CapabilitySet::DAC_READ_SEARCH) }
 }
 
 fn keep_only(kept: CapabilitySet) -> io::Result<()> {

@@ -2,6 +2,7 @@
 
 use std::{net::SocketAddr, os::unix::net::UnixDatagram, time::Duration};
 
+use data_encoding::HEXLOWER_PERMISSIVE;
 use http::{HeaderName, HeaderValue};
 
 pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
@@ -21,28 +22,26 @@ pub(crate) fn socket_address(text: &str) -> Result<SocketAddr, String> {
     let (address, rest) = text.split_once('%').ok_or(advice)?;
     let (zone, port) = rest.split_once(']').ok_or(advice)?;
     let socket = UnixDatagram::unbound().map_err(|error| error.to_string())?;
-    let index = |name| rustix::net::netdevice::name_to_index(&socket, name).ok();
-    let index = index(zone).or_else(|| index(zone.strip_prefix("25")?));
-    let index = index
-        .ok_or_else(|| format!("there is no interface named {zone:?}: see `ip -brief link`"))?;
+    let index_of = |name| rustix::net::netdevice::name_to_index(&socket, name).ok();
+    // An address that was copied from a URL has its percent sign written as %25.
+    let Some(index) = index_of(zone).or_else(|| index_of(zone.strip_prefix("25")?)) else {
+        return Err(format!("there is no interface named {zone:?}: see `ip -brief link`"));
+    };
     Ok(format!("{address}%{index}]{port}").parse().map_err(|_| advice)?)
 }
 
 /// Reads `Name: value`.
 pub(crate) fn header(text: &str) -> Result<(HeaderName, String), &'static str> {
-    let parse = || {
-        let (name, value) = text.split_once(':')?;
-        HeaderValue::from_bytes(value.as_bytes()).ok()?;
-        Some((name.try_into().ok()?, value.trim_ascii().into()))
-    };
-    parse()
-        .ok_or("write a name, a colon and a value on one line, such as 'Cache-Control: no-cache'")
+    let advice = "write a name, a colon and a value on one line, such as 'Cache-Control: no-cache'";
+    let (name, value) = text.split_once(':').ok_or(advice)?;
+    let name = HeaderName::try_from(name).map_err(|_| advice)?;
+    HeaderValue::from_bytes(value.as_bytes()).map_err(|_| advice)?;
+    Ok((name, value.trim_ascii().into()))
 }
 
+/// Reads bytes in hex, in either case.
 pub(crate) fn hex(text: &str) -> Option<Vec<u8>> {
-    let digits: Vec<u32> = text.chars().map(|digit| digit.to_digit(16)).collect::<Option<_>>()?;
-    let (pairs, rest) = digits.as_chunks();
-    rest.is_empty().then(|| pairs.iter().map(|[high, low]| (high << 4 | low) as u8).collect())
+    HEXLOWER_PERMISSIVE.decode(text.as_bytes()).ok()
 }
 
 #[cfg(test)]

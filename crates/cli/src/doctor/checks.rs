@@ -12,24 +12,14 @@ use super::{
     host::Host,
 };
 
-/// A process that `shares` the device owns only some queues.
+/// Every finding for one NIC. `shares` says that the process will own only some of its queues.
 pub(super) fn all(survey: &Survey, host: &Host, shares: bool) -> Vec<Finding> {
     let device = &survey.device;
     let name = &device.shell_name();
     vec![
-        Finding::ok("kernel", &*host.kernel, format!("Linux {}", host.kernel)).unless(
-            device.kernel < (6, 1),
-            Problem,
-            "6.1 is the oldest supported",
-            "install a newer kernel, for instance with `apt-get install linux-image-amd64`",
-        ),
+        kernel(device, host),
         driver(survey),
-        Finding::ok("link", device.running, if device.running { "up" } else { "down" }).unless(
-            !device.running,
-            Warning,
-            "nothing moves until it has a carrier",
-            format!("ip link set dev {name} up"),
-        ),
+        link(device),
         queues(device),
         mtu(survey),
         modes(survey),
@@ -48,13 +38,34 @@ pub(super) fn all(survey: &Survey, host: &Host, shares: bool) -> Vec<Finding> {
 }
 
 impl Finding {
-    /// Marks the finding if a better mode is held back by what a command with `setting` changes.
-    fn unless_in_the_way(self, survey: &Survey, setting: &str) -> Self {
-        survey.forecast.passed.iter().fold(self, |finding, (_, Obstacle { reason, fix, .. })| {
-            let fix = fix.as_deref().unwrap_or_default();
-            finding.unless(fix.contains(setting), Warning, reason, fix)
-        })
+    /// Marks the finding if a better mode is held back by an obstacle whose fix mentions `setting`.
+    fn unless_in_the_way(mut self, survey: &Survey, setting: &str) -> Self {
+        for (_, Obstacle { reason, fix, .. }) in &survey.forecast.passed {
+            if let Some(fix) = fix.as_deref() {
+                self = self.unless(fix.contains(setting), Warning, reason, fix);
+            }
+        }
+        self
     }
+}
+
+fn kernel(device: &Device, host: &Host) -> Finding {
+    Finding::ok("kernel", &*host.kernel, format!("Linux {}", host.kernel)).unless(
+        device.kernel < (6, 1),
+        Problem,
+        "6.1 is the oldest supported",
+        "install a newer kernel, for instance with `apt-get install linux-image-amd64`",
+    )
+}
+
+fn link(device: &Device) -> Finding {
+    let state = if device.running { "up" } else { "down" };
+    Finding::ok("link", device.running, state).unless(
+        !device.running,
+        Warning,
+        "nothing moves until it has a carrier",
+        format!("ip link set dev {} up", device.shell_name()),
+    )
 }
 
 fn driver(survey: &Survey) -> Finding {
@@ -64,11 +75,11 @@ fn driver(survey: &Survey) -> Finding {
     if let Some((major, minor)) = device.own_version.filter(|_| survey.known_driver) {
         summary += &format!(" {major}.{minor}");
     }
-    summary += match (survey.known_driver, survey.resets_link) {
-        (false, _) => ", whose source we have not read",
-        (true, true) => ", which resets the link on attaching and detaching",
-        (true, false) => "",
-    };
+    if !survey.known_driver {
+        summary += ", whose source we have not read";
+    } else if survey.resets_link {
+        summary += ", which resets the link on attaching and detaching";
+    }
     Finding::ok("driver", device.driver.as_deref(), summary)
         .unless(
             device.mac.is_none(),
@@ -86,10 +97,13 @@ fn driver(survey: &Survey) -> Finding {
 
 fn mtu(survey: &Survey) -> Finding {
     let mtu = survey.device.mtu;
-    let longest = survey.forecast.longest_packet.filter(|&longest| longest < mtu as usize);
-    let note = longest.map(|bytes| format!("; packets over {bytes} bytes go through the kernel"));
-    let note = note.unwrap_or_default();
-    Finding::ok("mtu", mtu, format!("{mtu}{note}")).unless_in_the_way(survey, " mtu ")
+    let mut summary = mtu.to_string();
+    if let Some(longest) = survey.forecast.longest_packet
+        && longest < mtu as usize
+    {
+        summary += &format!("; packets over {longest} bytes go through the kernel");
+    }
+    Finding::ok("mtu", mtu, summary).unless_in_the_way(survey, " mtu ")
 }
 
 fn program(survey: &Survey, shares: bool) -> Finding {
@@ -115,7 +129,8 @@ fn netfilter(survey: &Survey) -> Finding {
             Treatment::Leased => "tracked",
             Treatment::Kernel => "kernel",
         };
-        json!({ "treatment": treatment, "cause": Some(ruling.cause).filter(|text| !text.is_empty()) })
+        let cause = Some(ruling.cause).filter(|cause| !cause.is_empty());
+        json!({ "treatment": treatment, "cause": cause })
     };
     let mut value = describe(rulings.strictest());
     value["inbound"] = describe(rulings.inbound);
@@ -130,7 +145,8 @@ fn netfilter(survey: &Survey) -> Finding {
 }
 
 fn queues(device: &Device) -> Finding {
-    let (rx, tx) = (device.rx_queues, device.tx_queues);
+    let rx = device.rx_queues;
+    let tx = device.tx_queues;
     let value = json!({ "rx": rx, "tx": tx, "rx_descriptors": device.rx_descriptors });
     Finding::ok(
         "queues",
@@ -139,19 +155,26 @@ fn queues(device: &Device) -> Finding {
     )
 }
 
+/// The modes that the device offers, best first.
+fn offered_modes(survey: &Survey) -> Vec<&'static str> {
+    // Before Linux 6.3 the driver cannot say, so the forecast from the table of drivers does.
+    let offers = survey.device.offers;
+    let forecast = survey.forecast.datapath;
+    let mut modes = Vec::new();
+    if offers.map_or(forecast == Datapath::ZeroCopy, |offers| offers.zero_copy) {
+        modes.push("zero-copy");
+    }
+    let forecasts_native = matches!(forecast, Datapath::ZeroCopy | Datapath::Native);
+    if offers.map_or(forecasts_native, |offers| offers.native) {
+        modes.push("native");
+    }
+    modes.push("generic");
+    modes
+}
+
 fn modes(survey: &Survey) -> Finding {
-    let (device, forecast) = (&survey.device, &survey.forecast);
-    // Before Linux 6.3 the driver cannot say, so the table of drivers does.
-    let (zero_copy, native) = match device.offers {
-        Some(offers) => (offers.zero_copy, offers.native),
-        None => (
-            forecast.datapath == Datapath::ZeroCopy,
-            matches!(forecast.datapath, Datapath::ZeroCopy | Datapath::Native),
-        ),
-    };
-    let offered = [("zero-copy", zero_copy), ("native", native), ("generic", true)];
-    let modes: Vec<_> =
-        offered.into_iter().filter(|&(_, offered)| offered).map(|(mode, _)| mode).collect();
+    let Survey { device, forecast, .. } = survey;
+    let modes = offered_modes(survey);
     let finding = |outcome: &str| {
         let summary = format!("{}; `auto` should come to {outcome}", modes.join(", "));
         Finding::ok("xdp_modes", modes.clone(), summary)
@@ -173,6 +196,7 @@ fn modes(survey: &Survey) -> Finding {
     let Some((mode, obstacle)) = forecast.passed.last().filter(|_| device.mac.is_some()) else {
         return finding;
     };
+    // A mode that the driver simply lacks is worth a warning only if no other mode is left.
     let wrong = forecast.datapath == Datapath::Kernel || !obstacle.absent;
     let otherwise = match survey.unlimited.datapath {
         Datapath::Kernel => anyway,
@@ -205,7 +229,8 @@ fn capabilities(missing: &[&str]) -> Finding {
 }
 
 fn locked_memory(survey: &Survey, host: &Host) -> Finding {
-    let (limit, least) = (survey.lock_limit, survey.least_memory);
+    let limit = survey.lock_limit;
+    let least = survey.least_memory;
     let wanted = survey.unlimited.memory.unwrap_or(least);
     let summary = format!(
         "{}, and {} free huge pages; the frames take {} MiB by default",
@@ -213,7 +238,12 @@ fn locked_memory(survey: &Survey, host: &Host) -> Finding {
         host.free_huge_pages,
         wanted.div_ceil(1 << 20),
     );
-    let value = json!({ "limit": limit, "least": least, "default": wanted, "free_huge_pages": host.free_huge_pages });
+    let value = json!({
+        "limit": limit,
+        "least": least,
+        "default": wanted,
+        "free_huge_pages": host.free_huge_pages,
+    });
     let enough = wanted.max(64 << 20);
     let fix = &format!("sudo prlimit --pid $$ --memlock={enough}:{enough}");
     let below = |bytes| limit.is_some_and(|limit| limit < bytes);
@@ -227,8 +257,9 @@ fn locked_memory(survey: &Survey, host: &Host) -> Finding {
 fn offloads(survey: &Survey) -> Finding {
     let device = &survey.device;
     let state = |on| if on { "on" } else { "off" };
-    let (lro, gro, rxvlan) =
-        (device.large_receive_offload, device.hardware_gro, device.strips_vlan_tags);
+    let lro = device.large_receive_offload;
+    let gro = device.hardware_gro;
+    let rxvlan = device.strips_vlan_tags;
     let value = json!({ "lro": lro, "rx_gro_hw": gro, "rxvlan": rxvlan });
     let summary = format!("lro {}, rx-gro-hw {}, rxvlan {}", state(lro), state(gro), state(rxvlan));
     Finding::ok("offloads", value, summary).unless_in_the_way(survey, "ethtool -K")
@@ -248,13 +279,10 @@ fn interrupts(host: &Host) -> Finding {
     let value: Vec<_> =
         host.interrupts.iter().map(|(irq, cores)| json!({ "irq": irq, "cores": cores })).collect();
     let distant = host.distant_interrupt();
-    let (irq, local) = (distant.unwrap_or(0), host.local_cores.as_deref().unwrap_or_default());
-    Finding::ok(
-        "interrupts",
-        value,
-        if each.is_empty() { "none of its own".into() } else { each.join("; ") },
-    )
-    .unless(
+    let irq = distant.unwrap_or(0);
+    let local = host.local_cores.as_deref().unwrap_or_default();
+    let summary = if each.is_empty() { "none of its own".into() } else { each.join("; ") };
+    Finding::ok("interrupts", value, summary).unless(
         distant.is_some(),
         Warning,
         &format!("{irq} is on another NUMA node than the device"),
@@ -264,8 +292,12 @@ fn interrupts(host: &Host) -> Finding {
 
 fn busy_polling(host: &Host, name: &str) -> Finding {
     let show = |value: Option<u64>| value.map_or("unknown".into(), |value| value.to_string());
-    let (defer, flush) = (show(host.defer_hard_irqs), show(host.gro_flush_timeout));
-    let value = json!({ "napi_defer_hard_irqs": host.defer_hard_irqs, "gro_flush_timeout": host.gro_flush_timeout });
+    let defer = show(host.defer_hard_irqs);
+    let flush = show(host.gro_flush_timeout);
+    let value = json!({
+        "napi_defer_hard_irqs": host.defer_hard_irqs,
+        "gro_flush_timeout": host.gro_flush_timeout,
+    });
     let folder = format!("/sys/class/net/{name}");
     let summary = format!(
         "napi_defer_hard_irqs is {defer}: empty polls before interrupts come back on. \

@@ -28,14 +28,21 @@ impl Finding {
         fix: impl Into<String>,
     ) -> Self {
         if wrong && self.status == Status::Ok {
-            (self.status, self.fix) = (status, Some(fix.into()));
+            self.status = status;
+            self.fix = Some(fix.into());
             self.summary = format!("{}: {why}", self.summary);
         }
         self
     }
 
     pub(super) fn to_json(&self) -> Value {
-        json!({ "name": self.name, "status": self.status.name(), "value": self.value, "summary": self.summary, "fix": self.fix })
+        json!({
+            "name": self.name,
+            "status": self.status.name(),
+            "value": self.value,
+            "summary": self.summary,
+            "fix": self.fix,
+        })
     }
 }
 
@@ -44,6 +51,7 @@ pub(super) enum Status {
     Ok,
     /// AF_XDP works, but not as well or not as one might expect.
     Warning,
+    /// AF_XDP will not work.
     Problem,
 }
 

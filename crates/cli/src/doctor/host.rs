@@ -28,7 +28,8 @@ impl Host {
                 .unwrap_or(0),
             ..Self::default()
         };
-        // `/sys` shows the namespace that it was mounted in, where the name may be another device's.
+        // `/sys` shows the namespace that it was mounted in, where the name may be another
+        // device's.
         let folder = PathBuf::from(format!("/sys/class/net/{}", device.name));
         let mac = device.mac.map(|mac| mac.map(|byte| format!("{byte:02x}")).join(":"));
         if text(folder.join("address")) != mac {
@@ -38,18 +39,10 @@ impl Host {
         host.gro_flush_timeout = number(folder.join("gro_flush_timeout"));
         // A virtio device hangs one level below its PCI function.
         let candidates = [folder.join("device"), folder.join("device/..")];
-        if let Some(function) =
-            candidates.iter().find(|function| function.join("numa_node").exists())
-        {
+        if let Some(function) = candidates.iter().find(|path| path.join("numa_node").exists()) {
             host.numa_node = number(function.join("numa_node"));
             host.local_cores = text(function.join("local_cpulist"));
-            let entries = fs::read_dir(function.join("msi_irqs")).into_iter().flatten();
-            let numbers =
-                entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-            let affinity =
-                |irq: u32| Some((irq, text(format!("/proc/irq/{irq}/smp_affinity_list"))?));
-            host.interrupts = numbers.filter_map(affinity).collect();
-            host.interrupts.sort();
+            host.interrupts = interrupts(function);
         }
         host
     }
@@ -65,6 +58,24 @@ impl Host {
     }
 }
 
+/// The interrupts of a PCI function in order, each with the cores that may take it.
+fn interrupts(function: &Path) -> Vec<(u32, String)> {
+    let Ok(entries) = fs::read_dir(function.join("msi_irqs")) else {
+        return Vec::new();
+    };
+    let mut interrupts = Vec::new();
+    for entry in entries.flatten() {
+        if let Ok(irq) = entry.file_name().to_string_lossy().parse()
+            && let Some(cores) = text(format!("/proc/irq/{irq}/smp_affinity_list"))
+        {
+            interrupts.push((irq, cores));
+        }
+    }
+    interrupts.sort();
+    interrupts
+}
+
+/// The first and the last core of each range in a list such as `0-7,16`.
 fn ranges(list: &str) -> impl Iterator<Item = (u32, u32)> {
     list.split(',').filter_map(|range| {
         let (first, last) = range.split_once('-').unwrap_or((range, range));

@@ -21,7 +21,8 @@ fn commands(device: &Device, queues: &[u32], port: Option<u16>) -> Vec<String> {
     if queues.len() == device.rx_queues as usize {
         return Vec::new();
     }
-    let (name, port) = (device.shell_name(), port.map_or("PORT".into(), |port| port.to_string()));
+    let name = device.shell_name();
+    let port = port.map_or("PORT".into(), |port| port.to_string());
     let mut commands = vec![format!("ethtool -K {name} ntuple on")];
     let target = match queues {
         [only] => format!("action {only}"),

@@ -26,41 +26,28 @@ pub(super) struct Trial {
     mode: XdpMode,
     /// How long opening took, or failing to.
     open: Duration,
+    /// The error is why opening failed.
     outcome: Result<Opened, String>,
 }
 
 struct Opened {
     datapath: Datapath,
     kernel_reason: Option<String>,
-    /// From the end of opening until the link was up.
+    /// The time from the end of opening until the link was up.
     carrier: Option<Duration>,
     close: Duration,
+    /// `None` without a peer. The error is the kind of failure.
     download: Option<Result<Sample, &'static str>>,
     stats: Stats,
 }
 
-/// Runs one trial for each item that is taken. With a `peer`, a kernel socket is tried too.
-pub(super) fn all(
-    builder: Builder,
-    nics: &[Survey],
-    peer: Option<(&Target, &Trust)>,
-) -> impl Iterator<Item = Trial> {
-    let modes = MODES.into_iter().filter(move |&mode| mode != XdpMode::Off || peer.is_some());
-    modes.map(move |mode| {
-        let running: Vec<_> = nics.iter().map(|nic| &nic.device).filter(|it| it.running).collect();
-        let started = Instant::now();
-        let opened = builder.clone().mode(mode).open();
-        let open = started.elapsed();
-        let outcome = opened
-            .map(|nic| observe(nic, !running.is_empty(), peer))
-            .map_err(|error| error.to_string());
-        wait_for(|| running.iter().all(|device| Survey::is_running(&device.name)));
-        Trial { mode, open, outcome }
-    })
+/// The modes to try, in order. A kernel socket is tried only to compare its download.
+pub(super) fn modes(has_peer: bool) -> impl Iterator<Item = XdpMode> {
+    MODES.into_iter().filter(move |&mode| mode != XdpMode::Off || has_peer)
 }
 
 fn observe(nic: Interface, was_running: bool, peer: Option<(&Target, &Trust)>) -> Opened {
-    let carrier = was_running.then(|| wait_for(|| nic.stats().link_up == 1)).flatten();
+    let carrier = if was_running { wait_for(|| nic.stats().link_up == 1) } else { None };
     let download = peer.map(|(url, trust)| {
         get::sample(&nic, url, trust, DOWNLOAD_TIME).map_err(|error| {
             // The message may hold an address, so the report gets only its kind.
@@ -68,12 +55,15 @@ fn observe(nic: Interface, was_running: bool, peer: Option<(&Target, &Trust)>) -
             get::failure_kind(&error)
         })
     });
-    let (datapath, kernel_reason, stats) = (nic.datapath(), nic.kernel_reason(), nic.stats());
+    let datapath = nic.datapath();
+    let kernel_reason = nic.kernel_reason();
+    let stats = nic.stats();
     let closing = Instant::now();
     drop(nic);
     Opened { datapath, kernel_reason, carrier, close: closing.elapsed(), download, stats }
 }
 
+/// The time until `condition` held, or `None` if it did not within [`CARRIER_TIME`].
 fn wait_for(condition: impl Fn() -> bool) -> Option<Duration> {
     let started = Instant::now();
     while !condition() {
@@ -86,7 +76,26 @@ fn wait_for(condition: impl Fn() -> bool) -> Option<Duration> {
 }
 
 impl Trial {
-    /// AF_XDP took effect, and carried the download if there was one.
+    pub(super) fn run(
+        builder: Builder,
+        mode: XdpMode,
+        nics: &[Survey],
+        peer: Option<(&Target, &Trust)>,
+    ) -> Self {
+        let running: Vec<_> = nics.iter().filter(|nic| nic.device.running).collect();
+        let started = Instant::now();
+        let opened = builder.mode(mode).open();
+        let open = started.elapsed();
+        let outcome = match opened {
+            Ok(nic) => Ok(observe(nic, !running.is_empty(), peer)),
+            Err(error) => Err(error.to_string()),
+        };
+        // Closing may reset the link too, and the next trial should not be charged for that.
+        wait_for(|| running.iter().all(|nic| Survey::is_running(&nic.device.name)));
+        Self { mode, open, outcome }
+    }
+
+    /// Whether AF_XDP took effect, and carried the download if there was one.
     pub(super) fn succeeded(&self) -> bool {
         self.outcome.as_ref().is_ok_and(|opened| {
             opened.datapath != Datapath::Kernel && !matches!(opened.download, Some(Err(_)))

@@ -1,4 +1,7 @@
 //! One download: connecting, redirects, resuming, retrying and the body.
+//!
+//! A *fetch* makes attempts until one succeeds or `--retry` is used up. An *attempt* follows the
+//! redirects to a response, decides where in the output that response belongs, and reads its body.
 
 use std::{
     pin::pin,
@@ -6,33 +9,38 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use http::{HeaderName, StatusCode, header};
-use indicatif::{ProgressBar, ProgressStyle};
+use http::{StatusCode, header};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use qxdp_h3::{Client, ClientError, Connection, Response};
 use tokio::time::{sleep, timeout};
-use url::Url;
 
 use super::{
     Exit, Target,
     headers::Headers,
     output::{Destination, Output},
-    partial::{Resumable, Source},
     report::Report,
+    resume::{Resumable, Source},
     retry::{self, Refusal},
 };
 use crate::failure;
 
 const MAX_REDIRECTS: usize = 10;
-/// How often a request that the server did not process is sent again, at once.
+/// How often a request that the server did not process is sent, without `--retry` or a pause.
 const MAX_REJECTIONS: usize = 5;
+/// How often in each `--timeout` a body is checked for progress.
+const CHECKS_PER_TIMEOUT: u32 = 8;
+
+/// A host and a port.
+type Address = (String, u16);
 
 pub(super) struct Fetcher {
     client: Client,
-    /// By host and port.
-    connections: Vec<((String, u16), Connection)>,
+    /// The open connections, newest first.
+    connections: Vec<(Address, Connection)>,
     headers: Headers,
     retries: u32,
-    patience: Duration,
+    /// The longest time without data.
+    timeout: Duration,
     show_progress: bool,
     /// When the current fetch began, moved on by the time spent connecting.
     started: Instant,
@@ -40,13 +48,13 @@ pub(super) struct Fetcher {
 }
 
 impl Fetcher {
-    pub(super) fn new(client: Client, patience: Duration, show_progress: bool) -> Self {
+    pub(super) fn new(client: Client, timeout: Duration, show_progress: bool) -> Self {
         Self {
             client,
             connections: Vec::new(),
             headers: Headers::default(),
             retries: 0,
-            patience,
+            timeout,
             show_progress,
             started: Instant::now(),
             report: Report::default(),
@@ -69,6 +77,7 @@ impl Fetcher {
         self.report
     }
 
+    /// Downloads `target`. With `resume`, it goes on from what an earlier run has left.
     pub(super) async fn fetch(
         &mut self,
         target: &Target,
@@ -76,34 +85,41 @@ impl Fetcher {
         resume: bool,
     ) -> Result<()> {
         let mut output = destination.open().context(Exit::Write)?;
-        let mut earlier = output.resumable(&target.url).filter(|_| resume);
+        let mut earlier = if resume { output.resumable(&target.url) } else { None };
         if resume && earlier.is_none() {
             tracing::info!(
                 "there is nothing that can be resumed safely, so starting from the beginning"
             );
         }
         self.started = Instant::now();
-        let (mut retries, mut fruitless) = (self.retries, 0);
+        let mut retries = self.retries;
+        let mut fruitless_tries = 0;
         loop {
-            let before = self.report.bytes;
+            let bytes_before = self.report.bytes;
             let outcome = self.attempt(target, &mut output, earlier.take()).await;
             let elapsed = self.started.elapsed();
-            // A writer that failed stops the body too, and knows why.
+            // A writer that fails also makes the attempt fail, and only the writer knows the cause.
             output.flush().await.context(Exit::Write)?;
             let Err(error) = outcome else {
                 self.report.runs.push(elapsed);
                 return output.complete().await.context(Exit::Write);
             };
-            if self.report.bytes > before {
-                fruitless = 0;
+
+            if self.report.bytes > bytes_before {
+                fruitless_tries = 0;
             }
-            earlier = output.resumable(&target.url).filter(|_| resume || output.has_begun());
-            let possible = retries > 0 && (earlier.is_some() || output.can_start_over());
-            let Some(pause) = retry::pause(&error, fruitless).filter(|_| possible) else {
+            // Without --continue, only what this run has written may be resumed.
+            if resume || output.has_begun() {
+                earlier = output.resumable(&target.url);
+            }
+            if retries == 0 || earlier.is_none() && !output.can_start_over() {
+                return Err(error);
+            }
+            let Some(pause) = retry::pause(&error, fruitless_tries) else {
                 return Err(error);
             };
             retries -= 1;
-            fruitless += 1;
+            fruitless_tries += 1;
             tracing::warn!(
                 "{}; trying again in {pause:?}, with {retries} more tries after that",
                 failure::describe(&error)
@@ -117,44 +133,57 @@ impl Fetcher {
         &mut self,
         target: &Target,
         output: &mut Output,
-        mut earlier: Option<Resumable>,
+        earlier: Option<Resumable>,
     ) -> Result<()> {
-        let wants_part = self.headers.has_range();
-        let (response, offset) = loop {
-            let (response, location) = self.follow(target, earlier.as_ref()).await?;
-            let status = response.status();
-            let is_part = status == StatusCode::PARTIAL_CONTENT;
-            match earlier.take() {
-                Some(earlier) if continues(&response, &earlier) => {
-                    break (response, earlier.offset);
-                }
-                // The range is of no use, so ask again for the whole.
-                Some(_) if is_part || status == StatusCode::RANGE_NOT_SATISFIABLE => {}
-                _ if !status.is_success() || is_part && !wants_part => {
-                    return Err(anyhow!(Refusal::new(&response, location.url)).context(Exit::Http));
-                }
-                Some(_) => {
-                    tracing::info!(
-                        "the file has changed or the server cannot resume, so starting over"
-                    );
-                    break (response, 0);
-                }
-                None => break (response, 0),
-            }
-        };
+        let (response, offset) = self.request_body(target, earlier).await?;
         if offset == 0 && !output.can_start_over() {
-            let problem = "the server no longer has the rest of what was written, and only a file can start over: give -o one";
+            let problem = "the server no longer has the rest of what was written, and only a file \
+                           can start over: give -o one";
             return Err(anyhow!(problem).context(Exit::ShortBody));
         }
         if !output.has_begun() {
             self.report.first_bytes.push(self.started.elapsed());
         }
-        output
-            .begin(offset, source(&target.url, &response).filter(|_| !wants_part))
-            .context(Exit::Write)?;
+        // A range that the user asked for is not the whole file, so it cannot be resumed.
+        let source =
+            if self.headers.has_range() { None } else { Source::of(&target.url, &response) };
+        output.begin(offset, source).context(Exit::Write)?;
         self.receive(response, offset, output).await
     }
 
+    /// Gets a response with a body to save, and returns it with that body's offset in the output.
+    async fn request_body(
+        &mut self,
+        target: &Target,
+        mut earlier: Option<Resumable>,
+    ) -> Result<(Response, u64)> {
+        loop {
+            let (response, location) = self.follow(target, earlier.as_ref()).await?;
+            let status = response.status();
+            let is_part = status == StatusCode::PARTIAL_CONTENT;
+            if let Some(resumable) = &earlier {
+                if resumable.is_continued_by(&response) {
+                    return Ok((response, resumable.offset));
+                }
+                if is_part || status == StatusCode::RANGE_NOT_SATISFIABLE {
+                    // The range is of no use, so the next request asks for the whole file.
+                    earlier = None;
+                    continue;
+                }
+            }
+            if !status.is_success() || is_part && !self.headers.has_range() {
+                return Err(anyhow!(Refusal::new(&response, location.url)).context(Exit::Http));
+            }
+            if earlier.is_some() {
+                tracing::info!(
+                    "the file has changed or the server cannot resume, so starting over"
+                );
+            }
+            return Ok((response, 0));
+        }
+    }
+
+    /// Follows redirects, and returns the last response with the place that gave it.
     async fn follow(
         &mut self,
         first: &Target,
@@ -162,21 +191,15 @@ impl Fetcher {
     ) -> Result<(Response, Target)> {
         let mut target = first.clone();
         for _ in 0..=MAX_REDIRECTS {
-            let mut request =
-                self.headers.request(&target.url, target.url.origin() == first.url.origin())?;
-            if let Some(Resumable { offset, source }) = earlier {
-                request.headers_mut().insert(header::RANGE, format!("bytes={offset}-").try_into()?);
-                request
-                    .headers_mut()
-                    .insert(header::IF_RANGE, source.validator.as_str().try_into()?);
+            let is_first_origin = target.url.origin() == first.url.origin();
+            let mut request = self.headers.request(&target.url, is_first_origin)?;
+            if let Some(earlier) = earlier {
+                earlier.ask_for_rest(request.headers_mut())?;
             }
             let response = self.send(&target, request).await?;
-            let redirects = matches!(response.status().as_u16(), 301..=303 | 307 | 308);
-            let Some(location) = response.headers().get(header::LOCATION).filter(|_| redirects)
-            else {
+            let Some(location) = redirect_location(&response) else {
                 return Ok((response, target));
             };
-            let location = String::from_utf8_lossy(location.as_bytes());
             target = target
                 .join(&location)
                 .with_context(|| format!("cannot follow the redirect to {location:?}"))?;
@@ -184,17 +207,23 @@ impl Fetcher {
         Err(anyhow!("gave up after {MAX_REDIRECTS}, at {}", target.url).context(Exit::Redirects))
     }
 
-    /// Sends a request again if the server rejected it, or had just closed an old connection.
+    /// Sends a request, and sends it again if the server rejected it or had just closed an old
+    /// connection.
     async fn send(&mut self, target: &Target, request: http::Request<()>) -> Result<Response> {
-        let (address, patience) = (target.address(), self.patience);
+        let address = target.address();
         for _ in 0..MAX_REJECTIONS {
-            let connections = self.report.connects.len();
-            let connection = self.connection(&address).await?;
-            let sent = timeout(patience, connection.send(request.clone())).await;
-            let closed = connection.quic().close_reason().is_some();
-            match sent.map_err(|_| ClientError::TimedOut("waiting for the response".into()))? {
+            let reused = self.open_connection(&address);
+            let is_reused = reused.is_some();
+            let mut connection = match reused {
+                Some(connection) => connection,
+                None => self.connect(&address).await?,
+            };
+            let Ok(outcome) = timeout(self.timeout, connection.send(request.clone())).await else {
+                return Err(ClientError::TimedOut("waiting for the response".into()).into());
+            };
+            match outcome {
                 Err(ClientError::Rejected) => {}
-                Err(_) if closed && self.report.connects.len() == connections => {}
+                Err(_) if is_reused && connection.quic().close_reason().is_some() => {}
                 outcome => return Ok(outcome?),
             }
             self.connections.retain(|(other, _)| *other != address);
@@ -202,21 +231,23 @@ impl Fetcher {
         Err(ClientError::Rejected.into())
     }
 
-    async fn connection(&mut self, address: &(String, u16)) -> Result<&mut Connection> {
+    fn open_connection(&mut self, address: &Address) -> Option<Connection> {
         self.connections.retain(|(_, connection)| connection.is_open());
-        let index = match self.connections.iter().position(|(open, _)| open == address) {
-            Some(index) => index,
-            None => {
-                let began = Instant::now();
-                let connection = self.client.connect(&address.0, address.1).await?;
-                self.report.connects.push(began.elapsed());
-                self.started += began.elapsed();
-                self.connections.truncate(MAX_REDIRECTS);
-                self.connections.insert(0, (address.clone(), connection));
-                0
-            }
-        };
-        Ok(&mut self.connections[index].1)
+        let (_, connection) = self.connections.iter().find(|(other, _)| other == address)?;
+        Some(connection.clone())
+    }
+
+    async fn connect(&mut self, address: &Address) -> Result<Connection> {
+        let (host, port) = address;
+        let began = Instant::now();
+        let connection = self.client.connect(host, *port).await?;
+        let elapsed = began.elapsed();
+        self.report.connects.push(elapsed);
+        self.started += elapsed;
+        // Enough connections are kept for --repeat to reuse a whole chain of redirects.
+        self.connections.truncate(MAX_REDIRECTS);
+        self.connections.insert(0, (address.clone(), connection.clone()));
+        Ok(connection)
     }
 
     async fn receive(
@@ -226,8 +257,10 @@ impl Fetcher {
         output: &mut Output,
     ) -> Result<()> {
         let progress = self.show_progress.then(|| progress_bar(offset, response.content_length()));
-        // One timer, looked at a few times in each period, costs less than one for every chunk.
-        let mut check = pin!(sleep(self.patience / 8));
+        let progress = progress.filter(|progress| !progress.is_hidden());
+        // One timer that fires a few times in each time-out costs less than a timer for each chunk.
+        let check_period = self.timeout / CHECKS_PER_TIMEOUT;
+        let mut check = pin!(sleep(check_period));
         let mut quiet_checks = 0;
         loop {
             let chunk = tokio::select! {
@@ -235,10 +268,11 @@ impl Fetcher {
                 chunk = response.chunk() => chunk?,
                 () = &mut check => {
                     quiet_checks += 1;
-                    if quiet_checks > 8 {
-                        return Err(ClientError::TimedOut("waiting for the rest of the body".into()).into());
+                    if quiet_checks > CHECKS_PER_TIMEOUT {
+                        let doing = "waiting for the rest of the body";
+                        return Err(ClientError::TimedOut(doing.into()).into());
                     }
-                    check.set(sleep(self.patience / 8));
+                    check.set(sleep(check_period));
                     continue;
                 }
             };
@@ -247,7 +281,7 @@ impl Fetcher {
             };
             quiet_checks = 0;
             self.report.bytes += chunk.len() as u64;
-            if let Some(progress) = progress.as_ref().filter(|progress| !progress.is_hidden()) {
+            if let Some(progress) = &progress {
                 progress.inc(chunk.len() as u64);
             }
             output.write(&chunk).await.context(Exit::Write)?;
@@ -255,41 +289,15 @@ impl Fetcher {
     }
 }
 
-/// Whether `response` is the rest of the very file that was begun.
-fn continues(response: &Response, earlier: &Resumable) -> bool {
-    let Source { length, validator, .. } = &earlier.source;
-    let range = format!("bytes {}-{}/{length}", earlier.offset, length - 1);
-    // A server may honour Range and ignore If-Range, so the validator is compared here too.
-    response.status() == StatusCode::PARTIAL_CONTENT
-        && text(response, header::CONTENT_RANGE) == Some(&range)
-        && response.content_length() == Some(length - earlier.offset)
-        && [header::ETAG, header::LAST_MODIFIED]
-            .into_iter()
-            .any(|name| text(response, name) == Some(validator))
+fn redirect_location(response: &Response) -> Option<String> {
+    if !matches!(response.status().as_u16(), 301..=303 | 307 | 308) {
+        return None;
+    }
+    let location = response.headers().get(header::LOCATION)?;
+    Some(String::from_utf8_lossy(location.as_bytes()).into())
 }
 
-/// What identifies the file in `response`, if anything does.
-fn source(url: &Url, response: &Response) -> Option<Source> {
-    let validator = match text(response, header::ETAG) {
-        Some(tag) => Some(tag).filter(|tag| tag.starts_with('"')),
-        // A file could change again within the second that it was both modified and sent in. And
-        // Nix, OSTree and zip give every version of a file one date, in 1970 or 1980.
-        None => text(response, header::LAST_MODIFIED)
-            .filter(|&date| text(response, header::DATE) != Some(date))
-            .filter(|date| !date.contains(" 1970 ") && !date.contains(" 1980 ")),
-    };
-    Some(Source {
-        url: url.to_string(),
-        validator: validator?.into(),
-        length: response.content_length()?,
-    })
-}
-
-fn text(response: &Response, name: HeaderName) -> Option<&str> {
-    response.headers().get(name)?.to_str().ok()
-}
-
-/// Draws only on a terminal.
+/// A bar that is hidden unless standard error is a terminal.
 fn progress_bar(offset: u64, len: Option<u64>) -> ProgressBar {
     let (bar, template) = match len {
         Some(len) => (
@@ -298,10 +306,11 @@ fn progress_bar(offset: u64, len: Option<u64>) -> ProgressBar {
         ),
         None => (ProgressBar::no_length(), "{bytes} {bytes_per_sec}"),
     };
-    let bar = bar.with_style(
-        ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()),
-    );
+    let style =
+        ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    let bar = bar.with_style(style).with_finish(ProgressFinish::Abandon);
+    // What an earlier run fetched must not count towards the rate.
     bar.set_position(offset);
     bar.reset_eta();
-    bar.with_finish(indicatif::ProgressFinish::Abandon)
+    bar
 }

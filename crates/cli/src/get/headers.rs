@@ -7,7 +7,7 @@ use url::Url;
 use crate::failure::BadFlags;
 
 const AGENT: &str = concat!("qxdp/", env!("CARGO_PKG_VERSION"));
-/// HTTP/3 forbids these, or they promise a body.
+/// The headers that HTTP/3 forbids, and the one that promises a body.
 const FORBIDDEN: [&str; 6] = [
     "connection",
     "content-length",
@@ -19,7 +19,7 @@ const FORBIDDEN: [&str; 6] = [
 
 pub(super) struct Headers {
     fields: HeaderMap,
-    /// From a `Host` header.
+    /// The value of a `Host` header, which HTTP/3 sends as the URL's authority.
     authority: Option<Authority>,
 }
 
@@ -35,7 +35,10 @@ impl Default for Headers {
 impl Headers {
     pub(super) fn new(chosen: &[(HeaderName, String)]) -> Result<Self> {
         let mut this = Self::default();
-        chosen.iter().for_each(|(name, _)| _ = this.fields.remove(name));
+        // A header of the user's takes the place of ours, and an empty one only removes ours.
+        for (name, _) in chosen {
+            this.fields.remove(name);
+        }
         for (name, value) in chosen.iter().filter(|(_, value)| !value.is_empty()) {
             if FORBIDDEN.contains(&name.as_str()) || name == header::TE && value != "trailers" {
                 bail!(BadFlags(format!(
@@ -61,7 +64,8 @@ impl Headers {
     pub(super) fn request(&self, url: &Url, is_first_origin: bool) -> Result<Request<()>> {
         let uri = Uri::try_from(url.as_str())
             .context("the URL cannot be sent: percent-encode its special characters")?;
-        let (mut request, mut uri) = (Request::new(()), uri.into_parts());
+        let mut uri = uri.into_parts();
+        let mut request = Request::new(());
         *request.headers_mut() = self.fields.clone();
         if is_first_origin {
             uri.authority = self.authority.clone().or(uri.authority);

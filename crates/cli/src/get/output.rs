@@ -11,10 +11,17 @@ use anyhow::{Context, Result, bail, ensure};
 use tokio::{sync::mpsc, task::JoinHandle};
 use url::Url;
 
-use super::partial::{Partial, Resumable, Source};
+use super::{
+    partial::Partial,
+    resume::{Resumable, Source},
+};
 
-const BLOCK: usize = 256 << 10;
-const BLOCKS: usize = 16;
+/// A body goes to the writer's thread in blocks of at least this size.
+const BLOCK_BYTES: usize = 256 << 10;
+/// When this many blocks wait for the writer, the download waits too.
+const MAX_QUEUED_BLOCKS: usize = 16;
+/// As many links as Linux follows in one path.
+const MAX_LINKS: usize = 40;
 
 pub(super) enum Destination {
     Discard,
@@ -30,30 +37,36 @@ impl Destination {
         let Some(path) = path else {
             return Ok(if measuring { Self::Discard } else { Self::Stdout });
         };
-        Ok(match (path.to_str(), fs::metadata(path)) {
-            (Some("-" | "/dev/stdout"), _) => Self::Stdout,
-            (Some("/dev/null"), _) => Self::Discard,
-            (_, Ok(metadata)) if metadata.is_dir() => {
-                bail!("{path:?} is a folder: give -o a file name")
-            }
-            (_, Ok(metadata)) if !metadata.is_file() => Self::Stream(path.into()),
-            // A symbolic link keeps pointing where it did.
-            (_, Ok(_)) => Self::File(path.canonicalize()?),
-            (_, Err(_)) => {
-                let path = &follow_dangling(path)?;
-                let folder = path
-                    .parent()
-                    .filter(|folder| *folder != Path::new(""))
-                    .unwrap_or(Path::new("."));
-                let named = path.file_name().is_some()
-                    && !path.as_os_str().as_encoded_bytes().ends_with(b"/");
-                ensure!(
-                    named && folder.is_dir(),
-                    "{path:?} is not in a folder that exists: create it, or change -o"
-                );
-                Self::File(path.into())
-            }
-        })
+        match path.to_str() {
+            Some("-" | "/dev/stdout") => return Ok(Self::Stdout),
+            Some("/dev/null") => return Ok(Self::Discard),
+            _ => {}
+        }
+        let Ok(metadata) = fs::metadata(path) else {
+            return Self::new_file(path);
+        };
+        ensure!(!metadata.is_dir(), "{path:?} is a folder: give -o a file name");
+        if metadata.is_file() {
+            // The file behind a symbolic link is replaced, and the link stays as it is.
+            Ok(Self::File(path.canonicalize()?))
+        } else {
+            Ok(Self::Stream(path.into()))
+        }
+    }
+
+    fn new_file(path: &Path) -> Result<Self> {
+        let path = follow_dangling(path)?;
+        let folder = match path.parent() {
+            Some(folder) if folder != Path::new("") => folder,
+            _ => Path::new("."),
+        };
+        let names_a_file =
+            path.file_name().is_some() && !path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        ensure!(
+            names_a_file && folder.is_dir(),
+            "{path:?} is not in a folder that exists: create it, or change -o"
+        );
+        Ok(Self::File(path))
     }
 
     pub(super) fn open(&self) -> Result<Output> {
@@ -80,7 +93,7 @@ impl Destination {
 /// A link to a file that does not exist yet is written through, as curl does.
 fn follow_dangling(path: &Path) -> Result<PathBuf> {
     let mut path = path.to_owned();
-    for _ in 0..40 {
+    for _ in 0..MAX_LINKS {
         match path.read_link() {
             Ok(target) => path = path.with_file_name(target),
             Err(_) => return Ok(path),
@@ -89,7 +102,9 @@ fn follow_dangling(path: &Path) -> Result<PathBuf> {
     bail!("{path:?} is a loop of links: change -o")
 }
 
+/// The destination of one fetch, over all of its attempts.
 pub(super) struct Output {
+    /// `None` unless the destination is a regular file.
     partial: Option<Partial>,
     /// `None` if the body is not wanted.
     sink: Option<File>,
@@ -99,8 +114,6 @@ pub(super) struct Output {
     /// Where the next byte goes, once a body has begun.
     position: Option<u64>,
 }
-
-type Writer = (mpsc::Sender<Vec<u8>>, JoinHandle<io::Result<()>>);
 
 impl Output {
     /// What could be continued. Call [`flush`](Self::flush) first.
@@ -132,29 +145,33 @@ impl Output {
             partial.begin(offset, self.source.as_ref())?;
         }
         self.position = Some(offset);
-        self.writer = self.sink.as_ref().map(File::try_clone).transpose()?.map(spawn_writer);
+        self.writer = self.sink.as_ref().map(File::try_clone).transpose()?.map(Writer::spawn);
         Ok(())
     }
 
     pub(super) async fn write(&mut self, chunk: &[u8]) -> Result<()> {
-        self.position = self.position.map(|position| position + chunk.len() as u64);
-        let Some((blocks, _)) = &self.writer else {
+        if let Some(position) = &mut self.position {
+            *position += chunk.len() as u64;
+        }
+        let Some(writer) = &self.writer else {
             return Ok(());
         };
         self.block.extend_from_slice(chunk);
-        if self.block.len() >= BLOCK {
-            let block = std::mem::replace(&mut self.block, Vec::with_capacity(BLOCK + 4096));
-            blocks.send(block).await?;
+        if self.block.len() >= BLOCK_BYTES {
+            // The spare room is for the chunk that takes a block over its size.
+            let next = Vec::with_capacity(BLOCK_BYTES + 4096);
+            writer.blocks.send(std::mem::replace(&mut self.block, next)).await?;
         }
         Ok(())
     }
 
-    /// Writes what is left of this response.
+    /// Writes what is left of this response, and reports any failure of the writer.
     pub(super) async fn flush(&mut self) -> Result<()> {
-        if let Some((blocks, writer)) = self.writer.take() {
+        if let Some(Writer { blocks, task }) = self.writer.take() {
+            // Sending fails only if the writer has, and the task then gives the cause.
             _ = blocks.send(std::mem::take(&mut self.block)).await;
             drop(blocks);
-            writer.await??;
+            task.await??;
         }
         Ok(())
     }
@@ -168,10 +185,21 @@ impl Output {
     }
 }
 
-fn spawn_writer(mut sink: File) -> Writer {
-    let (blocks, mut queue) = mpsc::channel::<Vec<u8>>(BLOCKS);
-    let write = move || {
-        std::iter::from_fn(|| queue.blocking_recv()).try_for_each(|block| sink.write_all(&block))
-    };
-    (blocks, tokio::task::spawn_blocking(write))
+/// A thread that writes blocks until their channel closes.
+struct Writer {
+    blocks: mpsc::Sender<Vec<u8>>,
+    task: JoinHandle<io::Result<()>>,
+}
+
+impl Writer {
+    fn spawn(mut sink: File) -> Self {
+        let (blocks, mut queue) = mpsc::channel::<Vec<u8>>(MAX_QUEUED_BLOCKS);
+        let task = tokio::task::spawn_blocking(move || {
+            while let Some(block) = queue.blocking_recv() {
+                sink.write_all(&block)?;
+            }
+            Ok(())
+        });
+        Self { blocks, task }
+    }
 }

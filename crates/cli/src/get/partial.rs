@@ -1,11 +1,11 @@
 //! An unfinished download: `FILE.qxdp-part`, and `FILE.qxdp-resume` to say what it is part of.
 
 use std::{
-    ffi::OsStr,
+    ffi::OsString,
     fs::{self, File, TryLockError},
-    io::{self, Read, Seek, SeekFrom},
+    io::{self, Read, Seek, SeekFrom, Write},
     os::unix::{
-        ffi::OsStrExt,
+        ffi::{OsStrExt, OsStringExt},
         fs::{MetadataExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
@@ -13,50 +13,22 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use rustix::fs::OFlags;
-use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::replace;
+use super::{
+    replace,
+    resume::{Resumable, Source},
+};
 
-/// The version of the resume file's format. A file of an unknown version restarts the download.
-const VERSION: u64 = 1;
+const PART_SUFFIX: &str = ".qxdp-part";
+const RECORD_SUFFIX: &str = ".qxdp-resume";
 /// Leaves room for a suffix within the 255 bytes of a file name.
-const MAX_STEM: usize = 240;
-
-/// The file that a download is of.
-#[derive(Clone, Debug, PartialEq)]
-pub(super) struct Source {
-    pub(super) url: String,
-    /// A strong entity tag, or else a date of modification.
-    pub(super) validator: String,
-    pub(super) length: u64,
-}
-
-impl Source {
-    fn parse(text: &str) -> Option<Self> {
-        let record: Value = serde_json::from_str(text).ok()?;
-        (record["version"] == VERSION).then_some(Self {
-            url: record["url"].as_str()?.into(),
-            validator: record["validator"]
-                .as_str()
-                .filter(|text| !text.contains(char::is_control))?
-                .into(),
-            length: record["length"].as_u64()?,
-        })
-    }
-
-    fn emit(&self) -> String {
-        json!({ "version": VERSION, "url": self.url, "validator": self.validator, "length": self.length }).to_string()
-    }
-}
-
-pub(super) struct Resumable {
-    /// Above 0, and below the source's length.
-    pub(super) offset: u64,
-    pub(super) source: Source,
-}
+const MAX_STEM_BYTES: usize = 240;
+/// The most that is read of a record, which anyone who can write to the folder could have made.
+const MAX_RECORD_BYTES: u64 = 1 << 20;
 
 pub(super) struct Partial {
+    /// The part, open and locked.
     file: File,
     target: PathBuf,
     part: PathBuf,
@@ -71,33 +43,30 @@ impl Partial {
     pub(super) fn open(target: &Path) -> Result<Self> {
         replace::check(target)?;
         let name = target.file_name().unwrap_or_default().as_bytes();
-        let names = [".qxdp-part", ".qxdp-resume"]
-            .map(|suffix| [&name[..name.len().min(MAX_STEM)], suffix.as_bytes()].concat());
-        let create = |beside: &Path| {
-            let [part, record] =
-                names.each_ref().map(|name| beside.with_file_name(OsStr::from_bytes(name)));
-            (options().read(true).write(true).create(true).open(&part), part, record)
-        };
-        let (mut file, mut part, mut record) = create(target);
+        let stem = &name[..name.len().min(MAX_STEM_BYTES)];
+        let name_with = |suffix: &str| OsString::from_vec([stem, suffix.as_bytes()].concat());
+        let create = |part: &Path| options().read(true).write(true).create(true).open(part);
+
+        let mut part = target.with_file_name(name_with(PART_SUFFIX));
+        let mut file = create(&part);
         let mut elsewhere = None;
-        let denied = |error: &io::Error| {
-            matches!(
-                error.kind(),
-                io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem
-            )
-        };
-        if file.as_ref().is_err_and(denied) && replace::is_writable(target) {
-            let folder = elsewhere
-                .insert(tempfile::tempdir().context("cannot make a temporary folder: set TMPDIR")?);
-            (file, part, record) = create(&folder.path().join("target"));
+        // A file may be writable in a folder that is not, as when it is mounted into a container.
+        if file.as_ref().is_err_and(is_denied) && replace::is_writable(target) {
+            let folder =
+                tempfile::tempdir().context("cannot make a temporary folder: set TMPDIR")?;
+            part = folder.path().join(name_with(PART_SUFFIX));
+            file = create(&part);
+            elsewhere = Some(folder);
         }
+        let record = part.with_file_name(name_with(RECORD_SUFFIX));
         let file = file.with_context(|| {
             format!("cannot create {part:?}: give -o a folder that this user may write to")
         })?;
+        let is_locked_by_another = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
         // Another download may have renamed the part between our opening and locking it.
-        let busy = matches!(file.try_lock(), Err(TryLockError::WouldBlock))
-            || fs::metadata(&part).map(|part| part.ino()).ok() != Some(file.metadata()?.ino());
-        if busy {
+        let inode = file.metadata()?.ino();
+        let is_still_the_part = fs::metadata(&part).is_ok_and(|part| part.ino() == inode);
+        if is_locked_by_another || !is_still_the_part {
             bail!("another download is writing {part:?}: wait for it, or change -o");
         }
         Ok(Self { file, target: target.into(), part, record, completed: false, elsewhere })
@@ -109,14 +78,8 @@ impl Partial {
     }
 
     pub(super) fn resumable(&self, url: &str) -> Option<Resumable> {
-        let mut text = String::new();
-        options()
-            .read(true)
-            .open(&self.record)
-            .ok()?
-            .take(1 << 20)
-            .read_to_string(&mut text)
-            .ok()?;
+        let record = options().read(true).open(&self.record).ok()?;
+        let text = io::read_to_string(record.take(MAX_RECORD_BYTES)).ok()?;
         let source = Source::parse(&text).filter(|source| source.url == url)?;
         // Even a part that is whole fetches its last byte again, to learn if the file has changed.
         let held = self.file.metadata().ok()?.len();
@@ -125,16 +88,14 @@ impl Partial {
     }
 
     pub(super) fn begin(&mut self, offset: u64, source: Option<&Source>) -> io::Result<()> {
-        // The old bytes go before the new record comes, so that it never describes them.
+        // The old bytes are cut before the new record is written, so that a crash cannot leave a
+        // record beside the bytes of another file.
         self.file.set_len(offset)?;
         self.file.seek(SeekFrom::Start(offset))?;
         if offset == 0 {
             _ = fs::remove_file(&self.record);
             if let Some(source) = source {
-                io::Write::write_all(
-                    &mut File::create_new(&self.record)?,
-                    source.emit().as_bytes(),
-                )?;
+                File::create_new(&self.record)?.write_all(source.emit().as_bytes())?;
             }
         }
         Ok(())
@@ -180,18 +141,6 @@ fn options() -> fs::OpenOptions {
     options
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn version_1_of_the_resume_file_opens() {
-        let stored =
-            r#"{"length":5,"url":"https://example.com/a","validator":"\"x\"","version":1}"#;
-        let source =
-            Source { url: "https://example.com/a".into(), validator: "\"x\"".into(), length: 5 };
-        assert_eq!(Source::parse(&source.emit()), Source::parse(stored));
-        assert_eq!(Source::parse(stored), Some(source));
-        assert_eq!(Source::parse(&stored.replace(":1}", ":2}")), None);
-    }
+fn is_denied(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem)
 }

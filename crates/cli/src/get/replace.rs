@@ -44,15 +44,16 @@ pub(super) fn replace(target: &Path, part: &Path, file: &File) -> io::Result<()>
     };
     let new = file.metadata()?;
     let same_owner = (new.uid(), new.gid()) == (old.uid(), old.gid());
-    let is_plain = old.nlink() == 1
+    let rename_loses_nothing = old.nlink() == 1
         && !has_attributes(target)
         && (same_owner || fchown(file, Some(old.uid()), Some(old.gid())).is_ok());
-    let writable = is_writable(target);
-    if is_plain || !writable {
-        // A mount point cannot be renamed over.
-        match file.set_permissions(old.permissions()).and_then(|()| fs::rename(part, target)) {
-            Err(_) if writable => {}
-            outcome => return outcome,
+    let can_copy = is_writable(target);
+    if rename_loses_nothing || !can_copy {
+        let renamed =
+            file.set_permissions(old.permissions()).and_then(|()| fs::rename(part, target));
+        // A mount point cannot be renamed over, but can be copied into.
+        if renamed.is_ok() || !can_copy {
+            return renamed;
         }
     }
     copy_into(target, file, new.len())?;
@@ -77,7 +78,9 @@ fn copy_into(target: &Path, mut source: &File, len: u64) -> io::Result<()> {
     target.sync_data()
 }
 
-/// Access control lists are attributes too. Every file has a label where there is a security module.
+/// Whether a file has extended attributes, which include access control lists.
+///
+/// Labels do not count, since a security module gives one to every file.
 fn has_attributes(path: &Path) -> bool {
     let mut names = [0; 4096];
     match listxattr(path, &mut names[..]) {

@@ -22,15 +22,9 @@ pub(super) struct Refusal {
 
 impl Refusal {
     pub(super) fn new(response: &Response, url: Url) -> Self {
-        let seconds = response
-            .headers()
-            .get(header::RETRY_AFTER)
-            .and_then(|value| value.to_str().ok()?.parse().ok());
-        Self {
-            status: response.status(),
-            url,
-            retry_after: Duration::from_secs(seconds.unwrap_or(0)),
-        }
+        let value = response.headers().get(header::RETRY_AFTER);
+        let seconds = value.and_then(|value| value.to_str().ok()?.parse().ok()).unwrap_or(0);
+        Self { status: response.status(), url, retry_after: Duration::from_secs(seconds) }
     }
 }
 
@@ -39,11 +33,14 @@ impl Refusal {
 /// `fruitless` counts the earlier tries in a row that brought no data.
 pub(super) fn pause(error: &anyhow::Error, fruitless: u32) -> Option<Duration> {
     let backoff = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(fruitless)).min(LONGEST_PAUSE);
-    match (error.downcast_ref::<Refusal>(), error.downcast_ref()) {
-        (Some(refusal), _) => matches!(refusal.status.as_u16(), 408 | 429 | 500 | 502..=504)
-            .then(|| backoff.max(refusal.retry_after.min(LONGEST_RETRY_AFTER))),
-        (_, Some(ClientError::Certificate(_)) | None) => None,
-        (_, Some(_)) => Some(backoff),
+    if let Some(refusal) = error.downcast_ref::<Refusal>() {
+        let may_pass = matches!(refusal.status.as_u16(), 408 | 429 | 500 | 502..=504);
+        let asked_for = refusal.retry_after.min(LONGEST_RETRY_AFTER);
+        return may_pass.then_some(backoff.max(asked_for));
+    }
+    match error.downcast_ref::<ClientError>()? {
+        ClientError::Certificate(_) => None,
+        _ => Some(backoff),
     }
 }
 

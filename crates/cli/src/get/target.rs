@@ -17,21 +17,12 @@ impl Target {
             |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c));
         let (scheme, rest) =
             text.split_once("://").filter(|(name, _)| is_scheme(name)).unwrap_or(("https", text));
-        let zoned = rest
-            .strip_prefix('[')
-            .and_then(|rest| rest.split_once(']'))
-            .and_then(|(host, rest)| Some((host.split_once('%')?, rest)));
-        let (rest, zone) = match zoned {
-            // RFC 6874 writes the percent sign as %25, and people write it bare.
-            Some(((address, zone), rest)) => (
-                format!("[{address}]{rest}"),
-                Some(
-                    zone.strip_prefix("25").filter(|name| !name.is_empty()).unwrap_or(zone).into(),
-                ),
-            ),
+        let (rest, zone) = match split_zone(rest) {
+            Some((rest, zone)) => (rest, Some(zone.into())),
             None => (rest.into(), None),
         };
-        Ok(Self { url: checked(Url::parse(&format!("{scheme}://{rest}"))?)?, zone })
+        let url = Url::parse(&format!("{scheme}://{rest}"))?;
+        Ok(Self { url: checked(url)?, zone })
     }
 
     /// Where a redirect leads. The zone goes along to the same address.
@@ -49,6 +40,15 @@ impl Target {
         };
         (host, self.url.port().unwrap_or(443))
     }
+}
+
+/// Takes the zone out of a URL that has no scheme, if the URL starts with an address that has one.
+fn split_zone(text: &str) -> Option<(String, &str)> {
+    let (host, rest) = text.strip_prefix('[')?.split_once(']')?;
+    let (address, zone) = host.split_once('%')?;
+    // RFC 6874 writes the percent sign as %25, and people write it bare.
+    let zone = zone.strip_prefix("25").filter(|name| !name.is_empty()).unwrap_or(zone);
+    Some((format!("[{address}]{rest}"), zone))
 }
 
 fn checked(mut url: Url) -> Result<Url> {

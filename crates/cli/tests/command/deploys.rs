@@ -36,7 +36,8 @@ const CHANGES: [Change; 7] = [
 
 /// Changes `www/file`, and returns what it then holds.
 fn apply(change: Change, site: &Site, old: &[u8], random: &mut fastrand::Rng) -> Vec<u8> {
-    let (path, seed) = (site.path("www/file"), random.u64(..));
+    let path = site.path("www/file");
+    let seed = random.u64(..);
     let fresh =
         random_bytes(*random.choice(&[old.len().max(300_000), 700_000, 1_000_000]).unwrap(), seed);
     let file = File::options().write(true).open(&path).unwrap();
@@ -69,13 +70,16 @@ fn apply(change: Change, site: &Site, old: &[u8], random: &mut fastrand::Rng) ->
 
 #[test]
 fn a_download_is_one_whole_version_or_an_error_whatever_is_done_to_the_file() {
-    let (site, mut random) = (Site::new(), fastrand::Rng::with_seed(14));
+    let site = Site::new();
+    let mut random = fastrand::Rng::with_seed(14);
     let mut current = site.add("file", 1 << 20);
     site.shell("mv www first; ln -s first www");
     let (_server, origin) = site.serve_locally("--max-rate 40mbit");
-    let (mut whole, mut failed) = (0, 0);
+    let mut whole = 0;
+    let mut failed = 0;
     for round in 0..42 {
-        let (retries, killed) = (random.choice([0, 0, 3]).unwrap(), random.u8(..3) == 0);
+        let retries = random.choice([0, 0, 3]).unwrap();
+        let killed = random.u8(..3) == 0;
         let changes = [CHANGES[round % CHANGES.len()], CHANGES[random.usize(..CHANGES.len())]];
         let changes = &changes[..random.usize(1..=2)];
         let line = format!("qxdp get -k {origin}/file -o copy --continue --retry {retries}");

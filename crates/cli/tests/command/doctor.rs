@@ -10,7 +10,8 @@ use crate::site::{Site, as_user};
 #[test]
 #[ignore = "needs root"]
 fn the_doctor_changes_nothing_and_its_fixes_work() {
-    let (lab, site) = (Lab::with_queues(4), Site::new());
+    let lab = Lab::with_queues(4);
+    let site = Site::new();
     lab.server.run("ip link set eth0 down mtu 9000");
     let examine = |command: &mut Command| {
         let finished = Process::run(command);
@@ -70,7 +71,8 @@ fn the_doctor_changes_nothing_and_its_fixes_work() {
 #[test]
 #[ignore = "needs root"]
 fn the_doctor_names_the_kinds_of_rule_that_concern_a_port() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     lab.server.run(
         "nft 'table inet wall {
             chain pre { type nat hook prerouting priority 0; udp dport 1 redirect to :9; }
@@ -110,7 +112,9 @@ fn the_doctor_names_the_kinds_of_rule_that_concern_a_port() {
 #[test]
 #[ignore = "needs root"]
 fn trying_reports_each_mode_without_an_address_and_leaves_nothing_attached() {
-    let (lab, site, name) = (Lab::pair(), Site::new(), "enx020000c0ffee");
+    let lab = Lab::pair();
+    let site = Site::new();
+    let name = "enx020000c0ffee";
     lab.client.run(&format!(
         "ip link set eth0 down; ip link set eth0 name {name} address 02:00:00:c0:ff:ee up"
     ));
@@ -171,7 +175,8 @@ fn trying_reports_each_mode_without_an_address_and_leaves_nothing_attached() {
 #[test]
 #[ignore = "needs root"]
 fn the_forecast_is_kernel_where_only_generic_mode_is_left() {
-    let (lab, site) = (Lab::with_queues(2), Site::new());
+    let lab = Lab::with_queues(2);
+    let site = Site::new();
     lab.server.run("ip link add bridge0 up type bridge");
     let _sharer = site.serve(&lab.server, "--queues 0 --xdp-mode generic");
     for (arguments, cause) in

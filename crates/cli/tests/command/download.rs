@@ -13,7 +13,8 @@ use crate::site::{Site, assert_fails, stop_fast};
 #[test]
 #[ignore = "needs root"]
 fn two_gibibytes_arrive_whole_over_both_families_in_bounded_memory() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     write_random_file(&site.path("www/big"), 2 << 30).unwrap();
     let mut server = site.serve(&lab.server, "");
     for host in ["192.0.2.1", "[2001:db8::1]"] {
@@ -39,7 +40,8 @@ fn two_gibibytes_arrive_whole_over_both_families_in_bounded_memory() {
 #[test]
 #[ignore = "needs root"]
 fn a_download_uses_the_whole_mtu_of_a_jumbo_link() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     for host in [&lab.server, &lab.client] {
         host.run("ip link set eth0 mtu 9000");
     }
@@ -57,7 +59,8 @@ fn a_download_uses_the_whole_mtu_of_a_jumbo_link() {
 #[test]
 #[ignore = "needs root"]
 fn ping_and_tcp_keep_working_during_a_download() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     let server = site.serve(&lab.server, "--synthetic --max-rate 200mbit --drain-timeout 0.1");
     let mut client = Process::spawn(&mut site.command(
         Some(&lab.client),
@@ -86,7 +89,8 @@ fn ping_and_tcp_keep_working_during_a_download() {
 #[test]
 #[ignore = "needs root"]
 fn each_failure_to_start_is_one_message_and_leaves_nothing_attached() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     let _taken = lab.server.within(|| std::net::UdpSocket::bind("[::]:4434")).unwrap();
     for (flags, text) in [
         ("--tcp www --listen [::]:4433 -i eth9", "no interface named \"eth9\": use one of eth0"),
@@ -109,7 +113,8 @@ fn each_failure_to_start_is_one_message_and_leaves_nothing_attached() {
 #[test]
 #[ignore = "needs root"]
 fn a_killed_server_leaves_nothing_attached_and_restarts() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     let mut first = site.serve(&lab.server, "--synthetic");
     let second = site.run(Some(&lab.server), "qxdp serve www --listen [::]:4434 -i eth0");
     assert_fails(&second, 1, "already runs the XDP program \"quinn_xdp\"");
@@ -126,9 +131,10 @@ fn a_killed_server_leaves_nothing_attached_and_restarts() {
 #[test]
 #[ignore = "needs root"]
 fn a_server_that_is_stopped_and_continued_finishes_its_transfer() {
-    let (lab, site) = (Lab::pair(), Site::new());
-    let (contents, mut server) =
-        (site.add("file", 32 << 20), site.serve(&lab.server, "--max-rate 200mbit"));
+    let lab = Lab::pair();
+    let site = Site::new();
+    let contents = site.add("file", 32 << 20);
+    let mut server = site.serve(&lab.server, "--max-rate 200mbit");
     let client = Process::spawn(
         &mut site
             .command(Some(&lab.client), "qxdp get -i eth0 -k https://192.0.2.1:4433/file -o copy"),

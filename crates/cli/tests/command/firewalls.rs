@@ -49,7 +49,8 @@ fn a_port_that_the_firewall_keeps_closed_is_silent() {
 #[test]
 #[ignore = "needs root"]
 fn bypassing_the_policy_opens_a_closed_port_and_the_log_says_so() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     site.add("file", 1000);
     firewalls::ufw(&lab.server, &[]).unwrap();
     let mut server = site.serve(&lab.server, "--bypass-host-policy");

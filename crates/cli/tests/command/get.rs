@@ -66,7 +66,8 @@ fn each_failure_has_its_exit_code_and_spares_the_existing_file() {
 #[test]
 fn every_kind_of_output_is_written_or_refused() {
     let site = Site::new();
-    let (contents, _) = (site.add("file", 1 << 20), site.add("empty", 0));
+    let contents = site.add("file", 1 << 20);
+    let _ = site.add("empty", 0);
     fs::create_dir(site.path("www/folder")).unwrap();
     fs::write(site.path("www/folder/index.html"), "index").unwrap();
     let (_server, origin) = site.serve_locally("");
@@ -165,8 +166,10 @@ fn a_killed_download_resumes_unless_the_file_has_changed() {
 #[test]
 fn resuming_copes_with_servers_that_get_ranges_wrong() {
     for fault in ["ignores Range", "ignores If-Range", "sends another range", "has shrunk"] {
-        let (site, begun) = (Site::new(), AtomicBool::new(false));
-        let (old, new) = (random_bytes(1000, 1), random_bytes(1000, 2));
+        let site = Site::new();
+        let begun = AtomicBool::new(false);
+        let old = random_bytes(1000, 1);
+        let new = random_bytes(1000, 2);
         let expected = new.clone();
         let mock = Mock::new(move |request| {
             let head = |code, tag, len: usize| {
@@ -201,7 +204,8 @@ fn resuming_copes_with_servers_that_get_ranges_wrong() {
 #[test]
 #[ignore = "needs root"]
 fn each_address_of_a_name_is_tried() {
-    let (host, site) = (Host::new().unwrap(), Site::new());
+    let host = Host::new().unwrap();
+    let site = Site::new();
     host.configure("lo", &["2001:db8::7/128", "192.0.2.7/32", "192.0.2.8/32"]).unwrap();
     fs::write(
         site.path("hosts"),

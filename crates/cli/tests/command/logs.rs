@@ -20,7 +20,8 @@ fn await_part(site: &Site) {
 #[test]
 #[ignore = "needs root"]
 fn no_pipe_that_nobody_reads_holds_up_serving_or_stopping() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     site.shell("mkfifo unread unopened");
     for flags in [
         "--access-log - > unread",
@@ -51,7 +52,8 @@ fn no_pipe_that_nobody_reads_holds_up_serving_or_stopping() {
 #[test]
 #[ignore = "needs root"]
 fn the_log_resumes_after_a_full_disk_counts_its_losses_and_is_reopened() {
-    let (host, site) = (Host::new().unwrap(), Site::new());
+    let host = Host::new().unwrap();
+    let site = Site::new();
     let script = format!(
         "mkdir disk; mount -t tmpfs -o size=64m disk disk; exec '{QXDP}' serve www --synthetic --listen 127.0.0.1:4433 --access-log disk/log"
     );
@@ -95,7 +97,8 @@ fn the_log_resumes_after_a_full_disk_counts_its_losses_and_is_reopened() {
 #[ignore = "needs root"]
 fn every_protocol_is_logged_as_json_and_counted_on_both_paths() {
     for path in ["-i eth0", ""] {
-        let (lab, site) = (Lab::pair(), Site::new());
+        let lab = Lab::pair();
+        let site = Site::new();
         site.add("file", 100_000);
         let line = format!(
             "qxdp serve www --listen [::]:4433 --tcp --access-log log --access-log-format json --metrics 127.0.0.1:9100 {path}"
@@ -197,7 +200,8 @@ fn a_download_that_is_cut_behind_a_bottleneck_ends_at_once_and_is_logged_as_deli
     assert_fails(&client.finish(), 18, "the body ended after");
     server.finish().success();
 
-    let (line, received) = (lines(&site, "log").remove(0), site.read("copy.qxdp-part").len());
+    let line = lines(&site, "log").remove(0);
+    let received = site.read("copy.qxdp-part").len();
     let logged: usize = line.split(' ').nth_back(2).unwrap().parse().unwrap();
     // What was in flight at the cut arrives after the line is written.
     assert!(

@@ -8,7 +8,8 @@ use crate::site::{Site, assert_fails, metric, stop_fast};
 
 const CURL: &str = "curl --silent --show-error --noproxy * --connect-to ::192.0.2.1:";
 
-/// Has a certificate and a folder for each of `a.example` and `b.example`, the second with two keys.
+/// Has a certificate and a folder for each of `a.example` and `b.example`, the second with two
+/// keys.
 fn two_names() -> Site {
     let site = Site::new();
     site.shell(
@@ -31,7 +32,8 @@ fn serve(site: &Site, lab: &Lab, flags: &str) -> Process {
 #[test]
 #[ignore = "needs root"]
 fn each_name_has_its_certificate_and_folder_over_every_protocol() {
-    let (lab, site) = (Lab::pair(), two_names());
+    let lab = Lab::pair();
+    let site = two_names();
     let _server = serve(&site, &lab, "--listen [::]:443 --tcp --header X-Mirror:yes");
     for (flags, name, version, body) in [
         ("--cacert a.pem --http2", "a", "HTTP/2 200", "A"),
@@ -77,7 +79,8 @@ fn each_name_has_its_certificate_and_folder_over_every_protocol() {
 #[test]
 #[ignore = "needs root"]
 fn every_listen_address_is_served_on_af_xdp_and_over_tcp() {
-    let (lab, site) = (Lab::with_queues(2), Site::new());
+    let lab = Lab::with_queues(2);
+    let site = Site::new();
     let server = site.serve(
         &lab.server,
         "--listen 0.0.0.0:4433 --listen 192.0.2.1:8443 --tcp --workers 2 --synthetic",
@@ -99,7 +102,8 @@ fn every_listen_address_is_served_on_af_xdp_and_over_tcp() {
 #[ignore = "needs root"]
 fn plain_http_is_redirected_to_the_public_port_but_for_acme_proofs() {
     for (flags, suffix, alt_svc) in [("", ":4433", ":4433"), ("--alt-svc-port 443", "", ":443")] {
-        let (lab, site) = (Lab::pair(), two_names());
+        let lab = Lab::pair();
+        let site = two_names();
         site.shell("mkdir -p b/.well-known/acme-challenge; echo proof > b/.well-known/acme-challenge/token");
         let _server = serve(
             &site,
@@ -140,7 +144,8 @@ fn plain_http_is_redirected_to_the_public_port_but_for_acme_proofs() {
 #[test]
 #[ignore = "needs root"]
 fn curl_and_chromium_decode_a_sibling_and_chromium_follows_the_redirect_to_http_2() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     site.shell(
         "echo plain > www/index.html; echo '<p>from the sibling' | gzip > www/index.html.gz",
     );
@@ -175,7 +180,8 @@ fn curl_and_chromium_decode_a_sibling_and_chromium_follows_the_redirect_to_http_
 #[test]
 #[ignore = "needs root"]
 fn stalled_tcp_clients_give_up_their_descriptors_to_others() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     site.add("file", 32 << 20);
     site.shell("mkdir -p www/.well-known/acme-challenge; ln www/file www/.well-known/acme-challenge/big; mkfifo unread");
     let line = "prlimit --nofile=256:256 qxdp serve www --listen [::]:4433 --tcp --redirect [::]:80 --metrics 127.0.0.1:9100 --drain-timeout 0.1";

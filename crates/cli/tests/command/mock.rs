@@ -44,8 +44,8 @@ impl Mock {
         let endpoint = runtime
             .block_on(async { quinn::Endpoint::server(config, "127.0.0.1:0".parse().unwrap()) })
             .unwrap();
-        let (origin, reply) =
-            (format!("https://{}", endpoint.local_addr().unwrap()), Arc::new(reply));
+        let origin = format!("https://{}", endpoint.local_addr().unwrap());
+        let reply = Arc::new(reply);
         runtime.spawn(async move {
             while let Some(incoming) = endpoint.accept().await {
                 tokio::spawn(answer(incoming, requests, reply.clone()));

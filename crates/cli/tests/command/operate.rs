@@ -9,7 +9,8 @@ use crate::site::{CAPABILITIES, QXDP, Site, as_user, assert_fails, metric, stop_
 #[test]
 #[ignore = "needs root"]
 fn a_missing_capability_or_memory_limit_is_named_with_its_fix() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     let serve = |held: &[&str], memlock| {
         Process::run(&mut as_user(
             &site,
@@ -73,7 +74,8 @@ fn three_capabilities_and_8_mib_serve_on_any_number_of_queues() {
 #[test]
 #[ignore = "needs root"]
 fn a_user_namespace_is_named_once_as_the_cause() {
-    let (host, site) = (Host::new().unwrap(), Site::new());
+    let host = Host::new().unwrap();
+    let site = Site::new();
     site.shell(&format!(
         "echo 'ip link add eth0 up type veth peer name peer; exec {QXDP} \"$@\"' > contained"
     ));
@@ -97,7 +99,8 @@ fn a_user_namespace_is_named_once_as_the_cause() {
 #[test]
 #[ignore = "needs root"]
 fn frames_are_left_out_of_core_dumps() {
-    let (lab, site) = (Lab::with_queues(2), Site::new());
+    let lab = Lab::with_queues(2);
+    let site = Site::new();
     for flags in ["", "--checksum-offload"] {
         let server = site.serve(&lab.server, flags);
         let maps = fs::read_to_string(format!("/proc/{}/smaps", server.id())).unwrap();
@@ -114,7 +117,8 @@ fn frames_are_left_out_of_core_dumps() {
 #[test]
 #[ignore = "needs root"]
 fn generic_mode_and_skipped_rules_are_warned_of_at_start_up() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     lab.server.run(
         "nft 'table inet wall {
             chain in { type filter hook input priority 0; udp dport 4433 limit rate over 9/second drop; }
@@ -135,7 +139,8 @@ fn generic_mode_and_skipped_rules_are_warned_of_at_start_up() {
 #[test]
 #[ignore = "needs root"]
 fn the_program_of_an_ordinary_user_has_its_name_and_its_holder_is_named() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     let flags = "serve www --listen [::]:4433 -i eth0";
     let mut server =
         Process::spawn(&mut as_user(&site, &lab.server, new_user(), &CAPABILITIES, 8 << 20, flags));
@@ -148,7 +153,8 @@ fn the_program_of_an_ordinary_user_has_its_name_and_its_holder_is_named() {
 #[test]
 #[ignore = "needs root"]
 fn an_ordinary_user_serves_with_no_capability_left_and_follows_changes() {
-    let (lab, site) = (Lab::routed(), Site::new());
+    let lab = Lab::routed();
+    let site = Site::new();
     site.shell("touch deny; chmod a+r deny");
     let flags = "serve www --listen [::]:4433 -i eth0 --synthetic --cert cert.pem --key key.pem --workers 2 --deny-file deny --access-log - --capture /dev/null";
     let mut server =
@@ -180,7 +186,8 @@ fn an_ordinary_user_serves_with_no_capability_left_and_follows_changes() {
 #[test]
 #[ignore = "needs root"]
 fn an_idle_server_uses_under_one_percent_of_a_core() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     let server = site.serve(&lab.server, "--synthetic");
     site.get(&lab.client, "https://192.0.2.1:4433/synthetic/16M");
     let used = || -> u64 {
@@ -198,7 +205,8 @@ fn an_idle_server_uses_under_one_percent_of_a_core() {
 #[test]
 #[ignore = "needs root"]
 fn busy_polling_works_or_says_that_it_spins_instead() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     let _server = site.serve(&lab.server, "--synthetic");
     let (report, client) =
         site.get(&lab.client, "https://192.0.2.1:4433/synthetic/16M --wait busy-poll");
@@ -212,7 +220,8 @@ fn busy_polling_works_or_says_that_it_spins_instead() {
 #[test]
 #[ignore = "needs root"]
 fn tshark_decrypts_captures_of_both_directions() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     fs::write(site.path("www/note.txt"), "a secret sentence").unwrap();
     let serve = "env SSLKEYLOGFILE=server.keys qxdp serve www --listen [::]:4433 -i eth0 --capture server.pcap";
     let mut server = Process::spawn(&mut site.command(Some(&lab.server), serve));
@@ -243,7 +252,8 @@ fn tshark_decrypts_captures_of_both_directions() {
 #[test]
 #[ignore = "needs root"]
 fn a_deny_file_is_reloaded_and_a_bad_one_keeps_the_old_rules() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     fs::write(site.path("deny"), "\u{feff}# none yet\r\n").unwrap();
     let mut server =
         site.serve(&lab.server, "--synthetic --deny-file deny --metrics 127.0.0.1:9100");

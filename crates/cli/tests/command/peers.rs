@@ -22,8 +22,10 @@ fn wait_for_port(host: &Host) {
 #[test]
 #[ignore = "needs root"]
 fn gtlsclient_downloads_from_us() {
-    let (lab, site) = (Lab::pair(), Site::new());
-    let (contents, server) = (site.add("file", SIZE), site.serve(&lab.server, ""));
+    let lab = Lab::pair();
+    let site = Site::new();
+    let contents = site.add("file", SIZE);
+    let server = site.serve(&lab.server, "");
     for host in ["192.0.2.1", "2001:db8::1"] {
         site.run(Some(&lab.client), &format!("gtlsclient -q --exit-on-all-streams-close --download=. {host} 4433 https://localhost/file"));
         assert!(site.read("file") == contents);
@@ -35,8 +37,10 @@ fn gtlsclient_downloads_from_us() {
 #[test]
 #[ignore = "needs root"]
 fn aioquic_downloads_from_us_and_is_refused_politely() {
-    let (lab, site) = (Lab::pair(), Site::new());
-    let (contents, server) = (site.add("file", 8 << 20), site.serve(&lab.server, ""));
+    let lab = Lab::pair();
+    let site = Site::new();
+    let contents = site.add("file", 8 << 20);
+    let server = site.serve(&lab.server, "");
     let mut command = lab.client.command(provided("QXDP_PYTHON"));
     command
         .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/command/aioquic_client.py"))
@@ -59,7 +63,8 @@ fn aioquic_downloads_from_us_and_is_refused_politely() {
 #[test]
 #[ignore = "needs root"]
 fn chromium_downloads_from_us_with_the_flags_that_we_print() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     let text: String =
         qxdp_lab::random_bytes(2 << 20, 1).iter().map(|byte| format!("{byte:02x}")).collect();
     fs::write(
@@ -83,8 +88,10 @@ fn chromium_downloads_from_us_with_the_flags_that_we_print() {
 #[test]
 #[ignore = "needs root"]
 fn the_tcp_listener_serves_the_same_files_and_points_to_http_3() {
-    let (lab, site) = (Lab::pair(), Site::new());
-    let (contents, _server) = (site.add("file", 1 << 20), site.serve(&lab.server, "--tcp"));
+    let lab = Lab::pair();
+    let site = Site::new();
+    let contents = site.add("file", 1 << 20);
+    let _server = site.serve(&lab.server, "--tcp");
     let curl = "curl --silent --noproxy * --cacert cert.pem --dump-header - --output copy https://192.0.2.1:4433/file";
     let headers = site.run(Some(&lab.client), curl).success().stdout;
     assert!(
@@ -98,7 +105,8 @@ fn the_tcp_listener_serves_the_same_files_and_points_to_http_3() {
 #[test]
 #[ignore = "needs root"]
 fn we_download_from_gtlsserver() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     let contents = site.add("file", SIZE);
     let _server = Process::spawn(
         &mut site
@@ -112,7 +120,8 @@ fn we_download_from_gtlsserver() {
 #[test]
 #[ignore = "needs root"]
 fn we_download_from_caddy() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     let contents = site.add("file", SIZE);
     let config = "{\nadmin off\nauto_https off\nocsp_stapling off\nskip_install_trust\n}\n\
                   :4433 {\ntls cert.pem key.pem\nredir /moved /file\nroot * www\nfile_server\n}\n";

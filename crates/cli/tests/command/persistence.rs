@@ -19,8 +19,8 @@ use crate::{
 
 #[test]
 fn goaway_brings_a_new_connection_and_no_request_is_lost() {
-    let (site, mock) =
-        (Site::new(), Mock::closing_after(10, |_| (status(200), b"x".into(), End::Finish)));
+    let site = Site::new();
+    let mock = Mock::closing_after(10, |_| (status(200), b"x".into(), End::Finish));
     let output = site
         .run(None, &format!("qxdp get -k {} --repeat 101 --json", mock.origin))
         .success()
@@ -33,7 +33,9 @@ fn goaway_brings_a_new_connection_and_no_request_is_lost() {
 fn retries_back_off_and_resume_into_a_file_or_a_pipe() {
     let contents: Vec<u8> = random_bytes(3000, 1).iter().map(|byte| b'a' + byte % 26).collect();
     for output in ["-o copy", ""] {
-        let (site, seen, body) = (Site::new(), Arc::new(Mutex::new(Vec::new())), contents.clone());
+        let site = Site::new();
+        let seen = Arc::new(Mutex::new(Vec::new()));
+        let body = contents.clone();
         let requests = seen.clone();
         let mock = Mock::new(move |request| {
             let mut requests = requests.lock().unwrap();
@@ -73,7 +75,8 @@ fn retries_back_off_and_resume_into_a_file_or_a_pipe() {
 
 #[test]
 fn retries_end_and_never_repeat_or_mix_bytes_in_a_pipe() {
-    let (site, count) = (Site::new(), Arc::new(AtomicUsize::new(0)));
+    let site = Site::new();
+    let count = Arc::new(AtomicUsize::new(0));
     let requests = count.clone();
     let mock = Mock::new(move |request| {
         let head = status(200).header("content-length", 4);
@@ -123,7 +126,8 @@ fn headers_are_sent_and_credentials_stay_with_their_origin() {
             End::Finish,
         )
     };
-    let (site, other) = (Site::new(), Mock::new(echo));
+    let site = Site::new();
+    let other = Mock::new(echo);
     let elsewhere = other.origin.clone();
     let mock = Mock::new(move |request| match request.uri().path() {
         "/near" => (status(302).header("location", "/"), Vec::new(), End::Finish),
@@ -179,7 +183,8 @@ fn max_time_holds_whatever_is_being_waited_for() {
 #[test]
 #[ignore = "needs root"]
 fn the_target_keeps_its_owner_its_links_and_its_mount_and_survives_a_failure() {
-    let (host, site) = (Host::new().unwrap(), Site::new());
+    let host = Host::new().unwrap();
+    let site = Site::new();
     host.enter();
     let mock = Mock::new(|request| match request.uri().path() {
         "/short" => (status(200).header("content-length", 9), b"bad".into(), End::Finish),
@@ -221,7 +226,8 @@ fn the_target_keeps_its_owner_its_links_and_its_mount_and_survives_a_failure() {
 #[test]
 #[ignore = "needs root"]
 fn a_missing_route_is_named_at_once_and_a_zone_is_followed() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     lab.client.run("ip route add prohibit 203.0.113.0/24");
     for (host, text) in [
         ("198.51.100.1", "Network is unreachable"),

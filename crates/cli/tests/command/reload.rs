@@ -57,7 +57,8 @@ fn start_unit(unit: &str, user: u32, site: &Site, host: &Host) -> Process {
 #[test]
 #[ignore = "needs root"]
 fn the_shipped_unit_follows_certbot_with_or_without_a_signal_and_disturbs_no_transfer() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     site.shell(&format!("{CERTBOT} renew 1 10; echo secret > www/private; chmod 600 www/private; mkdir www/.git; touch www/.git/config"));
     let mut server = start_unit(UNIT, new_user(), &site, &lab.server);
     let mut transfer =
@@ -113,14 +114,15 @@ fn the_shipped_unit_follows_certbot_with_or_without_a_signal_and_disturbs_no_tra
 #[test]
 #[ignore = "needs root"]
 fn the_shipped_template_upgrades_as_an_ordinary_user_and_tells_systemd() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     let systemd = UnixDatagram::bind(site.path("notify")).unwrap();
     systemd.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
     site.shell(&format!("{CERTBOT} renew 1 10; chmod a+w notify"));
     let user = new_user();
     let start = || {
-        let (server, mut message) =
-            (start_unit(UPGRADABLE_UNIT, user, &site, &lab.server), [0; 64]);
+        let server = start_unit(UPGRADABLE_UNIT, user, &site, &lab.server);
+        let mut message = [0; 64];
         let len = systemd.recv(&mut message).unwrap();
         assert_eq!(&message[..len], b"READY=1");
         server
@@ -131,7 +133,8 @@ fn the_shipped_template_upgrades_as_an_ordinary_user_and_tells_systemd() {
             &format!("qxdp get -k 192.0.2.1/synthetic/{size} -o {size}"),
         )
     };
-    let (old, transfer) = (start(), Process::spawn(&mut get("8M")));
+    let old = start();
+    let transfer = Process::spawn(&mut get("8M"));
     eventually("the download runs", || {
         site.path("8M.qxdp-part").metadata().is_ok_and(|part| part.len() > 0)
     });
@@ -177,7 +180,8 @@ fn a_reload_is_quiet_and_warns_only_of_a_list_that_is_empty() {
 #[test]
 #[ignore = "needs root"]
 fn tcp_is_served_while_a_long_list_loads() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     site.shell("touch deny");
     let mut server = site.serve(&lab.server, "--tcp --deny-file deny --synthetic");
     let many: String = (0..250_000)
@@ -195,7 +199,8 @@ fn tcp_is_served_while_a_long_list_loads() {
 #[test]
 #[ignore = "needs root"]
 fn a_new_balancer_key_is_taken_and_connections_under_the_old_one_go_on() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     site.shell("openssl rand -hex 16 > lb.key");
     let flags = "--synthetic --workers 2 --max-rate 40mbit --lb-host-id 002a --lb-key-file lb.key --capture seen.pcap";
     let mut server = site.serve(&lab.server, flags);

@@ -56,7 +56,8 @@ fn answers_ping(lab: &Lab) -> bool {
 #[test]
 #[ignore = "needs root"]
 fn the_next_program_gets_all_that_ours_passes() {
-    let (lab, site) = (Lab::with_queues(2), Site::new());
+    let lab = Lab::with_queues(2);
+    let site = Site::new();
     let _bpf = BpfFs::new(site.path("bpf"));
     for (name, section, flags) in
         [("plain", "xdp", ""), ("frags", "xdp.frags", ""), ("shared", "xdp", "--queues 0-1")]
@@ -82,7 +83,8 @@ fn the_next_program_gets_all_that_ours_passes() {
 #[test]
 #[ignore = "needs root"]
 fn auto_does_not_serve_without_the_next_program() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     let _bpf = BpfFs::new(site.path("bpf"));
     compile(&site, "wall", WALL);
     run(&site, &lab, "bpftool prog load wall.o bpf/wall; ip link add bridge0 up type bridge");
@@ -93,7 +95,8 @@ fn auto_does_not_serve_without_the_next_program() {
 #[test]
 #[ignore = "needs root"]
 fn the_owner_of_the_hook_calls_our_pinned_program_as_the_guide_shows() {
-    let (lab, site) = (Lab::with_queues(2), Site::new());
+    let lab = Lab::with_queues(2);
+    let site = Site::new();
     let _bpf = BpfFs::new(site.path("bpf"));
     compile(&site, "owner", &from_guide("c", "bpf_tail_call"));
     run(&site, &lab, &from_guide("sh", "pinmaps"));
@@ -132,7 +135,8 @@ fn the_owner_of_the_hook_calls_our_pinned_program_as_the_guide_shows() {
 #[test]
 #[ignore = "needs root"]
 fn two_users_own_a_queue_each_and_either_can_exit_first() {
-    let (lab, site) = (Lab::with_queues(2), Site::new());
+    let lab = Lab::with_queues(2);
+    let site = Site::new();
     let users = [new_user(), new_user()];
     let start = |queue: u32| {
         let line = format!(
@@ -164,7 +168,8 @@ fn two_users_own_a_queue_each_and_either_can_exit_first() {
 
     let mut servers = [start(0), start(1)];
     let dispatcher = lab.server.xdp_program("eth0");
-    [0, 1].into_iter().for_each(assert_serves);
+    assert_serves(0);
+    assert_serves(1);
     for (flags, expected) in [("--queues 1", "holds queue 1 of eth0"), ("", "--queues")] {
         let third =
             site.run(Some(&lab.server), &format!("qxdp serve www --listen [::]:9 -i eth0 {flags}"));
@@ -190,14 +195,16 @@ fn two_users_own_a_queue_each_and_either_can_exit_first() {
 #[test]
 #[ignore = "needs root"]
 fn the_doctor_prints_the_rule_that_keeps_some_queues_fast() {
-    let (lab, site) = (Lab::with_queues(4), Site::new());
+    let lab = Lab::with_queues(4);
+    let site = Site::new();
     let _server = site.serve(&lab.server, "--queues 0");
     let commands = |flags: &str| {
         let output =
             site.run(Some(&lab.server), &format!("qxdp doctor eth0 --json --port 443 {flags}"));
         let report: Value = serde_json::from_str(&output.success().stdout).unwrap();
         let checks = report["checks"].as_array().unwrap();
-        checks.iter().find(|it| it["name"] == "flow_steering").unwrap()["value"]["commands"].clone()
+        checks.iter().find(|check| check["name"] == "flow_steering").unwrap()["value"]["commands"]
+            .clone()
     };
     let expected = json!([
         "ethtool -K eth0 ntuple on",
@@ -216,7 +223,8 @@ fn the_doctor_prints_the_rule_that_keeps_some_queues_fast() {
 #[test]
 #[ignore = "needs root"]
 fn following_devices_leaves_the_rights_with_one_thread() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     lab.server.run("ip route add default via 192.0.2.2");
     let flags = "serve www --listen [::]:4433 -i auto --follow-devices --synthetic --cert cert.pem --key key.pem";
     let rights = ["net_raw", "net_admin", "bpf", "chown"];
@@ -247,7 +255,8 @@ fn following_devices_leaves_the_rights_with_one_thread() {
 #[test]
 #[ignore = "needs root"]
 fn waiting_for_a_hook_names_its_holder_once_and_never_advises_taking_it_off() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     // Unlike `qxdp serve`, this holder keeps all its capabilities, which hides it from a thread
     // that has fewer.
     let _holder = lab.server.within(|| quinn_xdp::Interface::open("eth0")).unwrap();
@@ -273,7 +282,8 @@ fn waiting_for_a_hook_names_its_holder_once_and_never_advises_taking_it_off() {
 #[test]
 #[ignore = "needs root"]
 fn auto_binds_nothing_under_an_owner_in_generic_mode() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     let _bpf = BpfFs::new(site.path("bpf"));
     compile(&site, "owner", &from_guide("c", "bpf_tail_call"));
     let mut early = site.serve(&lab.server, "--pin-program bpf/early");

@@ -32,7 +32,8 @@ impl Site {
 
     /// Puts a file of random bytes in `www`, and returns them.
     pub(crate) fn add(&self, name: &str, len: usize) -> Vec<u8> {
-        let (contents, path) = (random_bytes(len, len as u64), self.path("www").join(name));
+        let contents = random_bytes(len, len as u64);
+        let path = self.path("www").join(name);
         fs::write(&path, &contents).unwrap();
         fs::set_permissions(path, fs::Permissions::from_mode(0o644)).unwrap();
         contents
