@@ -96,9 +96,10 @@
 //! # Fetching
 //!
 //! A [`Client`] makes a [`Connection`], which sends requests and returns each [`Response`] as its
-//! headers arrive. [`Trust`] says which servers to believe: those that the system's roots vouch
-//! for, those of a file, or as here the holder of one identity. This example also uses
-//! [`Site::synthetic`], which serves bodies of any size from memory.
+//! headers arrive. The client believes the system's roots with [`Trust::system`], those of a file
+//! with [`Trust::file`], any server with [`Trust::insecure`], or as here the holder of one
+//! identity. This example also uses [`Site::synthetic`], which serves bodies of any size from
+//! memory.
 //!
 //! ```
 //! use std::time::Duration;

@@ -26,8 +26,8 @@ pub(super) struct Root {
     current: Mutex<Current>,
     /// Whether the path led nowhere at the last try.
     ///
-    /// This lock is held while waiting for the disk, so only disk threads take it. `current` never
-    /// is, since the workers take that one.
+    /// This lock is held while waiting for the disk, so only disk threads take it. The workers take
+    /// `current`, which is therefore never held across a system call.
     missing: Mutex<bool>,
 }
 
