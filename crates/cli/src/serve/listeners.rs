@@ -64,9 +64,7 @@ impl Listeners {
             tracing::info!("browsers can start at https://{}/ over TCP", listener.local_addr()?);
             let (server, identities) = (server.clone(), identities.clone());
             let listener = listener.register()?;
-            tasks.spawn(
-                async move { Ok(server.serve_tcp_for(listener, &identities, h3_port).await?) },
-            );
+            tasks.spawn(async move { Ok(server.serve_tcp(listener, &identities, h3_port).await?) });
         }
         for (listener, https_port) in self.redirects {
             tracing::info!(
