@@ -7,7 +7,7 @@ use etherparse::{PacketBuilder, SlicedPacket, checksum::Sum16BitWords};
 use qxdp_lab::random_bytes;
 use qxdp_wire::{Datagram, Ecn, Flow, Template, Verify, checksum};
 
-/// Aligned as a frame is, so that runs compare.
+/// A buffer that is aligned as frames are, so that its address does not vary the results.
 #[repr(align(4096))]
 struct Page([u8; 4096]);
 
@@ -24,7 +24,8 @@ fn checksums(criterion: &mut Criterion) {
     source.copy_from_slice(&random_bytes(2048, 1));
     let mut group = criterion.benchmark_group("checksum");
     for len in [64, 1452] {
-        let (source, target) = (&source[..len], &mut target[..len]);
+        let source = &source[..len];
+        let target = &mut target[..len];
         let id = |name| BenchmarkId::new(name, len);
         group.throughput(Throughput::Bytes(len as u64));
         group.bench_function(id("ours"), |b| b.iter(|| checksum::sum(black_box(source)).finish()));
@@ -42,7 +43,8 @@ fn checksums(criterion: &mut Criterion) {
 
 fn frames(criterion: &mut Criterion) {
     let flow = Flow::new(([192, 0, 2, 1], 1).into(), ([192, 0, 2, 2], 2).into());
-    let (template, payload) = (Template::new(&flow).unwrap(), random_bytes(1452, 2));
+    let template = Template::new(&flow).unwrap();
+    let payload = random_bytes(1452, 2);
     let mut frame = vec![0; template.header_len() + payload.len()];
     let mut group = criterion.benchmark_group("frame");
     group.bench_function("build/etherparse", |b| {

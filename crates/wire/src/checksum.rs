@@ -1,6 +1,15 @@
 //! The Internet checksum of RFC 1071.
 //!
 //! [`sum`] and [`copy_and_sum`] pick AVX2, SSE2 or portable code at run time.
+//!
+//! ```
+//! use qxdp_wire::checksum;
+//!
+//! let header = [0x00, 0x01, 0xf2, 0x03];
+//! let mut copy = [0; 4];
+//! let sum = checksum::sum(&header) + checksum::copy_and_sum(&mut copy, &[0xf4, 0xf5, 0xf6, 0xf7]);
+//! assert_eq!(sum.finish(), 0x220d);
+//! ```
 
 mod partial;
 #[cfg(target_arch = "x86_64")]
@@ -36,9 +45,12 @@ pub fn copy_and_sum(target: &mut [u8], source: &[u8]) -> Sum {
     portable(source)
 }
 
+/// Sums eight bytes at a time. Headers use this directly: at a fixed length it compiles to a few
+/// additions, which cost less than choosing vector code would.
 #[inline]
 pub(crate) fn portable(bytes: &[u8]) -> Sum {
     let (words, rest) = bytes.as_chunks::<8>();
+    // Zeroes add nothing to a sum, so they pad the last word.
     let mut last = [0; 8];
     for (to, from) in last.iter_mut().zip(rest) {
         *to = *from;

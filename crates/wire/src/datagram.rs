@@ -38,6 +38,10 @@ impl<'a> Datagram<'a> {
     /// Reads an unfragmented packet without IP options, behind at most one VLAN tag.
     ///
     /// As in Linux, the IP length bounds the packet and then the UDP length bounds the payload.
+    ///
+    /// # Errors
+    ///
+    /// The frame is cut short, is not plain UDP, or fails a checksum that `verify` names.
     #[inline]
     pub fn parse(frame: &'a [u8], verify: Verify) -> Result<Self, ParseError> {
         let ip = Packet::parse(frame, Protocol::Udp)?;
@@ -46,10 +50,11 @@ impl<'a> Datagram<'a> {
         let segment = segment.ok_or(ParseError::Malformed)?;
         let payload = segment.get(UdpHeader::LEN..).ok_or(ParseError::Malformed)?;
         match udp.checksum() {
+            // Zero means that the sender computed no checksum, which only IPv4 allows (RFC 8200, 8.1).
             0 if ip.source.is_ipv6() => return Err(ParseError::Checksum),
             0 => {}
             _ if verify == Verify::Headers => {}
-            field => check(Protocol::Udp, ip.addresses, segment, field, verify)?,
+            field => verify_checksum(Protocol::Udp, ip.addresses, segment, field, verify)?,
         }
         Ok(Self {
             source: SocketAddr::new(ip.source, udp.source_port()),
@@ -60,6 +65,10 @@ impl<'a> Datagram<'a> {
     }
 
     /// Like [`parse`](Self::parse) for TCP, whose checksum is verified even under [`Verify::Headers`].
+    ///
+    /// # Errors
+    ///
+    /// The frame is cut short, is not plain TCP, or has a wrong checksum.
     #[inline(never)]
     pub fn parse_tcp(frame: &'a [u8], verify: Verify) -> Result<Self, ParseError> {
         Packet::parse(frame, Protocol::Tcp)?.into_segment(verify)
@@ -68,6 +77,11 @@ impl<'a> Datagram<'a> {
     /// Like [`parse_tcp`](Self::parse_tcp), for a segment that a raw socket has received.
     ///
     /// Its checksum may be unfinished, since the kernel leaves it so in segments that GRO has merged.
+    ///
+    /// # Errors
+    ///
+    /// The segment is cut short, or has a wrong checksum.
+    #[doc(hidden)]
     pub fn from_tcp(
         source: IpAddr,
         destination: IpAddr,
@@ -80,28 +94,9 @@ impl<'a> Datagram<'a> {
         });
         let addresses = addresses.as_flattened();
         let packet = Packet { source, destination, addresses, ecn: Ecn::NotEct, payload: segment };
+        // The packet borrows `addresses`, so its datagram cannot be returned as it is.
         let Datagram { source, destination, ecn, .. } = packet.into_segment(Verify::Finished)?;
         Ok(Self { source, destination, ecn, payload: segment })
-    }
-}
-
-/// `field` is the checksum in `segment`.
-#[inline(always)]
-fn check(
-    protocol: Protocol,
-    addresses: &[u8],
-    segment: &[u8],
-    field: u16,
-    verify: Verify,
-) -> Result<(), ParseError> {
-    let len = u16::try_from(segment.len()).map_err(malformed)?;
-    let pseudo =
-        checksum::portable(addresses) + Sum::word(protocol.number().into()) + Sum::word(len);
-    let is_excused = verify == Verify::Finished && field == pseudo.fold();
-    if is_excused || (pseudo + checksum::sum(segment)).finish() == 0 {
-        Ok(())
-    } else {
-        Err(ParseError::Checksum)
     }
 }
 
@@ -134,6 +129,7 @@ pub enum ParseError {
     Checksum,
 }
 
+/// An IP packet whose header has been checked.
 struct Packet<'a> {
     source: IpAddr,
     destination: IpAddr,
@@ -143,12 +139,14 @@ struct Packet<'a> {
     payload: &'a [u8],
 }
 
-// With two protocols as callers, LLVM would make these calls, and test `protocol` for each packet.
+// The parsers are always inlined. With two callers, LLVM would otherwise keep them as functions,
+// which test `protocol` for each packet.
 impl<'a> Packet<'a> {
     #[inline(always)]
     fn parse(frame: &'a [u8], protocol: Protocol) -> Result<Self, ParseError> {
         let ethernet = Ethernet2HeaderSlice::from_slice(frame).map_err(malformed)?;
-        let (mut ether_type, mut rest) = (ethernet.ether_type(), &frame[Ethernet2Header::LEN..]);
+        let mut ether_type = ethernet.ether_type();
+        let mut rest = &frame[Ethernet2Header::LEN..];
         if ether_type == EtherType::VLAN_TAGGED_FRAME {
             let tag = SingleVlanHeaderSlice::from_slice(rest).map_err(malformed)?;
             ether_type = tag.ether_type();
@@ -164,7 +162,7 @@ impl<'a> Packet<'a> {
     #[inline]
     fn into_segment(self, verify: Verify) -> Result<Datagram<'a>, ParseError> {
         let tcp = TcpHeaderSlice::from_slice(self.payload).map_err(malformed)?;
-        check(Protocol::Tcp, self.addresses, self.payload, tcp.checksum(), verify)?;
+        verify_checksum(Protocol::Tcp, self.addresses, self.payload, tcp.checksum(), verify)?;
         Ok(Datagram {
             source: SocketAddr::new(self.source, tcp.source_port()),
             destination: SocketAddr::new(self.destination, tcp.destination_port()),
@@ -185,6 +183,7 @@ impl<'a> Packet<'a> {
         if checksum::portable(&bytes[..Ipv4Header::MIN_LEN]).finish() != 0 {
             return Err(ParseError::Checksum);
         }
+        // The frame may be longer than the packet, since Ethernet pads short frames.
         let payload = bytes.get(Ipv4Header::MIN_LEN..header.total_len().into());
         Ok(Self {
             source: header.source_addr().into(),
@@ -209,6 +208,26 @@ impl<'a> Packet<'a> {
             ecn: Ecn::from_bits(header.traffic_class()),
             payload: payload.ok_or(ParseError::Malformed)?,
         })
+    }
+}
+
+/// Checks a UDP or TCP checksum. `field` is the value that `segment` holds.
+#[inline(always)]
+fn verify_checksum(
+    protocol: Protocol,
+    addresses: &[u8],
+    segment: &[u8],
+    field: u16,
+    verify: Verify,
+) -> Result<(), ParseError> {
+    let len = u16::try_from(segment.len()).map_err(malformed)?;
+    let pseudo_header =
+        checksum::portable(addresses) + Sum::word(protocol.number().into()) + Sum::word(len);
+    let is_unfinished = verify == Verify::Finished && field == pseudo_header.fold();
+    if is_unfinished || (pseudo_header + checksum::sum(segment)).finish() == 0 {
+        Ok(())
+    } else {
+        Err(ParseError::Checksum)
     }
 }
 

@@ -17,6 +17,7 @@ pub enum Ecn {
 
 impl Ecn {
     /// Reads the two low bits of a type-of-service or traffic-class byte.
+    #[doc(hidden)]
     #[inline]
     pub fn from_bits(bits: u8) -> Self {
         match bits & 0b11 {

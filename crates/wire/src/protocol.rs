@@ -16,7 +16,8 @@ pub enum Protocol {
 }
 
 impl Protocol {
-    /// Its number in an IP header.
+    /// The protocol's number in an IP header.
+    #[doc(hidden)]
     #[inline]
     pub fn number(self) -> u8 {
         match self {
@@ -25,7 +26,7 @@ impl Protocol {
         }
     }
 
-    /// Where its header has the checksum.
+    /// The offset of the checksum in the protocol's header.
     #[inline]
     pub(crate) fn checksum_offset(self) -> usize {
         match self {

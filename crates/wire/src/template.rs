@@ -13,7 +13,7 @@ use crate::{
     protocol::Protocol,
 };
 
-const MAX_HEADERS: usize =
+const MAX_HEADER_BYTES: usize =
     Ethernet2Header::LEN + SingleVlanHeader::LEN + Ipv6Header::LEN + UdpHeader::LEN;
 
 /// Everything that the frames of one flow have in common.
@@ -62,35 +62,30 @@ impl Flow {
 /// IPv4 packets carry don't-fragment and an identification of 0, as RFC 6864 allows.
 #[derive(Clone, Copy, Debug)]
 pub struct Template {
-    bytes: [u8; MAX_HEADERS],
+    bytes: [u8; MAX_HEADER_BYTES],
     ip_offset: u8,
     transport_offset: u8,
+    /// The bytes in use. For TCP they end at `transport_offset`, since the payload has the header.
     len: u8,
     ipv4: bool,
     protocol: Protocol,
     checksum: Checksum,
+    /// The sum of the IPv4 header, whose length, ECN and checksum are still zero.
     ip_sum: u16,
-    /// Of the pseudo-header, without its length.
+    /// The sum of the pseudo-header, without its length.
     pseudo_sum: u16,
-    /// Of the ports in a UDP header.
+    /// The sum of the ports in a UDP header.
     port_sum: u16,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Checksum {
-    Computed,
-    Omitted,
-    /// The field holds the sum of the pseudo-header, and the device adds the rest.
-    Offloaded,
 }
 
 impl Template {
     /// Builds the headers. `None` if the address families differ, or a field is out of range.
     pub fn new(flow: &Flow) -> Option<Self> {
-        let (ipv4, is_udp) = (flow.source.is_ipv4(), flow.protocol == Protocol::Udp);
+        let ipv4 = flow.source.is_ipv4();
+        let is_udp = flow.protocol == Protocol::Udp;
         let omitted = !flow.checksum && ipv4 && is_udp;
         let mut template = Self {
-            bytes: [0; MAX_HEADERS],
+            bytes: [0; MAX_HEADER_BYTES],
             ip_offset: 0,
             transport_offset: 0,
             len: 0,
@@ -121,6 +116,7 @@ impl Template {
     /// The same headers for a device that finishes each checksum, at [`checksum_position`].
     ///
     /// [`checksum_position`]: Self::checksum_position
+    #[doc(hidden)]
     #[inline]
     #[must_use]
     pub fn offloaded(self) -> Self {
@@ -128,6 +124,7 @@ impl Template {
     }
 
     /// Where in a frame the transport header starts, and how far into that its checksum is.
+    #[doc(hidden)]
     #[inline]
     pub fn checksum_position(&self) -> (usize, usize) {
         (self.transport_offset.into(), self.protocol.checksum_offset())
@@ -140,12 +137,14 @@ impl Template {
     }
 
     /// The bytes of headers that count against the MTU: for UDP, 28 under IPv4 and 48 under IPv6.
+    #[doc(hidden)]
     #[inline]
     pub fn overhead(&self) -> usize {
         (self.len - self.ip_offset).into()
     }
 
     /// Points the frames at another next hop. No checksum covers the MAC address.
+    #[doc(hidden)]
     #[inline]
     pub fn set_destination_mac(&mut self, mac: [u8; 6]) {
         self.bytes[..6].copy_from_slice(&mac);
@@ -192,6 +191,7 @@ impl Template {
         fill: impl FnOnce(&mut [u8]),
     ) -> Option<usize> {
         let body = self.body(frame, len)?;
+        // The frame still holds an earlier packet, which must not leak through bytes that `fill` skips.
         body.fill(0);
         fill(body);
         let sum = match self.checksum {
@@ -205,6 +205,7 @@ impl Template {
     ///
     /// The first buffer must hold the headers, and each one that is filled before the payload
     /// ends must have an even length. Otherwise, or if the buffers run out, this returns `None`.
+    #[doc(hidden)]
     pub fn emit_across<'a>(
         &self,
         buffers: impl IntoIterator<Item = &'a mut [u8]>,
@@ -217,7 +218,8 @@ impl Template {
         let mut buffers = buffers.into_iter();
         let first = buffers.next()?;
         let mut room = first.get_mut(self.header_len()..)?;
-        let (mut rest, mut sum) = (payload, Sum::default());
+        let mut rest = payload;
+        let mut sum = Sum::default();
         loop {
             let (part, later) = rest.split_at(room.len().min(rest.len()));
             sum = sum + self.copy(&mut room[..part.len()], part);
@@ -225,20 +227,24 @@ impl Template {
                 return self.write_headers(first, payload.len(), sum, ecn);
             }
             // The sums of the parts add up only if each starts on a word.
-            room = buffers.next().filter(|_| part.len() % 2 == 0)?;
+            if part.len() % 2 != 0 {
+                return None;
+            }
+            room = buffers.next()?;
             rest = later;
         }
     }
 
-    /// Whether the 16-bit length fields allow a payload of `len` bytes, and the protocol does.
+    /// Whether a payload of `len` bytes fits the 16-bit length fields, and for TCP holds a header.
     #[inline]
     fn carries(&self, len: usize) -> bool {
+        // IPv4's length counts the IP header, and IPv6's does not.
         let counted_from = if self.ipv4 { self.ip_offset } else { self.transport_offset };
-        len <= usize::from(u16::MAX) - usize::from(self.len - counted_from)
-            && (self.protocol == Protocol::Udp || len >= TcpHeader::MIN_LEN)
+        let max_len = usize::from(u16::MAX) - usize::from(self.len - counted_from);
+        len <= max_len && (self.protocol == Protocol::Udp || len >= TcpHeader::MIN_LEN)
     }
 
-    /// Returns the sum of `source` if the checksum needs it.
+    /// Copies `source`, and returns its sum if the checksum needs it.
     #[inline]
     fn copy(&self, target: &mut [u8], source: &[u8]) -> Sum {
         if self.checksum == Checksum::Computed {
@@ -257,12 +263,14 @@ impl Template {
         change
     }
 
+    /// The part of `frame` for a payload of `len` bytes, if such a payload is possible.
     #[inline]
     fn body<'a>(&self, frame: &'a mut [u8], len: usize) -> Option<&'a mut [u8]> {
         frame.get_mut(self.header_len()..)?.get_mut(..len).filter(|_| self.carries(len))
     }
 
-    /// `frame` has at least the headers' room, and after it the start of the payload.
+    /// Writes the headers before a payload of `len` bytes, whose sum is `payload`, and returns the
+    /// packet's length. `frame` has room for the headers, and after that the start of the payload.
     #[inline]
     fn write_headers(&self, frame: &mut [u8], len: usize, payload: Sum, ecn: Ecn) -> Option<usize> {
         frame[..self.header_len()].copy_from_slice(&self.bytes[..self.header_len()]);
@@ -272,10 +280,12 @@ impl Template {
         if self.ipv4 {
             let total = transport_len + Ipv4Header::MIN_LEN_U16;
             let sum = Sum::word(self.ip_sum) + Sum::word(ecn as u16) + Sum::word(total);
+            // ECN is the low two bits of byte 1. The total length is at 2, and the checksum at 10.
             ip[1] |= ecn as u8;
             ip[2..4].copy_from_slice(&total.to_be_bytes());
             ip[10..12].copy_from_slice(&sum.finish().to_be_bytes());
         } else {
+            // The traffic class ends in the middle of byte 1, and the payload length is at 4.
             ip[1] |= (ecn as u8) << 4;
             ip[4..6].copy_from_slice(&transport_len.to_be_bytes());
         }
@@ -284,11 +294,13 @@ impl Template {
             transport[4..6].copy_from_slice(&transport_len.to_be_bytes());
             header = Sum::word(self.port_sum) + Sum::word(transport_len);
         }
+        // UDP's length is summed twice: in its own header, and in the pseudo-header.
         let pseudo = Sum::word(self.pseudo_sum) + Sum::word(transport_len);
         let field = match self.checksum {
             Checksum::Omitted => 0,
             Checksum::Offloaded => pseudo.fold(),
             Checksum::Computed => match (pseudo + header + payload).finish() {
+                // In UDP, zero would mean no checksum, so its other spelling is sent (RFC 768).
                 0 if self.protocol == Protocol::Udp => 0xffff,
                 field => field,
             },
@@ -298,6 +310,7 @@ impl Template {
         Some(self.header_len() + len)
     }
 
+    /// Appends the Ethernet header and any VLAN tag.
     fn push_link(&mut self, flow: &Flow) -> Option<()> {
         let ether_type = if self.ipv4 { EtherType::IPV4 } else { EtherType::IPV6 };
         let ethernet = Ethernet2Header {
@@ -317,7 +330,7 @@ impl Template {
         Some(())
     }
 
-    /// Returns the sum of the two addresses.
+    /// Appends the IP header, and returns the sum of its two addresses.
     fn push_ip(&mut self, flow: &Flow) -> Option<Sum> {
         let dscp = IpDscp::try_new(flow.dscp).ok()?;
         match (flow.source.ip(), flow.destination.ip()) {
@@ -357,4 +370,14 @@ impl Template {
         self.len += header.len() as u8;
         checksum::portable(header)
     }
+}
+
+/// What a template puts in the UDP or TCP checksum field.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Checksum {
+    Computed,
+    /// The field holds zero, which only UDP over IPv4 allows.
+    Omitted,
+    /// The field holds the sum of the pseudo-header, and the device adds the rest.
+    Offloaded,
 }

@@ -17,7 +17,9 @@ fn flows() -> impl Strategy<Value = Flow> {
         let end = |i: usize| SocketAddr::new(ips[i], ports[i]);
         let mut flow = Flow::new(end(0), end(1));
         [flow.source_mac, flow.destination_mac] = macs;
-        (flow.vlan, flow.hop_limit, flow.dscp) = (vlan, hop_limit, dscp);
+        flow.vlan = vlan;
+        flow.hop_limit = hop_limit;
+        flow.dscp = dscp;
         flow
     })
 }
@@ -26,9 +28,12 @@ fn flows() -> impl Strategy<Value = Flow> {
 fn destinations() -> impl Strategy<Value = SocketAddr> {
     let octets = prop_oneof![4 => any::<[u8; 16]>(), 1 => Just([0; 16]), 1 => Just([0xff; 16])];
     let port = prop_oneof![4 => any::<u16>(), 1 => Just(0), 1 => Just(u16::MAX)];
-    (any::<bool>(), octets, port).prop_map(|(ipv4, octets, port)| match ipv4 {
-        true => SocketAddr::from((*octets.first_chunk::<4>().unwrap(), port)),
-        false => SocketAddr::from((octets, port)),
+    (any::<bool>(), octets, port).prop_map(|(ipv4, octets, port)| {
+        if ipv4 {
+            SocketAddr::from((*octets.first_chunk::<4>().unwrap(), port))
+        } else {
+            SocketAddr::from((octets, port))
+        }
     })
 }
 
@@ -116,8 +121,10 @@ proptest! {
     fn a_device_that_finishes_an_offloaded_frame_gets_ours(mut flow in flows(), is_tcp: bool, mut payload in vec(any::<u8>(), 20..1400)) {
         flow.protocol = if is_tcp { Protocol::Tcp } else { Protocol::Udp };
         payload[16..18].fill(0);
-        let (expected, template) = (build(&flow, &payload, Ecn::Ect0), Template::new(&flow).unwrap().offloaded());
-        let (mut frame, (start, offset)) = (vec![0; expected.len()], template.checksum_position());
+        let expected = build(&flow, &payload, Ecn::Ect0);
+        let template = Template::new(&flow).unwrap().offloaded();
+        let (start, offset) = template.checksum_position();
+        let mut frame = vec![0; expected.len()];
         template.emit(&mut frame, &payload, Ecn::Ect0).unwrap();
         let sum = checksum::sum(&frame[start..]).finish();
         frame[start + offset..][..2].copy_from_slice(&sum.to_be_bytes());

@@ -19,6 +19,7 @@ impl Sum {
     /// Folds the carries in. The sum of data that holds its own checksum folds to `0xffff`.
     #[inline]
     pub(crate) fn fold(self) -> u16 {
+        // Each step adds the two halves, and then adds the carry back in at the low end.
         let (sum, carry) = (self.0 as u32).overflowing_add((self.0 >> 32) as u32);
         let sum = sum + u32::from(carry);
         let (sum, carry) = (sum as u16).overflowing_add((sum >> 16) as u16);

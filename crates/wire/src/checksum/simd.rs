@@ -1,7 +1,8 @@
 //! Vector code for the checksum on x86-64.
 //!
-//! Each 32-bit lane holds two words. One accumulator adds whole lanes and may wrap; another adds
-//! the high words alone. The low words' sum is their difference, so a vector costs three steps.
+//! Each 32-bit lane holds two 16-bit words. One accumulator adds whole lanes, and may wrap. Another
+//! adds the high words alone. At the end, taking the second out of the first leaves the sum of the
+//! low words. So each vector costs two additions and a shift, and no carry needs handling.
 
 use std::{
     arch::{asm, x86_64::*},
@@ -14,7 +15,7 @@ use super::partial::Sum;
 /// The lengths that vector code takes: a whole vector, and too few words to overflow 32 bits.
 pub(super) const LENGTHS: RangeInclusive<usize> = 32..=65_536;
 
-/// An instruction set that this CPU has.
+/// An instruction set that this CPU has. The field is private, so a `Level` is proof of that.
 #[derive(Clone, Copy)]
 pub(super) struct Level {
     avx2: bool,
@@ -55,6 +56,7 @@ pub(super) fn sum(level: Level, source: &[u8], target: Option<&mut [u8]>) -> Opt
 /// A window into this keeps the last bytes of a vector and clears the rest.
 static TAIL_MASK: [[u8; 32]; 2] = [[0; 32], [0xff; 32]];
 
+/// Defines the same function for each width of vector, from that width's intrinsics.
 macro_rules! vector_sum {
     ($name:ident, $feature:literal, $vector:ty, $zero:ident, $load:ident, $store:ident,
      $add:ident, $sub:ident, $and:ident, $right:ident, $left:ident) => {
@@ -66,13 +68,15 @@ macro_rules! vector_sum {
         unsafe fn $name<const COPY: bool>(source: &[u8], target: *mut u8) -> Sum {
             const WIDTH: usize = size_of::<$vector>();
             let even = source.len() & !1;
-            let (mut lanes, mut high) = ($zero(), $zero());
+            let mut lanes = $zero();
+            let mut high = $zero();
             let mut add = |vector| {
                 lanes = $add(lanes, vector);
                 high = $add(high, $right::<16>(vector));
             };
             let fetch = |from: *const u8, to: *mut u8| {
-                // SAFETY: every call below is for one offset of both, `WIDTH` or more before `even`.
+                // SAFETY: every call below passes the same offset into the source and the target,
+                // and that offset is at least `WIDTH` bytes before `even`.
                 unsafe {
                     let vector = $load(from.cast());
                     if COPY {
@@ -82,18 +86,22 @@ macro_rules! vector_sum {
                 }
             };
 
-            let (mut from, mut to) = (source.as_ptr(), target);
+            let mut from = source.as_ptr();
+            let mut to = target;
             let mut run = |vectors: usize| {
                 for at in (0..vectors).map(|vector| vector * WIDTH) {
                     add(fetch(from.wrapping_add(at), to.wrapping_add(at)));
                 }
-                (from, to) = (from.wrapping_add(vectors * WIDTH), to.wrapping_add(vectors * WIDTH));
-                // Left alone, the compiler indexes both by one counter, which slows the stores.
+                from = from.wrapping_add(vectors * WIDTH);
+                to = to.wrapping_add(vectors * WIDTH);
+                // The compiler would index both pointers by one counter, which slows the stores.
+                // Passing them through assembly hides that they move together.
                 // SAFETY: the assembly is only a comment.
                 unsafe {
                     asm!("/* {} {} */", inout(reg) from, inout(reg) to, options(nostack, readonly, preserves_flags));
                 }
             };
+            // Each run has a constant length, so the compiler unrolls it.
             let vectors = even / WIDTH;
             for _ in 0..vectors / 8 {
                 run(8);
@@ -114,6 +122,7 @@ macro_rules! vector_sum {
             // SAFETY: the sizes match, and every bit pattern is valid for both types.
             let words = unsafe { std::mem::transmute::<$vector, [u32; WIDTH / 4]>(words) };
             let mut sum = words.into_iter().fold(0, u32::wrapping_add);
+            // An odd last byte is the low half of a word, since x86-64 is little-endian.
             if let Some(&last) = source.get(even) {
                 sum += u32::from(last);
                 if COPY {
