@@ -30,7 +30,7 @@ fn in_memory(criterion: &mut Criterion) {
     let (mut near, mut far) = Queue::pair(Layout::default()).unwrap();
     criterion.bench_function("pool/take-and-put", |b| {
         b.iter(|| {
-            let frame = black_box(near.tx.take()).unwrap();
+            let frame = black_box(near.tx.take(FRAME.len())).unwrap();
             near.tx.put(frame).unwrap();
         })
     });
@@ -60,8 +60,8 @@ fn on_veth(criterion: &mut Criterion, first: &Host, second: &Host) {
     // SAFETY: no other socket shares this memory.
     let opened =
         second.within(|| unsafe { Socket::new(config, &umem, &"eth0".parse().unwrap(), 0) });
-    let (mut tx, _rx, rest) = opened.unwrap();
-    let (_fill, mut completion) = rest.unwrap();
+    let (mut tx, _rx, umem_rings) = opened.unwrap();
+    let (_fill, mut completion) = umem_rings.unwrap();
     group.bench_function("raw", |b| {
         // SAFETY: the descriptors are this memory's, and all complete before they are used again.
         b.iter(|| unsafe {
@@ -80,7 +80,7 @@ fn on_veth(criterion: &mut Criterion, first: &Host, second: &Host) {
 
 fn send_batch(tx: &mut Tx) {
     for _ in 0..BATCH {
-        let mut frame = tx.take().unwrap();
+        let mut frame = tx.take(FRAME.len()).unwrap();
         tx.pool().copy(&mut frame, &FRAME).unwrap();
         tx.submit(frame).unwrap();
     }

@@ -30,11 +30,12 @@ pub struct Layout {
 
 impl Layout {
     /// The largest `rx_ring` or `tx_ring`.
+    #[doc(hidden)]
     pub const MAX_RING: u32 = 1 << 16;
     /// The longest link-layer frame in a chain: an MTU of 9,216, behind one VLAN tag.
     pub const MAX_CHAIN_BYTES: usize = 9216 + 18;
 
-    /// The memory that the frames take, all of it locked.
+    /// The bytes that the frames take, all of which count against `RLIMIT_MEMLOCK`.
     pub fn bytes(&self) -> usize {
         let frames = self.rx_ring as usize + self.rx_reserve as usize + self.tx_frames as usize;
         frames * self.frame_size as usize
@@ -51,11 +52,16 @@ impl Layout {
     }
 
     /// The frames that the longest packet takes.
+    #[doc(hidden)]
     pub fn longest_chain(&self) -> u32 {
         self.packet_capacity().div_ceil(self.frame_capacity().max(1)) as u32
     }
 
-    /// Returns the first size that is not possible. Making a queue checks this too.
+    /// Checks the sizes, as making a queue does.
+    ///
+    /// # Errors
+    ///
+    /// The error names the first size that is not possible.
     pub fn check(&self) -> Result<(), LayoutError> {
         if ![2048, 4096].contains(&self.frame_size) {
             return Err(LayoutError::FrameSize(self.frame_size));
@@ -72,7 +78,8 @@ impl Layout {
             return Err(LayoutError::RxReserve(self.rx_reserve));
         }
         let chain = self.longest_chain();
-        if self.rx_ring < chain || self.tx_frames > 0 && self.tx_ring < chain {
+        let sends = self.tx_frames > 0;
+        if self.rx_ring < chain || (sends && self.tx_ring < chain) {
             return Err(LayoutError::Chain(chain));
         }
         Ok(())
@@ -86,10 +93,12 @@ impl Layout {
         self.rx_ring + self.rx_reserve
     }
 
+    /// The indexes of the frames for receiving. The two halves never share a frame.
     pub(crate) fn rx_range(&self) -> Range<u32> {
         0..self.rx_frames()
     }
 
+    /// The indexes of the frames for sending.
     pub(crate) fn tx_range(&self) -> Range<u32> {
         self.rx_frames()..self.frames()
     }
@@ -125,6 +134,6 @@ pub enum LayoutError {
     #[error("a reserve of {0} frames is too large: use at most 131072")]
     RxReserve(u32),
     /// A ring is too small for the longest chain.
-    #[error("a chain takes up to {0} frames: use rings that hold at least so many")]
+    #[error("a chain takes up to {0} frames: use rings that hold at least that many")]
     Chain(u32),
 }

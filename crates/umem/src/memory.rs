@@ -1,6 +1,6 @@
-//! The block of memory that frames are cut from, and the record of who holds which.
+//! The block of memory that frames are cut from.
 
-use std::{any::Any, cell::UnsafeCell, ops::Range, ptr::NonNull, slice};
+use std::{any::Any, cell::UnsafeCell, ptr::NonNull, slice};
 
 /// Bytes that the kernel keeps free at the start of each frame (`XDP_PACKET_HEADROOM`).
 pub(crate) const HEADROOM: u32 = 256;
@@ -20,12 +20,26 @@ impl Span {
     pub(crate) fn new(offset: u32, len: u32) -> Self {
         Self { offset, len, continues: false }
     }
+
+    /// `spans` without a chain whose end is missing, which no ring may be given.
+    #[inline]
+    pub(crate) fn whole_packets(spans: &[Self]) -> &[Self] {
+        match spans.iter().rposition(|span| !span.continues) {
+            Some(last) => &spans[..=last],
+            None => &[],
+        }
+    }
 }
 
+/// The UMEM: all frames of one queue, which both of its halves and the kernel share.
+///
+/// It checks bounds, but does not know who owns a frame. That is for callers to prove.
 pub(crate) struct Memory {
     base: NonNull<u8>,
     len: usize,
+    /// A power of two, so that a shift and a mask can stand in for a division.
     frame_size: u32,
+    /// Keeps the bytes mapped or allocated.
     _owner: Box<dyn Any + Send + Sync>,
 }
 
@@ -47,6 +61,7 @@ impl Memory {
         Self { base, len, frame_size, _owner: owner }
     }
 
+    /// Ordinary memory, for queues that have no kernel behind them.
     pub(crate) fn on_heap(frames: u32, frame_size: u32) -> Self {
         struct Block(Vec<UnsafeCell<u8>>);
         // SAFETY: a `Block` is only ever dropped.
@@ -55,7 +70,7 @@ impl Memory {
         let len = frames as usize * frame_size as usize;
         let block = Block((0..len).map(|_| UnsafeCell::new(0)).collect());
         let base = NonNull::from(&block.0[..]).cast();
-        // SAFETY: the cells are initialised and writable, and moving the vector leaves them put.
+        // SAFETY: the cells are initialised and writable, and moving the vector does not move them.
         unsafe { Self::new(base, len, frame_size, Box::new(block)) }
     }
 
@@ -71,15 +86,19 @@ impl Memory {
         index * self.frame_size + HEADROOM
     }
 
+    /// The frame that `offset` lies in.
     #[inline]
     pub(crate) fn index_of(&self, offset: u32) -> u32 {
         offset >> self.frame_size.trailing_zeros()
     }
 
-    /// Whether `span` stays inside one frame.
+    /// Empties a received span that runs past the end of its frame, into one with another owner.
     #[inline]
-    pub(crate) fn within_a_frame(&self, span: Span) -> bool {
-        span.len <= self.frame_size - (span.offset & (self.frame_size - 1))
+    pub(crate) fn confine(&self, span: &mut Span) {
+        let room = self.frame_size - (span.offset & (self.frame_size - 1));
+        if span.len > room {
+            span.len = 0;
+        }
     }
 
     /// # Safety
@@ -118,48 +137,4 @@ pub(crate) fn prefetch(bytes: &[u8]) {
         unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) };
     }
     _ = bytes;
-}
-
-/// Which frames a ring holds, so that a driver which returns one twice does not make two owners.
-///
-/// Entries of the ring that returns frames are numbered from 0 by their *position*. An entry that
-/// was on that ring before a loan began is a repeat from an earlier loan, and does not end it.
-pub(crate) struct Loans {
-    first: u32,
-    /// For each frame, the first position that can return it.
-    due_from: Box<[u64]>,
-    count: usize,
-}
-
-impl Loans {
-    const NOT_LENT: u64 = u64::MAX;
-
-    pub(crate) fn new(frames: Range<u32>) -> Self {
-        Self { first: frames.start, due_from: vec![Self::NOT_LENT; frames.len()].into(), count: 0 }
-    }
-
-    /// `next_position` is that of the returning ring's next entry, read before the frame left.
-    #[inline]
-    pub(crate) fn lend(&mut self, index: u32, next_position: u64) {
-        self.due_from[(index - self.first) as usize] = next_position;
-        self.count += 1;
-    }
-
-    /// Ends a loan, or returns false if there is none that the entry at `position` can end.
-    #[inline]
-    pub(crate) fn end(&mut self, index: u32, position: u64) -> bool {
-        match self.due_from.get_mut(index.wrapping_sub(self.first) as usize) {
-            Some(due_from) if position >= *due_from => {
-                *due_from = Self::NOT_LENT;
-                self.count -= 1;
-                true
-            }
-            _ => false,
-        }
-    }
-
-    #[inline]
-    pub(crate) fn count(&self) -> usize {
-        self.count
-    }
 }

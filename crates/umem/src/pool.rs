@@ -1,4 +1,9 @@
 //! Frames for sending, and the pool that they come from.
+//!
+//! A frame for sending is always in one of three places: on the pool's free list, in the one
+//! [`Frame`] that names it, or with a [`Tx`](crate::Tx) that has it on its way through the rings.
+//! Only this module makes a `Frame`, and only from the free list. So a borrow of a `Frame` proves
+//! that nothing else reaches its bytes, which is what every `unsafe` block here relies on.
 
 use std::{
     fmt,
@@ -13,11 +18,12 @@ use qxdp_wire::{Ecn, Template};
 use crate::{
     layout::Layout,
     memory::{HEADROOM, Memory, Span},
+    packet::{JoinBuffer, Packet},
     tx_metadata::{self, METADATA_LEN},
 };
 
 /// The frames in the longest chain of the smallest frames.
-const MAX_CHAIN: usize = Layout::MAX_CHAIN_BYTES.div_ceil(2048 - HEADROOM as usize);
+const MAX_CHAIN_FRAMES: usize = Layout::MAX_CHAIN_BYTES.div_ceil(2048 - HEADROOM as usize);
 
 /// The sole right to one frame of a [`Pool`], or to a chain of them that holds one packet.
 ///
@@ -26,6 +32,7 @@ const MAX_CHAIN: usize = Layout::MAX_CHAIN_BYTES.div_ceil(2048 - HEADROOM as usi
 #[derive(Debug)]
 #[must_use = "a dropped frame is lost to its pool"]
 pub struct Frame {
+    /// The ID of the frame's pool. In any other pool, `offset` would name somebody else's bytes.
     pool: u64,
     /// Where the first frame's data starts.
     offset: u32,
@@ -46,35 +53,42 @@ impl Frame {
         self.len == 0
     }
 
-    /// The frames that this owns: 1, unless it is a chain.
+    /// The number of frames that this owns: 1, unless it is a chain.
     #[inline]
     pub fn frames(&self) -> usize {
         self.frames.into()
     }
 }
 
-/// The frames of one [`Tx`](crate::Tx). The latest to come back goes out first, while it is cached.
+/// The frames of one [`Tx`](crate::Tx), and the only way to their bytes.
 pub struct Pool {
     id: u64,
     memory: Arc<Memory>,
+    /// The offsets of the free frames. It is a stack, so a frame is reused while it is still cached.
     free: Vec<u32>,
     total: usize,
-    /// By a frame's index: the offset of the next one, while a [`Frame`] owns both as a chain.
+    /// For each frame of a chain, by its index, the offset of the next frame. The entry of a frame
+    /// that no [`Frame`] owns is stale.
     links: Box<[u32]>,
     longest_chain: usize,
+    join_buffer: JoinBuffer,
+    /// The device finishes checksums, so every packet needs TX metadata before it.
     offloads: bool,
 }
 
 impl Pool {
     /// No other pool or ring may be given any of the layout's frames for sending.
     pub(crate) fn new(memory: Arc<Memory>, layout: Layout, offloads: bool) -> Self {
-        let frames = layout.tx_range();
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+
+        let frames = layout.tx_range();
+        let links = if layout.chains { frames.end as usize } else { 0 };
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             total: frames.len(),
-            links: vec![0; if layout.chains { frames.end as usize } else { 0 }].into(),
+            links: vec![0; links].into(),
             longest_chain: layout.longest_chain() as usize,
+            join_buffer: JoinBuffer::new(layout),
             free: frames.rev().map(|index| memory.offset_of(index)).collect(),
             memory,
             offloads,
@@ -82,6 +96,11 @@ impl Pool {
     }
 
     /// Writes headers and `payload` into `frame`, summing the payload as it is copied.
+    ///
+    /// # Errors
+    ///
+    /// [`FrameError::Foreign`] if `frame` is another pool's. [`FrameError::TooLong`] if the packet
+    /// does not fit, which leaves the frame empty.
     #[inline(always)]
     pub fn build(
         &self,
@@ -101,6 +120,10 @@ impl Pool {
     /// Lends `len` zeroed payload bytes to `fill`, then writes the headers before them.
     ///
     /// For a chain, `fill` writes to a buffer that is then copied.
+    ///
+    /// # Errors
+    ///
+    /// As for [`build`](Self::build). `fill` is not called if the packet is too long.
     #[inline]
     pub fn build_with(
         &self,
@@ -118,14 +141,19 @@ impl Pool {
         self.write(frame, |bytes| template.emit_with(bytes, len, ecn, fill))
     }
 
-    /// Copies a whole link-layer frame into `frame`, with its checksums as they are.
+    /// Copies a whole link-layer packet into `frame`, with its checksums as they are.
     ///
-    /// mlx5 treats a run of frames as its first one asks, so a pool that
-    /// [offloads](Self::offloads_checksums) should not mix this with building.
+    /// With [checksum offload](crate::Bind::checksum_offload), do not mix this with building: mlx5
+    /// treats a run of frames as its first one asks.
+    ///
+    /// # Errors
+    ///
+    /// As for [`build`](Self::build).
     #[inline]
     pub fn copy(&self, frame: &mut Frame, contents: &[u8]) -> Result<(), FrameError> {
         if self.offloads {
-            self.request(frame, None)?;
+            // The frame may still have the request of the packet that it last held.
+            self.write_metadata(frame, None)?;
         }
         if frame.frames > 1 {
             return self.write_chain(frame, contents.len(), |buffers| {
@@ -142,50 +170,45 @@ impl Pool {
         })
     }
 
-    /// What has been written to `frame`, unless that runs over several frames of a chain.
+    /// The packet that has been written to `frame`.
+    ///
+    /// # Errors
+    ///
+    /// [`FrameError::Foreign`] if `frame` is another pool's.
     #[inline]
-    pub fn bytes<'a>(&'a self, frame: &'a Frame) -> Result<&'a [u8], FrameError> {
-        let span = self.span(frame)?;
-        if span.len > self.memory.capacity() {
-            return Err(FrameError::Chained);
+    pub fn bytes<'a>(&'a self, frame: &'a Frame) -> Result<Packet<'a>, FrameError> {
+        let whole = self.span(frame)?;
+        // SAFETY: the frame or chain is ours, and borrowing it keeps writers and rings away.
+        let bytes_of = |span| unsafe { self.memory.get(span) };
+        if whole.len > self.memory.capacity() {
+            return Ok(self.join_buffer.join(self.parts(frame).map(bytes_of)));
         }
-        // SAFETY: the frame is ours, and borrowing it keeps writers and rings away.
-        Ok(unsafe { self.memory.get(span) })
+        Ok(Packet::in_place(bytes_of(whole)))
     }
 
-    /// Lends what has been written to `frame` as one slice, which for a chain is a copy.
-    pub fn read<T>(&self, frame: &Frame, read: impl FnOnce(&[u8]) -> T) -> Result<T, FrameError> {
-        match self.bytes(frame) {
-            Err(FrameError::Chained) => Ok(self.read_chain(frame, read)),
-            bytes => bytes.map(read),
-        }
-    }
-
-    /// The frames that a link-layer frame of `len` bytes takes.
+    /// The number of frames that a link-layer packet of `len` bytes takes.
+    #[doc(hidden)]
     #[inline]
     pub fn frames_for(&self, len: usize) -> usize {
         let capacity = self.memory.capacity() as usize;
         if len <= capacity { 1 } else { len.div_ceil(capacity) }
     }
 
-    /// The frames in the longest chain: 1 without [`Layout::chains`].
+    /// The number of frames in the longest chain: 1 without [`Layout::chains`].
+    #[doc(hidden)]
     #[inline]
     pub fn longest_chain(&self) -> usize {
         self.longest_chain
     }
 
-    /// Whether the device finishes the checksums, by [`Bind::checksum_offload`](crate::Bind::checksum_offload).
-    pub fn offloads_checksums(&self) -> bool {
-        self.offloads
-    }
-
-    /// The frames that can be taken now.
+    /// The number of frames that can be taken now.
     #[inline]
     pub fn available(&self) -> usize {
         self.free.len()
     }
 
-    /// All frames, wherever they are.
+    /// The number of all frames, wherever they are.
+    #[doc(hidden)]
     #[inline]
     pub fn total(&self) -> usize {
         self.total
@@ -197,7 +220,7 @@ impl Pool {
         Some(Frame { pool: self.id, offset, len: 0, frames: 1 })
     }
 
-    /// Takes all of the frames, or none.
+    /// Takes a chain of that many frames, or nothing if too few are free.
     pub(crate) fn take_chain(&mut self, frames: usize) -> Option<Frame> {
         if frames > self.longest_chain.min(self.free.len()) {
             return None;
@@ -212,10 +235,14 @@ impl Pool {
         Some(chain)
     }
 
-    /// A span for each frame that `frame` owns, which must be ours. Unused ones are empty.
+    /// A span for each frame that `frame` owns. The frames past the packet's end have empty spans.
+    ///
+    /// The caller has checked that `frame` is ours. The spans are copied out, so that the caller can
+    /// change the pool while it goes through them.
     pub(crate) fn parts(&self, frame: &Frame) -> impl Iterator<Item = Span> + use<> {
-        let mut parts = [Span::default(); MAX_CHAIN];
-        let (mut offset, mut rest) = (frame.offset, u32::from(frame.len));
+        let mut parts = [Span::default(); MAX_CHAIN_FRAMES];
+        let mut offset = frame.offset;
+        let mut rest = u32::from(frame.len);
         for (index, part) in parts.iter_mut().enumerate().take(frame.frames()) {
             if index > 0 {
                 offset = self.links[self.index_of(offset) as usize];
@@ -227,7 +254,7 @@ impl Pool {
         parts.into_iter().take(frame.frames())
     }
 
-    /// The caller has given up the `Frame` for `index`, and no ring holds it.
+    /// Frees a frame. The caller has given up the `Frame` for `index`, and no ring holds it.
     #[inline]
     pub(crate) fn restore(&mut self, index: u32) {
         self.free.push(self.memory.offset_of(index));
@@ -238,16 +265,17 @@ impl Pool {
         self.memory.index_of(offset)
     }
 
-    /// The start of `frame`, with its whole length.
+    /// Checks that `frame` is ours, and returns its start with the whole packet's length.
     #[inline]
     pub(crate) fn span(&self, frame: &Frame) -> Result<Span, FrameError> {
-        match frame.pool == self.id {
-            true => Ok(Span::new(frame.offset, frame.len.into())),
-            false => Err(FrameError::Foreign),
+        if frame.pool != self.id {
+            return Err(FrameError::Foreign);
         }
+        Ok(Span::new(frame.offset, frame.len.into()))
     }
 
-    /// Where the pool offloads, asks for the checksum and returns the headers that go with that.
+    /// If the pool offloads, asks the device for the checksum, and returns a template that leaves
+    /// the checksum unfinished.
     #[inline(always)]
     fn offload(
         &self,
@@ -257,12 +285,12 @@ impl Pool {
         if !self.offloads {
             return Ok(None);
         }
-        self.request(frame, Some(template.checksum_position()))?;
+        self.write_metadata(frame, Some(template.checksum_position()))?;
         Ok(Some(template.offloaded()))
     }
 
     #[inline]
-    fn request(
+    fn write_metadata(
         &self,
         frame: &mut Frame,
         checksum: Option<(usize, usize)>,
@@ -273,7 +301,9 @@ impl Pool {
         Ok(())
     }
 
-    /// `emit` must overwrite every byte that it counts, so that no stale byte is sent.
+    /// Lends one whole frame to `emit`, which returns the packet's length.
+    ///
+    /// `emit` must overwrite every byte that it counts, or part of an earlier packet would be sent.
     #[inline]
     fn write(
         &self,
@@ -281,6 +311,7 @@ impl Pool {
         emit: impl FnOnce(&mut [u8]) -> Option<usize>,
     ) -> Result<(), FrameError> {
         let whole = Span::new(self.span(frame)?.offset, self.memory.capacity());
+        // If `emit` fails or panics, the frame stays empty and so cannot be submitted half written.
         frame.len = 0;
         // SAFETY: the frame is ours, it is the only one for this span, and we borrow it uniquely.
         let bytes = unsafe { self.memory.get_mut(whole) };
@@ -302,7 +333,7 @@ impl Pool {
         })
     }
 
-    /// Not inlined, so that only chains pay for the buffer on the stack.
+    /// This is not inlined, so that only chains pay for the buffer on the stack.
     #[inline(never)]
     fn build_chain_with(
         &self,
@@ -319,7 +350,9 @@ impl Pool {
         })
     }
 
-    /// Runs `emit` only if `len` bytes fit. It must then overwrite so many, or return `None`.
+    /// Lends the frames of a chain to `emit`, if `len` bytes fit in them.
+    ///
+    /// `emit` must overwrite `len` bytes, or else return `None`.
     fn write_chain(
         &self,
         frame: &mut Frame,
@@ -339,18 +372,6 @@ impl Pool {
         emit(&mut buffers).ok_or(FrameError::TooLong)?;
         frame.len = len as u16;
         Ok(())
-    }
-
-    /// `frame` must be ours.
-    #[inline(never)]
-    fn read_chain<T>(&self, frame: &Frame, read: impl FnOnce(&[u8]) -> T) -> T {
-        let joined = &mut [0; Layout::MAX_CHAIN_BYTES][..frame.len()];
-        let targets = joined.chunks_mut(self.memory.capacity() as usize);
-        for (target, part) in targets.zip(self.parts(frame)) {
-            // SAFETY: the chain is ours, and borrowing it keeps writers and rings away.
-            target.copy_from_slice(unsafe { self.memory.get(part) });
-        }
-        read(joined)
     }
 }
 
@@ -376,9 +397,6 @@ pub enum FrameError {
     /// The ring has no room until frames are reclaimed.
     #[error("the transmit ring is full")]
     RingFull,
-    /// The contents run over several frames, so no one slice has them.
-    #[error("the contents run over several frames: use `Pool::read`")]
-    Chained,
 }
 
 /// A frame that was not accepted, returned to its owner.

@@ -8,8 +8,8 @@ use crate::{
     kernel::{self, Bind, OpenError, Socket},
     layout::{Layout, LayoutError},
     memory::Memory,
+    pair,
     rx::{Rx, RxRing},
-    twin,
     tx::{Tx, TxRing},
 };
 
@@ -26,19 +26,31 @@ pub struct Queue {
 impl Queue {
     /// Binds an AF_XDP socket to one queue of a device. This loads no XDP program.
     ///
-    /// A program that another thread spawns meanwhile does not inherit the socket. That takes a
-    /// short-lived thread and `close_range` (Linux 5.9). Where either is refused, the socket is
-    /// marked close-on-exec only once it is bound.
+    /// A program that another thread spawns meanwhile does not inherit the socket. With xsk-rs, that
+    /// takes a short-lived thread and `close_range` (Linux 5.9). Where either is refused, the socket
+    /// is marked close-on-exec only once it is bound.
+    ///
+    /// # Errors
+    ///
+    /// - [`OpenError::Layout`]: a size is not possible.
+    /// - [`OpenError::Memory`]: the thread lacks `CAP_NET_RAW`, or may not lock that much memory.
+    /// - [`OpenError::Bind`]: the device or the queue does not exist, another socket has the queue,
+    ///   or the driver lacks a mode that was asked for.
     pub fn open(bind: &Bind<'_>, layout: Layout) -> Result<(Self, Socket), OpenError> {
         layout.check()?;
         let kernel::Opened { receiver, sender, memory, socket } = kernel::open(bind, layout)?;
         let rx = Rx::new(receiver, memory.clone(), layout);
-        Ok((Self { rx, tx: Tx::new(sender, memory, layout, bind.checksum_offload) }, socket))
+        let tx = Tx::new(sender, memory, layout, bind.checksum_offload);
+        Ok((Self { rx, tx }, socket))
     }
 
     /// Two queues in ordinary memory, each receiving what the other sends. Needs no privilege.
     ///
     /// Nothing is lost: frames wait on the sender's ring while the receiver has no room.
+    ///
+    /// # Errors
+    ///
+    /// The layout fails its [check](Layout::check).
     pub fn pair(layout: Layout) -> Result<(Self, Self), LayoutError> {
         Self::pair_with(layout, None)
     }
@@ -49,16 +61,18 @@ impl Queue {
     /// `redirects` stands for the XDP program: it sees each frame that the device receives, and
     /// says whether it goes to the queue.
     #[cfg(feature = "simulation")]
+    #[doc(hidden)]
     pub fn pair_through_mlx5(
         layout: Layout,
         descriptors: usize,
         redirects: impl FnMut(&[u8]) -> bool + Send + 'static,
     ) -> Result<(Self, Self), LayoutError> {
-        Self::pair_with(layout, Some(twin::Mlx5::new(descriptors, Box::new(redirects))))
+        Self::pair_with(layout, Some(pair::Mlx5::new(descriptors, Box::new(redirects))))
     }
 
     /// A queue in ordinary memory, whose device does only what the caller tells it to.
     #[cfg(feature = "simulation")]
+    #[doc(hidden)]
     pub fn simulated(layout: Layout) -> Result<(Self, SimulatedDevice), LayoutError> {
         layout.check()?;
         let memory = Arc::new(Memory::on_heap(layout.frames(), layout.frame_size));
@@ -66,12 +80,12 @@ impl Queue {
         Ok((Self::new(rings.clone(), rings, memory, layout), device))
     }
 
-    fn pair_with(layout: Layout, device: Option<twin::Mlx5>) -> Result<(Self, Self), LayoutError> {
+    fn pair_with(layout: Layout, device: Option<pair::Mlx5>) -> Result<(Self, Self), LayoutError> {
         layout.check()?;
-        let memory = || Arc::new(Memory::on_heap(layout.frames(), layout.frame_size));
-        let (near, far) = (memory(), memory());
-        let (near_tx, far_rx) = twin::cable(near.clone(), far.clone(), layout, device);
-        let (far_tx, near_rx) = twin::cable(far.clone(), near.clone(), layout, None);
+        let near = Arc::new(Memory::on_heap(layout.frames(), layout.frame_size));
+        let far = Arc::new(Memory::on_heap(layout.frames(), layout.frame_size));
+        let (near_tx, far_rx) = pair::cable(near.clone(), far.clone(), layout, device);
+        let (far_tx, near_rx) = pair::cable(far.clone(), near.clone(), layout, None);
         Ok((Self::new(near_rx, near_tx, near, layout), Self::new(far_rx, far_tx, far, layout)))
     }
 

@@ -2,15 +2,19 @@
 
 mod chains;
 
-use std::{fmt, sync::Arc};
+use std::{fmt, iter, sync::Arc};
 
 use crate::{
     layout::Layout,
-    memory::{Loans, Memory, Span, prefetch},
+    loans::Loans,
+    memory::{Memory, Span, prefetch},
+    packet::{JoinBuffer, Packet},
 };
 use chains::Chains;
 
 /// The receiving half of a queue.
+///
+/// All of its frames are with the kernel, apart from those that a [`Batch`] has borrowed.
 pub struct Rx {
     // The socket can outlive the mapping, through a `Socket` or an `XSKMAP`. That is safe in any
     // drop order, because the kernel pins the pages and reaches them without our mapping.
@@ -19,13 +23,15 @@ pub struct Rx {
     loans: Loans,
     /// The frames of the current batch.
     held: Vec<Span>,
-    /// Frames on their way to the fill ring.
+    /// The indexes of frames on their way to the fill ring.
     spare: Vec<u32>,
     /// `None` unless the layout has chains.
     chains: Option<Chains>,
     /// Descriptors on their way to `chains`.
     arrivals: Vec<Span>,
+    join_buffer: JoinBuffer,
     total: usize,
+    /// The descriptors ever taken off the receive ring, which is the position of the next one.
     received: u64,
     system_calls: u64,
 }
@@ -41,6 +47,7 @@ impl Rx {
             total: frames.len(),
             chains: layout.chains.then(Chains::new),
             arrivals: Vec::with_capacity(if layout.chains { frames.len() } else { 0 }),
+            join_buffer: JoinBuffer::new(layout),
             spare: frames.collect(),
             received: 0,
             system_calls: 0,
@@ -52,17 +59,16 @@ impl Rx {
     /// Borrows up to `max` received packets, oldest first. A chain comes whole, in one batch.
     #[inline]
     pub fn receive(&mut self, max: usize) -> Batch<'_> {
-        // A forgotten batch leaves its frames here.
+        // A batch that was given to `mem::forget` has not returned its frames.
         self.recycle();
         if self.chains.is_some() {
             self.gather(max);
             return Batch { rx: self };
         }
         self.ring.consume(max.min(self.total), &mut self.held);
+        // A descriptor that ends no loan comes from a faulty driver, and its frame is not ours.
         self.held.retain_mut(|span| {
-            if !self.memory.within_a_frame(*span) {
-                span.len = 0;
-            }
+            self.memory.confine(span);
             let position = self.received;
             self.received += 1;
             self.loans.end(self.memory.index_of(span.offset), position)
@@ -86,57 +92,63 @@ impl Rx {
     }
 
     /// The descriptors ever taken off the receive ring, including any that were invalid.
+    #[doc(hidden)]
     #[inline]
     pub fn received(&self) -> u64 {
         self.received
     }
 
     /// The descriptors on the receive ring now. This only reads memory.
+    #[doc(hidden)]
     pub fn waiting(&mut self) -> usize {
         self.ring.waiting()
     }
 
     /// The system calls ever made to wake the driver, by [`wake_driver`](Self::wake_driver) or on
     /// returning frames.
+    #[doc(hidden)]
     pub fn system_calls(&self) -> u64 {
         self.system_calls
     }
 
     /// All frames for receiving, wherever they are: the layout's `rx_ring` and `rx_reserve`.
+    #[doc(hidden)]
     pub fn total(&self) -> usize {
         self.total
     }
 
     /// Frames that are with the kernel or on their way there, or that wait for the end of their
     /// chain: all of them, between batches.
+    #[doc(hidden)]
     pub fn in_service(&self) -> usize {
         self.loans.count() + self.spare.len() + self.chains.as_ref().map_or(0, Chains::unfinished)
     }
 
     /// Takes descriptors until `max` packets have ended, or the ring is empty.
     fn gather(&mut self, max: usize) {
-        let Self { ring, memory, loans, held, spare, chains, arrivals, received, total, .. } = self;
-        let Some(chains) = chains else { return };
-        let (mut packets, mut allowance) = (max, *total);
-        // Each packet has at least one descriptor, so no round takes too many.
-        while packets > 0 && allowance > 0 {
-            ring.consume(packets.min(allowance), arrivals);
-            if arrivals.is_empty() {
+        let Some(chains) = &mut self.chains else { return };
+        let mut packets_left = max;
+        // A driver that never ends its chain must not keep us here, so the descriptors are limited.
+        let mut descriptors_left = self.total;
+        while packets_left > 0 && descriptors_left > 0 {
+            // Each packet has at least one descriptor, so this never takes a packet too many.
+            self.ring.consume(packets_left.min(descriptors_left), &mut self.arrivals);
+            if self.arrivals.is_empty() {
                 return;
             }
-            allowance -= arrivals.len();
-            for mut span in arrivals.drain(..) {
-                if !memory.within_a_frame(span) {
-                    span.len = 0;
-                }
-                let owns = loans.end(memory.index_of(span.offset), *received);
-                *received += 1;
-                packets -= usize::from(!span.continues);
-                chains.push(span, owns, held, |span| spare.push(memory.index_of(span.offset)));
+            descriptors_left -= self.arrivals.len();
+            for mut span in self.arrivals.drain(..) {
+                self.memory.confine(&mut span);
+                let owns_frame = self.loans.end(self.memory.index_of(span.offset), self.received);
+                self.received += 1;
+                packets_left -= usize::from(!span.continues);
+                let discard = |span: Span| self.spare.push(self.memory.index_of(span.offset));
+                chains.push(span, owns_frame, &mut self.held, discard);
             }
         }
     }
 
+    /// Gives the frames of the latest batch back to the kernel.
     #[inline]
     fn recycle(&mut self) {
         if self.held.is_empty() && self.spare.is_empty() {
@@ -147,6 +159,7 @@ impl Rx {
         self.refill();
     }
 
+    /// Puts the spare frames on the fill ring, and records their loans.
     fn refill(&mut self) {
         let next_position = self.received + self.ring.waiting() as u64;
         let filled = self.ring.fill(&self.spare);
@@ -163,59 +176,43 @@ impl fmt::Debug for Rx {
     }
 }
 
-/// Received frames, lent until the batch is dropped.
+/// Received packets, lent until the batch is dropped.
 #[derive(Debug)]
 pub struct Batch<'a> {
     rx: &'a mut Rx,
 }
 
 impl Batch<'_> {
-    /// The bytes of each frame. With [`Layout::chains`], a frame may be only a part of a packet.
-    #[inline]
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = &[u8]> {
-        // SAFETY: the kernel gave these frames back, and gets them again only after this borrow.
-        let bytes = |span: &Span| unsafe { self.rx.memory.get(*span) };
-        // The ring cycles through more memory than a core caches, so fetch one frame ahead.
-        self.rx.held.iter().enumerate().map(move |(index, span)| {
-            if let Some(next) = self.rx.held.get(index + 1) {
-                prefetch(bytes(next));
-            }
-            bytes(span)
-        })
-    }
-
-    /// Lends each packet to `each` as one slice: in place, or as a copy if it came in a chain.
+    /// The packets, oldest first.
     ///
     /// A chain that was too long, or that a faulty driver has damaged, is an empty packet.
     #[inline]
-    pub fn for_each_packet(&mut self, mut each: impl FnMut(&[u8])) {
-        let Rx { memory, held, chains, .. } = &mut *self.rx;
-        let mut rest = &held[..];
-        while let Some((first, later)) = rest.split_first() {
-            let packet = match chains {
-                Some(chains) if first.continues => {
-                    let parts = 1 + later.iter().take_while(|span| span.continues).count();
-                    let chain;
-                    (chain, rest) = rest.split_at(rest.len().min(parts + 1));
-                    // SAFETY: the kernel gave these frames back, and gets them again only after
-                    // this borrow.
-                    unsafe { chains.join(memory, chain) }
-                }
-                _ => {
-                    rest = later;
-                    // SAFETY: as for a chain.
-                    unsafe { memory.get(*first) }
-                }
+    pub fn iter(&self) -> impl Iterator<Item = Packet<'_>> {
+        let rx = &*self.rx;
+        // SAFETY: the kernel gave these frames back, and gets them again only after this borrow.
+        let bytes_of = |span: &Span| unsafe { rx.memory.get(*span) };
+        let mut rest = &rx.held[..];
+        iter::from_fn(move || {
+            let first = rest.first()?;
+            let packet = if first.continues && rx.chains.is_some() {
+                // A batch holds only whole chains, so the chain's last frame is in it.
+                let last = rest.iter().position(|span| !span.continues)?;
+                let chain = &rest[..=last];
+                rest = &rest[last + 1..];
+                rx.join_buffer.join(chain.iter().map(bytes_of))
+            } else {
+                rest = &rest[1..];
+                Packet::in_place(bytes_of(first))
             };
+            // The ring cycles through more memory than a core caches, so fetch one frame ahead.
             if let Some(next) = rest.first() {
-                // SAFETY: as for a chain.
-                prefetch(unsafe { memory.get(*next) });
+                prefetch(bytes_of(next));
             }
-            each(packet);
-        }
+            Some(packet)
+        })
     }
 
-    /// The number of frames.
+    /// The number of frames, which exceeds the number of packets if any came as a chain.
     #[inline]
     pub fn len(&self) -> usize {
         self.rx.held.len()
@@ -235,7 +232,7 @@ impl Drop for Batch<'_> {
     }
 }
 
-/// The far side of an [`Rx`].
+/// The receive and fill rings behind an [`Rx`]: the kernel's, or a stand-in for them.
 ///
 /// # Safety
 ///
@@ -252,6 +249,7 @@ pub(crate) unsafe trait RxRing: Send {
     fn fill(&mut self, indexes: &[u32]) -> usize;
     /// Puts up to `max` received frames in `spans`, which is empty.
     fn consume(&mut self, max: usize, spans: &mut Vec<Span>);
+    /// Whether `consume` would return anything. This may be cheaper than `waiting`.
     fn is_ready(&mut self) -> bool;
     /// The descriptors that `consume` has yet to return.
     fn waiting(&mut self) -> usize;

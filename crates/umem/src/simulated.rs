@@ -22,9 +22,9 @@ use crate::{
 /// ```
 /// let (mut queue, device) = qxdp_umem::Queue::simulated(Default::default())?;
 /// assert!(device.receive(b"in"));
-/// assert_eq!(queue.rx.receive(32).iter().next(), Some(&b"in"[..]));
+/// assert_eq!(queue.rx.receive(32).iter().next().as_deref(), Some(&b"in"[..]));
 ///
-/// let mut frame = queue.tx.take().expect("the pool is full");
+/// let mut frame = queue.tx.take(3).expect("every frame is free");
 /// queue.tx.pool().copy(&mut frame, b"out")?;
 /// queue.tx.submit(frame)?;
 /// queue.tx.kick()?;
@@ -47,12 +47,14 @@ impl SimulatedDevice {
         let capacity = state.layout.frame_capacity();
         let frames = frame.len().div_ceil(capacity).max(1);
         let room = (state.layout.rx_ring as usize - state.received.len()).min(state.fill.len());
-        frame.len() <= state.layout.packet_capacity()
-            && frames <= room
-            && (0..frames).all(|index| {
-                let rest = &frame[index * capacity..];
-                state.receive(&rest[..capacity.min(rest.len())], index + 1 < frames)
-            })
+        if frame.len() > state.layout.packet_capacity() || frames > room {
+            return false;
+        }
+        for index in 0..frames {
+            let rest = &frame[index * capacity..];
+            state.receive(&rest[..capacity.min(rest.len())], index + 1 < frames);
+        }
+        true
     }
 
     /// Like [`receive`](Self::receive) for one frame of a chain, which need not be full.
@@ -265,8 +267,10 @@ impl State {
         self.received.len() >= self.layout.rx_ring as usize
     }
 
+    /// Reads up to `max` whole packets from the frames that have been kicked.
     fn pick_up(&mut self, max: usize) {
-        let (mut packet, mut count) = (Vec::new(), 0);
+        let mut packet = Vec::new();
+        let mut count = 0;
         while count < max
             && self.kicked > 0
             && let Some(span) = self.published.pop_front()
@@ -306,7 +310,7 @@ impl State {
         count
     }
 
-    /// Returns whether the frame is new to the device.
+    /// Records that the device has a frame, and returns false if it had the frame already.
     fn hold(&mut self, index: u32) -> bool {
         let was_held = mem::replace(&mut self.held[index as usize], true);
         // A batch returns its frames while a test unwinds, when a second panic would abort.
@@ -328,9 +332,9 @@ impl State {
 /// A descriptor on the receive ring or the completion ring.
 #[derive(Clone, Copy)]
 enum Entry {
-    /// Gives its frame back.
+    /// The descriptor gives its frame back.
     Genuine(Span),
-    /// Injected, and gives nothing back.
+    /// A test has injected the descriptor, which gives nothing back.
     Faulty(Span),
 }
 

@@ -4,19 +4,24 @@ use std::{fmt, io, sync::Arc};
 
 use crate::{
     layout::Layout,
-    memory::{Loans, Memory, Span},
+    loans::Loans,
+    memory::{Memory, Span},
     pool::{Frame, FrameError, Pool, Rejected},
 };
 
 /// The sending half of a queue.
+///
+/// A frame goes round in four steps: [`take`](Self::take), [`submit`](Self::submit),
+/// [`kick`](Self::kick) and [`reclaim`](Self::reclaim). Only the kick makes a system call.
 pub struct Tx {
     // The socket can outlive the mapping, through a `Socket` or an `XSKMAP`. That is safe in any
     // drop order, because the kernel pins the pages and reaches them without our mapping.
     ring: Box<dyn TxRing>,
     pool: Pool,
     loans: Loans,
-    /// Submitted, but not yet on the ring.
+    /// The frames that have been submitted, and are not yet on the ring.
     staged: Vec<Span>,
+    /// Room for the offsets that one call takes off the completion ring.
     completed: Vec<u32>,
     /// The entries ever taken off the completion ring.
     completions: u64,
@@ -48,17 +53,12 @@ impl Tx {
         &self.pool
     }
 
-    /// Takes an empty frame. `None` is back-pressure: [`reclaim`](Self::reclaim) and try again.
-    #[inline]
-    pub fn take(&mut self) -> Option<Frame> {
-        self.pool.take()
-    }
-
-    /// Takes room for a link-layer frame of `len` bytes: one frame, or a chain of them.
+    /// Takes room for a link-layer packet of `len` bytes: one empty frame, or a chain of them.
     ///
-    /// `None` is back-pressure too, unless `len` needs more than [`Pool::longest_chain`] frames.
+    /// `None` means that too few frames are free, so [`reclaim`](Self::reclaim) and try again. A
+    /// packet that is longer than [`Layout::packet_capacity`] never fits.
     #[inline]
-    pub fn take_for(&mut self, len: usize) -> Option<Frame> {
+    pub fn take(&mut self, len: usize) -> Option<Frame> {
         match self.pool.frames_for(len) {
             1 => self.pool.take(),
             frames => self.pool.take_chain(frames),
@@ -66,15 +66,17 @@ impl Tx {
     }
 
     /// Puts a frame back unsent.
+    ///
+    /// # Errors
+    ///
+    /// The frame is returned with [`FrameError::Foreign`] if it is another pool's.
     #[inline]
     pub fn put(&mut self, frame: Frame) -> Result<(), Rejected> {
-        match self.pool.span(&frame) {
-            Ok(_) => {
-                for part in self.pool.parts(&frame) {
-                    self.pool.restore(self.pool.index_of(part.offset));
-                }
-            }
-            Err(reason) => return Err(Rejected { frame, reason }),
+        if let Err(reason) = self.pool.span(&frame) {
+            return Err(Rejected { frame, reason });
+        }
+        for part in self.pool.parts(&frame) {
+            self.pool.restore(self.pool.index_of(part.offset));
         }
         Ok(())
     }
@@ -82,24 +84,35 @@ impl Tx {
     /// Gives a frame up, to leave on the next [`kick`](Self::kick).
     ///
     /// A chain is accepted whole or not at all. Its unused frames go back to the pool.
+    ///
+    /// # Errors
+    ///
+    /// The frame is returned with [`FrameError::RingFull`] if the ring lacks [`room`](Self::room),
+    /// [`FrameError::Empty`] if nothing was written, or [`FrameError::Foreign`].
     #[inline]
     pub fn submit(&mut self, frame: Frame) -> Result<(), Rejected> {
-        let reason = match self.pool.span(&frame) {
-            Err(reason) => reason,
-            Ok(_) if frame.is_empty() => FrameError::Empty,
-            Ok(_) if frame.frames() > 1 => return self.submit_chain(frame),
-            Ok(_) if self.room() == 0 => FrameError::RingFull,
-            Ok(span) => {
-                self.staged.push(span);
-                return Ok(());
-            }
+        let span = match self.pool.span(&frame) {
+            Ok(span) => span,
+            Err(reason) => return Err(Rejected { frame, reason }),
         };
-        Err(Rejected { frame, reason })
+        if frame.is_empty() {
+            return Err(Rejected { frame, reason: FrameError::Empty });
+        }
+        if frame.frames() > 1 {
+            return self.submit_chain(frame);
+        }
+        if self.room() == 0 {
+            return Err(Rejected { frame, reason: FrameError::RingFull });
+        }
+        self.staged.push(span);
+        Ok(())
     }
 
     /// Sends what has been submitted, for as long as the device takes frames.
     ///
-    /// An error means that the device is down or gone. The frames stay queued.
+    /// # Errors
+    ///
+    /// The device is down or gone. The frames stay queued.
     pub fn kick(&mut self) -> io::Result<Kick> {
         let mut kick = Kick::default();
         loop {
@@ -108,6 +121,8 @@ impl Tx {
             let wake = self.ring.wake()?;
             kick.system_calls += u32::from(wake != Wake::Needless);
             kick.dropped += u32::from(wake == Wake::Dropped);
+            // Copy mode sends only a few frames in each call, so call again while that gets
+            // somewhere. A call that took no frame means that the device's queue is full.
             if wake != Wake::Again || self.ring.unsent() >= before {
                 return Ok(kick);
             }
@@ -132,7 +147,9 @@ impl Tx {
         before - self.loans.count()
     }
 
-    /// The frames that can be submitted before the ring is full.
+    /// The number of frames that can be submitted before the ring is full.
+    ///
+    /// A frame takes room until it is reclaimed, so the completion ring cannot overflow either.
     #[inline]
     pub fn room(&self) -> usize {
         self.ring_size - self.in_flight()
@@ -145,6 +162,7 @@ impl Tx {
     }
 
     /// Frames submitted since the last [`kick`](Self::kick), which the kernel cannot see yet.
+    #[doc(hidden)]
     #[inline]
     pub fn unkicked(&self) -> usize {
         self.staged.len()
@@ -157,20 +175,22 @@ impl Tx {
         self.staged.len() + self.ring.unsent()
     }
 
-    /// `chain` is ours, and not empty.
+    /// The caller has checked that `chain` is ours, and not empty.
     fn submit_chain(&mut self, chain: Frame) -> Result<(), Rejected> {
         if self.room() < self.pool.frames_for(chain.len()) {
             return Err(Rejected { frame: chain, reason: FrameError::RingFull });
         }
         for part in self.pool.parts(&chain) {
-            match part.len {
-                0 => self.pool.restore(self.pool.index_of(part.offset)),
-                _ => self.staged.push(part),
+            if part.len == 0 {
+                self.pool.restore(self.pool.index_of(part.offset));
+            } else {
+                self.staged.push(part);
             }
         }
         Ok(())
     }
 
+    /// Puts the staged frames on the ring, and records their loans.
     fn publish(&mut self) {
         if self.staged.is_empty() {
             return;
@@ -199,7 +219,7 @@ pub struct Kick {
     pub dropped: u32,
 }
 
-/// The far side of a [`Tx`].
+/// The transmit and completion rings behind a [`Tx`]: the kernel's, or a stand-in for them.
 ///
 /// # Safety
 ///
@@ -215,6 +235,7 @@ pub struct Kick {
 pub(crate) unsafe trait TxRing: Send {
     /// Puts the first of `spans` on the ring, and returns how many. It splits no chain.
     fn publish(&mut self, spans: &[Span]) -> usize;
+    /// Has the device send what is on the ring.
     fn wake(&mut self) -> io::Result<Wake>;
     /// Appends the offsets of finished frames.
     fn complete(&mut self, offsets: &mut Vec<u32>);
@@ -224,10 +245,12 @@ pub(crate) unsafe trait TxRing: Send {
     fn unsent(&mut self) -> usize;
 }
 
+/// How an attempt to wake the device ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Wake {
-    /// The driver is already running.
+    /// The driver is already running, so no system call was made.
     Needless,
+    /// The kernel has taken every frame, or has set the driver going.
     Done,
     /// The kernel stopped early: at its budget for one call, or at a full queue.
     Again,

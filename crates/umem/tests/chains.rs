@@ -31,21 +31,21 @@ fn pattern(len: usize, start: usize) -> Vec<u8> {
 }
 
 fn packets(rx: &mut Rx, max: usize) -> Vec<Vec<u8>> {
-    let mut packets = Vec::new();
-    rx.receive(max).for_each_packet(|packet| packets.push(packet.to_vec()));
+    let packets = rx.receive(max).iter().map(|packet| packet.to_vec()).collect();
     assert_eq!(rx.in_service(), rx.total());
     packets
 }
 
 fn submit(tx: &mut Tx, packet: &[u8]) -> bool {
-    let Some(mut chain) = tx.take_for(packet.len()) else { return false };
+    let Some(mut chain) = tx.take(packet.len()) else { return false };
     tx.pool().copy(&mut chain, packet).unwrap();
     tx.submit(chain).map_err(|rejected| tx.put(rejected.frame).unwrap()).is_ok()
 }
 
 #[test]
 fn a_chain_of_every_size_has_the_bytes_of_one_long_frame() {
-    let (contents, mut whole) = (pattern(LONGEST, 0), [0; LONGEST]);
+    let contents = pattern(LONGEST, 0);
+    let mut whole = [0; LONGEST];
     let v4 = Flow::new("192.0.2.1:1".parse().unwrap(), "192.0.2.2:2".parse().unwrap());
     let mut v6 = Flow::new("[2001:db8::1]:1".parse().unwrap(), "[2001:db8::2]:2".parse().unwrap());
     v6.vlan = Some(5);
@@ -58,13 +58,15 @@ fn a_chain_of_every_size_has_the_bytes_of_one_long_frame() {
             let payload = &contents[..len];
             let total = template.emit(&mut whole, payload, Ecn::Ect0).unwrap();
             for in_place in [false, true] {
-                let mut chain = near.tx.take_for(total).unwrap();
-                let (pool, fill) = (near.tx.pool(), |it: &mut [u8]| it.copy_from_slice(payload));
-                match in_place {
-                    true => pool.build_with(&mut chain, &template, len, Ecn::Ect0, fill).unwrap(),
-                    false => pool.build(&mut chain, &template, payload, Ecn::Ect0).unwrap(),
+                let mut chain = near.tx.take(total).unwrap();
+                let pool = near.tx.pool();
+                if in_place {
+                    let fill = |body: &mut [u8]| body.copy_from_slice(payload);
+                    pool.build_with(&mut chain, &template, len, Ecn::Ect0, fill).unwrap();
+                } else {
+                    pool.build(&mut chain, &template, payload, Ecn::Ect0).unwrap();
                 }
-                assert!(pool.read(&chain, |bytes| *bytes == whole[..total]).unwrap(), "{len}");
+                assert!(*pool.bytes(&chain).unwrap() == whole[..total], "{len}");
                 near.tx.submit(chain).unwrap();
                 near.tx.kick().unwrap();
                 near.tx.reclaim();
@@ -78,15 +80,15 @@ fn a_chain_of_every_size_has_the_bytes_of_one_long_frame() {
 #[test]
 fn a_chain_is_taken_and_submitted_whole_or_not_at_all() {
     let (_rx, mut tx, device) = queue();
-    assert!(tx.take_for(3 * CAPACITY + 1).is_none());
+    assert!(tx.take(3 * CAPACITY + 1).is_none());
     assert!(submit(&mut tx, &[1; 9000]) && submit(&mut tx, &[2; 9000]));
 
-    let mut chain = tx.take_for(9000).unwrap();
-    assert!(tx.take_for(9000).is_none());
+    let mut chain = tx.take(9000).unwrap();
+    assert!(tx.take(9000).is_none());
     assert_eq!((chain.frames(), tx.pool().available()), (3, 2));
     assert_eq!(tx.pool().copy(&mut chain, &[3; LONGEST + 1]), Err(FrameError::TooLong));
     tx.pool().copy(&mut chain, &[3; 9000]).unwrap();
-    assert_eq!(tx.pool().bytes(&chain), Err(FrameError::Chained));
+    assert!(*tx.pool().bytes(&chain).unwrap() == [3; 9000]);
     let rejected = tx.submit(chain).unwrap_err();
     assert_eq!((rejected.reason, tx.room()), (FrameError::RingFull, 2));
 
@@ -101,11 +103,12 @@ fn a_chain_is_taken_and_submitted_whole_or_not_at_all() {
 
 #[test]
 fn another_pool_cannot_touch_a_chain() {
-    let ((_, mut own, _), (_, mut other, _)) = (queue(), queue());
-    let mut chain = own.take_for(9000).unwrap();
+    let (_, mut own, _) = queue();
+    let (_, mut other, _) = queue();
+    let mut chain = own.take(9000).unwrap();
     own.pool().copy(&mut chain, &[1; 9000]).unwrap();
     assert_eq!(other.pool().copy(&mut chain, &[2; 9000]), Err(FrameError::Foreign));
-    assert_eq!(other.pool().read(&chain, |_| ()), Err(FrameError::Foreign));
+    assert_eq!(other.pool().bytes(&chain).unwrap_err(), FrameError::Foreign);
     let chain = other.submit(chain).unwrap_err().frame;
     own.put(other.put(chain).unwrap_err().frame).unwrap();
     assert_eq!([own.pool().available(), other.pool().available()], [TX_FRAMES; 2]);
@@ -114,10 +117,24 @@ fn another_pool_cannot_touch_a_chain() {
 #[test]
 fn chains_need_a_layout_that_has_them_and_rings_that_hold_one() {
     let (mut plain, device) = Queue::simulated(Layout::default()).unwrap();
-    assert!(plain.tx.take_for(1793).is_none() && !device.receive(&[0; 1793]));
+    assert!(plain.tx.take(1793).is_none() && !device.receive(&[0; 1793]));
     let mut small = layout(2048);
     small.tx_ring = 4;
     assert_eq!(small.check(), Err(LayoutError::Chain(6)));
+}
+
+#[test]
+fn chains_share_one_buffer_unless_they_are_held_at_once() {
+    let (mut rx, _tx, device) = queue();
+    let sent = [pattern(9000, 1), pattern(64, 2), pattern(5000, 3)];
+    assert!(sent.iter().all(|packet| device.receive(packet)));
+    let batch = rx.receive(9);
+
+    let addresses: Vec<_> = batch.iter().map(|packet| packet.as_ptr()).collect();
+    assert_eq!(addresses[0], addresses[2]);
+
+    let held: Vec<_> = batch.iter().collect();
+    assert!(held.iter().map(|packet| &**packet).eq(&sent));
 }
 
 #[test]
@@ -162,9 +179,11 @@ proptest! {
         steps in vec((0..7, 1..=LONGEST), 0..200),
     ) {
         let (mut rx, mut tx, device) = queue();
-        let (mut inbound, mut outbound) = (VecDeque::new(), VecDeque::new());
+        let mut inbound = VecDeque::new();
+        let mut outbound = VecDeque::new();
         for (index, (step, len)) in steps.into_iter().enumerate() {
-            let (packet, count) = (pattern(len, index), len % 5);
+            let packet = pattern(len, index);
+            let count = len % 5;
             match step {
                 0 if device.receive(&packet) => inbound.push_back(packet),
                 1 => {

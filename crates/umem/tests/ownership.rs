@@ -7,7 +7,9 @@ use qxdp_umem::{Frame, FrameError, Layout, LayoutError, Queue};
 
 fn small_pair() -> (Queue, Queue) {
     let mut layout = Layout::default();
-    (layout.rx_ring, layout.tx_ring, layout.tx_frames) = (4, 8, 12);
+    layout.rx_ring = 4;
+    layout.tx_ring = 8;
+    layout.tx_frames = 12;
     Queue::pair(layout).unwrap()
 }
 
@@ -49,7 +51,7 @@ proptest! {
 
         for (serial, step) in steps.into_iter().enumerate() {
             match step {
-                Step::Take => if let Some(mut frame) = tx.take() {
+                Step::Take => if let Some(mut frame) = tx.take(8) {
                     assert!(tx.pool().bytes(&frame).unwrap().is_empty());
                     let serial = (serial as u64).to_be_bytes();
                     tx.pool().copy(&mut frame, &serial).unwrap();
@@ -75,7 +77,7 @@ proptest! {
                     tx.kick().unwrap();
                     assert!(batch.len() <= max);
                     for bytes in batch.iter() {
-                        assert_eq!(bytes, submitted.pop_front().unwrap());
+                        assert_eq!(*bytes, submitted.pop_front().unwrap());
                     }
                     if forget {
                         std::mem::forget(batch);
@@ -84,14 +86,14 @@ proptest! {
             }
             assert_eq!(tx.pool().available() + tx.in_flight() + held.len(), 12);
             for (frame, serial) in &held {
-                assert_eq!(tx.pool().bytes(frame).unwrap(), serial);
+                assert_eq!(*tx.pool().bytes(frame).unwrap(), *serial);
             }
         }
 
         for _ in 0..5 {
             tx.kick().unwrap();
             for bytes in rx.receive(4).iter() {
-                assert_eq!(bytes, submitted.pop_front().unwrap());
+                assert_eq!(*bytes, submitted.pop_front().unwrap());
             }
         }
         tx.reclaim();
@@ -103,21 +105,21 @@ proptest! {
 #[test]
 fn another_pools_frame_is_rejected() {
     let (mut near, mut far) = small_pair();
-    let mut frame = near.tx.take().unwrap();
+    let mut frame = near.tx.take(8).unwrap();
     near.tx.pool().copy(&mut frame, b"mine").unwrap();
 
-    assert_eq!(far.tx.pool().bytes(&frame), Err(FrameError::Foreign));
+    assert_eq!(far.tx.pool().bytes(&frame).unwrap_err(), FrameError::Foreign);
     assert_eq!(far.tx.pool().copy(&mut frame, b"theirs"), Err(FrameError::Foreign));
     let rejected = far.tx.submit(frame).unwrap_err();
     assert_eq!(rejected.reason, FrameError::Foreign);
     let rejected = far.tx.put(rejected.frame).unwrap_err();
-    assert_eq!(near.tx.pool().bytes(&rejected.frame).unwrap(), b"mine");
+    assert_eq!(*near.tx.pool().bytes(&rejected.frame).unwrap(), *b"mine");
 }
 
 #[test]
 fn an_unwritten_frame_is_not_sent() {
     let (mut near, _far) = small_pair();
-    let mut frame = near.tx.take().unwrap();
+    let mut frame = near.tx.take(8).unwrap();
     near.tx.pool().copy(&mut frame, b"earlier").unwrap();
     assert_eq!(near.tx.pool().copy(&mut frame, &[0; 1793]), Err(FrameError::TooLong));
     assert_eq!(near.tx.submit(frame).unwrap_err().reason, FrameError::Empty);

@@ -20,14 +20,14 @@ fn small_queue() -> (Rx, Tx, SimulatedDevice) {
 }
 
 fn submit(tx: &mut Tx, bytes: &[u8]) -> bool {
-    let Some(mut frame) = tx.take() else { return false };
+    let Some(mut frame) = tx.take(bytes.len()) else { return false };
     tx.pool().copy(&mut frame, bytes).unwrap();
     tx.submit(frame).unwrap();
     true
 }
 
 fn receive(rx: &mut Rx, max: usize) -> Vec<Vec<u8>> {
-    rx.receive(max).iter().map(<[u8]>::to_vec).collect()
+    rx.receive(max).iter().map(|packet| packet.to_vec()).collect()
 }
 
 #[test]
@@ -169,7 +169,7 @@ proptest! {
                     // The device runs while the batch is lent, and must not write over it.
                     arrived.extend(device.receive(&serial).then_some(serial));
                     for bytes in batch.iter() {
-                        assert_eq!(bytes, arrived.pop_front().unwrap());
+                        assert_eq!(*bytes, arrived.pop_front().unwrap());
                     }
                 }
                 Step::Submit => submitted.extend(submit(&mut tx, &serial).then_some(serial)),

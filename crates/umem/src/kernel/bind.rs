@@ -2,7 +2,7 @@
 
 use std::{fs, io, sync::Arc};
 
-use xsk_rs::config::BindFlags;
+use rustix::net::xdp::SocketAddrXdpFlags;
 
 use super::socket::Socket;
 use crate::{
@@ -12,6 +12,9 @@ use crate::{
     tx::TxRing,
 };
 
+/// Rounding up to huge pages may always waste this much, however small the queue is.
+const TOLERATED_WASTE_BYTES: usize = 2 << 20;
+
 /// Where and how to bind a queue.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -20,7 +23,7 @@ pub struct Bind<'a> {
     pub device: &'a str,
     /// The queue's number.
     pub queue: u32,
-    /// Insist on zero-copy. Otherwise the kernel copies.
+    /// Bind in zero-copy, and fail if the driver lacks it. Otherwise the kernel copies each packet.
     pub zero_copy: bool,
     /// Make system calls only when the driver asks for them.
     pub need_wakeup: bool,
@@ -52,7 +55,7 @@ impl<'a> Bind<'a> {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum OpenError {
-    /// A size is not possible.
+    /// The layout has a size that is not possible.
     #[error(transparent)]
     Layout(#[from] LayoutError),
     /// The socket could not be made, or its memory not locked. `ENOBUFS` means `RLIMIT_MEMLOCK`.
@@ -71,14 +74,16 @@ pub(crate) struct Opened {
     pub(crate) socket: Socket,
 }
 
-/// Calls `create` with a size and whether to use huge pages, and says whether it did use them.
+/// Calls `create` with a size in bytes and whether to use huge pages, and says which kind it got.
+///
+/// Only an attempt shows whether enough huge pages are free, so a failure falls back to ordinary ones.
 pub(super) fn with_pages<T>(
     bind: &Bind<'_>,
     layout: Layout,
     create: impl Fn(usize, bool) -> io::Result<T>,
 ) -> io::Result<(T, bool)> {
-    let memory = fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    if let Some(rounded) = on_huge_pages(&memory, layout.bytes(), bind.huge_page_limit)
+    let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    if let Some(rounded) = on_huge_pages(&meminfo, layout.bytes(), bind.huge_page_limit)
         && let Ok(mapped) = create(rounded, true)
     {
         return Ok((mapped, true));
@@ -86,7 +91,8 @@ pub(super) fn with_pages<T>(
     Ok((create(layout.bytes(), false)?, false))
 }
 
-/// The kernel publishes its position in the fill ring late, so this leaves slack.
+/// The fill ring has room for every frame twice. The kernel publishes its position late, so the
+/// entries of frames that have already come back can still seem to be on the ring.
 pub(super) fn fill_ring_size(layout: Layout) -> u32 {
     2 * layout.rx_frames().next_power_of_two()
 }
@@ -99,16 +105,17 @@ fn on_huge_pages(meminfo: &str, bytes: usize, limit: usize) -> Option<usize> {
     let size = meminfo.lines().find_map(|line| line.strip_prefix("Hugepagesize:"))?;
     let kib: usize = size.split_whitespace().next()?.parse().ok()?;
     let rounded = bytes.checked_next_multiple_of(kib.checked_mul(1024)?)?;
-    (rounded <= limit && rounded - bytes <= bytes.max(2 << 20)).then_some(rounded)
+    let is_mostly_waste = rounded - bytes > bytes.max(TOLERATED_WASTE_BYTES);
+    (rounded <= limit && !is_mostly_waste).then_some(rounded)
 }
 
-pub(super) fn bind_flags(bind: &Bind<'_>, layout: Layout) -> BindFlags {
-    let mut flags = match bind.zero_copy {
-        true => BindFlags::XDP_ZEROCOPY,
-        false => BindFlags::XDP_COPY,
-    };
-    flags.set(BindFlags::XDP_USE_NEED_WAKEUP, bind.need_wakeup);
-    flags.set(BindFlags::XDP_USE_SG, layout.chains);
+pub(super) fn bind_flags(bind: &Bind<'_>, layout: Layout) -> SocketAddrXdpFlags {
+    let mut flags = SocketAddrXdpFlags::empty();
+    // With neither of these two flags, the kernel would choose the mode without saying which.
+    flags.set(SocketAddrXdpFlags::XDP_ZEROCOPY, bind.zero_copy);
+    flags.set(SocketAddrXdpFlags::XDP_COPY, !bind.zero_copy);
+    flags.set(SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP, bind.need_wakeup);
+    flags.set(SocketAddrXdpFlags::XDP_USE_SG, layout.chains);
     flags
 }
 

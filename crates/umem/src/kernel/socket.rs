@@ -7,11 +7,15 @@ use std::{
     ptr,
 };
 
+use rustix::net::{sockopt, xdp::XdpOptionsFlags};
+
 use crate::{layout::Layout, tx::Wake};
 
 /// Copy mode charges a jumbo packet 16 KiB of the send buffer until the device has sent it, so the
 /// default holds only 13. The kernel doubles this value, which then holds 32.
-const CHAIN_SEND_BUFFER: u32 = 256 << 10;
+const CHAIN_SEND_BUFFER_BYTES: u32 = 256 << 10;
+/// Any time above zero turns busy polling on. The value has no other effect, since we never block.
+const BUSY_POLL_MICROS: u32 = 20;
 
 const XDP_MAX_TX_SKB_BUDGET: c_int = 9;
 const SO_INCOMING_NAPI_ID: c_int = 56;
@@ -28,25 +32,24 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub(super) fn new(fd: &impl AsRawFd, huge_pages: bool, layout: Layout) -> io::Result<Self> {
-        // SAFETY: the caller's borrow keeps the descriptor open.
-        let fd = unsafe { BorrowedFd::borrow_raw(fd.as_raw_fd()) };
-        // libxdp leaves this off, and `close_on_exec` cannot set it where `close_range` is refused.
-        // SAFETY: the call is given no memory.
-        check(unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_SETFD, libc::FD_CLOEXEC) })?;
+    pub(super) fn new(fd: BorrowedFd<'_>, huge_pages: bool, layout: Layout) -> io::Result<Self> {
         let socket = Self { fd: fd.try_clone_to_owned()?, huge_pages };
         // Before Linux 6.17, copy mode sends 32 frames a call whatever we ask.
         _ = socket.set(libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, layout.tx_ring);
         if layout.chains {
-            _ = socket.set(libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, CHAIN_SEND_BUFFER);
+            // Without `CAP_NET_ADMIN` this fails, and a kick then sends fewer packets at a time.
+            _ = socket.set(libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, CHAIN_SEND_BUFFER_BYTES);
         }
         Ok(socket)
     }
 
     /// Whether the kernel says that the device reads and writes our frames itself.
+    ///
+    /// # Errors
+    ///
+    /// The kernel refuses `getsockopt`, as it does before Linux 5.3.
     pub fn is_zero_copy(&self) -> io::Result<bool> {
-        let [flags] = self.get::<u32, 1>(libc::SOL_XDP, libc::XDP_OPTIONS)?;
-        Ok(flags & libc::XDP_OPTIONS_ZEROCOPY != 0)
+        Ok(sockopt::xdp_options(&self.fd)?.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY))
     }
 
     /// Whether the frames are on huge pages, which [`Bind::huge_page_limit`] allows.
@@ -59,16 +62,20 @@ impl Socket {
     /// Whether the socket knows its queue's NAPI instance, without which busy polling does nothing.
     ///
     /// Some kernels learn it only from the first packet.
+    #[doc(hidden)]
     pub fn has_napi_id(&self) -> bool {
-        matches!(self.get::<u32, 1>(libc::SOL_SOCKET, SO_INCOMING_NAPI_ID), Ok([id]) if id != 0)
+        self.get(libc::SOL_SOCKET, SO_INCOMING_NAPI_ID).is_ok_and(|id| id != 0)
     }
 
     /// Lets [`poll_driver`](Self::poll_driver) run the driver for up to `budget` packets.
     ///
-    /// With `prefer`, interrupts yield to polling. Needs `CAP_NET_ADMIN`.
+    /// With `prefer`, interrupts yield to polling.
+    ///
+    /// # Errors
+    ///
+    /// The thread lacks `CAP_NET_ADMIN`, or the kernel is older than Linux 5.11.
     pub fn enable_busy_poll(&self, budget: u16, prefer: bool) -> io::Result<()> {
-        // The time in microseconds only has to be above zero, since we never block.
-        self.set(libc::SOL_SOCKET, libc::SO_BUSY_POLL, 20)?;
+        self.set(libc::SOL_SOCKET, libc::SO_BUSY_POLL, BUSY_POLL_MICROS)?;
         self.set(libc::SOL_SOCKET, SO_BUSY_POLL_BUDGET, budget.into())?;
         self.set(libc::SOL_SOCKET, SO_PREFER_BUSY_POLL, prefer.into())
     }
@@ -79,31 +86,37 @@ impl Socket {
     }
 
     /// The kernel's counters for this socket since it was made. This is a system call.
+    ///
+    /// # Errors
+    ///
+    /// The kernel refuses `getsockopt`.
     pub fn stats(&self) -> io::Result<KernelStats> {
-        let values = self.get::<u64, 6>(libc::SOL_XDP, libc::XDP_STATISTICS)?;
+        let stats = sockopt::xdp_statistics(&self.fd)?;
         Ok(KernelStats {
-            rx_dropped: values[0],
-            rx_invalid_descs: values[1],
-            tx_invalid_descs: values[2],
-            rx_ring_full: values[3],
-            rx_fill_ring_empty: values[4],
-            tx_ring_empty: values[5],
+            rx_dropped: stats.rx_dropped,
+            rx_invalid_descs: stats.rx_invalid_descs,
+            tx_invalid_descs: stats.tx_invalid_descs,
+            rx_ring_full: stats.rx_ring_full.unwrap_or(0),
+            rx_fill_ring_empty: stats.rx_fill_ring_empty_descs.unwrap_or(0),
+            tx_ring_empty: stats.tx_ring_empty_descs.unwrap_or(0),
         })
     }
 
+    /// Sets an option that rustix has no call for.
     fn set(&self, level: c_int, name: c_int, value: u32) -> io::Result<()> {
         let fd = self.fd.as_raw_fd();
-        // SAFETY: the pointer is valid for the four bytes stated.
-        check(unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), 4) })
+        let len = size_of_val(&value) as libc::socklen_t;
+        // SAFETY: the pointer is valid for `len` bytes.
+        check(unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), len) })
     }
 
-    fn get<T: Integer, const N: usize>(&self, level: c_int, name: c_int) -> io::Result<[T; N]> {
-        let mut values = [T::default(); N];
-        let mut len = size_of_val(&values) as libc::socklen_t;
-        let (fd, pointer) = (self.fd.as_raw_fd(), values.as_mut_ptr().cast());
-        // SAFETY: the pointer is valid for `len` bytes, and any bytes make valid integers.
-        check(unsafe { libc::getsockopt(fd, level, name, pointer, &mut len) })?;
-        Ok(values)
+    fn get(&self, level: c_int, name: c_int) -> io::Result<u32> {
+        let fd = self.fd.as_raw_fd();
+        let mut value = 0u32;
+        let mut len = size_of_val(&value) as libc::socklen_t;
+        // SAFETY: the pointer is valid for `len` bytes, and any bytes make a valid integer.
+        check(unsafe { libc::getsockopt(fd, level, name, (&raw mut value).cast(), &mut len) })?;
+        Ok(value)
     }
 }
 
@@ -131,16 +144,13 @@ pub struct KernelStats {
     pub tx_ring_empty: u64,
 }
 
-trait Integer: Copy + Default {}
-impl Integer for u32 {}
-impl Integer for u64 {}
-
-/// Errors mean that the link is down, which netlink reports better.
+/// Has the driver receive. An error would only mean that the link is down, so none is reported.
 pub(super) fn poll_driver(fd: RawFd) {
     // SAFETY: the call is given no memory.
     unsafe { libc::recv(fd, ptr::null_mut(), 0, libc::MSG_DONTWAIT) };
 }
 
+/// Has the kernel send what is on the transmit ring.
 pub(super) fn wake_sender(fd: RawFd) -> io::Result<Wake> {
     // SAFETY: the call is given no memory.
     if unsafe { libc::sendto(fd, ptr::null(), 0, libc::MSG_DONTWAIT, ptr::null(), 0) } >= 0 {
@@ -155,8 +165,8 @@ pub(super) fn wake_sender(fd: RawFd) -> io::Result<Wake> {
 }
 
 fn check(result: c_int) -> io::Result<()> {
-    match result {
-        0.. => Ok(()),
-        _ => Err(io::Error::last_os_error()),
+    if result < 0 {
+        return Err(io::Error::last_os_error());
     }
+    Ok(())
 }

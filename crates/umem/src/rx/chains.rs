@@ -1,44 +1,37 @@
 //! Gathers the descriptors of a receive ring into whole packets.
 
-use crate::{
-    layout::Layout,
-    memory::{Memory, Span},
-};
+use crate::{layout::Layout, memory::Span};
 
-/// No driver cuts a packet into more frames than the kernel's buffers have fragments.
+/// No driver cuts a packet into more frames than a kernel buffer has: a head and 17 fragments.
 const MAX_PARTS: usize = 18;
 
-/// The chain whose end has yet to arrive, and the buffer in which chains are joined.
+/// The chain whose end has yet to arrive. It can stay open from one batch to the next.
 pub(super) struct Chains {
     open: Option<Progress>,
-    /// The frames of the open chain, which no batch sees until it ends.
+    /// The frames of the open chain, which no batch sees until the chain ends.
     parts: Vec<Span>,
-    joined: Vec<u8>,
 }
 
 #[derive(Default)]
 struct Progress {
     bytes: usize,
-    /// A part was invalid, or there was too much. The rest is skipped up to the chain's end, since
-    /// it would otherwise be read as a packet with headers of the sender's choosing.
-    broken: bool,
+    /// A part was invalid, or the chain is too long. The rest is skipped up to the chain's end,
+    /// since it would otherwise be read as a packet with headers of the sender's choosing.
+    is_broken: bool,
 }
 
 impl Chains {
     pub(super) fn new() -> Self {
-        Self {
-            open: None,
-            parts: Vec::with_capacity(MAX_PARTS),
-            joined: Vec::with_capacity(Layout::MAX_CHAIN_BYTES),
-        }
+        // The part that makes a chain too long is pushed before the chain is cut back.
+        Self { open: None, parts: Vec::with_capacity(MAX_PARTS + 1) }
     }
 
-    /// The frames that wait for the end of their chain.
+    /// The number of frames that wait for the end of their chain.
     pub(super) fn unfinished(&self) -> usize {
         self.parts.len()
     }
 
-    /// Takes the ring's next descriptor, which `owns` its frame unless the driver is faulty.
+    /// Takes the ring's next descriptor. `owns_frame` is false only if the driver is faulty.
     ///
     /// A whole packet is appended to `packets`, and a broken one as one empty frame. Every other
     /// frame goes to `discard`.
@@ -46,44 +39,37 @@ impl Chains {
     pub(super) fn push(
         &mut self,
         span: Span,
-        owns: bool,
+        owns_frame: bool,
         packets: &mut Vec<Span>,
         mut discard: impl FnMut(Span),
     ) {
         if self.open.is_none() && !span.continues {
-            return packets.extend(owns.then_some(span));
+            if owns_frame {
+                packets.push(span);
+            }
+            return;
         }
-        let Progress { bytes, broken } = self.open.get_or_insert_default();
-        *bytes = bytes.saturating_add(span.len as usize);
-        *broken |= !owns
+
+        let progress = self.open.get_or_insert_default();
+        progress.bytes = progress.bytes.saturating_add(span.len as usize);
+        progress.is_broken |= !owns_frame
             || span.len == 0
-            || *bytes > Layout::MAX_CHAIN_BYTES
+            || progress.bytes > Layout::MAX_CHAIN_BYTES
             || self.parts.len() == MAX_PARTS;
-        if *broken {
-            let mut frames = self.parts.drain(..).chain(owns.then_some(span));
-            let first = frames.next();
-            frames.for_each(&mut discard);
-            self.parts.extend(first.map(|first| Span::new(first.offset, 0)));
-        } else {
+        if owns_frame {
             self.parts.push(span);
+        }
+        // A broken chain keeps one frame, so that the reader sees a packet and can count the loss.
+        // The other frames go back at once, or an endless chain would starve the device.
+        if progress.is_broken && !self.parts.is_empty() {
+            for part in self.parts.drain(1..) {
+                discard(part);
+            }
+            self.parts[0] = Span::new(self.parts[0].offset, 0);
         }
         if !span.continues {
             self.open = None;
             packets.append(&mut self.parts);
         }
-    }
-
-    /// Copies the parts of one packet together.
-    ///
-    /// # Safety
-    ///
-    /// Nothing writes to the frames of `parts` during the call.
-    pub(super) unsafe fn join(&mut self, memory: &Memory, parts: &[Span]) -> &[u8] {
-        self.joined.clear();
-        for &part in parts {
-            // SAFETY: the caller excludes writers.
-            self.joined.extend_from_slice(unsafe { memory.get(part) });
-        }
-        &self.joined
     }
 }

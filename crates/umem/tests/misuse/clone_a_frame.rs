@@ -1,5 +1,5 @@
 fn main() {
     let (mut queue, _far) = qxdp_umem::Queue::pair(Default::default()).unwrap();
-    let frame = queue.tx.take().unwrap();
+    let frame = queue.tx.take(8).unwrap();
     let _second = frame.clone();
 }

@@ -30,7 +30,7 @@ use rustix::{
 };
 
 /// The first number after standard input, output and error.
-const FIRST: RawFd = 3;
+const FIRST_FREE_FD: RawFd = 3;
 
 /// Runs `create`, so that the socket it makes never appears in the process without close-on-exec.
 ///
@@ -44,23 +44,26 @@ pub(super) unsafe fn with_socket<T: Send>(
     create: impl Fn() -> io::Result<T> + Sync,
 ) -> io::Result<T> {
     let (inbox, outbox) = UnixDatagram::pair()?;
-    let mut reserved = rustix::io::fcntl_dupfd_cloexec(outbox, FIRST)?;
+    let mut reserved = rustix::io::fcntl_dupfd_cloexec(outbox, FIRST_FREE_FD)?;
     let number = reserved.as_raw_fd();
-    let in_private = || {
-        // SAFETY: this thread ends with this closure, and runs only `create` and the code here.
-        let unshared = unsafe { unshare_descriptors(number) };
-        // SAFETY: the table is private and has `number` open, and the caller vouches for `create`.
-        unshared.then(|| unsafe { create_and_send(number, &create) })
-    };
     let created = thread::scope(|scope| {
-        let thread = thread::Builder::new().name("qxdp-umem".into());
-        let joined = thread.spawn_scoped(scope, in_private).ok()?.join();
-        joined.unwrap_or_else(|payload| panic::resume_unwind(payload))
+        let in_private_table = || {
+            // SAFETY: this thread ends with this closure, and runs only `create` and the code here.
+            if !unsafe { unshare_descriptors(number) } {
+                return None;
+            }
+            // SAFETY: the table is private and has `number` open, and the caller vouches for
+            // `create`.
+            Some(unsafe { create_and_send(number, &create) })
+        };
+        let builder = thread::Builder::new().name("qxdp-umem".into());
+        let thread = builder.spawn_scoped(scope, in_private_table).ok()?;
+        thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload))
     });
-    let Some(created) = created else {
-        return create();
+    let created = match created {
+        Some(created) => created?,
+        None => return create(),
     };
-    let created = created?;
     let placed =
         receive(&inbox).and_then(|socket| Ok(dup3(socket, &mut reserved, DupFlags::CLOEXEC)?));
     // `created` closes this number, whether or not the socket has arrived there.
@@ -83,15 +86,20 @@ unsafe fn unshare_descriptors(kept: RawFd) -> bool {
     }
     // Container runtimes allow `close_range`, but not `unshare`.
     let close_range = |first: RawFd, last: RawFd| {
-        let (first, last) = (first as c_uint, last as c_uint);
+        let first = first as c_uint;
+        let last = last as c_uint;
         // SAFETY: the flag makes the table private before anything is closed.
         unsafe { libc::syscall(libc::SYS_close_range, first, last, libc::CLOSE_RANGE_UNSHARE) == 0 }
     };
-    // Our copies would keep open what other threads close, so they go at once.
-    close_range(kept + 1, RawFd::MAX) && (kept == FIRST || close_range(FIRST, kept - 1))
+    // The private table starts as a copy. Its descriptors would keep files open after other threads
+    // have closed them, so they are closed at once.
+    close_range(kept + 1, RawFd::MAX)
+        && (kept == FIRST_FREE_FD || close_range(FIRST_FREE_FD, kept - 1))
 }
 
-/// Runs `create` so that its socket gets `number`, and sends that over what `number` was before.
+/// Runs `create` so that its socket gets `number`, and sends the socket back to the caller's thread.
+///
+/// On entry, `number` is the sending end of the socket pair.
 ///
 /// # Safety
 ///
@@ -103,10 +111,11 @@ unsafe fn create_and_send<T>(number: RawFd, create: impl Fn() -> io::Result<T>) 
     // A new descriptor gets the lowest free number, so fill all lower ones.
     let mut fillers = Vec::new();
     let outbox = loop {
-        match dup(&reserved)? {
-            copy if copy.as_raw_fd() > number => break copy,
-            copy => fillers.push(copy),
+        let copy = dup(&reserved)?;
+        if copy.as_raw_fd() > number {
+            break copy;
         }
+        fillers.push(copy);
     };
     drop(reserved);
 

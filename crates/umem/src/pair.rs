@@ -1,4 +1,7 @@
-//! Rings in ordinary memory, which act as the kernel does in copy mode, or as a real driver does.
+//! The rings behind [`Queue::pair`](crate::Queue::pair), in ordinary memory.
+//!
+//! A kick copies frames straight to the other queue, as the kernel does in copy mode. A test can put
+//! a model of a real driver between the two.
 
 mod mlx5;
 
@@ -16,8 +19,8 @@ use crate::{
 };
 pub(crate) use mlx5::Mlx5;
 
-/// The frames that the kernel sends in one call.
-const BUDGET: usize = 32;
+/// The most frames that one call sends, which is the kernel's default for copy mode.
+const FRAMES_PER_CALL: usize = 32;
 
 /// One direction of a link.
 pub(crate) fn cable(
@@ -25,33 +28,33 @@ pub(crate) fn cable(
     to: Arc<Memory>,
     layout: Layout,
     device: Option<Mlx5>,
-) -> (Sender, Receiver) {
-    let receiver = Receiver(Arc::new(Mutex::new(Inbound {
+) -> (PairTx, PairRx) {
+    let receiver = PairRx(Arc::new(Mutex::new(Inbound {
         fill: VecDeque::with_capacity(layout.rx_frames() as usize),
         received: VecDeque::with_capacity(layout.rx_ring as usize),
         ring_size: layout.rx_ring as usize,
         device,
     })));
-    let sender = Sender {
+    let sender = PairTx {
         from,
         to,
         ring: VecDeque::with_capacity(layout.tx_ring as usize),
         completed: Vec::with_capacity(layout.tx_ring as usize),
-        receiver: Receiver(receiver.0.clone()),
+        receiver: PairRx(receiver.0.clone()),
     };
     (sender, receiver)
 }
 
-pub(crate) struct Sender {
+pub(crate) struct PairTx {
     from: Arc<Memory>,
     to: Arc<Memory>,
     ring: VecDeque<Span>,
     completed: Vec<u32>,
-    receiver: Receiver,
+    receiver: PairRx,
 }
 
 // SAFETY: only `wake` reads a frame, as it moves it from the ring to the completed ones.
-unsafe impl TxRing for Sender {
+unsafe impl TxRing for PairTx {
     fn publish(&mut self, spans: &[Span]) -> usize {
         self.ring.extend(spans);
         spans.len()
@@ -65,7 +68,8 @@ unsafe impl TxRing for Sender {
             unsafe { self.to.get_mut(target).copy_from_slice(self.from.get(sent)) };
             target
         };
-        let mut count = BUDGET.min(self.ring.len());
+        let mut count = FRAMES_PER_CALL.min(self.ring.len());
+        // A plain pair loses nothing, so frames wait here until the receiver has room for them.
         if device.is_none() {
             count = count.min(fill.len()).min(*ring_size - received.len());
         }
@@ -101,9 +105,9 @@ unsafe impl TxRing for Sender {
     }
 }
 
-pub(crate) struct Receiver(Arc<Mutex<Inbound>>);
+pub(crate) struct PairRx(Arc<Mutex<Inbound>>);
 
-impl Receiver {
+impl PairRx {
     fn lock(&self) -> MutexGuard<'_, Inbound> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -111,7 +115,7 @@ impl Receiver {
 
 // SAFETY: the sender writes a frame under the lock, as it moves it from the fill ring or the device
 // to the received ones.
-unsafe impl RxRing for Receiver {
+unsafe impl RxRing for PairRx {
     fn fill(&mut self, indexes: &[u32]) -> usize {
         self.lock().fill.extend(indexes);
         indexes.len()
@@ -146,5 +150,6 @@ struct Inbound {
     fill: VecDeque<u32>,
     received: VecDeque<Span>,
     ring_size: usize,
+    /// The model of a driver that takes frames from `fill`, if there is one.
     device: Option<Mlx5>,
 }

@@ -1,33 +1,36 @@
-//! The kernel's four rings.
+//! A socket's four rings, as xsk-rs presents them.
 
 use std::{io, os::fd::AsRawFd, sync::Arc};
 
 use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, TxQueue, Umem};
 
-use super::socket::{poll_driver, wake_sender};
 use crate::{
+    kernel::{
+        offset,
+        socket::{poll_driver, wake_sender},
+    },
     layout::Layout,
     memory::Span,
     rx::RxRing,
     tx::{TxRing, Wake},
 };
 
-/// Descriptors moved to or from a ring in one step.
-const STEP: usize = 64;
+/// The most descriptors that move to or from a ring in one call of xsk-rs.
+const STEP_DESCRIPTORS: usize = 64;
 const XDP_PKT_CONTD: u32 = 1;
 
-pub(crate) struct Sender {
+pub(super) struct XskTx {
     ring: TxQueue,
     completion: CompQueue,
     umem: Umem,
-    /// One for each frame, since xsk-rs cannot make a descriptor from an offset.
+    /// A descriptor for each frame, since xsk-rs cannot make a descriptor from an offset.
     descs: Arc<[FrameDesc]>,
-    scratch: [FrameDesc; STEP],
+    scratch: [FrameDesc; STEP_DESCRIPTORS],
     layout: Layout,
     need_wakeup: bool,
 }
 
-impl Sender {
+impl XskTx {
     pub(super) fn new(
         ring: TxQueue,
         completion: CompQueue,
@@ -41,7 +44,7 @@ impl Sender {
             completion,
             umem,
             descs,
-            scratch: [FrameDesc::default(); STEP],
+            scratch: [FrameDesc::default(); STEP_DESCRIPTORS],
             layout,
             need_wakeup,
         }
@@ -50,19 +53,22 @@ impl Sender {
 
 // SAFETY: the kernel only reads a frame from the transmit ring, and has finished with it when it
 // puts it on the completion ring.
-unsafe impl TxRing for Sender {
+unsafe impl TxRing for XskTx {
     fn publish(&mut self, spans: &[Span]) -> usize {
         let count = spans.len().min(self.ring.nb_free(spans.len() as u32) as usize);
         let shift = self.layout.frame_size.trailing_zeros();
         let mut published = 0;
-        // A driver may look at the ring between two steps, so each ends where a packet does.
-        while let Some(last) =
-            spans[published..count.min(published + STEP)].iter().rposition(|span| !span.continues)
-        {
-            let step = &spans[published..][..=last];
+        loop {
+            // A driver may read the ring between two steps, so a step must end where a packet does.
+            let fitting = &spans[published..count.min(published + STEP_DESCRIPTORS)];
+            let step = Span::whole_packets(fitting);
+            if step.is_empty() {
+                break;
+            }
             for (desc, span) in self.scratch.iter_mut().zip(step) {
                 *desc = self.descs[(span.offset >> shift) as usize];
                 desc.set_options(if span.continues { XDP_PKT_CONTD } else { 0 });
+                // A descriptor's length can be set only through a cursor over its frame.
                 // SAFETY: the frame is this memory's and was given up, so nothing borrows it.
                 unsafe { self.umem.data_mut(desc) }.cursor().set_pos(span.len as usize);
             }
@@ -79,7 +85,7 @@ unsafe impl TxRing for Sender {
         if self.need_wakeup && !self.ring.needs_wakeup() {
             return Ok(Wake::Needless);
         }
-        // `TxQueue::wakeup` hides the errors that matter.
+        // `TxQueue::wakeup` hides `EAGAIN` and `EBUSY`, which say whether to call again.
         wake_sender(self.ring.fd().as_raw_fd())
     }
 
@@ -90,7 +96,7 @@ unsafe impl TxRing for Sender {
             if count == 0 {
                 return;
             }
-            offsets.extend(self.scratch[..count].iter().map(offset));
+            offsets.extend(self.scratch[..count].iter().map(|desc| offset(desc.addr() as u64)));
         }
     }
 
@@ -103,32 +109,32 @@ unsafe impl TxRing for Sender {
     }
 }
 
-pub(crate) struct Receiver {
+pub(super) struct XskRx {
     ring: RxQueue,
     fill: FillQueue,
     descs: Arc<[FrameDesc]>,
-    scratch: [FrameDesc; STEP],
+    scratch: [FrameDesc; STEP_DESCRIPTORS],
     layout: Layout,
 }
 
-impl Receiver {
+impl XskRx {
     pub(super) fn new(
         ring: RxQueue,
         fill: FillQueue,
         descs: Arc<[FrameDesc]>,
         layout: Layout,
     ) -> Self {
-        Self { ring, fill, descs, scratch: [FrameDesc::default(); STEP], layout }
+        Self { ring, fill, descs, scratch: [FrameDesc::default(); STEP_DESCRIPTORS], layout }
     }
 }
 
 // SAFETY: the kernel writes only to frames from the fill ring, and has finished with one when it
 // puts it on the receive ring.
-unsafe impl RxRing for Receiver {
+unsafe impl RxRing for XskRx {
     fn fill(&mut self, indexes: &[u32]) -> usize {
         let count = indexes.len().min(self.fill.nb_free(indexes.len() as u32) as usize);
         let mut filled = 0;
-        for step in indexes[..count].chunks(STEP) {
+        for step in indexes[..count].chunks(STEP_DESCRIPTORS) {
             for (desc, &index) in self.scratch.iter_mut().zip(step) {
                 *desc = self.descs[index as usize];
             }
@@ -142,14 +148,14 @@ unsafe impl RxRing for Receiver {
         let max = max.min(self.layout.rx_ring as usize);
         // A short step does not mean that the ring is empty: libxdp caches the producer's position.
         while spans.len() < max {
-            let step = &mut self.scratch[..STEP.min(max - spans.len())];
+            let step = &mut self.scratch[..STEP_DESCRIPTORS.min(max - spans.len())];
             // SAFETY: the descriptors are overwritten with this memory's.
             let count = unsafe { self.ring.consume(step) };
             if count == 0 {
                 return;
             }
             spans.extend(step[..count].iter().map(|desc| Span {
-                offset: offset(desc),
+                offset: offset(desc.addr() as u64),
                 len: desc.lengths().data() as u32,
                 continues: desc.options() & XDP_PKT_CONTD != 0,
             }));
@@ -171,10 +177,4 @@ unsafe impl RxRing for Receiver {
         }
         asked
     }
-}
-
-/// An address that is out of range must stay so, and not wrap round to a frame.
-#[inline]
-fn offset(desc: &FrameDesc) -> u32 {
-    desc.addr().try_into().unwrap_or(u32::MAX)
 }

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 const FRAMES_PER_WQE: usize = 64;
 const MIN_WQES: usize = 4;
 /// The driver waits until this many WQEs can be refilled.
-const MIN_BULK: usize = 2;
+const MIN_REFILL_WQES: usize = 2;
 
 type Program = Box<dyn FnMut(&[u8]) -> bool + Send>;
 
@@ -18,9 +18,11 @@ pub(crate) struct Mlx5 {
     wqes: Vec<Vec<Option<u32>>>,
     /// The next WQE to refill.
     head: usize,
-    /// The WQE that receives, and the frames of it that are used.
+    /// The WQE that receives the next packet.
     tail: usize,
+    /// The frames of the tail WQE that have had a packet.
     used: usize,
+    /// The WQEs that the device can receive into.
     posted: usize,
     /// The kernel's free list, which is drawn on before the fill ring.
     free: Vec<u32>,
@@ -62,7 +64,7 @@ impl Mlx5 {
     pub(super) fn refill(&mut self, fill: &mut VecDeque<u32>) {
         let missing = self.wqes.len() - 1 - self.posted;
         self.needs_wakeup = false;
-        if missing < MIN_BULK {
+        if missing < MIN_REFILL_WQES {
             return;
         }
         for _ in 0..missing {
