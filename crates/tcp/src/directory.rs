@@ -16,51 +16,37 @@ use std::{
 use foldhash::{HashMap, fast::RandomState};
 use qxdp_base::lock;
 
-use crate::ends::{Ends, Path};
+use crate::addresses::{FourTuple, Path};
 
-/// So many maps, that workers seldom want the same one.
-const SHARDS: usize = 256;
-/// The most bytes and segments in one mailbox.
-const MAX_BYTES: usize = 4 << 20;
-const MAX_LETTERS: usize = 4096;
+/// The connections are spread over this many maps, so that workers seldom want the same lock.
+const OWNER_MAPS: usize = 256;
+const MAX_MAILBOX_BYTES: usize = 4 << 20;
+const MAX_MAILBOX_SEGMENTS: usize = 4096;
 
 pub(crate) struct Directory {
-    /// Empty if there is only one worker.
-    owners: Box<[Mutex<HashMap<Ends, usize>>]>,
+    /// The worker of each connection. There are no maps if there is only one worker.
+    owners: Box<[Mutex<HashMap<FourTuple, usize>>]>,
     hasher: RandomState,
     workers: Box<[Worker]>,
-    /// Those that are running, in the order that they started.
+    /// The workers that have a stack, in the order that they started.
     running: Mutex<Vec<usize>>,
+    /// Until this time, an ACK at any worker may redeem a cookie that another has issued.
     cookies_until: AtomicU64,
 }
 
-#[derive(Default)]
-#[repr(align(128))]
-struct Worker {
-    mailbox: Mutex<Mailbox>,
-    is_listening: AtomicBool,
-    reads_companion: AtomicBool,
-}
-
-#[derive(Default)]
-struct Mailbox {
-    letters: VecDeque<Letter>,
-    bytes: usize,
-    waker: Option<Waker>,
-}
-
-/// A copy of a segment.
-pub(crate) struct Letter {
+/// A copy of a segment, in a worker's mailbox.
+pub(crate) struct QueuedSegment {
     pub(crate) path: Path,
     pub(crate) bytes: Box<[u8]>,
-    /// No worker has passed it on yet.
+    /// No worker has passed the segment on yet. One hop at most keeps it from going round in circles.
     pub(crate) may_hand_over: bool,
 }
 
 impl Directory {
     pub(crate) fn new(workers: usize) -> Self {
+        let maps = if workers > 1 { OWNER_MAPS } else { 0 };
         Self {
-            owners: (0..if workers > 1 { SHARDS } else { 0 }).map(|_| Mutex::default()).collect(),
+            owners: (0..maps).map(|_| Mutex::default()).collect(),
             hasher: RandomState::default(),
             workers: (0..workers).map(|_| Worker::default()).collect(),
             running: Mutex::default(),
@@ -68,7 +54,7 @@ impl Directory {
         }
     }
 
-    /// False if the worker is running already, or there is no such worker.
+    /// Records that a worker has a stack. False if it has one already, or there is no such worker.
     pub(crate) fn join(&self, worker: usize) -> bool {
         let mut running = lock(&self.running);
         let may_join = worker < self.workers.len() && !running.contains(&worker);
@@ -79,6 +65,7 @@ impl Directory {
         may_join
     }
 
+    /// Records that a worker's stack has ended, and has the oldest other worker read the companion.
     pub(crate) fn leave(&self, worker: usize) {
         let mut running = lock(&self.running);
         running.retain(|&other| other != worker);
@@ -86,11 +73,13 @@ impl Directory {
         *lock(&self.workers[worker].mailbox) = Mailbox::default();
         if let Some(first) = running.first().map(|&first| &self.workers[first]) {
             first.reads_companion.store(true, Ordering::Relaxed);
-            lock(&first.mailbox).waker.iter().for_each(Waker::wake_by_ref);
+            if let Some(waker) = &lock(&first.mailbox).waker {
+                waker.wake_by_ref();
+            }
         }
     }
 
-    /// Only one worker does, so that segments keep their order.
+    /// Whether this worker reads the raw sockets. Only one does, so that segments keep their order.
     pub(crate) fn reads_companion(&self, worker: usize) -> bool {
         self.workers[worker].reads_companion.load(Ordering::Relaxed)
     }
@@ -99,30 +88,38 @@ impl Directory {
         self.workers[worker].is_listening.store(is_listening, Ordering::Relaxed);
     }
 
-    pub(crate) fn record(&self, ends: Ends, worker: usize) {
-        if let Some(owners) = self.owners_of(&ends) {
-            lock(owners).insert(ends, worker);
+    pub(crate) fn record(&self, tuple: FourTuple, worker: usize) {
+        if let Some(owners) = self.owners_of(&tuple) {
+            lock(owners).insert(tuple, worker);
         }
     }
 
-    pub(crate) fn erase(&self, ends: &Ends, worker: usize) {
-        if let Some(mut owners) = self.owners_of(ends).map(lock)
-            && owners.get(ends) == Some(&worker)
+    /// Forgets a connection, unless another worker has since got one with the same addresses.
+    pub(crate) fn erase(&self, tuple: &FourTuple, worker: usize) {
+        if let Some(mut owners) = self.owners_of(tuple).map(lock)
+            && owners.get(tuple) == Some(&worker)
         {
-            owners.remove(ends);
+            owners.remove(tuple);
         }
     }
 
-    /// Who should have a segment that `worker` has no connection for, if that is another.
-    pub(crate) fn other_worker(&self, ends: &Ends, worker: usize) -> Option<usize> {
-        let owner = lock(self.owners_of(ends)?).get(ends).copied();
-        let listens = |&index: &usize| self.workers[index].is_listening.load(Ordering::Relaxed);
-        let listener = || [worker].into_iter().chain(0..self.workers.len()).find(listens);
-        owner.or_else(listener).filter(|&other| other != worker)
+    /// The worker that should have a segment for which `worker` has no connection.
+    ///
+    /// That is the connection's owner or, for a new connection, a worker that listens. `None` means
+    /// that `worker` should deal with the segment itself.
+    pub(crate) fn other_worker(&self, tuple: &FourTuple, worker: usize) -> Option<usize> {
+        if let Some(&owner) = lock(self.owners_of(tuple)?).get(tuple) {
+            return (owner != worker).then_some(owner);
+        }
+        let listens = |index: usize| self.workers[index].is_listening.load(Ordering::Relaxed);
+        if listens(worker) {
+            return None;
+        }
+        (0..self.workers.len()).find(|&other| other != worker && listens(other))
     }
 
-    /// False if the mailbox is full.
-    pub(crate) fn post(
+    /// Copies a segment to a worker's mailbox. False if the mailbox is full.
+    pub(crate) fn enqueue(
         &self,
         worker: usize,
         path: Path,
@@ -130,22 +127,29 @@ impl Directory {
         may_hand_over: bool,
     ) -> bool {
         let mailbox = &mut *lock(&self.workers[worker].mailbox);
-        if mailbox.letters.len() >= MAX_LETTERS || mailbox.bytes + bytes.len() > MAX_BYTES {
+        if mailbox.segments.len() >= MAX_MAILBOX_SEGMENTS
+            || mailbox.bytes + bytes.len() > MAX_MAILBOX_BYTES
+        {
             return false;
         }
         mailbox.bytes += bytes.len();
-        mailbox.letters.push_back(Letter { path, bytes: bytes.into(), may_hand_over });
-        if let (1, Some(waker)) = (mailbox.letters.len(), &mailbox.waker) {
+        mailbox.segments.push_back(QueuedSegment { path, bytes: bytes.into(), may_hand_over });
+        // A driver sleeps only on an empty mailbox, so only the first segment needs to wake it.
+        if mailbox.segments.len() == 1
+            && let Some(waker) = &mailbox.waker
+        {
             waker.wake_by_ref();
         }
         true
     }
 
-    /// The oldest letter. If there is none, `waker` is woken for the next.
-    pub(crate) fn collect(&self, worker: usize, waker: &Waker) -> Option<Letter> {
+    /// Takes the oldest segment from a mailbox. If there is none, `waker` is woken for the next.
+    pub(crate) fn dequeue(&self, worker: usize, waker: &Waker) -> Option<QueuedSegment> {
         let mailbox = &mut *lock(&self.workers[worker].mailbox);
         mailbox.waker.get_or_insert_with(|| waker.clone()).clone_from(waker);
-        mailbox.letters.pop_front().inspect(|letter| mailbox.bytes -= letter.bytes.len())
+        let segment = mailbox.segments.pop_front()?;
+        mailbox.bytes -= segment.bytes.len();
+        Some(segment)
     }
 
     pub(crate) fn expect_cookies_until(&self, time: u64) {
@@ -156,8 +160,28 @@ impl Directory {
         now < self.cookies_until.load(Ordering::Relaxed)
     }
 
-    fn owners_of(&self, ends: &Ends) -> Option<&Mutex<HashMap<Ends, usize>>> {
-        let index = || self.hasher.hash_one(ends) as usize % SHARDS;
-        (!self.owners.is_empty()).then(|| &self.owners[index()])
+    fn owners_of(&self, tuple: &FourTuple) -> Option<&Mutex<HashMap<FourTuple, usize>>> {
+        if self.owners.is_empty() {
+            return None;
+        }
+        Some(&self.owners[self.hasher.hash_one(tuple) as usize % OWNER_MAPS])
     }
+}
+
+/// The alignment keeps two workers from sharing a cache line.
+#[derive(Default)]
+#[repr(align(128))]
+struct Worker {
+    mailbox: Mutex<Mailbox>,
+    is_listening: AtomicBool,
+    reads_companion: AtomicBool,
+}
+
+#[derive(Default)]
+struct Mailbox {
+    segments: VecDeque<QueuedSegment>,
+    /// The length of all the segments together.
+    bytes: usize,
+    /// Wakes the worker's driver.
+    waker: Option<Waker>,
 }

@@ -21,22 +21,26 @@ use tokio::{
 };
 
 use crate::{
-    ends::{Ends, Path},
+    addresses::{FourTuple, Path},
     port::Port,
     stack::{Nanos, Stack},
     sys,
 };
 
-/// Segments that are read from each source before other tasks get their turn.
-const BATCH: usize = 64;
+/// The segments that are read from the rings, and from the mailbox, before other tasks get a turn.
+const BATCH_SEGMENTS: usize = 64;
+/// The longest IP packet. GRO merges segments up to this size before a raw socket sees them.
+const MAX_PACKET_BYTES: usize = 1 << 16;
 
 pub(crate) type SharedStack = Arc<Mutex<Stack>>;
 
 /// Starts a stack on the current runtime, once `prepare` has given it something to do.
+///
+/// The driver ends as soon as its stack has no listener and no connection, so it cannot start first.
 pub(crate) fn start<T>(
     port: &Arc<Port>,
     worker: Option<usize>,
-    prepare: impl FnOnce(&mut Stack) -> T,
+    prepare: impl FnOnce(&mut Stack) -> io::Result<T>,
 ) -> io::Result<(SharedStack, T)> {
     let socket = SegmentSocket::claim(&port.interface, &port.companion.holder, port.peer, worker)?;
     // This panics at once if the runtime has no timers, as tokio's own types do.
@@ -47,7 +51,7 @@ pub(crate) fn start<T>(
         return Err(io::Error::new(io::ErrorKind::AddrInUse, problem));
     }
     let mut stack = port.new_stack(worker);
-    let prepared = prepare(&mut stack);
+    let prepared = prepare(&mut stack).inspect_err(|_| port.directory.leave(worker))?;
     let stack = Arc::new(Mutex::new(stack));
     tokio::spawn(Driver {
         stack: stack.clone(),
@@ -67,8 +71,9 @@ struct Driver {
     port: Arc<Port>,
     worker: usize,
     timer: Pin<Box<Sleep>>,
+    /// The time that `timer` is set for.
     timer_at: Option<Nanos>,
-    /// One for each raw socket, if this worker reads them.
+    /// A task for each raw socket, if this worker reads them. The tasks end with the driver.
     readers: JoinSet<io::Result<()>>,
 }
 
@@ -77,14 +82,16 @@ impl Future for Driver {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let this = &mut *self;
-        let (mut stack, now) = (lock(&this.stack), this.port.now());
+        let mut stack = lock(&this.stack);
+        let now = this.port.now();
         stack.driver.get_or_insert_with(|| cx.waker().clone());
-        let is_reading = !stack.outbox.is_full();
-        if is_reading && this.receive(&mut stack, cx, now).is_err() {
+
+        // Any segment may draw a reply, so nothing is read while the outbox is full.
+        let may_read = !stack.outbox.is_full();
+        if may_read && this.receive(&mut stack, cx, now).is_err() {
             return Poll::Ready(());
         }
         stack.transmit(now);
-        // Otherwise the socket wakes this task when it has room.
         let has_sent_all = this.flush(&mut stack, cx);
         if stack.is_finished() {
             return Poll::Ready(());
@@ -92,68 +99,85 @@ impl Future for Driver {
         let due_at = stack.due_at();
         drop(stack);
 
-        match due_at {
-            _ if !has_sent_all => {}
-            _ if !is_reading => cx.waker().wake_by_ref(),
-            Some(due_at) if due_at <= now => cx.waker().wake_by_ref(),
-            Some(due_at) => this.wake_at(due_at, cx),
-            None => {}
+        // While segments remain in the outbox, the socket wakes this task when it has room.
+        if has_sent_all {
+            // A poll that did not read has left no waker for arrivals, so it must run again.
+            if !may_read || due_at.is_some_and(|due_at| due_at <= now) {
+                cx.waker().wake_by_ref();
+            } else if let Some(due_at) = due_at {
+                this.wake_at(due_at, cx);
+            }
         }
         if this.readers.is_empty() && this.port.directory.reads_companion(this.worker) {
-            for family in 0..this.port.companion.families.len() {
-                let (port, socket, stack) =
-                    (this.port.clone(), this.socket.clone(), this.stack.clone());
-                this.readers.spawn(read_companion(port, family, socket, stack, this.worker));
-            }
+            this.spawn_readers();
         }
         Poll::Pending
     }
 }
 
 impl Driver {
+    fn spawn_readers(&mut self) {
+        for socket_index in 0..self.port.companion.raw_sockets.len() {
+            self.readers.spawn(read_companion(
+                self.port.clone(),
+                socket_index,
+                self.socket.clone(),
+                self.stack.clone(),
+                self.worker,
+            ));
+        }
+    }
+
+    /// Gives the stack a batch from the rings, and a batch from this worker's mailbox.
     fn receive(&self, stack: &mut Stack, cx: &mut Context<'_>, now: Nanos) -> io::Result<()> {
-        self.socket.receive(cx, BATCH, |segment| {
-            let ends = Ends::new(segment.destination, segment.source);
-            stack.receive(Path { ends, through_kernel: false }, segment.payload, true, now);
+        self.socket.receive(cx, BATCH_SEGMENTS, |segment| {
+            let tuple = FourTuple::new(segment.destination, segment.source);
+            stack.receive(Path { tuple, through_kernel: false }, segment.payload, true, now);
         })?;
-        for _ in 0..BATCH {
-            let Some(letter) = self.port.directory.collect(self.worker, cx.waker()) else {
+        for _ in 0..BATCH_SEGMENTS {
+            let Some(segment) = self.port.directory.dequeue(self.worker, cx.waker()) else {
                 return Ok(());
             };
-            stack.receive(letter.path, &letter.bytes, letter.may_hand_over, now);
+            stack.receive(segment.path, &segment.bytes, segment.may_hand_over, now);
         }
+        // The mailbox may hold more, and wakes nobody for those.
         cx.waker().wake_by_ref();
         Ok(())
     }
 
-    /// Says whether the outbox is now empty.
+    /// Sends from the outbox until the socket has no room, and says whether the outbox is now empty.
     fn flush(&self, stack: &mut Stack, cx: &mut Context<'_>) -> bool {
-        let (companion, mut too_long) = (&self.port.companion, Vec::new());
+        let companion = &self.port.companion;
+        let mut too_long = Vec::new();
         let segments = stack.outbox.iter().map(|(path, bytes)| {
-            let mut segment = Segment::new(path.ends.local.ip(), path.ends.peer, bytes);
+            let mut segment = Segment::new(path.tuple.local.ip(), path.tuple.peer, bytes);
             segment.through_kernel = path.through_kernel;
             segment
         });
         let sent = self.socket.send(cx, segments, |segment| {
             companion.send(segment).inspect_err(|error| {
                 if error.raw_os_error() == Some(libc::EMSGSIZE) {
-                    too_long.push(Ends::new(
-                        (segment.source, self.port.local.port()).into(),
-                        segment.destination,
-                    ));
+                    let local = (segment.source, self.port.local.port()).into();
+                    too_long.push(FourTuple::new(local, segment.destination));
                 }
             })
         });
         stack.outbox.consume(sent);
+
+        // The kernel has refused these segments because it has learnt a smaller MTU from ICMP.
         too_long.dedup();
-        for ends in too_long {
-            if let Ok(mtu) = companion.path_mtu(ends.peer) {
-                stack.set_path_mtu(&ends, mtu as usize);
+        for tuple in too_long {
+            if let Ok(mtu) = companion.path_mtu(tuple.peer) {
+                stack.set_path_mtu(&tuple, mtu as usize);
             }
         }
         stack.outbox.is_empty()
     }
 
+    /// Has this task polled no later than `at`.
+    ///
+    /// A running timer is only ever brought forward: an early poll costs less than a reset for each
+    /// segment would.
     fn wake_at(&mut self, at: Nanos, cx: &mut Context<'_>) {
         if self.timer_at.is_none_or(|set| at < set) || self.timer.is_elapsed() {
             self.timer_at = Some(at);
@@ -174,35 +198,38 @@ impl Drop for Driver {
         while stack.due_at() == Some(0) || !stack.outbox.is_empty() {
             stack.transmit(self.port.now());
             self.flush(&mut stack, &mut Context::from_waker(Waker::noop()));
-            let unsent = stack.outbox.iter().count();
-            stack.outbox.consume(unsent);
+            // Nothing can wait here, so a segment that found no room is lost.
+            stack.outbox.clear();
         }
         self.port.directory.leave(self.worker);
     }
 }
 
+/// Moves the segments that came through the kernel from one raw socket to `worker`'s mailbox.
 async fn read_companion(
     port: Arc<Port>,
-    family: usize,
+    socket_index: usize,
     socket: Arc<SegmentSocket>,
     stack: SharedStack,
     worker: usize,
 ) -> io::Result<()> {
-    let (family, mut buffer) = (&port.companion.families[family], vec![0; 1 << 16]);
+    let raw_socket = &port.companion.raw_sockets[socket_index];
+    let mut buffer = vec![0; MAX_PACKET_BYTES];
     let interest = Interest::READABLE | Interest::ERROR;
-    let registered = sys::register(&family.raw, interest)
+    let registered = sys::register(&raw_socket.raw, interest)
         .inspect_err(|error| tracing::warn!(%error, "cannot receive TCP through the kernel"))?;
     loop {
         let mut ready = registered.ready(interest).await?;
-        family.discard_errors();
+        raw_socket.discard_errors();
         loop {
             coop::consume_budget().await;
-            let mut received = match family.receive(&mut buffer) {
+            let mut received = match raw_socket.receive(&mut buffer) {
                 Ok(Some(received)) => received,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                // What ICMP reports is of no one connection.
+                // An error comes from ICMP, and does not say which connection it is about.
                 Ok(None) | Err(_) => continue,
             };
+            // This segment has bypassed the XDP program, so it has yet to be filtered and counted.
             let Some(segment) = socket.screen(
                 received.source.ip(),
                 received.destination,
@@ -211,12 +238,13 @@ async fn read_companion(
             ) else {
                 continue;
             };
+            // Only the raw socket's address has the scope that a link-local peer needs.
             received.source.set_port(segment.source.port());
             let path = Path {
-                ends: Ends::new(segment.destination, received.source),
+                tuple: FourTuple::new(segment.destination, received.source),
                 through_kernel: true,
             };
-            if !port.directory.post(worker, path, segment.payload, true) {
+            if !port.directory.enqueue(worker, path, segment.payload, true) {
                 lock(&stack).stats.dropped_mailbox_full += 1;
             }
         }

@@ -30,48 +30,67 @@ pub struct TcpListener {
     inner: Listening,
 }
 
-enum Listening {
-    User(SharedStack),
-    Kernel(tokio::net::TcpListener, Interface),
-}
-
 impl TcpListener {
     /// Listens with the default [`Options`], on the current tokio runtime.
     ///
     /// Port 0 picks a free port. `[::]` takes IPv4 too unless `net.ipv6.bindv6only` is set.
+    ///
+    /// # Errors
+    ///
+    /// The port is taken or needs a privilege, the address is not this host's, the thread lacks
+    /// `CAP_NET_RAW` or is in another network namespace than the interface, or there is no runtime.
+    ///
+    /// # Panics
+    ///
+    /// If the runtime has no timers.
     pub fn bind(interface: &Interface, address: SocketAddr) -> io::Result<Self> {
         Options::new().bind(interface, address)
     }
 
     /// Waits for a connection, and returns it with the peer's address. It is safe to cancel.
+    ///
+    /// # Errors
+    ///
+    /// The runtime that the listener was bound on has shut down. The kernel's TCP can also run out of
+    /// descriptors.
     pub async fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
         poll_fn(|cx| self.poll_accept(cx)).await
     }
 
-    /// Like [`accept`](Self::accept).
+    /// Polls for a connection. Several tasks may wait at once, except on the kernel's TCP.
+    ///
+    /// # Errors
+    ///
+    /// As for [`accept`](Self::accept).
     pub fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<io::Result<(TcpStream, SocketAddr)>> {
         let stack = match &self.inner {
             Listening::User(stack) => stack,
             Listening::Kernel(listener, interface) => loop {
                 let (stream, peer) = ready!(listener.poll_accept(cx))?;
+                // No XDP program has filtered this peer, so a denied one is dropped here.
                 if SegmentSocket::admits(interface, peer.ip()) {
                     return Poll::Ready(Ok((TcpStream::kernel(stream), peer)));
                 }
             },
         };
+        // Tokio's budget makes a task yield even though its listener always has a connection ready.
         let budget = ready!(coop::poll_proceed(cx));
         let accepted = lock(stack).accept(cx.waker()).map_err(|kind| {
             io::Error::new(kind, "the tokio runtime that this listener was bound on has shut down")
         })?;
-        let Some((token, ends)) = accepted else {
+        let Some((token, tuple)) = accepted else {
             return Poll::Pending;
         };
         budget.made_progress();
-        let ends = ends.present(self.local.is_ipv6());
-        Poll::Ready(Ok((TcpStream::user(stack.clone(), token, ends), ends.peer)))
+        let tuple = tuple.as_reported(self.local.is_ipv6());
+        Poll::Ready(Ok((TcpStream::user(stack.clone(), token, tuple), tuple.peer)))
     }
 
-    /// The address that it is bound to.
+    /// The address that the listener is bound to.
+    ///
+    /// # Errors
+    ///
+    /// This never fails. It returns a `Result` as tokio's listener does.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
         Ok(self.local)
     }
@@ -107,7 +126,8 @@ impl fmt::Debug for TcpListener {
 /// # fn run(nic: &qxdp_tcp::Interface) -> Result<(), Box<dyn std::error::Error>> {
 /// let group = qxdp_tcp::Options::new().bind_group(nic, "[::]:8080".parse()?)?;
 /// for worker in 0..nic.workers() {
-///     let (group, runtime) = (group.clone(), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
+///     let group = group.clone();
+///     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
 ///     std::thread::spawn(move || {
 ///         runtime.block_on(async {
 ///             let (stream, peer) = group.listen(worker)?.accept().await?;
@@ -123,28 +143,35 @@ pub struct ListenerGroup {
     inner: Bound,
 }
 
-#[derive(Clone)]
-enum Bound {
-    User(Arc<Port>),
-    Kernel(Arc<net::TcpListener>, Interface),
-}
-
 impl ListenerGroup {
     /// Starts a worker's listener on the current tokio runtime. This needs no capability.
+    ///
+    /// # Errors
+    ///
+    /// The interface has no such worker, the worker has a listener already, or there is no runtime.
+    ///
+    /// # Panics
+    ///
+    /// If the runtime has no timers.
     pub fn listen(&self, worker: usize) -> io::Result<TcpListener> {
         self.start(Some(worker))
     }
 
-    /// The address that it is bound to.
+    /// The address that the group is bound to.
     pub fn local_addr(&self) -> SocketAddr {
         self.local
     }
 
+    /// With no `worker`, the one listener takes the connections of every queue.
     fn start(&self, worker: Option<usize>) -> io::Result<TcpListener> {
         tokio::runtime::Handle::try_current().map_err(|_| Error::NoRuntime)?;
         let inner = match &self.inner {
             Bound::User(port) => {
-                Listening::User(driver::start(port, worker, |stack| stack.listen())?.0)
+                let (stack, ()) = driver::start(port, worker, |stack| {
+                    stack.listen();
+                    Ok(())
+                })?;
+                Listening::User(stack)
             }
             Bound::Kernel(listener, interface) => Listening::Kernel(
                 tokio::net::TcpListener::from_std(listener.try_clone()?)?,
@@ -163,11 +190,23 @@ impl fmt::Debug for ListenerGroup {
 
 impl Options {
     /// Like [`TcpListener::bind`], with these limits.
+    ///
+    /// # Errors
+    ///
+    /// A limit is out of range, or as for [`TcpListener::bind`].
+    ///
+    /// # Panics
+    ///
+    /// If the runtime has no timers.
     pub fn bind(self, interface: &Interface, address: SocketAddr) -> io::Result<TcpListener> {
         self.bind_for(interface, address, 1)?.start(None)
     }
 
     /// Binds a port for all workers. This needs no runtime.
+    ///
+    /// # Errors
+    ///
+    /// A limit is out of range, or the port cannot be bound, as for [`TcpListener::bind`].
     pub fn bind_group(
         self,
         interface: &Interface,
@@ -188,6 +227,7 @@ impl Options {
             if !port.needs_kernels_tcp()? {
                 return Ok(ListenerGroup { local: port.local, inner: Bound::User(port) });
             }
+            // The policy was read for this port, so the kernel's listener must not pick another.
             address.set_port(port.local.port());
         }
         let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
@@ -198,4 +238,19 @@ impl Options {
         let local = listener.local_addr()?;
         Ok(ListenerGroup { local, inner: Bound::Kernel(Arc::new(listener), interface.clone()) })
     }
+}
+
+/// Whose TCP serves a listener.
+enum Listening {
+    User(SharedStack),
+    /// The interface is kept for its filter.
+    Kernel(tokio::net::TcpListener, Interface),
+}
+
+/// Whose TCP serves a group.
+#[derive(Clone)]
+enum Bound {
+    User(Arc<Port>),
+    /// All workers accept from this one socket.
+    Kernel(Arc<net::TcpListener>, Interface),
 }

@@ -44,20 +44,27 @@ impl Options {
         self
     }
 
-    /// The same for what the peer has yet to acknowledge. At most so much is sent in a round trip.
+    /// The bytes that may be written and not yet acknowledged: 4 KiB to 64 MiB, and 128 KiB by default.
+    ///
+    /// A connection sends no more than this in a round trip.
     pub fn send_buffer(mut self, bytes: usize) -> Self {
         self.send_buffer = bytes;
         self
     }
 
     pub(crate) fn check(&self) -> io::Result<()> {
-        let sizes = [self.receive_buffer, self.send_buffer];
-        let problem = match sizes.into_iter().find(|size| !BUFFER_SIZES.contains(size)) {
-            Some(size) => format!("a buffer of {size} bytes is not possible: use 4 KiB to 64 MiB"),
-            None if self.max_connections == 0 => "no connection would fit: allow at least 1".into(),
-            None => return Ok(()),
-        };
-        Err(io::Error::new(io::ErrorKind::InvalidInput, problem))
+        let invalid = |problem: String| Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
+        for size in [self.receive_buffer, self.send_buffer] {
+            if !BUFFER_SIZES.contains(&size) {
+                return invalid(format!(
+                    "a buffer of {size} bytes is not possible: use 4 KiB to 64 MiB"
+                ));
+            }
+        }
+        if self.max_connections == 0 {
+            return invalid("no connection would fit: allow at least 1".into());
+        }
+        Ok(())
     }
 }
 

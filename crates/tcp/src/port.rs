@@ -18,15 +18,20 @@ use crate::{
 
 /// The longest packet that the rings carry.
 const MAX_MTU: u32 = 9216;
+/// The MTU to assume if the interface's is not known.
+const ETHERNET_MTU: u32 = 1500;
 
+/// A bound port. It is freed when its last stack and its [`ListenerGroup`](crate::ListenerGroup) end.
 pub(crate) struct Port {
     pub(crate) interface: Interface,
     pub(crate) companion: Companion,
     pub(crate) local: SocketAddr,
+    /// The only peer, if the port was bound in order to connect.
     pub(crate) peer: Option<SocketAddr>,
     pub(crate) directory: Arc<Directory>,
     options: Options,
     cookies: Cookies,
+    /// Time 0 for all of the port's stacks, which must agree on the age of a cookie.
     epoch: Instant,
 }
 
@@ -62,7 +67,7 @@ impl Port {
     }
 
     pub(crate) fn new_stack(&self, worker: usize) -> Stack {
-        let mtu = self.interface.mtu().unwrap_or(1500).min(MAX_MTU) as usize;
+        let mtu = self.interface.mtu().unwrap_or(ETHERNET_MTU).min(MAX_MTU) as usize;
         Stack::new(self.options, mtu, self.cookies.clone(), self.directory.clone(), worker)
     }
 
@@ -75,6 +80,7 @@ impl Port {
     }
 }
 
+/// Adds the address, and what to do, to the error of a bind.
 pub(crate) fn explain(address: SocketAddr, error: &io::Error) -> io::Error {
     let advice = match error.raw_os_error() {
         Some(libc::EADDRINUSE) => ": choose another port, or end the program that `ss -tlp` names",

@@ -1,4 +1,4 @@
-//! Counters.
+//! The counters of a stack.
 
 /// The counters of one listener's stack. The interface counts the packets, and those that it drops.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -21,7 +21,7 @@ pub struct Stats {
     pub handed_over: u64,
     /// Segments of a handshake that were dropped at the limit of connections, or for lack of memory.
     pub dropped_full: u64,
-    /// Segments dropped because a worker fell behind those from other workers and from the kernel.
+    /// Segments dropped because a worker did not keep up with other workers and the kernel.
     pub dropped_mailbox_full: u64,
     /// Segments dropped without a reply, because they are malformed, stale or of no connection.
     pub dropped_invalid: u64,

@@ -17,8 +17,8 @@ use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::{
+    addresses::{FourTuple, canonical},
     driver::{self, SharedStack},
-    ends::{Ends, canonical},
     options::Options,
     port::Port,
     stack::Token,
@@ -32,36 +32,52 @@ use user::UserStream;
 /// about to end first waits until it is [`drained`](Self::drained).
 pub struct TcpStream(Inner);
 
-enum Inner {
-    User(UserStream),
-    Kernel(tokio::net::TcpStream),
-}
-
 impl TcpStream {
     /// Connects with the default [`Options`], on the current tokio runtime.
     ///
     /// Each call sets up a port, a stack and a raw socket, so it suits a few long connections.
+    ///
+    /// # Errors
+    ///
+    /// There is no route to the peer, or the peer refuses or does not answer. Setting up the port can
+    /// fail as [`TcpListener::bind`](crate::TcpListener::bind) does.
+    ///
+    /// # Panics
+    ///
+    /// If the runtime has no timers.
     pub async fn connect(interface: &Interface, peer: SocketAddr) -> io::Result<Self> {
         Options::new().connect(interface, peer).await
     }
 
     /// Our address.
+    ///
+    /// # Errors
+    ///
+    /// Only the kernel's TCP can fail, if `getsockname` does.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
         match &self.0 {
-            Inner::User(stream) => Ok(stream.ends.local),
+            Inner::User(stream) => Ok(stream.tuple.local),
             Inner::Kernel(stream) => stream.local_addr(),
         }
     }
 
     /// The peer's address.
+    ///
+    /// # Errors
+    ///
+    /// Only the kernel's TCP can fail, once the connection has been reset.
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
         match &self.0 {
-            Inner::User(stream) => Ok(stream.ends.peer),
+            Inner::User(stream) => Ok(stream.tuple.peer),
             Inner::Kernel(stream) => stream.peer_addr(),
         }
     }
 
     /// Sends short segments without waiting for earlier ones to be acknowledged. Off by default.
+    ///
+    /// # Errors
+    ///
+    /// Only the kernel's TCP can fail, if `setsockopt` does.
     pub fn set_nodelay(&self, nodelay: bool) -> io::Result<()> {
         match &self.0 {
             Inner::User(stream) => stream.set_nodelay(nodelay),
@@ -73,6 +89,10 @@ impl TcpStream {
     /// Waits until the peer has acknowledged all that was written, and the FIN after a `shutdown`.
     ///
     /// The kernel's TCP goes on sending without the process, so there this returns at once.
+    ///
+    /// # Errors
+    ///
+    /// The connection has been reset or has timed out, or its runtime has shut down.
     pub async fn drained(&mut self) -> io::Result<()> {
         match &self.0 {
             Inner::User(stream) => poll_fn(|cx| stream.poll_drained(cx)).await,
@@ -84,12 +104,13 @@ impl TcpStream {
     pub fn abort(self) {
         match &self.0 {
             Inner::User(stream) => stream.abort(),
+            // Closing a socket whose linger time is zero sends a reset.
             Inner::Kernel(stream) => _ = SockRef::from(stream).set_linger(Some(Duration::ZERO)),
         }
     }
 
-    pub(crate) fn user(stack: SharedStack, token: Token, ends: Ends) -> Self {
-        Self(Inner::User(UserStream { stack, token, ends }))
+    pub(crate) fn user(stack: SharedStack, token: Token, tuple: FourTuple) -> Self {
+        Self(Inner::User(UserStream { stack, token, tuple }))
     }
 
     pub(crate) fn kernel(stream: tokio::net::TcpStream) -> Self {
@@ -157,6 +178,14 @@ impl fmt::Debug for TcpStream {
 
 impl Options {
     /// Like [`TcpStream::connect`], with these buffers.
+    ///
+    /// # Errors
+    ///
+    /// A limit is out of range, or as for [`TcpStream::connect`].
+    ///
+    /// # Panics
+    ///
+    /// If the runtime has no timers.
     pub async fn connect(self, interface: &Interface, peer: SocketAddr) -> io::Result<TcpStream> {
         self.check()?;
         if !SegmentSocket::is_possible(interface) {
@@ -168,15 +197,23 @@ impl Options {
             drop(port);
             return tokio::net::TcpStream::connect(peer).await.map(TcpStream::kernel);
         }
-        let ends = Ends::new(port.local, target);
-        let (stack, token) = driver::start(&port, None, |stack| stack.connect(ends, port.now()))?;
-        let stream = UserStream { stack, token: token?, ends: ends.present(peer.is_ipv6()) };
+        let tuple = FourTuple::new(port.local, target);
+        let (stack, token) = driver::start(&port, None, |stack| stack.connect(tuple, port.now()))?;
+        let stream = UserStream { stack, token, tuple: tuple.as_reported(peer.is_ipv6()) };
         poll_fn(|cx| stream.poll_connected(cx)).await?;
         Ok(TcpStream(Inner::User(stream)))
     }
 }
 
-/// The source, without a port, and the destination that the kernel would use. This sends nothing.
+/// Whose TCP runs a connection.
+enum Inner {
+    User(UserStream),
+    Kernel(tokio::net::TcpStream),
+}
+
+/// The source, without a port, and the destination that the kernel would use for `peer`.
+///
+/// Connecting a UDP socket makes the kernel choose both, and sends nothing.
 fn route_to(peer: SocketAddr) -> io::Result<(SocketAddr, SocketAddr)> {
     if peer.port() == 0 {
         return Err(io::Error::new(

@@ -10,26 +10,53 @@ use smoltcp::{
 use socket2::Socket;
 use tokio::io::{Interest, unix::AsyncFd};
 
-/// A smoltcp socket with its buffers, which outlive a connection.
+/// A smoltcp socket with its two buffers, which are reused from one connection to the next.
 ///
-/// A short connection touches one page of each. An allocator might clear all the others, or put them
-/// on a huge page, so they are mapped here.
-pub(crate) struct Buffers {
-    /// It borrows the mapping, so neither it nor its socket may be moved out.
-    pub(crate) sockets: SocketSet<'static>,
-    pub(crate) handle: SocketHandle,
+/// A short connection touches one page of each buffer. An allocator might clear all the other pages,
+/// or put them on a huge page, so the buffers are mapped here.
+///
+/// The socket borrows the mapping, though its type says `'static`. Whoever had a `&mut` of that type
+/// could swap the socket out, and keep it past the `munmap`. So the socket is lent for changes only
+/// to a closure that must work for any lifetime, and such a closure has nowhere to keep it.
+///
+/// ```
+/// # use smoltcp::socket::tcp::{Socket, SocketBuffer};
+/// # let empty = || Socket::new(SocketBuffer::new(vec![]), SocketBuffer::new(vec![]));
+/// let mut buffers = qxdp_tcp::Buffers::new(4096, 4096).unwrap();
+/// let mut kept = empty();
+/// buffers.with_socket(|socket| assert_ne!(socket.recv_capacity(), kept.recv_capacity()));
+/// ```
+///
+/// ```compile_fail,E0521
+/// # use smoltcp::socket::tcp::{Socket, SocketBuffer};
+/// # let empty = || Socket::new(SocketBuffer::new(vec![]), SocketBuffer::new(vec![]));
+/// let mut buffers = qxdp_tcp::Buffers::new(4096, 4096).unwrap();
+/// let mut kept = empty();
+/// buffers.with_socket(|socket| std::mem::swap(socket, &mut kept));
+/// ```
+pub struct Buffers {
+    sockets: SocketSet<'static>,
+    handle: SocketHandle,
+    // Fields are dropped in order, so the mapping outlives the socket.
     _mapping: Mapping,
 }
 
 impl Buffers {
-    pub(crate) fn new(receive_len: usize, send_len: usize) -> io::Result<Self> {
-        let (len, access) = (receive_len + send_len, ProtFlags::READ | ProtFlags::WRITE);
+    /// Maps the buffers, and makes a closed socket on them.
+    ///
+    /// # Errors
+    ///
+    /// The kernel refuses the mapping.
+    pub fn new(receive_len: usize, send_len: usize) -> io::Result<Self> {
+        let len = receive_len + send_len;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks the address, so nothing is replaced.
         let start = unsafe { mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) }?;
         let mapping = Mapping { start, len };
         // SAFETY: this advice changes no contents.
         _ = unsafe { madvise(start, len, Advice::LinuxNoHugepage) };
-        // SAFETY: the memory is zeroed, only the socket reaches it, and that is dropped first.
+        // SAFETY: the memory is zeroed, and only the socket reaches it. The socket cannot leave
+        // `Self`, and is dropped before the mapping.
         let bytes = unsafe { slice::from_raw_parts_mut(start.cast::<u8>(), len) };
         let (receive, send) = bytes.split_at_mut(receive_len);
         let mut sockets = SocketSet::new(Vec::with_capacity(1));
@@ -37,20 +64,28 @@ impl Buffers {
             sockets.add(tcp::Socket::new(SocketBuffer::new(receive), SocketBuffer::new(send)));
         Ok(Self { sockets, handle, _mapping: mapping })
     }
-}
 
-struct Mapping {
-    start: *mut c_void,
-    len: usize,
-}
+    /// Lends the socket to `change`.
+    #[inline]
+    pub fn with_socket<T>(&mut self, change: impl for<'a> FnOnce(&mut tcp::Socket<'a>) -> T) -> T {
+        change(self.sockets.get_mut(self.handle))
+    }
 
-// SAFETY: any thread may unmap it, and it gives no access to the memory.
-unsafe impl Send for Mapping {}
+    /// Lends the set that holds the socket, which is what a smoltcp interface polls.
+    #[inline]
+    pub(crate) fn with_set<T>(&mut self, poll: impl for<'a> FnOnce(&mut SocketSet<'a>) -> T) -> T {
+        poll(&mut self.sockets)
+    }
 
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: it is ours, and the socket that borrowed it has been dropped.
-        _ = unsafe { munmap(self.start, self.len) };
+    /// Nothing can be moved out through a shared reference, so reading needs no closure.
+    #[inline]
+    pub(crate) fn socket(&self) -> &tcp::Socket<'static> {
+        self.sockets.get(self.handle)
+    }
+
+    #[inline]
+    pub(crate) fn set(&self) -> &SocketSet<'static> {
+        &self.sockets
     }
 }
 
@@ -58,4 +93,20 @@ impl Drop for Mapping {
 pub(crate) fn register(socket: &Socket, interest: Interest) -> io::Result<AsyncFd<Socket>> {
     // SAFETY: the copy owns its descriptor, and is never borrowed mutably to replace it.
     Ok(unsafe { AsyncFd::register_with_interest(socket.try_clone()?, interest) }?)
+}
+
+/// A range of addresses, which is unmapped on drop.
+struct Mapping {
+    start: *mut c_void,
+    len: usize,
+}
+
+// SAFETY: any thread may unmap the memory, and this type gives no access to it.
+unsafe impl Send for Mapping {}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and the socket that borrowed it has been dropped.
+        _ = unsafe { munmap(self.start, self.len) };
+    }
 }

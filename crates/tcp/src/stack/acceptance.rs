@@ -17,6 +17,7 @@ pub(super) enum Verdict {
     Acknowledge,
     /// The segment may be forged. Only the real peer sees our ACK, and can answer it.
     Challenge,
+    /// The segment gets no answer.
     Drop,
 }
 
@@ -31,6 +32,7 @@ pub(super) struct Acceptable {
     pub(super) has_peer_closed: bool,
     /// SND.UNA.
     pub(super) acknowledged: TcpSeqNumber,
+    /// The ACK numbers that the real peer could send.
     pub(super) acks: RangeInclusive<TcpSeqNumber>,
 }
 
@@ -67,6 +69,7 @@ impl Acceptable {
         }
         // A FIN takes no room in the buffer.
         let window = self.window.max(usize::from(segment.payload().is_empty()));
+        // A repeat that starts before the window can still end with new bytes.
         let covers_next = distance(segment.seq_number(), self.next) < len;
         if self.has_peer_closed || window == 0 || (ahead >= window && !covers_next) {
             return Verdict::Acknowledge;
@@ -75,7 +78,7 @@ impl Acceptable {
     }
 }
 
-/// In TIME-WAIT nothing is taken. `next` is the number after the peer's FIN.
+/// Judges a segment in TIME-WAIT, where nothing is taken. `next` is the number after the peer's FIN.
 pub(super) fn judge_in_time_wait(
     segment: &TcpRepr<'_>,
     next: TcpSeqNumber,
@@ -102,7 +105,7 @@ fn judge_reset(sequence: TcpSeqNumber, next: TcpSeqNumber, window: usize) -> Ver
     }
 }
 
-/// Counts forwards, so a number just before `from` is nearly 2^32 away.
+/// How far `to` is ahead of `from`. This counts forwards, so a number just before `from` is nearly 2^32 away.
 fn distance(from: TcpSeqNumber, to: TcpSeqNumber) -> usize {
     to.0.wrapping_sub(from.0) as u32 as usize
 }

@@ -1,7 +1,8 @@
 //! Segments that belong to no connection yet: handshakes, cookies, and resets.
 //!
-//! A handshake holds no buffer, and only so many are remembered. Beyond that, the SYN-ACK's
-//! sequence number remembers it. So a flood of SYNs takes no memory from any connection.
+//! A handshake holds no buffer, and at most [`MAX_HALF_OPEN`] are remembered. Beyond that, the
+//! SYN-ACK's sequence number is a cookie that stands in for the record. So a flood of SYNs takes no
+//! memory from any connection.
 
 use smoltcp::{
     socket::tcp::State,
@@ -11,21 +12,21 @@ use smoltcp::{
 use super::{
     Stack,
     acceptance::{self, Verdict},
-    connection::{Connection, Surroundings},
+    connection::{Connection, Environment},
     cookies::COOKIE_PERIOD,
     handshake::Syn,
     outbox,
-    table::{HalfOpen, Holder, Open, Phase, Token},
+    table::{HalfOpen, Open, Owner, Phase, Token},
     time::{Nanos, SECOND},
 };
-use crate::ends::Path;
+use crate::addresses::Path;
 
 pub(super) const MAX_HALF_OPEN: u64 = 4096;
-/// A SYN-ACK is repeated after 1, 2, 4 and 8 s, and then given 16 more.
-const TRIES: u32 = 5;
+/// A SYN-ACK is repeated after 1, 2, 4 and 8 s, and the handshake is given up 16 s after the last.
+const MAX_SYN_ACKS: u32 = 5;
 
 impl Stack {
-    /// `known` is the handshake of these ends, if one is remembered.
+    /// Takes a segment that has no connection. `known` is its handshake, if one is remembered.
     pub(super) fn receive_handshake(
         &mut self,
         path: Path,
@@ -38,6 +39,7 @@ impl Stack {
             return;
         };
         match (segment.control, segment.ack_number, known) {
+            // The peer gives its handshake up.
             (TcpControl::Rst, _, Some((token, handshake)))
                 if segment.seq_number == handshake.syn.sequence + 1 =>
             {
@@ -49,25 +51,28 @@ impl Stack {
             (TcpControl::Syn | TcpControl::Rst, ..) | (_, None, _) => {
                 self.refuse(path, &segment, now)
             }
+            // The peer acknowledges our SYN-ACK, perhaps with data or a FIN.
             (_, Some(ack), Some((token, handshake))) if ack == handshake.initial + 1 => {
                 self.establish(HalfOpen { path, ..handshake }, Some(token), bytes, now);
             }
-            (_, Some(ack), _) => self.answer_stranger(path, &segment, ack, bytes, now),
+            (_, Some(ack), _) => self.answer_stray_ack(path, &segment, ack, bytes, now),
         }
     }
 
-    /// Repeats a SYN-ACK, or gives the handshake up.
+    /// Sends a SYN-ACK and sets the timer for the next, or gives the handshake up after the last.
     pub(super) fn retry_handshake(&mut self, token: Token, mut handshake: HalfOpen, now: Nanos) {
-        if handshake.tries == TRIES {
+        if handshake.tries == MAX_SYN_ACKS {
             return self.forget(token);
         }
         self.send_syn_ack(&handshake);
         self.table.arm(token, now + (SECOND << handshake.tries));
+        // After a repeat, the ACK could answer either copy, so it measures no round trip.
         handshake.answered_at = (handshake.tries == 0).then_some(now);
         handshake.tries += 1;
         self.table[token] = Phase::HalfOpen(handshake);
     }
 
+    /// Removes a handshake.
     pub(super) fn forget(&mut self, token: Token) {
         self.table.remove(token);
         self.stats.half_open -= 1;
@@ -82,7 +87,7 @@ impl Stack {
     ) {
         let syn = Syn::of(segment);
         // Only a SYN beyond the old connection's numbers ends TIME-WAIT (RFC 1122, 4.2.2.13).
-        let waiting = self.time_wait.find(&path.ends, now).copied();
+        let waiting = self.time_wait.find(&path.tuple, now).copied();
         if waiting.is_some_and(|waiting| syn.sequence < waiting.receive_next) {
             return self.refuse(path, segment, now);
         }
@@ -91,37 +96,34 @@ impl Stack {
             return;
         }
         match known {
+            // The peer repeats its SYN, so it has not had our answer.
             Some((token, handshake)) if handshake.syn == syn => {
                 self.table[token] = Phase::HalfOpen(HalfOpen { answered_at: None, ..handshake });
                 return self.send_syn_ack(&handshake);
             }
+            // The peer starts again with another SYN.
             Some((token, _)) => self.forget(token),
             None => {}
         }
         if self.stats.half_open >= MAX_HALF_OPEN {
             self.stats.cookies_sent += 1;
             self.table.directory.expect_cookies_until(now + 2 * COOKIE_PERIOD);
-            let initial = self.cookies.issue(&path.ends, &syn, now);
-            return self.send_syn_ack(&HalfOpen {
-                path,
-                syn,
-                initial,
-                answered_at: None,
-                tries: 0,
-            });
+            let initial = self.cookies.issue(&path.tuple, &syn, now);
+            return self.send_syn_ack(&HalfOpen::new(path, syn, initial));
         }
-        let mut initial = self.initial_numbers.next(&path.ends, now);
+        let mut initial = self.isn_generator.next(&path.tuple, now);
         if let Some(waiting) = waiting {
             // A fast transfer outruns the clock, and its numbers must not be used again.
             initial = initial.max(waiting.send_next);
         }
-        let handshake = HalfOpen { path, syn, initial, answered_at: None, tries: 0 };
+        let handshake = HalfOpen::new(path, syn, initial);
         self.stats.half_open += 1;
-        let token = self.table.insert(path.ends, Phase::HalfOpen(handshake));
+        let token = self.table.insert(path.tuple, Phase::HalfOpen(handshake));
         self.retry_handshake(token, handshake, now);
     }
 
-    fn answer_stranger(
+    /// Takes an ACK that fits no remembered handshake. It may redeem a cookie.
+    fn answer_stray_ack(
         &mut self,
         path: Path,
         segment: &TcpRepr<'_>,
@@ -132,7 +134,7 @@ impl Stack {
         // Without a flood no cookie has been issued, so nobody may guess at one.
         if self.expects_cookies(now)
             && let Some(cookie) =
-                self.cookies.verify(&path.ends, segment.seq_number - 1, ack - 1, now)
+                self.cookies.verify(&path.tuple, segment.seq_number - 1, ack - 1, now)
         {
             // The cookie stays unspent, so that the peer can try again.
             if self.is_full() {
@@ -140,12 +142,10 @@ impl Stack {
                 return;
             }
             if self.cookies.spend(&cookie, now) {
-                if let Some(token) = self.table.find(&path.ends) {
+                if let Some(token) = self.table.find(&path.tuple) {
                     self.forget(token);
                 }
-                let syn = cookie.syn;
-                let handshake =
-                    HalfOpen { path, syn, initial: ack - 1, answered_at: None, tries: 0 };
+                let handshake = HalfOpen::new(path, cookie.syn, ack - 1);
                 return self.establish(handshake, None, bytes, now);
             }
         }
@@ -154,7 +154,7 @@ impl Stack {
 
     /// Answers a segment that neither starts nor completes a handshake.
     fn refuse(&mut self, path: Path, segment: &TcpRepr<'_>, now: Nanos) {
-        let Some(waiting) = self.time_wait.find(&path.ends, now) else {
+        let Some(waiting) = self.time_wait.find(&path.tuple, now) else {
             let deserves_reset = match segment.control {
                 TcpControl::Syn => true,
                 TcpControl::Rst => false,
@@ -182,45 +182,57 @@ impl Stack {
         }
     }
 
-    /// `bytes` is the segment that acknowledges the SYN-ACK.
+    /// Turns a handshake into a connection. `bytes` is the segment that acknowledges the SYN-ACK.
+    ///
+    /// `token` is the handshake's entry, which a handshake by cookie lacks. If the connection cannot
+    /// be made, the entry stays, so that the peer's next segment can try again.
     fn establish(&mut self, handshake: HalfOpen, token: Option<Token>, bytes: &[u8], now: Nanos) {
         let HalfOpen { path, syn, initial, answered_at, .. } = handshake;
-        let Some(Ok(mut connection)) =
-            (!self.is_full()).then(|| self.new_connection(path, initial))
-        else {
+        if self.is_full() {
+            self.stats.dropped_full += 1;
+            return;
+        }
+        let Ok(mut connection) = self.new_connection(path, initial) else {
             self.stats.dropped_full += 1;
             return;
         };
+
+        // smoltcp has seen nothing of the handshake, so it is shown the SYN as of the time of our
+        // answer, and its own SYN-ACK is thrown away.
         let outbox = &mut self.discarded;
         let packet = &mut self.packet;
-        let mut earlier = Surroundings { outbox, packet, now: answered_at.unwrap_or(now) };
+        let mut earlier = Environment { outbox, packet, now: answered_at.unwrap_or(now) };
         connection.replay(&syn, answered_at.is_some(), &mut earlier);
-        outbox.consume(outbox.iter().count());
-        connection.receive(bytes, &mut Surroundings { outbox: &mut self.outbox, packet, now });
+        outbox.clear();
+        connection.receive(bytes, &mut Environment { outbox: &mut self.outbox, packet, now });
         if !matches!(connection.state(), State::Established | State::CloseWait) {
             self.stats.dropped_invalid += 1;
-            return self.spare.extend(connection.into_buffers());
+            self.spare_buffers.extend(connection.into_buffers());
+            return;
         }
-        let open = Phase::Open(Open::new(connection, Holder::Listener));
+
+        let open = Phase::Open(Open::new(connection, Owner::Listener));
         let token = match token {
             Some(token) => {
                 self.stats.half_open -= 1;
                 self.table[token] = open;
                 token
             }
-            None => self.table.insert(path.ends, open),
+            None => self.table.insert(path.tuple, open),
         };
-        if let Some(waiting) = self.time_wait.find(&path.ends, now) {
+        if let Some(waiting) = self.time_wait.find(&path.tuple, now) {
             waiting.end();
         }
         self.stats.connections += 1;
         self.stats.established += 1;
         self.schedule(token);
-        self.unaccepted.push_back(token);
-        self.acceptors.drain(..).for_each(std::task::Waker::wake);
+        self.accept_queue.push_back(token);
+        self.wake_acceptors();
     }
 
-    fn send_syn_ack(&mut self, &HalfOpen { path, syn, initial, .. }: &HalfOpen) {
+    /// The options must be those that smoltcp would send, since it takes them as agreed.
+    fn send_syn_ack(&mut self, handshake: &HalfOpen) {
+        let HalfOpen { path, syn, initial, .. } = *handshake;
         let buffer = self.options.receive_buffer;
         let header = TcpRepr {
             window_len: buffer.try_into().unwrap_or(u16::MAX),
@@ -232,7 +244,7 @@ impl Stack {
         self.outbox.add_header(path, &header);
     }
 
-    /// As in RFC 9293, 3.10.7.1.
+    /// Answers a segment with a reset whose numbers its sender will believe (RFC 9293, 3.10.7.1).
     fn reset(&mut self, path: Path, segment: &TcpRepr<'_>) {
         let end = segment.ack_number.is_none().then(|| segment.seq_number + segment.segment_len());
         let sequence = segment.ack_number.unwrap_or_default();
@@ -249,6 +261,7 @@ impl Stack {
     }
 }
 
+/// The source and destination of our segments.
 fn ports(path: Path) -> (u16, u16) {
-    (path.ends.local.port(), path.ends.peer.port())
+    (path.tuple.local.port(), path.tuple.peer.port())
 }

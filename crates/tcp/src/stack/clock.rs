@@ -16,10 +16,11 @@ use super::time::{MILLISECOND, Nanos, SECOND};
 /// The timeout until a round trip has been measured (RFC 6298, 2.1).
 const FIRST_TIMEOUT: Nanos = SECOND;
 /// The least time by which an ACK may be late, which covers a peer that delays it.
-const LEAST_MARGIN: Nanos = 200 * MILLISECOND;
+const MIN_MARGIN: Nanos = 200 * MILLISECOND;
 /// smoltcp's window probes back off to 60 of its seconds, and must still come before we give up a
 /// silent peer. On longer paths, smoltcp's own estimate sets the timeout.
 const LONGEST_SECOND: Nanos = 1500 * MILLISECOND;
+const MICROSECONDS_PER_SECOND: u64 = 1_000_000;
 
 pub(super) struct Clock {
     /// When the speed last changed, by our clock and by smoltcp's.
@@ -44,17 +45,18 @@ impl Clock {
         Self {
             changed_at: 0,
             changed_at_instant: Instant::ZERO,
-            microsecond: FIRST_TIMEOUT / 1_000_000,
+            microsecond: FIRST_TIMEOUT / MICROSECONDS_PER_SECOND,
             round_trip: None,
             timed: None,
         }
     }
 
+    /// What smoltcp's clock shows at `now`.
     pub(super) fn instant(&self, now: Nanos) -> Instant {
         self.changed_at_instant + self.duration(now.saturating_sub(self.changed_at))
     }
 
-    /// The result holds until the speed changes.
+    /// Converts a time to smoltcp's units. The result holds until the speed changes.
     pub(super) fn duration(&self, time: Nanos) -> Duration {
         Duration::from_micros(time / self.microsecond)
     }
@@ -93,11 +95,12 @@ impl Clock {
         };
         self.round_trip = Some(round_trip);
 
-        let timeout = round_trip.smoothed + LEAST_MARGIN.max(4 * round_trip.variation);
-        let microsecond = timeout.min(LONGEST_SECOND) / 1_000_000;
+        let timeout = round_trip.smoothed + MIN_MARGIN.max(4 * round_trip.variation);
+        let microsecond = timeout.min(LONGEST_SECOND) / MICROSECONDS_PER_SECOND;
         if microsecond == self.microsecond {
             return false;
         }
+        // The clock goes on from the time that it shows, so smoltcp never sees it jump.
         self.changed_at_instant = self.instant(now);
         self.changed_at = now;
         self.microsecond = microsecond;

@@ -27,18 +27,19 @@ use super::{
     outbox::Outbox,
     time::{MILLISECOND, Nanos, SECOND},
 };
-use crate::{ends::Path, sys::Buffers};
+use crate::{addresses::Path, sys::Buffers};
 pub(super) use receiving::Outcome;
 
 const ACK_DELAY: Nanos = 10 * MILLISECOND;
-/// An idle peer is probed this often, and given up after so long without a word.
-const KEEP_ALIVE: Nanos = 30 * SECOND;
-const TIMEOUT: Nanos = 120 * SECOND;
-/// Segments that one connection sends before the next has its turn.
-const TURN: usize = 16;
+/// An idle peer is probed this often.
+const KEEP_ALIVE_INTERVAL: Nanos = 30 * SECOND;
+/// A peer is given up once it has been silent for this long.
+const SILENCE_TIMEOUT: Nanos = 120 * SECOND;
+/// The most segments that one connection sends before the next has its turn.
+const SEGMENTS_PER_TURN: usize = 16;
 
 /// What a connection needs of its stack in order to run.
-pub(super) struct Surroundings<'a> {
+pub(super) struct Environment<'a> {
     pub(super) outbox: &'a mut Outbox,
     /// Room for one packet.
     pub(super) packet: &'a mut Vec<u8>,
@@ -52,6 +53,7 @@ pub(crate) struct Connection {
     numbering: Numbering,
     nagle: Nagle,
     pub(super) path: Path,
+    /// The longest segment that the path carries, with its TCP header.
     max_segment: usize,
     /// The end of the window in our SYN.
     first_window_end: Option<TcpSeqNumber>,
@@ -64,7 +66,7 @@ pub(crate) struct Connection {
     challenges: ChallengeLimit,
     /// Nothing more may be written.
     pub(crate) is_shut_down: bool,
-    /// Why it has ended, unless that was in good order.
+    /// Why the connection has ended, unless that was in good order.
     pub(crate) error: Option<ErrorKind>,
     /// smoltcp has panicked, so its state cannot be trusted.
     pub(super) is_broken: bool,
@@ -77,9 +79,11 @@ impl Connection {
         initial: TcpSeqNumber,
         max_segment: usize,
     ) -> Self {
-        let socket: &mut Socket<'_> = buffers.sockets.get_mut(buffers.handle);
-        socket.abort();
-        socket.set_congestion_control(CongestionControl::Reno);
+        // The socket may have served an earlier connection, whose state and window must not last.
+        buffers.with_socket(|socket| {
+            socket.abort();
+            socket.set_congestion_control(CongestionControl::Reno);
+        });
         let mut connection = Self {
             buffers,
             interface: interface(path, max_segment),
@@ -106,26 +110,28 @@ impl Connection {
         (receive_buffer.ilog2() + 1).saturating_sub(16) as u8
     }
 
+    /// Starts a handshake, whose SYN leaves at the next turn.
     pub(super) fn connect(&mut self) {
-        let Self { buffers, interface, path: Path { ends, .. }, .. } = self;
-        let socket: &mut Socket<'_> = buffers.sockets.get_mut(buffers.handle);
-        let (peer, local) = ((PEER, ends.peer.port()), (LOCAL, ends.local.port()));
-        if socket.connect(interface.context(), peer, local).is_err() {
+        let peer = (PEER, self.path.tuple.peer.port());
+        let local = (LOCAL, self.path.tuple.local.port());
+        let context = self.interface.context();
+        if self.buffers.with_socket(|socket| socket.connect(context, peer, local)).is_err() {
             self.error = Some(ErrorKind::AddrNotAvailable);
         }
     }
 
     /// Sends what is due, for one turn, and returns the number of segments.
-    pub(super) fn transmit(&mut self, around: &mut Surroundings<'_>) -> usize {
+    pub(super) fn transmit(&mut self, env: &mut Environment<'_>) -> usize {
         // smoltcp was aborted in the peer's name, and must not answer one reset with another.
         if self.error == Some(ErrorKind::ConnectionReset) {
             return 0;
         }
+        // A FIN that had to wait for the data to be acknowledged may be able to go now.
         if self.is_shut_down {
             self.shut_down();
         }
         let before = self.state();
-        let mut instant = self.clock.instant(around.now);
+        let mut instant = self.clock.instant(env.now);
         // The stack forgets a connection in TIME-WAIT, so its last ACK cannot be delayed. One of
         // smoltcp's seconds is longer than the delay at any speed.
         if before == State::TimeWait {
@@ -133,19 +139,20 @@ impl Connection {
         }
         let mut sent = 0;
         self.apply_nagle();
-        while sent < TURN && self.send_segment(instant, around) {
+        while sent < SEGMENTS_PER_TURN && self.send_segment(instant, env) {
             sent += 1;
             self.apply_nagle();
         }
+        // While it only sends, smoltcp closes a connection for no reason other than its timeout.
         if self.state() == State::Closed && before != State::Closed {
             self.error.get_or_insert(ErrorKind::TimedOut);
         }
         sent
     }
 
-    /// When it next has something to do, which is 0 for at once.
+    /// When the connection next has something to do, which is 0 for at once.
     pub(crate) fn due_at(&mut self) -> Option<Nanos> {
-        let instant = self.interface.poll_at(Instant::ZERO, &self.buffers.sockets)?;
+        let instant = self.interface.poll_at(Instant::ZERO, self.buffers.set())?;
         Some(self.clock.nanos(instant))
     }
 
@@ -153,18 +160,20 @@ impl Connection {
     pub(super) fn shrink(&mut self, max_segment: usize) {
         if max_segment < self.max_segment {
             self.max_segment = max_segment;
+            // smoltcp reads the MTU only when an interface is made.
             self.interface = interface(self.path, max_segment);
             // Reno would go on counting in segments of the old size. A new one counts in 1 KiB.
-            self.socket().set_congestion_control(CongestionControl::Reno);
+            self.with_socket(|socket| socket.set_congestion_control(CongestionControl::Reno));
         }
     }
 
     /// Takes as much as the buffer has room for.
     pub(crate) fn write(&mut self, slices: &[IoSlice<'_>]) -> usize {
-        let socket = self.socket();
-        // Once one slice is cut short, the buffer is full and takes none of the rest.
-        let written = slices.iter().map(|slice| socket.send_slice(slice).unwrap_or(0)).sum();
-        self.nagle.expects_more = !socket.can_send();
+        let written = self.with_socket(|socket| {
+            // Once one slice is cut short, the buffer is full and takes none of the rest.
+            slices.iter().map(|slice| socket.send_slice(slice).unwrap_or(0)).sum()
+        });
+        self.nagle.expects_more = !self.socket().can_send();
         written
     }
 
@@ -177,7 +186,7 @@ impl Connection {
         self.is_shut_down = true;
         // In LAST-ACK, smoltcp ignores window updates and duplicate ACKs, so the data goes first.
         if self.state() != State::CloseWait || self.socket().send_queue() == 0 {
-            self.socket().close();
+            self.with_socket(|socket| socket.close());
         }
     }
 
@@ -185,7 +194,7 @@ impl Connection {
     pub(crate) fn abort(&mut self, error: ErrorKind) {
         if !self.has_ended() {
             self.error.get_or_insert(error);
-            self.socket().abort();
+            self.with_socket(|socket| socket.abort());
         }
     }
 
@@ -195,13 +204,21 @@ impl Connection {
     }
 
     pub(crate) fn state(&self) -> State {
-        self.buffers.sockets.get::<Socket<'_>>(self.buffers.handle).state()
+        self.socket().state()
     }
 
-    pub(crate) fn socket(&mut self) -> &mut Socket<'static> {
-        self.buffers.sockets.get_mut(self.buffers.handle)
+    #[inline]
+    pub(crate) fn socket(&self) -> &Socket<'static> {
+        self.buffers.socket()
     }
 
+    /// Lends the socket to `change`. [`Buffers`] says why that takes a closure.
+    #[inline]
+    pub(crate) fn with_socket<T>(&mut self, change: impl FnOnce(&mut Socket<'_>) -> T) -> T {
+        self.buffers.with_socket(change)
+    }
+
+    /// The buffers for another connection, unless a panic may have damaged their socket.
     pub(super) fn into_buffers(self) -> Option<Buffers> {
         (!self.is_broken).then_some(self.buffers)
     }
@@ -211,59 +228,66 @@ impl Connection {
         self.numbering.flight().end
     }
 
+    /// Turns smoltcp's Nagle algorithm on or off for the next segment.
     fn apply_nagle(&mut self) {
         let queued = self.socket().send_queue();
         let holds_back = self.nagle.holds_back(self.numbering.flight(), queued, self.max_segment);
-        self.socket().set_nagle_enabled(holds_back);
+        self.with_socket(|socket| socket.set_nagle_enabled(holds_back));
     }
 
     /// Gives smoltcp our times in its own units, which change with the speed of its clock.
     fn set_durations(&mut self) {
-        let socket: &mut Socket<'_> = self.buffers.sockets.get_mut(self.buffers.handle);
-        socket.set_ack_delay(Some(self.clock.duration(ACK_DELAY)));
-        socket.set_keep_alive(Some(self.clock.duration(KEEP_ALIVE)));
-        socket.set_timeout(Some(self.clock.duration(TIMEOUT)));
+        self.buffers.with_socket(|socket| {
+            socket.set_ack_delay(Some(self.clock.duration(ACK_DELAY)));
+            socket.set_keep_alive(Some(self.clock.duration(KEEP_ALIVE_INTERVAL)));
+            socket.set_timeout(Some(self.clock.duration(SILENCE_TIMEOUT)));
+        });
     }
 
-    fn send_segment(&mut self, instant: Instant, around: &mut Surroundings<'_>) -> bool {
+    /// Has smoltcp send one segment, and times it if it is new. False if there was nothing to send.
+    fn send_segment(&mut self, instant: Instant, env: &mut Environment<'_>) -> bool {
         let former_end = self.numbering.sent_end;
         let mut has_sent = false;
-        self.run(None, around.outbox, |interface, link, sockets| {
+        self.run(None, env.outbox, |interface, link, sockets| {
             has_sent = interface.poll_egress(instant, link, sockets) != PollResult::None;
         });
         if mem::take(&mut self.numbering.has_repeated) {
             self.clock.cancel_timing();
         } else if self.numbering.sent_end != former_end {
-            self.clock.start_timing(self.numbering.sent_end, around.now);
+            self.clock.start_timing(self.numbering.sent_end, env.now);
         }
         has_sent
     }
 
-    /// smoltcp asserts on sequence numbers that a peer chooses. If that ever fails, only this
-    /// connection ends.
+    /// Runs smoltcp, with `incoming` as the packet on its link.
+    ///
+    /// smoltcp asserts on sequence numbers that a peer chooses. If an assertion ever fails, the panic
+    /// is caught here, so that only this connection ends.
     fn run(
         &mut self,
         incoming: Option<&[u8]>,
         outbox: &mut Outbox,
-        work: impl FnOnce(&mut Interface, &mut Link<'_>, &mut SocketSet<'static>),
+        work: impl FnOnce(&mut Interface, &mut Link<'_>, &mut SocketSet<'_>),
     ) {
         if self.is_broken {
             return;
         }
         let Self { buffers, interface, numbering, path, max_segment, .. } = self;
         let mut link = Link { incoming, outbox, numbering, path: *path, max_segment: *max_segment };
-        if catch_unwind(AssertUnwindSafe(|| work(interface, &mut link, &mut buffers.sockets)))
-            .is_err()
-        {
+        let poll = || buffers.with_set(|sockets| work(interface, &mut link, sockets));
+        if catch_unwind(AssertUnwindSafe(poll)).is_err() {
             self.is_broken = true;
             self.error = Some(ErrorKind::ConnectionAborted);
-            self.socket().abort();
+            self.with_socket(|socket| socket.abort());
         }
     }
 }
 
+/// Makes a smoltcp interface whose MTU fits `max_segment`.
 fn interface(path: Path, max_segment: usize) -> Interface {
-    let (outbox, numbering) = (&mut Outbox::default(), &mut Numbering::new(TcpSeqNumber(0)));
+    // smoltcp only asks this link for its capabilities, and sends nothing on it.
+    let outbox = &mut Outbox::default();
+    let numbering = &mut Numbering::new(TcpSeqNumber(0));
     let mut link = Link { incoming: None, outbox, numbering, path, max_segment };
     let mut interface = Interface::new(Config::new(HardwareAddress::Ip), &mut link, Instant::ZERO);
     interface.set_any_ip(true);

@@ -18,17 +18,18 @@ use qxdp_base::lock;
 use smoltcp::wire::TcpSeqNumber;
 
 use super::{
-    handshake::{DEFAULT_SEGMENT_SIZE, InitialNumbers, Syn},
+    handshake::{DEFAULT_SEGMENT_SIZE, IsnGenerator, Syn},
     time::{Nanos, SECOND},
 };
-use crate::ends::Ends;
+use crate::addresses::FourTuple;
 
 /// The longest that a generation lasts.
 pub(super) const COOKIE_PERIOD: Nanos = 32 * SECOND;
 /// The most cookies that are spent in one generation. Two such records take 2.3 MiB.
-const MAX_SPENT: usize = 100_000;
+const MAX_SPENT_COOKIES: usize = 100_000;
 /// The segment sizes that a cookie can name.
 const SEGMENT_SIZES: [u16; 8] = [DEFAULT_SEGMENT_SIZE, 1200, 1300, 1360, 1400, 1440, 1460, 8940];
+/// Stands for a SYN without a window scale. Real scales end at 14.
 const NO_SCALE: u32 = 15;
 
 /// The key of a port's initial sequence numbers, and its spent cookies. Its workers share both.
@@ -45,7 +46,7 @@ struct Shared {
 
 /// A cookie that we have issued lately, and that may have been spent.
 pub(super) struct Cookie {
-    /// Its segment size is rounded down.
+    /// The SYN that the cookie answered, with its segment size rounded down.
     pub(super) syn: Syn,
     generation: u64,
     signature: u64,
@@ -53,22 +54,25 @@ pub(super) struct Cookie {
 
 impl Cookies {
     /// The numbers for handshakes that need no cookie.
-    pub(super) fn initial_numbers(&self) -> InitialNumbers {
-        InitialNumbers::new(self.0.key.clone())
+    pub(super) fn isn_generator(&self) -> IsnGenerator {
+        IsnGenerator::new(self.0.key.clone())
     }
 
-    /// 24 bits of keyed hash, and the SYN's options in the other 8.
-    pub(super) fn issue(&self, ends: &Ends, syn: &Syn, now: Nanos) -> TcpSeqNumber {
+    /// Makes the sequence number for a SYN-ACK.
+    ///
+    /// Its high 24 bits are a keyed hash. The low 8 hold the SYN's options: 3 bits for the segment
+    /// size, 4 for the window scale, and 1 for SACK.
+    pub(super) fn issue(&self, tuple: &FourTuple, syn: &Syn, now: Nanos) -> TcpSeqNumber {
         let size = SEGMENT_SIZES.iter().rposition(|&size| size <= syn.max_segment).unwrap_or(0);
         let scale = syn.window_scale.map_or(NO_SCALE, u32::from);
         let options = (size as u32) << 5 | scale << 1 | u32::from(syn.sack_permitted);
-        encode(self.sign(ends, syn.sequence, options, self.generation(now)), options)
+        encode(self.sign(tuple, syn.sequence, options, self.generation(now)), options)
     }
 
     /// Checks that `number` was issued lately for a SYN at `sequence`.
     pub(super) fn verify(
         &self,
-        ends: &Ends,
+        tuple: &FourTuple,
         sequence: TcpSeqNumber,
         number: TcpSeqNumber,
         now: Nanos,
@@ -83,7 +87,7 @@ impl Cookies {
         };
         let current = self.generation(now);
         for generation in [current, current.saturating_sub(1)] {
-            let signature = self.sign(ends, sequence, options, generation);
+            let signature = self.sign(tuple, sequence, options, generation);
             if encode(signature, options) == number {
                 return Some(Cookie { syn, generation, signature });
             }
@@ -91,7 +95,7 @@ impl Cookies {
         None
     }
 
-    /// Returns true only once for a cookie, whichever worker asks.
+    /// Records that a cookie starts a connection. This returns true only once for a cookie, whichever worker asks.
     pub(super) fn spend(&self, cookie: &Cookie, now: Nanos) -> bool {
         let mut spent = lock(&self.0.spent);
         spent.advance(self.generation(now));
@@ -103,7 +107,7 @@ impl Cookies {
         {
             return false;
         }
-        if spent.current.len() >= MAX_SPENT {
+        if spent.current.len() >= MAX_SPENT_COOKIES {
             self.0.ended_early.fetch_add(1, Ordering::Relaxed);
             let next = spent.generation + 1;
             spent.advance(next);
@@ -115,8 +119,14 @@ impl Cookies {
         now / COOKIE_PERIOD + self.0.ended_early.load(Ordering::Relaxed)
     }
 
-    fn sign(&self, ends: &Ends, sequence: TcpSeqNumber, options: u32, generation: u64) -> u64 {
-        self.0.key.hash_one((ends, sequence.0, options, generation))
+    fn sign(
+        &self,
+        tuple: &FourTuple,
+        sequence: TcpSeqNumber,
+        options: u32,
+        generation: u64,
+    ) -> u64 {
+        self.0.key.hash_one((tuple, sequence.0, options, generation))
     }
 }
 
@@ -150,20 +160,20 @@ mod tests {
     #[test]
     fn a_full_record_expires_its_cookies_and_leaves_room_for_new_ones() {
         let cookies = Cookies::default();
-        let ends = Ends::new(([192, 0, 2, 1], 80).into(), ([192, 0, 2, 2], 9).into());
+        let tuple = FourTuple::new(([192, 0, 2, 1], 80).into(), ([192, 0, 2, 2], 9).into());
         let fresh = |serial: usize| {
             let sequence = TcpSeqNumber(serial as i32);
             let syn = Syn { sequence, max_segment: 536, window_scale: None, sack_permitted: true };
-            cookies.verify(&ends, sequence, cookies.issue(&ends, &syn, 0), 0).unwrap()
+            cookies.verify(&tuple, sequence, cookies.issue(&tuple, &syn, 0), 0).unwrap()
         };
         let first = fresh(0);
         assert!(cookies.spend(&first, 0));
-        for serial in 1..MAX_SPENT * 5 / 2 {
+        for serial in 1..MAX_SPENT_COOKIES * 5 / 2 {
             assert!(cookies.spend(&fresh(serial), 0));
             assert!(!cookies.spend(&first, 0));
         }
         let spent = lock(&cookies.0.spent);
-        assert_eq!(spent.previous.len(), MAX_SPENT);
-        assert_eq!(spent.current.len(), MAX_SPENT / 2);
+        assert_eq!(spent.previous.len(), MAX_SPENT_COOKIES);
+        assert_eq!(spent.current.len(), MAX_SPENT_COOKIES / 2);
     }
 }

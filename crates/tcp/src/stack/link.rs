@@ -1,4 +1,7 @@
 //! The device that one connection's smoltcp sees: a link with made-up IPv4 addresses.
+//!
+//! The stack has found the connection by its real addresses, and the socket writes the real IP
+//! header and checksum. So smoltcp needs neither, and the same code serves IPv6.
 
 use smoltcp::{
     phy::{ChecksumCapabilities, Device, DeviceCapabilities, Medium, RxToken, TxToken},
@@ -7,7 +10,7 @@ use smoltcp::{
 };
 
 use super::{numbering::Numbering, outbox::Outbox};
-use crate::ends::Path;
+use crate::addresses::Path;
 
 pub(super) const LOCAL: Ipv4Address = Ipv4Address::new(192, 0, 2, 1);
 pub(super) const PEER: Ipv4Address = Ipv4Address::new(192, 0, 2, 2);
@@ -28,6 +31,7 @@ pub(super) fn wrap<'a>(segment: &[u8], packet: &'a mut Vec<u8>) -> TcpPacket<&'a
     TcpPacket::new_unchecked(&mut packet[IPV4_HEADER_LEN..])
 }
 
+/// A link that lasts for one call of smoltcp. What smoltcp sends goes straight to the outbox.
 pub(super) struct Link<'a> {
     /// The packet for smoltcp to receive.
     pub(super) incoming: Option<&'a [u8]>,

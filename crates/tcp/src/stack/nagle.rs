@@ -1,8 +1,9 @@
 //! When a short segment waits.
 //!
-//! smoltcp's Nagle algorithm holds one back while anything is unacknowledged, so the end of a
-//! response often waits for the peer's delayed ACK. Without it, every odd byte of the congestion
-//! window becomes a segment. So it is switched for each segment, much as Linux decides.
+//! smoltcp's Nagle algorithm holds a short segment back while anything is unacknowledged, so the end of a
+//! response often waits for the peer's delayed ACK. Without the algorithm, every odd byte of the
+//! congestion window becomes a segment. So it is switched on or off for each segment, much as Linux
+//! decides.
 
 use std::ops::Range;
 
@@ -30,6 +31,7 @@ impl Nagle {
     ) -> bool {
         let in_flight = flight.end.0.wrapping_sub(flight.start.0) as u32 as usize;
         let unsent = queued.saturating_sub(in_flight);
+        // Sequence numbers wrap, so `pushed` must keep up with the flight to stay comparable.
         self.pushed = self.pushed.max(flight.start);
         if unsent >= max_segment || self.expects_more {
             // Two segments draw an ACK at once, which makes room for a full one.
@@ -38,6 +40,7 @@ impl Nagle {
         if unsent == 0 {
             self.pushed = flight.end;
         }
+        // The end of a write waits only while the end of an earlier write is unacknowledged.
         !self.nodelay && self.pushed > flight.start
     }
 }

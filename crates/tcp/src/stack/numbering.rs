@@ -1,8 +1,9 @@
 //! Our sequence numbers on the wire, which differ from smoltcp's.
 //!
 //! smoltcp picks its initial sequence number with a generator that is easy to predict, and cannot
-//! take a cookie's. So they are shifted on their way out, and back on their way in. It also forgets
-//! how far it has sent when it starts to retransmit, so that is kept here.
+//! take a cookie's. So its numbers are shifted on their way out, and the peer's ACKs are shifted back
+//! on their way in. smoltcp also forgets how far it has sent when it starts to retransmit, so that is
+//! kept here. Every number in this file is one on the wire.
 
 use std::ops::{Range, RangeInclusive};
 
@@ -10,7 +11,9 @@ use smoltcp::wire::{TcpPacket, TcpSeqNumber};
 
 #[derive(Clone, Copy)]
 pub(super) struct Numbering {
+    /// The number of our SYN.
     initial: TcpSeqNumber,
+    /// What is added to smoltcp's numbers. It is known once smoltcp has made its SYN.
     shift: i32,
     /// SND.UNA, as smoltcp has it once the handshake is over.
     acknowledged: TcpSeqNumber,
@@ -94,8 +97,10 @@ impl Numbering {
         let mut start = TcpSeqNumber(segment.seq_number().0.wrapping_add(self.shift));
         let len = segment.segment_len();
         if segment.ack() || segment.syn() {
+            // A peer whose window is closed drops the byte of a probe, so that byte is not in flight.
             let is_probe = self.peer_window == 0 && len == 1 && !segment.fin();
-            self.highest = self.highest.max(start + if is_probe { 0 } else { len });
+            let end = if is_probe { start } else { start + len };
+            self.highest = self.highest.max(end);
             self.has_repeated |= len > 0 && start < self.sent_end;
             self.sent_end = self.sent_end.max(start + len);
             // The peer would ignore an acknowledgement or a reset that has an old number.

@@ -7,16 +7,21 @@ use smoltcp::{
     wire::{IpAddress, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber},
 };
 
-use crate::ends::Path;
+use crate::addresses::Path;
 
-/// With so many bytes or segments since it was last empty, the stack adds only replies to the batch
-/// that it is reading.
-const FULL: (usize, usize) = (96 << 10, 128);
+/// The outbox is full once this many bytes or segments have been added since it was last empty.
+///
+/// The limits are soft: the stack then starts no further turn, but still replies to the batch that
+/// it is reading.
+const FULL_BYTES: usize = 96 << 10;
+const FULL_SEGMENTS: usize = 128;
 
+/// Segments in the order of sending, end to end in one buffer that is reused.
 #[derive(Default)]
 pub(crate) struct Outbox {
     bytes: Vec<u8>,
     segments: VecDeque<(Path, Range<usize>)>,
+    /// The segments that have been added since the outbox was last empty.
     added: usize,
 }
 
@@ -26,23 +31,28 @@ impl Outbox {
     }
 
     pub(crate) fn is_full(&self) -> bool {
-        self.bytes.len() >= FULL.0 || self.added >= FULL.1
+        self.bytes.len() >= FULL_BYTES || self.added >= FULL_SEGMENTS
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (&Path, &[u8])> {
         self.segments.iter().map(|(path, range)| (path, &self.bytes[range.clone()]))
     }
 
-    /// Removes the first so many.
+    /// Removes the first `count` segments. Their bytes are freed only once the outbox is empty.
     pub(crate) fn consume(&mut self, count: usize) {
         self.segments.drain(..count);
         if self.is_empty() {
-            self.bytes.clear();
-            self.added = 0;
+            self.clear();
         }
     }
 
-    /// Lends `len` bytes to write. All but the first `skip` become a segment.
+    pub(crate) fn clear(&mut self) {
+        self.segments.clear();
+        self.bytes.clear();
+        self.added = 0;
+    }
+
+    /// Lends `len` bytes to write. The first `skip` are smoltcp's IP header, and the rest a segment.
     pub(super) fn add(&mut self, path: Path, skip: usize, len: usize) -> &mut [u8] {
         let start = self.bytes.len();
         self.bytes.resize(start + len, 0);
@@ -89,6 +99,7 @@ pub(super) fn parse(bytes: &[u8]) -> Option<TcpRepr<'_>> {
     TcpRepr::parse(&packet, &ANY, &ANY, &ChecksumCapabilities::ignored()).ok()
 }
 
+/// Writes a segment with a checksum of zero, which the socket fills in.
 pub(super) fn emit(header: &TcpRepr<'_>, bytes: &mut [u8]) {
     header.emit(&mut TcpPacket::new_unchecked(bytes), &ANY, &ANY, &ChecksumCapabilities::ignored());
 }

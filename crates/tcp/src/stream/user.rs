@@ -10,27 +10,33 @@ use smoltcp::socket::tcp::{RecvError, State};
 use tokio::{io::ReadBuf, task::coop};
 
 use crate::{
+    addresses::FourTuple,
     driver::SharedStack,
-    ends::Ends,
     stack::{Connection, Token},
 };
 
 pub(super) struct UserStream {
     pub(super) stack: SharedStack,
     pub(super) token: Token,
-    /// As they are reported.
-    pub(super) ends: Ends,
+    /// The addresses as the user sees them, which may have IPv4 mapped into IPv6.
+    pub(super) tuple: FourTuple,
 }
 
 impl UserStream {
     pub(super) fn poll_connected(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.poll_until(cx, |it| !matches!(it.state(), State::SynSent | State::SynReceived))
+        self.poll_until(cx, |connection| {
+            !matches!(connection.state(), State::SynSent | State::SynReceived)
+        })
     }
 
     pub(super) fn poll_drained(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.poll_until(cx, |it| match it.is_shut_down {
-            true => it.has_ended() || it.state() == State::FinWait2,
-            false => it.socket().send_queue() == 0,
+        self.poll_until(cx, |connection| {
+            if connection.is_shut_down {
+                // These are the states in which the peer has acknowledged our FIN.
+                connection.has_ended() || connection.state() == State::FinWait2
+            } else {
+                connection.socket().send_queue() == 0
+            }
         })
     }
 
@@ -39,29 +45,33 @@ impl UserStream {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let (budget, mut stack) = (ready!(coop::poll_proceed(cx)), lock(&self.stack));
+        let budget = ready!(coop::poll_proceed(cx));
+        let mut stack = lock(&self.stack);
         let connection = stack.connection(self.token);
-        let (error, socket) = (connection.error, connection.socket());
-        if !socket.can_recv() && buffer.remaining() > 0 {
-            return match socket.recv_slice(&mut []) {
+        if !connection.socket().can_recv() && buffer.remaining() > 0 {
+            // A read of no bytes tells whether more can come.
+            return match connection.with_socket(|socket| socket.recv_slice(&mut [])) {
                 Ok(_) => {
-                    socket.register_recv_waker(cx.waker());
+                    connection.with_socket(|socket| socket.register_recv_waker(cx.waker()));
                     Poll::Pending
                 }
                 Err(RecvError::Finished) => Poll::Ready(Ok(())),
                 Err(RecvError::InvalidState) => {
-                    Poll::Ready(Err(error.unwrap_or(ErrorKind::NotConnected).into()))
+                    Poll::Ready(Err(connection.error.unwrap_or(ErrorKind::NotConnected).into()))
                 }
             };
         }
-        // The data may wrap round the end of the buffer.
-        while socket.can_recv() && buffer.remaining() > 0 {
-            _ = socket.recv(|data| {
-                let len = data.len().min(buffer.remaining());
-                (len, buffer.put_slice(&data[..len]))
-            });
-        }
-        // The window may have opened.
+        connection.with_socket(|socket| {
+            // The data may wrap round the end of the socket's buffer, and then comes in two parts.
+            while socket.can_recv() && buffer.remaining() > 0 {
+                _ = socket.recv(|data| {
+                    let len = data.len().min(buffer.remaining());
+                    buffer.put_slice(&data[..len]);
+                    (len, ())
+                });
+            }
+        });
+        // The read may have opened the window far enough that smoltcp wants to tell the peer.
         if !connection.has_ended() && connection.due_at() == Some(0) {
             stack.notify(self.token);
         }
@@ -74,15 +84,14 @@ impl UserStream {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let (budget, mut stack) = (ready!(coop::poll_proceed(cx)), lock(&self.stack));
+        let budget = ready!(coop::poll_proceed(cx));
+        let mut stack = lock(&self.stack);
         let connection = stack.connection(self.token);
-        let (error, is_shut_down, socket) =
-            (connection.error, connection.is_shut_down, connection.socket());
-        if is_shut_down || !socket.may_send() {
-            return Poll::Ready(Err(error.unwrap_or(ErrorKind::BrokenPipe).into()));
+        if connection.is_shut_down || !connection.socket().may_send() {
+            return Poll::Ready(Err(connection.error.unwrap_or(ErrorKind::BrokenPipe).into()));
         }
-        if !socket.can_send() && slices.iter().any(|slice| !slice.is_empty()) {
-            socket.register_send_waker(cx.waker());
+        if !connection.socket().can_send() && slices.iter().any(|slice| !slice.is_empty()) {
+            connection.with_socket(|socket| socket.register_send_waker(cx.waker()));
             return Poll::Pending;
         }
         let written = connection.write(slices);
@@ -95,9 +104,12 @@ impl UserStream {
         let mut stack = lock(&self.stack);
         let connection = stack.connection(self.token);
         connection.shut_down();
-        let error = connection.error;
+        let has_failed = connection.error.is_some();
         stack.notify(self.token);
-        error.map_or(Ok(()), |_| Err(ErrorKind::NotConnected.into()))
+        if has_failed {
+            return Err(ErrorKind::NotConnected.into());
+        }
+        Ok(())
     }
 
     pub(super) fn set_nodelay(&self, nodelay: bool) {
@@ -106,14 +118,16 @@ impl UserStream {
         stack.notify(self.token);
     }
 
+    /// The stream is dropped next, which schedules the connection to send its reset.
     pub(super) fn abort(&self) {
         lock(&self.stack).connection(self.token).abort(ErrorKind::ConnectionAborted);
     }
 
+    /// Waits on smoltcp's waker for sending, which every ACK of data and change of state wakes.
     fn poll_until(
         &self,
         cx: &mut Context<'_>,
-        is_done: impl Fn(&mut Connection) -> bool,
+        is_done: impl Fn(&Connection) -> bool,
     ) -> Poll<io::Result<()>> {
         let mut stack = lock(&self.stack);
         let connection = stack.connection(self.token);
@@ -123,7 +137,7 @@ impl UserStream {
         if is_done(connection) {
             return Poll::Ready(Ok(()));
         }
-        connection.socket().register_send_waker(cx.waker());
+        connection.with_socket(|socket| socket.register_send_waker(cx.waker()));
         Poll::Pending
     }
 }

@@ -24,9 +24,10 @@ async fn move_files(driver: nics::Driver) {
     let rig = Rig::new(driver.lab());
     assert_eq!(rig.nic.datapath(), Datapath::ZeroCopy);
     rig.lab.wait_for_carrier().unwrap();
+    let warm = rig.warm_up(&[V4, V6]).await;
     for address in [V4, V6] {
         let (ours, theirs) = rig.connect(address).await;
         exchange(ours, theirs, 2 * MIB).await;
     }
-    rig.assert_fast();
+    rig.assert_fast_since(&warm);
 }

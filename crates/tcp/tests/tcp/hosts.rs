@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use qxdp_lab::Lab;
 
-use crate::rig::{MIB, Rig, V4, V6, exchange};
+use crate::rig::{MIB, Rig, V4, V6, exchange, warm_up};
 
 #[tokio::test]
 #[ignore = "needs root"]
@@ -42,7 +42,14 @@ async fn a_smaller_mtu_on_the_path_is_learnt() {
     let router = rig.lab.router();
     assert!(router.kernel_counter("IpFragFails") > 0);
     assert!(router.kernel_counter("Icmp6OutPktTooBigs") > 0);
-    rig.assert_fast();
+
+    // ICMP has had the paths looked up again. Once the MTU is known, they keep to AF_XDP.
+    for address in [V4, V6] {
+        let (mut ours, mut theirs) = rig.connect(address).await;
+        let warm = warm_up(&rig.nic, &mut ours, &mut theirs).await;
+        exchange(ours, theirs, MIB).await;
+        rig.assert_fast_since(&warm);
+    }
 }
 
 #[tokio::test]
@@ -73,9 +80,15 @@ async fn only_a_stateful_rule_that_could_match_our_segments_sends_them_through_t
              add rule inet filter out {protocol} sport 8080 ct state != established drop'"
         ));
         let rig = Rig::new(lab);
+        let warm = if is_fast { Some(rig.warm_up(&[V4]).await) } else { None };
         let (ours, theirs) = rig.connect(V4).await;
         exchange(ours, theirs, 2 * MIB).await;
-        assert_eq!(rig.nic.stats().xdp_share() > 0.5, is_fast, "{:?}", rig.nic.stats());
+        if let Some(warm) = warm {
+            rig.assert_fast_since(&warm);
+        } else {
+            let stats = rig.nic.stats();
+            assert_eq!((stats.rx_xdp_packets, stats.tx_xdp_packets), (0, 0));
+        }
     }
 }
 
@@ -83,9 +96,14 @@ async fn only_a_stateful_rule_that_could_match_our_segments_sends_them_through_t
 #[ignore = "needs root"]
 async fn a_connection_follows_its_peer_to_another_mac_address() {
     let rig = Rig::new(Lab::pair());
-    let (earlier, later) = (rig.connect(V4).await, rig.connect(V4).await);
+    let warm = rig.warm_up(&[V4]).await;
+    let earlier = rig.connect(V4).await;
+    let (mut ours, mut theirs) = rig.connect(V4).await;
     exchange(earlier.0, earlier.1, 2 * MIB).await;
+    rig.assert_fast_since(&warm);
+
     rig.lab.client.run("ip link set eth0 address 02:00:00:00:00:77");
-    exchange(later.0, later.1, 2 * MIB).await;
-    rig.assert_fast();
+    let warm = warm_up(&rig.nic, &mut ours, &mut theirs).await;
+    exchange(ours, theirs, 2 * MIB).await;
+    rig.assert_fast_since(&warm);
 }

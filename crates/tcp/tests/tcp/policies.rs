@@ -1,6 +1,6 @@
 //! The host's policy, which holds for our TCP as it does for the kernel's.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use qxdp_lab::{Hook, Host, Lab};
 use qxdp_tcp::TcpStream;
@@ -9,11 +9,13 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::rig::{MIB, Rig, V4, V6, dial, exchange, open};
+use crate::rig::{MIB, Rig, Segments, V4, V6, dial, exchange, open, warm_up};
 
 const QUIET: Duration = Duration::from_millis(700);
 /// The time within which a change must reach running flows.
 const REACTION: Duration = Duration::from_secs(2);
+/// The least time from one renewal of a lease to the next: 17 ticks of 100 ms, less a part of one.
+const RENEWAL_INTERVAL: Duration = Duration::from_millis(1600);
 
 fn chain(hook: &str, body: &str) -> String {
     format!(
@@ -59,12 +61,7 @@ async fn a_refusal_stops_a_running_connection_within_two_seconds() {
     for script in refusals() {
         let rig = Rig::new(Lab::pair());
         let (mut ours, mut theirs) = rig.connect(V4).await;
-        while rig.nic.stats().tx_xdp_packets < 3 || rig.nic.stats().rx_xdp_packets < 3 {
-            theirs.write_u8(1).await.unwrap();
-            let byte = ours.read_u8().await.unwrap();
-            ours.write_u8(byte).await.unwrap();
-            theirs.read_u8().await.unwrap();
-        }
+        warm_up(&rig.nic, &mut ours, &mut theirs).await;
         rig.lab.server.run(&script);
         running.push((script, rig, ours, theirs));
     }
@@ -100,11 +97,20 @@ async fn a_policy_that_judges_by_flow_leaves_a_connection_on_the_rings() {
     lab.server.run("echo 2 > /proc/sys/net/ipv4/conf/all/rp_filter");
     let rig = Rig::new(lab);
     for address in [V4, V6] {
-        let (ours, theirs) = rig.connect(address).await;
+        let before = rig.nic.stats();
+        let started = Instant::now();
+        let (mut ours, mut theirs) = rig.connect(address).await;
+        let warm = warm_up(&rig.nic, &mut ours, &mut theirs).await;
+        assert!(warm.rx_kernel_packets > before.rx_kernel_packets, "a flow starts in the kernel");
         exchange(ours, theirs, 8 * MIB).await;
+
+        // Only a renewal may take the kernel, and it is one segment in each direction.
+        let segments = Segments::since(&rig.nic, &warm);
+        let renewals = started.elapsed().div_duration_f64(RENEWAL_INTERVAL) as u64;
+        assert!(segments.rx_xdp > 0 && segments.rx_kernel <= renewals, "{segments:?}");
+        assert!(segments.tx_xdp > 0 && segments.tx_kernel <= renewals, "{segments:?}");
     }
-    rig.assert_fast();
-    assert!(rig.nic.stats().rx_kernel_packets >= 2, "each flow starts in the kernel");
+    assert_eq!(rig.lab.server.kernel_counter("TcpOutSegs"), 0, "the kernel has answered");
 }
 
 #[tokio::test]

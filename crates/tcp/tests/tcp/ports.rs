@@ -9,7 +9,9 @@ use qxdp_wire::{Ecn, Flow, Protocol, Template};
 use socket2::{Domain, Socket, Type};
 use tokio::{io::AsyncReadExt, time::timeout};
 
-use crate::rig::{ANY, MIB, Rig, V4, V6, dial, exchange, open, patiently, until};
+use crate::rig::{
+    ANY, MIB, Rig, V4, V6, assert_fast_since, dial, exchange, open, patiently, until, warm_up,
+};
 
 const QUIET: Duration = Duration::from_millis(300);
 
@@ -19,7 +21,8 @@ async fn the_port_is_held_until_its_last_connection_has_closed() {
     let rig = Rig::new(Lab::pair());
     let (ours, theirs) = rig.connect(V4).await;
     let Rig { listener, nic, lab } = rig;
-    let bind = || lab.server.within(|| std::net::TcpListener::bind(V4)).map_err(|it| it.kind());
+    let bind =
+        || lab.server.within(|| std::net::TcpListener::bind(V4)).map_err(|error| error.kind());
     let error = lab.server.within(|| TcpListener::bind(&nic, V6)).unwrap_err();
     assert!(error.kind() == ErrorKind::AddrInUse && error.to_string().contains("ss -tlp"));
 
@@ -74,12 +77,13 @@ async fn the_filter_applies_on_af_xdp_and_after_a_fallback() {
         let nic = lab.server.within(|| builder.open()).unwrap();
         let listener = lab.server.within(|| TcpListener::bind(&nic, "[::]:0".parse().unwrap()));
         let listener = listener.unwrap();
-        let [denied, allowed] =
-            [V4, V6].map(|it| SocketAddr::new(it.ip(), listener.local_addr().unwrap().port()));
+        let [denied, allowed] = [V4, V6]
+            .map(|server| SocketAddr::new(server.ip(), listener.local_addr().unwrap().port()));
         let _denied = timeout(QUIET, dial(&lab.client, denied)).await;
         let (ours, theirs) =
             patiently(async { tokio::join!(listener.accept(), dial(&lab.client, allowed)) }).await;
-        let ((ours, peer), theirs) = (ours.unwrap(), theirs.unwrap());
+        let (ours, peer) = ours.unwrap();
+        let theirs = theirs.unwrap();
         assert_eq!(peer, theirs.local_addr().unwrap());
         exchange(ours, theirs, MIB).await;
         assert!(nic.stats().rx_dropped_denied > 0);
@@ -101,7 +105,8 @@ async fn connections_old_and_new_outlive_a_flood_of_syns() {
         for serial in 0..count {
             let mut flow = Flow::new(([198, 18, fastrand::u8(..), 1], 0).into(), V4);
             flow.protocol = Protocol::Tcp;
-            let (mut syn, mut frame) = ([0; 20], [0; 54]);
+            let mut syn = [0; 20];
+            let mut frame = [0; 54];
             syn[..4].copy_from_slice(
                 [1 + serial as u16, V4.port()].map(u16::to_be_bytes).as_flattened(),
             );
@@ -113,10 +118,11 @@ async fn connections_old_and_new_outlive_a_flood_of_syns() {
             }
         }
     };
-    let earlier = rig.connect(V4).await;
+    let mut earlier = rig.connect(V4).await;
     while rig.listener.stats().unwrap().cookies_sent == 0 {
         flood(5000).await;
     }
+    let warm = warm_up(&rig.nic, &mut earlier.0, &mut earlier.1).await;
     let by_cookie = async {
         let (ours, theirs) = rig.connect(V4).await;
         exchange(ours, theirs, 4 * MIB).await;
@@ -125,7 +131,7 @@ async fn connections_old_and_new_outlive_a_flood_of_syns() {
     let stats = rig.listener.stats().unwrap();
     assert!(stats.half_open <= 4096 && stats.cookies_sent > 20_000, "{stats:?}");
     assert_eq!((stats.established, stats.panics), (2, 0));
-    rig.assert_fast();
+    rig.assert_fast_since(&warm);
 }
 
 #[test]
@@ -142,27 +148,28 @@ fn each_worker_accepts_the_connections_of_its_own_queues() {
         let listener = runtime.block_on(async { group.listen(worker) }).unwrap();
         (listener, runtime)
     });
-    let (mut counts, mut theirs) = ([0; 2], None);
+    let mut counts = [0; 2];
+    let mut theirs = None;
     runtime().unwrap().block_on(async {
         for worker in [1, 2] {
             group.listen(worker).unwrap_err();
         }
         for _ in 0..40 {
-            let dialled = patiently(dial(&lab.client, V4)).await.unwrap();
+            let mut dialled = patiently(dial(&lab.client, V4)).await.unwrap();
             let (worker, accepted) = tokio::select! {
                 accepted = workers[0].0.accept() => (0, accepted),
                 accepted = workers[1].0.accept() => (1, accepted),
             };
             counts[worker] += 1;
-            exchange(accepted.unwrap().0, dialled, 200_000).await;
+            let (mut ours, _) = accepted.unwrap();
+            let warm = warm_up(&nic, &mut ours, &mut dialled).await;
+            exchange(ours, dialled, 200_000).await;
+            assert_fast_since(&nic, &warm);
         }
-        assert!(
-            counts.iter().all(|&count| count > 0) && nic.stats().xdp_share() > 0.9,
-            "{counts:?}"
-        );
+        assert!(counts.iter().all(|&count| count > 0), "{counts:?}");
         let dialled = patiently(dial(&lab.client, V4)).await.unwrap();
-        until(|| workers.iter().map(|it| it.0.stats().unwrap().established).sum::<u64>() == 41)
-            .await;
+        let established = |(listener, _): &(TcpListener, _)| listener.stats().unwrap().established;
+        until(|| workers.iter().map(established).sum::<u64>() == 41).await;
         theirs = Some(dialled.into_std().unwrap());
     });
 

@@ -4,6 +4,7 @@ use std::{io, net::SocketAddr, time::Duration};
 
 use qxdp_lab::{Host, Lab, random_bytes};
 use qxdp_tcp::{Interface, Options, TcpListener, TcpStream};
+use qxdp_udp::Stats;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::{self, TcpSocket},
@@ -14,6 +15,8 @@ pub(crate) const V4: SocketAddr = SocketAddr::new(qxdp_lab::SERVER_V4, 8080);
 pub(crate) const V6: SocketAddr = SocketAddr::new(qxdp_lab::SERVER_V6, 8080);
 pub(crate) const ANY: &str = "[::]:8080";
 pub(crate) const MIB: usize = 1 << 20;
+/// A path is warm once this many round trips in a row have kept out of the kernel.
+const WARM_ROUND_TRIPS: u32 = 5;
 
 pub(crate) struct Rig {
     pub(crate) listener: TcpListener,
@@ -47,18 +50,92 @@ impl Rig {
         (ours.unwrap().0, theirs.unwrap())
     }
 
-    /// A new path's first segments take the kernel, until the control thread has looked it up.
+    /// Warms the paths to `addresses` with a connection each, and returns the counters after that.
+    pub(crate) async fn warm_up(&self, addresses: &[SocketAddr]) -> Stats {
+        for &address in addresses {
+            let (mut ours, mut theirs) = self.connect(address).await;
+            warm_up(&self.nic, &mut ours, &mut theirs).await;
+        }
+        self.nic.stats()
+    }
+
+    /// Asserts that every segment since `warm` took AF_XDP, and that the kernel's TCP sent none.
     #[track_caller]
-    pub(crate) fn assert_fast(&self) {
-        let stats = self.nic.stats();
-        assert!(stats.rx_xdp_packets > 10 * stats.rx_kernel_packets, "{stats:?}");
-        assert!(stats.tx_xdp_packets > 4 * stats.tx_kernel_packets, "{stats:?}");
+    pub(crate) fn assert_fast_since(&self, warm: &Stats) {
+        assert_fast_since(&self.nic, warm);
         assert_eq!(self.lab.server.kernel_counter("TcpOutSegs"), 0, "the kernel has answered");
     }
 }
 
 pub(crate) fn open(host: &Host) -> Interface {
+    // A neighbour that went stale would be probed with one segment through the kernel, at a random
+    // time. So neighbours stay reachable for longer than any test runs.
+    host.run(
+        "echo 3600000 > /proc/sys/net/ipv4/neigh/eth0/base_reachable_time_ms
+         echo 3600000 > /proc/sys/net/ipv6/neigh/eth0/base_reachable_time_ms",
+    );
     host.within(|| Interface::open("eth0")).unwrap()
+}
+
+/// Echoes single bytes until they take AF_XDP both ways, and returns the counters after that.
+///
+/// A new path's first segments take the kernel, until the control thread has looked the path up.
+pub(crate) async fn warm_up(
+    nic: &Interface,
+    ours: &mut TcpStream,
+    theirs: &mut net::TcpStream,
+) -> Stats {
+    patiently(async {
+        let mut fast_round_trips = 0;
+        while fast_round_trips < WARM_ROUND_TRIPS {
+            let before = nic.stats();
+            theirs.write_u8(1).await.unwrap();
+            let byte = ours.read_u8().await.unwrap();
+            ours.write_u8(byte).await.unwrap();
+            theirs.read_u8().await.unwrap();
+            // The pause lets the control thread run, on a machine with few cores too.
+            sleep(Duration::from_millis(5)).await;
+            if Segments::since(nic, &before).are_all_fast() {
+                fast_round_trips += 1;
+            } else {
+                fast_round_trips = 0;
+            }
+        }
+    })
+    .await;
+    nic.stats()
+}
+
+/// Asserts that segments have moved both ways since `warm`, and none of them through the kernel.
+#[track_caller]
+pub(crate) fn assert_fast_since(nic: &Interface, warm: &Stats) {
+    let segments = Segments::since(nic, warm);
+    assert!(segments.are_all_fast(), "{segments:?} of {:?}", nic.stats());
+}
+
+/// The segments that an interface has moved in some time, by direction and by way.
+#[derive(Debug)]
+pub(crate) struct Segments {
+    pub(crate) rx_xdp: u64,
+    pub(crate) rx_kernel: u64,
+    pub(crate) tx_xdp: u64,
+    pub(crate) tx_kernel: u64,
+}
+
+impl Segments {
+    pub(crate) fn since(nic: &Interface, before: &Stats) -> Self {
+        let now = nic.stats();
+        Self {
+            rx_xdp: now.rx_xdp_packets - before.rx_xdp_packets,
+            rx_kernel: now.rx_kernel_packets - before.rx_kernel_packets,
+            tx_xdp: now.tx_xdp_packets - before.tx_xdp_packets,
+            tx_kernel: now.tx_kernel_packets - before.tx_kernel_packets,
+        }
+    }
+
+    fn are_all_fast(&self) -> bool {
+        self.rx_xdp > 0 && self.tx_xdp > 0 && self.rx_kernel == 0 && self.tx_kernel == 0
+    }
 }
 
 pub(crate) async fn dial(host: &Host, address: SocketAddr) -> io::Result<net::TcpStream> {
@@ -78,7 +155,8 @@ pub(crate) async fn exchange(
 }
 
 async fn swap(stream: impl AsyncRead + AsyncWrite, contents: &[u8]) -> Vec<u8> {
-    let ((mut reader, mut writer), mut read) = (tokio::io::split(stream), Vec::new());
+    let (mut reader, mut writer) = tokio::io::split(stream);
+    let mut read = Vec::new();
     let write = async {
         writer.write_all(contents).await?;
         writer.shutdown().await

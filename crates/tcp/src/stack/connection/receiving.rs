@@ -4,10 +4,10 @@ use std::io::ErrorKind;
 
 use smoltcp::{
     socket::tcp::State,
-    wire::{TCP_HEADER_LEN, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber},
+    wire::{IPV4_HEADER_LEN, TCP_HEADER_LEN, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber},
 };
 
-use super::{Connection, Surroundings};
+use super::{Connection, Environment};
 use crate::stack::{
     acceptance::{Acceptable, Verdict},
     handshake::Syn,
@@ -15,46 +15,48 @@ use crate::stack::{
     time::Nanos,
 };
 
+/// A SYN's header with the options that are passed on: segment size, window scale and SACK.
+const MAX_SYN_BYTES: usize = 32;
+/// The longest segment that fits in the IPv4 packet that smoltcp is shown.
+const MAX_SEGMENT_BYTES: usize = u16::MAX as usize - IPV4_HEADER_LEN;
+
 /// What became of a segment.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::stack) enum Outcome {
     Taken,
-    /// It brought nothing new, and was answered with an ACK.
+    /// The segment brought nothing new, and was answered with an ACK.
     Acknowledged,
-    /// It may be forged, and was answered with an ACK.
+    /// The segment may be forged, and was answered with an ACK.
     Challenged,
     Dropped,
 }
 
 impl Connection {
-    /// Takes smoltcp through a handshake that the stack has answered at the time in `around`.
+    /// Takes smoltcp through a handshake that the stack has answered at the time in `env`.
+    ///
     /// Unless `is_timed`, that time is not the SYN-ACK's, and says nothing of the round trip.
     pub(in crate::stack) fn replay(
         &mut self,
         syn: &Syn,
         is_timed: bool,
-        around: &mut Surroundings<'_>,
+        env: &mut Environment<'_>,
     ) {
-        let port = self.path.ends.local.port();
-        _ = self.socket().listen(port);
-        self.take_syn(syn, None, 0, around);
-        self.transmit(around);
+        let port = self.path.tuple.local.port();
+        _ = self.with_socket(|socket| socket.listen(port));
+        self.take_syn(syn, None, 0, env);
+        self.transmit(env);
         if !is_timed {
             self.clock.cancel_timing();
         }
     }
 
     /// Takes a segment whose header is whole.
-    pub(in crate::stack) fn receive(
-        &mut self,
-        bytes: &[u8],
-        around: &mut Surroundings<'_>,
-    ) -> Outcome {
+    pub(in crate::stack) fn receive(&mut self, bytes: &[u8], env: &mut Environment<'_>) -> Outcome {
         let segment = TcpPacket::new_unchecked(bytes);
         let verdict = match self.state() {
             State::SynSent if segment.syn() => {
                 let Some(header) = outbox::parse(bytes) else { return Outcome::Dropped };
-                self.take_syn(&Syn::of(&header), header.ack_number, header.window_len, around);
+                self.take_syn(&Syn::of(&header), header.ack_number, header.window_len, env);
                 return Outcome::Taken;
             }
             // Here smoltcp demands the exact ACK of our SYN, or has no connection to harm.
@@ -63,17 +65,17 @@ impl Connection {
             _ => self.acceptable().judge(&segment),
         };
         match verdict {
-            Verdict::Take => self.take_segment(bytes, around),
+            Verdict::Take => self.take_segment(bytes, env),
             Verdict::Reset => {
                 self.abort(ErrorKind::ConnectionReset);
                 Outcome::Taken
             }
             Verdict::Acknowledge => {
-                self.send_ack(around);
+                self.send_ack(env);
                 Outcome::Acknowledged
             }
-            Verdict::Challenge if self.challenges.admit(around.now) => {
-                self.send_ack(around);
+            Verdict::Challenge if self.challenges.admit(env.now) => {
+                self.send_ack(env);
                 Outcome::Challenged
             }
             Verdict::Challenge | Verdict::Drop => Outcome::Dropped,
@@ -89,9 +91,11 @@ impl Connection {
         matches!(self.state(), State::CloseWait | State::Closing | State::LastAck | State::TimeWait)
     }
 
-    fn acceptable(&mut self) -> Acceptable {
+    /// The numbers that the peer's next segment may have.
+    fn acceptable(&self) -> Acceptable {
         let capacity = self.socket().recv_capacity();
         let room = capacity - self.socket().recv_queue();
+        // The window in a SYN is never scaled, so the peer knows of no larger one until we send again.
         let is_scaled = self.peer_scale.is_some() && self.numbering.is_past_syn;
         let max_window = if is_scaled { capacity } else { capacity.min(u16::MAX.into()) };
         Acceptable {
@@ -110,10 +114,10 @@ impl Connection {
         syn: &Syn,
         ack: Option<TcpSeqNumber>,
         window_len: u16,
-        around: &mut Surroundings<'_>,
+        env: &mut Environment<'_>,
     ) {
         if let Some(ack) = ack {
-            self.measure(ack, around.now);
+            self.measure(ack, env.now);
         }
         self.expected = syn.sequence + 1;
         let window = self.socket().recv_capacity().min(u16::MAX.into());
@@ -130,45 +134,47 @@ impl Connection {
             sack_permitted: syn.sack_permitted,
             ..outbox::header(self.incoming_ports(), TcpControl::Syn, syn.sequence, ack)
         };
-        let bytes = &mut [0; 32][..header.buffer_len()];
+        let bytes = &mut [0; MAX_SYN_BYTES][..header.buffer_len()];
         outbox::emit(&header, bytes);
-        self.numbering.incoming(&mut link::wrap(bytes, around.packet));
-        self.take_packet(around);
+        self.numbering.incoming(&mut link::wrap(bytes, env.packet));
+        self.take_packet(env);
     }
 
     /// Gives smoltcp a segment that has been judged acceptable.
-    fn take_segment(&mut self, bytes: &[u8], around: &mut Surroundings<'_>) -> Outcome {
+    fn take_segment(&mut self, bytes: &[u8], env: &mut Environment<'_>) -> Outcome {
         let segment = TcpPacket::new_unchecked(bytes);
         let header_len = usize::from(segment.header_len());
         let end = segment.seq_number() + segment.payload().len();
         // smoltcp scales the window of its own SYN, and would take data beyond its buffer.
         let limit = self.first_window_end.filter(|_| !self.numbering.is_past_syn);
-        if limit.is_some_and(|limit| end > limit) || bytes.len() > usize::from(u16::MAX) - 20 {
+        if limit.is_some_and(|limit| end > limit) || bytes.len() > MAX_SEGMENT_BYTES {
             return Outcome::Dropped;
         }
 
         if segment.ack() && !segment.rst() && self.state() != State::SynSent {
-            self.measure(segment.ack_number(), around.now);
+            self.measure(segment.ack_number(), env.now);
         }
         let before = self.state();
         let queued = self.socket().send_queue();
         let is_synchronised =
             !matches!(before, State::Closed | State::Listen | State::SynSent | State::SynReceived);
-        // smoltcp takes a FIN even when it cuts the data before it short. Apart, they are safe.
+        // smoltcp takes a FIN even if it had no room for all of the data before it, which would cut
+        // the stream short. So the data and the FIN are given to it as two segments.
         let is_split =
             segment.fin() && !segment.syn() && !segment.rst() && bytes.len() > header_len;
-        let mut copy = link::wrap(bytes, around.packet);
+        let mut copy = link::wrap(bytes, env.packet);
         copy.set_fin(segment.fin() && !is_split);
         self.rewrite(&mut copy, is_synchronised);
-        self.take_packet(around);
+        self.take_packet(env);
         if is_split {
-            let mut copy = link::wrap(&bytes[..header_len], around.packet);
+            let mut copy = link::wrap(&bytes[..header_len], env.packet);
             copy.set_seq_number(end);
             self.rewrite(&mut copy, is_synchronised);
-            self.take_packet(around);
+            self.take_packet(env);
         }
 
-        // smoltcp does not tell whether it took an ACK, but each that advances has such an effect.
+        // smoltcp does not say whether it took an ACK. But an ACK that advances either frees bytes
+        // of the send buffer, or changes the state.
         if self.socket().send_queue() < queued || self.state() != before {
             self.numbering.acknowledge(segment.ack_number());
         }
@@ -178,7 +184,9 @@ impl Connection {
         Outcome::Taken
     }
 
-    /// This comes before smoltcp sees `ack`, so that the timers it restarts have the new speed.
+    /// Measures the round trip by `ack`.
+    ///
+    /// This comes before smoltcp sees the ACK, so that the timers that it restarts have the new speed.
     fn measure(&mut self, ack: TcpSeqNumber, now: Nanos) {
         if ack <= self.numbering.sent_end && self.clock.acknowledge(ack, now) {
             self.set_durations();
@@ -203,27 +211,29 @@ impl Connection {
 
     /// Has smoltcp send an ACK at once, by showing it a byte that it already has. The ACK is then
     /// smoltcp's own, so smoltcp knows which window the peer has seen.
-    fn send_ack(&mut self, around: &mut Surroundings<'_>) {
+    fn send_ack(&mut self, env: &mut Environment<'_>) {
+        // The byte ends before RCV.NXT, so it lies wholly outside the window.
         let sequence = self.receive_next() - 2;
         let ack = Some(TcpSeqNumber(0));
         let header = outbox::header(self.incoming_ports(), TcpControl::None, sequence, ack);
         let mut bytes = [0; TCP_HEADER_LEN + 1];
         outbox::emit(&TcpRepr { payload: &[0], ..header }, &mut bytes);
-        let mut copy = link::wrap(&bytes, around.packet);
+        let mut copy = link::wrap(&bytes, env.packet);
         self.numbering.repeat_latest_ack(&mut copy);
         self.numbering.incoming(&mut copy);
-        self.take_packet(around);
+        self.take_packet(env);
     }
 
     /// The source and destination of the peer's segments.
     fn incoming_ports(&self) -> (u16, u16) {
-        (self.path.ends.peer.port(), self.path.ends.local.port())
+        (self.path.tuple.peer.port(), self.path.tuple.local.port())
     }
 
-    fn take_packet(&mut self, around: &mut Surroundings<'_>) {
-        let now = self.clock.instant(around.now);
+    /// Gives smoltcp the packet in `env`, and follows how far that has moved RCV.NXT.
+    fn take_packet(&mut self, env: &mut Environment<'_>) {
+        let now = self.clock.instant(env.now);
         let unread = self.socket().recv_queue();
-        self.run(Some(around.packet), around.outbox, |interface, link, sockets| {
+        self.run(Some(env.packet), env.outbox, |interface, link, sockets| {
             interface.poll_ingress_single(now, link, sockets);
         });
         let arrived = self.socket().recv_queue().saturating_sub(unread);

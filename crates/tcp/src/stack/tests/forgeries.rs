@@ -12,7 +12,7 @@ use super::{
     simulation::{CLIENT, SERVER, Simulation, from, reverse, sent},
 };
 use crate::{
-    ends::Path,
+    addresses::Path,
     options::Options,
     stack::{
         outbox,
@@ -210,7 +210,7 @@ fn a_reset_that_follows_lost_data_takes_effect_through_the_challenge() {
     let [client, server] = simulation.connect(1000);
     let now = simulation.now;
     let stack = &mut simulation.stacks[SERVER];
-    stack.connection(server).socket().send_slice(b"lost").unwrap();
+    stack.connection(server).with_socket(|socket| socket.send_slice(b"lost")).unwrap();
     stack.notify(server);
     sent(stack, now);
     stack.connection(server).abort(ErrorKind::ConnectionAborted);

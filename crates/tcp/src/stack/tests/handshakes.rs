@@ -21,7 +21,8 @@ const FIRST: TcpSeqNumber = TcpSeqNumber(-1);
 
 fn segment(port: u16, control: TcpControl, ack: Option<TcpSeqNumber>) -> Vec<u8> {
     let sequence = FIRST + usize::from(control != TcpControl::Syn);
-    let (header, mut bytes) = (outbox::header((port, 80), control, sequence, ack), vec![0; 20]);
+    let header = outbox::header((port, 80), control, sequence, ack);
+    let mut bytes = vec![0; 20];
     outbox::emit(&header, &mut bytes);
     bytes
 }
@@ -100,7 +101,8 @@ fn an_unfinished_handshake_is_repeated_four_times_and_then_forgotten() {
 
 #[test]
 fn a_stranger_is_reset_but_a_reset_is_not_answered() {
-    let (mut stack, ack) = (listening(Options::new()), TcpSeqNumber(5));
+    let mut stack = listening(Options::new());
+    let ack = TcpSeqNumber(5);
     assert_eq!(ask(&mut stack, 1, TcpControl::None, Some(ack), 0), Some((TcpControl::Rst, ack)));
     assert_eq!(ask(&mut stack, 1, TcpControl::Rst, Some(ack), 0), None);
     stack.stop_listening();
@@ -121,14 +123,14 @@ fn at_the_limit_a_handshake_waits_for_a_connection_to_end() {
     stack.release(token);
     ask(&mut stack, 1, TcpControl::Rst, None, 0);
     ask(&mut stack, 2, TcpControl::None, Some(initials[1] + 1), 0);
-    assert_eq!(stack.accept(Waker::noop()).unwrap().unwrap().1, from(2).ends);
+    assert_eq!(stack.accept(Waker::noop()).unwrap().unwrap().1, from(2).tuple);
 }
 
 #[test]
 fn our_syn_ack_announces_the_window_scale_that_smoltcp_goes_on_to_use() {
     for size in [4096, 65_535, 65_536, 100_000, 131_071, 131_072, 64 << 20] {
         let mut stack = stack(Options::new().receive_buffer(size));
-        stack.connect(reverse(from(1)).ends, 0).unwrap();
+        stack.connect(reverse(from(1)).tuple, 0).unwrap();
         let syn = sent(&mut stack, 0).remove(0).1;
         assert_eq!(parse(&syn).window_scale, Some(Connection::window_scale(size)), "{size}");
     }
@@ -140,8 +142,8 @@ fn a_segment_that_reaches_another_worker_is_handed_to_its_own() {
     let directory = owner.table.directory.clone();
     let (_, initial) = ask(&mut owner, 1, TcpControl::Syn, None, 0).unwrap();
     assert_eq!(ask(&mut other, 1, TcpControl::None, Some(initial + 1), 0), None);
-    let letter = directory.collect(0, Waker::noop()).unwrap();
-    owner.receive(letter.path, &letter.bytes, letter.may_hand_over, 0);
+    let segment = directory.dequeue(0, Waker::noop()).unwrap();
+    owner.receive(segment.path, &segment.bytes, segment.may_hand_over, 0);
     assert_eq!((owner.stats.established, other.stats.handed_over), (1, 1));
 
     for _ in 0..5000 {

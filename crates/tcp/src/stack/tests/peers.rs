@@ -33,7 +33,8 @@ fn what_has_not_been_sent_cannot_be_acknowledged() {
 /// Scaling rounds our window down, so its edge can move back past bytes that are on their way.
 #[test]
 fn an_acknowledgement_counts_though_it_is_numbered_just_past_our_window() {
-    let (mut peer, mut at) = (Peer::new(), 1);
+    let mut peer = Peer::new();
+    let mut at = 1;
     for len in [1001].into_iter().chain([1000; 131]) {
         peer.send(TcpControl::None, at, 0, 60_000, &vec![0; len]);
         peer.replies(SECOND);
@@ -84,7 +85,8 @@ fn a_reply_leaves_before_the_reset_for_unread_data() {
     peer.write(100);
     peer.stack.release(peer.token);
     let replies = peer.replies(0);
-    let replies: Vec<_> = replies.iter().map(|it| (payload_len(it), it.fin(), it.rst())).collect();
+    let replies: Vec<_> =
+        replies.iter().map(|reply| (payload_len(reply), reply.fin(), reply.rst())).collect();
     assert_eq!(replies, [(100, false, false), (0, false, true)]);
 }
 
@@ -133,7 +135,7 @@ fn two_stacks_recover_when_all_acknowledgements_were_lost_both_ways() {
     let flights = [0, 1].map(|end| {
         let stack = &mut simulation.stacks[end];
         stack.connection(tokens[end]).set_nodelay(true);
-        stack.connection(tokens[end]).socket().send_slice(&[7; 2000]).unwrap();
+        stack.connection(tokens[end]).with_socket(|socket| socket.send_slice(&[7; 2000])).unwrap();
         stack.notify(tokens[end]);
         sent(stack, simulation.now)
     });
@@ -144,7 +146,7 @@ fn two_stacks_recover_when_all_acknowledgements_were_lost_both_ways() {
         }
     }
     simulation.loss = 1.0;
-    simulation.run_until(|it| it.now > SECOND);
+    simulation.run_until(|simulation| simulation.now > SECOND);
     simulation.loss = 0.0;
     assert!(exchange(&mut simulation, tokens, [&[], &[]]) == [[7; 2000]; 2]);
 }

@@ -88,9 +88,9 @@ impl Peer {
 
     /// Reads as the server's application.
     pub(super) fn read(&mut self) -> Vec<u8> {
-        let socket = self.stack.connection(self.token).socket();
-        let mut bytes = vec![0; socket.recv_queue()];
-        _ = socket.recv_slice(&mut bytes);
+        let connection = self.stack.connection(self.token);
+        let mut bytes = vec![0; connection.socket().recv_queue()];
+        _ = connection.with_socket(|socket| socket.recv_slice(&mut bytes));
         bytes
     }
 

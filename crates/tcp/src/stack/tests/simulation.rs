@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, task::Waker};
 use smoltcp::wire::TcpPacket;
 
 use crate::{
+    addresses::{FourTuple, Path},
     directory::Directory,
-    ends::{Ends, Path},
     options::Options,
     stack::{Cookies, Nanos, Stack, Token, time::MILLISECOND},
 };
@@ -45,10 +45,10 @@ impl Simulation {
 
     /// The client's end of a new connection, and the server's.
     pub(super) fn connect(&mut self, port: u16) -> [Token; 2] {
-        let client = self.stacks[CLIENT].connect(reverse(from(port)).ends, self.now).unwrap();
+        let client = self.stacks[CLIENT].connect(reverse(from(port)).tuple, self.now).unwrap();
         let mut server = None;
-        self.run_until(|it| {
-            server = it.stacks[SERVER].accept(Waker::noop()).unwrap();
+        self.run_until(|simulation| {
+            server = simulation.stacks[SERVER].accept(Waker::noop()).unwrap();
             server.is_some()
         });
         [client, server.unwrap().0]
@@ -62,12 +62,14 @@ impl Simulation {
             let next = timers.chain(self.in_flight.keys().next().map(|key| key.0)).min();
             self.now = self.now.max(next.expect("both stacks wait for each other"));
             assert!(self.now < deadline && self.serial < 100_000, "the stacks never come to rest");
-            while let Some(entry) = self.in_flight.first_entry().filter(|it| it.key().0 <= self.now)
+            while let Some(entry) =
+                self.in_flight.first_entry().filter(|entry| entry.key().0 <= self.now)
             {
                 let (to, path, bytes) = entry.remove();
                 self.stacks[to].receive(path, &bytes, true, self.now);
             }
-            (0..2).for_each(|end| self.transmit(end));
+            self.transmit(CLIENT);
+            self.transmit(SERVER);
         }
     }
 
@@ -111,18 +113,20 @@ pub(super) fn workers() -> [Stack; 2] {
 
 /// The server's path to one of the client's ports.
 pub(super) fn from(port: u16) -> Path {
-    let ends = Ends::new(([192, 0, 2, 1], 80).into(), SocketAddr::from(([192, 0, 2, 2], port)));
-    Path { ends, through_kernel: false }
+    let tuple =
+        FourTuple::new(([192, 0, 2, 1], 80).into(), SocketAddr::from(([192, 0, 2, 2], port)));
+    Path { tuple, through_kernel: false }
 }
 
 pub(super) fn reverse(path: Path) -> Path {
-    Path { ends: Ends { local: path.ends.peer, peer: path.ends.local }, ..path }
+    Path { tuple: FourTuple { local: path.tuple.peer, peer: path.tuple.local }, ..path }
 }
 
 /// Runs a stack once, and takes what it sends.
 pub(super) fn sent(stack: &mut Stack, now: Nanos) -> Vec<(Path, Vec<u8>)> {
     stack.transmit(now);
-    let segments: Vec<_> = stack.outbox.iter().map(|(path, it)| (*path, it.to_vec())).collect();
+    let segments: Vec<_> =
+        stack.outbox.iter().map(|(path, bytes)| (*path, bytes.to_vec())).collect();
     stack.outbox.consume(segments.len());
     assert!(segments.iter().all(|(_, bytes)| TcpPacket::new_checked(bytes).is_ok()));
     segments

@@ -135,7 +135,7 @@ fn one_of_our_segments_follows_a_timeout_whatever_size_the_peer_takes() {
         assert_eq!(loss_window(&mut client), expected);
 
         let mut server = Peer::unconnected(stack(Options::new()));
-        server.token = server.stack.connect(from(PORT).ends, 0).unwrap();
+        server.token = server.stack.connect(from(PORT).tuple, 0).unwrap();
         server.start = server.replies(0)[0].seq_number() + 1;
         server.deliver(&TcpRepr {
             window_len: 60_000,
@@ -152,6 +152,6 @@ fn no_more_than_a_segment_follows_a_timeout_once_the_path_mtu_has_fallen() {
     peer.stack.mtu = 9000;
     peer.max_segment = Some(8960);
     peer.connect(0);
-    peer.stack.set_path_mtu(&from(PORT).ends, 1500);
+    peer.stack.set_path_mtu(&from(PORT).tuple, 1500);
     assert!((1..=1460).contains(&loss_window(&mut peer)));
 }

@@ -1,10 +1,12 @@
-//! The addresses that name a connection, and its way.
+//! The addresses that name a connection, and the way that its segments take.
 
 use std::net::SocketAddr;
 
+/// A connection's two addresses and ports, in one spelling, so that they can be a key.
+///
 /// IPv4 is never mapped into IPv6 here, and only the peer has a scope.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Ends {
+pub(crate) struct FourTuple {
     pub(crate) local: SocketAddr,
     pub(crate) peer: SocketAddr,
 }
@@ -12,12 +14,12 @@ pub(crate) struct Ends {
 /// Where a segment goes, and by which way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Path {
-    pub(crate) ends: Ends,
+    pub(crate) tuple: FourTuple,
     /// The peer's segments come through the kernel, which may have to undo a translation.
     pub(crate) through_kernel: bool,
 }
 
-impl Ends {
+impl FourTuple {
     #[inline]
     pub(crate) fn new(local: SocketAddr, peer: SocketAddr) -> Self {
         Self { local: (local.ip().to_canonical(), local.port()).into(), peer: canonical(peer) }
@@ -28,16 +30,17 @@ impl Ends {
         if self.peer.is_ipv4() { 20 } else { 40 }
     }
 
-    /// As a kernel socket of IPv6, or else of IPv4, would report them.
-    pub(crate) fn present(self, ipv6: bool) -> Self {
-        let present = |address| match address {
-            SocketAddr::V4(v4) if ipv6 => (v4.ip().to_ipv6_mapped(), v4.port()).into(),
+    /// The addresses as a kernel socket would report them. An IPv6 socket maps IPv4 into IPv6.
+    pub(crate) fn as_reported(self, is_ipv6_socket: bool) -> Self {
+        let report = |address| match address {
+            SocketAddr::V4(v4) if is_ipv6_socket => (v4.ip().to_ipv6_mapped(), v4.port()).into(),
             address => address,
         };
-        Self { local: present(self.local), peer: present(self.peer) }
+        Self { local: report(self.local), peer: report(self.peer) }
     }
 }
 
+/// Unmaps IPv4, and drops the flow label. Only a link-local address keeps its scope.
 #[inline]
 pub(crate) fn canonical(address: SocketAddr) -> SocketAddr {
     match address {
