@@ -1,6 +1,6 @@
 //! A packet's bytes as one slice, whether they lie in one frame or in a chain.
 
-use std::{cell::Cell, fmt, mem, ops::Deref};
+use std::{cell::Cell, fmt, ops::Deref};
 
 use crate::layout::Layout;
 
@@ -9,13 +9,14 @@ use crate::layout::Layout;
 /// A packet in one frame is read in place. A chain is copied into a buffer that its queue reuses,
 /// so nothing is allocated unless two chains of one [`Batch`](crate::Batch) or
 /// [`Pool`](crate::Pool) are held at once.
-pub struct Packet<'a>(Contents<'a>);
-
-impl<'a> Packet<'a> {
-    #[inline]
-    pub(crate) fn in_place(bytes: &'a [u8]) -> Self {
-        Self(Contents::InPlace(bytes))
-    }
+// Every field is a plain word, so that a packet in one frame is passed on in registers. With a `Vec`,
+// the compiler would build each packet in memory and copy it.
+pub struct Packet<'a> {
+    /// The bytes, unless the packet is a chain.
+    in_place: &'a [u8],
+    joined: Option<Box<Joined>>,
+    /// Where `joined` goes on drop.
+    home: &'a JoinBuffer,
 }
 
 impl Deref for Packet<'_> {
@@ -23,9 +24,18 @@ impl Deref for Packet<'_> {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        match &self.0 {
-            Contents::InPlace(bytes) => bytes,
-            Contents::Joined(joined) => &joined.bytes,
+        match &self.joined {
+            None => self.in_place,
+            Some(joined) => &joined.0,
+        }
+    }
+}
+
+impl Drop for Packet<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(joined) = self.joined.take() {
+            self.home.0.set(Some(joined));
         }
     }
 }
@@ -37,39 +47,42 @@ impl fmt::Debug for Packet<'_> {
 }
 
 /// The buffer in which one half of a queue joins chains. It is empty while a [`Packet`] has it.
-pub(crate) struct JoinBuffer(Cell<Vec<u8>>);
+pub(crate) struct JoinBuffer(Cell<Option<Box<Joined>>>);
 
 impl JoinBuffer {
     pub(crate) fn new(layout: Layout) -> Self {
-        let capacity = if layout.chains { Layout::MAX_CHAIN_BYTES } else { 0 };
-        Self(Cell::new(Vec::with_capacity(capacity)))
+        Self(Cell::new(layout.chains.then(Joined::new)))
     }
 
-    /// Copies the parts of a chain together. It is not inlined, to keep its callers' loops short.
-    #[inline(never)]
-    pub(crate) fn join<'part>(&self, parts: impl Iterator<Item = &'part [u8]>) -> Packet<'_> {
-        let mut bytes = self.0.take();
-        bytes.clear();
-        for part in parts {
-            bytes.extend_from_slice(part);
-        }
-        Packet(Contents::Joined(Joined { bytes, home: self }))
-    }
-}
-
-enum Contents<'a> {
-    InPlace(&'a [u8]),
-    Joined(Joined<'a>),
-}
-
-struct Joined<'a> {
-    bytes: Vec<u8>,
-    home: &'a JoinBuffer,
-}
-
-impl Drop for Joined<'_> {
+    /// A packet that lies in one frame.
     #[inline]
-    fn drop(&mut self) {
-        self.home.0.set(mem::take(&mut self.bytes));
+    pub(crate) fn in_place<'a>(&'a self, bytes: &'a [u8]) -> Packet<'a> {
+        Packet { in_place: bytes, joined: None, home: self }
+    }
+
+    /// A packet that is a copy of the parts of a chain.
+    #[inline]
+    pub(crate) fn join<'part>(&self, parts: impl Iterator<Item = &'part [u8]>) -> Packet<'_> {
+        Packet { in_place: &[], joined: Some(self.fill(parts)), home: self }
+    }
+
+    /// This is not inlined, to keep the loops over packets short.
+    #[inline(never)]
+    fn fill<'part>(&self, parts: impl Iterator<Item = &'part [u8]>) -> Box<Joined> {
+        let mut joined = self.0.take().unwrap_or_else(Joined::new);
+        joined.0.clear();
+        for part in parts {
+            joined.0.extend_from_slice(part);
+        }
+        joined
+    }
+}
+
+/// The bytes of a chain, end to end.
+struct Joined(Vec<u8>);
+
+impl Joined {
+    fn new() -> Box<Self> {
+        Box::new(Self(Vec::with_capacity(Layout::MAX_CHAIN_BYTES)))
     }
 }

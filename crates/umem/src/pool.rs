@@ -183,7 +183,7 @@ impl Pool {
         if whole.len > self.memory.capacity() {
             return Ok(self.join_buffer.join(self.parts(frame).map(bytes_of)));
         }
-        Ok(Packet::in_place(bytes_of(whole)))
+        Ok(self.join_buffer.in_place(bytes_of(whole)))
     }
 
     /// The number of frames that a link-layer packet of `len` bytes takes.

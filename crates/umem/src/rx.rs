@@ -194,21 +194,19 @@ impl Batch<'_> {
         let mut rest = &rx.held[..];
         iter::from_fn(move || {
             let first = rest.first()?;
-            let packet = if first.continues && rx.chains.is_some() {
-                // A batch holds only whole chains, so the chain's last frame is in it.
-                let last = rest.iter().position(|span| !span.continues)?;
-                let chain = &rest[..=last];
-                rest = &rest[last + 1..];
-                rx.join_buffer.join(chain.iter().map(bytes_of))
-            } else {
-                rest = &rest[1..];
-                Packet::in_place(bytes_of(first))
-            };
+            // A batch holds only whole chains, so a chain's last frame is in it.
+            let is_chain = first.continues && rx.chains.is_some();
+            let last = if is_chain { rest.iter().position(|span| !span.continues)? } else { 0 };
+            let parts = &rest[..=last];
+            rest = &rest[last + 1..];
             // The ring cycles through more memory than a core caches, so fetch one frame ahead.
             if let Some(next) = rest.first() {
                 prefetch(bytes_of(next));
             }
-            Some(packet)
+            if is_chain {
+                return Some(rx.join_buffer.join(parts.iter().map(bytes_of)));
+            }
+            Some(rx.join_buffer.in_place(bytes_of(first)))
         })
     }
 
