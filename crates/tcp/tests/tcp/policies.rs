@@ -16,6 +16,8 @@ const QUIET: Duration = Duration::from_millis(700);
 const REACTION: Duration = Duration::from_secs(2);
 /// The least time from one renewal of a lease to the next: 17 ticks of 100 ms, less a part of one.
 const RENEWAL_INTERVAL: Duration = Duration::from_millis(1600);
+/// The most segments that the default send buffer of 128 KiB can have in flight.
+const MAX_FLIGHT_SEGMENTS: u64 = 128;
 
 fn chain(hook: &str, body: &str) -> String {
     format!(
@@ -104,11 +106,14 @@ async fn a_policy_that_judges_by_flow_leaves_a_connection_on_the_rings() {
         assert!(warm.rx_kernel_packets > before.rx_kernel_packets, "a flow starts in the kernel");
         exchange(ours, theirs, 8 * MIB).await;
 
-        // Only a renewal may take the kernel, and it is one segment in each direction.
+        // Only renewals may take the kernel, so a run that ends before the first allows nothing.
         let segments = Segments::since(&rig.nic, &warm);
         let renewals = started.elapsed().div_duration_f64(RENEWAL_INTERVAL) as u64;
         assert!(segments.rx_xdp > 0 && segments.rx_kernel <= renewals, "{segments:?}");
-        assert!(segments.tx_xdp > 0 && segments.tx_kernel <= renewals, "{segments:?}");
+        // Replies go back the way that the peer's latest segment came, so one flight can follow each
+        // renewal that was received.
+        let replies = segments.rx_kernel * MAX_FLIGHT_SEGMENTS;
+        assert!(segments.tx_xdp > 0 && segments.tx_kernel <= renewals + replies, "{segments:?}");
     }
     assert_eq!(rig.lab.server.kernel_counter("TcpOutSegs"), 0, "the kernel has answered");
 }
