@@ -96,14 +96,14 @@ impl GatedRx {
         let calls_before = self.rx.system_calls();
         {
             let Reopen(this) = &mut Reopen(self);
-            let mut batch = this.rx.receive(max);
+            let batch = this.rx.receive(max);
             let mut counted = 0;
-            batch.for_each_packet(|packet| {
+            for packet in batch.iter() {
                 // This is the program's own sum, with the division spared for a single frame.
                 let len = packet.len();
                 counted += if len <= this.frame_bytes { 1 } else { len.div_ceil(this.frame_bytes) };
-                each(packet);
-            });
+                each(&packet);
+            }
             this.overcounted += counted.saturating_sub(batch.len()) as u64;
         }
         // A batch leaves out the descriptors that a faulty driver repeats, but they were taken.

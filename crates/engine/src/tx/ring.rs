@@ -369,7 +369,7 @@ impl Ring {
             }
         }
 
-        let mut draft = Draft { frame: self.tx.take_for(len), tx: &mut self.tx };
+        let mut draft = Draft { frame: self.tx.take(len), tx: &mut self.tx };
         write(draft.tx.pool(), draft.frame.as_mut()?).ok()?;
         draft.frame.take()
     }
@@ -430,8 +430,8 @@ impl Ring {
                 self.moved_at = now;
             }
         }
-        if let Some(tap) = &self.tap {
-            _ = self.tx.pool().read(&frame, |bytes| tap(Direction::Sent, bytes));
+        if let Some(tap) = &self.tap && let Ok(packet) = self.tx.pool().bytes(&frame) {
+            tap(Direction::Sent, &packet);
         }
         let bytes = frame.len();
         let frames = frame.frames();
