@@ -33,11 +33,16 @@
 //! The [guide] covers sending, receiving, jumbo packets, checksum offload and the cargo features.
 
 #![allow(unsafe_code)]
+#![cfg_attr(
+    not(all(target_os = "linux", not(quinn_xdp_kernel_only))),
+    allow(dead_code, reason = "without AF_XDP there are only queues in ordinary memory")
+)]
 
 // `guide.md` is a link to `docs/frames.md`, which puts the guide in the crate's archive too.
 #[doc = include_str!("guide.md")]
 pub mod guide {}
 
+#[cfg(all(target_os = "linux", not(quinn_xdp_kernel_only)))]
 mod kernel;
 mod layout;
 mod loans;
@@ -52,6 +57,7 @@ mod simulated;
 mod tx;
 mod tx_metadata;
 
+#[cfg(all(target_os = "linux", not(quinn_xdp_kernel_only)))]
 pub use kernel::{Bind, KernelStats, OpenError, Socket};
 pub use layout::{Layout, LayoutError};
 pub use packet::Packet;

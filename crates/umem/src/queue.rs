@@ -5,7 +5,6 @@ use std::sync::Arc;
 #[cfg(feature = "simulation")]
 use crate::simulated::{self, SimulatedDevice};
 use crate::{
-    kernel::{self, Bind, OpenError, Socket},
     layout::{Layout, LayoutError},
     memory::Memory,
     pair,
@@ -24,26 +23,6 @@ pub struct Queue {
 }
 
 impl Queue {
-    /// Binds an AF_XDP socket to one queue of a device. This loads no XDP program.
-    ///
-    /// A program that another thread spawns meanwhile does not inherit the socket. With xsk-rs, that
-    /// takes a short-lived thread and `close_range` (Linux 5.9). Where either is refused, the socket
-    /// is marked close-on-exec only once it is bound.
-    ///
-    /// # Errors
-    ///
-    /// - [`OpenError::Layout`]: a size is not possible.
-    /// - [`OpenError::Memory`]: the thread lacks `CAP_NET_RAW`, or may not lock that much memory.
-    /// - [`OpenError::Bind`]: the device or the queue does not exist, another socket has the queue,
-    ///   or the driver lacks a mode that was asked for.
-    pub fn open(bind: &Bind<'_>, layout: Layout) -> Result<(Self, Socket), OpenError> {
-        layout.check()?;
-        let kernel::Opened { receiver, sender, memory, socket } = kernel::open(bind, layout)?;
-        let rx = Rx::new(receiver, memory.clone(), layout);
-        let tx = Tx::new(sender, memory, layout, bind.checksum_offload);
-        Ok((Self { rx, tx }, socket))
-    }
-
     /// Two queues in ordinary memory, each receiving what the other sends. Needs no privilege.
     ///
     /// Nothing is lost: frames wait on the sender's ring while the receiver has no room.

@@ -84,7 +84,7 @@ impl SimulatedDevice {
         self.rings.lock().synchronous = on;
     }
 
-    /// Makes kicks fail with `ENETDOWN`.
+    /// Makes kicks fail as on a link that is down.
     pub fn set_down(&self, down: bool) {
         self.rings.lock().down = down;
     }
@@ -216,7 +216,7 @@ unsafe impl TxRing for Rings {
     fn wake(&mut self) -> io::Result<Wake> {
         let state = &mut *self.lock();
         if state.down {
-            return Err(io::Error::from_raw_os_error(libc::ENETDOWN));
+            return Err(io::ErrorKind::NetworkDown.into());
         }
         state.kicked = state.published.len();
         if state.synchronous {

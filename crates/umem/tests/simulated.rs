@@ -37,7 +37,7 @@ fn the_device_sees_only_frames_that_were_kicked() {
     tx.kick().unwrap();
     submit(&mut tx, b"b");
     device.set_down(true);
-    assert_eq!(tx.kick().unwrap_err().raw_os_error(), Some(libc::ENETDOWN));
+    assert_eq!(tx.kick().unwrap_err().kind(), std::io::ErrorKind::NetworkDown);
     assert_eq!(device.pending(), (2, 0));
     assert_eq!(device.transmit(8), [b"a"]);
     assert_eq!((device.pending(), tx.unsent(), tx.reclaim()), ((1, 1), 1, 0));

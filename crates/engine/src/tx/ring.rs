@@ -430,7 +430,9 @@ impl Ring {
                 self.moved_at = now;
             }
         }
-        if let Some(tap) = &self.tap && let Ok(packet) = self.tx.pool().bytes(&frame) {
+        if let Some(tap) = &self.tap
+            && let Ok(packet) = self.tx.pool().bytes(&frame)
+        {
             tap(Direction::Sent, &packet);
         }
         let bytes = frame.len();

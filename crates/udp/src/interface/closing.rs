@@ -11,7 +11,7 @@ static PENDING: Mutex<Vec<Weak<Mutex<Option<Running>>>>> = Mutex::new(Vec::new()
 /// seconds on a driver that resets.
 pub(crate) fn start(running: Running) {
     let Ok(runtime) = tokio::runtime::Handle::try_current() else {
-        drop(running);
+        // Returning drops `running`, which closes it.
         return;
     };
     let slot = Arc::new(Mutex::new(Some(running)));

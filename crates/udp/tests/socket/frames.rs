@@ -38,7 +38,7 @@ impl Injector {
 
     pub(crate) fn send(&mut self, bytes: &[u8]) {
         let tx = &mut self.queue.tx;
-        let mut frame = tx.take().unwrap();
+        let mut frame = tx.take(bytes.len()).unwrap();
         tx.pool().copy(&mut frame, bytes).unwrap();
         tx.submit(frame).unwrap();
         while tx.unsent() > 0 && tx.in_flight() > 0 {

@@ -21,8 +21,9 @@ use crate::{
 
 fn send(tx: &mut Tx, port: u16, payload: &[u8]) {
     let flow = Flow::new(([192, 0, 2, 2], 9).into(), ([192, 0, 2, 1], port).into());
-    let mut frame = tx.take().unwrap();
-    tx.pool().build(&mut frame, &Template::new(&flow).unwrap(), payload, Ecn::NotEct).unwrap();
+    let template = Template::new(&flow).unwrap();
+    let mut frame = tx.take(template.header_len() + payload.len()).unwrap();
+    tx.pool().build(&mut frame, &template, payload, Ecn::NotEct).unwrap();
     tx.submit(frame).unwrap();
     tx.kick().unwrap();
     tx.reclaim();
