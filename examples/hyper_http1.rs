@@ -23,7 +23,8 @@ async fn main() -> anyhow::Result<()> {
     println!("listening on {} in {} mode", listener.local_addr()?, nic.datapath());
 
     loop {
-        let ((stream, _peer), contents) = (listener.accept().await?, contents.clone());
+        let (stream, _peer) = listener.accept().await?;
+        let contents = contents.clone();
         stream.set_nodelay(true)?;
         let answer = service_fn(move |request: Request<Incoming>| {
             let body = match *request.method() {

@@ -17,15 +17,15 @@ fn main() -> anyhow::Result<()> {
     let nic = Interface::builder(interface).standby(true).open()?;
     let mut handover = Handover::connect(path)?;
     let (sender, started) = std::sync::mpsc::channel();
-    let threads =
-        handover.workers(&nic, &[address.parse()?])?.spawn(config, move |_, endpoint| {
-            _ = sender.send(endpoint.clone());
-            async move {
-                while let Some(incoming) = endpoint.accept().await {
-                    tokio::spawn(echo(incoming));
-                }
+    let workers = handover.workers(&nic, &[address.parse()?])?;
+    let threads = workers.spawn(config, move |_, endpoint| {
+        _ = sender.send(endpoint.clone());
+        async move {
+            while let Some(incoming) = endpoint.accept().await {
+                tokio::spawn(echo(incoming));
             }
-        })?;
+        }
+    })?;
     let endpoints: Vec<quinn::Endpoint> = started.iter().take(threads.len()).collect();
     let generation = handover.take_over()?;
     println!("serving in {} mode", nic.datapath());

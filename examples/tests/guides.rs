@@ -46,7 +46,9 @@ async fn a_reuse_port_group_divides_its_clients_on_af_xdp() {
         socket.bind(&SocketAddr::new(SERVER_V4, 4433).into()).unwrap();
         endpoint_on(socket.into(), config(), &nic).unwrap()
     });
-    endpoints.iter().for_each(serve);
+    for endpoint in &endpoints {
+        serve(endpoint);
+    }
     for _ in 0..32 {
         echo(&connect(&lab, 4433).await).await;
     }
@@ -121,7 +123,9 @@ async fn options_from_text_open_while_the_runtime_goes_on() {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn rules_from_a_file_drop_packets_and_both_registries_show_it() {
-    let (lab, mut registry, recorder) = (Lab::pair(), Default::default(), Recorder::default());
+    let lab = Lab::pair();
+    let mut registry = Default::default();
+    let recorder = Recorder::default();
     let nic = lab.server.within(|| open_from_file(TOML)).unwrap();
     add_to_registry(&nic, &mut registry);
     metrics::with_local_recorder(&recorder, || add_to_recorder(&nic));
@@ -129,7 +133,9 @@ async fn rules_from_a_file_drop_packets_and_both_registries_show_it() {
     lab.client.configure("eth0", &["198.51.100.1/32"]).unwrap();
     let denied = lab.client.within(|| UdpSocket::bind("198.51.100.1:0")).unwrap();
     lab.server.run("ip route add 198.51.100.0/24 dev eth0");
-    (0..3).for_each(|_| _ = denied.send_to(b"x", (SERVER_V4, 7000)).unwrap());
+    for _ in 0..3 {
+        denied.send_to(b"x", (SERVER_V4, 7000)).unwrap();
+    }
 
     let recorded = |name: &str| recorder.0.lock().unwrap()[&format!("{name} eth0")].load(Relaxed);
     let counted = async {
@@ -203,8 +209,8 @@ async fn connect(lab: &Lab, port: u16) -> Connection {
 }
 
 async fn echo(connection: &Connection) {
-    let ((mut send, mut recv), sent) =
-        (connection.open_bi().await.unwrap(), qxdp_lab::random_bytes(100_000, 1));
+    let (mut send, mut recv) = connection.open_bi().await.unwrap();
+    let sent = qxdp_lab::random_bytes(100_000, 1);
     send.write_all(&sent).await.unwrap();
     send.finish().unwrap();
     assert!(recv.read_to_end(1 << 20).await.unwrap() == sent);

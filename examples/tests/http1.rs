@@ -18,7 +18,8 @@ struct Served {
 
 impl Served {
     fn new(lab: Lab, len: usize) -> Self {
-        let (folder, contents) = (tempfile::tempdir().unwrap(), random_bytes(len, 1));
+        let folder = tempfile::tempdir().unwrap();
+        let contents = random_bytes(len, 1);
         fs::write(folder.path().join("file"), &contents).unwrap();
         let mut command = lab.server.command(env!("CARGO_BIN_EXE_hyper_http1"));
         let mut server =
@@ -107,7 +108,8 @@ fn a_client_may_close_its_half_or_reset_in_mid_file() {
     };
     // Closing with unread data sends a reset.
     ask().read_exact(&mut [0; 1000]).unwrap();
-    let (mut stream, mut response) = (ask(), Vec::new());
+    let mut stream = ask();
+    let mut response = Vec::new();
     stream.shutdown(Shutdown::Write).unwrap();
     stream.read_to_end(&mut response).unwrap();
     assert!(response.starts_with(b"HTTP/1.1 200") && response.ends_with(&served.contents));

@@ -27,7 +27,8 @@ fn udp_echo_answers_through_af_xdp() {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn quic_echo_answers_a_stock_client() {
-    let (lab, folder) = (Lab::pair(), tempfile::tempdir().unwrap());
+    let lab = Lab::pair();
+    let folder = tempfile::tempdir().unwrap();
     let certificate = folder.path().join("cert.der");
     let mut command = lab.server.command(env!("CARGO_BIN_EXE_quic_echo"));
     let mut echo = Process::spawn(command.args(["eth0", "[::]:4433"]).arg(&certificate));
@@ -51,9 +52,11 @@ async fn quic_echo_answers_a_stock_client() {
 #[test]
 #[ignore = "needs root"]
 fn h3_client_downloads_from_h3_server() {
-    let (lab, folder) = (Lab::pair(), tempfile::tempdir().unwrap());
+    let lab = Lab::pair();
+    let folder = tempfile::tempdir().unwrap();
     let made = rcgen::generate_simple_self_signed(["192.0.2.1".into()]).unwrap();
-    let (contents, path) = (random_bytes(20 << 20, 2), |name| folder.path().join(name));
+    let contents = random_bytes(20 << 20, 2);
+    let path = |name| folder.path().join(name);
     fs::write(path("cert"), made.cert.pem()).unwrap();
     fs::write(path("key"), made.signing_key.serialize_pem()).unwrap();
     fs::write(path("file"), &contents).unwrap();
@@ -82,7 +85,8 @@ fn h3_client_downloads_from_h3_server() {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn upgrade_keeps_a_connection_that_migrates_and_then_exits() {
-    let (lab, folder) = (Lab::pair(), tempfile::tempdir().unwrap());
+    let lab = Lab::pair();
+    let folder = tempfile::tempdir().unwrap();
     let made = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
     fs::write(folder.path().join("cert"), made.cert.pem()).unwrap();
     fs::write(folder.path().join("key"), made.signing_key.serialize_pem()).unwrap();
@@ -107,8 +111,8 @@ async fn upgrade_keeps_a_connection_that_migrates_and_then_exits() {
     );
     let connect = || endpoint.connect("192.0.2.1:4433".parse().unwrap(), "localhost").unwrap();
     let echo = async |connection: &quinn::Connection| {
-        let ((mut send, mut recv), sent) =
-            (connection.open_bi().await.unwrap(), random_bytes(200_000, 3));
+        let (mut send, mut recv) = connection.open_bi().await.unwrap();
+        let sent = random_bytes(200_000, 3);
         send.write_all(&sent).await.unwrap();
         send.finish().unwrap();
         assert!(recv.read_to_end(1 << 20).await.unwrap() == sent);
@@ -135,7 +139,8 @@ async fn upgrade_keeps_a_connection_that_migrates_and_then_exits() {
 async fn tcp_and_quic_share_an_interface_and_a_port_number() {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-    let (lab, address) = (Lab::pair(), "192.0.2.1:443".parse().unwrap());
+    let lab = Lab::pair();
+    let address = "192.0.2.1:443".parse().unwrap();
     let made = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
     let key = quinn::rustls::pki_types::PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
     let config = quinn::ServerConfig::with_single_cert(vec![made.cert.der().clone()], key.into());
@@ -146,14 +151,16 @@ async fn tcp_and_quic_share_an_interface_and_a_port_number() {
     // What comes over QUIC leaves over TCP.
     let relay = async {
         let connection = quic.accept().await.unwrap().await.unwrap();
-        let (mut from, mut to) = (connection.accept_uni().await.unwrap(), tcp.accept().await?.0);
+        let mut from = connection.accept_uni().await.unwrap();
+        let mut to = tcp.accept().await?.0;
         tokio::io::copy(&mut from, &mut to).await?;
         to.shutdown().await
     };
     let mut roots = RootCertStore::empty();
     roots.add(made.cert.der().clone()).unwrap();
     let config = quinn::ClientConfig::with_root_certificates(Arc::new(roots)).unwrap();
-    let (sent, mut received) = (random_bytes(8 << 20, 1), Vec::new());
+    let sent = random_bytes(8 << 20, 1);
+    let mut received = Vec::new();
     lab.client.enter();
     let endpoint = quinn::Endpoint::client("0.0.0.0:0".parse().unwrap()).unwrap();
     let send = async {

@@ -55,7 +55,8 @@ fn chromium_gets_its_datagrams_and_its_stream_back_through_af_xdp() {
 
 /// The certificate is made as `webtransport_echo.rs` tells its reader to.
 fn start(example: &str) -> (Lab, TempDir, Process) {
-    let (lab, folder) = (Lab::pair(), tempfile::tempdir().unwrap());
+    let lab = Lab::pair();
+    let folder = tempfile::tempdir().unwrap();
     let advice =
         include_str!("../webtransport_echo.rs").lines().find(|line| line.contains("openssl req"));
     shell(&folder, advice.unwrap().trim_start_matches("//!"));

@@ -1,20 +1,19 @@
-//! noq's `AsyncUdpSocket` and `UdpSender`, on the public calls of `qxdp-udp` alone.
+//! noq's `AsyncUdpSocket` and `UdpSender`.
 
 use std::{
     io::{self, IoSliceMut},
     net::{self, SocketAddr},
     num::NonZeroUsize,
     pin::Pin,
-    sync::Arc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker},
 };
 
 use noq::{
     AsyncUdpSocket, UdpSender,
-    udp::{BATCH_SIZE, EcnCodepoint, RecvMeta, Transmit},
+    udp::{EcnCodepoint, RecvMeta, Transmit},
 };
-use qxdp_quic::RECEIVE_SEGMENTS;
-use qxdp_udp::{Ecn, Interface, Sender, UdpSocket};
+use qxdp_quic::{QuicSender, QuicSocket};
+use qxdp_udp::{Ecn, Interface};
 
 /// A socket for `noq::Endpoint::new_with_abstract_socket` and `rebind_abstract`.
 ///
@@ -31,20 +30,27 @@ use qxdp_udp::{Ecn, Interface, Sender, UdpSocket};
 /// # Ok(()) }
 /// ```
 #[derive(Clone, Debug)]
-pub struct XdpSocket {
-    socket: Arc<UdpSocket>,
-    max_segments: NonZeroUsize,
-}
+pub struct XdpSocket(pub(crate) QuicSocket);
 
 impl XdpSocket {
     /// Binds a socket, which lives on the current tokio runtime.
+    ///
+    /// # Errors
+    ///
+    /// Fails outside a tokio runtime, or if the address cannot be bound. The error holds an
+    /// [`Error`](crate::Error).
     pub fn bind(nic: &Interface, address: SocketAddr) -> io::Result<Self> {
-        Ok(Self::new(nic.socket().quic(true).bind(address)?))
+        QuicSocket::bind(nic, address).map(Self)
     }
 
     /// Takes over a bound kernel socket, such as one from systemd, and honours its options.
+    ///
+    /// # Errors
+    ///
+    /// Fails outside a tokio runtime, or if the socket is in another network namespace than `nic`.
+    /// The error holds an [`Error`](crate::Error).
     pub fn adopt(nic: &Interface, socket: net::UdpSocket) -> io::Result<Self> {
-        Ok(Self::new(nic.socket().quic(true).adopt(socket)?))
+        QuicSocket::adopt(nic, socket).map(Self)
     }
 
     /// Leaves the socket's traffic to the kernel from now on.
@@ -52,20 +58,13 @@ impl XdpSocket {
     /// Call it when an endpoint rebinds to a copy of the adopted socket. noq keeps its previous
     /// socket until the new one receives, which would otherwise be never.
     pub fn release(&self) {
-        self.socket.release();
-    }
-
-    pub(crate) fn new(socket: UdpSocket) -> Self {
-        Self {
-            max_segments: at_least_one(socket.max_transmit_segments()),
-            socket: Arc::new(socket),
-        }
+        self.0.release();
     }
 }
 
 impl AsyncUdpSocket for XdpSocket {
     fn create_sender(&self) -> Pin<Box<dyn UdpSender>> {
-        Box::pin(XdpSender { sender: self.socket.sender(), owner: self.clone() })
+        Box::pin(XdpSender(self.0.sender()))
     }
 
     fn poll_recv(
@@ -74,41 +73,34 @@ impl AsyncUdpSocket for XdpSocket {
         buffers: &mut [IoSliceMut<'_>],
         meta: &mut [RecvMeta],
     ) -> Poll<io::Result<usize>> {
-        let mut ours = [qxdp_udp::RecvMeta::default(); BATCH_SIZE];
-        let ours = &mut ours[..meta.len().min(BATCH_SIZE)];
-        let filled = ready!(self.socket.poll_recv_merged(cx, buffers, ours))?;
-        for (meta, ours) in meta.iter_mut().zip(&ours[..filled]) {
-            *meta = RecvMeta::default();
+        self.0.poll_recv(cx, buffers, meta, |ours| {
+            let mut meta = RecvMeta::default();
             meta.addr = ours.source;
             meta.len = ours.len;
             meta.stride = ours.stride;
             meta.ecn = EcnCodepoint::from_bits(ours.ecn as u8);
             meta.dst_ip = Some(ours.destination_ip);
-        }
-        Poll::Ready(Ok(filled))
+            meta
+        })
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.socket.local_addr()
+        self.0.local_addr()
     }
 
     fn max_receive_segments(&self) -> NonZeroUsize {
-        at_least_one(RECEIVE_SEGMENTS)
+        QuicSocket::RECEIVE_SEGMENTS
     }
 
     fn may_fragment(&self) -> bool {
-        self.socket.may_fragment()
+        self.0.may_fragment()
     }
 }
 
 #[derive(Debug)]
-struct XdpSender {
-    sender: Sender,
-    owner: XdpSocket,
-}
+struct XdpSender(QuicSender);
 
 impl UdpSender for XdpSender {
-    /// Never fails, since that would end the connection. The drop is counted, and QUIC sees a loss.
     fn poll_send(
         mut self: Pin<&mut Self>,
         transmit: &Transmit<'_>,
@@ -118,20 +110,109 @@ impl UdpSender for XdpSender {
         ours.source_ip = transmit.src_ip;
         ours.segment_size = transmit.segment_size;
         ours.ecn = Ecn::from_bits(transmit.ecn.map_or(0, |ecn| ecn as u8));
-        // noq polls a stateless reply once, with a waker that names no task, and then forgets it.
-        // Waiting would take a turn for nobody, and the loss would go uncounted.
-        if cx.waker().data().is_null() {
-            _ = self.owner.socket.try_send(&ours);
+        // noq polls a stateless reply once, and then forgets it. Waiting would take a turn for
+        // nobody, and the loss would go uncounted.
+        if wakes_no_task(cx.waker()) {
+            _ = self.0.socket().try_send(&ours);
             return Poll::Ready(Ok(()));
         }
-        self.sender.poll_send(cx, &ours).map(|_| Ok(()))
+        self.0.poll_send(cx, &ours).map(Ok)
     }
 
     fn max_transmit_segments(&self) -> NonZeroUsize {
-        self.owner.max_segments
+        self.0.socket().max_transmit_segments()
     }
 }
 
-fn at_least_one(count: usize) -> NonZeroUsize {
-    NonZeroUsize::new(count).unwrap_or(NonZeroUsize::MIN)
+/// Whether `waker` is the no-op one with which noq sends a stateless reply.
+///
+/// noq's trait has no other way to tell such a reply from a connection's transmit, and noq does not
+/// promise this one. The test below fails if a release of noq changes it.
+fn wakes_no_task(waker: &Waker) -> bool {
+    waker.data().is_null()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{sync::Arc, time::Duration};
+
+    use noq::{
+        ClientConfig, Endpoint, EndpointConfig, ServerConfig, TokioRuntime,
+        rustls::{RootCertStore, pki_types::PrivatePkcs8KeyDer},
+    };
+    use qxdp_udp::XdpMode;
+    use tokio::{sync::mpsc, time::timeout};
+
+    use super::*;
+
+    /// Receives through our socket. In place of sending, it reports what each waker looks like.
+    #[derive(Clone, Debug)]
+    struct Spy {
+        socket: XdpSocket,
+        reports: mpsc::UnboundedSender<bool>,
+    }
+
+    impl AsyncUdpSocket for Spy {
+        fn create_sender(&self) -> Pin<Box<dyn UdpSender>> {
+            Box::pin(self.clone())
+        }
+
+        fn poll_recv(
+            &mut self,
+            cx: &mut Context<'_>,
+            buffers: &mut [IoSliceMut<'_>],
+            meta: &mut [RecvMeta],
+        ) -> Poll<io::Result<usize>> {
+            self.socket.poll_recv(cx, buffers, meta)
+        }
+
+        fn local_addr(&self) -> io::Result<SocketAddr> {
+            self.socket.local_addr()
+        }
+    }
+
+    impl UdpSender for Spy {
+        fn poll_send(
+            self: Pin<&mut Self>,
+            _: &Transmit<'_>,
+            cx: &mut Context<'_>,
+        ) -> Poll<io::Result<()>> {
+            _ = self.reports.send(wakes_no_task(cx.waker()));
+            Poll::Ready(Ok(()))
+        }
+    }
+
+    #[tokio::test]
+    async fn noq_sends_a_stateless_reply_without_a_task_and_a_handshake_with_one() {
+        let identity = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+        let certificate = identity.cert.der().clone();
+        let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
+        let config = ServerConfig::with_single_cert(vec![certificate.clone()], key.into()).unwrap();
+        let nic = Interface::builder("").mode(XdpMode::Off).open().unwrap();
+        let socket = XdpSocket::bind(&nic, "127.0.0.1:0".parse().unwrap()).unwrap();
+        let address = socket.local_addr().unwrap();
+        let (reports, mut reported) = mpsc::unbounded_channel();
+        let endpoint = Endpoint::new_with_abstract_socket(
+            EndpointConfig::default(),
+            Some(config),
+            Box::new(Spy { socket, reports }),
+            Arc::new(TokioRuntime),
+        )
+        .unwrap();
+        let mut next_report =
+            async || timeout(Duration::from_secs(30), reported.recv()).await.unwrap().unwrap();
+
+        // An Initial of a version that nobody has draws a Version Negotiation.
+        let mut packet = [0; 1200];
+        packet[..6].copy_from_slice(&[0xc0, 0x1a, 0x2a, 0x3a, 0x4a, 8]);
+        let peer = net::UdpSocket::bind("127.0.0.1:0").unwrap();
+        peer.send_to(&packet, address).unwrap();
+        assert!(next_report().await, "a stateless reply would wait for a turn");
+
+        let mut roots = RootCertStore::empty();
+        roots.add(certificate).unwrap();
+        let config = ClientConfig::with_root_certificates(Arc::new(roots)).unwrap();
+        let _connecting = endpoint.connect_with(config, peer.local_addr().unwrap(), "localhost");
+        assert!(!next_report().await, "a connection would get no back-pressure");
+    }
 }

@@ -47,25 +47,39 @@ impl Cipher {
         u128::from_le_bytes(block)
     }
 
-    /// The draft's four passes. With an odd length, the halves share the middle byte.
+    /// The draft's four-pass Feistel network, for a body that is not one AES block.
+    ///
+    /// Each pass encrypts one half, and XORs the result into the other.
     fn feistel(&self, body: &mut [u8], passes: [u8; 4]) {
-        let (len, half) = (body.len(), body.len().div_ceil(2));
-        let (left_bits, right_bits) = if len % 2 == 1 { (0xf0, 0x0f) } else { (0xff, 0xff) };
-        let left = (0, half - 1, left_bits);
-        let right = (len - half, 0, right_bits);
+        let len = body.len();
+        let half_len = len.div_ceil(2);
+        // With an odd length, the halves share the middle byte and each owns four of its bits.
+        let (left_mask, right_mask) = if len % 2 == 1 { (0xf0, 0x0f) } else { (0xff, 0xff) };
+        let left = Half { start: 0, inner_byte: half_len - 1, inner_mask: left_mask };
+        let right = Half { start: len - half_len, inner_byte: 0, inner_mask: right_mask };
         for pass in passes {
-            let ((from, from_edge, from_bits), (to, to_edge, to_bits)) =
-                if pass % 2 == 1 { (left, right) } else { (right, left) };
+            let (from, to) = if pass % 2 == 1 { (&left, &right) } else { (&right, &left) };
             let mut block = [0; 16];
-            block[..half].copy_from_slice(&body[from..][..half]);
-            block[from_edge] &= from_bits;
+            block[..half_len].copy_from_slice(&body[from.start..][..half_len]);
+            block[from.inner_byte] &= from.inner_mask;
             block[14] = len as u8;
             block[15] = pass;
             self.aes.encrypt_block((&mut block).into());
-            block[to_edge] &= to_bits;
-            body[to..][..half].iter_mut().zip(block).for_each(|(byte, mask)| *byte ^= mask);
+            block[to.inner_byte] &= to.inner_mask;
+            for (byte, mask) in body[to.start..][..half_len].iter_mut().zip(block) {
+                *byte ^= mask;
+            }
         }
     }
+}
+
+/// One half of a body, in the Feistel network.
+struct Half {
+    start: usize,
+    /// The index, within the half, of the byte that is nearest to the other half.
+    inner_byte: usize,
+    /// The bits of that byte which belong to this half.
+    inner_mask: u8,
 }
 
 fn first_byte(config_id: u8, body_len: usize) -> u8 {

@@ -23,7 +23,9 @@ impl Counters {
 
     /// Skips every worker's numbers below `count`.
     pub(crate) fn raise(&self, count: u64) {
-        self.counts.iter().for_each(|own| _ = own.fetch_max(count, Ordering::AcqRel));
+        for own in &self.counts {
+            own.fetch_max(count, Ordering::AcqRel);
+        }
     }
 
     pub(crate) fn taken(&self, worker: u8) -> u64 {

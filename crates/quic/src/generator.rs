@@ -3,15 +3,16 @@
 use std::{
     fmt,
     sync::{Arc, atomic::Ordering},
+    time::Duration,
 };
 
 use crate::{
     id::ConnectionId,
-    keyring::{Keyring, Secrets},
+    keyring::{Key, Keyring, Secrets},
     owner::stamp,
 };
 
-/// Makes one worker's connection IDs under the newest key of a [`Keyring`].
+/// Makes one worker's connection IDs under the newest key of its keyring.
 ///
 /// All generators of a worker share one counter for each key, which starts at a random point. When
 /// it has used every nonce, the generator warns once and makes *unroutable* IDs until a new key
@@ -20,36 +21,43 @@ use crate::{
 /// many with each byte of an ID after the sixth.
 #[derive(Clone)]
 pub struct Generator {
-    keyring: Keyring,
+    pub(crate) keyring: Keyring,
     secrets: Arc<Secrets>,
     worker: u8,
+    lifetime: Option<Duration>,
 }
 
 impl Generator {
     /// A generator for `worker`. `entropy` must be random and secret.
+    #[doc(hidden)]
     pub fn new(keyring: &Keyring, worker: u8, entropy: [u8; 32]) -> Self {
-        Self { keyring: keyring.clone(), secrets: keyring.add_worker(worker, entropy), worker }
+        let secrets = keyring.add_worker(worker, entropy);
+        Self { keyring: keyring.clone(), secrets, worker, lifetime: None }
     }
 
     /// The next connection ID.
     pub fn generate(&self) -> ConnectionId {
         let keys = self.keyring.keys();
-        let (codec, nonces) = (&keys[0].codec, &keys[0].nonces);
+        let Key { codec, nonces } = &keys[0];
+        let generation = self.keyring.generation();
         let used = nonces.counters.take(self.worker, 1);
-        let (generation, all) = (self.keyring.generation(), self.keyring.ids_per_worker(codec));
-        if used < all.min(nonces.limit.load(Ordering::Acquire)) {
+        let capacity = self.keyring.ids_per_worker(codec);
+        if used < capacity.min(nonces.limit.load(Ordering::Acquire)) {
+            // Each key and worker counts from a secret point of its own, so that a restart under
+            // the same key is unlikely to repeat a nonce.
             let label = u128::from(nonces.version) << 8 | u128::from(self.worker);
             let start = self.secrets.starts.derive(label);
             return codec.encode(self.worker, stamp(start.wrapping_add(used.into()), generation));
         }
-        if used >= all {
+        // A keyring that is frozen for a successor stops sooner, which is no cause for a warning.
+        if used >= capacity {
             nonces.warning.call_once(|| {
-            tracing::warn!(
-                worker = self.worker,
-                "a worker has used every QUIC-LB nonce, so a load balancer cannot follow its new \
-                 connections when they migrate: rotate the key, or use a longer nonce"
-            );
-        });
+                tracing::warn!(
+                    worker = self.worker,
+                    "a worker has used every QUIC-LB nonce, so a load balancer cannot follow its \
+                     new connections when they migrate: rotate the key, or use a longer nonce"
+                );
+            });
         }
         self.secrets.unroutable.generate(self.worker, generation, codec.body_len())
     }
@@ -68,9 +76,18 @@ impl Generator {
         })
     }
 
-    /// The keyring that this generator draws on.
-    pub fn keyring(&self) -> &Keyring {
-        &self.keyring
+    /// The bytes in each connection ID.
+    pub fn id_len(&self) -> usize {
+        self.keyring.id_len()
+    }
+
+    /// How often a connection should replace its IDs, if at all.
+    pub fn lifetime(&self) -> Option<Duration> {
+        self.lifetime
+    }
+
+    pub(crate) fn with_lifetime(self, lifetime: Option<Duration>) -> Self {
+        Self { lifetime, ..self }
     }
 }
 
@@ -85,10 +102,10 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
-    use crate::{codec::Codec, router::Router};
+    use crate::{connection_ids::ConnectionIds, router::Router};
 
-    fn codec(host_len: usize, key: u8) -> Codec {
-        Codec::new(&vec![1; host_len], [key; 16]).unwrap().nonce_len(4).unwrap()
+    fn codec(host_len: usize, key: u8) -> ConnectionIds {
+        ConnectionIds::new(&vec![1; host_len], [key; 16]).unwrap().nonce_len(4).unwrap()
     }
 
     /// Uses up the newest key's nonces, all but `left` of them.
@@ -156,6 +173,22 @@ mod tests {
             assert_eq!(is_routable(generator.generate()), routable);
             assert_eq!(keyring.worker(&unroutable), Some(5));
         }
+    }
+
+    #[test]
+    fn an_id_finds_its_worker_for_three_rotations() {
+        let keyring = Keyring::new(codec(4, 0));
+        let mut router = Router::new(&keyring);
+        let generator = Generator::new(&keyring, 5, [1; 32]);
+        let first = generator.generate();
+        let datagram = [&[0x40], &first[..]].concat();
+        for key in 1..=4 {
+            keyring.rotate(codec(4, key)).unwrap();
+            assert_eq!(codec(4, key).decode(&generator.generate()), Some((vec![1; 4], 5)));
+            assert_eq!(router.worker(&datagram), (key < 4).then_some(5));
+            assert_eq!(generator.may_reset(&first), key < 4);
+        }
+        assert!(keyring.rotate(codec(4, 9).nonce_len(7).unwrap()).is_err());
     }
 
     #[test]

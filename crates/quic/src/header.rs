@@ -4,7 +4,7 @@
 ///
 /// Peers grease the fixed bit (RFC 9287), so only the header's form is tested.
 #[inline]
-pub fn is_long_header(datagram: &[u8]) -> bool {
+pub(crate) fn is_long_header(datagram: &[u8]) -> bool {
     datagram.first().is_some_and(|first| first & 0x80 != 0)
 }
 
@@ -12,7 +12,7 @@ pub fn is_long_header(datagram: &[u8]) -> bool {
 ///
 /// A long header states the ID's length. In a short header it has `short_len` bytes.
 #[inline]
-pub fn destination_id(datagram: &[u8], short_len: usize) -> Option<&[u8]> {
+pub(crate) fn destination_id(datagram: &[u8], short_len: usize) -> Option<&[u8]> {
     if is_long_header(datagram) {
         // The first byte and the version come before the length.
         let (&len, rest) = datagram.get(5..)?.split_first()?;

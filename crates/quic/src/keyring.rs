@@ -1,26 +1,56 @@
 //! The keys in use, and their rotation.
 
-mod succession;
+pub(crate) mod succession;
 
 use std::{
-    fmt,
+    fmt, io,
     sync::{
-        Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError, RwLock,
+        Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError, RwLock, RwLockWriteGuard,
         atomic::{AtomicU64, AtomicUsize, Ordering},
     },
 };
 
 use crate::{
     cipher::Cipher,
-    codec::{Codec, ConfigError},
+    connection_ids::ConnectionIds,
     counters::Counters,
+    invalid_input,
     owner::{GENERATION_BITS, Owner},
     unroutable::Unroutable,
 };
-pub use succession::{Inheritance, InheritedKey};
 
 /// The key in use, and those before it whose IDs are still understood.
-const KEPT: usize = 4;
+const KEPT_KEYS: usize = 4;
+/// A short header does not state the length of its ID, so all kept keys must agree on it.
+const LENGTH_CHANGED: &str = "connection IDs cannot change their length while an endpoint runs";
+
+/// Gives running [`Workers`](crate::Workers) a new key for their connection IDs.
+///
+/// Connections go on with the IDs that they have, for the next three rotations. Give each new key
+/// its own [`config_id`](ConnectionIds::config_id), so that a load balancer can tell them apart.
+/// With [`Workers::id_lifetime`](crate::Workers::id_lifetime), they move to the new key.
+#[derive(Clone, Debug)]
+pub struct IdRotation {
+    keyring: Keyring,
+}
+
+impl IdRotation {
+    /// Makes all further IDs with `ids`.
+    ///
+    /// A new key gives each worker a fresh set of [nonces](ConnectionIds::nonce_len). One of the
+    /// last four keys goes on where it stopped.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `InvalidInput` if `ids` have another length than the earlier ones.
+    pub fn rotate(&self, ids: ConnectionIds) -> io::Result<()> {
+        self.keyring.rotate(ids)
+    }
+
+    pub(crate) fn new(keyring: &Keyring) -> Self {
+        Self { keyring: keyring.clone() }
+    }
+}
 
 /// The key that makes a host's connection IDs, and the three before it. Clones share the keys.
 #[derive(Clone)]
@@ -30,7 +60,7 @@ pub struct Keyring {
 
 impl Keyring {
     /// A keyring with one key.
-    pub fn new(codec: Codec) -> Self {
+    pub fn new(codec: ConnectionIds) -> Self {
         let state = State {
             keys: RwLock::new([Key { codec, nonces: Nonces::new(0) }].into()),
             version: AtomicU64::new(0),
@@ -42,25 +72,27 @@ impl Keyring {
         Self { state: Arc::new(state) }
     }
 
-    /// Makes all further IDs with `codec`, whose length must be that of the earlier ones.
+    /// Does the work of [`IdRotation::rotate`]. While the keyring is frozen, the new key waits.
     ///
-    /// A new key has all its nonces to use. A key that is still kept goes on where it stopped.
-    pub fn rotate(&self, codec: Codec) -> Result<(), ConfigError> {
+    /// # Errors
+    ///
+    /// Fails if `codec` has another length than the earlier ones.
+    pub fn rotate(&self, codec: ConnectionIds) -> io::Result<()> {
         let mut frozen = self.frozen();
-        let mut keys = self.state.keys.write().unwrap_or_else(PoisonError::into_inner);
+        let mut keys = self.write_keys();
         if codec.id_len() != keys[0].codec.id_len() {
-            return Err(ConfigError::LengthChanged);
+            return Err(invalid_input(LENGTH_CHANGED));
         }
         match &mut *frozen {
             Some(frozen) => frozen.next = Some(codec),
-            None => self.install(&mut keys, codec, KEPT),
+            None => self.install(&mut keys, codec, KEPT_KEYS),
         }
         Ok(())
     }
 
     /// Replaces all keys with `codec`, of any length. Call this before any ID has been made.
-    pub fn start_with(&self, codec: Codec) {
-        let mut keys = self.state.keys.write().unwrap_or_else(PoisonError::into_inner);
+    pub(crate) fn start_with(&self, codec: ConnectionIds) {
+        let mut keys = self.write_keys();
         self.install(&mut keys, codec, 1);
     }
 
@@ -81,7 +113,7 @@ impl Keyring {
     }
 
     /// The IDs that one worker can make under `codec` before a nonce repeats.
-    pub(crate) fn ids_per_worker(&self, codec: &Codec) -> u64 {
+    pub(crate) fn ids_per_worker(&self, codec: &ConnectionIds) -> u64 {
         codec.ids_per_worker() >> self.generation().map_or(0, |_| GENERATION_BITS)
     }
 
@@ -112,16 +144,13 @@ impl Keyring {
     /// The secret key and the host ID with which this keyring reads `id`.
     pub(crate) fn key_of(&self, id: &[u8]) -> Option<Vec<u8>> {
         match self.decode(&self.keys(), id) {
-            Some((codec, _)) => {
-                let (host_id, key, ..) = codec.parts();
-                Some([&key, host_id].concat())
-            }
+            Some((codec, _)) => Some([&codec.key[..], &codec.host_id].concat()),
             // The key of unroutable IDs comes from the entropy.
             None => Some(self.state.secrets.get()?.entropy.into()),
         }
     }
 
-    fn decode<'a>(&self, keys: &'a [Key], id: &[u8]) -> Option<(&'a Codec, Owner)> {
+    fn decode<'a>(&self, keys: &'a [Key], id: &[u8]) -> Option<(&'a ConnectionIds, Owner)> {
         // Under keys with the same configuration ID, an ID may name this host by chance. The
         // worker is then random, so prefer one that exists.
         let mut absent = None;
@@ -143,12 +172,17 @@ impl Keyring {
         self.state.secrets.get_or_init(|| Secrets::new(entropy)).clone()
     }
 
-    /// Taken before the keys' lock.
+    fn write_keys(&self) -> RwLockWriteGuard<'_, Arc<[Key]>> {
+        self.state.keys.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// This lock is taken before that of the keys.
     fn frozen(&self) -> MutexGuard<'_, Option<Frozen>> {
         self.state.frozen.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn install(&self, keys: &mut Arc<[Key]>, codec: Codec, kept: usize) {
+    /// Makes `codec` the newest of at most `kept` keys.
+    fn install(&self, keys: &mut Arc<[Key]>, codec: ConnectionIds, kept: usize) {
         // The caller holds the write lock, so a router that sees this version waits for the keys.
         let version = self.state.version.fetch_add(1, Ordering::AcqRel).wrapping_add(1);
         let nonces = match keys.iter().find(|key| key.codec.shares_nonces_with(&codec)) {
@@ -176,15 +210,16 @@ struct State {
     frozen: Mutex<Option<Frozen>>,
 }
 
-/// A successor has the keys, and would not know the IDs of another.
+/// The state of a keyring that a successor has copied. The successor could not read the IDs of a
+/// new key, so rotations wait.
 struct Frozen {
     /// The latest rotation that has been put off.
-    next: Option<Codec>,
+    next: Option<ConnectionIds>,
 }
 
 #[derive(Clone)]
 pub(crate) struct Key {
-    pub(crate) codec: Codec,
+    pub(crate) codec: ConnectionIds,
     pub(crate) nonces: Arc<Nonces>,
 }
 

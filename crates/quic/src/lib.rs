@@ -1,59 +1,72 @@
-//! Connection IDs that name a host and a worker, and finding the worker that owns a packet.
+//! All that `quinn-xdp` and `noq-xdp` share: the socket, workers, connection IDs and handovers.
 //!
-//! **This crate is unstable**: any release may change it. `quinn-xdp` and `noq-xdp` have the
-//! stable API.
+//! Depend on one of those adapters, which re-export what a program needs. This crate imports no
+//! QUIC library, and its interface for adapters may change in any release.
 //!
-//! It owns the QUIC-LB format (draft-ietf-quic-load-balancers), the keys and their rotation, and
-//! the little of a QUIC header that holds a connection ID. None of that does I/O. It also owns what
-//! else the adapters share, such as the workers' [`Threads`]. It imports `qxdp-udp`, and no QUIC
-//! library.
+//! # Writing an adapter
 //!
-//! A [`Codec`] is one key and format. A [`Keyring`] holds the latest few. Each endpoint makes IDs
-//! with a [`Generator`] on that keyring, and each reader of packets has a [`Router`].
-//! Each endpoint signs its stateless resets with a [`ResetKey`] of its own.
-//! Processes that follow each other on one port pass on an [`Inheritance`] and their [`Handshakes`].
+//! An adapter wraps three types in its library's traits, and implements [`Library`] to say how an
+//! endpoint is made from them. [`Workers`] and [`Handover`] then work for that library.
 //!
-//! ```
-//! use qxdp_quic::{Codec, Generator, Keyring, Router};
+//! | Type | Becomes the library's |
+//! |---|---|
+//! | [`QuicSocket`], with a [`QuicSender`] for each connection | UDP socket |
+//! | [`Generator`] | Generator of connection IDs |
+//! | [`ResetKey`] | Key for stateless resets |
 //!
-//! # let random_bytes = [1; 32];
-//! let keyring = Keyring::new(Codec::new(&[0x00, 0x2a], [7; 16])?);
-//! let id = Generator::new(&keyring, 3, random_bytes).generate();
+//! # How a packet finds its connection
 //!
-//! let datagram = [&[0x40], &id[..], b"payload"].concat();
-//! assert_eq!(Router::new(&keyring).worker(&datagram), Some(3));
-//! # Ok::<(), qxdp_quic::ConfigError>(())
-//! ```
+//! A NIC picks a queue by address and port, so the packets of a client that migrates arrive at
+//! another worker. Only the connection ID stays with the connection. Each ID therefore names its
+//! host and its worker, encrypted in the format of QUIC-LB (draft-ietf-quic-load-balancers).
+//!
+//! [`ConnectionIds`] is one key and format, and a *keyring* holds the latest four. Each endpoint's
+//! [`Generator`] makes IDs under the newest key. Each socket has a *router*, which decrypts the ID
+//! of an arriving datagram, so that the datagram reaches its worker before the library sees it.
+//!
+//! When processes share a port, the ID also names the process's *generation*. [`Handover`] explains
+//! how the newest process takes the port, and how it passes datagrams to the older ones.
 
-mod affinity;
+#![cfg_attr(
+    not(all(target_os = "linux", not(quinn_xdp_kernel_only))),
+    allow(dead_code, reason = "only a handover passes keys on, and this build has none")
+)]
+
 mod cipher;
-mod codec;
+mod connection_ids;
 mod counters;
 mod generator;
-mod handshakes;
+#[cfg_attr(not(all(target_os = "linux", not(quinn_xdp_kernel_only))), path = "no_handover.rs")]
+mod handover;
 mod header;
 mod id;
 mod keyring;
+mod library;
 mod network_stack;
 mod owner;
+mod phase;
+mod random;
 mod reset_key;
 mod router;
-mod secrets;
-mod sockets;
-mod threads;
+mod socket;
 mod unroutable;
+mod workers;
 
-pub use affinity::allowed_cores;
-pub use codec::{Codec, ConfigError};
+pub use connection_ids::ConnectionIds;
 pub use generator::Generator;
-pub use handshakes::Handshakes;
-pub use header::{destination_id, is_long_header};
+pub use handover::{Generation, Handover, SharedListener};
 pub use id::ConnectionId;
-pub use keyring::{Inheritance, InheritedKey, Keyring};
-pub use network_stack::NetworkStack;
-pub use owner::{GENERATIONS, Owner};
+pub use keyring::IdRotation;
+pub use library::{ExpiringIds, Library};
+pub use phase::{HandoverStats, Phase};
 pub use reset_key::ResetKey;
-pub use router::Router;
-pub use secrets::random;
-pub use sockets::{RECEIVE_SEGMENTS, bind_group};
-pub use threads::{Threads, check_cores};
+pub use socket::{QuicSender, QuicSocket};
+pub use workers::Workers;
+// The fuzz target and the command use these.
+#[doc(hidden)]
+pub use {keyring::Keyring, router::Router, workers::check_cores};
+
+/// An error for a call or a setting that can never work.
+fn invalid_input(problem: impl Into<String>) -> std::io::Error {
+    std::io::Error::new(std::io::ErrorKind::InvalidInput, problem.into())
+}

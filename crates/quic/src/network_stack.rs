@@ -8,14 +8,14 @@ use std::io;
 /// stacks may have the same address, as with a wildcard or with anycast. Off Linux, all stacks
 /// look the same.
 #[derive(Clone, Debug)]
-pub struct NetworkStack {
+pub(crate) struct NetworkStack {
     pub(crate) name: String,
 }
 
 impl NetworkStack {
     /// The stack of the calling thread.
     #[cfg(target_os = "linux")]
-    pub fn current() -> io::Result<Self> {
+    pub(crate) fn current() -> io::Result<Self> {
         let read = || {
             let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
             let namespace = std::fs::read_link("/proc/thread-self/ns/net")?;
@@ -28,14 +28,14 @@ impl NetworkStack {
                     "cannot identify this host ({error}), so after a crash its clients will wait \
                      for a time-out: let this process read /proc and /proc/sys"
                 );
-                Ok(Self { name: format!("{:02x?}", crate::secrets::random::<16>()?) })
+                Ok(Self { name: format!("{:02x?}", crate::random::random::<16>()?) })
             }
         }
     }
 
     /// The stack of the calling thread.
     #[cfg(not(target_os = "linux"))]
-    pub fn current() -> io::Result<Self> {
+    pub(crate) fn current() -> io::Result<Self> {
         Ok(Self { name: String::new() })
     }
 }

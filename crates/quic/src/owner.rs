@@ -1,17 +1,17 @@
 //! Whom a connection ID names.
 
 /// The processes that can share a port. Each has a number below this, its *generation*.
-pub const GENERATIONS: usize = 1 << GENERATION_BITS;
+pub(crate) const GENERATIONS: usize = 1 << GENERATION_BITS;
 /// A generation takes the low bits of an ID's counter.
 pub(crate) const GENERATION_BITS: u32 = 7;
 
 /// The process and the worker that a connection belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Owner {
+pub(crate) struct Owner {
     /// Always 0 under a keyring that has no generation.
-    pub generation: u8,
+    pub(crate) generation: u8,
     /// The worker, which need not exist if a peer chose the ID.
-    pub worker: u8,
+    pub(crate) worker: u8,
 }
 
 impl Owner {

@@ -12,14 +12,16 @@
 //! | Another worker | The same |
 //! | A newer process on the same port | It passes the packet on for as long as the owner runs |
 
-use std::{fmt, net::SocketAddr};
+use std::{fmt, io, net::SocketAddr};
 
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use crate::{keyring::Keyring, network_stack::NetworkStack};
+use crate::{keyring::Keyring, network_stack::NetworkStack, random::random};
 
-/// HMAC-SHA256 under one key. The libraries' own need a crypto feature, which is the user's choice.
+/// Signs connection IDs for stateless resets, with HMAC-SHA256.
+///
+/// A QUIC library's own key needs one of its crypto features, and those are the user's to choose.
 pub struct ResetKey {
     mac: Hmac<Sha256>,
     keyring: Option<Keyring>,
@@ -29,16 +31,25 @@ impl ResetKey {
     /// The bytes in a signature.
     pub const SIGNATURE_LEN: usize = 32;
 
+    /// A key for an endpoint that no other will ever answer for.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the system has no random numbers to give.
+    pub fn random() -> io::Result<Self> {
+        Ok(Self::new(random()?))
+    }
+
     /// A key from a secret. Unless only one endpoint ever has the secret, sign with
     /// [`for_endpoint`](Self::for_endpoint).
-    pub fn new(secret: [u8; 64]) -> Self {
+    pub(crate) fn new(secret: [u8; 64]) -> Self {
         Self { mac: Hmac::new(&secret.into()), keyring: None }
     }
 
     /// The key of the endpoints that are bound to `address`, and make their IDs with `keyring`.
     ///
     /// A process that is started again in the same place derives the same key.
-    pub fn for_endpoint(
+    pub(crate) fn for_endpoint(
         &self,
         stack: &NetworkStack,
         address: SocketAddr,
@@ -84,11 +95,11 @@ fn add_field(mac: &mut Hmac<Sha256>, field: &[u8]) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{codec::Codec, generator::Generator};
+    use crate::{connection_ids::ConnectionIds, generator::Generator};
 
     #[test]
     fn an_id_keeps_its_token_through_a_rotation_unless_the_new_key_misreads_it() {
-        let [old, new] = [0, 1].map(|key| Codec::new(&[1], [key; 16]).unwrap());
+        let [old, new] = [0, 1].map(|key| ConnectionIds::new(&[1], [key; 16]).unwrap());
         let keyring = Keyring::new(old);
         let owner = Generator::new(&keyring, 0, [1; 32]);
         let other_worker = Generator::new(&keyring, 255, [1; 32]);

@@ -26,6 +26,7 @@ pub struct Router {
 impl Router {
     /// A router for the IDs that `keyring` makes.
     pub fn new(keyring: &Keyring) -> Self {
+        // The version is read first, so that a rotation in between causes a refresh.
         let version = keyring.version();
         Self { keyring: keyring.clone(), keys: keyring.keys(), version, latest: None }
     }
@@ -37,12 +38,13 @@ impl Router {
     #[inline]
     pub fn worker(&mut self, datagram: &[u8]) -> Option<usize> {
         let owner = self.owner(datagram)?;
-        (owner.generation == self.keyring.generation().unwrap_or(0)).then_some(owner.worker.into())
+        let is_ours = owner.generation == self.keyring.generation().unwrap_or(0);
+        is_ours.then_some(owner.worker.into())
     }
 
-    /// Like [`worker`](Self::worker), for an ID of any generation.
+    /// The generation and the worker that the destination connection ID names.
     #[inline]
-    pub fn owner(&mut self, datagram: &[u8]) -> Option<Owner> {
+    pub(crate) fn owner(&mut self, datagram: &[u8]) -> Option<Owner> {
         if self.version != self.keyring.version() {
             self.refresh();
         }
@@ -76,10 +78,10 @@ impl fmt::Debug for Router {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{codec::Codec, generator::Generator};
+    use crate::{connection_ids::ConnectionIds, generator::Generator};
 
-    fn codec(key: u8) -> Codec {
-        Codec::new(&[1, 2, 3, 4], [key; 16]).unwrap()
+    fn codec(key: u8) -> ConnectionIds {
+        ConnectionIds::new(&[1, 2, 3, 4], [key; 16]).unwrap()
     }
 
     fn short(id: &[u8]) -> Vec<u8> {
@@ -118,7 +120,7 @@ mod tests {
         for datagram in [
             short(&codec(1).encode(1, 0)),
             short(&codec(0).config_id(1).unwrap().encode(1, 0)),
-            short(&Codec::new(&[4, 3, 2, 1], [0; 16]).unwrap().encode(1, 0)),
+            short(&ConnectionIds::new(&[4, 3, 2, 1], [0; 16]).unwrap().encode(1, 0)),
             short(&ours)[..ours.len()].to_vec(),
             long(&ours[..ours.len() - 1]),
             long(&[&ours[..], &[0]].concat()),
@@ -153,7 +155,7 @@ mod tests {
 
     #[test]
     fn of_two_keys_that_fit_the_one_whose_worker_exists_wins() {
-        let [old, new] = [0, 1].map(|key| Codec::new(&[1], [key; 16]).unwrap());
+        let [old, new] = [0, 1].map(|key| ConnectionIds::new(&[1], [key; 16]).unwrap());
         let keyring = Keyring::new(old);
         let generator = Generator::new(&keyring, 0, [1; 32]);
         let mut ids = std::iter::repeat_with(|| generator.generate());

@@ -13,8 +13,8 @@ use crate::{
 };
 
 const CONFIG_ID: u8 = 0b111;
-/// How far an older process's counter may have run ahead of ours.
-const MAX_LEAD: u128 = 1 << 24;
+/// The IDs by which an older process's counter may have run ahead of ours.
+const MAX_LEAD_IDS: u128 = 1 << 24;
 
 pub(crate) struct Unroutable {
     cipher: Cipher,
@@ -45,11 +45,13 @@ impl Unroutable {
         generation: Option<u8>,
         body_len: usize,
     ) -> Option<Owner> {
+        // An ID that was not made under this key decrypts to noise, which the two checks reject.
         let [worker, counter @ .., 0, 0] = self.cipher.open(CONFIG_ID, body_len, id)? else {
             return None;
         };
         let owner = Owner::read(worker, counter[0], generation.is_some());
-        let lead = if generation.is_some_and(|own| own != owner.generation) { MAX_LEAD } else { 0 };
+        let lead =
+            if generation.is_some_and(|own| own != owner.generation) { MAX_LEAD_IDS } else { 0 };
         let end = u128::from(self.counters.taken(worker)) + lead;
         (u128::from_le_bytes(counter) < stamp(end, generation.map(|_| 0))).then_some(owner)
     }

@@ -9,9 +9,10 @@ use std::{
 };
 
 use quinn::{Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig};
+use qxdp_quic::{Library, QuicSocket, ResetKey};
 use qxdp_udp::Interface;
 
-use crate::{XdpSocket, congestion::TolerantCubicFactory, endpoint, reset_key};
+use crate::{Quinn, congestion::TolerantCubicFactory};
 use probing::ProbingFactory;
 
 const ETHERNET_MTU: u16 = 1500;
@@ -20,8 +21,10 @@ const MAX_MTU: u16 = 9216;
 /// The IP and UDP headers of each family.
 const IPV4_OVERHEAD: u16 = 28;
 const IPV6_OVERHEAD: u16 = 48;
-/// The payload that QUIC starts with, and the largest that every path of 1,280 bytes carries.
-const SAFE_PAYLOADS: (u16, u16) = (1200, 1280 - IPV6_OVERHEAD);
+/// The payload that QUIC starts with by default.
+const MIN_FIRST_PAYLOAD: u16 = 1200;
+/// The largest payload that every path of 1,280 bytes carries.
+const MAX_FIRST_PAYLOAD: u16 = 1280 - IPV6_OVERHEAD;
 
 /// The QUIC settings that let a connection's packets grow to the MTU of a jumbo link.
 ///
@@ -33,7 +36,7 @@ const SAFE_PAYLOADS: (u16, u16) = (1200, 1280 - IPV6_OVERHEAD);
 /// If its peer accepts jumbo packets too, it first loses 12 probes, which is no sign of congestion
 /// to QUIC. [`suits`](Self::suits) says which peers are worth that.
 ///
-/// Use it with an [`XdpSocket`], in any mode. On its own socket, quinn hands the kernel ten jumbo
+/// Use it with an [`XdpSocket`](crate::XdpSocket), in any mode. On its own socket, quinn hands the kernel ten jumbo
 /// packets in one call, which is over the limit of 64 KiB, and they are lost.
 ///
 /// ```no_run
@@ -46,7 +49,7 @@ const SAFE_PAYLOADS: (u16, u16) = (1200, 1280 - IPV6_OVERHEAD);
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct JumboPreset {
-    /// `None` up to 1,500.
+    /// The link's MTU, if it is over 1,500.
     mtu: Option<u16>,
 }
 
@@ -87,7 +90,8 @@ impl JumboPreset {
     /// [`transport_preset`](crate::transport_preset), with `Incoming::accept_with`, and it pays
     /// nothing for the search.
     pub fn suits(&self, local: Option<IpAddr>, peer: IpAddr) -> bool {
-        let (local, peer) = (local.map(|local| local.to_canonical()), peer.to_canonical());
+        let local = local.map(|local| local.to_canonical());
+        let peer = peer.to_canonical();
         self.mtu.is_some()
             && is_off_the_internet(local, peer)
             && !path_mtu(local, peer).is_ok_and(|mtu| mtu <= ETHERNET_MTU.into())
@@ -95,10 +99,13 @@ impl JumboPreset {
 
     /// quinn's default configuration with a random reset key, accepting packets up to the MTU.
     ///
-    /// Give it to [`Workers::endpoint_config`](crate::Workers::endpoint_config), before any
-    /// [`reset_key`](crate::Workers::reset_key).
+    /// It suits [`Workers::endpoint_config`](qxdp_quic::Workers::endpoint_config).
+    ///
+    /// # Errors
+    ///
+    /// Fails if the system has no random numbers to give.
     pub fn endpoint_config(&self) -> io::Result<EndpointConfig> {
-        let mut config = reset_key::endpoint_config()?;
+        let mut config = Quinn::endpoint_config(ResetKey::random()?);
         if let Some(mtu) = self.mtu {
             config.max_udp_payload_size(mtu - IPV4_OVERHEAD).map_err(io::Error::other)?;
         }
@@ -108,20 +115,28 @@ impl JumboPreset {
     /// Like [`server`](crate::server), with [`endpoint_config`](Self::endpoint_config).
     ///
     /// `config` should have the preset's [`transport`](Self::transport).
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`server`](crate::server) does.
     pub fn server(
         &self,
         nic: &Interface,
         config: ServerConfig,
         address: SocketAddr,
     ) -> io::Result<Endpoint> {
-        endpoint(XdpSocket::bind(nic, address)?, self.endpoint_config()?, Some(config))
+        Quinn::endpoint(QuicSocket::bind(nic, address)?, self.endpoint_config()?, Some(config))
     }
 
     /// Like [`client`](crate::client), with [`endpoint_config`](Self::endpoint_config).
     ///
     /// Each connection's configuration should have the preset's [`transport`](Self::transport).
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`server`](crate::server) does.
     pub fn client(&self, nic: &Interface, address: SocketAddr) -> io::Result<Endpoint> {
-        endpoint(XdpSocket::bind_client(nic, address)?, self.endpoint_config()?, None)
+        Quinn::endpoint(QuicSocket::bind_dual_stack(nic, address)?, self.endpoint_config()?, None)
     }
 }
 
@@ -134,7 +149,7 @@ fn is_off_the_internet(local: Option<IpAddr>, peer: IpAddr) -> bool {
     is_near || !is_public(peer)
 }
 
-/// What the kernel knows. Connecting a UDP socket sends nothing.
+/// The MTU that the kernel knows for a path. Connecting a UDP socket sends nothing.
 #[cfg(all(target_os = "linux", not(quinn_xdp_kernel_only)))]
 fn path_mtu(local: Option<IpAddr>, peer: IpAddr) -> io::Result<u32> {
     use std::net::{Ipv4Addr, Ipv6Addr, UdpSocket};
@@ -177,7 +192,7 @@ fn is_public(address: IpAddr) -> bool {
 /// quinn probes halfway between the size that works and the least that has failed. Starting from
 /// 1,452 itself would cost a timeout on every narrower path, and then a minute at 1,200.
 fn first_payload(largest: u16) -> u16 {
-    let (wanted, (least, most)) = (ETHERNET_MTU - IPV6_OVERHEAD, SAFE_PAYLOADS);
+    let wanted = ETHERNET_MTU - IPV6_OVERHEAD;
     let first_to_pass = |start: u16| {
         let mut probe = start.midpoint(largest);
         while probe > wanted {
@@ -185,7 +200,8 @@ fn first_payload(largest: u16) -> u16 {
         }
         probe
     };
-    (least..=most).rev().max_by_key(|&start| first_to_pass(start)).unwrap_or(least)
+    let starts = (MIN_FIRST_PAYLOAD..=MAX_FIRST_PAYLOAD).rev();
+    starts.max_by_key(|&start| first_to_pass(start)).unwrap_or(MIN_FIRST_PAYLOAD)
 }
 
 #[cfg(test)]

@@ -1,5 +1,28 @@
 //! Run [quinn] on AF_XDP by changing one line.
 //!
+//! The endpoint keeps what a kernel socket gave it: the host's firewall, IPv6, routing, NAT, ECN and
+//! loopback. Traffic that AF_XDP cannot or may not carry goes through the kernel.
+//!
+//! # Getting started
+//!
+//! **1. Add the dependency**, by git URL or by path. It is for quinn 0.11 on tokio, and turns on
+//! none of quinn's crypto features, so your choice of them stands.
+//!
+//! ```toml
+//! [dependencies]
+//! quinn = "0.11"
+//! quinn-xdp = { git = "file:///path/to/quinn-xdp" }
+//! ```
+//!
+//! The default build compiles libxdp, which on Debian needs these packages:
+//!
+//! ```sh
+//! sudo apt-get install clang libelf-dev m4 make pkg-config zlib1g-dev
+//! ```
+//!
+//! **2. Open the interface, and make the endpoint on it.** [`server`] stands for
+//! `Endpoint::server`, and [`client`] for `Endpoint::client`. The rest of the program stays as it is.
+//!
 //! ```no_run
 //! # async fn run(server_config: quinn::ServerConfig) -> Result<(), Box<dyn std::error::Error>> {
 //! let nic = quinn_xdp::Interface::open("eth0")?;
@@ -7,70 +30,119 @@
 //! # Ok(()) }
 //! ```
 //!
-//! The endpoint keeps what a kernel socket gave it: IPv6, routing, ECN, loopback and other
-//! interfaces. Traffic that AF_XDP cannot carry goes through the kernel. The host's drop rules and
-//! qdiscs do not see the rest, so [`Rules`] and [`Builder::max_rate`] stand in for them.
+//! **3. Grant the [capabilities](guide::operating#privileges)**, or run as root. AF_XDP needs
+//! Linux 6.1 or later. With [`Builder::fallback`], a host that cannot have it gets kernel sockets
+//! instead of an error.
 //!
-//! - [`Interface::builder`] has the options, and [`Interface::stats`] the counters.
-//! - [`XdpSocket`] is for an endpoint with its own `EndpointConfig`.
-//! - [`XdpRuntime`] makes `Endpoint::new` and `rebind` use AF_XDP as they are.
-//! - [`JumboPreset`] lets packets grow to an MTU of 9,000.
-//! - [`Workers`] runs one endpoint on each core.
-//! - [`Handover`] passes their ports to a new process, for an upgrade with no outage.
-//! - For plain UDP, depend on `qxdp-udp`, which has the same `Interface`.
+//! ```sh
+//! sudo setcap cap_net_raw,cap_net_admin,cap_bpf+ep target/release/my-server
+//! ```
 //!
-//! Off Linux, and with `--cfg quinn_xdp_kernel_only`, the API is the same and needs no C toolchain.
-//! Opening then needs [`Builder::fallback`] or [`XdpMode::Off`]. The features, such as `serde`,
-//! are those of `qxdp-udp`.
+//! **4. Check that AF_XDP is in use.** [`Interface::datapath`] names the mode, and
+//! [`Interface::kernel_reason`] says what keeps traffic in the kernel. Under load from another host,
+//! the share of packets on AF_XDP should be near 1. Loopback always takes the kernel.
 //!
-//! This crate owns only the adapter to quinn, and imports `qxdp-udp` for everything beneath it.
-//! It turns on none of quinn's crypto features.
+//! ```no_run
+//! # fn check(nic: &quinn_xdp::Interface) {
+//! println!("{} mode", nic.datapath());
+//! if let Some(reason) = nic.kernel_reason() {
+//!     println!("traffic takes the kernel: {reason}");
+//! }
+//! println!("{:.0}% of packets took AF_XDP", 100.0 * nic.stats().xdp_share());
+//! # }
+//! ```
+//!
+//! If the share is low, [Troubleshooting](guide::troubleshooting) leads from each counter to its cause.
+//!
+//! # Going further
+//!
+//! | To | Use | Guide |
+//! |---|---|---|
+//! | Keep your own `EndpointConfig`, socket or runtime | [`XdpSocket`], [`XdpRuntime`] | [Migrating](guide::migrating) |
+//! | Set options, and export counters | [`Builder`], [`Stats`] | [Configuring](guide::configuring) |
+//! | Tune QUIC, and use an MTU of 9,000 | [`transport_preset`], [`JumboPreset`] | [Operating](guide::operating) |
+//! | Know what a firewall costs | [`Interface::kernel_reason`] | [The host's policy](guide::host_policy) |
+//! | Drop sources early, or cap the rate | [`Rules`], [`Builder::max_rate`] | [Filtering](guide::filtering) |
+//! | Use every core, or a load balancer | [`Workers`], [`ConnectionIds`] | [Scaling](guide::scaling) |
+//! | Upgrade with no outage | [`Handover`] | [Upgrading](guide::upgrading) |
+//! | Share a NIC with other programs | [`Builder`] | [Sharing](guide::sharing) |
+//! | See what a NIC allows | [`Device`] | [Drivers](guide::drivers) |
+//! | Build for macOS or Windows | [`Builder::fallback`], [`XdpMode::Off`] | [Platforms](guide::platforms) |
+//!
+//! For plain UDP, depend on `qxdp-udp`, and for noq on `noq-xdp`. Both have the same [`Interface`].
+//!
+//! # Features
+//!
+//! | Feature | Default | Gives |
+//! |---|---|---|
+//! | `xsk-rs` | On | AF_XDP sockets from xsk-rs, which builds libxdp with clang. Without it our own rings serve, and the crate builds with cargo alone |
+//! | `serde` | Off | A [`Builder`] from a configuration file |
+//! | `metrics` | Off | The counters, for a recorder of the `metrics` crate |
+//! | `prometheus-client` | Off | The counters, for a registry of the `prometheus-client` crate |
+//! | `omit-libxdp-programs` | Off | A binary without libxdp's GPL programs, which this crate never loads |
 
 mod congestion;
-mod connection_ids;
-#[cfg(all(target_os = "linux", not(quinn_xdp_kernel_only)))]
-mod handover;
-#[cfg(not(all(target_os = "linux", not(quinn_xdp_kernel_only))))]
-#[path = "no_handover.rs"]
-mod handover;
-mod handover_status;
+pub mod handover;
 mod jumbo;
-mod reset_key;
-mod rotation;
+mod library;
 mod runtime;
 mod socket;
-mod workers;
+
+/// The guides, which are also in the repository's `docs`.
+// Their snippets open real interfaces, so the crate of examples tests them in namespaces.
+#[cfg(all(doc, not(doctest)))]
+pub mod guide {
+    include!(concat!(env!("OUT_DIR"), "/guides.rs"));
+}
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use quinn::{AckFrequencyConfig, Endpoint, ServerConfig, TokioRuntime, TransportConfig};
+use quinn::{AckFrequencyConfig, Endpoint, ServerConfig, TransportConfig};
+use qxdp_quic::{Library, QuicSocket, ResetKey};
 
 use congestion::{PACKETS_PER_ACK, TolerantCubicFactory};
-pub use connection_ids::ConnectionIds;
-pub use handover::{Generation, Handover, SharedListener};
-pub use handover_status::{HandoverStats, Phase};
+pub use handover::{Generation, Handover, HandoverStats, Phase, SharedListener};
 pub use jumbo::JumboPreset;
+#[doc(hidden)]
+pub use library::Quinn;
+pub use qxdp_quic::{ConnectionIds, IdRotation};
 pub use qxdp_udp::{
     Builder, Datapath, Device, Direction, Error, Interface, Metric, Rules, RulesError, Stats, Wait,
     XdpMode,
 };
-pub use rotation::IdRotation;
 pub use runtime::XdpRuntime;
 pub use socket::XdpSocket;
-pub use workers::Workers;
+
+/// Runs one `quinn::Endpoint` on each of an interface's [workers](Builder::workers), all on one port.
+///
+/// [`qxdp_quic::Workers`] has the methods.
+///
+/// ```no_run
+/// # fn run(config: quinn::ServerConfig) -> Result<(), Box<dyn std::error::Error>> {
+/// let nic = quinn_xdp::Interface::builder("eth0").workers(4).open()?;
+/// let workers = quinn_xdp::Workers::bind(&nic, "[::]:4433")?;
+/// let threads = workers.spawn(config, |_worker, endpoint| async move {
+///     while let Some(incoming) = endpoint.accept().await {
+///         tokio::spawn(async move { incoming.await });
+///     }
+/// })?;
+/// # Ok(()) }
+/// ```
+pub type Workers = qxdp_quic::Workers<Quinn>;
 
 /// Makes an endpoint that accepts connections, like `quinn::Endpoint::server`.
 ///
-/// Call it inside a tokio runtime. An error from binding holds an [`Error`].
+/// # Errors
+///
+/// Fails outside a tokio runtime, or if the address cannot be bound. The error holds an [`Error`].
 pub fn server(nic: &Interface, config: ServerConfig, address: SocketAddr) -> io::Result<Endpoint> {
-    endpoint(XdpSocket::bind(nic, address)?, reset_key::endpoint_config()?, Some(config))
+    let socket = QuicSocket::bind(nic, address)?;
+    Quinn::endpoint(socket, Quinn::endpoint_config(ResetKey::random()?), Some(config))
 }
 
 /// Makes an endpoint for outgoing connections, like `quinn::Endpoint::client`.
 ///
 /// As there, an IPv6 socket reaches IPv4 too, even under `net.ipv6.bindv6only`.
-///
-/// Call it inside a tokio runtime. An error from binding holds an [`Error`].
 ///
 /// ```no_run
 /// # async fn run(config: quinn::ClientConfig) -> Result<(), Box<dyn std::error::Error>> {
@@ -79,8 +151,13 @@ pub fn server(nic: &Interface, config: ServerConfig, address: SocketAddr) -> io:
 /// let connection = endpoint.connect_with(config, "192.0.2.1:4433".parse()?, "example.com")?.await?;
 /// # Ok(()) }
 /// ```
+///
+/// # Errors
+///
+/// Fails as [`server`] does.
 pub fn client(nic: &Interface, address: SocketAddr) -> io::Result<Endpoint> {
-    endpoint(XdpSocket::bind_client(nic, address)?, reset_key::endpoint_config()?, None)
+    let socket = QuicSocket::bind_dual_stack(nic, address)?;
+    Quinn::endpoint(socket, Quinn::endpoint_config(ResetKey::random()?), None)
 }
 
 /// The QUIC settings of this project's benchmarks and of `qxdp`, for any socket.
@@ -116,17 +193,4 @@ pub fn transport_preset() -> TransportConfig {
         .receive_window((16u32 << 20).into())
         .send_window(16 << 20);
     transport
-}
-
-fn endpoint(
-    socket: XdpSocket,
-    endpoint_config: quinn::EndpointConfig,
-    config: Option<ServerConfig>,
-) -> io::Result<Endpoint> {
-    Endpoint::new_with_abstract_socket(
-        endpoint_config,
-        config,
-        Arc::new(socket),
-        Arc::new(TokioRuntime),
-    )
 }

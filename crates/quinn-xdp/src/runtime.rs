@@ -44,7 +44,10 @@ impl XdpRuntime {
     /// the program attached until their endpoints have rebound or closed.
     pub fn release(&self) {
         let attachment = self.attachment.lock().unwrap_or_else(PoisonError::into_inner).take();
-        for socket in attachment.iter().flat_map(|it| &it.sockets).filter_map(Weak::upgrade) {
+        let Some(Attachment { sockets, .. }) = attachment else {
+            return;
+        };
+        for socket in sockets.iter().filter_map(Weak::upgrade) {
             socket.release();
         }
     }

@@ -1,18 +1,19 @@
-//! quinn's `AsyncUdpSocket`, on the public calls of `qxdp-udp` alone.
+//! quinn's `AsyncUdpSocket`.
 
 use std::{
     io::{self, IoSliceMut},
     net::{self, SocketAddr},
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
 };
 
 use quinn::{
     AsyncUdpSocket, UdpPoller,
-    udp::{BATCH_SIZE, EcnCodepoint, RecvMeta, Transmit},
+    udp::{EcnCodepoint, RecvMeta, Transmit},
 };
-use qxdp_udp::{Ecn, Interface, Sender, UdpSocket};
+use qxdp_quic::{QuicSender, QuicSocket};
+use qxdp_udp::{Ecn, Interface};
 
 /// A socket for `quinn::Endpoint::new_with_abstract_socket` and `rebind_abstract`.
 ///
@@ -26,20 +27,27 @@ use qxdp_udp::{Ecn, Interface, Sender, UdpSocket};
 /// # Ok(()) }
 /// ```
 #[derive(Debug)]
-pub struct XdpSocket {
-    socket: UdpSocket,
-    max_segments: usize,
-}
+pub struct XdpSocket(pub(crate) QuicSocket);
 
 impl XdpSocket {
     /// Binds a socket, which lives on the current tokio runtime.
+    ///
+    /// # Errors
+    ///
+    /// Fails outside a tokio runtime, or if the address cannot be bound. The error holds an
+    /// [`Error`](crate::Error).
     pub fn bind(nic: &Interface, address: SocketAddr) -> io::Result<Self> {
-        Ok(Self::new(nic.socket().quic(true).bind(address)?))
+        QuicSocket::bind(nic, address).map(Self)
     }
 
     /// Takes over a bound kernel socket, such as one from systemd, and honours its options.
+    ///
+    /// # Errors
+    ///
+    /// Fails outside a tokio runtime, or if the socket is in another network namespace than `nic`.
+    /// The error holds an [`Error`](crate::Error).
     pub fn adopt(nic: &Interface, socket: net::UdpSocket) -> io::Result<Self> {
-        Ok(Self::new(nic.socket().quic(true).adopt(socket)?))
+        QuicSocket::adopt(nic, socket).map(Self)
     }
 
     /// Leaves the socket's traffic to the kernel from now on.
@@ -47,22 +55,13 @@ impl XdpSocket {
     /// Call it when an endpoint rebinds to a copy of the adopted socket. quinn keeps its previous
     /// socket until the new one receives, which would otherwise be never.
     pub fn release(&self) {
-        self.socket.release();
-    }
-
-    /// As with quinn's own client, an IPv6 socket reaches IPv4 too.
-    pub(crate) fn bind_client(nic: &Interface, address: SocketAddr) -> io::Result<Self> {
-        Ok(Self::new(nic.socket().quic(true).only_v6(false).bind(address)?))
-    }
-
-    pub(crate) fn new(socket: UdpSocket) -> Self {
-        Self { max_segments: socket.max_transmit_segments(), socket }
+        self.0.release();
     }
 }
 
 impl AsyncUdpSocket for XdpSocket {
     fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn UdpPoller>> {
-        Box::pin(Poller { sender: self.socket.sender() })
+        Box::pin(Poller(self.0.sender()))
     }
 
     fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
@@ -70,11 +69,7 @@ impl AsyncUdpSocket for XdpSocket {
         ours.source_ip = transmit.src_ip;
         ours.segment_size = transmit.segment_size;
         ours.ecn = Ecn::from_bits(transmit.ecn.map_or(0, |ecn| ecn as u8));
-        match self.socket.try_send(&ours) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(error),
-            // Any other error would end the connection. It is counted, and QUIC sees a loss.
-            _ => Ok(()),
-        }
+        self.0.try_send(&ours)
     }
 
     fn poll_recv(
@@ -83,45 +78,37 @@ impl AsyncUdpSocket for XdpSocket {
         buffers: &mut [IoSliceMut<'_>],
         meta: &mut [RecvMeta],
     ) -> Poll<io::Result<usize>> {
-        let mut ours = [qxdp_udp::RecvMeta::default(); BATCH_SIZE];
-        let ours = &mut ours[..meta.len().min(BATCH_SIZE)];
-        let filled = ready!(self.socket.poll_recv_merged(cx, buffers, ours))?;
-        for (meta, ours) in meta.iter_mut().zip(&ours[..filled]) {
-            *meta = RecvMeta {
-                addr: ours.source,
-                len: ours.len,
-                stride: ours.stride,
-                ecn: EcnCodepoint::from_bits(ours.ecn as u8),
-                dst_ip: Some(ours.destination_ip),
-            };
-        }
-        Poll::Ready(Ok(filled))
+        self.0.poll_recv(cx, buffers, meta, |ours| RecvMeta {
+            addr: ours.source,
+            len: ours.len,
+            stride: ours.stride,
+            ecn: EcnCodepoint::from_bits(ours.ecn as u8),
+            dst_ip: Some(ours.destination_ip),
+        })
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.socket.local_addr()
+        self.0.local_addr()
     }
 
     fn max_transmit_segments(&self) -> usize {
-        self.max_segments
+        self.0.max_transmit_segments().get()
     }
 
     fn max_receive_segments(&self) -> usize {
-        qxdp_quic::RECEIVE_SEGMENTS
+        QuicSocket::RECEIVE_SEGMENTS.get()
     }
 
     fn may_fragment(&self) -> bool {
-        self.socket.may_fragment()
+        self.0.may_fragment()
     }
 }
 
 #[derive(Debug)]
-struct Poller {
-    sender: Sender,
-}
+struct Poller(QuicSender);
 
 impl UdpPoller for Poller {
     fn poll_writable(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.sender.poll_ready(cx)
+        self.0.poll_ready(cx)
     }
 }

@@ -47,7 +47,8 @@ async fn assert_steady(nics: &[Interface; 2], mut round: impl AsyncFnMut()) {
     while sent() < before + 5000 {
         round().await;
     }
-    let (before, allocations) = (sent(), ALLOCATIONS.get());
+    let before = sent();
+    let allocations = ALLOCATIONS.get();
     for _ in 0..5000 {
         round().await;
     }

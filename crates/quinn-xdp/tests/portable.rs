@@ -14,9 +14,6 @@ use quinn_xdp::{Interface, XdpMode, XdpRuntime};
 
 use support::{MIB, client_config, connect, exchange, serve, server_config};
 
-/// No test here has AF_XDP.
-const FAST: f64 = 0.0;
-
 #[tokio::test]
 async fn the_runtime_puts_new_and_rebound_sockets_on_its_interface() {
     let nic = Interface::builder("").mode(XdpMode::Off).open().unwrap();

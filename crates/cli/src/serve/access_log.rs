@@ -26,9 +26,10 @@ pub(super) struct AccessLog {
 impl AccessLog {
     pub(super) fn open(path: &Path, format: Format) -> Result<Self> {
         const NAME: &str = "the access log";
-        let records = match path == Path::new("-") {
-            true => Records::to_stream(NAME, io::stdout()),
-            false => Records::to_path(NAME, "lines", path, false),
+        let records = if path == Path::new("-") {
+            Records::to_stream(NAME, io::stdout())
+        } else {
+            Records::to_path(NAME, "lines", path, false)
         };
         Ok(Self {
             records: records.with_context(|| format!("cannot open {NAME} {path:?}"))?,

@@ -41,16 +41,22 @@ impl BalancerFlags {
 
 pub(super) struct Balancer {
     flags: BalancerFlags,
-    /// The configuration ID and the key that were last read from the file.
-    in_use: Option<(u8, [u8; 16])>,
+    /// The key that was last read from the file.
+    in_use: Option<Key>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Key {
+    config_id: u8,
+    bytes: [u8; 16],
 }
 
 impl Balancer {
-    /// `own_key` is for a host without a balancer.
+    /// The IDs to start with. A host without a balancer makes them under `own_key`.
     pub(super) fn first_ids(&mut self, own_key: [u8; 16]) -> Result<ConnectionIds> {
         match self.read()? {
             Some(ids) => Ok(ids),
-            None => self.ids(&[0, 0], (self.flags.lb_config_id, own_key)),
+            None => self.ids(&[0, 0], Key { config_id: self.flags.lb_config_id, bytes: own_key }),
         }
     }
 
@@ -63,7 +69,7 @@ impl Balancer {
         self.flags.lb_key_file.as_deref()
     }
 
-    /// Without a balancer, the key never changes.
+    /// `None` without a balancer, since the key then never changes.
     pub(super) fn id_lifetime(&self) -> Option<Duration> {
         self.file().map(|_| self.flags.lb_id_lifetime)
     }
@@ -76,30 +82,35 @@ impl Balancer {
             .context("--lb-host-id is not hex: write whole bytes, such as 002a")?;
         let text =
             read_small(path).with_context(|| format!("cannot read the key file {path:?}"))?;
-        let parse = || {
-            let (config_id, key) = match text.split_once(':') {
-                Some((config_id, key)) => (config_id.trim().parse().ok()?, key),
-                None => (self.flags.lb_config_id, &*text),
-            };
-            Some((config_id, units::hex(key.trim())?.try_into().ok()?))
-        };
-        let found = parse().with_context(|| {
+        let key = self.parse_key(&text).with_context(|| {
             format!("{path:?} must hold 32 hex digits: make it with `openssl rand -hex 16`")
         })?;
-        let ids = self.ids(&host_id, found)?;
-        if self.in_use.is_some_and(|(config_id, key)| config_id == found.0 && key != found.1) {
-            let (same, next) = (found.0, (found.0 + 1) % 7);
+        let ids = self.ids(&host_id, key)?;
+        if self.in_use == Some(key) {
+            return Ok(None);
+        }
+        if self.in_use.is_some_and(|old| old.config_id == key.config_id) {
+            let same = key.config_id;
+            let next = (same + 1) % 7;
             tracing::warn!(
                 "the new key has configuration ID {same} like the old one, so a balancer cannot \
                  route both: write another before the key in {path:?}, such as `{next}:`"
             );
         }
-        Ok((self.in_use.replace(found) != Some(found)).then_some(ids))
+        self.in_use = Some(key);
+        Ok(Some(ids))
     }
 
-    fn ids(&self, host_id: &[u8], (config_id, key): (u8, [u8; 16])) -> Result<ConnectionIds> {
-        Ok(ConnectionIds::new(host_id, key)?
-            .config_id(config_id)?
-            .nonce_len(self.flags.lb_nonce_len)?)
+    fn parse_key(&self, text: &str) -> Option<Key> {
+        let (config_id, hex) = match text.split_once(':') {
+            Some((config_id, hex)) => (config_id.trim().parse().ok()?, hex),
+            None => (self.flags.lb_config_id, text),
+        };
+        Some(Key { config_id, bytes: units::hex(hex.trim())?.try_into().ok()? })
+    }
+
+    fn ids(&self, host_id: &[u8], key: Key) -> Result<ConnectionIds> {
+        let ids = ConnectionIds::new(host_id, key.bytes)?;
+        Ok(ids.config_id(key.config_id)?.nonce_len(self.flags.lb_nonce_len)?)
     }
 }

@@ -19,15 +19,16 @@ use crate::{failure::BadFlags, log};
 
 pub(super) struct Certificates {
     identities: Identities,
-    /// Empty if the certificate is self-made.
+    /// Empty if the certificate is self-signed.
     pairs: Vec<Pair>,
 }
 
 struct Pair {
-    /// The chain's and the key's.
+    /// The files of the chain and of the key.
     files: [PathBuf; 2],
-    /// As they were when they were last read, well or not, and at the latest look.
+    /// The files as they were when they were last read, whether or not that succeeded.
     read: Version,
+    /// The files as they were at the latest look.
     seen: Version,
 }
 
@@ -48,7 +49,7 @@ impl Certificates {
         let pairs: Vec<_> = options.cert.iter().zip(keys).map(pair).collect();
         let identities = Identities::new(match pairs.first() {
             Some(first) => first.load()?,
-            None => make(&options.listen)?,
+            None => make_self_signed(&options.listen)?,
         });
         for (index, pair) in pairs.iter().enumerate().skip(1) {
             identities.set(index, pair.load()?);
@@ -60,32 +61,33 @@ impl Certificates {
         &self.identities
     }
 
-    /// The identity, if it is self-made. Its key never leaves memory.
-    pub(super) fn made(&self) -> Option<Identity> {
+    /// The identity, if it is self-signed. Its key never leaves memory.
+    pub(super) fn self_signed(&self) -> Option<Identity> {
         self.identities.all().pop().filter(|_| self.pairs.is_empty())
     }
 
     /// A name for each identity.
     pub(super) fn labels(&self) -> Vec<String> {
-        let files = self.pairs.iter().map(|pair| pair.files[0].to_string_lossy().into());
-        files.chain(self.pairs.is_empty().then(|| "self-signed".into())).collect()
+        if self.pairs.is_empty() {
+            return vec!["self-signed".into()];
+        }
+        self.pairs.iter().map(|pair| pair.files[0].to_string_lossy().into()).collect()
     }
 
     pub(super) fn files(&self) -> impl Iterator<Item = &Path> {
         self.pairs.iter().flat_map(|pair| &pair.files).map(PathBuf::as_path)
     }
 
-    /// Loads each pair that has changed, or with `now` every pair, and returns the failures.
-    pub(super) fn refresh(&mut self, now: bool) -> Vec<anyhow::Error> {
+    /// Loads each pair that has changed, or with `force` every pair, and returns the failures.
+    pub(super) fn refresh(&mut self, force: bool) -> Vec<anyhow::Error> {
         let mut failures = Vec::new();
         for (index, pair) in self.pairs.iter_mut().enumerate() {
             let current = version(&pair.files);
             // A renewal replaces two files, so wait until neither has changed for a whole period.
             let settled = std::mem::replace(&mut pair.seen, current) == current;
             let changed = current != pair.read;
-            if !(now || changed && settled)
-                || !pair.files.iter().all(|file| can_be_read_again(file))
-            {
+            let is_due = force || (changed && settled);
+            if !is_due || !pair.files.iter().all(|file| can_be_read_again(file)) {
                 continue;
             }
             pair.read = current;
@@ -122,7 +124,7 @@ fn version(files: &[PathBuf; 2]) -> Version {
     })
 }
 
-fn make(listen: &[SocketAddr]) -> Result<Identity> {
+fn make_self_signed(listen: &[SocketAddr]) -> Result<Identity> {
     let addresses = listen.iter().flat_map(|address| match address.ip() {
         any if any.is_unspecified() => qxdp_device::probe::addresses(),
         one => vec![one.to_canonical()],
@@ -134,7 +136,7 @@ fn make(listen: &[SocketAddr]) -> Result<Identity> {
     Ok(Identity::self_signed(names.chain(addresses.take(64).map(|ip| ip.to_string())))?)
 }
 
-/// Says how to trust a self-made certificate. Its file lasts as long as the result.
+/// Says how to trust a self-signed certificate. Its file lasts as long as the result.
 pub(super) fn explain(identity: &Identity, address: SocketAddr) -> Option<NamedTempFile> {
     let save = || {
         let mut file = tempfile::Builder::new().prefix("qxdp-").suffix(".pem").tempfile()?;
@@ -143,9 +145,10 @@ pub(super) fn explain(identity: &Identity, address: SocketAddr) -> Option<NamedT
         io::Result::Ok(file)
     };
     let file = save().ok();
-    let origin = match address.ip().is_unspecified() {
-        true => format!("localhost:{}", address.port()),
-        false => address.to_string(),
+    let origin = if address.ip().is_unspecified() {
+        format!("localhost:{}", address.port())
+    } else {
+        address.to_string()
     };
     let (path, contents) = match &file {
         Some(file) => (file.path().display().to_string(), String::new()),

@@ -15,7 +15,7 @@ use qxdp_h3::{Server, SourceFilter};
 
 use super::input_file::can_be_read_again;
 
-const MAX_FILE: u64 = 64 << 20;
+const MAX_LIST_BYTES: u64 = 64 << 20;
 
 #[derive(Args, Clone)]
 #[command(
@@ -42,11 +42,13 @@ pub(super) struct FilterFlags {
 
 impl FilterFlags {
     pub(super) fn source(&self) -> Filter {
-        let lists = [(&self.allow_file, true), (&self.deny_file, false)].into_iter();
-        let lists = lists.flat_map(|(paths, allow)| {
-            paths.iter().map(move |path| List { path: path.clone(), allow, piped: None })
-        });
-        Filter { flags: self.clone(), lists: lists.collect() }
+        let mut lists = Vec::new();
+        for (paths, allow) in [(&self.allow_file, true), (&self.deny_file, false)] {
+            for path in paths {
+                lists.push(List { path: path.clone(), allow, piped: None });
+            }
+        }
+        Filter { flags: self.clone(), lists }
     }
 }
 
@@ -91,8 +93,10 @@ impl Filter {
     }
 
     /// The rules, and the lists that have no entry.
-    fn read(&mut self, again: bool) -> Result<(Option<Rules>, Vec<PathBuf>)> {
-        let (flags, mut rules, mut empty) = (&self.flags, Rules::new(), Vec::new());
+    fn read(&mut self, is_reload: bool) -> Result<(Option<Rules>, Vec<PathBuf>)> {
+        let flags = &self.flags;
+        let mut rules = Rules::new();
+        let mut empty = Vec::new();
         for prefix in &flags.allow {
             rules.allow(prefix).context("--allow")?;
         }
@@ -101,7 +105,10 @@ impl Filter {
         }
         for list in &mut self.lists {
             let path = list.path.clone();
-            if !list.add_to(&mut rules, again).with_context(|| format!("cannot use {path:?}"))? {
+            if !list
+                .add_to(&mut rules, is_reload)
+                .with_context(|| format!("cannot use {path:?}"))?
+            {
                 empty.push(path);
             }
         }
@@ -134,21 +141,29 @@ impl SourceFilter for TcpFilter {
 }
 
 impl List {
-    /// Returns whether it has any entry.
-    fn add_to(&mut self, rules: &mut Rules, again: bool) -> Result<bool> {
-        let (mut fresh, is_file) = (Vec::new(), can_be_read_again(&self.path));
+    /// Adds the list's entries to `rules`, and returns whether there are any.
+    fn add_to(&mut self, rules: &mut Rules, is_reload: bool) -> Result<bool> {
+        let mut fresh = Vec::new();
         if self.piped.is_none() {
-            ensure!(is_file || !again, "it is no longer a regular file");
-            File::open(&self.path)?.take(MAX_FILE + 1).read_to_end(&mut fresh)?;
+            let is_file = can_be_read_again(&self.path);
+            ensure!(is_file || !is_reload, "it is no longer a regular file");
+            File::open(&self.path)?.take(MAX_LIST_BYTES + 1).read_to_end(&mut fresh)?;
             ensure!(
-                fresh.len() as u64 <= MAX_FILE,
+                fresh.len() as u64 <= MAX_LIST_BYTES,
                 "it is over 64 MiB: remove comments or entries"
             );
-            self.piped = (!is_file).then(|| std::mem::take(&mut fresh));
+            if !is_file {
+                self.piped = Some(std::mem::take(&mut fresh));
+            }
         }
-        let (list, before) = (self.piped.as_ref().unwrap_or(&fresh), rules.prefix_count());
-        if self.allow { rules.allow_list(list) } else { rules.deny_list(list) }?;
-        // Its entries may all be in other lists too.
+        let list = self.piped.as_ref().unwrap_or(&fresh);
+        let before = rules.prefix_count();
+        if self.allow {
+            rules.allow_list(list)?;
+        } else {
+            rules.deny_list(list)?;
+        }
+        // A list that added nothing may still have entries, if other lists have them all too.
         Ok(rules.prefix_count() > before || Rules::new().deny_list(list)?.prefix_count() > 0)
     }
 }

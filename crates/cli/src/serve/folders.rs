@@ -62,9 +62,12 @@ impl SiteFlags {
     }
 
     pub(super) fn warn_of_secrets(&self) {
+        if self.hide_dotfiles {
+            return;
+        }
         let folders = [&self.folder].into_iter().chain(self.host.iter().map(|(_, folder)| folder));
         let paths = folders.flat_map(|folder| SECRETS.map(|name| folder.join(name)));
-        for path in paths.filter(|path| !self.hide_dotfiles && path.exists()) {
+        for path in paths.filter(|path| path.exists()) {
             tracing::warn!("anyone can download {path:?}: add --hide-dotfiles, or move it");
         }
     }

@@ -32,25 +32,24 @@ impl Listeners {
             let port = options.alt_svc_port.unwrap_or_else(|| nearest_port(address, targets));
             anyhow::Ok((Bound::new(address, flag, all, handover.as_deref_mut())?, port))
         };
-        let https: Vec<_> = addresses
-            .iter()
-            .map(|&address| listen(address, "--tcp", &addresses, quic))
-            .collect::<Result<_>>()?;
-        let mut targets = https
-            .iter()
-            .map(|(listener, _)| listener.local_addr())
-            .collect::<Result<Vec<_>, _>>()?;
+        let mut https = Vec::new();
+        let mut targets = Vec::new();
+        for &address in &addresses {
+            let (listener, h3_port) = listen(address, "--tcp", &addresses, quic)?;
+            targets.push(listener.local_addr()?);
+            https.push((listener, h3_port));
+        }
         if targets.is_empty() && !options.redirect.is_empty() {
             tracing::warn!(
                 "browsers follow --redirect over TCP: add --tcp, unless another server has that port"
             );
             targets = quic.into();
         }
-        let redirects = options
-            .redirect
-            .iter()
-            .map(|&address| listen(address, "--redirect", &options.redirect, &targets));
-        Ok(Self { https, redirects: redirects.collect::<Result<_>>()? })
+        let mut redirects = Vec::new();
+        for &address in &options.redirect {
+            redirects.push(listen(address, "--redirect", &options.redirect, &targets)?);
+        }
+        Ok(Self { https, redirects })
     }
 
     /// The tasks end once the server has stopped and drained.
@@ -62,7 +61,8 @@ impl Listeners {
         let mut tasks = JoinSet::new();
         for (listener, h3_port) in self.https {
             tracing::info!("browsers can start at https://{}/ over TCP", listener.local_addr()?);
-            let (server, identities) = (server.clone(), identities.clone());
+            let server = server.clone();
+            let identities = identities.clone();
             let listener = listener.register()?;
             tasks.spawn(
                 async move { Ok(server.serve_tcp_for(listener, &identities, h3_port).await?) },
@@ -73,7 +73,8 @@ impl Listeners {
                 "redirecting http://{}/ to HTTPS on port {https_port}",
                 listener.local_addr()?
             );
-            let (server, listener) = (server.clone(), listener.register()?);
+            let server = server.clone();
+            let listener = listener.register()?;
             tasks.spawn(async move {
                 server.serve_redirects(listener, https_port).await;
                 Ok(())
@@ -85,6 +86,7 @@ impl Listeners {
 
 /// The port of the target that a client of `address` is likeliest to reach.
 fn nearest_port(address: SocketAddr, targets: &[SocketAddr]) -> u16 {
+    // The same address is best, then the same IP address, and then a wildcard.
     let distance = |target: &&SocketAddr| {
         (**target != address, target.ip() != address.ip(), !target.ip().is_unspecified())
     };

@@ -20,38 +20,43 @@ use prometheus_client::{
     metrics::{MetricType, counter::Counter, family::Family, histogram::Histogram},
     registry::Registry,
 };
-use quinn_xdp::{Generation, Interface};
+use quinn_xdp::{Generation, Interface, Phase};
 use qxdp_h3::{Access, ConnectionStats, Identities, Listener, Server};
 use tokio::{
-    sync::watch,
     task::JoinSet,
     time::{sleep, timeout},
 };
 
+use super::upgrade::until_phase;
+
 /// The upper bounds of the durations' buckets, in seconds.
-const DURATIONS: [f64; 12] =
+const DURATION_BUCKETS_SECONDS: [f64; 12] =
     [0.001, 0.004, 0.016, 0.064, 0.25, 1.0, 4.0, 15.0, 60.0, 240.0, 900.0, 3600.0];
 const MAX_SCRAPERS: usize = 16;
+const SCRAPE_TIMEOUT: Duration = Duration::from_secs(5);
 const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// While `retired`, it leaves the listener to a newer process.
+/// Answers scrapes. While the process is retired, the listener is left to a newer one.
 pub(super) async fn serve(
     mut listener: impl Listener,
     registry: Arc<Registry>,
-    mut retired: watch::Receiver<bool>,
+    mut generation: Option<Generation>,
 ) {
     let mut scrapers = JoinSet::new();
     loop {
         while scrapers.len() >= MAX_SCRAPERS {
             scrapers.join_next().await;
         }
-        _ = retired.wait_for(|retired| !retired).await;
         let accepted = tokio::select! {
             biased;
-            Ok(()) = retired.changed() => continue,
+            () = until_phase(&mut generation, Phase::Retired) => {
+                until_phase(&mut generation, Phase::Serving).await;
+                continue;
+            }
             accepted = poll_fn(|cx| listener.poll_accept(cx)) => accepted,
         };
         let Ok((stream, _)) = accepted else {
+            // The process is most likely out of descriptors, and retrying at once would spin.
             sleep(Duration::from_millis(100)).await;
             continue;
         };
@@ -61,7 +66,7 @@ pub(super) async fn serve(
         });
         let mut builder = http1::Builder::new();
         let connection = builder.keep_alive(false).serve_connection(TokioIo::new(stream), service);
-        scrapers.spawn(timeout(Duration::from_secs(5), connection));
+        scrapers.spawn(timeout(SCRAPE_TIMEOUT, connection));
     }
 }
 
@@ -100,7 +105,8 @@ pub(super) struct Requests {
 
 impl Default for Requests {
     fn default() -> Self {
-        let durations = Family::<_, _>::new_with_constructor(|| Histogram::new(DURATIONS));
+        let durations =
+            Family::<_, _>::new_with_constructor(|| Histogram::new(DURATION_BUCKETS_SECONDS));
         Self {
             count: Family::default(),
             cut: Family::default(),
@@ -131,8 +137,8 @@ pub(super) struct Metrics {
     pub(super) nic: Interface,
     pub(super) server: Server,
     pub(super) identities: Identities,
-    /// One for each identity.
-    pub(super) labels: Vec<String>,
+    /// A name for each identity.
+    pub(super) certificate_labels: Vec<String>,
     pub(super) reload_failures: Arc<AtomicU64>,
     pub(super) generation: Option<Generation>,
 }
@@ -162,162 +168,128 @@ impl Metrics {
         all
     }
 
-    fn encode_handovers(&self, encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {
-        let Some(stats) = self.generation.as_ref().map(Generation::stats) else {
-            return Ok(());
-        };
-        let metrics = [
-            (
-                "handover_generation",
-                "The number in this process's connection IDs.",
-                true,
-                stats.generation.into(),
-            ),
-            (
-                "handover_older_processes",
-                "Older processes that still have connections.",
-                true,
-                stats.older_processes as u64,
-            ),
-            ("handover_forwarded", "Datagrams that were passed to them.", false, stats.forwarded),
-            (
-                "handover_dropped",
-                "Datagrams for a process or worker with too many waiting.",
-                false,
-                stats.dropped,
-            ),
-            (
-                "handover_failures",
-                "New processes that were refused, failed or died.",
-                false,
-                stats.failures,
-            ),
-        ];
-        metrics.into_iter().try_for_each(|(name, help, is_gauge, value)| {
-            single(encoder, name, help, is_gauge, value)
-        })
-    }
-
-    fn encode_connections(&self, encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {
+    fn encode_connections(&self, page: &mut Page<'_>) -> fmt::Result {
         let stats = self.server.stats();
         let transports = [("quic", stats.quic), ("tcp", stats.tcp)];
-        let each = |value: fn(&ConnectionStats) -> u64| {
+        let by_transport = |value: fn(&ConnectionStats) -> u64| {
             transports.map(|(transport, stats)| ([("transport", transport)], value(&stats)))
         };
-        family(encoder, "connections", "Open connections.", true, each(|stats| stats.open as u64))?;
-        family(
-            encoder,
-            "connections_refused",
-            "Connections over the limit.",
-            false,
-            each(|stats| stats.refused),
-        )?;
-        let handshakes = transports.into_iter().flat_map(|(transport, stats)| {
-            let outcomes = [
+        let open = by_transport(|stats| stats.open as u64);
+        page.family(Kind::Gauge, "connections", "Open connections.", open)?;
+        let refused = by_transport(|stats| stats.refused);
+        page.family(Kind::Counter, "connections_refused", "Connections over the limit.", refused)?;
+
+        let mut handshakes = Vec::new();
+        for (transport, stats) in transports {
+            for (outcome, count) in [
                 ("completed", stats.handshakes_completed),
                 ("failed", stats.handshakes_failed),
                 ("retried", stats.retries),
-            ];
-            outcomes
-                .map(|(outcome, count)| ([("transport", transport), ("outcome", outcome)], count))
-        });
-        family(
-            encoder,
-            "handshakes",
-            "TLS handshakes, and clients asked to prove their address.",
-            false,
-            handshakes,
-        )?;
-        for (name, help, is_gauge, value) in [
-            (
-                "connections_evicted",
-                "Stalled connections that were closed to make room.",
-                false,
-                stats.evictions,
-            ),
-            (
-                "response_memory_bytes",
-                "The memory that responses hold.",
-                true,
-                stats.response_memory as u64,
-            ),
-            (
-                "descriptors",
-                "The descriptors that responses and TCP connections hold.",
-                true,
-                stats.descriptors as u64,
-            ),
-            (
-                "descriptor_limit",
-                "The most descriptors that they may hold.",
-                true,
-                stats.descriptor_limit as u64,
-            ),
-        ] {
-            single(encoder, name, help, is_gauge, value)?;
+            ] {
+                handshakes.push(([("transport", transport), ("outcome", outcome)], count));
+            }
         }
-        Ok(())
+        let help = "TLS handshakes, and clients asked to prove their address.";
+        page.family(Kind::Counter, "handshakes", help, handshakes)?;
+
+        let help = "Stalled connections that were closed to make room.";
+        page.counter("connections_evicted", help, stats.evictions)?;
+        let help = "The memory that responses hold.";
+        page.gauge("response_memory_bytes", help, stats.response_memory)?;
+        let help = "The descriptors that responses and TCP connections hold.";
+        page.gauge("descriptors", help, stats.descriptors)?;
+        let help = "The most descriptors that they may hold.";
+        page.gauge("descriptor_limit", help, stats.descriptor_limit)
+    }
+
+    fn encode_handovers(&self, page: &mut Page<'_>) -> fmt::Result {
+        let Some(stats) = self.generation.as_ref().map(Generation::stats) else {
+            return Ok(());
+        };
+        let help = "The number in this process's connection IDs.";
+        page.gauge("handover_generation", help, stats.generation.into())?;
+        let help = "Older processes that still have connections.";
+        page.gauge("handover_older_processes", help, stats.older_processes)?;
+        let help = "Datagrams that were passed to them.";
+        page.counter("handover_forwarded", help, stats.forwarded)?;
+        let help = "Datagrams for a process or worker with too many waiting.";
+        page.counter("handover_dropped", help, stats.dropped)?;
+        let help = "New processes that were refused, failed or died.";
+        page.counter("handover_failures", help, stats.failures)
+    }
+
+    fn encode_certificates(&self, page: &mut Page<'_>) -> fmt::Result {
+        let labels = &self.certificate_labels;
+        let mut expiries = Vec::new();
+        for (index, (label, identity)) in labels.iter().zip(self.identities.all()).enumerate() {
+            // A file may be named twice, but a series may appear only once.
+            if !labels[..index].contains(label)
+                && let Some(expiry) = identity.expiry()
+                && let Ok(since_epoch) = expiry.duration_since(UNIX_EPOCH)
+            {
+                expiries.push(([("file", label.as_str())], since_epoch.as_secs()));
+            }
+        }
+        let help = "When each certificate in use expires.";
+        page.family(Kind::Gauge, "certificate_expiry_timestamp_seconds", help, expiries)
     }
 }
 
 impl Collector for Metrics {
-    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+    fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let mut page = Page { encoder };
         let modes =
             [("datapath", self.nic.datapath().to_string()), ("wait", self.nic.wait().to_string())];
-        family(&mut encoder, "modes", "The modes in effect.", true, [(modes, 1)])?;
-        self.encode_connections(&mut encoder)?;
-        self.encode_handovers(&mut encoder)?;
-        let expiries = self.labels.iter().zip(self.identities.all()).enumerate().filter_map(
-            |(index, (label, identity))| {
-                let seconds = identity.expiry()?.duration_since(UNIX_EPOCH).ok()?.as_secs();
-                (!self.labels[..index].contains(label))
-                    .then_some(([("file", label.as_str())], seconds))
-            },
-        );
-        family(
-            &mut encoder,
-            "certificate_expiry_timestamp_seconds",
-            "When each certificate in use expires.",
-            true,
-            expiries,
-        )?;
-        let failures = self.reload_failures.load(Relaxed);
-        single(
-            &mut encoder,
-            "reload_failures",
-            "Files that could not be taken in place of older ones.",
-            false,
-            failures,
-        )
+        page.family(Kind::Gauge, "modes", "The modes in effect.", [(modes, 1)])?;
+        self.encode_connections(&mut page)?;
+        self.encode_handovers(&mut page)?;
+        self.encode_certificates(&mut page)?;
+        let help = "Files that could not be taken in place of older ones.";
+        page.counter("reload_failures", help, self.reload_failures.load(Relaxed))
     }
 }
 
-fn single(
-    encoder: &mut DescriptorEncoder<'_>,
-    name: &str,
-    help: &str,
-    is_gauge: bool,
-    value: u64,
-) -> fmt::Result {
-    let kind = if is_gauge { MetricType::Gauge } else { MetricType::Counter };
-    let mut encoder = encoder.encode_descriptor(name, help, None, kind)?;
-    match is_gauge {
-        true => encoder.encode_gauge(&(value as i64)),
-        false => encoder.encode_counter::<NoLabelSet, _, u64>(&value, None),
-    }
+/// The answer to one scrape, as it is being written.
+struct Page<'a> {
+    encoder: DescriptorEncoder<'a>,
 }
 
-fn family<L: EncodeLabelSet>(
-    encoder: &mut DescriptorEncoder<'_>,
-    name: &str,
-    help: &str,
-    is_gauge: bool,
-    values: impl IntoIterator<Item = (L, u64)>,
-) -> fmt::Result {
-    let kind = if is_gauge { MetricType::Gauge } else { MetricType::Counter };
-    let mut encoder = encoder.encode_descriptor(name, help, None, kind)?;
-    values.into_iter().try_for_each(|(labels, value)| match is_gauge {
-        true => encoder.encode_family(&labels)?.encode_gauge(&(value as i64)),
-        false => encoder.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(&value, None),
-    })
+enum Kind {
+    Counter,
+    Gauge,
+}
+
+impl Page<'_> {
+    fn counter(&mut self, name: &str, help: &str, value: u64) -> fmt::Result {
+        let mut metric = self.encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+        metric.encode_counter::<NoLabelSet, _, u64>(&value, None)
+    }
+
+    fn gauge(&mut self, name: &str, help: &str, value: usize) -> fmt::Result {
+        let mut metric = self.encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+        metric.encode_gauge(&(value as i64))
+    }
+
+    /// Writes a metric that has a value for each set of labels.
+    fn family<L: EncodeLabelSet>(
+        &mut self,
+        kind: Kind,
+        name: &str,
+        help: &str,
+        values: impl IntoIterator<Item = (L, u64)>,
+    ) -> fmt::Result {
+        let metric_type = match kind {
+            Kind::Counter => MetricType::Counter,
+            Kind::Gauge => MetricType::Gauge,
+        };
+        let mut metric = self.encoder.encode_descriptor(name, help, None, metric_type)?;
+        for (labels, value) in values {
+            let mut series = metric.encode_family(&labels)?;
+            match kind {
+                Kind::Counter => series.encode_counter::<NoLabelSet, _, u64>(&value, None)?,
+                Kind::Gauge => series.encode_gauge(&(value as i64))?,
+            }
+        }
+        Ok(())
+    }
 }

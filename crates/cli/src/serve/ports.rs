@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
-use quinn_xdp::{Builder, Handover, Interface, Rules, Workers, XdpMode};
+use quinn_xdp::{Handover, Interface, Rules, Workers, XdpMode};
 
 use super::{listeners::Listeners, options::Options};
 use crate::background::FlushOnDrop;
@@ -24,24 +24,29 @@ impl Ports {
         let standby = handover.is_some();
         let open = || {
             options.datapath.open(|builder| {
-                let builder = builder.workers(options.workers).standby(standby);
-                let builder = rules.into_iter().fold(builder, Builder::rules);
-                options.max_rate.into_iter().fold(builder, Builder::max_rate)
+                let mut builder = builder.workers(options.workers).standby(standby);
+                if let Some(rules) = rules {
+                    builder = builder.rules(rules);
+                }
+                if let Some(rate) = options.max_rate {
+                    builder = builder.max_rate(rate);
+                }
+                builder
             })
         };
         if let Some(handover) = handover {
             // In standby, nothing is attached until the process takes over.
             let (nic, capture) = open()?;
             let workers = handover.workers(&nic, &options.listen)?;
-            let listeners = Listeners::bind(options, &workers.local_addrs()?, Some(handover))?;
+            let listeners = Listeners::bind(options, workers.local_addrs(), Some(handover))?;
             return Ok(Self { nic, capture, workers, listeners });
         }
         let reservation = reserve(&options.listen)?;
-        let addresses = reservation.local_addrs()?;
+        let addresses = reservation.local_addrs().to_vec();
         let listeners = Listeners::bind(options, &addresses, None)?;
         let (nic, capture) = open()?;
         drop(reservation);
-        let workers = Workers::bind_all(&nic, &addresses)?;
+        let workers = Workers::bind(&nic, &addresses[..])?;
         Ok(Self { nic, capture, workers, listeners })
     }
 }
@@ -49,5 +54,5 @@ impl Ports {
 /// Binds the UDP ports as the workers will, on an interface that attaches nothing.
 fn reserve(addresses: &[SocketAddr]) -> Result<Workers> {
     let detached = Interface::builder("").mode(XdpMode::Off).open();
-    Ok(Workers::bind_all(&detached.context("cannot try the UDP ports")?, addresses)?)
+    Ok(Workers::bind(&detached.context("cannot try the UDP ports")?, addresses)?)
 }

@@ -6,7 +6,7 @@ use std::{
     sync::{
         Arc, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
-        mpsc::{self, RecvTimeoutError, SyncSender},
+        mpsc::{self, Receiver, RecvTimeoutError, SyncSender},
     },
     thread,
     time::Duration,
@@ -22,7 +22,7 @@ use super::{
 use crate::{failure, privileges};
 
 /// How often the certificates' files are looked at.
-const PERIOD: Duration = Duration::from_millis(500);
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 pub(super) struct Reloadable {
     pub(super) certificates: Certificates,
@@ -43,35 +43,20 @@ pub(super) struct Reloader {
 impl Reloader {
     /// Call this while the process still has its capabilities.
     pub(super) fn start(mut state: Reloadable) -> Result<Self> {
-        let ((requests, requested), (started, has_started)) =
-            (mpsc::sync_channel(1), mpsc::channel());
+        let (requests, requested) = mpsc::sync_channel(1);
+        let (started, has_started) = mpsc::channel();
         let failures = Arc::<AtomicU64>::default();
-        let count = failures.clone();
+        let counter = failures.clone();
         thread::Builder::new().name("qxdp-reload".into()).spawn(move || {
-            _ = started
-                .send(privileges::drop_all_unless_needed_by(|| state.unreadable().is_none()));
-            if let Some(path) = state.unreadable() {
-                tracing::warn!(
-                    "{path:?} cannot be read again without privileges: let this user read it"
-                );
-            }
-            loop {
-                let failures = match requested.recv_timeout(PERIOD) {
-                    Ok(()) => state.reload(),
-                    Err(RecvTimeoutError::Timeout) => state.certificates.refresh(false),
-                    Err(RecvTimeoutError::Disconnected) => return,
-                };
-                for error in failures {
-                    count.fetch_add(1, Relaxed);
-                    tracing::error!("{}", failure::describe(&error));
-                }
-            }
+            let dropped = privileges::drop_all_unless_needed_by(|| state.unreadable().is_none());
+            _ = started.send(dropped);
+            state.run(&requested, &counter);
         })?;
         has_started.recv()?.context("cannot drop capabilities")?;
         Ok(Self { requests, failures })
     }
 
-    /// Never waits. Requests that come during a reload make one more.
+    /// Asks for a reload without waiting. All requests that come during one cause a single further one.
     pub(super) fn reload(&self) {
         _ = self.requests.try_send(());
     }
@@ -82,6 +67,26 @@ impl Reloader {
 }
 
 impl Reloadable {
+    /// Reloads on each request, and watches the certificates in between.
+    fn run(&mut self, requested: &Receiver<()>, failure_count: &AtomicU64) {
+        if let Some(path) = self.unreadable() {
+            tracing::warn!(
+                "{path:?} cannot be read again without privileges: let this user read it"
+            );
+        }
+        loop {
+            let failures = match requested.recv_timeout(CHECK_INTERVAL) {
+                Ok(()) => self.reload(),
+                Err(RecvTimeoutError::Timeout) => self.certificates.refresh(false),
+                Err(RecvTimeoutError::Disconnected) => return,
+            };
+            for error in failures {
+                failure_count.fetch_add(1, Relaxed);
+                tracing::error!("{}", failure::describe(&error));
+            }
+        }
+    }
+
     fn reload(&mut self) -> Vec<anyhow::Error> {
         let mut failures = self.certificates.refresh(true);
         failures.extend(self.rotate_ids().context("keeping the old key").err());
@@ -101,6 +106,7 @@ impl Reloadable {
         Ok(())
     }
 
+    /// The first of the files that this thread cannot open.
     fn unreadable(&self) -> Option<&Path> {
         let mut files =
             self.certificates.files().chain(self.filter.files()).chain(self.balancer.file());

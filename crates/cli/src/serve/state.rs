@@ -28,9 +28,9 @@ impl Keys {
     /// Reads the keys in `folder`, or makes them and stores them there.
     pub(super) fn obtain(folder: Option<&Path>) -> Result<Self> {
         let mut keys = Self { connection_ids: [0; 16], resets: [0; 64] };
-        let filled = getrandom::fill(&mut keys.connection_ids)
-            .and_then(|()| getrandom::fill(&mut keys.resets));
-        filled.map_err(|error| anyhow!("cannot make keys: {error}"))?;
+        for key in [&mut keys.connection_ids[..], &mut keys.resets] {
+            getrandom::fill(key).map_err(|error| anyhow!("cannot make keys: {error}"))?;
+        }
         let Some(folder) = folder else {
             return Ok(keys);
         };
@@ -51,10 +51,15 @@ impl Keys {
     fn store(&self, folder: &Path) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
-        let record = json!({ "version": VERSION, "connection_ids": hex(&self.connection_ids), "resets": hex(&self.resets) });
+        let record = json!({
+            "version": VERSION,
+            "connection_ids": hex(&self.connection_ids),
+            "resets": hex(&self.resets),
+        });
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
         writeln!(file, "{record}")?;
         file.as_file().sync_all()?;
+        // If another process has stored its keys meanwhile, both go on with those.
         match file.persist_noclobber(folder.join(FILE)) {
             Err(failure) if failure.error.kind() != io::ErrorKind::AlreadyExists => {
                 Err(failure.error)

@@ -39,7 +39,7 @@ impl Supervisor {
 
     /// Runs a task of `worker` that must last until [`stop`](Self::stop).
     ///
-    /// A worker has such a task for each address, so its thread may outlive the one that fails.
+    /// A worker has such a task for each address, so its thread may outlive a task that fails.
     pub(super) async fn watch(&self, worker: usize, task: impl Future<Output = ()>) {
         let _watch = Watch { supervisor: self, worker };
         task.await;
@@ -58,7 +58,8 @@ impl Supervisor {
     }
 
     fn note_end(&self, worker: usize, panicked: bool) {
-        if (panicked || !self.stopping.load(SeqCst)) && self.dead().insert(worker) {
+        let has_died = panicked || !self.stopping.load(SeqCst);
+        if has_died && self.dead().insert(worker) {
             let how = if panicked { "panicked" } else { "ended early" };
             tracing::error!("worker {worker} {how}; finishing the open requests, then stopping");
             self.stop();
@@ -104,9 +105,11 @@ mod tests {
         let (stop, stopped) = watch::channel(false);
         let supervisor = Arc::new(Supervisor::new(move || _ = stop.send_replace(true)));
         let start = |(worker, &tasks): (usize, &&'static [Task])| {
-            let (supervisor, stopped) = (supervisor.clone(), stopped.clone());
+            let supervisor = supervisor.clone();
+            let stopped = stopped.clone();
             let run = move |&task| {
-                let (supervisor, stopped) = (supervisor.clone(), stopped.clone());
+                let supervisor = supervisor.clone();
+                let stopped = stopped.clone();
                 async move { supervisor.watch(worker, act(task, stopped)).await }
             };
             thread::spawn(move || {

@@ -52,9 +52,11 @@ fn assert_fast_after(failures: u64, lab: &Lab, load: &Load) {
 #[test]
 #[ignore = "needs root"]
 fn the_old_process_serves_on_if_the_new_one_is_killed_at_any_step() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     let old = start(&site, &lab, "");
-    let (hook, load) = (hooks(&old), Load::start(&site, &lab.client, PAUSE));
+    let hook = hooks(&old);
+    let load = Load::start(&site, &lab.client, PAUSE);
     for (failures, (kind, step)) in (1..).zip(STEPS) {
         println!("before {step}");
         let (new, relay) = interrupt(&site, &lab, kind);
@@ -72,7 +74,8 @@ fn the_old_process_serves_on_if_the_new_one_is_killed_at_any_step() {
 #[test]
 #[ignore = "needs root"]
 fn the_new_process_takes_all_if_the_old_one_is_killed_at_any_step() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     let mut old = start(&site, &lab, "--synthetic");
     site.add("file", 1 << 20);
     for (kind, step) in STEPS {
@@ -101,7 +104,8 @@ fn the_new_process_takes_all_if_the_old_one_is_killed_at_any_step() {
 #[test]
 #[ignore = "needs root"]
 fn a_new_process_that_fails_or_hangs_with_the_queues_leaves_the_old_one_serving() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     let old = start(&site, &lab, "");
     let load = Load::start(&site, &lab.client, PAUSE);
     let failing = [
@@ -130,7 +134,8 @@ fn a_new_process_that_fails_or_hangs_with_the_queues_leaves_the_old_one_serving(
 #[test]
 #[ignore = "needs root"]
 fn the_newest_survivor_serves_after_a_crash_and_a_stop_reaches_all() {
-    let (lab, site) = (Lab::pair(), Site::new());
+    let lab = Lab::pair();
+    let site = Site::new();
     site.add("file", 64 << 20);
     let download = |name: &str| {
         let line = format!("qxdp get -k 192.0.2.1:4433/file -o {name}");
@@ -140,9 +145,12 @@ fn the_newest_survivor_serves_after_a_crash_and_a_stop_reaches_all() {
         client
     };
     let serve = || start(&site, &lab, "--max-rate 4mbit --drain-timeout 0.2");
-    let (mut first, to_first) = (serve(), download("first"));
-    let (mut second, mut to_second) = (serve(), download("second"));
-    let (third, to_third) = (serve(), download("third"));
+    let mut first = serve();
+    let to_first = download("first");
+    let mut second = serve();
+    let mut to_second = download("second");
+    let third = serve();
+    let to_third = download("third");
 
     drop(third);
     second.wait_for("this one serves again");
@@ -165,7 +173,8 @@ fn the_newest_survivor_serves_after_a_crash_and_a_stop_reaches_all() {
 #[test]
 #[ignore = "needs root"]
 fn an_upgrade_may_change_the_workers_the_addresses_and_the_keys() {
-    let (lab, site) = (Lab::with_queues(2), Site::new());
+    let lab = Lab::with_queues(2);
+    let site = Site::new();
     site.shell("echo 3:$(openssl rand -hex 16) > lb.key");
     let mut servers = vec![start(&site, &lab, "")];
     let load = Load::start(&site, &lab.client, PAUSE);
@@ -186,5 +195,7 @@ fn an_upgrade_may_change_the_workers_the_addresses_and_the_keys() {
     }
     load.finish();
     let _newest = servers.pop();
-    servers.into_iter().for_each(|server| drop(server.finish().success()));
+    for server in servers {
+        server.finish().success();
+    }
 }

@@ -1,7 +1,5 @@
 //! The command on real drivers. `cargo xtask test-vm` runs these in a virtual machine.
 
-#[path = "../../../quinn-xdp/tests/guest/nics.rs"]
-mod nics;
 #[allow(dead_code, reason = "these tests use a part")]
 #[path = "../command/site.rs"]
 mod site;
@@ -13,16 +11,19 @@ use std::{
     thread,
 };
 
-use qxdp_lab::{Bystanders, SERVER_V4};
+use qxdp_lab::{
+    Bystanders, SERVER_V4,
+    nics::{Driver, IGB, VIRTIO},
+};
 use serde_json::Value;
 
-use nics::{Driver, IGB, VIRTIO};
 use site::{Site, metric};
 
 const ADDRESS: SocketAddr = SocketAddr::new(SERVER_V4, 4433);
 
 fn a_flooded_or_stopped_server_cuts_nobody_off(driver: Driver, queues: u32) {
-    let (lab, site) = (driver.lab_with_queues(queues), Site::new());
+    let lab = driver.lab_with_queues(queues);
+    let site = Site::new();
     let mut bystanders = Bystanders::connect(&lab);
     for mode in ["zero-copy", "native", "generic"] {
         let flags = format!("--xdp-mode {mode} --rx-ring 256 --synthetic --metrics 127.0.0.1:9100");
@@ -31,8 +32,11 @@ fn a_flooded_or_stopped_server_cuts_nobody_off(driver: Driver, queues: u32) {
 
         let done = AtomicBool::new(false);
         thread::scope(|scope| {
-            let floods = (0..200).take_while(|_| !done.load(Ordering::Relaxed));
-            scope.spawn(|| floods.for_each(|_| lab.flood(ADDRESS, 500)));
+            scope.spawn(|| {
+                for _ in (0..200).take_while(|_| !done.load(Ordering::Relaxed)) {
+                    lab.flood(ADDRESS, 500);
+                }
+            });
             bystanders.assert_served(&lab, &format!("during a flood in {mode} mode"));
             done.store(true, Ordering::Relaxed);
         });
@@ -74,7 +78,8 @@ flooded_or_stopped! {
 
 #[test]
 fn the_doctor_tries_every_mode_on_igb() {
-    let (lab, site) = (IGB.lab_with_queues(4), Site::new());
+    let lab = IGB.lab_with_queues(4);
+    let site = Site::new();
     let line =
         format!("qxdp serve www --listen {ADDRESS} --synthetic --cert cert.pem --key key.pem");
     let mut server = qxdp_lab::Process::spawn(&mut site.command(Some(&lab.server), &line));

@@ -7,7 +7,8 @@ mod load;
 
 use std::time::Duration;
 
-use crate::nics::{IGB, VIRTIO};
+use qxdp_lab::nics::{IGB, VIRTIO};
+
 use chain::upgrade_under_load;
 
 const PAUSE: Duration = Duration::from_millis(150);

@@ -4,48 +4,48 @@
 //! of generations are used again. So the successor counts from a point that its predecessor, once
 //! frozen, will not reach.
 
-use std::sync::{Arc, PoisonError, atomic::Ordering};
-
-use super::{Frozen, KEPT, Key, Keyring, Nonces, Secrets};
-use crate::{
-    codec::{Codec, ConfigError},
-    owner::GENERATIONS,
+use std::{
+    io,
+    sync::{Arc, atomic::Ordering},
 };
+
+use super::{Frozen, KEPT_KEYS, Key, Keyring, LENGTH_CHANGED, Nonces, Secrets};
+use crate::{connection_ids::ConnectionIds, invalid_input, owner::GENERATIONS};
 
 /// The unroutable IDs that a successor skips, for its predecessor to use.
 const UNROUTABLE_RESERVE: u64 = 1 << 10;
 
 /// All that a successor needs to go on with a keyring. It is secret.
 #[derive(Clone)]
-pub struct Inheritance {
+pub(crate) struct Inheritance {
     /// The entropy behind the keyring's own secrets.
-    pub entropy: [u8; 32],
+    pub(crate) entropy: [u8; 32],
     /// Where the count of unroutable IDs goes on.
-    pub unroutable: u64,
+    pub(crate) unroutable: u64,
     /// Newest first.
-    pub keys: Vec<InheritedKey>,
+    pub(crate) keys: Vec<InheritedKey>,
 }
 
 /// One key of an [`Inheritance`].
 #[derive(Clone)]
-pub struct InheritedKey {
+pub(crate) struct InheritedKey {
     /// The key and its format.
-    pub codec: Codec,
+    pub(crate) codec: ConnectionIds,
     /// Selects the random point at which its nonces began.
-    pub label: u64,
+    pub(crate) label: u64,
     /// Where each worker's count goes on.
-    pub count: u64,
+    pub(crate) count: u64,
 }
 
 impl Keyring {
     /// Puts `generation` in every ID, which leaves a 128th of the nonces. Call this before any ID,
     /// router or generator has been made.
-    pub fn set_generation(&self, generation: u8) {
+    pub(crate) fn set_generation(&self, generation: u8) {
         _ = self.state.generation.set(generation % GENERATIONS as u8);
     }
 
     /// The keyring as it is now. `None` until it has a generator.
-    pub fn inheritance(&self) -> Option<Inheritance> {
+    pub(crate) fn inheritance(&self) -> Option<Inheritance> {
         let secrets = self.state.secrets.get()?;
         let describe = |key: &Key| InheritedKey {
             codec: key.codec.clone(),
@@ -63,7 +63,7 @@ impl Keyring {
     ///
     /// A rotation waits until then. Each worker has the square root of a key's nonces left, and
     /// then makes unroutable IDs.
-    pub fn freeze(&self) -> Option<Inheritance> {
+    pub(crate) fn freeze(&self) -> Option<Inheritance> {
         let mut frozen = self.frozen();
         *frozen = Some(Frozen { next: None });
         let inheritance = self.inheritance()?;
@@ -75,12 +75,14 @@ impl Keyring {
     }
 
     /// Ends a [`freeze`](Self::freeze), once the successor has gone.
-    pub fn thaw(&self) {
+    pub(crate) fn thaw(&self) {
         let mut frozen = self.frozen();
-        let mut keys = self.state.keys.write().unwrap_or_else(PoisonError::into_inner);
-        keys.iter().for_each(|key| key.nonces.limit.store(u64::MAX, Ordering::Release));
+        let mut keys = self.write_keys();
+        for key in keys.iter() {
+            key.nonces.limit.store(u64::MAX, Ordering::Release);
+        }
         if let Some(Frozen { next: Some(codec) }) = frozen.take() {
-            self.install(&mut keys, codec, KEPT);
+            self.install(&mut keys, codec, KEPT_KEYS);
         }
     }
 
@@ -88,19 +90,21 @@ impl Keyring {
     /// before any generator.
     ///
     /// With `keep_own`, the key in use stays so, as if the predecessor had rotated to it.
-    pub fn inherit(&self, inheritance: &Inheritance, keep_own: bool) -> Result<(), ConfigError> {
-        let mut keys = self.state.keys.write().unwrap_or_else(PoisonError::into_inner);
+    pub(crate) fn inherit(&self, inheritance: &Inheritance, keep_own: bool) -> io::Result<()> {
+        let mut keys = self.write_keys();
         let own = keep_own.then(|| keys[0].codec.clone());
-        let id_len = inheritance.keys.first().ok_or(ConfigError::TooShort)?.codec.id_len();
+        let newest = inheritance.keys.first().ok_or_else(|| invalid_input("there is no key"))?;
         let mut codecs = inheritance.keys.iter().map(|key| &key.codec).chain(&own);
-        if codecs.any(|codec| codec.id_len() != id_len) {
-            return Err(ConfigError::LengthChanged);
+        if codecs.any(|codec| codec.id_len() != newest.codec.id_len()) {
+            return Err(invalid_input(format!(
+                "{LENGTH_CHANGED}: keep the lengths of the old process, or stop it first"
+            )));
         }
         let secrets = self.state.secrets.get_or_init(|| Secrets::new(inheritance.entropy));
         secrets.unroutable.counters.raise(inheritance.unroutable);
 
         let mut inherited: Vec<Key> = Vec::new();
-        for InheritedKey { codec, label, count } in inheritance.keys.iter().take(KEPT) {
+        for InheritedKey { codec, label, count } in inheritance.keys.iter().take(KEPT_KEYS) {
             let same = inherited.iter().find(|key| key.codec.shares_nonces_with(codec));
             let nonces = same.map_or_else(|| Nonces::new(*label), |same| same.nonces.clone());
             nonces.counters.raise(*count);
@@ -110,11 +114,12 @@ impl Keyring {
         *keys = Arc::from(inherited);
         self.state.version.fetch_add(1, Ordering::AcqRel);
         if let Some(own) = own.filter(|own| *own != keys[0].codec) {
-            self.install(&mut keys, own, KEPT);
+            self.install(&mut keys, own, KEPT_KEYS);
         }
         Ok(())
     }
 
+    /// The count from which a successor goes on. The gap before it is for this process to use.
     fn next_count(&self, key: &Key) -> u64 {
         let used = key.nonces.counters.highest().max(key.nonces.promised.load(Ordering::Acquire));
         used.saturating_add(self.ids_per_worker(&key.codec).isqrt())
@@ -128,27 +133,35 @@ mod tests {
     use super::*;
     use crate::{generator::Generator, owner::Owner, router::Router};
 
-    fn codec(key: u8) -> Codec {
-        Codec::new(&[1, 2], [key; 16]).unwrap().nonce_len(4).unwrap().config_id(key).unwrap()
+    fn codec(key: u8) -> ConnectionIds {
+        ConnectionIds::new(&[1, 2], [key; 16])
+            .unwrap()
+            .nonce_len(4)
+            .unwrap()
+            .config_id(key)
+            .unwrap()
     }
 
     fn process(generation: u8, key: u8, inheritance: Option<Inheritance>) -> Generator {
         let keyring = Keyring::new(codec(key));
         keyring.set_generation(generation);
-        inheritance.inspect(|inheritance| keyring.inherit(inheritance, true).unwrap());
+        if let Some(inheritance) = inheritance {
+            keyring.inherit(&inheritance, true).unwrap();
+        }
         Generator::new(&keyring, 3, [generation; 32])
     }
 
     fn owner(reader: &Generator, id: &[u8]) -> Option<Owner> {
-        Router::new(reader.keyring()).owner(&[&[0x40], id].concat())
+        Router::new(&reader.keyring).owner(&[&[0x40], id].concat())
     }
 
     #[test]
     fn no_id_repeats_in_three_hundred_generations_and_each_names_its_maker() {
-        let (mut old, mut seen) = (process(0, 0, None), HashSet::new());
+        let mut old = process(0, 0, None);
+        let mut seen = HashSet::new();
         for round in 1..=300 {
             let generation = |round: usize| (round % GENERATIONS) as u8;
-            let new = process(generation(round), 0, old.keyring().freeze());
+            let new = process(generation(round), 0, old.keyring.freeze());
             // More than a frozen keyring has left, so the last are unroutable.
             let ids: Vec<_> = (0..400).map(|_| old.generate()).collect();
             assert_eq!((ids[0][0] >> 5, ids[399][0] >> 5), (0, 0b111));
@@ -169,22 +182,23 @@ mod tests {
         let mut newest = process(0, 0, None);
         let first = newest.generate();
         for (generation, key) in (1..).zip([0, 0, 0, 0, 1, 1, 2, 3, 4]) {
-            newest = process(generation, key, newest.keyring().freeze());
+            newest = process(generation, key, newest.keyring.freeze());
             assert_eq!(codec(key).decode(&newest.generate()), Some((vec![1, 2], 3)));
             assert_eq!(owner(&newest, &first).is_some(), key < 4);
         }
         let longer = Keyring::new(codec(0).nonce_len(5).unwrap());
-        let inheritance = newest.keyring().inheritance().unwrap();
-        assert_eq!(longer.inherit(&inheritance, true), Err(ConfigError::LengthChanged));
+        let inheritance = newest.keyring.inheritance().unwrap();
+        let error = longer.inherit(&inheritance, true).unwrap_err();
+        assert!(error.to_string().starts_with(LENGTH_CHANGED), "{error}");
     }
 
     #[test]
     fn a_rotation_waits_for_the_thaw() {
         let old = process(0, 0, None);
-        old.keyring().freeze();
-        old.keyring().rotate(codec(1)).unwrap();
+        old.keyring.freeze();
+        old.keyring.rotate(codec(1)).unwrap();
         assert_eq!(old.generate()[0] >> 5, 0);
-        old.keyring().thaw();
+        old.keyring.thaw();
         assert!((0..2000).all(|_| old.generate()[0] >> 5 == 1));
     }
 }

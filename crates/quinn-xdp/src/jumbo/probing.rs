@@ -2,25 +2,23 @@
 //!
 //! quinn sends a probe only when it can send nothing else. A sender that is limited by its CPU
 //! gets there only in its first few round trips, which is too few for a search up to a jumbo MTU.
-//! So this wraps the congestion controller, and reports a full window once whenever a probe is due.
+//! So this wraps the congestion controller, and reports a full window whenever a probe is due.
+//!
+//! The pause lasts until the last packet before it is acknowledged. Reading the window must not end
+//! it, since `Connection::stats` reads the window too, and may get there before the sender does.
 
-use std::{
-    any::Any,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Instant,
-};
+use std::{any::Any, sync::Arc, time::Instant};
 
 use quinn::congestion::{Controller, ControllerFactory, ControllerMetrics};
 use quinn_proto::RttEstimator;
 
-/// A pause that finds no probe due lasts until the next ACK, so there are only so many before the
-/// MTU first grows, and so many after each time that it does. A size takes three probes to fail.
+/// Each pause idles the sender for about a round trip, so their number is limited. This many are
+/// allowed before the MTU first grows, since each size that is too large takes three probes to fail.
 const FIRST_PAUSES: u8 = 24;
+/// The pauses that are allowed after each time that the MTU grows.
 const LATER_PAUSES: u8 = 4;
-/// No handshake has so many packets. Its own leave the flight without the controller's hearing.
+/// The first pause waits for this packet, which is past any handshake. quinn discards handshake
+/// packets without telling the controller, so no acknowledgement would end a pause after one.
 const FIRST_PACKET: u64 = 64;
 /// A probe's fate is known once three later packets are acknowledged. This allows for a few ACKs
 /// of our own before the probe.
@@ -44,7 +42,6 @@ impl ControllerFactory for ProbingFactory {
                 acked_bytes: 0,
                 step: Step::Wait,
             },
-            pause: AtomicBool::new(false),
         })
     }
 }
@@ -52,8 +49,6 @@ impl ControllerFactory for ProbingFactory {
 struct Probing {
     inner: Box<dyn Controller>,
     search: Search,
-    /// The next look at the window is to find it full.
-    pause: AtomicBool,
 }
 
 #[derive(Clone, Copy)]
@@ -63,7 +58,7 @@ struct Search {
     pauses_left: u8,
     /// The packet whose acknowledgement makes the next probe due.
     due_at: u64,
-    /// By the ACK that is being read.
+    /// The bytes that the ACK which is being read has acknowledged so far.
     acked_bytes: u64,
     step: Step,
 }
@@ -73,31 +68,26 @@ enum Step {
     Wait,
     /// The sender is to pause after its next batch.
     Due,
-    /// It was told to pause after this packet.
-    Told(u64),
+    /// The sender has sent this packet, and may send only probes until it is acknowledged.
+    Paused(u64),
 }
 
-impl Probing {
-    /// Counts a pause that has been taken. One that has not is called off, since the packets whose
-    /// ACK was to end it may have left the flight.
-    fn settle(&mut self) {
-        let search = &mut self.search;
-        if let Step::Told(packet) = search.step {
-            search.step = Step::Wait;
-            if !std::mem::take(self.pause.get_mut()) {
-                search.pauses_left = search.pauses_left.saturating_sub(1);
-                search.due_at = packet + PACKETS_TO_RESOLVE;
-            }
+impl Search {
+    fn end_pause(&mut self) {
+        if let Step::Paused(packet) = self.step {
+            self.step = Step::Wait;
+            self.pauses_left = self.pauses_left.saturating_sub(1);
+            self.due_at = packet + PACKETS_TO_RESOLVE;
         }
     }
 }
 
 impl Controller for Probing {
     fn on_sent(&mut self, now: Instant, bytes: u64, last_packet: u64) {
-        // Several packets are more than an ACK of ours, so an ACK or a timeout follows them.
+        // A lone packet may hold only an ACK, which the peer would not answer. A batch is sure to be
+        // acknowledged or declared lost, and either ends the pause.
         if self.search.step == Step::Due && bytes > self.search.mtu.into() {
-            self.search.step = Step::Told(last_packet);
-            *self.pause.get_mut() = true;
+            self.search.step = Step::Paused(last_packet);
         }
         self.inner.on_sent(now, bytes, last_packet);
     }
@@ -116,11 +106,16 @@ impl Controller for Probing {
 
     fn on_end_acks(&mut self, now: Instant, in_flight: u64, app_limited: bool, acked: Option<u64>) {
         self.inner.on_end_acks(now, in_flight, app_limited, acked);
-        self.settle();
         let search = &mut self.search;
+        let used = in_flight + std::mem::take(&mut search.acked_bytes);
+        // The batch before the pause may still be waiting for the socket. Only its own ACK shows
+        // that it has left, and so that quinn has had the chance to send a probe after it.
+        if matches!(search.step, Step::Paused(packet) if acked < Some(packet)) {
+            return;
+        }
+        search.end_pause();
         // A sender that runs out of data or of window pauses by itself. In slow start, this ACK
         // may have doubled a window that was full.
-        let used = in_flight + std::mem::take(&mut search.acked_bytes);
         let is_due = search.pauses_left > 0
             && acked >= Some(search.due_at)
             && !app_limited
@@ -129,12 +124,12 @@ impl Controller for Probing {
     }
 
     fn on_congestion_event(&mut self, now: Instant, sent: Instant, persistent: bool, lost: u64) {
-        self.settle();
+        self.search.end_pause();
         self.inner.on_congestion_event(now, sent, persistent, lost);
     }
 
     fn on_mtu_update(&mut self, mtu: u16) {
-        self.settle();
+        self.search.end_pause();
         let search = &mut self.search;
         // Next to nothing is left to find at the size of an ordinary link, in either family.
         let goes_on = mtu > search.mtu && mtu < search.largest && !(1452..=1472).contains(&mtu);
@@ -144,7 +139,7 @@ impl Controller for Probing {
     }
 
     fn window(&self) -> u64 {
-        if self.pause.load(Relaxed) && self.pause.swap(false, Relaxed) {
+        if let Step::Paused(_) = self.search.step {
             return self.search.mtu.into();
         }
         self.inner.window()
@@ -157,7 +152,7 @@ impl Controller for Probing {
     /// A copy is for a new path, which has nothing in flight.
     fn clone_box(&self) -> Box<dyn Controller> {
         let search = Search { step: Step::Wait, ..self.search };
-        Box::new(Self { inner: self.inner.clone_box(), search, pause: AtomicBool::new(false) })
+        Box::new(Self { inner: self.inner.clone_box(), search })
     }
 
     fn initial_window(&self) -> u64 {
@@ -190,7 +185,7 @@ mod tests {
             Self { controller: factory.build(Instant::now(), 1212), sent: 100 }
         }
 
-        /// Hears of all packets so far, and sends some more.
+        /// Acknowledges all packets so far, and sends some more.
         fn round(&mut self, in_flight: u64, app_limited: bool, packets: u64) {
             self.controller.on_end_acks(Instant::now(), in_flight, app_limited, Some(self.sent));
             self.controller.on_sent(Instant::now(), packets * 1200, self.sent + packets);
@@ -200,9 +195,7 @@ mod tests {
         fn pauses(&mut self, in_flight: u64, app_limited: bool, packets: u64) -> u8 {
             let pauses = |_: &u8| {
                 self.round(in_flight, app_limited, packets);
-                let first = self.controller.window();
-                assert_eq!(self.controller.window(), WINDOW);
-                first < WINDOW
+                self.controller.window() < WINDOW
             };
             (0..100).filter(pauses).count() as u8
         }
@@ -216,6 +209,27 @@ mod tests {
         for (mtu, pauses) in [(1331, 4), (1452, 0), (5082, 4), (8952, 0), (1200, 0)] {
             rig.controller.on_mtu_update(mtu);
             assert_eq!(rig.pauses(0, false, 10), pauses, "at {mtu}");
+        }
+    }
+
+    /// `Connection::stats` reads the window too, and may do so before the sender does.
+    #[test]
+    fn reading_the_window_does_not_end_a_pause() {
+        let mut rig = Rig::new();
+        rig.round(0, false, 10);
+        let read_for_statistics = rig.controller.window();
+        assert!(read_for_statistics < WINDOW);
+        assert_eq!(rig.controller.window(), read_for_statistics);
+    }
+
+    #[test]
+    fn a_pause_lasts_until_the_batch_before_it_is_acknowledged() {
+        let mut rig = Rig::new();
+        let last_packet = rig.sent + 10;
+        rig.round(0, false, 10);
+        for (acked, is_paused) in [(last_packet - 1, true), (last_packet, false)] {
+            rig.controller.on_end_acks(Instant::now(), 0, false, Some(acked));
+            assert_eq!(rig.controller.window() < WINDOW, is_paused);
         }
     }
 

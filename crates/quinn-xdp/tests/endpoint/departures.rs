@@ -8,7 +8,8 @@ use qxdp_lab::Lab;
 use tokio::{sync::Notify, time::timeout};
 
 use crate::support::{
-    Download, MIB, V4, connect, eth0, exchange, is_fast, serve, server_config, stock_client,
+    Download, MIB, V4, connect, eth0, exchange, exchange_fast, open, serve, server_config,
+    stock_client,
 };
 
 /// More than the server may send ahead, so that each step needs a packet from the client's port.
@@ -58,8 +59,10 @@ struct Departure {
 
 /// Worker 0 of three ends during a download from one of the others.
 async fn outlive_a_worker(departure: Departure) {
-    let (lab, leave) = (Lab::with_queues(3), Arc::new(Notify::new()));
-    let ((sender, started), signal) = (std::sync::mpsc::channel(), leave.clone());
+    let lab = Lab::with_queues(3);
+    let leave = Arc::new(Notify::new());
+    let (sender, started) = std::sync::mpsc::channel();
+    let signal = leave.clone();
     let work = move |worker, endpoint: Endpoint| {
         sender.send((worker, endpoint.clone())).unwrap();
         let signal = signal.clone();
@@ -72,8 +75,8 @@ async fn outlive_a_worker(departure: Departure) {
     };
     let start = || {
         lab.server.enter();
-        let nic = eth0().workers(3).mode(departure.mode).open().unwrap();
-        let workers = Workers::bind(&nic, "[::]:4433".parse().unwrap()).unwrap();
+        let nic = open(&lab.server, eth0().workers(3).mode(departure.mode));
+        let workers = Workers::bind(&nic, "[::]:4433").unwrap();
         (workers.spawn(server_config(), work).unwrap(), nic)
     };
     let (mut threads, nic) = std::thread::scope(|scope| scope.spawn(start).join()).unwrap();
@@ -106,7 +109,14 @@ async fn outlive_a_worker(departure: Departure) {
         assert!(timeout(STALL, visit).await.is_ok(), "{departure:?}: new client {nth} hangs");
     }
 
-    let stats = nic.stats();
-    assert_eq!(is_fast(stats), departure.mode != XdpMode::Off, "{departure:?}: {stats:?}");
-    stayers.iter().for_each(|(_, endpoint)| endpoint.close(0u32.into(), b""));
+    if departure.mode == XdpMode::Off {
+        assert_eq!(nic.stats().xdp_share(), 0.0);
+    } else {
+        // The ports above have reached every queue, and none has fallen back to the kernel.
+        assert_eq!(nic.stats().rx_kernel_packets, 0, "{departure:?}");
+        exchange_fast(&[&nic], &connection, STEP).await;
+    }
+    for (_, endpoint) in stayers {
+        endpoint.close(0u32.into(), b"");
+    }
 }

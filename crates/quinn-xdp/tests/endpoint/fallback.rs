@@ -29,7 +29,8 @@ async fn an_endpoint_that_is_rebound_to_its_kernel_socket_goes_on_serving_loopba
 /// it runs out of time for that socket, it does not come back unless the socket wakes it.
 async fn serve_across_a_rebind(lab: &Lab, client: &Host, address: SocketAddr) {
     let (nic, clone, socket) = lab.server.within(|| {
-        let (nic, socket) = (eth0().open().unwrap(), std::net::UdpSocket::bind("[::]:4433"));
+        let nic = eth0().open().unwrap();
+        let socket = std::net::UdpSocket::bind("[::]:4433");
         let socket = socket.unwrap();
         (nic.clone(), socket.try_clone().unwrap(), XdpSocket::adopt(&nic, socket).unwrap())
     });
@@ -63,11 +64,12 @@ async fn serve_across_a_rebind(lab: &Lab, client: &Host, address: SocketAddr) {
 async fn releasing_a_socket_lets_a_rebound_endpoint_give_the_interface_back() {
     let lab = Lab::pair();
     let (clone, socket) = lab.server.within(|| {
-        let (nic, socket) =
-            (eth0().open().unwrap(), std::net::UdpSocket::bind("[::]:4433").unwrap());
+        let nic = eth0().open().unwrap();
+        let socket = std::net::UdpSocket::bind("[::]:4433").unwrap();
         (socket.try_clone().unwrap(), Arc::new(XdpSocket::adopt(&nic, socket).unwrap()))
     });
-    let (config, runtime) = (Some(server_config()), Arc::new(TokioRuntime));
+    let config = Some(server_config());
+    let runtime = Arc::new(TokioRuntime);
     let server = Endpoint::new_with_abstract_socket(
         EndpointConfig::default(),
         config,

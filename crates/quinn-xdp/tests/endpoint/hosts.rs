@@ -8,8 +8,8 @@ use qxdp_lab::Lab;
 use tokio::time::timeout;
 
 use crate::support::{
-    End, MIB, V4, V6, both, client_config, connect, eth0, exchange, serve, server_config,
-    stock_client,
+    End, MIB, V4, V6, both, client_config, connect, eth0, exchange, exchange_fast, serve,
+    server_config, stock_client, warm_up,
 };
 
 #[tokio::test]
@@ -21,11 +21,10 @@ async fn a_jumbo_link_carries_quic_natively() {
     }
     let (server, client) = both(&lab);
     for address in [V4, V6] {
-        exchange(&client.connect(address).await, 8 * MIB).await;
+        exchange_fast(&[&server.nic, &client.nic], &client.connect(address).await, 8 * MIB).await;
     }
     for end in [server, client] {
         assert_eq!(end.nic.datapath(), Datapath::Native);
-        end.assert_fast();
     }
 }
 
@@ -36,10 +35,12 @@ async fn a_transfer_through_dnat_ends_beside_one_on_the_fast_path() {
     lab.server.run("nft 'table ip nat { chain in { type nat hook prerouting priority 0; udp dport 443 dnat to 192.0.2.1:4433; }; }'");
     let server = End::server(&lab.server, eth0());
     exchange(&connect(&stock_client(&lab.client), SocketAddr::new(V4.ip(), 443)).await, MIB).await;
-    let translated = server.nic.stats();
-    assert_eq!(translated.xdp_share(), 0.0);
-    exchange(&End::client(&lab.client, eth0()).connect(V4).await, 32 * MIB).await;
-    server.assert_fast_since(translated);
+    assert_eq!(server.nic.stats().xdp_share(), 0.0);
+    let client = End::client(&lab.client, eth0());
+    let connection = client.connect(V4).await;
+    let traffic = warm_up(&[&server.nic], &connection).await;
+    exchange(&connection, 32 * MIB).await;
+    traffic.assert_fast_between_renewals();
 }
 
 #[tokio::test]
@@ -60,8 +61,11 @@ async fn a_default_drop_firewall_costs_a_handshake_no_packet() {
             (0, 0)
         );
     }
-    exchange(&End::client(&lab.client, eth0()).connect(V4).await, 16 * MIB).await;
-    server.assert_fast();
+    let client = End::client(&lab.client, eth0());
+    let connection = client.connect(V4).await;
+    let traffic = warm_up(&[&server.nic], &connection).await;
+    exchange(&connection, 16 * MIB).await;
+    traffic.assert_fast_between_renewals();
 }
 
 #[tokio::test]
@@ -78,7 +82,7 @@ async fn under_bindv6only_our_endpoints_reach_what_quinns_own_do() {
             exchange(&connect(client, V4).await, 4 * MIB).await;
         }
         if mode == XdpMode::Auto {
-            ours.assert_fast();
+            exchange_fast(&[&ours.nic], &ours.connect(V4).await, 4 * MIB).await;
         }
 
         let servers = lab.client.within(|| {
@@ -107,7 +111,8 @@ async fn an_interface_that_fell_back_still_counts_and_knows_its_link() {
     let connection = connect(&stock_client(&lab.client), V4).await;
     exchange(&connection, MIB).await;
 
-    let (stats, peer) = (server.nic.stats(), connection.stats());
+    let stats = server.nic.stats();
+    let peer = connection.stats();
     assert!(stats.rx_kernel_bytes > MIB as u64 && stats.tx_kernel_bytes > MIB as u64, "{stats:?}");
     assert!((700..=peer.udp_tx.datagrams).contains(&stats.rx_kernel_packets), "{stats:?}");
     assert!(stats.tx_kernel_packets >= peer.udp_rx.datagrams && stats.link_up == 1, "{stats:?}");

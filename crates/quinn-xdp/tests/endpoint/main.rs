@@ -19,6 +19,3 @@ mod suite;
 #[path = "../support/mod.rs"]
 mod support;
 mod wrappers;
-
-/// The least share of packets on AF_XDP.
-const FAST: f64 = 0.97;

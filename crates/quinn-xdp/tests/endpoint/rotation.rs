@@ -10,7 +10,7 @@ use qxdp_lab::Lab;
 
 use crate::{
     suite::workers::Fleet,
-    support::{MIB, V4, connect, eth0, exchange, is_fast, patiently, stock_client},
+    support::{MIB, V4, connect, eth0, exchange, exchange_fast, patiently, stock_client},
 };
 
 #[tokio::test]
@@ -18,7 +18,8 @@ use crate::{
 async fn a_connection_that_migrates_follows_the_key_through_every_configuration_id() {
     let ids =
         |round: u8| ConnectionIds::new(&[7, 7], [round; 16]).unwrap().config_id(round % 7).unwrap();
-    let (lab, latest) = (Lab::with_queues(4), Arc::new(Mutex::new(Vec::new())));
+    let lab = Lab::with_queues(4);
+    let latest = Arc::new(Mutex::new(Vec::new()));
     let record = latest.clone();
     let tap = move |direction, frame: &[u8]| {
         if direction == Direction::Received && frame[42] & 0x80 == 0 {
@@ -44,7 +45,7 @@ async fn a_connection_that_migrates_follows_the_key_through_every_configuration_
         endpoint
             .rebind(lab.client.within(|| std::net::UdpSocket::bind("[::]:0")).unwrap())
             .unwrap();
-        exchange(&connection, MIB).await;
+        exchange_fast(&[&fleet.nic], &connection, MIB).await;
     }
-    assert!(connection.close_reason().is_none() && is_fast(fleet.nic.stats()));
+    assert!(connection.close_reason().is_none());
 }

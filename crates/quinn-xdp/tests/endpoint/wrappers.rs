@@ -20,7 +20,7 @@ use qxdp_lab::Lab;
 use tokio::sync::Notify;
 
 use crate::support::{
-    End, MIB, V4, V6, connect, eth0, exchange, serve, server_config, stock_client,
+    End, MIB, V4, V6, connect, eth0, exchange_fast, open, serve, server_config, stock_client,
 };
 
 /// Some ten for each packet of the transfers.
@@ -30,7 +30,7 @@ const MAX_POLLS: usize = 20_000;
 #[ignore = "needs root"]
 async fn a_socket_made_of_two_of_ours_waits_under_a_rate_cap() {
     let lab = Lab::pair();
-    let nic = lab.server.within(|| eth0().max_rate(20_000_000).open()).unwrap();
+    let nic = open(&lab.server, eth0().max_rate(20_000_000));
     let bind = |address| Arc::new(lab.server.within(|| XdpSocket::bind(&nic, address)).unwrap());
     let socket = Arc::new(DualStack {
         sockets: [V4, V6].map(bind),
@@ -49,7 +49,7 @@ async fn a_socket_made_of_two_of_ours_waits_under_a_rate_cap() {
     let client = stock_client(&lab.client);
     let transfers = async {
         for address in [V4, V6] {
-            exchange(&connect(&client, address).await, MIB).await;
+            exchange_fast(&[&server.nic], &connect(&client, address).await, MIB).await;
         }
     };
     tokio::select! {
@@ -57,7 +57,6 @@ async fn a_socket_made_of_two_of_ours_waits_under_a_rate_cap() {
         () = socket.livelock.notified() => panic!("livelock: {:?}", server.nic.stats()),
     }
     assert!(server.nic.stats().tx_blocked > 0);
-    server.assert_fast();
 }
 
 /// One socket for IPv4 and one for IPv6.

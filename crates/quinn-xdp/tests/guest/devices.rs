@@ -3,7 +3,7 @@
 use quinn_xdp::{Datapath, Interface, XdpMode};
 use qxdp_lab::{Host, Lab, eventually};
 
-use crate::support::{End, MIB, V4, both, connect, eth0, exchange, stock_client};
+use crate::support::{End, MIB, V4, both, connect, eth0, exchange_fast, stock_client};
 
 #[tokio::test]
 async fn a_vlan_takes_the_fast_path_whether_or_not_its_tag_is_visible() {
@@ -22,12 +22,8 @@ async fn a_vlan_takes_the_fast_path_whether_or_not_its_tag_is_visible() {
     for offload in ["on", "off"] {
         lab.client.run(&format!("ethtool -K eth0 txvlan {offload}"));
         for address in ["198.51.100.1:4433", "[2001:db8:5::1]:4433"] {
-            let before = server.nic.stats();
-            exchange(&connect(&stock_client(&lab.client), address.parse().unwrap()).await, MIB)
-                .await;
-            let after = server.nic.stats();
-            assert!(after.tx_xdp_packets > before.tx_xdp_packets + 600, "{after:?}");
-            assert!(after.rx_xdp_packets > before.rx_xdp_packets + 600, "{after:?}");
+            let connection = connect(&stock_client(&lab.client), address.parse().unwrap()).await;
+            exchange_fast(&[&server.nic], &connection, MIB).await;
         }
     }
 }
@@ -51,9 +47,7 @@ async fn a_bond_whose_port_is_taken_is_left_to_the_kernel_and_a_new_port_is_foll
         (Datapath::Generic, "eth0")
     );
     let connection = connect(&stock_client(&lab.client), V4).await;
-    let before = server.warm(&connection).await;
-    exchange(&connection, MIB / 4).await;
-    server.assert_fast_since(before);
+    exchange_fast(&[&server.nic], &connection, MIB / 4).await;
 
     let [server, client] = [(); 2].map(|()| Host::new().unwrap());
     server.connect("first", &client, "eth0", 1).unwrap();
@@ -97,8 +91,7 @@ async fn delay_reordering_and_loss_are_survived() {
     }
     let (server, client) = both(&lab);
     let connection = client.connect(V4).await;
-    exchange(&connection, MIB).await;
+    exchange_fast(&[&server.nic], &connection, MIB).await;
     let path = connection.stats().path;
     assert!(path.rtt.as_millis() >= 20 && path.lost_packets > 0, "{path:?}");
-    server.assert_fast();
 }

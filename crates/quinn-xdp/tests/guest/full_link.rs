@@ -3,13 +3,13 @@
 use std::time::{Duration, Instant};
 
 use quinn_xdp::{Datapath, XdpMode};
-use qxdp_lab::Lab;
+use qxdp_lab::{
+    Lab,
+    nics::{Driver, VIRTIO_3_MBIT, VIRTIO_12_MBIT},
+};
 use tokio::{task::spawn_blocking, time::sleep};
 
-use crate::{
-    nics::{Driver, VIRTIO_3_MBIT, VIRTIO_12_MBIT},
-    support::{Download, End, MIB, V4, connect, eth0, patiently, stock_client},
-};
+use crate::support::{Download, End, MIB, V4, connect, eth0, patiently, stock_client, warm_up};
 
 const PINGS: usize = 20;
 
@@ -56,7 +56,7 @@ async fn ping_beside_a_download(lab: &Lab, mode: XdpMode, datapath: Datapath) ->
     lab.wait_for_carrier().unwrap();
     let connection = connect(&stock_client(&lab.client), V4).await;
     if datapath != Datapath::Kernel {
-        server.warm(&connection).await;
+        _ = warm_up(&[&server.nic], &connection).await;
     }
     let mut download = Download::start(&connection, 1024 * MIB).await;
     // By then the congestion window exceeds what the wire holds.
@@ -80,8 +80,7 @@ async fn ping_beside_a_download(lab: &Lab, mode: XdpMode, datapath: Datapath) ->
     if datapath != Datapath::Kernel {
         let by_xdp = after.tx_xdp_packets - before.tx_xdp_packets;
         let by_kernel = after.tx_kernel_packets - before.tx_kernel_packets;
-        // One transmit may take the kernel in order to refresh the neighbour.
-        assert!(by_xdp > 100 && by_kernel <= 10, "{before:?} {after:?}");
+        assert!(by_xdp > 100 && by_kernel == 0, "{before:?} {after:?}");
     }
     let mut times = round_trips(&String::from_utf8_lossy(&output.stdout));
     let answered = times.len();

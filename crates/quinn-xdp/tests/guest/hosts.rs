@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use quinn_xdp::{Datapath, XdpMode};
-use qxdp_lab::{Bystanders, Lab};
+use qxdp_lab::{
+    Bystanders, Lab,
+    nics::{Driver, IGB, VIRTIO},
+};
 use qxdp_udp::UdpSocket;
 use tokio::time::timeout;
 
 use crate::{
     jumbo_ends::grow_to,
-    nics::{Driver, IGB, VIRTIO},
-    support::{End, MIB, V4, V6, eth0, exchange, patiently},
+    support::{End, MIB, V4, V6, eth0, exchange_fast, patiently},
 };
 
 /// Reads until nothing comes for a second.
@@ -114,17 +116,17 @@ async fn virtio_carries_quic_natively_on_a_jumbo_link() {
     for host in [&lab.server, &lab.client] {
         host.run("ip link set eth0 mtu 9000");
     }
-    let (server, client) = (End::jumbo(&lab.server, eth0()), End::jumbo(&lab.client, eth0()));
+    let server = End::jumbo(&lab.server, eth0());
+    let client = End::jumbo(&lab.client, eth0());
     lab.wait_for_carrier().unwrap();
     for address in [V4, V6] {
         let connection = client.connect(address).await;
         grow_to(&connection, 8952).await;
-        exchange(&connection, 8 * MIB).await;
+        exchange_fast(&[&server.nic, &client.nic], &connection, 8 * MIB).await;
     }
     lab.client.run(&format!("ping -M do -s 8972 -c 2 -i 0.2 -w 20 {}", V4.ip()));
     for end in [server, client] {
         assert_eq!(end.nic.datapath(), Datapath::Native);
-        end.assert_fast();
     }
 }
 

@@ -7,7 +7,6 @@ mod hosts;
 mod jumbo_ends;
 #[path = "../support/quinn.rs"]
 mod library;
-mod nics;
 mod offloads;
 mod stacks;
 #[path = "../support/mod.rs"]
@@ -15,12 +14,9 @@ mod support;
 mod zero_copy;
 
 use quinn_xdp::{Datapath, XdpMode};
+use qxdp_lab::nics;
 
-use support::{MIB, V4, both, eth0, exchange};
-
-/// The least share of packets on AF_XDP. A new flow uses the kernel until the control thread has
-/// run, which in a virtual machine is a real part of a short transfer.
-const FAST: f64 = 0.8;
+use support::{MIB, V4, both, eth0, exchange_fast};
 
 /// For Linux 6.1 and 6.12, where neither driver has zero-copy.
 #[tokio::test]
@@ -32,7 +28,6 @@ async fn stepping_down_finds_native_mode() {
         let (server, client) = both(&lab);
         assert_eq!([server.nic.datapath(), client.nic.datapath()], [Datapath::Native; 2]);
         lab.wait_for_carrier().unwrap();
-        exchange(&client.connect(V4).await, 2 * MIB).await;
-        server.assert_fast();
+        exchange_fast(&[&server.nic, &client.nic], &client.connect(V4).await, 2 * MIB).await;
     }
 }

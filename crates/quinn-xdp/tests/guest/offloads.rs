@@ -3,13 +3,14 @@
 use std::time::{Duration, Instant};
 
 use quinn_xdp::{Wait, XdpMode};
-use qxdp_lab::{eventually, set_napi};
+use qxdp_lab::{
+    eventually,
+    nics::{Driver, IGB, VIRTIO},
+    set_napi,
+};
 use tokio::time::sleep;
 
-use crate::{
-    nics::{Driver, IGB, VIRTIO},
-    support::{End, MIB, V4, V6, connect, eth0, exchange, stock_client},
-};
+use crate::support::{End, MIB, V4, V6, connect, eth0, exchange, exchange_fast, stock_client};
 
 #[tokio::test]
 async fn virtio_finishes_the_checksums_of_copied_frames() {
@@ -32,9 +33,9 @@ async fn is_offloaded(driver: Driver, queues: u32, mode: XdpMode) -> bool {
     let server = End::server(&lab.server, eth0().mode(mode).checksum_offload(true));
     lab.wait_for_carrier().unwrap();
     for address in [V4, V6] {
-        exchange(&connect(&stock_client(&lab.client), address).await, MIB).await;
+        exchange_fast(&[&server.nic], &connect(&stock_client(&lab.client), address).await, MIB)
+            .await;
     }
-    server.assert_fast();
     for name in ["UdpInCsumErrors", "Udp6InCsumErrors"] {
         assert_eq!(lab.client.kernel_counter(name), 0);
     }
@@ -61,14 +62,13 @@ async fn suspended_interrupts_come_back_for_a_lone_packet() {
     let before = lab.server.kernel_counter("TcpExtBusyPollRxPackets");
     for _ in 0..3 {
         let connection = connect(&stock_client(&lab.client), V4).await;
-        exchange(&connection, MIB).await;
+        exchange_fast(&[&server.nic], &connection, MIB).await;
         sleep(Duration::from_millis(100)).await;
         let started = Instant::now();
         exchange(&connection, 1).await;
         assert!(started.elapsed() < TIMEOUT / 2);
     }
     assert!(lab.server.kernel_counter("TcpExtBusyPollRxPackets") > before);
-    server.assert_fast();
 
     let thread_time = || {
         let times = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap();

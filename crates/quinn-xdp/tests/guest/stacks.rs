@@ -3,13 +3,14 @@
 use std::{process::Command, time::Instant};
 
 use quinn_xdp::{Datapath, Interface};
-use qxdp_lab::{Host, Lab, Process, eventually};
-
-use crate::{
+use qxdp_lab::{
+    Host, Lab, Process, eventually,
     nics::{FAILOVER, IGB, VIRTIO},
-    support::{
-        Download, End, FAST, MIB, V4, connect, eth0, exchange, serve, server_config, stock_client,
-    },
+};
+
+use crate::support::{
+    Download, End, MIB, V4, connect, eth0, exchange, exchange_fast, serve, server_config,
+    stock_client, warm_up,
 };
 
 const PORTS: [&str; 2] = ["virtio", "igb"];
@@ -31,8 +32,8 @@ fn bonded(mode: &str, upper: &str) -> Lab {
 }
 
 fn zero_copy_nics(nic: &Interface) -> Vec<String> {
-    let fast = nic.devices().into_iter().filter(|it| it.datapath == Datapath::ZeroCopy);
-    let mut names: Vec<_> = fast.map(|it| it.name).collect();
+    let fast = nic.devices().into_iter().filter(|device| device.datapath == Datapath::ZeroCopy);
+    let mut names: Vec<_> = fast.map(|device| device.name).collect();
     names.sort_by(|first, second| second.cmp(first));
     names
 }
@@ -42,17 +43,22 @@ fn zero_copy_nics(nic: &Interface) -> Vec<String> {
 async fn fail_over(lab: &Lab, server: &End, is_whole: impl Fn(&Host) -> bool) {
     assert_eq!(zero_copy_nics(&server.nic), PORTS);
     let hosts = [&lab.server, &lab.client];
+    let set_port = |port: &str, state: &str| {
+        for host in hosts {
+            host.run(&format!("ip link set {port} {state}"));
+        }
+    };
     eventually("both ports are in the bond", || hosts.into_iter().all(&is_whole));
     let connection = connect(&stock_client(&lab.client), V4).await;
     let mut download = Download::start(&connection, 6 * MIB).await;
     download.advance(MIB / 2).await;
     for port in PORTS {
-        hosts.iter().for_each(|host| _ = host.run(&format!("ip link set {port} down")));
-        let before = server.warm(&connection).await;
+        set_port(port, "down");
+        eventually("the bond has noticed", || !hosts.into_iter().any(&is_whole));
+        let traffic = warm_up(&[&server.nic], &connection).await;
         download.advance(2 * MIB).await;
-        server.assert_fast_since(before);
-        assert!(server.nic.stats().rx_xdp_packets > before.rx_xdp_packets + 20, "without {port}");
-        hosts.iter().for_each(|host| _ = host.run(&format!("ip link set {port} up")));
+        traffic.assert_fast();
+        set_port(port, "up");
         eventually("the port is back", || hosts.into_iter().all(&is_whole));
     }
     assert_eq!(download.finish().await, 6 * MIB);
@@ -142,23 +148,21 @@ async fn a_vlan_on_an_802_3ad_bond_fails_over_mid_transfer() {
     eventually("LACP has joined the ports", || is_whole(&lab.server) && is_whole(&lab.client));
 
     // Flows spread over the ports, as the bond would spread them.
-    let clients = stock_client(&lab.client);
-    server.warm(&connect(&clients, V4).await).await;
     let received = || {
         PORTS.map(|port| {
             let count = lab.client.run(&format!("cat /sys/class/net/{port}/statistics/rx_bytes"));
             count.trim().parse::<usize>().unwrap()
         })
     };
-    let (bytes, before) = (received(), server.nic.stats());
-    for tries in 0.. {
-        assert!(tries < 30, "all flows left by one port");
-        exchange(&connect(&stock_client(&lab.client), V4).await, MIB / 8).await;
+    let bytes = received();
+    for flows in 0.. {
+        assert!(flows < 30, "all flows left by one port");
+        exchange_fast(&[&server.nic], &connect(&stock_client(&lab.client), V4).await, MIB / 8)
+            .await;
         if received().iter().zip(bytes).all(|(now, before)| *now >= before + MIB / 8) {
             break;
         }
     }
-    server.assert_fast_since(before);
     fail_over(&lab, &server, is_whole).await;
 }
 
@@ -178,6 +182,8 @@ async fn a_device_that_hands_its_traffic_to_a_virtual_function_follows_it() {
     let address = run(&format!("basename $(readlink /sys/class/net/{function}/device)"));
     run(&format!("ip address add 192.0.2.1/24 dev {upper}; ip link set {upper} up"));
 
+    // A stale neighbour would send a transmit through the kernel.
+    run(&format!("echo 3600000 > /proc/sys/net/ipv4/neigh/{upper}/base_reachable_time_ms"));
     let nic = Interface::builder(&upper).follow_devices(true).open().unwrap();
     let endpoint = quinn_xdp::server(&nic, server_config(), V4).unwrap();
     tokio::spawn(serve(endpoint.clone()));
@@ -202,11 +208,7 @@ async fn a_device_that_hands_its_traffic_to_a_virtual_function_follows_it() {
             assert!(!run(&format!("ip link show {upper}")).contains("xdp"));
             continue;
         }
-        let before = server.warm(&connection).await;
-        exchange(&connection, MIB / 2).await;
-        let after = server.nic.stats();
-        assert!((after.tx_xdp_packets - before.tx_xdp_packets) as f64 > FAST * 350.0, "{after:?}");
-        server.assert_fast_since(before);
+        exchange_fast(&[&server.nic], &connection, MIB / 2).await;
     }
     run(&format!("ip link set {upper} down"));
 }

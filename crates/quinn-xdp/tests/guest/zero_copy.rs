@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use quinn_xdp::{Builder, Datapath, Interface, Wait, XdpMode};
-use qxdp_lab::{Host, Lab};
+use qxdp_lab::{
+    Host, Lab,
+    nics::{Driver, IGB, VIRTIO},
+};
 use qxdp_udp::UdpSocket;
 use tokio::time::{sleep, timeout};
 
-use crate::{
-    nics::{Driver, IGB, VIRTIO},
-    support::{Download, End, MIB, V4, V6, connect, eth0, exchange, patiently, stock_client},
+use crate::support::{
+    Download, End, MIB, V4, V6, connect, eth0, exchange, exchange_fast, patiently, stock_client,
 };
 
 macro_rules! on_each_driver {
@@ -37,8 +39,8 @@ on_each_driver!(
 
 /// `Datapath::ZeroCopy` is reported only once the kernel has confirmed it for every socket.
 fn ends(lab: &Lab, builder: Builder) -> (End, End) {
-    let (server, client) =
-        (End::server(&lab.server, builder.clone()), End::client(&lab.client, builder));
+    let server = End::server(&lab.server, builder.clone());
+    let client = End::client(&lab.client, builder);
     assert_eq!([server.nic.datapath(), client.nic.datapath()], [Datapath::ZeroCopy; 2]);
     lab.wait_for_carrier().unwrap();
     (server, client)
@@ -84,10 +86,8 @@ async fn default_options_move_files_both_ways(driver: Driver) {
     let lab = driver.lab();
     let (server, client) = ends(&lab, eth0());
     for address in [V4, V6] {
-        exchange(&client.connect(address).await, 4 * MIB).await;
+        exchange_fast(&[&server.nic, &client.nic], &client.connect(address).await, 4 * MIB).await;
     }
-    server.assert_fast();
-    client.assert_fast();
 }
 
 async fn a_kernel_socket_is_served_and_reached(driver: Driver) {
@@ -96,12 +96,16 @@ async fn a_kernel_socket_is_served_and_reached(driver: Driver) {
     let theirs = End::server(&lab.client, eth0().mode(XdpMode::Off));
     assert_eq!(ours.nic.datapath(), Datapath::ZeroCopy);
     lab.wait_for_carrier().unwrap();
-    exchange(&connect(&stock_client(&lab.client), V4).await, 3 * MIB).await;
+    exchange_fast(&[&ours.nic], &connect(&stock_client(&lab.client), V4).await, 3 * MIB).await;
 
     let mut outgoing = ours.endpoint.clone();
     outgoing.set_default_client_config(crate::support::client_config());
-    exchange(&connect(&outgoing, "192.0.2.2:4433".parse().unwrap()).await, 3 * MIB).await;
-    ours.assert_fast();
+    exchange_fast(
+        &[&ours.nic],
+        &connect(&outgoing, "192.0.2.2:4433".parse().unwrap()).await,
+        3 * MIB,
+    )
+    .await;
     assert_eq!(theirs.nic.datapath(), Datapath::Kernel);
 }
 
@@ -121,11 +125,17 @@ async fn full_rings_recover(driver: Driver) {
     for _ in 0..20 {
         patiently(near.0.send_in_place(V4, 64, 1400, |_, _| {})).await.unwrap();
     }
-    // Nobody has read, so the receiver's ring is full.
-    sleep(Duration::from_secs(1)).await;
+    // Nobody reads, so the receiver's ring fills.
+    patiently(async {
+        while far.1.stats().rx_dropped_ring_full == 0 {
+            sleep(Duration::from_millis(20)).await;
+        }
+    })
+    .await;
     drain(&far.0).await;
     assert_arrives(&near.0, &far.0, 100).await;
-    let (sent, received) = (near.1.stats(), far.1.stats());
+    let sent = near.1.stats();
+    let received = far.1.stats();
     assert!(sent.tx_blocked > 0 && sent.frames_lost == 0, "{sent:?}");
     // QEMU would stop a virtio sender whose receiver ran out of frames.
     assert!(sent.tx_stalls == 0 && received.rx_dropped_ring_full > 0, "{sent:?} {received:?}");
@@ -141,14 +151,14 @@ async fn full_rings_recover(driver: Driver) {
 async fn a_small_fill_ring_keeps_receiving(driver: Driver) {
     let lab = driver.lab();
     let (server, client) = ends(&lab, eth0().rx_ring(32).wait(Wait::Block));
-    exchange(&client.connect(V4).await, MIB).await;
-    server.assert_fast();
+    exchange_fast(&[&server.nic, &client.nic], &client.connect(V4).await, MIB).await;
 }
 
 async fn a_link_reset_is_survived(driver: Driver) {
     let lab = driver.lab();
     let (server, client) = ends(&lab, eth0());
-    let mut download = Download::start(&client.connect(V4).await, 10 * MIB).await;
+    let connection = client.connect(V4).await;
+    let mut download = Download::start(&connection, 10 * MIB).await;
     for host in [&lab.server, &lab.client] {
         download.advance(2 * MIB).await;
         host.run("ip link set eth0 down; ip link set eth0 up");
@@ -156,7 +166,8 @@ async fn a_link_reset_is_survived(driver: Driver) {
     let before = server.nic.stats().tx_xdp_packets;
     assert_eq!(download.finish().await, 10 * MIB);
     assert!(server.nic.stats().tx_xdp_packets > before + 2500, "{:?}", server.nic.stats());
-    client.assert_fast();
+    lab.wait_for_carrier().unwrap();
+    exchange_fast(&[&server.nic, &client.nic], &connection, MIB / 2).await;
 }
 
 async fn closing_under_load_frees_the_queue(driver: Driver) {
@@ -205,23 +216,19 @@ async fn busy_polling_runs_the_driver(driver: Driver) {
         );
     }
     let (server, client) = ends(&lab, eth0().wait(Wait::BusyPoll));
-    exchange(&client.connect(V4).await, MIB).await;
-    server.assert_fast();
+    exchange_fast(&[&server.nic, &client.nic], &client.connect(V4).await, MIB).await;
 }
 
 async fn forced_copy_modes_work(driver: Driver) {
     let lab = driver.lab();
-    let (server, client) = (
-        End::server(&lab.server, eth0().mode(XdpMode::Generic)),
-        End::client(&lab.client, eth0().mode(XdpMode::Native)),
-    );
+    let server = End::server(&lab.server, eth0().mode(XdpMode::Generic));
+    let client = End::client(&lab.client, eth0().mode(XdpMode::Native));
     assert_eq!(
         [server.nic.datapath(), client.nic.datapath()],
         [Datapath::Generic, Datapath::Native]
     );
     lab.wait_for_carrier().unwrap();
-    exchange(&client.connect(V4).await, MIB).await;
-    server.assert_fast();
+    exchange_fast(&[&server.nic, &client.nic], &client.connect(V4).await, MIB).await;
 }
 
 /// Reserving huge pages changes the whole machine, so only a guest may.
@@ -231,10 +238,9 @@ async fn huge_pages_are_used_once_some_are_reserved() {
         std::fs::write("/proc/sys/vm/nr_hugepages", reserved.to_string()).unwrap();
         let lab = VIRTIO.lab();
         let (server, client) = ends(&lab, eth0());
-        exchange(&client.connect(V4).await, MIB).await;
+        exchange_fast(&[&server.nic, &client.nic], &client.connect(V4).await, MIB).await;
         let stats = server.nic.stats();
         assert_eq!(stats.huge_page_bytes, if huge { stats.frame_memory_bytes } else { 0 });
-        server.assert_fast();
         drop((server, client));
         // The endpoints' tasks hold the NICs until they have drained.
         while [&lab.server, &lab.client].iter().any(|host| host.xdp_program("eth0").is_some()) {
@@ -250,14 +256,14 @@ async fn igb_serves_every_queue() {
     assert_eq!((server.nic.datapath(), server.nic.stats().queues), (Datapath::ZeroCopy, 4));
     lab.wait_for_carrier().unwrap();
     for _ in 0..32 {
-        exchange(&connect(&stock_client(&lab.client), V4).await, MIB / 16).await;
+        exchange_fast(&[&server.nic], &connect(&stock_client(&lab.client), V4).await, MIB / 16)
+            .await;
     }
     let used = lab.server.run("ethtool -S eth0 | grep -cE 'rx_queue_[0-9]+_packets: [0-9]{2}'");
     assert!(
         used.trim().parse::<u32>().unwrap() >= 3 && server.nic.stats().rx_kernel_packets == 0,
         "{used}"
     );
-    server.assert_fast();
 }
 
 #[tokio::test]

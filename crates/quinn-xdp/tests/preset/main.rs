@@ -33,7 +33,8 @@ fn download(path: Path, transport: fn() -> TransportConfig, len: usize) -> Outco
 
 /// The preset with quinn's own controller, and the same initial window.
 fn with_plain_cubic() -> TransportConfig {
-    let (mut transport, mut cubic) = (transport_preset(), CubicConfig::default());
+    let mut transport = transport_preset();
+    let mut cubic = CubicConfig::default();
     cubic.initial_window(14_720);
     transport.congestion_controller_factory(Arc::new(cubic));
     transport

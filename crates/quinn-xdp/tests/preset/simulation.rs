@@ -42,8 +42,11 @@ pub(crate) fn simulate(
     let start = Instant::now();
     // Each client has an even index, and its server the next one.
     let mut ends = Vec::from_iter(transports.iter().flat_map(|make| pair(make(), len, start)));
-    let (mut directions, mut on_the_way) = (path.directions(), BTreeMap::new());
-    let (mut now, mut serial, mut timer_waits) = (start, 0u64, 0);
+    let mut directions = path.directions();
+    let mut on_the_way = BTreeMap::new();
+    let mut now = start;
+    let mut serial = 0u64;
+    let mut timer_waits = 0;
     while now < start + limit {
         for (index, end) in ends.iter_mut().enumerate() {
             for datagram in end.advance(now) {
@@ -85,7 +88,8 @@ fn pair(transport: TransportConfig, len: usize, now: Instant) -> [End; 2] {
     let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ED25519).unwrap();
     let mut names = rcgen::CertificateParams::new(["localhost".into()]).unwrap();
     names.serial_number = Some(1.into());
-    let (cert, mut roots) = (names.self_signed(&key).unwrap(), RootCertStore::empty());
+    let cert = names.self_signed(&key).unwrap();
+    let mut roots = RootCertStore::empty();
     roots.add(cert.der().clone()).unwrap();
     let key = PrivatePkcs8KeyDer::from(key.serialize_der());
     let mut server_config = ServerConfig::with_single_cert(vec![cert.into()], key.into()).unwrap();
@@ -133,8 +137,9 @@ impl End {
         connection.handle_timeout(now);
         while connection.poll().is_some() {}
         while let Some(event) = connection.poll_endpoint_events() {
-            let answer = self.endpoint.handle_event(ConnectionHandle(0), event);
-            answer.into_iter().for_each(|answer| connection.handle_event(answer));
+            if let Some(answer) = self.endpoint.handle_event(ConnectionHandle(0), event) {
+                connection.handle_event(answer);
+            }
         }
         if self.unsent > 0 && !connection.is_handshaking() {
             let id =

@@ -7,7 +7,10 @@ use tokio::time::sleep;
 
 use crate::{
     library::{path_stats, rebind, xdp::XdpSocket},
-    support::{Download, End, MIB, V4, V6, both, connect, eth0, exchange, patiently, stock_client},
+    support::{
+        Download, End, MIB, V4, V6, both, connect, eth0, exchange, exchange_fast, patiently,
+        stock_client, warm_up,
+    },
 };
 
 const FORWARD: &str =
@@ -23,11 +26,8 @@ async fn five_percent_loss_each_way_is_survived() {
     let (server, client) = both(&lab);
     for address in [V4, V6] {
         let connection = client.connect(address).await;
-        let warm = (server.warm(&connection).await, client.warm(&connection).await);
-        exchange(&connection, 2 * MIB).await;
+        exchange_fast(&[&server.nic, &client.nic], &connection, 2 * MIB).await;
         assert!(path_stats(&connection).lost_packets > 20);
-        server.assert_fast_since(warm.0);
-        client.assert_fast_since(warm.1);
     }
 }
 
@@ -36,7 +36,9 @@ async fn five_percent_loss_each_way_is_survived() {
 async fn either_end_of_the_link_goes_down_for_two_seconds() {
     let lab = Lab::pair();
     let (server, client) = both(&lab);
-    let mut download = Download::start(&client.connect(V4).await, 48 * MIB).await;
+    let connection = client.connect(V4).await;
+    exchange_fast(&[&server.nic, &client.nic], &connection, MIB).await;
+    let mut download = Download::start(&connection, 48 * MIB).await;
     for host in [&lab.server, &lab.client] {
         download.advance(4 * MIB).await;
         host.run("ip link set eth0 down");
@@ -53,8 +55,11 @@ async fn either_end_of_the_link_goes_down_for_two_seconds() {
         };
         tokio::join!(outage, download.advance(8 * MIB));
     }
+    // The kernel announces a carrier up to a second late, and that event voids every path.
+    lab.wait_for_carrier().unwrap();
+    let traffic = warm_up(&[&server.nic, &client.nic], &connection).await;
     assert_eq!(download.finish().await, 48 * MIB);
-    server.assert_fast();
+    traffic.assert_fast();
 }
 
 #[tokio::test]
@@ -73,6 +78,7 @@ async fn a_nat_that_rebinds_keeps_the_connection() {
     rebind(&client.endpoint, socket.unwrap());
     map_to(6000);
     let connection = client.connect(V4).await;
+    let traffic = warm_up(&[&server.nic], &connection).await;
     let mut download = Download::start(&connection, 24 * MIB).await;
     for port in [6001, 6002] {
         download.advance(8 * MIB).await;
@@ -82,7 +88,7 @@ async fn a_nat_that_rebinds_keeps_the_connection() {
     }
     assert_eq!(download.finish().await, 24 * MIB);
     assert!(connection.stats().frame_rx.path_challenge >= 2);
-    server.assert_fast();
+    traffic.assert_fast();
 }
 
 #[tokio::test]
@@ -91,7 +97,7 @@ async fn mtu_discovery_settles_below_a_narrow_hop() {
     let lab = Lab::routed();
     let (server, client) = both(&lab);
     let wide = client.connect(V4).await;
-    exchange(&wide, 4 * MIB).await;
+    exchange_fast(&[&server.nic], &wide, 4 * MIB).await;
     assert_eq!(path_stats(&wide).current_mtu, 1452);
 
     lab.router().run("ip link set to-server mtu 1300; ip link set to-client mtu 1300");
@@ -105,8 +111,9 @@ async fn mtu_discovery_settles_below_a_narrow_hop() {
         .await;
         exchange(&connection, 4 * MIB).await;
         assert!((1201..=most).contains(&path_stats(&connection).current_mtu));
+        // The search is over, so no further ICMP has the path looked up again.
+        exchange_fast(&[&server.nic], &connection, MIB).await;
     }
-    server.assert_fast();
 }
 
 #[tokio::test]
@@ -114,12 +121,14 @@ async fn mtu_discovery_settles_below_a_narrow_hop() {
 async fn our_own_mtu_is_lowered_mid_transfer() {
     let lab = Lab::pair();
     let (server, client) = both(&lab);
-    let mut download = Download::start(&client.connect(V6).await, 24 * MIB).await;
+    let connection = client.connect(V6).await;
+    exchange_fast(&[&server.nic], &connection, MIB).await;
+    let mut download = Download::start(&connection, 24 * MIB).await;
     download.advance(8 * MIB).await;
     lab.server.run("ip link set eth0 mtu 1300");
     assert_eq!(download.finish().await, 24 * MIB);
     assert!(server.nic.stats().tx_dropped_too_large > 0);
-    server.assert_fast();
+    exchange_fast(&[&server.nic], &connection, 4 * MIB).await;
 }
 
 #[tokio::test]
@@ -148,15 +157,24 @@ async fn one_unreachable_client_does_not_hold_up_another() {
 async fn route_churn_leaves_a_transfer_on_the_fast_path() {
     let lab = Lab::routed();
     let (server, client) = both(&lab);
-    let mut download = Download::start(&client.connect(V4).await, 40 * MIB).await;
+    let connection = client.connect(V4).await;
+    let traffic = warm_up(&[&server.nic], &connection).await;
+    let mut download = Download::start(&connection, 40 * MIB).await;
     for round in 0..20 {
         lab.server.run(&format!(
-            "seq 250 | sed 's|.*|route replace 203.0.113.& via 192.0.2.254 metric {round}|' | ip -batch -; \
-             ip link add scratch type bridge; ip link delete scratch"
+            "seq 250 | sed 's|.*|route replace 203.0.113.& via 192.0.2.254 metric {round}|' | ip -batch -"
         ));
-        download.advance(2 * MIB).await;
+        download.advance(MIB).await;
     }
-    server.assert_fast();
+    traffic.assert_fast();
+
+    // A change of device voids every path, so the transfer has to find its way back each time.
+    for _ in 0..20 {
+        lab.server.run("ip link add scratch type bridge; ip link delete scratch");
+        download.advance(MIB).await;
+        _ = warm_up(&[&server.nic], &connection).await;
+    }
+    exchange_fast(&[&server.nic], &connection, MIB).await;
 }
 
 #[tokio::test]

@@ -11,9 +11,9 @@ use tokio::{
 use crate::{
     library::{
         quic::{Connection, Endpoint},
-        xdp::XdpMode,
+        xdp::{Interface, XdpMode},
     },
-    support::{Download, End, MIB, V4, connect, eth0, patiently, stock_client},
+    support::{Download, End, MIB, V4, connect, eth0, patiently, stock_client, warm_up},
 };
 
 const RATE: u64 = 10_000_000;
@@ -23,17 +23,16 @@ const RATE: u64 = 10_000_000;
 async fn new_clients_get_their_share_of_a_capped_kernel_path() {
     let lab = Lab::pair();
     let _server = End::server(&lab.server, eth0().mode(XdpMode::Off).max_rate(RATE));
-    assert_equal_shares(&[(); 4].map(|()| stock_client(&lab.client))).await;
+    assert_equal_shares(&[(); 4].map(|()| stock_client(&lab.client)), &[]).await;
 }
 
 #[tokio::test]
 #[ignore = "needs root"]
 async fn two_connections_of_one_client_socket_share_a_cap_on_af_xdp() {
     let lab = Lab::pair();
-    let (server, client) =
-        (End::server(&lab.server, eth0().max_rate(RATE)), stock_client(&lab.client));
-    assert_equal_shares(&[client.clone(), client]).await;
-    server.assert_fast();
+    let server = End::server(&lab.server, eth0().max_rate(RATE));
+    let client = stock_client(&lab.client);
+    assert_equal_shares(&[client.clone(), client], &[&server.nic]).await;
 }
 
 #[tokio::test]
@@ -42,12 +41,15 @@ async fn two_connections_of_one_client_socket_share_a_cap_on_the_kernel_path() {
     let lab = Lab::pair();
     let _server = End::server(&lab.server, eth0().mode(XdpMode::Off).max_rate(RATE));
     let client = stock_client(&lab.client);
-    assert_equal_shares(&[client.clone(), client]).await;
+    assert_equal_shares(&[client.clone(), client], &[]).await;
 }
 
 /// Starts an endless download from each client in turn, while the earlier ones fill the cap.
-async fn assert_equal_shares(clients: &[Endpoint]) {
-    let (mut connections, mut downloads) = (Vec::new(), JoinSet::new());
+///
+/// The shares are measured on traffic that takes AF_XDP on each of `fast_nics`.
+async fn assert_equal_shares(clients: &[Endpoint], fast_nics: &[&Interface]) {
+    let mut connections = Vec::new();
+    let mut downloads = JoinSet::new();
     for (nth, client) in clients.iter().enumerate() {
         let start = async {
             let connection = connect(client, V4).await;
@@ -60,6 +62,7 @@ async fn assert_equal_shares(clients: &[Endpoint]) {
         assert!(started.is_ok(), "connection {nth} is starved from its start");
     }
 
+    let traffic = warm_up(fast_nics, &connections[0]).await;
     let received = |connection: &Connection| connection.stats().udp_rx.bytes;
     let before: Vec<_> = connections.iter().map(received).collect();
     let shares = || connections.iter().zip(&before).map(|(each, before)| received(each) - before);
@@ -72,4 +75,5 @@ async fn assert_equal_shares(clients: &[Endpoint]) {
     let shares: Vec<_> = shares().collect();
     let equal = shares.iter().sum::<u64>() / shares.len() as u64;
     assert!(shares.iter().all(|&share| share > equal * 3 / 4), "bytes received: {shares:?}");
+    traffic.assert_fast();
 }

@@ -14,7 +14,7 @@ use crate::{
     },
     support::{
         Download, End, MIB, V4, V6, answer, both, client_config, connect, eth0, exchange,
-        patiently, stock_client,
+        exchange_fast, patiently, stock_client, warm_up,
     },
 };
 
@@ -26,14 +26,14 @@ async fn transfers_take_af_xdp_in_every_mode() {
         (XdpMode::Native, Wait::Spin),
         (XdpMode::Generic, Wait::Block),
     ] {
-        let (lab, builder) = (Lab::with_queues(2), eth0().mode(mode).wait(wait));
-        let (server, client) =
-            (End::server(&lab.server, builder.clone()), End::client(&lab.client, builder));
+        let lab = Lab::with_queues(2);
+        let builder = eth0().mode(mode).wait(wait);
+        let server = End::server(&lab.server, builder.clone());
+        let client = End::client(&lab.client, builder);
         for address in [V4, V6] {
-            exchange(&client.connect(address).await, 16 * MIB).await;
+            exchange_fast(&[&server.nic, &client.nic], &client.connect(address).await, 16 * MIB)
+                .await;
         }
-        server.assert_fast();
-        client.assert_fast();
     }
 }
 
@@ -42,7 +42,8 @@ async fn transfers_take_af_xdp_in_every_mode() {
 async fn a_server_and_a_client_share_one_interface_on_many_threads() {
     let lab = Lab::with_queues(4);
     let servers = [&lab.server, &lab.client].map(|host| End::server(host, eth0()));
-    let mut transfers = tokio::task::JoinSet::new();
+    let nics = servers.each_ref().map(|server| &server.nic);
+    let mut connections = Vec::new();
     for (host, server, peer) in
         [(&lab.server, &servers[0], "192.0.2.2:4433"), (&lab.client, &servers[1], "192.0.2.1:4433")]
     {
@@ -51,32 +52,39 @@ async fn a_server_and_a_client_share_one_interface_on_many_threads() {
         endpoint.set_default_client_config(client_config());
         for _ in 0..4 {
             let connection = connect(&endpoint, peer.parse().unwrap()).await;
-            transfers.spawn(async move { exchange(&connection, 4 * MIB).await });
+            _ = warm_up(&nics, &connection).await;
+            connections.push(connection);
         }
     }
+    let traffic = warm_up(&nics, &connections[0]).await;
+    let mut transfers = tokio::task::JoinSet::new();
+    for connection in connections {
+        transfers.spawn(async move { exchange(&connection, 4 * MIB).await });
+    }
     transfers.join_all().await;
-    servers.iter().for_each(|server| server.assert_fast());
+    traffic.assert_fast();
 }
 
 #[tokio::test]
 #[ignore = "needs root"]
 async fn a_tiny_transmit_ring_pushes_back_without_loss_of_frames() {
     let lab = Lab::pair();
-    let (server, client) = (
-        End::server(&lab.server, eth0().tx_ring(2).max_rate(400_000_000)),
-        End::client(&lab.client, eth0().tx_ring(1)),
-    );
+    let server = End::server(&lab.server, eth0().tx_ring(2).max_rate(400_000_000));
+    let client = End::client(&lab.client, eth0().tx_ring(1));
     let [first, second] = [client.connect(V4).await, client.connect(V6).await];
+    _ = warm_up(&[&server.nic, &client.nic], &first).await;
+    let traffic = warm_up(&[&server.nic, &client.nic], &second).await;
     tokio::join!(exchange(&first, 4 * MIB), exchange(&second, 4 * MIB));
     assert!(server.nic.stats().tx_blocked > 0 && client.nic.stats().tx_blocked > 0);
-    server.assert_fast();
+    traffic.assert_fast();
 }
 
 #[tokio::test]
 #[ignore = "needs root"]
 async fn retry_datagrams_and_key_updates_work() {
     let lab = Lab::pair();
-    let (server, client) = (End::listener(&lab.server, eth0()), End::client(&lab.client, eth0()));
+    let server = End::listener(&lab.server, eth0());
+    let client = End::client(&lab.client, eth0());
     let accept = async {
         server.endpoint.accept().await.unwrap().retry().unwrap();
         loop {
@@ -89,6 +97,7 @@ async fn retry_datagrams_and_key_updates_work() {
     let (accepted, connection) = tokio::join!(patiently(accept), client.connect(V6));
     tokio::spawn(answer(accepted.clone()));
 
+    let traffic = warm_up(&[&server.nic, &client.nic], &connection).await;
     let mut download = Download::start(&connection, 16 * MIB).await;
     for side in [&connection, &accepted, &connection] {
         download.advance(4 * MIB).await;
@@ -99,7 +108,7 @@ async fn retry_datagrams_and_key_updates_work() {
         from.send_datagram("unreliable".into()).unwrap();
         assert_eq!(patiently(to.read_datagram()).await.unwrap(), "unreliable");
     }
-    server.assert_fast();
+    traffic.assert_fast();
 }
 
 #[tokio::test]
@@ -107,7 +116,7 @@ async fn retry_datagrams_and_key_updates_work() {
 async fn early_data_is_accepted() {
     let lab = Lab::pair();
     let (server, client) = both(&lab);
-    exchange(&client.connect(V4).await, MIB).await;
+    exchange_fast(&[&server.nic, &client.nic], &client.connect(V4).await, MIB).await;
     let slow = client.nic.stats().tx_kernel_packets;
 
     let (connection, accepted) =
@@ -126,7 +135,8 @@ async fn early_data_is_accepted() {
 async fn a_client_migrates_between_ports_and_addresses() {
     let lab = Lab::pair();
     lab.client.configure("eth0", &["192.0.2.3/24"]).unwrap();
-    let (server, client) = (End::listener(&lab.server, eth0()), End::client(&lab.client, eth0()));
+    let server = End::listener(&lab.server, eth0());
+    let client = End::client(&lab.client, eth0());
     let (accepted, connection) = tokio::join!(
         async { server.endpoint.accept().await.unwrap().await.unwrap() },
         client.connect(V4)
@@ -138,12 +148,12 @@ async fn a_client_migrates_between_ports_and_addresses() {
         let local: SocketAddr = local.parse().unwrap();
         let socket = lab.client.within(|| XdpSocket::bind(&client.nic, local)).unwrap();
         rebind(&client.endpoint, socket);
+        let traffic = warm_up(&[&server.nic, &client.nic], &connection).await;
         download.advance(8 * MIB).await;
         assert_eq!(peer(&accepted), local);
+        traffic.assert_fast();
     }
     assert_eq!(download.finish().await, 32 * MIB);
-    server.assert_fast();
-    client.assert_fast();
 }
 
 #[tokio::test]
@@ -158,10 +168,10 @@ async fn ecn_marks_go_out_and_congestion_marks_reach_quic() {
             seen.lock().unwrap()[usize::from(class(frame))] +=
                 usize::from(direction == Direction::Sent)
         };
-        let (_server, client) =
-            (End::server(&lab.server, eth0()), End::client(&lab.client, eth0().tap(tap)));
+        let _server = End::server(&lab.server, eth0());
+        let client = End::client(&lab.client, eth0().tap(tap));
         let connection = client.connect(address).await;
-        let warm = client.warm(&connection).await;
+        let traffic = warm_up(&[&client.nic], &connection).await;
         exchange(&connection, MIB / 8).await;
         let before = path_stats(&connection);
 
@@ -176,7 +186,7 @@ async fn ecn_marks_go_out_and_congestion_marks_reach_quic() {
         );
         // QUIC stops marking as soon as its marks fail to be echoed.
         assert!(matches!(*marks.lock().unwrap(), [0, 0, (100..), 0]), "{marks:?}");
-        client.assert_fast_since(warm);
+        traffic.assert_fast();
     }
 }
 
@@ -187,7 +197,8 @@ async fn a_stock_clients_segmented_upload_is_whole_in_generic_mode() {
     let server = End::server(&lab.server, eth0().mode(XdpMode::Generic));
     let connection = connect(&stock_client(&lab.client), V4).await;
     exchange(&connection, 16 * MIB).await;
-    let (sent, calls) = (connection.stats().udp_tx, lab.client.kernel_udp_datagrams().1);
+    let sent = connection.stats().udp_tx;
+    let calls = lab.client.kernel_udp_datagrams().1;
     assert!(sent.datagrams > 2 * calls, "the client did not use GSO: {sent:?}");
     let stats = server.nic.stats();
     assert!(

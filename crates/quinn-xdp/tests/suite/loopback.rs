@@ -61,8 +61,9 @@ async fn rules_that_are_set_after_binding_filter_a_fallback_socket() {
 #[tokio::test]
 async fn clients_spread_over_the_workers_and_keep_theirs_when_they_migrate() {
     let nic = Interface::builder("").mode(XdpMode::Off).workers(3).open().unwrap();
-    let workers = Workers::bind(&nic, "127.0.0.1:0".parse().unwrap()).unwrap();
-    let (address, (sender, started)) = (workers.local_addr().unwrap(), mpsc::channel());
+    let workers = Workers::bind(&nic, "127.0.0.1:0").unwrap();
+    let address = workers.local_addrs()[0];
+    let (sender, started) = mpsc::channel();
     let work = move |_, endpoint: Endpoint| {
         sender.send(endpoint.clone()).unwrap();
         serve(endpoint)
@@ -80,5 +81,26 @@ async fn clients_spread_over_the_workers_and_keep_theirs_when_they_migrate() {
     }
     assert!(endpoints.iter().all(|endpoint| endpoint.stats().accepted_handshakes > 0));
     assert!(nic.stats().rx_handed_over > 0);
-    endpoints.iter().for_each(|endpoint| endpoint.close(0u32.into(), b""));
+    for endpoint in endpoints {
+        endpoint.close(0u32.into(), b"");
+    }
+}
+
+#[test]
+fn a_worker_runs_its_endpoints_together_and_returns_their_outputs_in_order() {
+    let nic = Interface::builder("").mode(XdpMode::Off).workers(2).open().unwrap();
+    let any_port = "127.0.0.1:0".parse().unwrap();
+    let workers = Workers::bind(&nic, &[any_port, any_port][..]).unwrap();
+    let addresses = workers.local_addrs().to_vec();
+    let all_running = std::sync::Arc::new(tokio::sync::Barrier::new(4));
+    let threads = workers.spawn(server_config(), move |_, endpoint| {
+        let all_running = all_running.clone();
+        async move {
+            patiently(all_running.wait()).await;
+            endpoint.local_addr().unwrap()
+        }
+    });
+    for thread in threads.unwrap() {
+        assert_eq!(thread.join().unwrap(), addresses);
+    }
 }

@@ -1,7 +1,8 @@
-//! The tests that run against each adapter. `noq-xdp` includes them too.
+//! The tests that run against each adapter. `endpoint` includes them for quinn, and `noq` for noq.
 
 mod disruptions;
 mod fairness;
 mod features;
+mod handover;
 mod resets;
 pub(crate) mod workers;

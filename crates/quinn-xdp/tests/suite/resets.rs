@@ -1,8 +1,5 @@
 //! Who may answer a packet with its connection's stateless reset.
 
-#[path = "../support/wiretap.rs"]
-mod wiretap;
-
 use std::{
     net::SocketAddr,
     sync::mpsc,
@@ -10,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use qxdp_lab::Host;
+use qxdp_lab::{Host, wiretap::Wiretap};
 use tokio::{sync::watch, time::timeout};
 
 use crate::{
@@ -18,15 +15,14 @@ use crate::{
         quic::{Connection, ConnectionError, EndpointConfig},
         xdp::{ConnectionIds, Workers, XdpMode},
     },
-    support::{connect, eth0, exchange, serve, server_config, stock_client},
+    support::{connect, eth0, exchange, patiently, serve, server_config, stock_client},
 };
-use wiretap::Wiretap;
 
 /// Workers that always have the same keys. Dropping them is a crash: they tell no client.
 struct Server {
     /// Says which workers should end.
     ending: watch::Sender<Vec<usize>>,
-    threads: Vec<JoinHandle<()>>,
+    threads: Vec<JoinHandle<Vec<()>>>,
     /// Each worker that has a connection, whenever `ending` changes.
     busy: mpsc::Receiver<usize>,
 }
@@ -50,17 +46,15 @@ impl Server {
             host.enter();
             let nic = eth0().mode(XdpMode::Off).workers(workers).open().unwrap();
             let ids = ConnectionIds::new(&[0, 0], [1; 16]).unwrap();
-            let workers = Workers::bind_all(&nic, &addresses).unwrap();
+            let workers = Workers::bind(&nic, &addresses[..]).unwrap();
             let workers = configure(workers.connection_ids(ids).reset_key([2; 64]));
-            workers.spawn_all(server_config(), move |worker, endpoints| {
+            workers.spawn(server_config(), move |worker, endpoint| {
                 let mut ended = ended.clone();
                 let report = report.clone();
                 async move {
-                    for endpoint in &endpoints {
-                        tokio::spawn(serve(endpoint.clone()));
-                    }
+                    tokio::spawn(serve(endpoint.clone()));
                     while ended.changed().await.is_ok() && !ended.borrow().contains(&worker) {
-                        if endpoints.iter().any(|endpoint| endpoint.open_connections() > 0) {
+                        if endpoint.open_connections() > 0 {
                             _ = report.send(worker);
                         }
                     }
@@ -103,10 +97,16 @@ impl Tapped {
         Self { connection, wiretap }
     }
 
-    async fn is_reset_by(&self, host: &Host, target: &str) -> bool {
+    async fn assert_reset_by(&self, host: &Host, target: &str) {
+        host.within(|| self.wiretap.replay(target.parse().unwrap()));
+        assert_eq!(patiently(self.connection.closed()).await, ConnectionError::Reset);
+    }
+
+    /// Nothing shows that a client has ignored an answer, so this gives it time to react.
+    async fn assert_not_reset_by(&self, host: &Host, target: &str) {
         host.within(|| self.wiretap.replay(target.parse().unwrap()));
         let closed = timeout(Duration::from_millis(300), self.connection.closed()).await;
-        matches!(closed, Ok(ConnectionError::Reset))
+        assert!(closed.is_err(), "{closed:?}");
     }
 }
 
@@ -117,11 +117,11 @@ async fn only_a_restart_on_the_same_address_resets_a_connection() {
         let host = Host::new().unwrap();
         let server = Server::start(&host, 3, &["0.0.0.0:4433", "127.0.0.1:4434"]);
         let tapped = Tapped::connect(&host).await;
-        assert!(!tapped.is_reset_by(&host, "127.0.0.1:4434").await);
+        tapped.assert_not_reset_by(&host, "127.0.0.1:4434").await;
 
         drop(server);
         let _server = Server::start(&host, workers_after, &["127.0.0.1:4434", "0.0.0.0:4433"]);
-        assert!(tapped.is_reset_by(&host, "127.0.0.1:4433").await);
+        tapped.assert_reset_by(&host, "127.0.0.1:4433").await;
     }
 }
 
@@ -134,8 +134,8 @@ async fn another_server_with_the_same_keys_cannot_reset_a_connection() {
     let _twin = Server::start(&other_host, 1, &["0.0.0.0:4433"]);
     let _neighbour = Server::start(&host, 1, &["0.0.0.0:4434"]);
     let tapped = Tapped::connect(&host).await;
-    assert!(!tapped.is_reset_by(&other_host, "127.0.0.1:4433").await);
-    assert!(!tapped.is_reset_by(&host, "127.0.0.1:4434").await);
+    tapped.assert_not_reset_by(&other_host, "127.0.0.1:4433").await;
+    tapped.assert_not_reset_by(&host, "127.0.0.1:4434").await;
 }
 
 #[tokio::test]
@@ -161,5 +161,5 @@ async fn an_endpoint_config_keeps_an_earlier_reset_key() {
     let tapped = Tapped::connect(&host).await;
     drop(server);
     let _server = start();
-    assert!(tapped.is_reset_by(&host, "127.0.0.1:4433").await);
+    tapped.assert_reset_by(&host, "127.0.0.1:4433").await;
 }

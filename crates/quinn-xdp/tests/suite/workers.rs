@@ -11,8 +11,8 @@ use crate::{
         xdp::{self, Builder, ConnectionIds, Direction, IdRotation, Interface, Workers, XdpMode},
     },
     support::{
-        Download, End, MIB, V4, connect, eth0, exchange, is_fast, serve, server_config,
-        stock_client,
+        Download, End, MIB, V4, connect, eth0, exchange, open, serve, server_config, stock_client,
+        warm_up,
     },
 };
 
@@ -34,20 +34,25 @@ impl Fleet {
         configure: impl FnOnce(Workers) -> Workers + Send,
     ) -> Self {
         let (sender, endpoints) = std::sync::mpsc::channel();
+        let nic = open(host, builder);
         let start = || {
             host.enter();
-            let nic = builder.open().unwrap();
-            let workers = configure(Workers::bind(&nic, "[::]:4433".parse().unwrap()).unwrap());
+            let workers = configure(Workers::bind(&nic, "[::]:4433").unwrap());
             let rotation = workers.id_rotation();
             let threads = workers.spawn(server_config(), move |_, endpoint| {
                 assert_eq!(rustix::thread::sched_getaffinity(None).unwrap().count(), 1);
                 sender.send(endpoint.clone()).unwrap();
                 serve(endpoint)
             });
-            (nic, rotation, threads.unwrap().len())
+            (rotation, threads.unwrap().len())
         };
-        let (nic, rotation, count) = std::thread::scope(|scope| scope.spawn(start).join()).unwrap();
+        let (rotation, count) = std::thread::scope(|scope| scope.spawn(start).join()).unwrap();
         Self { nic, rotation, endpoints: endpoints.iter().take(count).collect() }
+    }
+
+    /// The interface, if its traffic should take AF_XDP in `mode`.
+    fn fast_nics(&self, mode: XdpMode) -> Vec<&Interface> {
+        if mode == XdpMode::Off { Vec::new() } else { vec![&self.nic] }
     }
 
     fn handshakes(&self) -> Vec<u64> {
@@ -57,7 +62,9 @@ impl Fleet {
 
 impl Drop for Fleet {
     fn drop(&mut self) {
-        self.endpoints.iter().for_each(|endpoint| endpoint.close(0u32.into(), b""));
+        for endpoint in &self.endpoints {
+            endpoint.close(0u32.into(), b"");
+        }
     }
 }
 
@@ -73,19 +80,28 @@ async fn clients_spread_over_the_workers_at_any_ratio_to_queues() {
             eth0().workers(workers).mode(mode),
             ConnectionIds::random().unwrap(),
         );
-        let mut clients = JoinSet::new();
+        let nics = fleet.fast_nics(mode);
+        let mut connections = Vec::new();
         for _ in 0..64 {
-            let endpoint = stock_client(&lab.client);
-            clients.spawn(async move { exchange(&connect(&endpoint, V4).await, MIB / 2).await });
+            let connection = connect(&stock_client(&lab.client), V4).await;
+            _ = warm_up(&nics, &connection).await;
+            connections.push(connection);
+        }
+        let traffic = warm_up(&nics, &connections[0]).await;
+        let mut clients = JoinSet::new();
+        for connection in connections {
+            clients.spawn(async move { exchange(&connection, MIB / 2).await });
         }
         clients.join_all().await;
+        traffic.assert_fast();
 
-        let (handshakes, stats) = (fleet.handshakes(), fleet.nic.stats());
+        let handshakes = fleet.handshakes();
+        let stats = fleet.nic.stats();
         assert!(
             handshakes.iter().sum::<u64>() == 64 && handshakes.iter().all(|&count| count >= 4),
             "{handshakes:?}"
         );
-        assert_eq!(is_fast(stats), mode != XdpMode::Off, "{stats:?}");
+        assert_eq!(stats.xdp_share() == 0.0, mode == XdpMode::Off, "{stats:?}");
         if workers <= queues as usize {
             // veth picks a queue by the socket's hash, so only a retransmission could stray.
             assert!(stats.rx_handed_over < stats.rx_xdp_packets / 100, "{stats:?}");
@@ -113,7 +129,9 @@ async fn a_client_that_changes_its_port_twenty_times_keeps_its_connection_throug
                     .rotate(ConnectionIds::random().unwrap().config_id(round / 10 + 1).unwrap())
                     .unwrap();
             }
+            let traffic = warm_up(&fleet.fast_nics(mode), &connection).await;
             download.advance(3 * MIB).await;
+            traffic.assert_fast();
             endpoint
                 .rebind(lab.client.within(|| std::net::UdpSocket::bind("[::]:0")).unwrap())
                 .unwrap();
@@ -123,14 +141,15 @@ async fn a_client_that_changes_its_port_twenty_times_keeps_its_connection_throug
             connection.close_reason().is_none() && connection.stats().frame_rx.path_challenge >= 19
         );
         assert!(fleet.nic.stats().rx_handed_over > 0);
-        assert_eq!(is_fast(fleet.nic.stats()), mode != XdpMode::Off);
+        assert_eq!(fleet.nic.stats().xdp_share() == 0.0, mode == XdpMode::Off);
     }
 }
 
 #[tokio::test]
 #[ignore = "needs root"]
 async fn behind_an_ecmp_route_each_connection_id_names_its_host() {
-    let (lab, second) = (Lab::routed(), Host::new().unwrap());
+    let lab = Lab::routed();
+    let second = Host::new().unwrap();
     let router = lab.router();
     router.connect("to-second", &second, "eth0", 1).unwrap();
     router.configure("to-second", &["203.0.113.254/25"]).unwrap();
@@ -146,7 +165,8 @@ async fn behind_an_ecmp_route_each_connection_id_names_its_host() {
     let start = |(host, id): (&Host, u8)| {
         host.configure("lo", &["203.0.113.1/32"]).unwrap();
         let seen = Arc::new(Mutex::new(Vec::new()));
-        let (record, balancer) = (seen.clone(), balancer.clone());
+        let record = seen.clone();
+        let balancer = balancer.clone();
         let tap = move |direction, frame: &[u8]| {
             if direction == Direction::Received && frame[42] & 0x80 == 0 {
                 record.lock().unwrap().push(balancer.decode(&frame[43..][..balancer.id_len()]));

@@ -6,14 +6,15 @@ use quinn::Connection;
 use quinn_xdp::{Builder, JumboPreset};
 use qxdp_lab::Host;
 
-use crate::support::{End, client_config, exchange, patiently, serve, server_config};
+use crate::support::{End, client_config, exchange, open, patiently, serve, server_config};
 
 impl End {
     /// An endpoint on port 4433 with the preset for its link, which both serves and connects.
     pub(crate) fn jumbo(host: &Host, builder: Builder) -> Self {
+        let nic = open(host, builder);
         let end = host.within(|| {
-            let (nic, mut server, mut client) =
-                (builder.open().unwrap(), server_config(), client_config());
+            let mut server = server_config();
+            let mut client = client_config();
             let preset = JumboPreset::of(&nic);
             server.transport_config(Arc::new(preset.transport()));
             client.transport_config(Arc::new(preset.transport()));

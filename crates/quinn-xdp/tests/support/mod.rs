@@ -4,6 +4,8 @@
 
 #![allow(dead_code, reason = "each test program uses a part")]
 
+mod fast_path;
+
 use std::{
     net::SocketAddr,
     sync::{Arc, LazyLock},
@@ -17,9 +19,10 @@ use rustls::{RootCertStore, pki_types::PrivatePkcs8KeyDer};
 use super::library::{
     quic::{self, ClientConfig, Connection, Endpoint, RecvStream, SendStream, ServerConfig},
     read_chunk,
-    xdp::{self, Builder, Interface, Stats},
+    xdp::{self, Builder, Interface},
 };
-pub(crate) use crate::FAST;
+#[allow(unused_imports, reason = "each test program uses a part")]
+pub(crate) use fast_path::{exchange_fast, open, warm_up};
 
 pub(crate) const V4: SocketAddr = SocketAddr::new(qxdp_lab::SERVER_V4, 4433);
 pub(crate) const V6: SocketAddr = SocketAddr::new(qxdp_lab::SERVER_V6, 4433);
@@ -64,13 +67,10 @@ pub(crate) struct End {
 impl End {
     /// Listens on port 4433, and leaves accepting to the caller.
     pub(crate) fn listener(host: &Host, builder: Builder) -> Self {
-        host.within(|| {
-            let nic = builder.open().unwrap();
-            Self {
-                endpoint: xdp::server(&nic, server_config(), "[::]:4433".parse().unwrap()).unwrap(),
-                nic,
-            }
-        })
+        let nic = open(host, builder);
+        let endpoint =
+            host.within(|| xdp::server(&nic, server_config(), "[::]:4433".parse().unwrap()));
+        Self { endpoint: endpoint.unwrap(), nic }
     }
 
     pub(crate) fn server(host: &Host, builder: Builder) -> Self {
@@ -80,47 +80,14 @@ impl End {
     }
 
     pub(crate) fn client(host: &Host, builder: Builder) -> Self {
-        host.within(|| {
-            let nic = builder.open().unwrap();
-            let mut endpoint = xdp::client(&nic, "[::]:0".parse().unwrap()).unwrap();
-            endpoint.set_default_client_config(client_config());
-            Self { endpoint, nic }
-        })
+        let nic = open(host, builder);
+        let mut endpoint = host.within(|| xdp::client(&nic, "[::]:0".parse().unwrap())).unwrap();
+        endpoint.set_default_client_config(client_config());
+        Self { endpoint, nic }
     }
 
     pub(crate) async fn connect(&self, address: SocketAddr) -> Connection {
         connect(&self.endpoint, address).await
-    }
-
-    #[track_caller]
-    pub(crate) fn assert_fast(&self) {
-        self.assert_fast_since(Stats::default());
-    }
-
-    /// Leaves out the packets that `before` had counted.
-    #[track_caller]
-    pub(crate) fn assert_fast_since(&self, before: Stats) {
-        let mut stats = self.nic.stats();
-        stats.rx_xdp_packets -= before.rx_xdp_packets;
-        stats.tx_xdp_packets -= before.tx_xdp_packets;
-        stats.rx_kernel_packets -= before.rx_kernel_packets;
-        stats.tx_kernel_packets -= before.tx_kernel_packets;
-        assert!(is_fast(stats) && stats.frames_lost == 0, "{stats:?}");
-    }
-
-    /// Uses a connection until this end sends through AF_XDP, and returns the counters by then.
-    ///
-    /// A new path uses the kernel until the control thread has run, which on a busy host is a real
-    /// part of a short transfer.
-    pub(crate) async fn warm(&self, connection: &Connection) -> Stats {
-        let before = self.nic.stats().tx_xdp_packets;
-        patiently(async {
-            while self.nic.stats().tx_xdp_packets < before + 3 {
-                exchange(connection, 1).await;
-            }
-        })
-        .await;
-        self.nic.stats()
     }
 }
 
@@ -128,16 +95,6 @@ impl Drop for End {
     fn drop(&mut self) {
         self.endpoint.close(0u32.into(), b"");
     }
-}
-
-/// Whether packets took AF_XDP, but for the first few milliseconds' worth.
-///
-/// A new path uses the kernel until the control thread has had a core and an answer. No more is
-/// excused than was sent on AF_XDP afterwards.
-pub(crate) fn is_fast(mut stats: Stats) -> bool {
-    stats.tx_kernel_packets =
-        stats.tx_kernel_packets.saturating_sub(stats.tx_xdp_packets.min(1500));
-    stats.xdp_share() >= FAST
 }
 
 pub(crate) fn eth0() -> Builder {

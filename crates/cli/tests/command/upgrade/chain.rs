@@ -49,14 +49,18 @@ pub(crate) fn hooks(server: &Process) -> BTreeSet<String> {
 /// Upgrades `count` times under load, or as often as `QXDP_UPGRADES` says.
 pub(crate) fn upgrade_under_load(lab: &Lab, mode: &str, workers: u32, count: u64, pause: Duration) {
     let count = std::env::var("QXDP_UPGRADES").map_or(count, |count| count.parse().unwrap());
-    let (site, flags) = (Site::new(), format!("--xdp-mode {mode} --workers {workers}"));
+    let site = Site::new();
+    let flags = format!("--xdp-mode {mode} --workers {workers}");
     let mut newest = start(&site, lab, &flags);
     lab.wait_for_carrier().unwrap();
-    let (hook, mut program) = (hooks(&newest), lab.server.xdp_program("eth0"));
+    let hook = hooks(&newest);
+    let mut program = lab.server.xdp_program("eth0");
     assert_eq!(hook.len(), 1);
     let load = Load::start(&site, &lab.client, pause);
 
-    let (mut older, mut times, mut forwarded) = (Vec::new(), Vec::new(), 0);
+    let mut older = Vec::new();
+    let mut times = Vec::new();
+    let mut forwarded = 0;
     for _ in 0..count {
         let [before] = scrape(lab, ["handover_generation"]);
         let began = Instant::now();
@@ -101,7 +105,8 @@ pub(crate) fn upgrade_under_load(lab: &Lab, mode: &str, workers: u32, count: u64
     eventually("the hook is empty", || lab.server.xdp_program("eth0").is_none());
 
     times.sort();
-    let (median, longest) = (times[times.len() / 2], times[times.len() - 1]);
+    let median = times[times.len() / 2];
+    let longest = times[times.len() - 1];
     println!(
         "{count} upgrades, {workers} workers, {mode}: from the start to AF_XDP {median:?}, at most {longest:?}; {forwarded} forwarded; {tally}"
     );

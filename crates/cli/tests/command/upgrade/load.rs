@@ -18,7 +18,7 @@ use tokio::time::sleep;
 
 use crate::site::Site;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) struct Load {
     clients: Arc<Clients>,
@@ -62,7 +62,8 @@ impl Load {
             tally: Tally::default(),
         });
         let spawn = |work: fn(&Clients, &Host)| {
-            let (clients, host) = (clients.clone(), host.clone());
+            let clients = clients.clone();
+            let host = host.clone();
             thread::spawn(move || host.within(|| work(&clients, &host)))
         };
         let threads = vec![spawn(Clients::quic), spawn(Clients::http), spawn(Clients::https)];
@@ -138,7 +139,8 @@ impl Clients {
     }
 
     async fn fetch(&self, connection: &mut Connection) -> Result<(), ClientError> {
-        let (mut response, mut body) = (connection.send(request("small")).await?, Vec::new());
+        let mut response = connection.send(request("small")).await?;
+        let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await? {
             body.extend(chunk);
         }
@@ -150,7 +152,8 @@ impl Clients {
     async fn download(&self, name: &str, contents: &[u8], unread: impl Fn(usize) -> usize) {
         let (endpoint, mut connection) = connect().await;
         let mut response = connection.send(request(name)).await.unwrap();
-        let (mut rest, mut pauses) = (contents, 0);
+        let mut rest = contents;
+        let mut pauses = 0;
         while let Some(chunk) = response.chunk().await.unwrap() {
             rest = rest.strip_prefix(&chunk[..]).expect("the download has wrong bytes");
             while rest.len() < unread(pauses) && self.goes_on().await {
@@ -202,8 +205,8 @@ impl Clients {
 /// The whole response of the server's port, for a thread in either host.
 pub(crate) fn get_over_tcp(port: u16) -> String {
     let mut stream =
-        TcpStream::connect_timeout(&SocketAddr::new(SERVER_V4, port), PATIENCE).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        TcpStream::connect_timeout(&SocketAddr::new(SERVER_V4, port), CLIENT_TIMEOUT).unwrap();
+    stream.set_read_timeout(Some(CLIENT_TIMEOUT)).unwrap();
     stream.write_all(b"GET / HTTP/1.1\r\nHost: 192.0.2.1\r\nConnection: close\r\n\r\n").unwrap();
     let mut response = String::new();
     stream.read_to_string(&mut response).unwrap();
@@ -216,7 +219,7 @@ async fn connect() -> (Endpoint, Connection) {
     let mut transport = TransportConfig::default();
     transport.stream_receive_window(50_000u32.into());
     let client = Client::new(endpoint.clone(), &Trust::insecure(), transport).unwrap();
-    (endpoint, client.connect_timeout(PATIENCE).connect("192.0.2.1", 4433).await.unwrap())
+    (endpoint, client.connect_timeout(CLIENT_TIMEOUT).connect("192.0.2.1", 4433).await.unwrap())
 }
 
 fn request(name: &str) -> http::Request<()> {

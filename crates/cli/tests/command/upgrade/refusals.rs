@@ -64,7 +64,8 @@ fn a_path_that_cannot_be_used_is_explained_and_left_alone() {
 #[test]
 #[ignore = "needs root"]
 fn only_the_same_user_or_root_takes_over() {
-    let (host, site) = (Host::new().unwrap(), Site::new());
+    let host = Host::new().unwrap();
+    let site = Site::new();
     site.shell("mkdir -m 777 run");
     let serve = |uid| {
         Process::spawn(&mut as_user(
@@ -76,7 +77,8 @@ fn only_the_same_user_or_root_takes_over() {
             &format!("{SERVE} --handover run/socket"),
         ))
     };
-    let (owner, stranger) = (new_user(), new_user());
+    let owner = new_user();
+    let stranger = new_user();
     let mut first = serve(owner);
     first.wait_for("listening on");
     let socket = site.path("run/socket");

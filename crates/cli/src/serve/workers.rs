@@ -1,0 +1,86 @@
+//! Setting up the QUIC workers, and starting their threads.
+
+use std::{sync::Arc, thread::JoinHandle};
+
+use anyhow::Result;
+use quinn_xdp::{ConnectionIds, Interface, JumboPreset, Workers};
+use qxdp_h3::{Identities, Server};
+
+use super::{Options, balancer::Balancer, supervisor::Supervisor};
+
+/// The keys that the flags name, or else ones that were made for this run.
+pub(super) struct WorkerKeys {
+    pub(super) ids: ConnectionIds,
+    pub(super) reset_secret: [u8; 64],
+}
+
+/// The workers' threads, which run until their supervisor stops them.
+pub(super) struct Threads {
+    pub(super) supervisor: Arc<Supervisor>,
+    pub(super) handles: Vec<JoinHandle<Vec<()>>>,
+}
+
+pub(super) fn configure(
+    mut workers: Workers,
+    options: &Options,
+    keys: WorkerKeys,
+    balancer: &Balancer,
+    has_predecessor: bool,
+) -> Workers {
+    // Keys that were made for this run give way to those of the old process.
+    let keeps_own_keys = options.state_dir.is_some() || !has_predecessor;
+    if keeps_own_keys || balancer.file().is_some() {
+        workers = workers.connection_ids(keys.ids);
+    }
+    if keeps_own_keys {
+        workers = workers.reset_key(keys.reset_secret);
+    }
+    if let Some(lifetime) = balancer.id_lifetime() {
+        workers = workers.id_lifetime(lifetime);
+    }
+    // A lone worker is pinned only if --cores asks for it.
+    if !options.cores.is_empty() || options.workers == 1 {
+        workers = workers.cores(options.cores.iter().copied());
+    }
+    workers
+}
+
+/// Has each worker serve HTTP/3 on each of its endpoints.
+pub(super) fn spawn(
+    workers: Workers,
+    nic: &Interface,
+    server: &Server,
+    identities: &Identities,
+) -> Result<Threads> {
+    // Only a client that jumbo packets may reach pays for the search for a larger MTU.
+    let preset = JumboPreset::of(nic);
+    let config = server.quic_config_for(identities, quinn_xdp::transport_preset())?;
+    let mut jumbo_config = config.clone();
+    jumbo_config.transport = server.quic_config_for(identities, preset.transport())?.transport;
+    let jumbo_config = Arc::new(jumbo_config);
+    let choose_config = move |client: &quinn::Incoming| {
+        preset.suits(client.local_ip(), client.remote_address().ip()).then(|| jumbo_config.clone())
+    };
+
+    let supervisor = Arc::new(Supervisor::new({
+        let server = server.clone();
+        move || server.shutdown()
+    }));
+    let work = {
+        let server = server.clone();
+        let supervisor = supervisor.clone();
+        move |worker, endpoint| {
+            let server = server.clone();
+            let supervisor = supervisor.clone();
+            let choose_config = choose_config.clone();
+            // As a task, the accept loop takes its turn among the connections. The supervisor hears
+            // of a panic in it.
+            let task = tokio::spawn(async move {
+                supervisor.watch(worker, server.serve_with(endpoint, choose_config)).await;
+            });
+            async { _ = task.await }
+        }
+    };
+    let handles = workers.endpoint_config(preset.endpoint_config()?).spawn(config, work)?;
+    Ok(Threads { supervisor, handles })
+}
