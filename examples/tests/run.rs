@@ -79,6 +79,8 @@ fn h3_client_downloads_from_h3_server() {
     ]));
     let share: u32 = client.success().stdout.split('%').next().unwrap().parse().unwrap();
     assert!(share >= 90, "{share}% of packets took AF_XDP");
+    // The share includes each flow's first transmits, but receiving needs no warm-up.
+    assert_eq!([&lab.server, &lab.client].map(|host| host.kernel_udp_datagrams().0), [0; 2]);
     assert!(fs::read(path("copy")).unwrap() == contents);
 }
 

@@ -20,8 +20,7 @@ use super::{
 };
 use crate::log;
 
-/// The fields are dropped in order, so this process leaves the chain of handovers before it closes
-/// the interface.
+/// What the main thread keeps while the workers serve.
 pub(super) struct Running {
     /// Present with `--handover`. It alone says which phase of an upgrade the process is in.
     pub(super) generation: Option<Generation>,
