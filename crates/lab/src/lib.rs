@@ -16,12 +16,14 @@ pub mod firewalls;
 mod host;
 mod napi;
 pub mod ngtcp2;
+pub mod nics;
 mod path;
 mod process;
 mod relay;
 #[allow(unsafe_code)]
 mod sys;
 mod user;
+pub mod wiretap;
 
 use std::{
     io,

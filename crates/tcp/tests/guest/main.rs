@@ -1,11 +1,10 @@
 //! Tests for a virtual machine. `cargo xtask test-vm` runs them, one at a time.
 
-#[path = "../../../quinn-xdp/tests/guest/nics.rs"]
-mod nics;
 #[allow(dead_code, reason = "the other test program uses the rest")]
 #[path = "../tcp/rig.rs"]
 mod rig;
 
+use qxdp_lab::nics;
 use qxdp_udp::Datapath;
 
 use rig::{MIB, Rig, V4, V6, exchange};
