@@ -9,13 +9,14 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    shell::{Run, cached, cargo, path_with, workspace},
+    cargo::cargo,
+    shell::{Run, cached, path_with, succeeds, workspace},
     system,
 };
 
-const OBJECT: &str = "crates/device/src/program/quinn_xdp.o";
+const OBJECT: &str = "crates/udp/src/nic/program/quinn_xdp.o";
 const TARGET: &str = "bpfel-unknown-none";
-/// Its LLVM must be the one that the pinned rustc has.
+/// The linker's LLVM must be the one that the pinned rustc has.
 const LINKER_VERSION: &str = "0.13.0";
 const LLVM: &str = "/usr/lib/llvm-22";
 pub(crate) const PACKAGES: &[system::Package] = &[
@@ -45,18 +46,12 @@ fn ebpf_cargo(subcommand: &str) -> Result<Command> {
     let mut command = cargo();
     command
         .current_dir(workspace().join("xdp-ebpf"))
-        .args([
-            subcommand,
-            "--locked",
-            "--release",
-            "--target",
-            TARGET,
-            "-Z",
-            "build-std=core",
-            "--target-dir",
-        ])
+        .args([subcommand, "--locked", "--release", "--target", TARGET])
+        .arg("--target-dir")
         .arg(workspace().join("target/ebpf"))
         .env("PATH", path_with(&[&linker()?]))
+        // No `core` is shipped for BPF, and building it is an unstable feature of cargo.
+        .args(["-Z", "build-std=core"])
         .env("RUSTC_BOOTSTRAP", "1")
         .env("__CARGO_TESTS_ONLY_SRC_ROOT", library_source()?)
         // The program uses nothing that depends on the host's architecture.
@@ -66,7 +61,7 @@ fn ebpf_cargo(subcommand: &str) -> Result<Command> {
 
 /// The folder that holds `bpf-linker`.
 fn linker() -> Result<PathBuf> {
-    system::install(PACKAGES)?;
+    system::install(&[PACKAGES])?;
     let root = cached(&format!("bpf-linker-{LINKER_VERSION}"), |root| {
         cargo()
             .args(["install", "bpf-linker", "--locked", "--debug", "--version", LINKER_VERSION])
@@ -92,7 +87,7 @@ fn library_source() -> Result<PathBuf> {
     let prefix = cached(&format!("rust-src-{version}"), |prefix| {
         let mut rustup = Command::new("rustup");
         rustup.current_dir(workspace()).args(["component", "add", "rust-src"]);
-        if rustup.output().is_ok_and(|output| output.status.success()) {
+        if succeeds(&mut rustup) {
             return Ok(());
         }
         system::conda(&[format!("rust-src={version}")], prefix, "rustup component add rust-src")

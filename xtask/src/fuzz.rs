@@ -2,26 +2,29 @@
 
 use anyhow::Result;
 
-use crate::shell::{Run, cached, cargo, has_program, path_with};
-
-const TARGETS: [&str; 5] = ["frame", "request", "files", "router", "kernel"];
+use crate::{
+    cargo::cargo,
+    shell::{Run, cached, has_program, path_with},
+};
 
 pub(crate) fn run(seconds: &str) -> Result<()> {
-    let install = || {
-        cached("cargo-fuzz", |root| {
+    let path = if has_program("cargo-fuzz") {
+        path_with(&[])
+    } else {
+        let root = cached("cargo-fuzz", |root| {
             cargo().args(["install", "cargo-fuzz", "--debug", "--root"]).arg(root).run()
-        })
+        })?;
+        path_with(&[&root.join("bin")])
     };
-    let path = match has_program("cargo-fuzz") {
-        true => path_with(&[]),
-        false => path_with(&[&install()?.join("bin")]),
-    };
-    for target in TARGETS {
-        // The address sanitizer is not yet stable.
+    let fuzz = || {
         let mut command = cargo();
-        command.env("PATH", &path).env("RUSTC_BOOTSTRAP", "1");
+        // The address sanitizer is not yet stable.
+        command.env("PATH", &path).env("RUSTC_BOOTSTRAP", "1").arg("fuzz");
         command
-            .args(["fuzz", "run", target, "--", "-verbosity=0", "-print_final_stats=1"])
+    };
+    for target in fuzz().arg("list").read()?.lines() {
+        fuzz()
+            .args(["run", target, "--", "-verbosity=0", "-print_final_stats=1"])
             .arg(format!("-max_total_time={seconds}"))
             .run()?;
     }

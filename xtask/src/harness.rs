@@ -3,9 +3,11 @@
 //! Cargo calls this as its runner, and so do the guests, which have no cargo.
 
 use std::{
+    env,
+    ffi::{OsStr, OsString},
     fs,
     path::PathBuf,
-    process::{Command, Stdio},
+    process::{self, Command, Stdio},
     sync::Mutex,
     thread,
     time::{Duration, Instant},
@@ -20,51 +22,73 @@ pub(crate) const COMMAND: &str = "run-tests";
 /// The variable that sets another time limit, in seconds.
 pub(crate) const LIMIT_VARIABLE: &str = "QXDP_TIME_LIMIT";
 
-/// The slowest test takes a third of the default under emulation.
-pub(crate) fn time_limit() -> Duration {
-    let seconds = std::env::var(LIMIT_VARIABLE).ok().and_then(|text| text.parse::<u32>().ok());
-    Duration::from_secs(seconds.unwrap_or(300).into())
-}
-
 pub(crate) fn run(program: &str, arguments: &[&str]) -> Result<()> {
     let failures = run_all(program, arguments, time_limit())?;
     ensure!(failures.is_empty(), "{}", failures.join("\n"));
     Ok(())
 }
 
+/// The limit for one test. The slowest test takes a third of the default under emulation.
+pub(crate) fn time_limit() -> Duration {
+    let seconds = env::var(LIMIT_VARIABLE).ok().and_then(|text| text.parse::<u32>().ok());
+    Duration::from_secs(seconds.unwrap_or(300).into())
+}
+
+/// The limit's variable if it is set, for a harness that runs under sudo.
+pub(crate) fn limit_variable() -> Option<(&'static str, OsString)> {
+    Some((LIMIT_VARIABLE, env::var_os(LIMIT_VARIABLE)?))
+}
+
 /// A copy of this program, since cargo replaces the original whenever it builds the workspace.
 pub(crate) fn program() -> Result<PathBuf> {
-    let (folder, copy) = (workspace().join("target"), workspace().join("target/harness"));
+    let folder = workspace().join("target");
     fs::create_dir_all(&folder)?;
-    // Another step may be about to run it, so it is replaced in one move. A program that is open
-    // for writing cannot run, and our own descriptor could linger in another thread's child.
-    let fresh = tempfile::tempdir_in(folder)?;
-    let original = format!("/proc/{}/exe", std::process::id());
-    Command::new("cp").arg(original).arg(fresh.path().join("harness")).run()?;
-    fs::rename(fresh.path().join("harness"), &copy)?;
+    let scratch = tempfile::tempdir_in(&folder)?;
+    let fresh = scratch.path().join("harness");
+    // A file that is open for writing cannot run, and a descriptor of ours could linger in another
+    // thread's child. So a separate process writes the copy.
+    Command::new("cp").arg(format!("/proc/{}/exe", process::id())).arg(&fresh).run()?;
+    // Another step may be about to run the old copy, so the new one replaces it in one move.
+    let copy = folder.join("harness");
+    fs::rename(fresh, &copy)?;
     Ok(copy)
+}
+
+/// The flag that has cargo run test programs through the harness, after the words of `prefix`.
+pub(crate) fn as_cargo_runner(mut prefix: Vec<OsString>) -> Result<String> {
+    prefix.extend([program()?.into(), COMMAND.into()]);
+    let words: Vec<_> = prefix.iter().map(|word| word.to_string_lossy()).collect();
+    Ok(format!("--config=target.'cfg(all())'.runner={}", serde_json::to_string(&words)?))
+}
+
+/// The names of the tests that `arguments` select, whether or not they are ignored.
+pub(crate) fn list(program: impl AsRef<OsStr>, arguments: &[&str]) -> Result<Vec<String>> {
+    let lines = Command::new(program).arg("--list").args(arguments).read()?;
+    Ok(lines.lines().filter_map(|line| line.strip_suffix(": test")).map(String::from).collect())
+}
+
+/// A command that is ended at `limit`, together with its children.
+pub(crate) fn limited(limit: Duration, program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new("timeout");
+    command.args(["--kill-after=5", &limit.as_secs_f64().to_string()]).arg(program);
+    command
 }
 
 /// Returns a line for each test that failed.
 fn run_all(program: &str, arguments: &[&str], limit: Duration) -> Result<Vec<String>> {
-    let list = |more: &[&str]| -> Result<Vec<String>> {
-        let lines = Command::new(program).arg("--list").args(arguments).args(more).read()?;
-        Ok(lines.lines().filter_map(|line| line.strip_suffix(": test")).map(Into::into).collect())
-    };
-    let mut names = list(&[])?;
+    let mut names = list(program, arguments)?;
     let mut skipped = Vec::new();
-    if !arguments.iter().any(|argument| argument.ends_with("-ignored")) {
-        skipped = list(&["--ignored"])?;
+    if !arguments.contains(&"--ignored") && !arguments.contains(&"--include-ignored") {
+        skipped = list(program, &[arguments, &["--ignored"]].concat())?;
         names.retain(|name| !skipped.contains(name));
     }
-    let jobs = match arguments.contains(&"--test-threads=1") {
-        true => 1,
-        false => thread::available_parallelism()?.get(),
-    };
+    let is_serial = arguments.contains(&"--test-threads=1");
+    let jobs = if is_serial { 1 } else { thread::available_parallelism()?.get() };
     let show_output = arguments.contains(&"--show-output");
 
-    let (queue, failures) = (Mutex::new(names.iter()), Mutex::new(Vec::new()));
+    let queue = Mutex::new(names.iter());
     let next = || queue.lock().expect("never poisoned").next();
+    let failures = Mutex::new(Vec::new());
     thread::scope(|scope| {
         for _ in 0..jobs {
             scope.spawn(|| {
@@ -83,7 +107,7 @@ fn run_all(program: &str, arguments: &[&str], limit: Duration) -> Result<Vec<Str
 }
 
 fn run_one(program: &str, name: &str, limit: Duration, show_output: bool) -> Result<()> {
-    // A file and not a pipe, which the children of a killed test could hold open.
+    // The output goes to a file, since the children of a killed test could hold a pipe open.
     let log = tempfile::NamedTempFile::new()?;
     let started = Instant::now();
     let status = limited(limit, program)
@@ -104,13 +128,6 @@ fn run_one(program: &str, name: &str, limit: Duration, show_output: bool) -> Res
     Ok(())
 }
 
-/// A command that is ended at `limit`, together with its children.
-pub(crate) fn limited(limit: Duration, program: impl AsRef<std::ffi::OsStr>) -> Command {
-    let mut command = Command::new("timeout");
-    command.args(["--kill-after=5", &limit.as_secs_f64().to_string()]).arg(program);
-    command
-}
-
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::PermissionsExt;
@@ -127,7 +144,7 @@ mod tests {
             fails) exit 101;;
             passes) touch \"$0.ran\";;
         esac";
-        // Written by a child, since a file that this process has open for writing cannot be run.
+        // A child writes the script, since a file that we had open for writing could not run.
         Command::new("sh")
             .args(["-c", "printf %s \"$1\" > \"$0\""])
             .arg(&program)

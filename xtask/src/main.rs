@@ -1,12 +1,17 @@
-//! `cargo xtask`: sets up, tests and measures the workspace. It builds with nothing but Rust.
+//! `cargo xtask`: sets up, tests and measures the workspace.
+//!
+//! Every command waits for this program to compile, so it has few dependencies and needs nothing
+//! but Rust. It installs packages, builds and starts other programs. The measuring itself is in
+//! `qxdp-perf`, and namespaces and guests come from `qxdp-lab`.
 
-mod consumer;
-mod cost;
-mod demo;
+mod cargo;
+mod dependents;
 mod dist;
 mod ebpf;
 mod fuzz;
 mod harness;
+mod measure;
+mod own_rings;
 mod platforms;
 mod shell;
 mod system;
@@ -17,16 +22,15 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 
-use shell::{Run, as_root};
-
 const USAGE: &str = "\
 usage: cargo xtask COMMAND
 
   demo                   a download, requests and datagrams, on AF_XDP and on the kernel
   test                   format check, linters and tests, with a sample of those under QEMU
   test-vm [GUEST..]      all tests that need real drivers or other kernels, under QEMU
+  test-own-rings         the socket tests without the feature xsk-rs
   test-dependents        build and run crates that depend on this project
-  test-platforms         test without AF_XDP; check Windows, macOS and the oldest Rust
+  test-platforms         test without AF_XDP; check musl, Windows, macOS and the oldest Rust
   bench NAME [--json]    one benchmark; `bench --help` lists them
   bench cost [--json]    count a server's instructions on real drivers, under QEMU
   soak [--seconds N]     transfers under churn, link flaps and loss (600 s by default)
@@ -38,7 +42,8 @@ Each installs the system packages that it lacks, and uses sudo only where it mus
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    match run(&arguments.iter().map(String::as_str).collect::<Vec<_>>()) {
+    let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    match run(&arguments) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("xtask: {error:#}");
@@ -49,51 +54,27 @@ fn main() -> ExitCode {
 
 fn run(arguments: &[&str]) -> Result<()> {
     match arguments {
-        ["demo"] => demo::run(),
-        [demo::IN_NAMESPACES, qxdp, perf, folder] => {
-            demo::in_namespaces(qxdp.as_ref(), perf.as_ref(), folder.as_ref())
-        }
+        ["demo"] => measure::demo(),
         ["test"] => test::run(),
-        [harness::COMMAND, program, arguments @ ..] => harness::run(program, arguments),
-        ["test-platforms"] => platforms::run(),
-        ["dist"] => dist::run(),
         ["test-vm", guests @ ..] => vm::run(guests),
-        ["test-dependents"] => consumer::run(),
-        [consumer::IN_NAMESPACES, dependent, qxdp] => consumer::in_namespaces(dependent, qxdp),
-        ["bench", "cost", flags @ ..] => cost::run(flags),
-        ["bench", "--json", "cost", flags @ ..] => cost::run(&[&["--json"], flags].concat()),
-        [cost::AS_ROOT, flags @ ..] => cost::as_root(flags),
-        ["bench" | "soak", ..] => {
-            system::install(&[system::BUILD, system::LAB, &[("linux-perf", "perf")]].concat())?;
-            let [perf, _] = shell::build_release(["qxdp-perf", "qxdp"])?;
-            if arguments.contains(&"wan") {
-                system::install(system::NGTCP2)?;
-            }
-            if arguments.iter().any(|argument| argument.starts_with("tcp")) {
-                system::install(system::WRK)?;
-            }
-            let mut tools = Vec::new();
-            if arguments.contains(&"peers") || arguments.contains(&"files") {
-                system::install(system::NGTCP2)?;
-                tools.push(("QXDP_TQUIC", system::tquic()?));
-            }
-            if arguments.contains(&"peers") {
-                tools.push(("QXDP_CADDY", system::caddy()?));
-            }
-            if arguments.contains(&"firewall") {
-                tools.push(("QXDP_FIREWALLS", system::firewalls()?));
-            }
-            let variables = tools.iter().map(|(name, path)| (*name, path.as_os_str()));
-            as_root(perf, variables).args(arguments).run()
-        }
+        ["test-own-rings"] => own_rings::test_sockets(),
+        ["test-dependents"] => dependents::run(),
+        ["test-platforms"] => platforms::run(),
+        ["bench", "cost", flags @ ..] => measure::cost(flags),
+        ["bench", "--json", "cost", flags @ ..] => measure::cost(&[&["--json"], flags].concat()),
+        ["bench" | "soak", ..] => measure::bench(arguments),
         ["fuzz"] => fuzz::run("600"),
         ["fuzz", seconds] => fuzz::run(seconds),
+        ["dist"] => dist::run(),
         ["build-ebpf"] => ebpf::rebuild(),
         ["build-ebpf", "--check"] => ebpf::check(),
         [] | ["help" | "--help" | "-h"] => {
             println!("{USAGE}");
             Ok(())
         }
+        // Only xtask itself starts these two.
+        [harness::COMMAND, program, arguments @ ..] => harness::run(program, arguments),
+        [dependents::IN_NAMESPACES, dependent, qxdp] => dependents::in_namespaces(dependent, qxdp),
         _ => bail!("unknown command {arguments:?}\n\n{USAGE}"),
     }
 }

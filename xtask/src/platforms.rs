@@ -1,31 +1,116 @@
-//! The libraries without AF_XDP, on other platforms, and on the oldest Rust that they support.
+//! The libraries without AF_XDP, without a C compiler, on other platforms, and on the oldest Rust.
 
-use std::{path::PathBuf, process::Command};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::{
-    harness,
-    shell::{Run, cached, cargo, workspace},
+    cargo::{Executables, ensure_tree_lacks, select, unoptimised},
+    dependents, harness,
+    shell::{Run, cached, succeeds, workspace},
     system,
 };
 
-pub(crate) const KERNEL_ONLY: &str = "--cfg quinn_xdp_kernel_only";
 const OLDEST_RUST: &str = env!("CARGO_PKG_RUST_VERSION");
-const LIBRARIES: [&str; 3] = ["qxdp-udp", "quinn-xdp", "noq-xdp"];
-const TARGETS: [&str; 2] = ["x86_64-pc-windows-msvc", "x86_64-apple-darwin"];
+/// The crates that users name on any platform. Checking them covers the crates beneath.
+const PORTABLE: [&str; 3] = ["qxdp-udp", "quinn-xdp", "noq-xdp"];
+/// The crates that have a test program called `portable`.
+const TESTED: [&str; 2] = ["qxdp-udp", "quinn-xdp"];
+const FOREIGN_TARGETS: [&str; 2] = ["x86_64-pc-windows-msvc", "x86_64-apple-darwin"];
+const MUSL: &str = "x86_64-unknown-linux-musl";
+/// A build script compiles C, or finds a C library, through one of these crates.
+const C_TOOLS: [&str; 4] = ["bindgen", "cc", "cmake", "pkg-config"];
+
+/// The mode is chosen at run time, so that the linker must resolve all of the AF_XDP code.
+const MUSL_PROGRAM: &str = r#"fn main() {
+    let mode = std::hint::black_box(quinn_xdp::XdpMode::Off);
+    quinn_xdp::Interface::builder("").mode(mode).open().unwrap();
+}
+"#;
 
 pub(crate) fn run() -> Result<()> {
-    system::install(system::BUILD)?;
-    kernel_only()?;
-    let toolchain = oldest_toolchain()?;
-    for target in TARGETS.into_iter().chain(["x86_64-unknown-linux-gnu"]) {
+    system::install(&[system::BUILD])?;
+    test_kernel_only()?;
+    build_for_musl()?;
+    check_on_oldest_rust()
+}
+
+fn test_kernel_only() -> Result<()> {
+    let command = |subcommand, packages: &[&str]| {
+        let mut command = unoptimised("kernel-only");
+        command.env("RUSTFLAGS", "--cfg quinn_xdp_kernel_only");
+        command.args([subcommand, "--locked", "--all-features"]).args(select(packages));
+        command
+    };
+    ensure_tree_lacks(
+        command("tree", &PORTABLE).arg("--edges=normal,build"),
+        &[&C_TOOLS[..], &["aya"]].concat(),
+        "a kernel-only build",
+    )?;
+    command("clippy", &TESTED).args(["--quiet", "--", "-D", "warnings"]).run()?;
+    command("test", &TESTED)
+        .args(["--quiet", "--no-fail-fast", "--lib", "--test", "portable"])
+        .arg(harness::as_cargo_runner(Vec::new())?)
+        .run()
+}
+
+/// Links and runs a static program that has quinn-xdp without its default features.
+fn build_for_musl() -> Result<()> {
+    install_musl_target()?;
+    let scratch = tempfile::tempdir()?;
+    let folder = scratch.path();
+    let library = workspace().join("crates/quinn-xdp");
+    let manifest = format!(
+        "[package]\nname = \"static\"\nedition = \"2024\"\n\n[dependencies]\n\
+         quinn-xdp = {{ path = {library:?}, default-features = false }}\n"
+    );
+    fs::write(folder.join("Cargo.toml"), manifest)?;
+    fs::copy(workspace().join("Cargo.lock"), folder.join("Cargo.lock"))?;
+    fs::create_dir(folder.join("src"))?;
+    fs::write(folder.join("src/main.rs"), MUSL_PROGRAM)?;
+
+    let command = |subcommand| {
+        let mut command = unoptimised(dependents::TARGET_FOLDER);
+        command.args([subcommand, "--target", MUSL]);
+        command.arg("--manifest-path").arg(folder.join("Cargo.toml"));
+        // A build script that looked for a C compiler all the same would get one that fails.
+        command.env("CC", "false").env("CXX", "false");
+        // Nothing else compiles our crates with these features alone, so warnings count here.
+        command.env("RUSTFLAGS", "-D warnings");
+        command
+    };
+    ensure_tree_lacks(&mut command("tree"), &C_TOOLS, "a build without xsk-rs")?;
+    let built = Executables::build(command("build").arg("--quiet"))?;
+    Command::new(built.program("static")?).run()?;
+    println!("without xsk-rs, quinn-xdp links and runs for {MUSL} with no C compiler");
+    Ok(())
+}
+
+/// Only rustup can supply this target, since conda-forge has no `rust-std` for musl.
+fn install_musl_target() -> Result<()> {
+    let mut rustc = Command::new("rustc");
+    rustc.current_dir(workspace()).args(["--print=target-libdir", "--target", MUSL]);
+    if Path::new(rustc.read()?.trim()).exists() {
+        return Ok(());
+    }
+    let mut rustup = Command::new("rustup");
+    rustup.current_dir(workspace()).args(["target", "add", MUSL]);
+    rustup.run_aside().with_context(|| format!("install Rust's standard library for {MUSL}"))
+}
+
+fn check_on_oldest_rust() -> Result<()> {
+    let sysroot = oldest_sysroot()?;
+    for target in FOREIGN_TARGETS.into_iter().chain(["x86_64-unknown-linux-gnu"]) {
         unoptimised("oldest")
             .args(["check", "--quiet", "--locked", "--all-features", "--target", target])
-            .args(select(&LIBRARIES))
-            .env("RUSTC", toolchain.join("bin/rustc"))
+            .args(select(&PORTABLE))
+            .env("RUSTC", sysroot.join("bin/rustc"))
             .env("RUSTFLAGS", "-D warnings")
-            // conda-forge's rustc has another by default, for build scripts too.
+            // conda-forge's rustc has another linker by default, for build scripts too.
             .env("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER", "cc")
             .run()?;
         println!("the libraries pass `cargo check` for {target} on Rust {OLDEST_RUST}");
@@ -33,54 +118,18 @@ pub(crate) fn run() -> Result<()> {
     Ok(())
 }
 
-fn kernel_only() -> Result<()> {
-    let command = |arguments: &[&str]| {
-        let mut command = unoptimised("kernel-only");
-        command.env("RUSTFLAGS", KERNEL_ONLY).args(arguments).args(["--quiet", "--locked"]);
-        command
-    };
-    let tree = command(&["tree", "--all-features", "--edges=normal,build", "--prefix=none"])
-        .args(select(&LIBRARIES))
-        .read()?;
-    for name in ["cc", "bindgen", "pkg-config", "aya"] {
-        ensure!(!tree.contains(&format!("\n{name} v")), "a kernel-only build would need {name}");
-    }
-    let tested = || select(&LIBRARIES[..2]);
-    command(&["clippy", "--all-features"]).args(tested()).args(["--", "-D", "warnings"]).run()?;
-    let runner = serde_json::json!([harness::program()?, harness::COMMAND]);
-    command(&["test", "--all-features", "--no-fail-fast", "--lib", "--test", "portable"])
-        .args(tested())
-        .arg(format!("--config=target.'cfg(all())'.runner={runner}"))
-        .run()
-}
-
-fn select(packages: &'static [&str]) -> impl Iterator<Item = &'static str> {
-    packages.iter().flat_map(|name| ["--package", name])
-}
-
-fn unoptimised(folder: &str) -> Command {
-    let mut command = cargo();
-    command.env("CARGO_TARGET_DIR", workspace().join("target").join(folder));
-    command.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0").env("CARGO_INCREMENTAL", "0");
-    command
-}
-
-/// Its sysroot, with the [`TARGETS`]: from rustup where it can be had, and else from conda-forge.
-fn oldest_toolchain() -> Result<PathBuf> {
-    let mut rustup = Command::new("rustup");
-    rustup.args(["toolchain", "install", OLDEST_RUST, "--no-self-update", "--profile=minimal"]);
-    if rustup.args(["--target", &TARGETS.join(",")]).output().is_ok_and(|it| it.status.success()) {
+/// The oldest Rust with the foreign targets: from rustup if possible, and else from conda-forge.
+fn oldest_sysroot() -> Result<PathBuf> {
+    let mut install = Command::new("rustup");
+    install.args(["toolchain", "install", OLDEST_RUST, "--no-self-update", "--profile=minimal"]);
+    if succeeds(install.args(["--target", &FOREIGN_TARGETS.join(",")])) {
         let mut rustc = Command::new("rustup");
-        return Ok(rustc
-            .args(["run", OLDEST_RUST, "rustc", "--print=sysroot"])
-            .read()?
-            .trim()
-            .into());
+        rustc.args(["run", OLDEST_RUST, "rustc", "--print=sysroot"]);
+        return Ok(rustc.read()?.trim().into());
     }
     cached(&format!("rust-{OLDEST_RUST}"), |prefix| {
-        let names =
-            TARGETS.map(|target| format!("rust-std-{target}")).into_iter().chain(["rust".into()]);
-        let packages: Vec<_> = names.map(|name| format!("{name}={OLDEST_RUST}")).collect();
+        let mut packages = vec![format!("rust={OLDEST_RUST}")];
+        packages.extend(FOREIGN_TARGETS.map(|target| format!("rust-std-{target}={OLDEST_RUST}")));
         system::conda(&packages, prefix, &format!("rustup toolchain install {OLDEST_RUST}"))
     })
 }

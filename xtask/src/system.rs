@@ -9,7 +9,10 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::shell::{Run, as_root, cached, cargo, has_program, is_root};
+use crate::{
+    cargo::cargo,
+    shell::{Run, as_root, cached, has_program, is_root},
+};
 
 /// A Debian package, and a program or an absolute path that shows it to be there.
 pub(crate) type Package = (&'static str, &'static str);
@@ -23,9 +26,10 @@ pub(crate) const BUILD: &[Package] = &[
     ("pkg-config", "pkg-config"),
     ("zlib1g-dev", "/usr/include/zlib.h"),
 ];
+/// What `qxdp-lab` runs to set up namespaces.
 pub(crate) const LAB: &[Package] =
     &[("ethtool", "ethtool"), ("iproute2", "ip"), ("nftables", "nft")];
-/// What the guests' tests need beside that.
+/// What the tests run, in a guest too.
 pub(crate) const GUEST: &[Package] = &[
     ("curl", "curl"),
     ("iptables", "iptables-legacy"),
@@ -43,6 +47,11 @@ pub(crate) const FIREWALLS: &[Package] = &[
 pub(crate) const NGTCP2: &[Package] =
     &[("ngtcp2-client", "gtlsclient"), ("ngtcp2-server", "gtlsserver")];
 pub(crate) const WRK: &[Package] = &[("wrk", "wrk")];
+pub(crate) const PERF: &[Package] = &[("linux-perf", "perf")];
+/// What the host needs to prepare a guest. QEMU itself is unpacked into the cache.
+pub(crate) const QEMU: &[Package] = &[("kmod", "depmod"), ("xz-utils", "xz")];
+pub(crate) const EXT4: &[Package] = &[("e2fsprogs", "mke2fs")];
+/// What the linters and the tests on the host run.
 pub(crate) const TEST: &[Package] = &[
     ("bpftool", "bpftool"),
     ("chromium", "chromium"),
@@ -51,25 +60,31 @@ pub(crate) const TEST: &[Package] = &[
     ("tshark", "tshark"),
 ];
 
-/// Installs what is missing through apt, or else lists it.
-pub(crate) fn install(packages: &[Package]) -> Result<()> {
-    let present = |proof: &str| {
-        if proof.starts_with('/') { Path::new(proof).exists() } else { has_program(proof) }
-    };
-    let missing: Vec<_> =
-        packages.iter().filter(|(_, proof)| !present(proof)).map(|&(name, _)| name).collect();
-    if missing.is_empty() {
-        return Ok(());
+/// Installs the missing packages of these groups through apt, or else fails with their names.
+pub(crate) fn install(groups: &[&[Package]]) -> Result<()> {
+    let mut missing = Vec::new();
+    for (name, proof) in groups.concat() {
+        let is_there =
+            if proof.starts_with('/') { Path::new(proof).exists() } else { has_program(proof) };
+        if !is_there {
+            missing.push(name);
+        }
     }
-    let names = missing.join(" ");
+    if missing.is_empty() { Ok(()) } else { install_by_name(&missing) }
+}
+
+fn install_by_name(packages: &[&str]) -> Result<()> {
+    let names = packages.join(" ");
     if !has_program("apt-get") || !is_root() && !has_program("sudo") {
         bail!("install these packages (named as in Debian), then run this again: {names}");
     }
     eprintln!("installing {names}");
     update_lists();
-    let installed =
-        apt().args(["install", "--yes", "--no-install-recommends"]).args(missing).run_aside();
-    installed.with_context(|| format!("install these packages, then run this again: {names}"))
+    apt()
+        .args(["install", "--yes", "--no-install-recommends"])
+        .args(packages)
+        .run_aside()
+        .with_context(|| format!("install these packages, then run this again: {names}"))
 }
 
 /// caddy, unpacked into the cache, since installing it would start a web server.
@@ -83,7 +98,7 @@ pub(crate) fn caddy() -> Result<PathBuf> {
 
 /// ufw, firewalld and fail2ban, unpacked into the cache, since installing them would start them.
 pub(crate) fn firewalls() -> Result<PathBuf> {
-    install(FIREWALLS)?;
+    install(&[FIREWALLS])?;
     cached("firewalls", |folder| {
         update_lists();
         let mut download = Command::new("apt-get");
@@ -95,7 +110,7 @@ pub(crate) fn firewalls() -> Result<PathBuf> {
 pub(crate) fn tquic() -> Result<PathBuf> {
     const VERSION: &str = "1.6.0";
     let root = cached(&format!("tquic-{VERSION}"), |root| {
-        install(&[("cmake", "cmake"), ("g++", "g++")])?;
+        install(&[&[("cmake", "cmake"), ("g++", "g++")]])?;
         cargo()
             .args(["install", "tquic_tools", "--version", VERSION, "--bin", "tquic_server"])
             .arg("--root")
@@ -110,8 +125,11 @@ pub(crate) fn python() -> Result<PathBuf> {
     let folder = cached("python-2", |folder| {
         let create =
             || Command::new("python3").args(["-m", "venv", "--clear"]).arg(folder).run_aside();
-        create()
-            .or_else(|_| install(&[("python3-venv", "/nonexistent")]).and_then(|()| create()))?;
+        // No file shows whether Debian's Python can make an environment, so this tries first.
+        if create().is_err() {
+            install_by_name(&["python3-venv"])?;
+            create()?;
+        }
         Command::new(folder.join("bin/pip"))
             .args(["install", "--quiet", "aioquic>=1.2,<2", "deno>=2.5,<3", "ruff"])
             .run_aside()
@@ -140,14 +158,14 @@ pub(crate) fn unpack(download: &mut Command, folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// One source that fails does not matter, as long as the packages are in another.
+/// Updates apt's lists once. A source that fails does not matter if another has the packages.
 pub(crate) fn update_lists() {
     static UPDATED: OnceLock<()> = OnceLock::new();
     UPDATED.get_or_init(|| _ = apt().arg("update").run_aside());
 }
 
 fn apt() -> Command {
-    let mut command = as_root("apt-get", [("DEBIAN_FRONTEND", "noninteractive".as_ref())]);
+    let mut command = as_root("apt-get", &[("DEBIAN_FRONTEND", "noninteractive".into())]);
     command.args(["-qq", "-o", "DPkg::Lock::Timeout=120"]).stdin(Stdio::null());
     command
 }

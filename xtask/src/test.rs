@@ -12,83 +12,101 @@ use std::{
 use anyhow::{Context, Result};
 
 use crate::{
-    consumer, dist, ebpf, harness, platforms,
-    shell::{Run, cargo, root_prefix, workspace},
+    cargo::{cargo, unoptimised},
+    dependents, dist, ebpf, harness, own_rings, platforms,
+    shell::{Run, root_prefix, workspace},
     system, vm,
 };
 
-/// Workspaces beside the main one.
-const APART: [&str; 2] = ["xdp-ebpf/Cargo.toml", "fuzz/Cargo.toml"];
+const FUZZ_MANIFEST: &str = "fuzz/Cargo.toml";
+const SHELL_SCRIPTS: [&str; 3] =
+    [".ci/run", "xtask/lab/src/qemu/init.sh", "benches/perf/src/cost/agent.sh"];
 
 /// A name, and the check.
 type Step = (&'static str, fn() -> Result<()>);
 
-/// These only compile, so they can use the time that the tests spend waiting.
-const BUILDS: [Step; 3] = [
+const TESTS: [Step; 5] = [
+    ("format and lints", lint),
+    ("tests without root", test_without_root),
+    ("tests with root", test_with_root),
+    ("socket tests on our own rings", own_rings::test_sockets),
+    ("virtual machines", vm::run_sample),
+];
+/// These steps mostly compile, so they run beside the tests and use the time that those spend
+/// waiting. None of them locks the tests' target folder.
+const BUILDS: [Step; 4] = [
     ("the XDP object", ebpf::check),
     ("other platforms", platforms::run),
-    ("dependent crates", consumer::run),
-];
-const TESTS: [Step; 4] = [
-    ("format and lints", lint),
-    ("tests without root", without_root),
-    ("tests with root", with_root),
-    ("virtual machines", vm::sample),
+    ("the fuzz targets", lint_fuzz_targets),
+    ("dependent crates", dependents::run),
 ];
 
 pub(crate) fn run() -> Result<()> {
-    let packages =
-        [system::BUILD, system::LAB, system::GUEST, system::NGTCP2, system::TEST, ebpf::PACKAGES];
-    let further = [system::WRK, system::FIREWALLS, vm::machine::PACKAGES, dist::PACKAGES];
-    system::install(&[packages.concat(), further.concat()].concat())?;
-    let failed = AtomicBool::new(false);
-    let run = |steps: &[Step]| {
-        for (name, step) in steps.iter().take_while(|_| !failed.load(Ordering::Relaxed)) {
-            let started = Instant::now();
-            eprintln!("== {name}");
-            step().inspect_err(|_| failed.store(true, Ordering::Relaxed)).context(*name)?;
-            eprintln!("== {name}: passed in {:.0?}", started.elapsed());
-        }
-        Ok(())
-    };
+    // Everything is installed first, since apt cannot serve both threads at once.
+    system::install(&[
+        system::BUILD,
+        system::LAB,
+        system::GUEST,
+        system::NGTCP2,
+        system::TEST,
+        system::WRK,
+        system::FIREWALLS,
+        system::QEMU,
+        dist::PACKAGES,
+        ebpf::PACKAGES,
+    ])?;
+    let has_failed = AtomicBool::new(false);
     thread::scope(|scope| {
         let builds = scope.spawn(|| {
-            // On Linux, that holds for this thread and the programs that it starts.
+            // On Linux, the priority holds only for this thread and the programs that it starts.
             rustix::process::setpriority_process(None, 19)?;
-            run(&BUILDS)
+            run_steps(&BUILDS, &has_failed)
         });
-        run(&TESTS).and(builds.join().unwrap_or_else(|panic| panic::resume_unwind(panic)))
+        let tests = run_steps(&TESTS, &has_failed);
+        let builds = builds.join().unwrap_or_else(|panic| panic::resume_unwind(panic));
+        tests.and(builds)
     })
 }
 
+/// Stops early once a step of either thread has failed.
+fn run_steps(steps: &[Step], has_failed: &AtomicBool) -> Result<()> {
+    for (name, step) in steps {
+        if has_failed.load(Ordering::Relaxed) {
+            break;
+        }
+        let started = Instant::now();
+        eprintln!("== {name}");
+        step().inspect_err(|_| has_failed.store(true, Ordering::Relaxed)).context(*name)?;
+        eprintln!("== {name}: passed in {:.0?}", started.elapsed());
+    }
+    Ok(())
+}
+
 fn lint() -> Result<()> {
-    for manifest in APART.into_iter().chain(["Cargo.toml"]) {
+    for manifest in ["Cargo.toml", "xdp-ebpf/Cargo.toml", FUZZ_MANIFEST] {
         cargo().args(["fmt", "--all", "--check", "--manifest-path", manifest]).run()?;
     }
-    let clippy = |selection: &[&str]| {
-        cargo().args(["clippy", "--locked"]).args(selection).args(["--", "-D", "warnings"]).run()
-    };
-    clippy(&["--workspace", "--all-targets"])?;
-    clippy(&["--workspace", "--test", vm::GUEST_TESTS])?;
-    clippy(&["--manifest-path", APART[1], "--target-dir", "target/fuzz"])?;
+    clippy(cargo(), &["--workspace", "--all-targets"])?;
+    clippy(cargo(), &["--workspace", "--test", vm::GUEST_TARGET])?;
+    // This covers the demo's build of qxdp-perf. Selecting the whole workspace keeps the features
+    // of the dependencies as they were above, so little else is checked again.
+    clippy(cargo(), &["--workspace", "--all-targets", "--no-default-features"])?;
     cargo()
         .args(["doc", "--workspace", "--lib", "--no-deps", "--locked"])
         .env("RUSTDOCFLAGS", "-D warnings")
         .run()?;
 
-    Command::new("shellcheck")
-        .current_dir(workspace())
-        .args([".ci/run", "xtask/src/vm/init.sh", "xtask/src/cost/agent.sh"])
-        .run()?;
+    Command::new("shellcheck").current_dir(workspace()).args(SHELL_SCRIPTS).run()?;
+    let python_tools = system::python()?;
     for arguments in [&["check"][..], &["format", "--check"]] {
-        Command::new(system::python()?.join("ruff"))
+        Command::new(python_tools.join("ruff"))
             .current_dir(workspace())
             .args(arguments)
             .args(["--no-cache", "crates"])
             .run()?;
     }
     for subcommand in ["check", "lint"] {
-        Command::new(system::python()?.join("deno"))
+        Command::new(python_tools.join("deno"))
             .current_dir(workspace())
             .env("DENO_NO_UPDATE_CHECK", "1")
             .args([subcommand, "examples/webtransport_echo.js"])
@@ -97,9 +115,20 @@ fn lint() -> Result<()> {
     Ok(())
 }
 
-fn without_root() -> Result<()> {
-    run_programs(Vec::new(), &[])?;
-    // Rustdoc runs these itself. With two threads, it names one that takes over a minute.
+/// The dependent crates need the same C libraries, so this shares their target folder.
+fn lint_fuzz_targets() -> Result<()> {
+    clippy(unoptimised(dependents::TARGET_FOLDER), &["--manifest-path", FUZZ_MANIFEST])
+}
+
+fn clippy(mut cargo: Command, selection: &[&str]) -> Result<()> {
+    cargo.args(["clippy", "--locked"]).args(selection).args(["--", "-D", "warnings"]).run()
+}
+
+fn test_without_root() -> Result<()> {
+    run_test_programs(Vec::new(), &[])?;
+
+    // Rustdoc runs the doctests itself, so they share one time limit. With two threads, it names
+    // a doctest that takes over a minute.
     let cargo = cargo();
     let mut command = harness::limited(2 * harness::time_limit(), cargo.get_program());
     for (name, _) in cargo.get_envs() {
@@ -112,24 +141,22 @@ fn without_root() -> Result<()> {
 }
 
 /// Only the test programs run as root. Cargo does not.
-fn with_root() -> Result<()> {
-    let tools = [
-        ("QXDP_PYTHON", system::python()?.join("python")),
-        ("QXDP_CADDY", system::caddy()?),
-        ("QXDP_FIREWALLS", system::firewalls()?),
+fn test_with_root() -> Result<()> {
+    let mut variables = vec![
+        ("QXDP_PYTHON", system::python()?.join("python").into()),
+        ("QXDP_CADDY", system::caddy()?.into()),
+        ("QXDP_FIREWALLS", system::firewalls()?.into()),
     ];
-    let prefix = root_prefix(tools.iter().map(|(name, path)| (*name, path.as_os_str())));
-    run_programs(prefix, &["--ignored", "--skip", vm::GUEST_MODULE])
+    variables.extend(harness::limit_variable());
+    run_test_programs(root_prefix(&variables), &["--ignored", "--skip", vm::GUEST_MODULE])
 }
 
-/// Runs every test program through the harness, which `prefix` starts.
-fn run_programs(mut prefix: Vec<OsString>, arguments: &[&str]) -> Result<()> {
-    prefix.extend([harness::program()?.into(), harness::COMMAND.into()]);
-    let runner: Vec<_> = prefix.iter().map(|word| word.to_string_lossy()).collect();
-    let config = format!("target.'cfg(all())'.runner={}", serde_json::to_string(&runner)?);
+/// Runs every test program through the harness, which the words of `prefix` start.
+fn run_test_programs(prefix: Vec<OsString>, arguments: &[&str]) -> Result<()> {
     cargo()
         .args(["test", "--workspace", "--locked", "--tests", "--no-fail-fast"])
-        .args(["--config", &config, "--"])
+        .arg(harness::as_cargo_runner(prefix)?)
+        .arg("--")
         .args(arguments)
         .run()
 }

@@ -1,36 +1,37 @@
-//! The benchmarks, and how their results are summed up.
+//! The benchmarks.
 //!
 //! Machines are noisy, so a result is a ratio within one run: contestants take turns, and the
-//! median and the range of the rounds' ratios are reported.
+//! median and the range of the rounds' ratios are reported. Each benchmark backs a figure or a
+//! default in `docs/performance.md`.
 
+mod chart;
 mod compare;
+mod crowds;
 mod echoes;
-mod experiments;
+mod fairness;
 mod files;
 mod firewall;
-mod flooder;
+mod flood;
+mod interrupts;
+mod load;
 mod options;
 mod peers;
 mod profile;
 mod report;
 mod rounds;
-mod scenarios;
 mod servers;
-mod shares;
-mod site;
-mod stalls;
 mod summary;
 mod sweep;
 mod tcp;
-mod tune;
 mod wan;
+mod workers;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
 
+use crate::testbed::Unavailable;
 use options::Name;
 pub(crate) use options::Options;
-use rounds::available;
 use summary::Report;
 
 pub(crate) fn run(options: &Options) -> Result<()> {
@@ -40,13 +41,31 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         options.name.label()
     );
     let report = measure(options)?;
-    println!("{}", if options.json { report.json.to_string() } else { report.lines.join("\n") });
+    if options.json {
+        println!("{}", report.json);
+    } else {
+        println!("{}", report.lines.join("\n"));
+    }
     Ok(())
 }
 
+/// What the machine cannot measure becomes a report that says so, and is no error.
 fn measure(options: &Options) -> Result<Report> {
-    let report = available(match options.name {
-        Name::Report => report::run(options, measure),
+    let mut report = match dispatch(options) {
+        Ok(report) => report,
+        Err(error) => {
+            let Unavailable(reason) = error.downcast()?;
+            Report::without_results("unavailable", &reason)
+        }
+    };
+    report.json["name"] = json!(options.name.label());
+    report.json["runner_kernel"] = json!(kernel_release());
+    Ok(report)
+}
+
+fn dispatch(options: &Options) -> Result<Report> {
+    match options.name {
+        Name::Report => report::run(options),
         Name::Noise => compare::NOISE.run(options),
         Name::Bulk => compare::BULK.run(options),
         Name::BulkVeth => compare::BULK_VETH.run(options),
@@ -67,7 +86,6 @@ fn measure(options: &Options) -> Result<Report> {
         Name::Loopback => compare::LOOPBACK.run(options),
         Name::Peers => peers::run(options),
         Name::Files => files::run(options),
-        Name::Matrix => experiments::matrix(options),
         Name::Batch => sweep::BATCH.run(options),
         Name::Ring => sweep::RING.run(options),
         Name::RxRing => sweep::RX_RING.run(options),
@@ -76,23 +94,21 @@ fn measure(options: &Options) -> Result<Report> {
         Name::Spin => sweep::SPIN.run(options),
         Name::Acks => sweep::ACKS.run(options),
         Name::Window => sweep::WINDOW.run(options),
-        Name::Interrupts => experiments::interrupts(options),
+        Name::Interrupts => interrupts::run(options),
         Name::Profile => profile::run(options),
-        Name::Load => experiments::load(options),
-        Name::Connections => experiments::connections(options),
-        Name::Tune => tune::run(options),
+        Name::Load => load::run(options),
         Name::Firewall => firewall::run(options),
-        Name::Flood => scenarios::flood(options),
-        Name::Fairness => scenarios::fairness(options),
-        Name::Shares => shares::run(options),
-        Name::Workers => scenarios::workers(options),
-        Name::Clients => scenarios::clients(options),
-        Name::Stalls => stalls::run(options),
+        Name::Flood => flood::run(options),
+        Name::Rules => flood::load_rules(options),
+        Name::Fairness => fairness::under_a_cap(options),
+        Name::Shares => fairness::shares(options),
+        Name::Workers => workers::run(options),
+        Name::Clients => crowds::clients(options),
+        Name::Stalls => crowds::stalls(options),
         Name::Wan => wan::run(options),
-        Name::Rules => scenarios::rules(options),
-    })?;
-    let mut report = report.unwrap_or_else(|reason| Report::instead("unavailable", &reason));
-    report.json["name"] = json!(options.name.label());
-    report.json["runner_kernel"] = json!(rustix::system::uname().release().to_string_lossy());
-    Ok(report)
+    }
+}
+
+fn kernel_release() -> String {
+    rustix::system::uname().release().to_string_lossy().into()
 }

@@ -1,27 +1,47 @@
 //! The processes that a benchmark is made of.
 //!
-//! A role prints one line of JSON when it is ready, and one with its results. It starts on a line
-//! of standard input, or at its end, so it can be run by hand or through `ssh`.
+//! A role talks to its runner in lines, so it can also be run by hand or through `ssh`. It prints
+//! JSON. Any line of input tells it to go on, and so does the end of its input.
+//!
+//! | Step | A server | A client |
+//! |---|---|---|
+//! | Start | Says that it is ready, with flags for its client | Says that it is ready |
+//! | First line | Starts its meter | Warms up, says so, works, and prints its `Outcome` |
+//! | Second line | Prints its `Usage` | |
+//!
+//! `bench --against` has another build play the roles, so their flags and lines should only grow.
 
 pub(crate) mod client;
-pub(crate) mod fetch;
-pub(crate) mod flood;
-pub(crate) mod gateway;
 pub(crate) mod generate;
-pub(crate) mod http1;
 mod jumbo_socket;
 mod kernel;
-mod memory;
-pub(crate) mod napi;
-mod noq;
 pub(crate) mod outcome;
-pub(crate) mod population;
 mod port;
+pub(crate) mod process;
 pub(crate) mod reflect;
 mod runner;
 pub(crate) mod server;
-pub(crate) mod setup;
-pub(crate) mod stall;
-mod stock;
+mod setup;
 mod tally;
 pub(crate) mod usage;
+
+#[cfg(feature = "full")]
+pub(crate) mod fetch;
+#[cfg(feature = "full")]
+pub(crate) mod flood;
+#[cfg(feature = "full")]
+pub(crate) mod gateway;
+#[cfg(feature = "full")]
+pub(crate) mod http1;
+#[cfg(feature = "full")]
+mod memory;
+#[cfg(feature = "full")]
+pub(crate) mod napi;
+#[cfg(feature = "full")]
+mod noq;
+#[cfg(feature = "full")]
+pub(crate) mod population;
+#[cfg(feature = "full")]
+pub(crate) mod stall;
+#[cfg(feature = "full")]
+mod stock;

@@ -16,8 +16,10 @@ fn on_two_hosts(name: &str) -> Value {
          ip -n a link add left type veth peer name right netns b
          ip -n a address add 198.51.100.1/24 dev left; ip -n a link set left up
          ip -n b address add 198.51.100.2/24 dev right; ip -n b link set right up
-         exec '{PERF}' bench {name} --json --rounds 1 --milliseconds {MILLISECONDS} --server-address 198.51.100.1 \
-             --server-prefix 'ip netns exec a' --server-interface left --client-prefix 'ip netns exec b' --client-interface right"
+         exec '{PERF}' bench {name} --json --rounds 1 --milliseconds {MILLISECONDS} \
+             --server-address 198.51.100.1 \
+             --server-prefix 'ip netns exec a' --server-interface left \
+             --client-prefix 'ip netns exec b' --client-interface right"
     );
     serde_json::from_str(
         &Process::run(Command::new("unshare").args(["--mount", "sh", "-ec", &script]))
@@ -96,6 +98,12 @@ fn a_million_peers_get_echoes_while_routes_change() {
         let results = &report["results"][case];
         assert_positive(results, &["value", "peak_resident_mib"]);
         assert_positive(&report["runs"][case][0], &["route_changes"]);
+        let counters = &report["runs"][case][0]["server"]["counters"];
+        for direction in ["rx", "tx"] {
+            let packets = |path| counters[format!("{direction}_{path}_packets")].as_u64();
+            let by_kernel = packets("kernel").unwrap_or(0);
+            assert!(packets("xdp") > Some(100 * by_kernel), "{case}, {direction}: {counters}");
+        }
         for name in ["xdp_share_of_replies", "route_lookups_per_second", "generator_core_share"] {
             assert!(results[name]["median"].is_number(), "{name} in {results}");
         }
@@ -195,6 +203,14 @@ fn another_build_plays_both_ends_of_its_own_turn() {
 }
 
 #[test]
+#[ignore = "needs root"]
+fn the_demo_compares_three_works_and_checks_its_downloads() {
+    let output = Process::run(Command::new(PERF).arg("demo")).success().stdout;
+    assert_eq!(output.lines().filter(|line| line.ends_with('x')).count(), 3, "{output}");
+    assert!(output.contains("512 MiB match") && output.contains("took AF_XDP"), "{output}");
+}
+
+#[test]
 fn a_benchmark_that_cannot_compare_builds_says_so() {
     let refused = Process::run(Command::new(PERF).args(["bench", "rules", "--against", PERF]));
     assert!(refused.code == Some(1) && refused.stderr.contains("drop --against"));
@@ -213,7 +229,8 @@ fn the_generator_needs_a_target_and_a_bound_and_accounts_for_every_packet() {
     let reflector = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
     let target = reflector.local_addr().unwrap();
     std::thread::spawn(move || {
-        let (mut packet, mut first) = ([0; 64], [0; 64]);
+        let mut packet = [0; 64];
+        let mut first = [0; 64];
         while let Ok((_, peer)) = reflector.recv_from(&mut packet) {
             match u64::from_be_bytes(*packet.first_chunk().unwrap()) {
                 0 => first = packet,

@@ -42,7 +42,8 @@ impl Bystanders {
     pub fn assert_served(&mut self, lab: &Lab, when: &str) {
         let ping = lab.client.try_run(&format!("ping -n -c 2 -i 0.2 -w 20 {SERVER_V4}"));
         assert!(ping.is_ok(), "ping gets no answer {when}");
-        let (sent, mut received) = (random_bytes(32 << 10, 1), vec![0; 32 << 10]);
+        let sent = random_bytes(32 << 10, 1);
+        let mut received = vec![0; sent.len()];
         for stream in &mut self.0 {
             let echo = stream.write_all(&sent).and_then(|()| stream.read_exact(&mut received));
             assert!(echo.is_ok() && received == sent, "TCP stalls {when}: {echo:?}");

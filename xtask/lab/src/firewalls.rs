@@ -24,6 +24,10 @@ const OVERLAYS: &str = r#"
 "#;
 
 /// Enables ufw with its default policy, after these commands, such as `allow 443/udp`.
+///
+/// # Errors
+///
+/// Fails if `QXDP_FIREWALLS` is not set, or ufw refuses a command.
 pub fn ufw(host: &Host, commands: &[&str]) -> io::Result<()> {
     let commands: String = commands.iter().map(|command| format!("ufw {command}; ")).collect();
     let setup = "cp /usr/share/ufw/ufw.conf /usr/share/ufw/iptables/*.rules /etc/ufw";
@@ -31,6 +35,10 @@ pub fn ufw(host: &Host, commands: &[&str]) -> io::Result<()> {
 }
 
 /// Leaves the rules of firewalld's default zone, after `firewall-cmd` has run with `arguments`.
+///
+/// # Errors
+///
+/// Fails if `QXDP_FIREWALLS` is not set, or firewalld does not start or refuses the arguments.
 pub fn firewalld(host: &Host, arguments: &str) -> io::Result<()> {
     let script = format!(
         r#"echo '<busconfig><listen>unix:path=/run/bus</listen><policy context="default">
@@ -48,6 +56,10 @@ pub fn firewalld(host: &Host, arguments: &str) -> io::Result<()> {
 }
 
 /// Has a jail of fail2ban's ban an address from a UDP port, by an action such as `nftables`.
+///
+/// # Errors
+///
+/// Fails if `QXDP_FIREWALLS` is not set, or the ban does not reach the rules.
 pub fn fail2ban(host: &Host, action: &str, port: u16, banned: &str) -> io::Result<()> {
     let script = format!(
         r#"rm /etc/fail2ban/jail.d/*; mkdir /run/fail2ban; touch /var/log/jail
@@ -65,6 +77,10 @@ pub fn fail2ban(host: &Host, action: &str, port: u16, banned: &str) -> io::Resul
 }
 
 /// Adds what Docker Engine adds for its default bridge, and for a container that publishes a port.
+///
+/// # Errors
+///
+/// Fails if `iptables` is missing, or the host already has these chains.
 pub fn docker(host: &Host, published_udp_port: u16) -> io::Result<()> {
     let script = format!(
         "container=198.18.0.2

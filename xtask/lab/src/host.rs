@@ -22,6 +22,10 @@ pub struct Host(Arc<OwnedFd>);
 
 impl Host {
     /// Makes a namespace.
+    ///
+    /// # Errors
+    ///
+    /// Fails without root, or if `ip` is missing.
     pub fn new() -> io::Result<Self> {
         let explain = |error: io::Error| {
             io::Error::new(
@@ -73,6 +77,10 @@ impl Host {
     }
 
     /// Runs a shell script that stops at its first failure, and returns its output.
+    ///
+    /// # Errors
+    ///
+    /// Fails with the script's standard error if the script does.
     pub fn try_run(&self, script: &str) -> io::Result<String> {
         let output = self.command("sh").args(["-ec", script]).stdin(Stdio::null()).output()?;
         if !output.status.success() {
@@ -97,6 +105,10 @@ impl Host {
     }
 
     /// Joins this host to `peer` with a veth pair.
+    ///
+    /// # Errors
+    ///
+    /// Fails if either name is taken.
     pub fn connect(
         &self,
         device: &str,
@@ -104,7 +116,8 @@ impl Host {
         peer_device: &str,
         queues: u32,
     ) -> io::Result<()> {
-        let (queues, peer) = (format!("numrxqueues {queues} numtxqueues {queues}"), peer.path());
+        let queues = format!("numrxqueues {queues} numtxqueues {queues}");
+        let peer = peer.path();
         let script = format!(
             "ip link add {device} {queues} type veth peer name {peer_device} {queues} netns {peer}"
         );
@@ -112,22 +125,34 @@ impl Host {
     }
 
     /// Gives a device addresses, and brings it up.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is no such device, or it already has one of the addresses.
     pub fn configure(&self, device: &str, addresses: &[&str]) -> io::Result<()> {
-        let add = |address: &&str| {
+        let mut script = String::new();
+        for address in addresses {
             let flags = if address.contains(':') { "nodad" } else { "" };
-            format!("ip address add {address} dev {device} {flags}; ")
-        };
-        let script: String = addresses.iter().map(add).collect();
+            script += &format!("ip address add {address} dev {device} {flags}; ");
+        }
         self.try_run(&format!("{script}ip link set {device} up")).map(drop)
     }
 
     /// Waits until every device that is up has a carrier and has been started.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a device has no carrier after 30 seconds.
     pub fn wait_for_carrier(&self) -> io::Result<()> {
         // The kernel handles link events once a second, unless someone reads the carrier.
-        let script = "for try in $(seq 1500); do \
-                          cat /sys/class/net/*/carrier > /dev/null 2>&1 || :; \
-                          ip -o link show up | grep -qE 'state (DOWN|LOWERLAYERDOWN)' || exit 0; sleep 0.02; \
-                      done; echo 'a link has no carrier' >&2; exit 1";
+        let script = "
+            for try in $(seq 1500); do
+                cat /sys/class/net/*/carrier > /dev/null 2>&1 || :
+                ip -o link show up | grep -qE 'state (DOWN|LOWERLAYERDOWN)' || exit 0
+                sleep 0.02
+            done
+            echo 'a link has no carrier' >&2
+            exit 1";
         self.try_run(script).map(drop)
     }
 
@@ -148,6 +173,16 @@ impl Host {
         value.unwrap_or_else(|| panic!("the kernel has no counter {name}"))
     }
 
+    /// One of a device's statistics, such as `tx_packets`.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is no such device or statistic.
+    pub fn device_counter(&self, device: &str, name: &str) -> io::Result<u64> {
+        let text = self.try_run(&format!("cat /sys/class/net/{device}/statistics/{name}"))?;
+        text.trim().parse().map_err(io::Error::other)
+    }
+
     /// The id of the XDP program on a device.
     pub fn xdp_program(&self, device: &str) -> Option<u32> {
         let link = self.run(&format!("ip -d link show {device}"));
@@ -158,6 +193,10 @@ impl Host {
     /// Gives a device's receiving its own kernel threads, pinned to `core`, and returns their ids.
     ///
     /// Attaching XDP can replace these threads, so call this afterwards.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device has no NAPI instance, as a veth without GRO or XDP has none.
     pub fn pin_napi(&self, device: &str, core: usize) -> io::Result<Vec<u32>> {
         // Threads of different namespaces have the same names, so look for the new ones.
         let switch =
@@ -171,10 +210,10 @@ impl Host {
         for pid in threads.iter().filter_map(|&pid| Pid::from_raw(pid as i32)) {
             sched_setaffinity(Some(pid), &cores)?;
         }
-        match threads.is_empty() {
-            true => Err(io::Error::other(format!("cannot find the NAPI threads of {device}"))),
-            false => Ok(threads),
+        if threads.is_empty() {
+            return Err(io::Error::other(format!("cannot find the NAPI threads of {device}")));
         }
+        Ok(threads)
     }
 }
 

@@ -5,6 +5,14 @@
 //! are from the documentation ranges. Making a host needs root.
 //!
 //! This crate imports no other quinn-xdp crate. Helpers that tests call panic when they fail.
+//!
+//! ```no_run
+//! use std::net::UdpSocket;
+//!
+//! let lab = qxdp_lab::Lab::pair();
+//! let socket = lab.server.within(|| UdpSocket::bind("192.0.2.1:4433")).unwrap();
+//! lab.client.run("ping -c 1 192.0.2.1");
+//! ```
 
 mod bpf;
 mod bpf_fs;
@@ -18,6 +26,7 @@ mod napi;
 pub mod ngtcp2;
 mod path;
 mod process;
+pub mod qemu;
 mod relay;
 #[allow(unsafe_code)]
 mod sys;
@@ -72,13 +81,22 @@ impl Lab {
     }
 
     /// Like [`with_queues`](Self::with_queues), for callers that report errors.
+    ///
+    /// # Errors
+    ///
+    /// Fails without root, or if `ip` is missing.
     pub fn try_pair(queues: u32) -> io::Result<Self> {
-        let (server, client) = (Host::new()?, Host::new()?);
+        let server = Host::new()?;
+        let client = Host::new()?;
         server.connect("eth0", &client, "eth0", queues)?;
         Self::direct(server, client)
     }
 
     /// Gives addresses to two hosts whose `eth0` devices are already joined.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a host has no `eth0`, or the link gets no carrier.
     pub fn direct(server: Host, client: Host) -> io::Result<Self> {
         server.configure("eth0", &["192.0.2.1/24", "2001:db8::1/64"])?;
         client.configure("eth0", &["192.0.2.2/24", "2001:db8::2/64"])?;
@@ -90,7 +108,8 @@ impl Lab {
     /// Two hosts on a [`Cable`] with these shares of loss and reordering.
     pub fn faulty(loss: f64, reordering: f64) -> (Self, Cable) {
         let build = || {
-            let (server, client) = (Host::new()?, Host::new()?);
+            let server = Host::new()?;
+            let client = Host::new()?;
             let cable = Cable::new([&server, &client], loss, reordering)?;
             Ok((Self::direct(server, client)?, cable))
         };
@@ -100,7 +119,9 @@ impl Lab {
     /// Two hosts with a router between them, whose addresses end in .254 and ::fe.
     pub fn routed() -> Self {
         let build = || {
-            let (server, client, router) = (Host::new()?, Host::new()?, Host::new()?);
+            let server = Host::new()?;
+            let client = Host::new()?;
+            let router = Host::new()?;
             router.connect("to-server", &server, "eth0", 1)?;
             router.connect("to-client", &client, "eth0", 1)?;
             router.try_run(
@@ -128,12 +149,22 @@ impl Lab {
     }
 
     /// Turns segmentation offload off and GRO on, so that packets cross as on a cable.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `ethtool` is missing, or a device refuses.
     pub fn send_packets_singly(&self) -> io::Result<()> {
-        let script = "ethtool -K eth0 tx-udp-segmentation off tso off gro on";
-        [&self.server, &self.client].into_iter().try_for_each(|host| host.try_run(script).map(drop))
+        for host in [&self.server, &self.client] {
+            host.try_run("ethtool -K eth0 tx-udp-segmentation off tso off gro on")?;
+        }
+        Ok(())
     }
 
     /// Waits until the kernel has started every device, which it does in the background.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a device has no carrier after 30 seconds.
     pub fn wait_for_carrier(&self) -> io::Result<()> {
         [&self.server, &self.client]
             .into_iter()
@@ -143,6 +174,10 @@ impl Lab {
 }
 
 /// The cores that this thread may run on.
+///
+/// # Errors
+///
+/// Fails if the kernel does not give the affinity.
 pub fn cores() -> io::Result<Vec<usize>> {
     let allowed = sched_getaffinity(None)?;
     Ok((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect())

@@ -7,11 +7,17 @@ use rustix::net::{
     netlink, recv, send, socket_with,
 };
 
-/// The lengths of `nlmsghdr`, and of that with `genlmsghdr`.
-const HEADERS: (usize, usize) = (16, 20);
+/// The length of `nlmsghdr`.
+const NETLINK_HEADER_BYTES: usize = 16;
+/// The length of `nlmsghdr` and `genlmsghdr` together.
+const BOTH_HEADERS_BYTES: usize = 20;
 
 /// Gives each NAPI instance of a device in this thread's namespace its `defer-hard-irqs`,
 /// `gro-flush-timeout` and `irq-suspend-timeout`. It needs Linux 6.13.
+///
+/// # Errors
+///
+/// Fails without root, on an older kernel, or if there is no such device.
 pub fn set_napi(device: &str, settings: [u32; 3]) -> io::Result<()> {
     const CONTROLLER: u16 = 16;
     const GET_FAMILY: u8 = 3;
@@ -23,8 +29,12 @@ pub fn set_napi(device: &str, settings: [u32; 3]) -> io::Result<()> {
     const NAPI_ID: u16 = 2;
     const SETTINGS: [u16; 3] = [5, 6, 7];
 
-    let (kind, flags) = (SocketType::RAW, SocketFlags::CLOEXEC);
-    let socket = socket_with(AddressFamily::NETLINK, kind, flags, Some(netlink::GENERIC))?;
+    let socket = socket_with(
+        AddressFamily::NETLINK,
+        SocketType::RAW,
+        SocketFlags::CLOEXEC,
+        Some(netlink::GENERIC),
+    )?;
     let ifindex = name_to_index(&socket, device)?.to_ne_bytes();
     let family = ask(&socket, CONTROLLER, GET_FAMILY, false, &[(FAMILY_NAME, b"netdev\0")])?;
     let family = family.first().and_then(|reply| attribute::<2>(reply, FAMILY_ID));
@@ -39,7 +49,7 @@ pub fn set_napi(device: &str, settings: [u32; 3]) -> io::Result<()> {
     Ok(())
 }
 
-/// Returns the attributes of each reply.
+/// Sends a generic netlink request, and returns the attributes of each reply.
 fn ask(
     socket: &OwnedFd,
     family: u16,
@@ -50,6 +60,8 @@ fn ask(
     use nix::libc::{NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST};
 
     let flags = (NLM_F_REQUEST | if is_dump { NLM_F_DUMP } else { NLM_F_ACK }) as u16;
+    // The headers hold the length, which is filled in below, the family, the flags, a sequence
+    // number and a port of zero, the command, and its version.
     let mut request =
         [&[0; 4][..], &family.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], &[command, 1, 0, 0]]
             .concat();
@@ -62,19 +74,20 @@ fn ask(
     request[..4].copy_from_slice(&len.to_ne_bytes());
     send(socket, &request, SendFlags::empty())?;
 
-    let (mut replies, mut buffer) = (Vec::new(), vec![0; 1 << 16]);
+    let mut replies = Vec::new();
+    let mut buffer = vec![0; 1 << 16];
     loop {
         let (len, _) = recv(socket, &mut buffer, RecvFlags::empty())?;
         let mut rest = &buffer[..len];
         while let Some(len) = bytes_at(rest, 0).map(|len| u32::from_ne_bytes(len) as usize) {
             if bytes_at(rest, 4) != Some(family.to_ne_bytes()) {
-                // The last message, with an error number or 0.
-                return match bytes_at(rest, HEADERS.0).map_or(0, i32::from_ne_bytes) {
+                // A message of another type is the last, and has an error number or 0.
+                return match bytes_at(rest, NETLINK_HEADER_BYTES).map_or(0, i32::from_ne_bytes) {
                     0 => Ok(replies),
                     code => Err(io::Error::from_raw_os_error(-code)),
                 };
             }
-            replies.push(rest[HEADERS.1..len].to_vec());
+            replies.push(rest[BOTH_HEADERS_BYTES..len].to_vec());
             rest = &rest[len..];
         }
     }

@@ -12,32 +12,41 @@ pub const QUIET_CLIENT_FLAGS: &str = "-q --exit-on-all-streams-close";
 pub const LOGGING_CLIENT_FLAGS: &str = "--no-quic-dump --no-http-dump --exit-on-all-streams-close";
 
 /// Ethernet, IPv4 and UDP headers, the shortest QUIC header, and the authentication tag.
-const LEAST_PACKET_OVERHEAD: u64 = 14 + 20 + 8 + 2 + 16;
+const LEAST_OVERHEAD_BYTES: u64 = 14 + 20 + 8 + 2 + 16;
 /// `H3_NO_ERROR`, as the log gives it.
 const CLEAN_END: &str = "closed with error code 256";
 
 /// Checks that a log shows `requests` responses, each with status 200 and a body of `len` bytes.
 ///
 /// The client ends a stream cleanly only if its body is as long as its header says.
+///
+/// # Errors
+///
+/// Fails if the number of such responses differs, which voids the run.
 pub fn check_responses(log: &str, requests: u64, len: u64) -> io::Result<()> {
     let length = format!("[content-length: {len}]");
+    let expected = ["[:status: 200]", &length, CLEAN_END];
+    // For each stream, this records which of the expected events it has had.
     let mut streams = HashMap::<u64, [bool; 3]>::new();
     for (stream, event) in log.lines().filter_map(stream_event) {
-        if let Some(index) = ["[:status: 200]", &length, CLEAN_END].iter().position(|e| *e == event)
-        {
+        if let Some(index) = expected.iter().position(|wanted| *wanted == event) {
             streams.entry(stream).or_default()[index] = true;
         }
     }
     let served = streams.values().filter(|seen| **seen == [true; 3]).count() as u64;
-    match served == requests {
-        true => Ok(()),
-        false => {
-            Err(void(format!("{served} of {requests} requests got status 200 and {len} bytes")))
-        }
+    if served != requests {
+        return Err(void(format!(
+            "{served} of {requests} requests got status 200 and {len} bytes"
+        )));
     }
+    Ok(())
 }
 
 /// Checks a quiet client's output, and that the server sent enough to carry `body_bytes`.
+///
+/// # Errors
+///
+/// Fails if the client reported an error or the server sent too little, which voids the run.
 pub fn check_quiet_run(
     output: &str,
     sent_bytes: u64,
@@ -48,11 +57,11 @@ pub fn check_quiet_run(
     if let Some(error) = output.lines().find(|line| !line.ends_with("ERR_DRAINING")) {
         return Err(void(format!("gtlsclient said {error:?}")));
     }
-    let payload = sent_bytes.saturating_sub(sent_packets * LEAST_PACKET_OVERHEAD);
-    match payload >= body_bytes {
-        true => Ok(()),
-        false => Err(void(format!("the server sent {payload} bytes for bodies of {body_bytes}"))),
+    let payload = sent_bytes.saturating_sub(sent_packets * LEAST_OVERHEAD_BYTES);
+    if payload < body_bytes {
+        return Err(void(format!("the server sent {payload} bytes for bodies of {body_bytes}")));
     }
+    Ok(())
 }
 
 /// The log gives a stream's id in hexadecimal for a header, and in decimal for its end.

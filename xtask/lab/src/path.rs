@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 /// The IPv4 and UDP headers, which take their part of the rate.
-const HEADERS: usize = 28;
+const HEADER_BYTES: usize = 28;
 
 /// A path whose two directions are alike.
 #[derive(Clone, Copy, Debug)]
@@ -59,7 +59,7 @@ impl Bottleneck {
             self.counts.queue_drops += 1;
             return None;
         }
-        let bits = 8.0 * (len + HEADERS) as f64;
+        let bits = 8.0 * (len + HEADER_BYTES) as f64;
         let left = turn + Duration::from_secs_f64(bits / self.path.bits_per_second);
         self.free_at = Some(left);
         Some(left + self.path.round_trip / 2)
@@ -69,11 +69,11 @@ impl Bottleneck {
 /// The datagrams of one direction.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PathCounts {
-    /// All that entered the path.
+    /// All the datagrams that entered the path.
     pub sent: u64,
-    /// Those lost at random.
+    /// The datagrams lost at random.
     pub random_losses: u64,
-    /// Those that found the queue full.
+    /// The datagrams that found the queue full.
     pub queue_drops: u64,
 }
 
@@ -82,7 +82,7 @@ mod tests {
     use super::*;
 
     const MS: Duration = Duration::from_millis(1);
-    /// It takes a millisecond for each payload of 972 bytes.
+    /// This path takes a millisecond for each payload of 972 bytes.
     const PATH: Path = Path {
         round_trip: Duration::from_millis(50),
         bits_per_second: 8e6,
@@ -93,7 +93,8 @@ mod tests {
 
     #[test]
     fn a_burst_is_spread_out_and_its_tail_is_dropped() {
-        let ([mut bottleneck, _], now) = (PATH.directions(), Instant::now());
+        let [mut bottleneck, _] = PATH.directions();
+        let now = Instant::now();
         let delays = [(); 4].map(|()| bottleneck.carry(now, 972).map(|due| due - now));
         assert_eq!(delays, [Some(26 * MS), Some(27 * MS), Some(28 * MS), None]);
         assert_eq!(bottleneck.counts.queue_drops, 1);

@@ -74,7 +74,8 @@ impl Process {
     pub fn wait_for(&mut self, text: &str) -> String {
         let deadline = Instant::now() + Duration::from_secs(60);
         loop {
-            let (running, output) = (self.is_running(), self.output());
+            let running = self.is_running();
+            let output = self.output();
             if let Some(line) = output
                 .split_inclusive('\n')
                 .find(|line| line.contains(text) && line.ends_with('\n'))

@@ -13,7 +13,7 @@ use rustix::net::sockopt::set_socket_recv_buffer_size_force;
 use crate::path::{Bottleneck, Path, PathCounts};
 
 /// The most datagrams on their way in one direction.
-const IN_FLIGHT: usize = 65_536;
+const MOST_IN_FLIGHT: usize = 65_536;
 /// Datagrams that follow each other closely are delivered together, as by a NIC that coalesces its
 /// interrupts. Waking the relay and the receiver for each would take much of a core.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(500);
@@ -28,6 +28,10 @@ pub struct Relay {
 
 impl Relay {
     /// Starts in this thread's namespace. Each direction gets half of `round_trip`, and the rate.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the relay's sockets cannot be bound.
     pub fn start(
         server: SocketAddr,
         round_trip: Duration,
@@ -38,8 +42,13 @@ impl Relay {
     }
 
     /// Like [`start`](Self::start), with every property of the path given.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the relay's sockets cannot be bound.
     pub fn over(server: SocketAddr, path: Path) -> io::Result<Self> {
-        let (front, back) = (UdpSocket::bind("127.0.0.1:0")?, UdpSocket::bind("0.0.0.0:0")?);
+        let front = UdpSocket::bind("127.0.0.1:0")?;
+        let back = UdpSocket::bind("0.0.0.0:0")?;
         let [to_server, to_client] = path.directions();
         let state = State { client: None, first_datagram: None, to_server, to_client };
         let state = Arc::new(Mutex::new(state));
@@ -68,16 +77,18 @@ struct State {
     to_client: Bottleneck,
 }
 
-/// Without a `server`, datagrams go to the client.
+/// Starts the two threads of one direction: one decides when each datagram is due, and the other
+/// sends it then. Without a `server`, datagrams go to the client.
 fn carry(
     state: Weak<Mutex<State>>,
     from: UdpSocket,
     to: UdpSocket,
     server: Option<SocketAddr>,
 ) -> io::Result<()> {
+    // The timeout lets the reading thread notice that the relay has been dropped.
     from.set_read_timeout(Some(Duration::from_millis(100)))?;
     _ = set_socket_recv_buffer_size_force(&from, 32 << 20);
-    let (queue, arrivals) = mpsc::sync_channel::<(Instant, SocketAddr, Vec<u8>)>(IN_FLIGHT);
+    let (queue, arrivals) = mpsc::sync_channel::<(Instant, SocketAddr, Vec<u8>)>(MOST_IN_FLIGHT);
     thread::spawn(move || {
         for (due, target, datagram) in arrivals {
             if let Some(wait) = due.checked_duration_since(Instant::now()) {
@@ -91,7 +102,8 @@ fn carry(
         loop {
             let received = from.recv_from(&mut buffer);
             let Some(state) = state.upgrade() else { return };
-            let (Ok((len, source)), now) = (received, Instant::now()) else { continue };
+            let Ok((len, source)) = received else { continue };
+            let now = Instant::now();
             let mut state = state.lock().expect("never poisoned");
             let due = if server.is_some() {
                 state.client = Some(source);

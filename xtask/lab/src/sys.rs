@@ -47,7 +47,7 @@ pub(crate) fn make_mounts_private() -> io::Result<()> {
 pub(crate) fn confine(command: &mut Command, namespace: Arc<OwnedFd>) {
     let setup = move || {
         enter(&namespace)?;
-        // SAFETY: as above.
+        // SAFETY: only unsharing the descriptor table is unsound, and this does not.
         unsafe { unshare_unsafe(UnshareFlags::NEWNS) }?;
         mount_change(c"/sys", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
         mount(c"sysfs", c"/sys", c"sysfs", MountFlags::empty(), None)?;

@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 
 /// Above the IDs of accounts, and of the ranges that are lent to containers by default.
-const FIRST: u32 = 1 << 30;
-const FOR_EACH_PROCESS: u32 = 64;
+const FIRST_ID: u32 = 1 << 30;
+const USERS_PER_PROCESS: u32 = 64;
 
 /// A user ID that no other running test has.
 ///
@@ -13,7 +13,7 @@ const FOR_EACH_PROCESS: u32 = 64;
 pub fn new_user() -> u32 {
     static TAKEN: AtomicU32 = AtomicU32::new(0);
     let index = TAKEN.fetch_add(1, Ordering::Relaxed);
-    assert!(index < FOR_EACH_PROCESS, "one process may have {FOR_EACH_PROCESS} users");
+    assert!(index < USERS_PER_PROCESS, "one process may have {USERS_PER_PROCESS} users");
     // A process ID has at most 22 bits.
-    FIRST + std::process::id() * FOR_EACH_PROCESS + index
+    FIRST_ID + std::process::id() * USERS_PER_PROCESS + index
 }

@@ -27,13 +27,15 @@ pub(super) fn lay(bits_per_second: u32) -> io::Result<[OwnedFd; 2]> {
         set_socket_send_buffer_size(end, 1)?;
         fcntl_setfd(end, FdFlags::empty())?;
     }
-    for (from, to) in [(first.try_clone()?, second.try_clone()?), (second, first)] {
+    let forwards = (first.try_clone()?, second.try_clone()?);
+    let backwards = (second, first);
+    for (from, to) in [forwards, backwards] {
         thread::spawn(move || carry(from, to, bits_per_second));
     }
     Ok([first_end.into(), second_end.into()])
 }
 
-/// Copies frames in one direction. QEMU puts its length before each, in four bytes.
+/// Copies frames in one direction. QEMU puts each frame's length before it, in four bytes.
 fn carry(mut from: UnixStream, mut to: UnixStream, bits_per_second: u32) -> io::Result<()> {
     let mut free_at = Instant::now();
     loop {

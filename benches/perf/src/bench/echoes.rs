@@ -18,7 +18,7 @@ use super::{
     summary::{Report, Spread},
 };
 use crate::{
-    role::population::{GATEWAYS, PREFIX_LEN, Population, REFLECTOR_MAC},
+    role::population::{GATEWAYS, PREFIX_LEN, Population, REFLECTOR_MAC, mac_text},
     testbed::{Link, Run},
 };
 
@@ -55,6 +55,7 @@ pub(super) struct Case {
     population: Population,
     changes_routes: bool,
     sockets: u16,
+    /// How many of the sockets get traffic.
     busy_sockets: u16,
 }
 
@@ -65,7 +66,7 @@ struct EchoRun {
     route_changes: u32,
 }
 
-/// The ratios say how much of the first case's rate each other keeps.
+/// The ratios say how much of the first case's rate each other case keeps.
 pub(super) fn run(options: &Options, cases: &[Case]) -> Result<Report> {
     let runs = in_turns(options, cases.len(), |index| measure(options, &cases[index]))?;
 
@@ -83,8 +84,8 @@ pub(super) fn run(options: &Options, cases: &[Case]) -> Result<Report> {
         }
         let cost = spread(|run| 1e6 * run.server.core_share() / run.requests_per_second());
         let by_xdp = spread(|run| {
-            let [xdp, kernel] =
-                ["tx_xdp_packets", "tx_kernel_packets"].map(|name| run.server.counter(name) as f64);
+            let xdp = run.server.counter("tx_xdp_packets") as f64;
+            let kernel = run.server.counter("tx_kernel_packets") as f64;
             xdp / (xdp + kernel).max(1.0)
         });
         let lookups = spread(|run| run.server.counter("path_lookups") as f64 / run.server.seconds);
@@ -94,8 +95,7 @@ pub(super) fn run(options: &Options, cases: &[Case]) -> Result<Report> {
         let waiting = spread(waiting_share);
         let generator_cost =
             spread(|run| 1e6 * (1.0 - waiting_share(run)) / run.requests_per_second());
-        let lost =
-            spread(|run| run.client.traffic.as_ref().map_or(0, |traffic| traffic.lost) as f64);
+        let lost = spread(|run| run.client.lost() as f64);
         report.lines.extend([
             line,
             format!("    reflector: {reflector} of a core; {cost} us an echo; peaked at {memory:.0} MiB"),
@@ -112,7 +112,7 @@ pub(super) fn run(options: &Options, cases: &[Case]) -> Result<Report> {
             "reflector_core_share": reflector,
             "generator_core_share": generator,
             "generator_waiting_share": waiting,
-        "generator_awake_us_per_echo": generator_cost,
+            "generator_awake_us_per_echo": generator_cost,
         });
         report.json["runs"][name] = json!(theirs);
     }
@@ -131,11 +131,13 @@ fn measure(options: &Options, case: &Case) -> Result<EchoRun> {
     let host = &testbed.lab()?.server;
     add_routes(host, &case.population)?;
 
-    let (warm_up, window) = (options.milliseconds, 3 * options.milliseconds);
+    let warm_up = options.milliseconds;
+    let window = 3 * options.milliseconds;
     let Population { peers, routes, gateways } = case.population;
     let reflector = format!("reflect --stack xdp --sockets {}", case.sockets);
     let generator = format!(
-        "gateway --peers {peers} --routes {routes} --gateways {gateways} --ports {} --warm-up {warm_up} --milliseconds {window}",
+        "gateway --peers {peers} --routes {routes} --gateways {gateways} --ports {} \
+         --warm-up {warm_up} --milliseconds {window}",
         case.busy_sockets
     );
     thread::scope(|scope| {
@@ -144,24 +146,28 @@ fn measure(options: &Options, case: &Case) -> Result<EchoRun> {
         let run = testbed.measure_with(&reflector, &generator, || {
             // The first change falls inside the measurement, however short that is.
             let delay = Duration::from_millis(warm_up + options.milliseconds.min(1000) / 2);
-            changer = case
-                .changes_routes
-                .then(|| scope.spawn(move || change_routes(host, &case.population, delay, &ended)));
+            if case.changes_routes {
+                let population = &case.population;
+                changer = Some(scope.spawn(move || change_routes(host, population, delay, &ended)));
+            }
             Ok(())
         });
+        // Closing the channel ends the changes.
         drop(running);
         let changes = changer.map_or(Ok(0), |changer| changer.join().expect("it does not panic"));
         Ok(EchoRun { run: run?, route_changes: changes? })
     })
 }
 
-/// There is no default route, so every reply depends on one of these.
+/// Adds the routes to the peers. There is no default route, so every reply depends on one of them.
 pub(super) fn add_routes(host: &Host, population: &Population) -> Result<()> {
-    let text = |mac: [u8; 6]| mac.map(|byte| format!("{byte:02x}")).join(":");
-    let mut batch = format!("link set eth0 address {}\n", text(REFLECTOR_MAC));
+    let mut batch = format!("link set eth0 address {}\n", mac_text(REFLECTOR_MAC));
     for gateway in GATEWAYS {
-        batch +=
-            &format!("neighbour add {} lladdr {} dev eth0\n", gateway.address, text(gateway.mac));
+        batch += &format!(
+            "neighbour add {} lladdr {} dev eth0\n",
+            gateway.address,
+            mac_text(gateway.mac)
+        );
     }
     for (prefix, gateway) in (0..population.routes).map(|index| population.route(index)) {
         batch += &format!("route add {prefix}/{PREFIX_LEN} via {} dev eth0\n", gateway.address);

@@ -11,11 +11,10 @@ use super::{
     options::Options,
     rounds::in_turns,
     servers::Server,
-    site::Site,
     summary::{Report, Spread},
 };
 use crate::{
-    chart::{Chart, Shape},
+    site::Site,
     testbed::{Link, TARGET},
 };
 
@@ -23,12 +22,12 @@ const FILE_BYTES: u64 = 1024;
 const REQUESTS: u64 = 40_000;
 const MOST_FILES: u64 = 10_000;
 /// An audit asks for every file, and makes at least this many requests.
-const LEAST_AUDITED: u64 = 2000;
+const LEAST_AUDITED_REQUESTS: u64 = 2000;
 /// What goes before a server's name in the results, and how many files the requests go through.
 const CASES: [(&str, u64); 2] = [("", 1), ("many/", MOST_FILES)];
-/// The ratios say how good the first is.
+/// The ratios say how good the first server is.
 const SERVERS: [Server; 4] =
-    [Server::XdpBlocking, Server::Fallback, Server::Gtlsserver, Server::Tquic];
+    [Server::XdpBlocking, Server::Fallback, Server::GTLSSERVER, Server::Tquic];
 
 #[derive(Serialize)]
 struct Run {
@@ -52,14 +51,15 @@ pub(super) fn run(options: &Options) -> Result<Report> {
         measure(options, &site, server, files).context(server.name())
     })?;
 
-    let (mut report, mut bars) = (Report::new(options, Link::Wire), Vec::new());
+    let mut report = Report::new(options, Link::Wire);
     report.json["unit"] = json!("us of server CPU a request");
-    let (cpu, threads) =
-        (|run: &Run| run.cpu_us_per_request, |run: &Run| run.thread_us_per_request);
+    let cpu = |run: &Run| run.cpu_us_per_request;
+    let threads = |run: &Run| run.thread_us_per_request;
     for ((prefix, files), by_server) in CASES.iter().zip(runs.chunks(SERVERS.len())) {
         report.lines.push(format!("{REQUESTS} requests for {files} of the files:"));
         for (server, runs) in SERVERS.iter().zip(by_server) {
-            let (label, value) = (format!("{prefix}{}", server.name()), Spread::of(runs, cpu));
+            let label = format!("{prefix}{}", server.name());
+            let value = Spread::of(runs, cpu);
             let mut line = format!(
                 "  {:<11} {value:.1} us a request, {:.1} in its threads, at {:.0} requests/s",
                 server.name(),
@@ -75,17 +75,15 @@ pub(super) fn run(options: &Options) -> Result<Report> {
             }
             report.lines.push(line);
             report.json["results"][&label] = json!({ "value": value, "runs": runs });
-            bars.push(value.bar(&label));
         }
     }
-    let title = "Server CPU for a request, us (less is better)".into();
-    report.charts.push(Chart { title, shape: Shape::Bars(bars) });
     Ok(report)
 }
 
 /// Checks each response of a run that is not timed, since logging and saving slow the client.
 fn audit(options: &Options, site: &Site, server: Server, files: u64) -> Result<()> {
-    let (copies, requests) = (tempfile::tempdir()?, files.max(LEAST_AUDITED));
+    let copies = tempfile::tempdir()?;
+    let requests = files.max(LEAST_AUDITED_REQUESTS);
     let serving = server.start(options, site)?;
     let mut client =
         serving.gtlsclient(&format!("{} -n {requests}", ngtcp2::LOGGING_CLIENT_FLAGS))?;

@@ -48,10 +48,12 @@ impl Options {
         Testbed::new(&self.hosts, link, 1)
     }
 
-    /// The second of two builds is the one that `--against` names.
+    /// Build 0 is this program. Build 1 is the program that `--against` names, if there is one.
     pub(super) fn testbed_of_build(&self, link: Link, build: usize) -> Result<Testbed<'_>> {
         let mut testbed = self.testbed(link)?;
-        if let Some(program) = self.against.as_ref().filter(|_| build == 1) {
+        if let Some(program) = &self.against
+            && build == 1
+        {
             testbed.program.clone_from(program);
         }
         Ok(testbed)
@@ -60,7 +62,7 @@ impl Options {
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(super) enum Name {
-    /// The comparisons and the experiments, as JSON and as a page with plots
+    /// The main comparisons and sweeps, as JSON and as a page with plots
     Report,
     /// `kernel` against itself, which shows how far a ratio strays by chance
     Noise,
@@ -100,8 +102,6 @@ pub(super) enum Name {
     Peers,
     /// Server CPU for a request for a 1 KiB file, from `qxdp serve`, gtlsserver and TQUIC, on `wire`
     Files,
-    /// Goodput for each mode of the client with each mode of the server
-    Matrix,
     /// Goodput against batch size
     Batch,
     /// Goodput against ring size
@@ -124,10 +124,6 @@ pub(super) enum Name {
     Profile,
     /// Round-trip latency against offered load, for each wait mode of the reflector
     Load,
-    /// Goodput, memory and fairness with 1 to 1,000 connections
-    Connections,
-    /// Request latency over wait mode, need-wakeup, XDP mode and batch size, grouped by k-means
-    Tune,
     /// Requests, and echoes to 100,000 flows, behind ufw and on a host with no rules
     Firewall,
     /// Goodput under a flood, with and without the filter
@@ -156,5 +152,11 @@ impl Name {
 
     pub(super) fn label(self) -> String {
         self.to_possible_value().map(|name| name.get_name().into()).unwrap_or_default()
+    }
+
+    /// The benchmark's line in `--help`.
+    pub(super) fn about(self) -> String {
+        let help = self.to_possible_value().and_then(|name| name.get_help().cloned());
+        help.unwrap_or_default().to_string()
     }
 }

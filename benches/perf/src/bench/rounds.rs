@@ -1,15 +1,9 @@
-//! Contestants take turns, and some cannot run on this machine.
+//! Contestants take turns.
 
 use anyhow::Result;
 use indicatif::ProgressBar;
 
 use super::options::Options;
-use crate::testbed::Unavailable;
-
-/// Tells what the machine lacks, with the reason, from a failure.
-pub(super) fn available<T>(outcome: Result<T>) -> Result<Result<T, String>> {
-    outcome.map(Ok).or_else(|error| error.downcast().map(|Unavailable(reason)| Err(reason)))
-}
 
 /// Measures each of `count` contestants once a round, and returns the results by contestant.
 pub(super) fn in_turns<T>(

@@ -1,103 +1,93 @@
-//! One setting at a time, over the values that it can take. The defaults come from these.
+//! One setting at a time, over the values that it can take. The defaults come from these sweeps.
 
 use anyhow::Result;
 use serde_json::json;
 
 use super::{
+    chart::Chart,
     options::Options,
     rounds::in_turns,
     summary::{Report, Spread},
 };
-use crate::{
-    chart::{Chart, Shape},
-    testbed::{Link, Run},
-};
+use crate::work::{self, Work};
 
 pub(super) const BATCH: Sweep = Sweep {
     axis: "batch size",
     settings: &["1", "4", "16", "32", "64", "256", "1024"],
     flags: |size| format!("--batch-size {size} --tx-ring 1024"),
-    works: &[GOODPUT],
+    figures: &[GOODPUT],
 };
 pub(super) const RING: Sweep = Sweep {
     axis: "ring size",
     settings: &["64", "256", "1024", "4096"],
     flags: |size| format!("--rx-ring {size} --tx-ring {size}"),
-    works: &[GOODPUT],
+    figures: &[GOODPUT],
 };
 pub(super) const RX_RING: Sweep = Sweep {
     axis: "receive ring",
     settings: &["512", "2048", "4096", "8192"],
     flags: |size| format!("--rx-ring {size}"),
-    works: &[GOODPUT, DATAGRAMS],
+    figures: &[GOODPUT, DATAGRAMS],
 };
 pub(super) const FRAME: Sweep = Sweep {
     axis: "frame size",
     settings: &["2048", "4096"],
     flags: |size| format!("--frame-size {size}"),
-    works: &[GOODPUT],
+    figures: &[GOODPUT],
 };
 pub(super) const CHECKSUM: Sweep = Sweep {
     axis: "UDP checksums",
     settings: &["on", "off"],
     flags: |state| if state == "on" { "" } else { "--no-ipv4-checksum" }.into(),
-    works: &[GOODPUT],
+    figures: &[GOODPUT],
 };
 pub(super) const SPIN: Sweep = Sweep {
     axis: "spin time (us)",
     settings: &["0", "25", "50", "100", "200"],
     flags: |time| format!("--spin-time {time}"),
-    works: &[REQUEST, TRICKLE],
+    figures: &[REQUEST_TIME, LIGHT_LOAD_CPU],
 };
 pub(super) const ACKS: Sweep = Sweep {
     axis: "packets for each ACK",
     settings: &["2", "8", "16", "32", "64", "256"],
-    // QUIC's own rule is every second packet.
+    // QUIC's own rule is every second packet, so that setting asks for nothing.
     flags: |packets| format!("--ack-every {}", if packets == "2" { "0" } else { packets }),
-    works: &[GOODPUT, FIRST_FETCH],
+    figures: &[GOODPUT, FIRST_FETCH],
 };
 pub(super) const WINDOW: Sweep = Sweep {
     axis: "receive window (KiB)",
     settings: &["128", "1024", "8192", "32768"],
     flags: |kib| format!("--window {kib}"),
-    works: &[GOODPUT],
+    figures: &[GOODPUT],
 };
 
-const GOODPUT: Work = Work {
-    title: "Goodput, Mbit/s",
-    link: Link::Wire,
-    server: "server --stack xdp",
-    client: "client --stack xdp --path /synthetic/1T",
-    value: Run::goodput_mbps,
-};
-const DATAGRAMS: Work = Work {
+const GOODPUT: Figure = Figure { title: "Goodput, Mbit/s", stack: "xdp", work: work::BULK };
+const DATAGRAMS: Figure = Figure {
     title: "Thousands of datagrams a second",
-    server: "reflect --stack xdp --sink",
-    client: "generate --stack xdp",
-    value: |run| run.datagrams_per_second() / 1e3,
-    ..GOODPUT
+    stack: "xdp",
+    work: Work { value: |run| run.datagrams_per_second() / 1e3, ..work::DATAGRAMS },
 };
-const REQUEST: Work = Work {
-    title: "Median request time, us",
-    link: Link::Veth,
-    client: "client --stack xdp --path /synthetic/64",
-    value: |run| run.client.latency(|latency| latency.p50_us),
-    ..GOODPUT
-};
-const TRICKLE: Work = Work {
+const REQUEST_TIME: Figure =
+    Figure { title: "Median request time, us", stack: "xdp", work: work::LATENCY };
+const LIGHT_LOAD_CPU: Figure = Figure {
     title: "CPU at 1,000 packets a second, %",
-    link: Link::Veth,
-    server: "reflect --stack xdp",
-    client: "generate --stack xdp --pattern poisson --rate 1000",
-    value: |run| 100.0 * run.server.process_cpu_seconds / run.server.seconds,
+    stack: "xdp",
+    work: Work {
+        server: "reflect",
+        client: "generate --pattern poisson --rate 1000",
+        value: |run| 100.0 * run.server.process_share(),
+        ..work::LATENCY
+    },
 };
-/// On kernel sockets, because a flow this short would spend much of its life there anyway.
-const FIRST_FETCH: Work = Work {
+/// This uses kernel sockets, because a flow so short would spend much of its life there anyway.
+const FIRST_FETCH: Figure = Figure {
     title: "A new connection's first 256 KiB, ms",
-    server: "server --stack kernel",
-    client: "client --stack kernel --path /synthetic/256K --once",
-    value: |run| run.client.latency(|latency| latency.p50_us) / 1e3,
-    ..GOODPUT
+    stack: "kernel",
+    work: Work {
+        client: "client --path /synthetic/256K --once",
+        value: |run| run.latency().p50_us / 1e3,
+        ..work::BULK
+    },
 };
 
 pub(super) struct Sweep {
@@ -105,35 +95,36 @@ pub(super) struct Sweep {
     settings: &'static [&'static str],
     /// The role flags that make a setting, at both ends.
     flags: fn(&str) -> String,
-    works: &'static [Work],
+    figures: &'static [Figure],
 }
 
-struct Work {
+/// Something to measure at each setting.
+struct Figure {
+    /// The title has the unit, so the work's own is not shown.
     title: &'static str,
-    link: Link,
-    server: &'static str,
-    client: &'static str,
-    value: fn(&Run) -> f64,
+    stack: &'static str,
+    work: Work,
 }
 
 impl Sweep {
     pub(super) fn run(&self, options: &Options) -> Result<Report> {
-        let mut report = Report::new(options, self.works[0].link);
-        for Work { title, link, server, client, value } in self.works {
+        let mut report = Report::new(options, self.figures[0].work.link);
+        for Figure { title, stack, work } in self.figures {
             let runs = in_turns(options, self.settings.len(), |index| {
-                let flags = (self.flags)(self.settings[index]);
-                let client = format!("{client} {flags} --milliseconds {}", options.milliseconds);
-                options.testbed(*link)?.measure(&format!("{server} {flags}"), &client)
+                let flags = format!("--stack {stack} {}", (self.flags)(self.settings[index]));
+                work.run(&options.testbed(work.link)?, &flags, options.milliseconds)
             })?;
-            let (heading, mut bars) = (format!("{title}, by {}", self.axis), Vec::new());
+
+            let heading = format!("{title}, by {}", self.axis);
             report.lines.push(heading.clone());
-            for (setting, runs) in self.settings.iter().zip(&runs) {
-                let value = Spread::of(runs, value);
+            let mut bars = Vec::new();
+            for (&setting, runs) in self.settings.iter().zip(&runs) {
+                let value = Spread::of(runs, work.value);
                 report.lines.push(format!("{setting:>8}: {value:.1}"));
                 report.json["results"][title][setting] = json!({ "value": value, "runs": runs });
-                bars.push(value.bar(setting));
+                bars.push((setting.to_owned(), value));
             }
-            report.charts.push(Chart { title: heading, shape: Shape::Bars(bars) });
+            report.charts.push(Chart::bars(heading, bars));
         }
         Ok(report)
     }

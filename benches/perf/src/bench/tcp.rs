@@ -8,22 +8,21 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
-    flooder,
+    flood::{FLOODER, measure_beside, start_flooder},
     options::Options,
     rounds::in_turns,
     summary::{Report, Spread},
 };
 use crate::{
     role::{
-        fetch::CLIENTS,
-        population::REFLECTOR_MAC,
+        fetch::{CLIENTS, WARM_UP_MILLISECONDS},
+        population::{REFLECTOR_MAC, mac_text},
         usage::{Usage, idle_seconds},
     },
-    testbed::{End, Link, Role, TARGET, Testbed},
+    testbed::{End, Link, TARGET, Testbed},
 };
 
-const WARM_UP_MS: u64 = 700;
-/// It never spins, so all of its CPU time is work.
+/// This server never spins, so all of its CPU time is work.
 const XDP: &str = "--stack xdp --spin-time 0";
 const KERNEL: &str = "--stack kernel";
 
@@ -34,7 +33,7 @@ struct Case {
     is_flooded: bool,
 }
 
-/// With its connections.
+/// A client, with its number of connections.
 #[derive(Clone, Copy)]
 enum Client {
     Fetch(u16),
@@ -57,7 +56,7 @@ impl Run {
         1e6 * self.server.core_share() / self.rate
     }
 
-    /// On AF_XDP.
+    /// Only packets on AF_XDP are counted.
     fn cpu_us_per_packet(&self) -> f64 {
         let packets = self.server.counter("rx_xdp_packets") + self.server.counter("tx_xdp_packets");
         1e6 * self.server.core_seconds / packets as f64
@@ -81,8 +80,11 @@ pub(super) fn connections(options: &Options) -> Result<Report> {
         })
     });
     let (mut report, runs) = compare(options, cases.as_flattened(), 2)?;
-    let [few, many] = [0, 2].map(|case| Spread::of(&runs[case], Run::cpu_us_per_packet));
-    let growth = Spread::of_ratios(&runs[2], &runs[0], Run::cpu_us_per_packet);
+    let with_400 = &runs[0];
+    let with_4000 = &runs[2];
+    let few = Spread::of(with_400, Run::cpu_us_per_packet);
+    let many = Spread::of(with_4000, Run::cpu_us_per_packet);
+    let growth = Spread::of_ratios(with_4000, with_400, Run::cpu_us_per_packet);
     report.lines.push(format!(
         "a packet takes xdp {few} us with 400 connections and {many} with 4,000: {growth} times"
     ));
@@ -92,7 +94,7 @@ pub(super) fn connections(options: &Options) -> Result<Report> {
 
 pub(super) fn flood(options: &Options) -> Result<Report> {
     let works = [("", "--udp sink"), ("burn/", "--udp sink --burn 20"), ("quic/", "--udp quic")];
-    let deny = format!("--deny {}", flooder::ADDRESS);
+    let deny = format!("--deny {FLOODER}");
     let floods = [("filtered", &*deny, true), ("unfiltered", "", true), ("quiet", "", false)];
     let cases = works.map(|(prefix, work)| {
         floods.map(|(name, filter, is_flooded)| Case {
@@ -107,16 +109,17 @@ pub(super) fn flood(options: &Options) -> Result<Report> {
     Ok(report)
 }
 
-/// The ratios say how good the first of each `group` of cases is.
+/// The cases come in groups of `group`, and the ratios say how good the first of each group is.
 fn compare(options: &Options, cases: &[Case], group: usize) -> Result<(Report, Vec<Vec<Run>>)> {
     let runs = in_turns(options, cases.len(), |index| measure(options, &cases[index]))?;
     let mut report = Report::new(options, Link::Wire);
     report.json["unit"] = json!("connections/s");
     for (index, (Case { name, .. }, theirs)) in cases.iter().zip(&runs).enumerate() {
-        let (rate, cpu) =
-            (Spread::of(theirs, |run| run.rate), Spread::of(theirs, Run::cpu_us_per_connection));
+        let rate = Spread::of(theirs, |run| run.rate);
+        let cpu = Spread::of(theirs, Run::cpu_us_per_connection);
         let mut line = format!(
-            "{name:<16} {rate:.0} a second, {cpu:.1} us of server CPU each, cores {:.0}% and {:.0}%, {:.0} failed",
+            "{name:<16} {rate:.0} a second, {cpu:.1} us of server CPU each, \
+             cores {:.0}% and {:.0}%, {:.0} failed",
             100.0 * Spread::of(theirs, |run| run.server.core_share()).median,
             100.0 * Spread::of(theirs, |run| run.client_core_share).median,
             Spread::of(theirs, |run| run.failed as f64).median,
@@ -137,7 +140,8 @@ fn compare(options: &Options, cases: &[Case], group: usize) -> Result<(Report, V
 }
 
 fn measure(options: &Options, case: &Case) -> Result<Run> {
-    let (testbed, server) = (options.testbed(Link::Wire)?, format!("http1 {}", case.server));
+    let testbed = options.testbed(Link::Wire)?;
+    let server = format!("http1 {}", case.server);
     let lab = testbed.lab()?;
     // The kernel gets room for every handshake, and its cheapest congestion control. The client's
     // kernel ignores frames for that gateway's MAC address.
@@ -147,51 +151,58 @@ fn measure(options: &Options, case: &Case) -> Result<Run> {
          ip link set eth0 address {}
          ip neighbour add 192.0.2.254 lladdr 02:02:02:02:02:02 dev eth0
          ip route add {CLIENTS}/15 via 192.0.2.254",
-        REFLECTOR_MAC.map(|byte| format!("{byte:02x}")).join(":")
+        mac_text(REFLECTOR_MAC)
     ))?;
     let connections = match case.client {
         Client::Fetch(connections) => connections,
         Client::Wrk(connections) => return with_wrk(options, &testbed, &server, connections),
     };
-    // As a NIC moderates its interrupts. Otherwise each packet that the kernel's TCP sends would
-    // wake a NAPI thread on the other core, which AF_XDP does only once for a batch.
+    // Both devices defer their interrupts, as a NIC does. Otherwise each packet that the kernel's
+    // TCP sends would wake a NAPI thread on the other core, which AF_XDP does once for a batch.
     for host in [&lab.server, &lab.client] {
-        host.try_run("cd /sys/class/net/eth0; echo 50000 > gro_flush_timeout; echo 100 > napi_defer_hard_irqs")?;
+        host.try_run(
+            "cd /sys/class/net/eth0
+             echo 50000 > gro_flush_timeout; echo 100 > napi_defer_hard_irqs",
+        )?;
     }
-    let prepare = || flooder::prepare(options, &testbed, TARGET, WARM_UP_MS + options.milliseconds);
-    let mut flooder = case.is_flooded.then(prepare).transpose()?;
+    let mut flooder = None;
+    if case.is_flooded {
+        let milliseconds = WARM_UP_MILLISECONDS + options.milliseconds;
+        flooder = Some(start_flooder(options, &testbed, TARGET, milliseconds)?);
+    }
     let client =
         format!("fetch --connections {connections} --milliseconds {}", options.milliseconds);
-    let run =
-        testbed.measure_with(&server, &client, || flooder.iter_mut().try_for_each(Role::go))?;
+    let (run, flooder) = measure_beside(flooder, &testbed, &server, &client)?;
     Ok(Run {
         rate: run.requests_per_second(),
         failed: run.client.failed,
         client_core_share: run.client.usage.core_share(),
-        flooder: flooder.map_or(Ok(Value::Null), |mut flooder| flooder.read())?,
+        flooder,
         server: run.server,
     })
 }
 
-/// wrk runs for whole seconds, so the server counts the responses in the middle of those.
+/// wrk runs for whole seconds, so the server counts the responses in the middle of that time.
 fn with_wrk(
     options: &Options,
     testbed: &Testbed<'_>,
     server: &str,
     connections: u16,
 ) -> Result<Run> {
-    let (client, core) = (&testbed.lab()?.client, testbed.cores[1]);
+    let client = &testbed.lab()?.client;
+    let core = testbed.cores[End::Client as usize];
+    // Without these settings, wrk would run out of ports within a second or two.
     client.try_run(
         "cd /proc/sys/net/ipv4; echo 1024 65535 > ip_local_port_range; echo 1 > tcp_tw_reuse",
     )?;
-    let (mut server, _) = testbed.start(End::Server, server)?;
+    let mut server = testbed.start(End::Server, server)?;
     testbed.pin_interrupts()?;
-    let seconds = (WARM_UP_MS + options.milliseconds + 200).div_ceil(1000);
+    let seconds = (WARM_UP_MILLISECONDS + options.milliseconds + 200).div_ceil(1000);
     let line = format!("-t1 -c{connections} -d{seconds}s --timeout 30s http://{TARGET}/ -H");
     let wrk = Process::spawn(
         client.pinned_command(core, "wrk").args(line.split(' ')).arg("Connection: close"),
     );
-    thread::sleep(Duration::from_millis(WARM_UP_MS));
+    thread::sleep(Duration::from_millis(WARM_UP_MILLISECONDS));
 
     let idle_before = idle_seconds(&[core as u16]);
     server.go()?;

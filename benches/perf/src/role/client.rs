@@ -1,29 +1,36 @@
 //! Fetches one path again and again, on many connections at once.
 
 use std::{
+    fs::File,
+    io::{BufWriter, Write},
     net::SocketAddr,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    path::PathBuf,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
+use quinn::Endpoint;
 use quinn_xdp::Interface;
 use qxdp_h3::{Client, Connection, Trust};
-use tokio::{task::JoinSet, time::sleep};
+use tokio::{
+    runtime::Runtime,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
 
 use super::{
-    memory, noq,
-    outcome::{Latency, Outcome},
-    runner::await_runner,
-    setup::{Setup, Stack, keep_polling, pin, raise_file_limit},
-    stock,
+    outcome::Outcome,
+    process::{keep_polling, pin, raise_file_limit, runtime, wildcard_for},
+    runner::{await_start, report, report_warm},
+    setup::{Setup, Stack},
     tally::Tally,
     usage::{Meter, Usage},
 };
+
+/// A task for each connection. It ends only when its connection fails, or under `--once`.
+pub(super) type Fetchers = JoinSet<Result<()>>;
 
 /// Fetch from a server, once a line of input has come
 #[derive(Args)]
@@ -57,6 +64,9 @@ pub(crate) struct Options {
     /// The core of the server, for `memory`
     #[arg(long, value_parser = value_parser!(u16).range(..1024))]
     server_core: Option<u16>,
+    /// Save the body in this file
+    #[arg(long, value_name = "FILE", requires = "once", conflicts_with_all = ["connections", "probe"])]
+    output: Option<PathBuf>,
     #[command(flatten)]
     setup: Setup,
 }
@@ -65,50 +75,23 @@ pub(crate) fn run(options: Options) -> Result<()> {
     pin(&options.setup.cores)?;
     raise_file_limit();
     let nic = options.setup.builder()?.open()?;
-    let runtime = match options.setup.stack {
-        Stack::Stock => tokio::runtime::Runtime::new()?,
-        _ => tokio::runtime::Builder::new_current_thread().enable_all().build()?,
-    };
-    println!("{{}}");
-    await_runner();
-    let outcome = runtime.block_on(runtime.spawn(measure(options, nic)))??;
-    println!("{}", serde_json::to_string(&outcome)?);
-    Ok(())
+    let runtime = if options.setup.stack == Stack::Stock { Runtime::new()? } else { runtime()? };
+    await_start();
+    report(&runtime.block_on(runtime.spawn(measure(options, nic)))??)
 }
 
 async fn measure(options: Options, nic: Interface) -> Result<Outcome> {
-    let tally = Arc::new(Tally {
-        bytes: (0..=options.connections).map(|_| AtomicU64::new(0)).collect(),
-        failed: AtomicU64::new(0),
-        nanoseconds: Mutex::new(Latency::histogram()?),
-        connections: Mutex::default(),
-    });
-    let mut fetchers = match options.setup.stack {
-        Stack::Stock => JoinSet::from_iter([stock::download(
-            options.target,
-            options.certificate.clone(),
-            options.path.clone(),
-            tally.clone(),
-        )]),
-        stack @ (Stack::Noq | Stack::NoqKernel) => {
-            let Options { target, certificate, path, .. } = &options;
-            ensure!(
-                !(options.once || options.probe || options.own_sockets),
-                "noq's stacks take no --once, --probe or --own-sockets"
-            );
-            noq::start(stack, &nic, *target, certificate, path, &tally).await?
-        }
-        _ => start(&options, &nic, &tally).await?,
-    };
+    let tally = Arc::new(Tally::new(options.connections as usize));
+    let mut fetchers = start(&options, &nic, &tally).await?;
     if !options.once {
         sleep(Duration::from_millis(options.warm_up)).await;
-        tally.bytes.iter().for_each(|bytes| bytes.store(0, Relaxed));
-        tally.nanoseconds.lock().expect("never poisoned").reset();
+        tally.end_warm_up();
     }
-    // The runner starts the server's meter on this line.
-    println!("{{}}");
-    let (packets, meter) = (tally.packets(), Meter::start(&nic, &options.setup.cores));
-    let fetched = async {
+    report_warm();
+
+    let packets_before = tally.packets();
+    let meter = Meter::start(&nic, &options.setup.cores);
+    let all_fetched = async {
         while let Some(fetched) = fetchers.join_next().await {
             match fetched? {
                 Err(error) if options.count_failures => tally.count_failure(&error),
@@ -117,45 +100,54 @@ async fn measure(options: Options, nic: Interface) -> Result<Outcome> {
         }
         anyhow::Ok(())
     };
-    match tokio::time::timeout(Duration::from_millis(options.milliseconds), fetched).await {
+    match timeout(Duration::from_millis(options.milliseconds), all_fetched).await {
         Ok(fetched) => fetched?,
         Err(_) => ensure!(!options.once, "the fetches did not finish in time"),
     }
-
-    let nanoseconds = tally.nanoseconds.lock().expect("never poisoned");
-    Ok(Outcome {
-        usage: Usage { packets: tally.packets() - packets, ..meter.stop() },
-        bytes: tally.bytes[..options.connections as usize]
-            .iter()
-            .map(|bytes| bytes.load(Relaxed))
-            .collect(),
-        requests: nanoseconds.len(),
-        failed: tally.failed.load(Relaxed),
-        latency: Latency::of(&nanoseconds),
-        traffic: None,
-    })
+    Ok(tally.outcome(Usage { packets: tally.packets() - packets_before, ..meter.stop() }))
 }
 
-async fn start(
+async fn start(options: &Options, nic: &Interface, tally: &Arc<Tally>) -> Result<Fetchers> {
+    let Options { target, certificate, path, setup, .. } = options;
+    match setup.stack {
+        Stack::Xdp | Stack::Fallback | Stack::Kernel | Stack::KernelPlain => {
+            start_http3(options, tally, || Ok(setup.client(nic, wildcard_for(*target))?)).await
+        }
+        #[cfg(feature = "full")]
+        Stack::Memory => {
+            ensure!(options.connections == 1 && !options.probe, "`memory` carries one connection");
+            let endpoint = || super::memory::endpoint(*target, options.server_core);
+            start_http3(options, tally, endpoint).await
+        }
+        #[cfg(feature = "full")]
+        Stack::Stock => {
+            let download =
+                super::stock::download(*target, certificate.clone(), path.clone(), tally.clone());
+            Ok(JoinSet::from_iter([download]))
+        }
+        #[cfg(feature = "full")]
+        Stack::Noq | Stack::NoqKernel => {
+            ensure!(
+                !(options.once || options.probe || options.own_sockets),
+                "noq's stacks take no --once, --probe or --own-sockets"
+            );
+            super::noq::start(setup.stack, nic, *target, certificate, path, tally).await
+        }
+        #[cfg(not(feature = "full"))]
+        _ => anyhow::bail!("this stack needs the feature `full`"),
+    }
+}
+
+/// Makes all the connections first, so that no fetch competes with a handshake.
+async fn start_http3(
     options: &Options,
-    nic: &Interface,
     tally: &Arc<Tally>,
-) -> Result<JoinSet<Result<()>>> {
-    let any = if options.target.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }.parse()?;
-    let new_client = || {
-        let endpoint = match options.setup.stack {
-            Stack::Memory => {
-                ensure!(
-                    options.connections == 1 && !options.probe,
-                    "`memory` carries one connection"
-                );
-                memory::endpoint(options.target, options.server_core)?
-            }
-            _ => options.setup.client(nic, any)?,
-        };
-        anyhow::Ok(Client::new(endpoint, &Trust::insecure(), options.setup.transport())?)
-    };
-    let (shared, target) = (new_client()?, options.target);
+    new_endpoint: impl Fn() -> Result<Endpoint>,
+) -> Result<Fetchers> {
+    let new_client =
+        || anyhow::Ok(Client::new(new_endpoint()?, &Trust::insecure(), options.setup.transport())?);
+    let shared = new_client()?;
+    let target = options.target;
     let mut connecting = JoinSet::new();
     for _ in 0..options.connections + u32::from(options.probe) {
         let client = if options.own_sockets { new_client()? } else { shared.clone() };
@@ -165,45 +157,76 @@ async fn start(
 
     let mut fetchers = JoinSet::new();
     for (index, connection) in connecting.join_all().await.into_iter().enumerate() {
-        if let Err(error) = &connection
-            && options.count_failures
-        {
-            tally.count_failure(error);
-            continue;
-        }
-        let is_probe = index == options.connections as usize;
-        let uri: http::Uri =
-            format!("https://localhost{}", if is_probe { "/synthetic/64" } else { &options.path })
-                .parse()?;
-        let (mut connection, tally, once, timed) =
-            (connection?, tally.clone(), options.once, is_probe == options.probe);
-        tally.watch(connection.quic());
-        fetchers.spawn(async move {
-            loop {
-                let started = Instant::now();
-                fetch(&mut connection, uri.clone(), &tally.bytes[index])
-                    .await
-                    .context("a fetch failed")?;
-                if timed {
-                    tally.time(started);
-                }
-                if once {
-                    return Ok(());
-                } else if is_probe {
-                    sleep(Duration::from_millis(1)).await;
-                }
+        let connection = match connection {
+            Err(error) if options.count_failures => {
+                tally.count_failure(&error);
+                continue;
             }
-        });
+            connection => connection?,
+        };
+        tally.watch(connection.quic());
+        let is_probe = index == tally.connections();
+        let path = if is_probe { "/synthetic/64" } else { &options.path };
+        let output = options.output.as_ref().map(File::create).transpose()?;
+        let fetcher = Fetcher {
+            connection,
+            index,
+            uri: format!("https://localhost{path}").parse()?,
+            output: output.map(|file| BufWriter::with_capacity(1 << 20, file)),
+            tally: tally.clone(),
+            is_timed: is_probe || !options.probe,
+            is_probe,
+        };
+        fetchers.spawn(fetcher.run(options.once));
     }
-    _ = options.setup.spins_on_kernel().then(|| tokio::spawn(keep_polling()));
+    if options.setup.spins_on_kernel() {
+        tokio::spawn(keep_polling());
+    }
     Ok(fetchers)
 }
 
-async fn fetch(connection: &mut Connection, uri: http::Uri, bytes: &AtomicU64) -> Result<()> {
-    let mut response = connection.send(http::Request::get(uri).body(())?).await?;
-    ensure!(response.status().is_success(), "HTTP {}", response.status());
-    while let Some(chunk) = response.chunk().await? {
-        bytes.fetch_add(chunk.len() as u64, Relaxed);
+/// The work of one connection.
+struct Fetcher {
+    connection: Connection,
+    /// The connection's number in the tally.
+    index: usize,
+    uri: http::Uri,
+    output: Option<BufWriter<File>>,
+    tally: Arc<Tally>,
+    is_timed: bool,
+    is_probe: bool,
+}
+
+impl Fetcher {
+    async fn run(mut self, once: bool) -> Result<()> {
+        loop {
+            let started = Instant::now();
+            self.fetch().await.context("a fetch failed")?;
+            if self.is_timed {
+                self.tally.count_request(started);
+            }
+            if once {
+                return Ok(());
+            }
+            if self.is_probe {
+                sleep(Duration::from_millis(1)).await;
+            }
+        }
     }
-    Ok(())
+
+    async fn fetch(&mut self) -> Result<()> {
+        let request = http::Request::get(self.uri.clone()).body(())?;
+        let mut response = self.connection.send(request).await?;
+        ensure!(response.status().is_success(), "HTTP {}", response.status());
+        while let Some(chunk) = response.chunk().await? {
+            self.tally.count_bytes(self.index, chunk.len());
+            if let Some(output) = &mut self.output {
+                output.write_all(&chunk)?;
+            }
+        }
+        if let Some(output) = &mut self.output {
+            output.flush()?;
+        }
+        Ok(())
+    }
 }

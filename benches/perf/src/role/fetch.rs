@@ -19,16 +19,17 @@ use qxdp_wire::{Datagram, Ecn, Flow, Protocol, Template};
 use socket2::Socket;
 
 use super::{
-    outcome::{Latency, Outcome, Traffic},
+    outcome::{Outcome, Traffic},
     population::REFLECTOR_MAC,
-    runner::await_runner,
-    setup::pin,
+    process::pin,
+    runner::{await_start, report, report_warm},
     usage::Meter,
 };
 use crate::sys::{self, BATCH};
 
 /// The clients' addresses are in this /15. Each connection of a port takes the next.
 pub(crate) const CLIENTS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 0);
+pub(crate) const WARM_UP_MILLISECONDS: u64 = 700;
 const ADDRESSES: u32 = 1 << 17;
 const FIRST_PORT: u16 = 1024;
 const REQUEST: &[u8] = b"GET / HTTP/1.1\r\nHost: lab\r\nConnection: close\r\n\r\n";
@@ -36,7 +37,7 @@ const REQUEST: &[u8] = b"GET / HTTP/1.1\r\nHost: lab\r\nConnection: close\r\n\r\
 /// turn. Each has at most two frames on the way, so veth's ring drops none.
 const WINDOW: usize = 128;
 /// A connection that has waited for this long is reset, and counts as failed.
-const PATIENCE: Duration = Duration::from_millis(200);
+const RESPONSE_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// Open short HTTP/1.1 connections to a server in a lab, in raw frames, as fast as it answers
 #[derive(Args)]
@@ -62,7 +63,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     pin(&options.cores)?;
     let (queue, _socket) = Queue::open(&Bind::new(&options.interface, 0), Layout::default())?;
     let frames = sys::ipv4_frames(&options.interface).context("cannot open a packet socket")?;
-    frames.set_read_timeout(Some(PATIENCE / 10))?;
+    frames.set_read_timeout(Some(RESPONSE_TIMEOUT / 10))?;
     let mut clients = Clients {
         options,
         tx: queue.tx,
@@ -72,33 +73,30 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         fetched: 0,
         failed: 0,
     };
+    // The meter needs an interface, although this role has rings of its own.
     let unattached = Interface::builder("").mode(XdpMode::Off).open()?;
-    println!("{{}}");
-    await_runner();
-    clients.run_for(&frames, 700)?;
-    println!("{{}}");
+    await_start();
+    clients.run_for(&frames, WARM_UP_MILLISECONDS)?;
+    report_warm();
 
     let Clients { sent, fetched, failed, .. } = clients;
     let meter = Meter::start(&unattached, &options.cores);
     clients.run_for(&frames, options.milliseconds)?;
-    let outcome = Outcome {
-        bytes: Vec::new(),
+    report(&Outcome {
         requests: clients.fetched - fetched,
         failed: clients.failed - failed,
-        latency: Latency::of(&Latency::histogram()?),
         usage: meter.stop(),
         traffic: Some(Traffic { sent: clients.sent - sent, ..Traffic::default() }),
-    };
-    println!("{}", serde_json::to_string(&outcome)?);
-    Ok(())
+        ..Outcome::default()
+    })
 }
 
 struct Clients<'a> {
     options: &'a Options,
     tx: Tx,
-    /// One for each port.
+    /// Each port has one connection at a time.
     connections: Vec<Connection>,
-    /// Those that do not wait for the server.
+    /// The indexes of the connections that wait for their turn, and not for the server.
     ready: VecDeque<u16>,
     sent: u64,
     fetched: u64,
@@ -107,11 +105,11 @@ struct Clients<'a> {
 
 #[derive(Clone, Default)]
 struct Connection {
-    /// Its address's offset.
+    /// How many connections the port has had, which is also the offset of this one's address.
     generation: u32,
     /// Our next sequence number. Every SYN has 0.
     sequence: u32,
-    /// The server's, once it has answered the SYN.
+    /// The server's next sequence number, once it has answered the SYN.
     expected: Option<u32>,
     response: Vec<u8>,
     waits_since: Option<Instant>,
@@ -128,14 +126,15 @@ enum Step {
 
 impl Clients<'_> {
     fn run_for(&mut self, frames: &Socket, milliseconds: u64) -> Result<()> {
-        let (mut buffers, mut checked_at) = (Box::new([[0; 2048]; BATCH]), Instant::now());
+        let mut buffers = Box::new([[0; 2048]; BATCH]);
+        let mut checked_at = Instant::now();
         let end = checked_at + Duration::from_millis(milliseconds);
         while let now = Instant::now()
             && now < end
         {
-            if now > checked_at + PATIENCE / 4 {
+            if now > checked_at + RESPONSE_TIMEOUT / 4 {
                 checked_at = now;
-                self.give_up_on_the_late(now)?;
+                self.reset_late_connections(now)?;
             }
             while self.connections.len() - self.ready.len() < WINDOW
                 && let Some(index) = self.ready.pop_front()
@@ -148,8 +147,9 @@ impl Clients<'_> {
             self.flush()?;
             let mut outcome = Ok(());
             let each = |frame: &[u8], _| {
-                outcome =
-                    std::mem::replace(&mut outcome, Ok(())).and_then(|()| self.read(frame, now));
+                if outcome.is_ok() {
+                    outcome = self.read(frame, now);
+                }
             };
             match sys::receive_batch(frames, &mut buffers, true, each) {
                 Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error.into()),
@@ -163,18 +163,17 @@ impl Clients<'_> {
         let Ok(datagram) = Datagram::parse_tcp(frame, qxdp_wire::Verify::Finished) else {
             return Ok(());
         };
-        let (segment, index) = (
-            TcpSlice::from_slice(datagram.payload)?,
-            datagram.destination.port().wrapping_sub(FIRST_PORT),
-        );
-        let is_current = |it: &&mut Connection| {
-            it.address() == datagram.destination.ip() && it.waits_since.is_some()
-        };
-        let Some(connection) = self.connections.get_mut(usize::from(index)).filter(is_current)
-        else {
+        let segment = TcpSlice::from_slice(datagram.payload)?;
+        let index = datagram.destination.port().wrapping_sub(FIRST_PORT);
+        let Some(connection) = self.connections.get_mut(usize::from(index)) else {
             return Ok(());
         };
-        let (sequence, data) = (segment.sequence_number(), segment.payload());
+        // A segment for an earlier connection of the port has that connection's address.
+        if connection.address() != datagram.destination.ip() || connection.waits_since.is_none() {
+            return Ok(());
+        }
+        let sequence = segment.sequence_number();
+        let data = segment.payload();
         if segment.syn() && connection.expected.is_none() {
             connection.expected = Some(sequence.wrapping_add(1));
             connection.waits_since = None;
@@ -195,12 +194,10 @@ impl Clients<'_> {
         Ok(())
     }
 
-    fn give_up_on_the_late(&mut self, now: Instant) -> Result<()> {
+    fn reset_late_connections(&mut self, now: Instant) -> Result<()> {
         for index in 0..self.options.connections {
-            if self.connections[usize::from(index)]
-                .waits_since
-                .is_some_and(|at| now > at + PATIENCE)
-            {
+            let waits_since = self.connections[usize::from(index)].waits_since;
+            if waits_since.is_some_and(|since| now > since + RESPONSE_TIMEOUT) {
                 self.failed += 1;
                 self.replace(index, Step::Reset, now)?;
             }
@@ -221,12 +218,15 @@ impl Clients<'_> {
     }
 
     fn send(&mut self, index: u16, step: Step) -> Result<()> {
-        let (connection, target) = (&mut self.connections[usize::from(index)], self.options.target);
+        let connection = &mut self.connections[usize::from(index)];
+        let target = self.options.target;
         let mut header =
             TcpHeader::new(FIRST_PORT + index, target.port(), connection.sequence, u16::MAX);
         header.acknowledgment_number = connection.expected.unwrap_or(0);
-        [header.syn, header.psh, header.fin, header.rst] =
-            [Step::Syn, Step::Request, Step::Fin, Step::Reset].map(|flag| flag == step);
+        header.syn = step == Step::Syn;
+        header.psh = step == Step::Request;
+        header.fin = step == Step::Fin;
+        header.rst = step == Step::Reset;
         header.ack = connection.expected.is_some();
         if header.syn {
             header.set_options(&[TcpOptionElement::MaximumSegmentSize(1460)])?;
@@ -269,7 +269,7 @@ fn check(response: &[u8], len: usize) -> Result<()> {
     ensure!(
         head.starts_with(b"HTTP/1.1 200")
             && head.ends_with(b"\r\n\r\n")
-            && body.iter().all(|&it| it == b'x'),
+            && body.iter().all(|&byte| byte == b'x'),
         "the run is void: a response was {:?}",
         String::from_utf8_lossy(response)
     );

@@ -2,6 +2,7 @@
 
 use std::{
     net::{IpAddr, SocketAddr, UdpSocket},
+    ops::Range,
     thread,
     time::{Duration, Instant},
 };
@@ -11,13 +12,19 @@ use clap::{Args, value_parser};
 use quinn::udp::{Transmit, UdpSocketState};
 use serde_json::json;
 
-use super::{runner::await_runner, setup::pin, usage::process_seconds};
+use super::{
+    process::pin,
+    runner::{await_start, report},
+    usage::process_seconds,
+};
 
-const LEN: usize = 1200;
+const PACKET_BYTES: usize = 1200;
 const BATCH: usize = 32;
-/// Lets a client that starts at the same moment connect first. A lost handshake would otherwise
-/// move its measurement past the end of the flood.
-const DELAY: Duration = Duration::from_millis(200);
+/// Where the destination connection ID lies in each packet.
+const CONNECTION_ID: Range<usize> = 6..14;
+/// This delay lets a client that starts at the same moment connect first. A lost handshake would
+/// otherwise move its measurement past the end of the flood.
+const START_DELAY: Duration = Duration::from_millis(200);
 
 /// Send packets that look like QUIC Initials at a fixed rate, for a fixed time
 #[derive(Args)]
@@ -40,39 +47,48 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     pin(&options.cores)?;
     let socket = UdpSocket::bind((options.source, 0))?;
     let state = UdpSocketState::new((&socket).into())?;
-    // Version 1, an 8-byte connection ID, no token, and a payload that fails to decrypt.
-    let mut packet = [
-        &[0xc0, 0, 0, 0, 1, 8, 1, 2, 3, 4, 5, 6, 7, 8, 0, 0][..],
-        &(0x4000 | (LEN as u16 - 18)).to_be_bytes(),
-    ]
-    .concat();
-    packet.resize(LEN, 0x55);
-    let mut contents = packet.repeat(BATCH);
-    println!("{{}}");
-    await_runner();
-    thread::sleep(DELAY);
+    let mut contents = initial_packet().repeat(BATCH);
+    await_start();
+    thread::sleep(START_DELAY);
 
-    let (started, cpu, duration) =
-        (Instant::now(), process_seconds(), Duration::from_millis(options.milliseconds));
-    let (mut due, mut sent) = (Duration::ZERO, 0);
-    while started.elapsed() < duration {
+    let cpu_before = process_seconds();
+    let started = Instant::now();
+    let mut due = Duration::ZERO;
+    let mut sent = 0;
+    while started.elapsed() < Duration::from_millis(options.milliseconds) {
         thread::sleep(due.saturating_sub(started.elapsed()));
         // quinn handles a repeated connection ID more cheaply than the new ones of a real flood.
-        contents.chunks_mut(LEN).for_each(|packet| fastrand::fill(&mut packet[6..14]));
+        for packet in contents.chunks_mut(PACKET_BYTES) {
+            fastrand::fill(&mut packet[CONNECTION_ID]);
+        }
         let transmit = Transmit {
             destination: options.target,
             ecn: None,
             contents: &contents,
-            segment_size: Some(LEN),
+            segment_size: Some(PACKET_BYTES),
             src_ip: None,
         };
-        sent += if state.try_send((&socket).into(), &transmit).is_ok() { BATCH } else { 0 };
+        if state.try_send((&socket).into(), &transmit).is_ok() {
+            sent += BATCH;
+        }
         due += Duration::from_secs(BATCH as u64) / options.rate;
     }
     let seconds = started.elapsed().as_secs_f64();
-    println!(
-        "{}",
-        json!({ "packets_per_second": sent as f64 / seconds, "cpu_share": (process_seconds() - cpu) / seconds })
-    );
-    Ok(())
+    report(&json!({
+        "packets_per_second": sent as f64 / seconds,
+        "cpu_share": (process_seconds() - cpu_before) / seconds,
+    }))
+}
+
+/// An Initial of QUIC version 1 (RFC 9000, section 17.2.2), whose payload fails to decrypt.
+fn initial_packet() -> Vec<u8> {
+    let mut packet = vec![0xc0, 0, 0, 0, 1, CONNECTION_ID.len() as u8];
+    packet.resize(CONNECTION_ID.end, 0);
+    // There is no source connection ID, and no token.
+    packet.extend([0, 0]);
+    // The length of the rest is a variable-length integer of two bytes.
+    let rest = (PACKET_BYTES - packet.len() - 2) as u16;
+    packet.extend((0x4000 | rest).to_be_bytes());
+    packet.resize(PACKET_BYTES, 0x55);
+    packet
 }

@@ -18,25 +18,26 @@ use qxdp_umem::{Bind, Layout, Queue, Tx};
 use qxdp_wire::{Datagram, Ecn, Flow, Template, Verify};
 
 use super::{
-    outcome::{Latency, Outcome, Traffic},
+    outcome::{Outcome, Traffic},
     population::{Population, REFLECTOR_MAC, scatter},
-    runner::await_runner,
-    setup::pin,
+    process::pin,
+    runner::{await_start, report, report_warm},
     usage::Meter,
 };
 use crate::sys::{BATCH, FrameCounter};
 
-const PAYLOAD: usize = 64;
-const FRAME: usize = 14 + 40 + 8 + PAYLOAD;
+const PAYLOAD_BYTES: usize = 64;
+/// With the headers of Ethernet, IPv6 and UDP.
+const FRAME_BYTES: usize = 14 + 40 + 8 + PAYLOAD_BYTES;
 const PEER_PORT: u16 = 50_000;
 /// The most datagrams without an echo. veth's ring holds this many, so it drops none.
 const WINDOW: u64 = 256;
 /// The sleep while the window is full. It is far shorter than the time to echo a window.
 const PAUSE: Duration = Duration::from_micros(30);
 /// With no echo for this long, the datagrams in the window are taken for lost.
-const PATIENCE: Duration = Duration::from_millis(50);
-/// One echo is read and checked for each so many datagrams.
-const SAMPLE_EVERY: u64 = 256;
+const LOSS_TIMEOUT: Duration = Duration::from_millis(50);
+/// One echo is read and checked each time that this number of datagrams has been sent.
+const DATAGRAMS_PER_SAMPLE: u64 = 256;
 
 /// Send raw frames from many IPv6 peers to a reflector in a lab, and count the echoes
 #[derive(Args)]
@@ -66,12 +67,13 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         "the ports pass 65535: lower --ports"
     );
     pin(&options.cores)?;
+    // The default slack of 50 µs would more than double each pause.
     rustix::thread::set_current_timer_slack(NonZero::new(1000))?;
     let (queue, _socket) = Queue::open(&Bind::new(&options.interface, 0), Layout::default())?;
     let mut exchange = Exchange {
         options,
         tx: queue.tx,
-        echoes: FrameCounter::open(&options.interface, FRAME as u32)
+        echoes: FrameCounter::open(&options.interface, FRAME_BYTES as u32)
             .context("cannot open a packet socket")?,
         sent: 0,
         echoed: 0,
@@ -79,25 +81,24 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         checked: 0,
         waited: Duration::ZERO,
     };
+    // The meter needs an interface, although this role has rings of its own.
     let unattached = Interface::builder("").mode(XdpMode::Off).open()?;
-    println!("{{}}");
-    await_runner();
+    await_start();
     exchange.run_for(options.warm_up)?;
-    println!("{{}}");
+    report_warm();
 
     let Exchange { sent, echoed, checked, waited, .. } = exchange;
-    let (unanswered, meter) = (exchange.unanswered(), Meter::start(&unattached, &options.cores));
+    let unanswered = exchange.unanswered();
+    let meter = Meter::start(&unattached, &options.cores);
     exchange.run_for(options.milliseconds)?;
     let mut usage = meter.stop();
-    let (sent, echoed) = (exchange.sent - sent, exchange.echoed - echoed);
+    let sent = exchange.sent - sent;
+    let echoed = exchange.echoed - echoed;
     usage.packets = sent + echoed;
     ensure!(exchange.checked > checked, "no echo came back: check the reflector's routes");
     let waiting_share = Some((exchange.waited - waited).as_secs_f64() / usage.seconds);
-    let outcome = Outcome {
-        bytes: Vec::new(),
+    report(&Outcome {
         requests: echoed,
-        failed: 0,
-        latency: Latency::of(&Latency::histogram()?),
         usage,
         traffic: Some(Traffic {
             sent,
@@ -106,9 +107,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             waiting_share,
             ..Traffic::default()
         }),
-    };
-    println!("{}", serde_json::to_string(&outcome)?);
-    Ok(())
+        ..Outcome::default()
+    })
 }
 
 struct Exchange<'a> {
@@ -133,24 +133,24 @@ impl Exchange<'_> {
         {
             let echoed = self.echoes.take_count()?;
             self.echoed += echoed;
-            // An echo may come after all.
+            // A datagram that was given up may be answered after all.
             self.given_up = self.given_up.min(self.unanswered());
             if echoed > 0 {
                 last_progress = now;
-            } else if now > last_progress + PATIENCE {
+            } else if now > last_progress + LOSS_TIMEOUT {
                 self.given_up = self.unanswered();
                 last_progress = now;
             }
             if echoed > 0 && self.sent >= next_sample {
-                next_sample = self.sent + SAMPLE_EVERY;
+                next_sample = self.sent + DATAGRAMS_PER_SAMPLE;
                 self.check_an_echo()?;
             }
-            match WINDOW.saturating_sub(self.unanswered() - self.given_up) {
-                room if room < BATCH as u64 => {
-                    thread::sleep(PAUSE);
-                    self.waited += now.elapsed();
-                }
-                room => self.send(room)?,
+            let room = WINDOW.saturating_sub(self.unanswered() - self.given_up);
+            if room >= BATCH as u64 {
+                self.send(room)?;
+            } else {
+                thread::sleep(PAUSE);
+                self.waited += now.elapsed();
             }
         }
         Ok(())
@@ -176,7 +176,7 @@ impl Exchange<'_> {
 
     /// An echo must go to its own peer through that peer's gateway, from the port that was dialled.
     fn check_an_echo(&mut self) -> Result<()> {
-        let mut buffer = [0; FRAME];
+        let mut buffer = [0; FRAME_BYTES];
         let Some(frame) = self.echoes.sample(&mut buffer) else { return Ok(()) };
         // On veth, the kernel's own path leaves the checksum unfinished.
         let echo = Datagram::parse(frame, Verify::Headers)?;
@@ -203,8 +203,8 @@ impl Exchange<'_> {
     }
 }
 
-fn payload(serial: u64) -> [u8; PAYLOAD] {
-    let mut payload = [0x55; PAYLOAD];
+fn payload(serial: u64) -> [u8; PAYLOAD_BYTES] {
+    let mut payload = [0x55; PAYLOAD_BYTES];
     payload[..8].copy_from_slice(&serial.to_be_bytes());
     payload
 }

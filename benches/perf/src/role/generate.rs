@@ -3,7 +3,11 @@
 //! Each datagram has a deadline that nothing moves, and its latency counts from there. So a stall
 //! anywhere shows in every packet that it delays.
 
-use std::{net::SocketAddr, time::Instant};
+use std::{
+    io,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum, value_parser};
@@ -13,17 +17,20 @@ use quinn_xdp::Interface;
 use super::{
     outcome::{Latency, Outcome, Traffic},
     port::Port,
-    runner::await_runner,
-    setup::{Setup, pin},
-    usage::Meter,
+    process::{pin, runtime, wildcard_for},
+    runner::{await_start, report, report_warm},
+    setup::Setup,
+    usage::{Meter, Usage},
 };
 use crate::sys::BATCH;
 
-/// How long replies may take after the last datagram, and how long the path is warmed.
-const LINGER: u64 = 200_000_000;
-/// The driver's task gets a turn this often.
-const TURN: u64 = 1_000_000;
-/// The serial number of the datagrams that warm the path.
+/// How long replies may take after the last datagram.
+const LINGER_NS: u64 = 200_000_000;
+/// The generator yields this often, so that the interface's own task can run.
+const YIELD_INTERVAL_NS: u64 = 1_000_000;
+/// A payload starts with its serial number and its deadline, and the rest is all ones.
+const STAMP_BYTES: usize = 16;
+/// The serial number in a payload that was never stamped, as those that warm the path are.
 const WARMING: u64 = u64::MAX;
 
 /// Send numbered datagrams to a reflector, once a line of input has come
@@ -65,96 +72,118 @@ enum Pattern {
 
 pub(crate) fn run(options: Options) -> Result<()> {
     pin(&options.setup.cores)?;
-    let (nic, runtime) = (
-        options.setup.builder()?.open()?,
-        tokio::runtime::Builder::new_current_thread().enable_all().build()?,
-    );
-    println!("{{}}");
-    await_runner();
-    let outcome = runtime.block_on(runtime.spawn(generate(options, nic)))??;
-    println!("{}", serde_json::to_string(&outcome)?);
-    Ok(())
+    let nic = options.setup.builder()?.open()?;
+    let runtime = runtime()?;
+    await_start();
+    report(&runtime.block_on(runtime.spawn(generate(options, nic)))??)
 }
 
 async fn generate(options: Options, nic: Interface) -> Result<Outcome> {
-    let any = if options.target.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }.parse()?;
-    let (mut port, target) = (Port::bind(options.setup.stack, &nic, any)?, options.target);
+    let mut port = Port::bind(options.setup.stack, &nic, wildcard_for(options.target))?;
     let mut payloads = vec![vec![0xff; options.len.into()]; BATCH];
+    // These datagrams have the neighbour resolved and the route looked up.
     for _ in 0..20 {
-        port.send(&[(&payloads[0], target)]).await?;
-        tokio::time::sleep(std::time::Duration::from_nanos(LINGER / 20)).await;
+        port.send(&[(&payloads[0], options.target)]).await?;
+        tokio::time::sleep(Duration::from_millis(10)).await;
     }
-    println!("{{}}");
+    report_warm();
 
-    let (meter, started) = (Meter::start(&nic, &options.setup.cores), Instant::now());
+    let meter = Meter::start(&nic, &options.setup.cores);
+    let started = Instant::now();
+    // Every time below is in nanoseconds on this clock.
     let clock = || started.elapsed().as_nanos() as u64;
-    let (count, end) = (
-        options.count.unwrap_or(u64::MAX),
-        options.milliseconds.map_or(u64::MAX, |ms| ms * 1_000_000),
-    );
+    let end = options.milliseconds.map_or(u64::MAX, |ms| ms * 1_000_000);
+    let count = options.count.unwrap_or(u64::MAX);
+    let is_paced = options.rate.is_some();
+
     let mut schedule = Schedule::new(&options);
-    let (mut replies, mut gaps) = (Replies::new()?, Latency::histogram()?);
-    let (mut sent, mut lateness, mut last_sent, mut next_turn) = (0, 0u64, 0, 0);
+    let mut replies = Replies::new();
+    let mut gap_errors = Latency::histogram();
+    let mut sent = 0;
+    let mut last_sent_at = 0;
+    let mut last_lateness: u64 = 0;
+    let mut next_yield = 0;
     while let now = clock()
         && sent < count
         && now < end
     {
         let mut ready = 0;
         while ready < BATCH && sent < count && schedule.due() <= now {
-            let due = if options.rate.is_some() { schedule.due() } else { now };
-            payloads[ready][..16].copy_from_slice([sent, due].map(u64::to_be_bytes).as_flattened());
+            let due = if is_paced { schedule.due() } else { now };
+            let stamp = [sent, due].map(u64::to_be_bytes);
+            payloads[ready][..STAMP_BYTES].copy_from_slice(stamp.as_flattened());
             // A gap is wrong by as much as the lateness changed.
-            gaps.saturating_record(std::mem::replace(&mut lateness, now - due).abs_diff(now - due));
+            gap_errors.saturating_record(last_lateness.abs_diff(now - due));
+            last_lateness = now - due;
+            last_sent_at = now;
             schedule.advance();
-            (ready, sent, last_sent) = (ready + 1, sent + 1, now);
+            ready += 1;
+            sent += 1;
         }
-        let mut taken = 0;
-        if let (Port::Xdp(socket), true) = (&port, options.in_place && ready > 0) {
-            let fill = |index: usize, payload: &mut [u8]| {
-                payload[..16].copy_from_slice(&payloads[index][..16]);
-            };
-            socket.send_in_place(target, ready, options.len.into(), fill).await?;
-            taken = ready;
+        if ready > 0 {
+            send(&port, &options, &payloads, ready).await?;
         }
-        while taken < ready {
-            let datagrams: [_; BATCH] = std::array::from_fn(|index| (&payloads[index][..], target));
-            taken += port.send(&datagrams[taken..ready]).await?;
-        }
-        if options.rate.is_some() || now >= next_turn {
+        // A generator at full speed seldom looks for replies, since that would slow it.
+        if is_paced || now >= next_yield {
             port.receive(false, |payload, _| replies.record(payload, clock())).await?;
         }
-        if now >= next_turn {
-            next_turn = now + TURN;
+        if now >= next_yield {
+            next_yield = now + YIELD_INTERVAL_NS;
             tokio::task::yield_now().await;
         }
     }
-    let (mut usage, stopped) = (meter.stop(), clock());
-    while options.rate.is_some() && replies.latency.len() < sent && clock() < stopped + LINGER {
+    let usage = meter.stop();
+
+    let last_reply_due = clock() + LINGER_NS;
+    while is_paced && replies.latency.len() < sent && clock() < last_reply_due {
         port.receive(false, |payload, _| replies.record(payload, clock())).await?;
         tokio::task::yield_now().await;
     }
 
-    let achieved = (sent - 1.min(sent)) as f64 * 1e9 / last_sent.max(1) as f64;
-    let traffic = Traffic {
-        sent,
-        lost: sent.saturating_sub(replies.latency.len()),
-        reordered: replies.reordered,
-        rate_error: options
-            .rate
-            .filter(|_| last_sent > 0)
-            .map(|rate| achieved / f64::from(rate) - 1.0),
-        gap_error: options.rate.map(|_| Latency::of(&gaps)),
-        waiting_share: None,
+    let answered = replies.latency.len();
+    // The first datagram leaves at time zero, so the rate comes from the gaps after it.
+    let rate_error = |rate| {
+        let achieved = (sent - 1) as f64 * 1e9 / last_sent_at as f64;
+        achieved / f64::from(rate) - 1.0
     };
-    usage.packets = sent + replies.latency.len();
     Ok(Outcome {
-        bytes: Vec::new(),
-        requests: replies.latency.len(),
-        failed: 0,
+        requests: answered,
         latency: Latency::of(&replies.latency),
-        usage,
-        traffic: Some(traffic),
+        usage: Usage { packets: sent + answered, ..usage },
+        traffic: Some(Traffic {
+            sent,
+            lost: sent.saturating_sub(answered),
+            reordered: replies.reordered,
+            rate_error: options.rate.filter(|_| last_sent_at > 0).map(rate_error),
+            gap_error: is_paced.then(|| Latency::of(&gap_errors)),
+            waiting_share: None,
+        }),
+        ..Outcome::default()
     })
+}
+
+/// Sends the first `count` of a whole batch of payloads.
+async fn send(
+    port: &Port,
+    options: &Options,
+    payloads: &[Vec<u8>],
+    count: usize,
+) -> io::Result<()> {
+    if options.in_place
+        && let Port::Xdp(socket) = port
+    {
+        let fill = |index: usize, payload: &mut [u8]| {
+            payload[..STAMP_BYTES].copy_from_slice(&payloads[index][..STAMP_BYTES]);
+        };
+        socket.send_in_place(options.target, count, options.len.into(), fill).await?;
+        return Ok(());
+    }
+    let datagrams: [_; BATCH] = std::array::from_fn(|index| (&payloads[index][..], options.target));
+    let mut sent = 0;
+    while sent < count {
+        sent += port.send(&datagrams[sent..count]).await?;
+    }
+    Ok(())
 }
 
 /// The deadlines, in nanoseconds from the start.
@@ -189,6 +218,7 @@ impl Schedule {
         self.due = match self.pattern {
             Pattern::Constant => self.index as f64 * self.mean_gap,
             Pattern::Burst => (self.index - self.index % self.burst) as f64 * self.mean_gap,
+            // The gaps of a Poisson process have an exponential distribution.
             Pattern::Poisson => self.due - (1.0 - self.rng.f64()).ln() * self.mean_gap,
         };
     }
@@ -201,8 +231,8 @@ struct Replies {
 }
 
 impl Replies {
-    fn new() -> Result<Self> {
-        Ok(Self { latency: Latency::histogram()?, highest: 0, reordered: 0 })
+    fn new() -> Self {
+        Self { latency: Latency::histogram(), highest: 0, reordered: 0 }
     }
 
     fn record(&mut self, payload: &[u8], now: u64) {
@@ -248,7 +278,7 @@ mod tests {
 
     #[test]
     fn replies_are_timed_from_their_deadline_and_checked_for_order() {
-        let mut replies = Replies::new().unwrap();
+        let mut replies = Replies::new();
         for serial in [0, 2, 1, 3, WARMING] {
             replies.record([serial, 400].map(u64::to_be_bytes).as_flattened(), 1000);
         }

@@ -16,8 +16,6 @@ use clap::{Args, ValueEnum, value_parser};
 use http_body_util::Full;
 use hyper::{Response, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
-use quinn_xdp::Interface;
-use qxdp_h3::{Identity, Limits, Server, Site};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpSocket,
@@ -26,12 +24,14 @@ use tokio::{
 
 use super::{
     port::Port,
-    runner::{await_runner, meter_for_runner},
-    setup::{Setup, pin, raise_file_limit},
+    process::{pin, raise_file_limit, runtime},
+    runner::{await_runner, meter_server},
+    server::http3,
+    setup::Setup,
 };
 use crate::sys::BATCH;
 
-/// Ours counts closing connections too, and the kernel only those that wait to be accepted.
+/// Our limit counts closing connections too, and the kernel's only those that wait to be accepted.
 const MAX_CONNECTIONS: u32 = 16_384;
 
 static REQUESTS: AtomicU64 = AtomicU64::new(0);
@@ -64,12 +64,13 @@ enum Udp {
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let (setup, folder) = (&options.setup, tempfile::tempdir()?);
+    let setup = &options.setup;
     pin(&setup.cores)?;
     raise_file_limit();
     let nic = setup.builder()?.open()?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let (entered, mut tasks) = (runtime.enter(), JoinSet::<io::Result<()>>::new());
+    let runtime = runtime()?;
+    let entered = runtime.enter();
+    let mut tasks = JoinSet::<io::Result<()>>::new();
     let answer = Answer {
         body: vec![b'x'; options.len as usize].into(),
         burn: Duration::from_micros(options.burn),
@@ -83,8 +84,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             }
         });
     } else {
-        let new = if options.listen.is_ipv4() { TcpSocket::new_v4 } else { TcpSocket::new_v6 };
-        let socket = new()?;
+        let socket =
+            if options.listen.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
         socket.bind(options.listen)?;
         let listener = socket.listen(MAX_CONNECTIONS)?;
@@ -94,17 +95,24 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             }
         });
     }
+    let empty_folder = tempfile::tempdir()?;
     match options.udp {
-        Some(Udp::Sink) => _ = tasks.spawn(discard(Port::bind(setup.stack, &nic, options.listen)?)),
-        Some(Udp::Quic) => _ = tasks.spawn(quic(options, &nic, Site::open(&folder)?)?),
+        Some(Udp::Sink) => {
+            tasks.spawn(discard(Port::bind(setup.stack, &nic, options.listen)?));
+        }
+        Some(Udp::Quic) => {
+            let (server, config) = http3(empty_folder.path(), setup.transport())?;
+            let endpoint = quinn_xdp::server(&nic, config, options.listen)?;
+            tokio::spawn(async move { server.serve(endpoint).await });
+        }
         None => {}
     }
     drop(entered);
     thread::spawn(move || {
         eprintln!("the server stopped: {:?}", runtime.block_on(tasks.join_next()))
     });
-    meter_for_runner(&nic, setup, "", || REQUESTS.load(Relaxed))?;
-    // The client is still running.
+    meter_server(&nic, &setup.cores, "", || REQUESTS.load(Relaxed))?;
+    // wrk outlasts the measurement, and would report errors if the server ended first.
     await_runner();
     Ok(())
 }
@@ -129,13 +137,16 @@ impl Answer {
     }
 }
 
-/// Time that another thread takes meanwhile does not count, or receiving would be free.
+/// Burns CPU time. Time that another thread takes meanwhile does not count, or receiving would be
+/// free.
 fn spend(time: Duration) {
     const LONGEST_STEP: Duration = Duration::from_micros(1);
-    let (mut spent, mut last) = (Duration::ZERO, Instant::now());
+    let mut spent = Duration::ZERO;
+    let mut last = Instant::now();
     while black_box(spent) < time {
         let now = Instant::now();
-        spent += (now - std::mem::replace(&mut last, now)).min(LONGEST_STEP);
+        spent += (now - last).min(LONGEST_STEP);
+        last = now;
     }
 }
 
@@ -146,19 +157,4 @@ async fn discard(port: Port) -> io::Result<()> {
     loop {
         socket.recv_in_place(BATCH, |_| {}).await?;
     }
-}
-
-fn quic(
-    options: &Options,
-    nic: &Interface,
-    site: Site,
-) -> Result<impl Future<Output = io::Result<()>> + use<>> {
-    let server = Server::new(site, Limits::default());
-    let identity = Identity::self_signed(["localhost"])?;
-    let config = server.quic_config(&identity, options.setup.transport())?;
-    let endpoint = quinn_xdp::server(nic, config, options.listen)?;
-    Ok(async move {
-        server.serve(endpoint).await;
-        Ok(())
-    })
 }

@@ -16,7 +16,7 @@ use quinn::{
 };
 
 /// The payload bytes of one call, in either family.
-const MAX_GSO: u16 = u16::MAX - 48;
+const MAX_GSO_BYTES: u16 = u16::MAX - 48;
 
 #[derive(Debug)]
 pub(super) struct JumboSocket {
@@ -26,7 +26,7 @@ pub(super) struct JumboSocket {
 
 impl JumboSocket {
     pub(super) fn new(socket: Arc<dyn AsyncUdpSocket>, largest_payload: u16) -> Self {
-        Self { socket, segments: (MAX_GSO / largest_payload).max(1).into() }
+        Self { socket, segments: (MAX_GSO_BYTES / largest_payload).max(1).into() }
     }
 }
 

@@ -15,8 +15,12 @@ use quinn::{
     AsyncUdpSocket, Endpoint, TokioRuntime, UdpPoller,
     udp::{RecvMeta, Transmit},
 };
-use qxdp_h3::{Identity, Limits, Server, Site};
 use qxdp_umem::{Layout, Queue, Rx, Tx};
+
+use super::{
+    process::{pin, runtime},
+    server::http3,
+};
 
 /// The most datagrams in one of quinn's transmits.
 const SEGMENTS: usize = 10;
@@ -33,39 +37,39 @@ pub(super) fn endpoint(server_address: SocketAddr, server_core: Option<u16>) -> 
             reader: Mutex::default(),
         })
     };
-    let (up, down) = (lane(near.tx, far.rx), lane(far.tx, near.rx));
+    let up = lane(near.tx, far.rx);
+    let down = lane(far.tx, near.rx);
     let client_address = SocketAddr::new(server_address.ip(), 1);
-    let open = |out, inbound, local, peer, config| {
-        let socket = Arc::new(Socket { out, inbound, local, peer });
-        Endpoint::new_with_abstract_socket(
-            Default::default(),
-            config,
-            socket,
-            Arc::new(TokioRuntime),
-        )
+    let server_socket = Socket {
+        out: down.clone(),
+        inbound: up.clone(),
+        local: server_address,
+        peer: client_address,
+    };
+    let client_socket =
+        Socket { out: up, inbound: down, local: client_address, peer: server_address };
+    let open = |socket: Socket, config| {
+        let runtime = Arc::new(TokioRuntime);
+        Endpoint::new_with_abstract_socket(Default::default(), config, Arc::new(socket), runtime)
     };
 
-    let server = Server::new(Site::open(std::env::temp_dir())?.synthetic(true), Limits::default());
-    let config = server
-        .quic_config(&Identity::self_signed(["localhost"])?, quinn_xdp::transport_preset())?;
-    let lanes = (down.clone(), up.clone());
+    let (server, config) = http3(&std::env::temp_dir(), quinn_xdp::transport_preset())?;
     thread::spawn(move || {
-        super::setup::pin(server_core.as_slice())?;
-        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-            server
-                .serve(open(lanes.0, lanes.1, server_address, client_address, Some(config))?)
-                .await;
+        pin(server_core.as_slice())?;
+        runtime()?.block_on(async {
+            server.serve(open(server_socket, Some(config))?).await;
             anyhow::Ok(())
         })
     });
-    Ok(open(up, down, client_address, server_address, None)?)
+    Ok(open(client_socket, None)?)
 }
 
-/// One direction.
+/// One direction between the two endpoints.
 struct Lane {
-    /// With the task that waits for room.
+    /// The transmit ring, and the task that waits for room on it.
     sender: Mutex<(Tx, Option<Waker>)>,
     receiver: Mutex<Rx>,
+    /// The task that waits for a frame.
     reader: Mutex<Option<Waker>>,
 }
 
@@ -90,7 +94,9 @@ impl AsyncUdpSocket for Socket {
         }
         tx.kick()?;
         tx.reclaim();
-        lock(&self.out.reader).take().into_iter().for_each(Waker::wake);
+        if let Some(reader) = lock(&self.out.reader).take() {
+            reader.wake();
+        }
         Ok(())
     }
 
@@ -106,7 +112,9 @@ impl AsyncUdpSocket for Socket {
             let (tx, waiter) = &mut *lock(&self.inbound.sender);
             tx.kick()?;
             tx.reclaim();
-            waiter.take().into_iter().for_each(Waker::wake);
+            if let Some(waiter) = waiter.take() {
+                waiter.wake();
+            }
             if !rx.is_ready() {
                 *lock(&self.inbound.reader) = Some(cx.waker().clone());
                 return Poll::Pending;
@@ -154,7 +162,7 @@ impl fmt::Debug for Socket {
     }
 }
 
-/// Remembers one waiter, so it serves one connection.
+/// A lane remembers one waiting task, so this serves only one connection.
 #[derive(Debug)]
 struct Poller(Arc<Socket>);
 

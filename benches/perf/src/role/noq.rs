@@ -1,33 +1,31 @@
 //! noq with its default settings, on plain streams, since h3 has no adapter for it.
 //!
-//! A request is a length, and its response has so many bytes.
+//! A request is a length in eight bytes, and the response has that length.
 
-use std::{
-    net::SocketAddr,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    thread,
-    time::Instant,
-};
+use std::{net::SocketAddr, sync::Arc, thread, time::Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
-use noq::{
-    ClientConfig, Connection, Endpoint, RecvStream, SendStream, ServerConfig, TokioRuntime, rustls,
-};
+use noq::{ClientConfig, Connection, Endpoint, RecvStream, SendStream, ServerConfig, TokioRuntime};
 use quinn_xdp::Interface;
 use tokio::task::JoinSet;
 
-use super::{kernel, setup::Stack, tally::Tally};
+use super::{
+    client::Fetchers,
+    kernel,
+    process::{runtime, wildcard_for},
+    setup::Stack,
+    stock::{self_signed, trust},
+    tally::Tally,
+};
 
 static CHUNK: [u8; 64 << 10] = [0x55; 64 << 10];
 
-/// Serves on a thread of its own. Returns the certificate, as a list of bytes.
+/// Serves on a thread of its own. Returns the certificate, as the client's flag takes it.
 pub(super) fn serve(stack: Stack, nic: &Interface, address: SocketAddr) -> Result<String> {
-    let made = rcgen::generate_simple_self_signed(["localhost".into()])?;
-    let certificate = serde_json::to_string(&made.cert.der()[..])?.replace(['[', ']'], "");
-    let key = rustls::pki_types::PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
-    let config = ServerConfig::with_single_cert(vec![made.cert.into()], key.into())?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let (certificate, key, flag) = self_signed()?;
+    let config = ServerConfig::with_single_cert(vec![certificate], key)?;
+    let runtime = runtime()?;
     let endpoint = runtime.block_on(async { endpoint(stack, nic, address) })?;
     endpoint.set_server_config(Some(config));
     let accept = async move {
@@ -36,7 +34,7 @@ pub(super) fn serve(stack: Stack, nic: &Interface, address: SocketAddr) -> Resul
         }
     };
     thread::spawn(move || runtime.block_on(accept));
-    Ok(certificate)
+    Ok(flag)
 }
 
 /// Makes the connections, each of which then fetches `path` again and again.
@@ -47,25 +45,24 @@ pub(super) async fn start(
     certificate: &str,
     path: &str,
     tally: &Arc<Tally>,
-) -> Result<JoinSet<Result<()>>> {
+) -> Result<Fetchers> {
     let len: u64 = match path {
         "/synthetic/1K" => 1 << 10,
         "/synthetic/1T" => 1 << 40,
         _ => bail!("noq's stacks fetch only /synthetic/1K and /synthetic/1T"),
     };
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add(serde_json::from_str::<Vec<u8>>(&format!("[{certificate}]"))?.into())?;
-    let any = if target.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }.parse()?;
-    let endpoint = endpoint(stack, nic, any)?;
-    endpoint.set_default_client_config(ClientConfig::with_root_certificates(Arc::new(roots))?);
+    let endpoint = endpoint(stack, nic, wildcard_for(target))?;
+    let roots = Arc::new(trust(certificate)?);
+    endpoint.set_default_client_config(ClientConfig::with_root_certificates(roots)?);
 
-    let (mut connecting, mut fetchers) = (JoinSet::new(), JoinSet::new());
-    // The tally's last count is the probe's.
-    for _ in 1..tally.bytes.len() {
+    let mut connecting = JoinSet::new();
+    for _ in 0..tally.connections() {
         connecting.spawn(endpoint.connect(target, "localhost")?);
     }
+    let mut fetchers = JoinSet::new();
     for (index, connection) in connecting.join_all().await.into_iter().enumerate() {
-        let (connection, tally) = (connection?, tally.clone());
+        let connection = connection?;
+        let tally = tally.clone();
         let watched = connection.clone();
         tally.watch_with(move || {
             let stats = watched.stats();
@@ -90,16 +87,17 @@ fn endpoint(stack: Stack, nic: &Interface, address: SocketAddr) -> std::io::Resu
 }
 
 async fn fetch(connection: &Connection, len: u64, tally: &Tally, index: usize) -> Result<()> {
-    let (started, mut received) = (Instant::now(), 0);
+    let started = Instant::now();
+    let mut received = 0;
     let (mut send, mut recv) = connection.open_bi().await?;
     send.write_all(&len.to_be_bytes()).await?;
     send.finish()?;
     while let Some(chunk) = recv.read_chunk(usize::MAX).await? {
         received += chunk.len() as u64;
-        tally.bytes[index].fetch_add(chunk.len() as u64, Relaxed);
+        tally.count_bytes(index, chunk.len());
     }
     ensure!(received == len, "{received} of {len} bytes came");
-    tally.time(started);
+    tally.count_request(started);
     Ok(())
 }
 

@@ -1,33 +1,48 @@
 //! What a client or a generator reports.
 
-use anyhow::Result;
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 
 use super::usage::Usage;
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub(crate) struct Outcome {
     /// The body bytes that each connection received.
     pub(crate) bytes: Vec<u64>,
+    /// The requests or datagrams that were answered.
     pub(crate) requests: u64,
-    /// Connections that never opened, or broke. An older build does not count them.
-    #[serde(default)]
+    /// Connections that never opened, or broke.
     pub(crate) failed: u64,
-    pub(crate) latency: Latency,
+    pub(super) latency: Latency,
     pub(crate) usage: Usage,
-    /// Only from the generator.
+    /// Only the roles that do not use QUIC report this.
     pub(crate) traffic: Option<Traffic>,
 }
 
 impl Outcome {
-    /// Not a number if nothing was answered, since the histogram's zero would win any comparison.
-    pub(crate) fn latency(&self, figure: fn(&Latency) -> f64) -> f64 {
-        if self.requests == 0 { f64::NAN } else { figure(&self.latency) }
+    pub(crate) fn total_bytes(&self) -> f64 {
+        self.bytes.iter().sum::<u64>() as f64
+    }
+
+    pub(crate) fn goodput_mbps(&self) -> f64 {
+        self.total_bytes() * 8.0 / 1e6 / self.usage.seconds
+    }
+
+    pub(crate) fn lost(&self) -> u64 {
+        self.traffic.as_ref().map_or(0, |traffic| traffic.lost)
+    }
+
+    /// If nothing was answered, the figures are not numbers, since zeros would win any comparison.
+    pub(crate) fn latency(&self) -> Latency {
+        if self.requests == 0 {
+            Latency::new(f64::NAN, f64::NAN, |_| f64::NAN)
+        } else {
+            self.latency
+        }
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub(crate) struct Latency {
     pub(crate) mean_us: f64,
     pub(crate) deviation_us: f64,
@@ -40,23 +55,26 @@ pub(crate) struct Latency {
 }
 
 impl Latency {
-    /// For nanoseconds, up to ten minutes.
-    pub(super) fn histogram() -> Result<Histogram<u64>> {
-        Ok(Histogram::new_with_max(600_000_000_000, 3)?)
+    /// A histogram for nanoseconds, up to ten minutes.
+    pub(super) fn histogram() -> Histogram<u64> {
+        Histogram::new_with_max(600_000_000_000, 3).expect("the bounds are valid")
     }
 
     pub(super) fn of(nanoseconds: &Histogram<u64>) -> Self {
-        let [p25_us, p50_us, p75_us, p90_us, p99_us, p999_us] = [0.25, 0.5, 0.75, 0.9, 0.99, 0.999]
-            .map(|quantile| nanoseconds.value_at_quantile(quantile) as f64 / 1e3);
+        let quantile_us = |quantile| nanoseconds.value_at_quantile(quantile) as f64 / 1e3;
+        Self::new(nanoseconds.mean() / 1e3, nanoseconds.stdev() / 1e3, quantile_us)
+    }
+
+    fn new(mean_us: f64, deviation_us: f64, quantile_us: impl Fn(f64) -> f64) -> Self {
         Self {
-            mean_us: nanoseconds.mean() / 1e3,
-            deviation_us: nanoseconds.stdev() / 1e3,
-            p25_us,
-            p50_us,
-            p75_us,
-            p90_us,
-            p99_us,
-            p999_us,
+            mean_us,
+            deviation_us,
+            p25_us: quantile_us(0.25),
+            p50_us: quantile_us(0.5),
+            p75_us: quantile_us(0.75),
+            p90_us: quantile_us(0.9),
+            p99_us: quantile_us(0.99),
+            p999_us: quantile_us(0.999),
         }
     }
 }
@@ -83,17 +101,12 @@ mod tests {
     #[test]
     fn a_run_without_an_answer_has_no_latency() {
         let median = |nanoseconds: &[u64]| {
-            let mut histogram = Latency::histogram().unwrap();
-            nanoseconds.iter().for_each(|&each| histogram.saturating_record(each));
-            let outcome = Outcome {
-                bytes: Vec::new(),
-                requests: histogram.len(),
-                failed: 0,
-                latency: Latency::of(&histogram),
-                usage: Usage::default(),
-                traffic: None,
-            };
-            outcome.latency(|latency| latency.p50_us)
+            let mut histogram = Latency::histogram();
+            for &value in nanoseconds {
+                histogram.saturating_record(value);
+            }
+            let latency = Latency::of(&histogram);
+            Outcome { requests: histogram.len(), latency, ..Outcome::default() }.latency().p50_us
         };
         assert_eq!(median(&[1000]), 1.0);
         assert!(median(&[]).is_nan());

@@ -15,6 +15,11 @@ pub(crate) const GATEWAYS: [Gateway; 2] = [
     Gateway { address: "2001:db8::b", mac: [2, 0, 0, 0, 0, 0xb] },
 ];
 
+/// A MAC address as `ip` takes it.
+pub(crate) fn mac_text(mac: [u8; 6]) -> String {
+    mac.map(|byte| format!("{byte:02x}")).join(":")
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Gateway {
     pub(crate) address: &'static str,
@@ -35,6 +40,7 @@ pub(crate) struct Population {
 }
 
 impl Population {
+    /// The prefix of a route, and its gateway.
     pub(crate) fn route(&self, index: u32) -> (Ipv6Addr, Gateway) {
         let prefix = FIRST_ROUTE.to_bits() | u128::from(index) << (128 - PREFIX_LEN);
         (prefix.into(), GATEWAYS[(index % self.gateways) as usize])
@@ -46,7 +52,8 @@ impl Population {
         let (prefix, gateway) = self.route(peer % self.routes);
         // An odd factor gives each peer a different value, which fills the bits after the prefix.
         let host = (u128::from(peer) + 1).wrapping_mul(0x9e_3779_b97f_4a7c_15f3);
-        ((prefix.to_bits() | host & u128::MAX >> PREFIX_LEN).into(), gateway)
+        let address = prefix.to_bits() | (host & (u128::MAX >> PREFIX_LEN));
+        (address.into(), gateway)
     }
 }
 

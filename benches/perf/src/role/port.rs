@@ -21,27 +21,29 @@ pub(super) enum Port {
 
 impl Port {
     pub(super) fn bind(stack: Stack, nic: &Interface, address: SocketAddr) -> Result<Self> {
-        Ok(match stack.is_ours() {
-            true => Self::Xdp(nic.bind(address)?),
-            false => Self::Kernel(kernel::bind(address)?, Box::new([[0; 2048]; BATCH])),
-        })
+        if stack.is_ours() {
+            Ok(Self::Xdp(nic.bind(address)?))
+        } else {
+            Ok(Self::Kernel(kernel::bind(address)?, Box::new([[0; 2048]; BATCH])))
+        }
     }
 
-    /// Sends the first of `datagrams`, and returns how many.
+    /// Sends datagrams from the front of `datagrams`, and returns how many.
     pub(super) async fn send(&self, datagrams: &[(&[u8], SocketAddr)]) -> io::Result<usize> {
         match self {
             Self::Kernel(socket, _) => sys::send_batch(socket, datagrams),
             Self::Xdp(socket) => {
-                let transmit = |index| datagrams.get(index).unwrap_or(&datagrams[0]);
+                // The array avoids an allocation. Its spare entries are filled, and never sent.
                 let transmits: [_; BATCH] = std::array::from_fn(|index| {
-                    Transmit::new(transmit(index).1, transmit(index).0)
+                    let (payload, target) = *datagrams.get(index).unwrap_or(&datagrams[0]);
+                    Transmit::new(target, payload)
                 });
                 socket.send_batch(&transmits[..datagrams.len().min(BATCH)]).await
             }
         }
     }
 
-    /// Shows up to a batch to `each`. Without `wait`, it may be none.
+    /// Shows up to a batch of datagrams to `each`. Without `wait`, there may be none.
     pub(super) async fn receive(
         &mut self,
         wait: bool,
@@ -50,7 +52,9 @@ impl Port {
         match self {
             Self::Kernel(socket, buffers) => {
                 let each = |payload: &[u8], source: Option<_>| {
-                    source.into_iter().for_each(|source| each(payload, source));
+                    if let Some(source) = source {
+                        each(payload, source);
+                    }
                 };
                 match sys::receive_batch(socket, buffers, wait, each) {
                     Err(error)
@@ -68,9 +72,9 @@ impl Port {
                 if wait {
                     return receive.await;
                 }
-                match pin!(tokio::task::unconstrained(receive))
-                    .poll(&mut Context::from_waker(Waker::noop()))
-                {
+                // The caller seldom yields, so tokio's budget for the task would soon refuse.
+                let receive = pin!(tokio::task::unconstrained(receive));
+                match receive.poll(&mut Context::from_waker(Waker::noop())) {
                     Poll::Ready(received) => received,
                     Poll::Pending => Ok(0),
                 }

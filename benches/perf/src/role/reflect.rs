@@ -12,8 +12,9 @@ use tokio::task::JoinSet;
 
 use super::{
     port::Port,
-    runner::meter_for_runner,
-    setup::{Setup, pin, raise_file_limit},
+    process::{pin, raise_file_limit, runtime},
+    runner::meter_server,
+    setup::Setup,
 };
 use crate::sys::BATCH;
 
@@ -42,17 +43,15 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     );
     pin(&setup.cores)?;
     raise_file_limit();
-    let (nic, runtime) = (
-        setup.builder()?.open()?,
-        tokio::runtime::Builder::new_current_thread().enable_all().build()?,
-    );
+    let nic = setup.builder()?.open()?;
+    let runtime = runtime()?;
     let mut tasks = JoinSet::new();
     // The first port is bound in the middle, so that no order of searching favours it.
-    for offset in (0..options.sockets).map(|turn| (turn + options.sockets / 2) % options.sockets) {
+    for turn in 0..options.sockets {
+        let offset = (turn + options.sockets / 2) % options.sockets;
+        let number = options.listen.port().checked_add(offset);
         let mut address = options.listen;
-        address.set_port(
-            address.port().checked_add(offset).context("the ports pass 65535: lower --sockets")?,
-        );
+        address.set_port(number.context("the ports pass 65535: lower --sockets")?);
         let _entered = runtime.enter();
         let port = Port::bind(setup.stack, &nic, address)?;
         tasks.spawn(reflect(port, options.sink, !setup.spins_on_kernel()));
@@ -60,10 +59,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     thread::spawn(move || {
         eprintln!("the reflector stopped: {:?}", runtime.block_on(tasks.join_next()))
     });
-    meter_for_runner(&nic, setup, "", || PACKETS.load(Relaxed))
+    meter_server(&nic, &setup.cores, "", || PACKETS.load(Relaxed))
 }
 
 async fn reflect(mut port: Port, sink: bool, wait: bool) -> Result<()> {
+    // A batch is copied out before it is answered, into buffers that are used again.
     let mut held: [_; BATCH] = std::array::from_fn(|_| (Vec::new(), SocketAddr::from(([0; 4], 0))));
     loop {
         let mut slots = held.iter_mut().filter(|_| !sink);

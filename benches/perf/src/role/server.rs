@@ -1,17 +1,22 @@
-//! Serves synthetic bodies from memory.
+//! Serves HTTP/3, with bodies from memory or from files.
 
-use std::{net::SocketAddr, thread};
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    thread,
+};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use quinn_xdp::{Builder, Workers};
+use quinn::{ServerConfig, TransportConfig};
+use quinn_xdp::{Interface, Workers};
 use qxdp_h3::{Identity, Limits, Server, Site};
 
 use super::{
-    kernel, noq,
-    runner::meter_for_runner,
-    setup::{Setup, Stack, keep_polling, pin},
-    stock,
+    kernel,
+    process::{keep_polling, pin, runtime},
+    runner::meter_server,
+    setup::{Setup, Stack},
 };
 
 /// Serve /synthetic/SIZE. One line of input starts the measurement, and the next ends it
@@ -24,65 +29,85 @@ pub(crate) struct Options {
     /// Bits a second
     #[arg(long)]
     max_rate: Option<u64>,
-
     /// Also serve /file, of this size
     #[arg(long)]
     file_mib: Option<u16>,
+    /// Also serve the files in this folder
+    #[arg(long, conflicts_with = "file_mib")]
+    folder: Option<PathBuf>,
     #[command(flatten)]
     setup: Setup,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let Options { listen, workers, setup, .. } = options;
-    pin(&setup.cores)?;
+    let setup = &options.setup;
     ensure!(
-        setup.stack.is_ours() || (*workers == 1 && options.max_rate.is_none()),
+        setup.stack.is_ours() || (options.workers == 1 && options.max_rate.is_none()),
         "--workers and --max-rate need --stack xdp or --stack fallback"
     );
-    let builder =
-        options.max_rate.into_iter().fold(setup.builder()?.workers(*workers), Builder::max_rate);
-    let (nic, folder) = (builder.open()?, tempfile::tempdir()?);
-
-    if let Some(mib) = options.file_mib {
-        qxdp_lab::write_random_file(&folder.path().join("file"), u64::from(mib) << 20)?;
+    pin(&setup.cores)?;
+    let mut builder = setup.builder()?.workers(options.workers);
+    if let Some(rate) = options.max_rate {
+        builder = builder.max_rate(rate);
     }
+    let nic = builder.open()?;
 
-    let (_runtime, client_flags) = match setup.stack {
-        // The client runs the server, and this role only meters its core.
+    let scratch = tempfile::tempdir()?;
+    if let Some(mib) = options.file_mib {
+        qxdp_lab::write_random_file(&scratch.path().join("file"), u64::from(mib) << 20)?;
+    }
+    let client_flags = match setup.stack {
+        Stack::Xdp | Stack::Fallback | Stack::Kernel | Stack::KernelPlain => {
+            serve(options, &nic, options.folder.as_deref().unwrap_or(scratch.path()))?;
+            String::new()
+        }
+        // The client's process runs the server, and this role only meters the server's core.
         Stack::Memory => {
-            (None, setup.cores.iter().take(1).map(|core| format!("--server-core={core}")).collect())
+            setup.cores.first().map(|core| format!("--server-core={core}")).unwrap_or_default()
         }
-        Stack::Stock => stock::serve(*listen).map(|(runtime, certificate)| {
-            (Some(runtime), format!("--certificate={certificate}"))
-        })?,
-        stack @ (Stack::Noq | Stack::NoqKernel) => {
-            (None, format!("--certificate={}", noq::serve(stack, &nic, *listen)?))
+        #[cfg(feature = "full")]
+        Stack::Stock => format!("--certificate={}", super::stock::serve(options.listen)?),
+        #[cfg(feature = "full")]
+        Stack::Noq | Stack::NoqKernel => {
+            format!("--certificate={}", super::noq::serve(setup.stack, &nic, options.listen)?)
         }
-        _ => {
-            let server = Server::new(Site::open(&folder)?.synthetic(true), Limits::default());
-            let identity = Identity::self_signed(["localhost"])?;
-            let (config, spin) =
-                (server.quic_config(&identity, setup.transport())?, setup.spins_on_kernel());
-            let serve = move |_, endpoint| {
-                let server = server.clone();
-                async move {
-                    _ = spin.then(|| tokio::spawn(keep_polling()));
-                    server.serve(endpoint).await;
-                }
-            };
-            if setup.stack.is_ours() {
-                Workers::bind(&nic, *listen)?
-                    .endpoint_config(setup.preset().endpoint_config()?)
-                    .spawn(config, serve)?;
-            } else {
-                // Like a worker: one thread with a current-thread runtime.
-                let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-                let endpoint = runtime
-                    .block_on(async { kernel::endpoint(*listen, Some(config), setup.mtu) })?;
-                thread::spawn(move || runtime.block_on(serve(0, endpoint)));
+        #[cfg(not(feature = "full"))]
+        _ => anyhow::bail!("this stack needs the feature `full`"),
+    };
+    meter_server(&nic, &setup.cores, &client_flags, || 0)
+}
+
+/// A server of `folder` and of synthetic bodies, and its settings with a self-signed certificate.
+pub(super) fn http3(folder: &Path, transport: TransportConfig) -> Result<(Server, ServerConfig)> {
+    let server = Server::new(Site::open(folder)?.synthetic(true), Limits::default());
+    let config = server.quic_config(&Identity::self_signed(["localhost"])?, transport)?;
+    Ok((server, config))
+}
+
+/// Serves on other threads, until the process ends.
+fn serve(options: &Options, nic: &Interface, folder: &Path) -> Result<()> {
+    let setup = &options.setup;
+    let (server, config) = http3(folder, setup.transport())?;
+    let spins = setup.spins_on_kernel();
+    let worker = move |_, endpoint| {
+        let server = server.clone();
+        async move {
+            if spins {
+                tokio::spawn(keep_polling());
             }
-            (None, String::new())
+            server.serve(endpoint).await;
         }
     };
-    meter_for_runner(&nic, setup, &client_flags, || 0)
+    if setup.stack.is_ours() {
+        Workers::bind(nic, options.listen)?
+            .endpoint_config(setup.preset().endpoint_config()?)
+            .spawn(config, worker)?;
+    } else {
+        // The baseline gets what a worker gets: one thread with a runtime of its own.
+        let runtime = runtime()?;
+        let endpoint = runtime
+            .block_on(async { kernel::endpoint(options.listen, Some(config), setup.mtu) })?;
+        thread::spawn(move || runtime.block_on(worker(0, endpoint)));
+    }
+    Ok(())
 }

@@ -6,10 +6,6 @@ use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use quinn::{AckFrequencyConfig, Endpoint, TransportConfig, VarInt};
 use quinn_xdp::{Builder, Interface, JumboPreset, Rules, Wait, XdpMode};
-use rustix::{
-    process::{Resource, Rlimit, getrlimit, setrlimit},
-    thread::{CpuSet, sched_setaffinity},
-};
 
 use super::kernel;
 
@@ -100,40 +96,67 @@ pub(crate) struct Setup {
 }
 
 impl Setup {
+    /// Stacks without AF_XDP also get an interface, in the mode `Off`, so that all report alike.
     pub(super) fn builder(&self) -> Result<Builder> {
-        let mode = match self.xdp_mode {
-            _ if !matches!(self.stack, Stack::Xdp | Stack::Noq) => XdpMode::Off,
-            Mode::Auto => XdpMode::Auto,
-            Mode::ZeroCopy => XdpMode::ZeroCopy,
-            Mode::Native => XdpMode::Native,
-            Mode::Generic => XdpMode::Generic,
-        };
-        let wait = match self.spin_time {
-            _ if self.busy_poll => Wait::BusyPoll,
-            _ if self.irq_suspend => Wait::IrqSuspend,
-            _ if self.spin => Wait::Spin,
-            Some(0) => Wait::Block,
-            _ => Wait::Adaptive,
-        };
-        let mut builder = Interface::builder(&self.interface).mode(mode).wait(wait);
-        builder = builder.need_wakeup(!self.no_need_wakeup).ipv4_checksum(!self.no_ipv4_checksum);
-        builder = builder.checksum_offload(self.checksum_offload);
-        builder =
-            self.spin_time.map(Duration::from_micros).into_iter().fold(builder, Builder::spin_time);
-        builder = self.batch_size.into_iter().fold(builder, Builder::batch_size);
-        builder = self.rx_ring.into_iter().fold(builder, Builder::rx_ring);
-        builder = self.frame_size.into_iter().fold(builder, Builder::frame_size);
+        let mut builder = Interface::builder(&self.interface)
+            .mode(self.mode())
+            .wait(self.wait())
+            .need_wakeup(!self.no_need_wakeup)
+            .ipv4_checksum(!self.no_ipv4_checksum)
+            .checksum_offload(self.checksum_offload);
+        if let Some(microseconds) = self.spin_time {
+            builder = builder.spin_time(Duration::from_micros(microseconds));
+        }
+        if let Some(frames) = self.batch_size {
+            builder = builder.batch_size(frames);
+        }
+        if let Some(entries) = self.rx_ring {
+            builder = builder.rx_ring(entries);
+        }
+        if let Some(entries) = self.tx_ring {
+            builder = builder.tx_ring(entries);
+        }
+        if let Some(bytes) = self.frame_size {
+            builder = builder.frame_size(bytes);
+        }
         if let Some(prefix) = &self.deny {
             ensure!(self.stack.is_ours(), "--deny needs --stack xdp or --stack fallback");
             builder = builder.rules(Rules::new().deny(prefix)?.clone());
         }
-        Ok(self.tx_ring.into_iter().fold(builder, Builder::tx_ring))
+        Ok(builder)
     }
 
-    /// Every contestant but `stock` gets the same QUIC settings.
+    fn mode(&self) -> XdpMode {
+        if !matches!(self.stack, Stack::Xdp | Stack::Noq) {
+            return XdpMode::Off;
+        }
+        match self.xdp_mode {
+            Mode::Auto => XdpMode::Auto,
+            Mode::ZeroCopy => XdpMode::ZeroCopy,
+            Mode::Native => XdpMode::Native,
+            Mode::Generic => XdpMode::Generic,
+        }
+    }
+
+    fn wait(&self) -> Wait {
+        if self.busy_poll {
+            Wait::BusyPoll
+        } else if self.irq_suspend {
+            Wait::IrqSuspend
+        } else if self.spin {
+            Wait::Spin
+        } else if self.spin_time == Some(0) {
+            Wait::Block
+        } else {
+            Wait::Adaptive
+        }
+    }
+
+    /// Every contestant on quinn but `stock` gets the same QUIC settings.
     pub(super) fn transport(&self) -> TransportConfig {
         let mut transport = self.preset().transport();
         if let Some(packets) = self.ack_every {
+            // The threshold counts the packets that may go unacknowledged, which is one fewer.
             transport.ack_frequency_config(packets.checked_sub(1).map(|threshold| {
                 let mut acks = AckFrequencyConfig::default();
                 acks.ack_eliciting_threshold(threshold.into());
@@ -152,36 +175,17 @@ impl Setup {
         JumboPreset::new(self.mtu.into())
     }
 
+    /// Whether the role must do its own spinning, since a kernel socket has no wait mode.
     pub(super) fn spins_on_kernel(&self) -> bool {
         self.spin && !self.stack.is_ours()
     }
 
-    /// Call it inside a tokio runtime.
+    /// A client's endpoint on the chosen stack. Call it inside a tokio runtime.
     pub(super) fn client(&self, nic: &Interface, address: SocketAddr) -> io::Result<Endpoint> {
-        match self.stack.is_ours() {
-            true => self.preset().client(nic, address),
-            false => kernel::endpoint(address, None, self.mtu),
+        if self.stack.is_ours() {
+            self.preset().client(nic, address)
+        } else {
+            kernel::endpoint(address, None, self.mtu)
         }
-    }
-}
-
-pub(crate) fn pin(cores: &[u16]) -> Result<()> {
-    if !cores.is_empty() {
-        let mut set = CpuSet::new();
-        cores.iter().for_each(|&core| set.set(core.into()));
-        sched_setaffinity(None, &set)?;
-    }
-    Ok(())
-}
-
-/// For roles with a thousand sockets.
-pub(crate) fn raise_file_limit() {
-    let files = getrlimit(Resource::Nofile);
-    _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
-}
-
-pub(super) async fn keep_polling() {
-    loop {
-        tokio::task::yield_now().await;
     }
 }

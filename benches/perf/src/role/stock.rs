@@ -1,15 +1,15 @@
 //! quinn, h3 and tokio with every default, as a user would first write them.
 
-use std::{
-    net::SocketAddr,
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+use std::{net::SocketAddr, sync::Arc, thread};
 
 use anyhow::{Result, bail};
 use bytes::{Buf, Bytes};
 use quinn::{
     crypto::rustls::{QuicClientConfig, QuicServerConfig},
-    rustls::{self, pki_types::PrivatePkcs8KeyDer},
+    rustls::{
+        self, RootCertStore,
+        pki_types::{CertificateDer, PrivateKeyDer},
+    },
 };
 use tokio::runtime::Runtime;
 
@@ -17,26 +17,26 @@ use super::tally::Tally;
 
 static CHUNK: [u8; 64 << 10] = [0x55; 64 << 10];
 
-/// Answers every request with an endless body. Returns the certificate, as a list of bytes.
-pub(super) fn serve(address: SocketAddr) -> Result<(Runtime, String)> {
-    let made = rcgen::generate_simple_self_signed(["localhost".into()])?;
-    let certificate = serde_json::to_string(&made.cert.der()[..])?.replace(['[', ']'], "");
-    let key = PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
+/// Answers every request with an endless body. Returns the certificate, for the client's flag.
+pub(super) fn serve(address: SocketAddr) -> Result<String> {
+    let (certificate, key, flag) = self_signed()?;
     let mut tls = rustls::ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
-        .with_single_cert(vec![made.cert.into()], key.into())?;
+        .with_single_cert(vec![certificate], key)?;
     tls.alpn_protocols = vec![b"h3".into()];
     let config = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
 
     let runtime = Runtime::new()?;
     let endpoint = runtime.block_on(async { quinn::Endpoint::server(config, address) })?;
-    runtime.spawn(async move {
+    let accepting = runtime.spawn(async move {
         while let Some(incoming) = endpoint.accept().await {
             tokio::spawn(answer(incoming));
         }
     });
-    Ok((runtime, certificate))
+    // This thread only keeps the runtime alive.
+    thread::spawn(move || runtime.block_on(accepting));
+    Ok(flag)
 }
 
 pub(super) async fn download(
@@ -45,11 +45,9 @@ pub(super) async fn download(
     path: String,
     tally: Arc<Tally>,
 ) -> Result<()> {
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add(serde_json::from_str::<Vec<u8>>(&format!("[{certificate}]"))?.into())?;
     let mut tls = rustls::ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots)
+        .with_root_certificates(trust(&certificate)?)
         .with_no_client_auth();
     tls.alpn_protocols = vec![b"h3".into()];
     let config = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?));
@@ -66,9 +64,25 @@ pub(super) async fn download(
     stream.finish().await?;
     stream.recv_response().await?;
     while let Some(chunk) = stream.recv_data().await? {
-        tally.bytes[0].fetch_add(chunk.remaining() as u64, Relaxed);
+        tally.count_bytes(0, chunk.remaining());
     }
     bail!("the endless body ended")
+}
+
+/// A certificate, its key, and the certificate as a list of bytes for the client's flag.
+pub(super) fn self_signed() -> Result<(CertificateDer<'static>, PrivateKeyDer<'static>, String)> {
+    let made = rcgen::generate_simple_self_signed(["localhost".into()])?;
+    let bytes: Vec<_> = made.cert.der().iter().map(u8::to_string).collect();
+    let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
+    Ok((made.cert.into(), key, bytes.join(",")))
+}
+
+/// Trusts the certificate in a flag that [`self_signed`] has made.
+pub(super) fn trust(flag: &str) -> Result<RootCertStore> {
+    let bytes = flag.split(',').map(str::parse).collect::<Result<Vec<u8>, _>>()?;
+    let mut roots = RootCertStore::empty();
+    roots.add(bytes.into())?;
+    Ok(roots)
 }
 
 async fn answer(incoming: quinn::Incoming) -> Result<()> {

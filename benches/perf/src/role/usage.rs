@@ -2,11 +2,11 @@
 
 use std::{collections::BTreeMap, fs, time::Instant};
 
-use quinn_xdp::Interface;
+use quinn_xdp::{Interface, Stats};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use crate::sys::{self, CoreCounter};
+use crate::sys::{self, CoreCounter, Event};
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub(crate) struct Usage {
@@ -15,23 +15,21 @@ pub(crate) struct Usage {
     pub(crate) process_cpu_seconds: f64,
     /// The time that its cores were not idle, so softirq and NAPI threads count too.
     pub(crate) core_seconds: f64,
-    /// Sent and received. A reflector counts only what it received, and `http1` its requests.
+    /// The packets sent and received. A reflector counts only those that it received, and `http1`
+    /// counts its requests.
     pub(crate) packets: u64,
-    /// To send, receive or wait for packets.
+    /// The calls to send, receive or wait for packets.
     pub(crate) system_calls: u64,
     pub(crate) wake_ups: u64,
-    /// On its cores, where the machine has counters.
+    /// These two are for all that ran on its cores, where the machine has counters.
     pub(crate) cycles: Option<u64>,
     pub(crate) instructions: Option<u64>,
     pub(crate) peak_resident_mib: f64,
     /// The modes that really took effect.
     pub(crate) datapath: String,
-    /// The queues with an AF_XDP socket, even if no packet took them. An older build omits it.
-    #[serde(default)]
+    /// The queues with an AF_XDP socket, even if no packet took them.
     pub(crate) queues: u64,
     pub(crate) wait: String,
-    /// An older build omits it.
-    #[serde(default)]
     pub(crate) checksum_offload: bool,
     pub(crate) xdp_share: f64,
     /// How far each of the interface's counters moved, if at all.
@@ -46,83 +44,83 @@ impl Usage {
     pub(crate) fn core_share(&self) -> f64 {
         self.core_seconds / self.seconds
     }
+
+    pub(crate) fn process_share(&self) -> f64 {
+        self.process_cpu_seconds / self.seconds
+    }
 }
 
+/// The readings at the start of a measurement.
 pub(super) struct Meter {
     system_calls: u64,
     sleeps: u64,
-    hardware: [Option<Vec<CoreCounter>>; 2],
+    cycles: Option<Vec<CoreCounter>>,
+    instructions: Option<Vec<CoreCounter>>,
     nic: Interface,
     cores: Vec<u16>,
-    stats: quinn_xdp::Stats,
-    process: f64,
-    idle: f64,
+    stats: Stats,
+    process_seconds: f64,
+    idle_seconds: f64,
     started: Instant,
 }
 
 impl Meter {
     pub(super) fn start(nic: &Interface, cores: &[u16]) -> Self {
-        let open = |event| {
-            cores
-                .iter()
-                .map(|&core| CoreCounter::open(event, core))
-                .collect::<Option<_>>()
-                .filter(|_| !cores.is_empty())
-        };
+        // The clocks are read last, so that they leave out the cost of the other readings.
         Self {
             system_calls: sys::system_calls(),
-            sleeps: sys::sleeps_and_peak_memory().0,
-            hardware: [CoreCounter::CYCLES, CoreCounter::INSTRUCTIONS].map(open),
+            sleeps: sys::sleeps(),
+            cycles: open_counters(&Event::CYCLES, cores),
+            instructions: open_counters(&Event::INSTRUCTIONS, cores),
             nic: nic.clone(),
             cores: cores.into(),
             stats: nic.stats(),
-            process: process_seconds(),
-            idle: idle_seconds(cores),
+            process_seconds: process_seconds(),
+            idle_seconds: idle_seconds(cores),
             started: Instant::now(),
         }
     }
 
+    /// Only the caller can count its packets, so this leaves them at zero.
     pub(super) fn stop(&self) -> Usage {
         let seconds = self.started.elapsed().as_secs_f64();
-        let pairs = self
-            .nic
-            .stats()
-            .metrics()
-            .zip(self.stats.metrics())
-            .filter(|(now, then)| !now.is_gauge && now.value > then.value);
-        let counters: BTreeMap<_, _> =
-            pairs.map(|(now, then)| (now.name.to_owned(), now.value - then.value)).collect();
-        let packets = |path| {
-            ["rx", "tx"]
-                .iter()
-                .filter_map(|way| counters.get(&format!("{way}_{path}_packets")))
-                .sum::<u64>() as f64
-        };
-        let (sleeps, peak_kib) = sys::sleeps_and_peak_memory();
-        let [cycles, instructions] = self
-            .hardware
-            .each_ref()
-            .map(|cores| cores.as_ref()?.iter().map(CoreCounter::read).sum());
+        let idle = idle_seconds(&self.cores) - self.idle_seconds;
+        let mut counters = BTreeMap::new();
+        for (now, then) in self.nic.stats().metrics().zip(self.stats.metrics()) {
+            if !now.is_gauge && now.value > then.value {
+                counters.insert(now.name.to_owned(), now.value - then.value);
+            }
+        }
+        let count = |name| counters.get(name).copied().unwrap_or(0) as f64;
+        let by_xdp = count("rx_xdp_packets") + count("tx_xdp_packets");
+        let by_kernel = count("rx_kernel_packets") + count("tx_kernel_packets");
+        let total = |cores: &Vec<CoreCounter>| cores.iter().map(CoreCounter::read).sum();
         Usage {
             seconds,
             packets: 0,
             system_calls: sys::system_calls() - self.system_calls,
-            wake_ups: sleeps - self.sleeps,
-            cycles,
-            instructions,
-            peak_resident_mib: peak_kib as f64 / 1024.0,
-            process_cpu_seconds: process_seconds() - self.process,
-            core_seconds: (seconds * self.cores.len() as f64
-                - (idle_seconds(&self.cores) - self.idle))
-                .max(0.0),
+            wake_ups: sys::sleeps() - self.sleeps,
+            cycles: self.cycles.as_ref().and_then(total),
+            instructions: self.instructions.as_ref().and_then(total),
+            peak_resident_mib: sys::peak_resident_mib(),
+            process_cpu_seconds: process_seconds() - self.process_seconds,
+            core_seconds: (seconds * self.cores.len() as f64 - idle).max(0.0),
             datapath: self.nic.datapath().to_string(),
             queues: self.stats.queues,
             wait: self.nic.wait().to_string(),
             checksum_offload: self.nic.devices().iter().any(|device| device.checksum_offload),
-            xdp_share: packets("xdp") / (packets("xdp") + packets("kernel")).max(1.0),
+            xdp_share: by_xdp / (by_xdp + by_kernel).max(1.0),
             counters,
         }
     }
+}
+
+/// A counter for each core, unless the role is not pinned or a core has no such counter.
+fn open_counters(event: &Event, cores: &[u16]) -> Option<Vec<CoreCounter>> {
+    if cores.is_empty() {
+        return None;
+    }
+    cores.iter().map(|&core| CoreCounter::open(event, core)).collect()
 }
 
 pub(super) fn process_seconds() -> f64 {
@@ -130,15 +128,19 @@ pub(super) fn process_seconds() -> f64 {
     time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
 }
 
-/// The kernel times idling exactly, though it only samples the rest. Its unit is 10 ms.
+/// The time that these cores have been idle, in steps of 10 ms.
+///
+/// Busy time is worked out from this, since the kernel times idling exactly and only samples the
+/// rest.
 pub(crate) fn idle_seconds(cores: &[u16]) -> f64 {
     let stat = fs::read_to_string("/proc/stat").unwrap_or_default();
-    let lines = cores
-        .iter()
-        .filter_map(|core| stat.lines().find_map(|line| line.strip_prefix(&format!("cpu{core} "))));
-    lines
-        .flat_map(|line| line.split(' ').skip(3).take(2))
-        .filter_map(|ticks| ticks.parse::<f64>().ok())
-        .sum::<f64>()
-        / 100.0
+    let mut ticks = 0.0;
+    for core in cores {
+        let prefix = format!("cpu{core} ");
+        let line = stat.lines().find_map(|line| line.strip_prefix(&prefix)).unwrap_or_default();
+        // The fourth and fifth columns are `idle` and `iowait`.
+        let columns = line.split(' ').skip(3).take(2);
+        ticks += columns.filter_map(|column| column.parse::<f64>().ok()).sum::<f64>();
+    }
+    ticks / 100.0
 }

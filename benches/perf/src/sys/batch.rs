@@ -29,9 +29,10 @@ pub(crate) fn send_batch(
     // SAFETY: a zeroed `mmsghdr` is valid.
     let mut headers: [libc::mmsghdr; BATCH] = unsafe { mem::zeroed() };
     for (header, (vector, address)) in headers.iter_mut().zip(parts.iter_mut().flatten()) {
-        (header.msg_hdr.msg_iov, header.msg_hdr.msg_iovlen) = (vector, 1);
-        (header.msg_hdr.msg_name, header.msg_hdr.msg_namelen) =
-            (address.as_ptr().cast_mut().cast(), address.len());
+        header.msg_hdr.msg_iov = vector;
+        header.msg_hdr.msg_iovlen = 1;
+        header.msg_hdr.msg_name = address.as_ptr().cast_mut().cast();
+        header.msg_hdr.msg_namelen = address.len();
     }
     let count = datagrams.len().min(BATCH) as c_uint;
     // SAFETY: the first `count` headers point to memory that outlives the call, which only reads it.
@@ -53,9 +54,10 @@ pub(crate) fn receive_batch(
     // SAFETY: a zeroed `mmsghdr` is valid.
     let mut headers: [libc::mmsghdr; BATCH] = unsafe { mem::zeroed() };
     for ((header, vector), address) in headers.iter_mut().zip(&mut vectors).zip(&mut addresses) {
-        (header.msg_hdr.msg_iov, header.msg_hdr.msg_iovlen) = (vector, 1);
-        (header.msg_hdr.msg_namelen, header.msg_hdr.msg_name) =
-            (address.size_of(), ptr::from_mut(address).cast());
+        header.msg_hdr.msg_iov = vector;
+        header.msg_hdr.msg_iovlen = 1;
+        header.msg_hdr.msg_namelen = address.size_of();
+        header.msg_hdr.msg_name = ptr::from_mut(address).cast();
     }
     let flags = if wait { libc::MSG_WAITFORONE } else { libc::MSG_DONTWAIT };
     // SAFETY: every header points to exclusive memory of the length that it states.
@@ -84,16 +86,11 @@ mod tests {
 
     #[test]
     fn calls_from_other_crates_are_counted() {
-        let (socket, before) = (UdpSocket::bind("127.0.0.1:0").unwrap(), system_calls());
+        let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+        let before = system_calls();
         socket.send_to(b"x", socket.local_addr().unwrap()).unwrap();
-        assert_eq!(
-            receive_batch(&socket, &mut [[0; 2048]; BATCH], true, |payload, _| assert_eq!(
-                payload,
-                b"x"
-            ))
-            .unwrap(),
-            1
-        );
+        let check = |payload: &[u8], _| assert_eq!(payload, b"x");
+        assert_eq!(receive_batch(&socket, &mut [[0; 2048]; BATCH], true, check).unwrap(), 1);
         assert!(system_calls() >= before + 2);
     }
 }

@@ -1,15 +1,14 @@
-//! Counting this process's system calls and sleeps.
+//! Counting this process's system calls.
 
 use std::{
     ffi::{c_int, c_long, c_uint, c_void},
-    mem,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 static CALLS: AtomicU64 = AtomicU64::new(0);
 
-/// Replaces libc's functions for this whole program. Tracing them would cost the kernel's
-/// contestants more than ours, since they make more calls.
+/// Replaces libc's functions for this whole program. Tracing the calls would cost the kernel's
+/// contestants more than ours, since they make more of them.
 macro_rules! counted {
     ($($name:ident($($argument:ident: $kind:ty),*) -> $result:ty = $number:ident($($extra:expr),*);)*) => {$(
         // SAFETY: the signature is libc's, and the function does what libc's does.
@@ -35,15 +34,4 @@ counted! {
 /// The calls made so far to send, receive or wait for packets.
 pub(crate) fn system_calls() -> u64 {
     CALLS.load(Relaxed)
-}
-
-/// The times that a thread has slept, and the most KiB that have been resident.
-pub(crate) fn sleeps_and_peak_memory() -> (u64, u64) {
-    // SAFETY: a zeroed `rusage` is valid, and the pointer is to one.
-    let usage = unsafe {
-        let mut usage: libc::rusage = mem::zeroed();
-        libc::getrusage(libc::RUSAGE_SELF, &mut usage);
-        usage
-    };
-    (usage.ru_nvcsw as u64, usage.ru_maxrss as u64)
 }

@@ -7,27 +7,47 @@ use std::{
     os::fd::FromRawFd,
 };
 
+/// What to count, as the `type` and the `config` of a `perf_event_attr`.
+pub(crate) struct Event {
+    kind: u32,
+    config: u64,
+}
+
+impl Event {
+    pub(crate) const CYCLES: Self = Self { kind: 0, config: 0 };
+    pub(crate) const INSTRUCTIONS: Self = Self { kind: 0, config: 1 };
+}
+
 /// A `perf` counter over everything that one core runs.
 pub(crate) struct CoreCounter(File);
 
 impl CoreCounter {
-    pub(crate) const CYCLES: [u64; 2] = [0, 0];
-    pub(crate) const INSTRUCTIONS: [u64; 2] = [0, 1];
+    /// Returns `None` where the machine has no such counter.
+    pub(crate) fn open(event: &Event, core: u16) -> Option<Self> {
+        /// The first version of `perf_event_attr`.
+        #[repr(C)]
+        struct Attributes {
+            kind: u32,
+            size: u32,
+            config: u64,
+            unused: [u64; 6],
+        }
 
-    /// `None` where the machine has no such counter.
-    pub(crate) fn open([kind, event]: [u64; 2], core: u16) -> Option<Self> {
+        const ANY_PROCESS: c_long = -1;
+        const NO_GROUP: c_long = -1;
         const CLOSE_ON_EXEC: c_long = 8;
-        let [low, high] = [(kind as u32).to_ne_bytes(), 64u32.to_ne_bytes()];
-        let head = u64::from_ne_bytes(*[low, high].as_flattened().first_chunk()?);
-        let attributes = [head, event, 0, 0, 0, 0, 0, 0];
-        // SAFETY: the array is the first version of `perf_event_attr`, and states its own size.
+
+        let size = size_of::<Attributes>() as u32;
+        let attributes =
+            Attributes { kind: event.kind, size, config: event.config, unused: [0; 6] };
+        // SAFETY: the attributes have the kernel's layout, and state their own size.
         let fd = unsafe {
             libc::syscall(
                 libc::SYS_perf_event_open,
-                attributes.as_ptr(),
-                -1,
-                c_int::from(core),
-                -1,
+                &raw const attributes,
+                ANY_PROCESS,
+                c_long::from(core),
+                NO_GROUP,
                 CLOSE_ON_EXEC,
             )
         };
@@ -37,7 +57,8 @@ impl CoreCounter {
 
     pub(crate) fn read(&self) -> Option<u64> {
         let mut count = [0; 8];
-        (&self.0).read_exact(&mut count).ok().map(|()| u64::from_ne_bytes(count))
+        (&self.0).read_exact(&mut count).ok()?;
+        Some(u64::from_ne_bytes(count))
     }
 }
 
@@ -48,8 +69,8 @@ mod tests {
     #[test]
     #[ignore = "needs root"]
     fn a_core_counter_counts() {
-        const CPU_CLOCK: [u64; 2] = [1, 0];
-        let counter = CoreCounter::open(CPU_CLOCK, 0).unwrap();
+        const CPU_CLOCK: Event = Event { kind: 1, config: 0 };
+        let counter = CoreCounter::open(&CPU_CLOCK, 0).unwrap();
         std::thread::sleep(std::time::Duration::from_millis(20));
         assert!(counter.read().unwrap() > 10_000_000);
     }

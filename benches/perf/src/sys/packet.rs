@@ -15,17 +15,18 @@ impl FrameCounter {
     /// Counts IPv6 frames of `len` bytes that hold UDP.
     pub(crate) fn open(device: &str, len: u32) -> io::Result<Self> {
         use libc::{BPF_ABS, BPF_B, BPF_JEQ, BPF_JMP, BPF_LD, BPF_LEN, BPF_RET};
-        const NEXT_HEADER: u32 = 20;
+        const NEXT_HEADER_OFFSET: u32 = 20;
 
-        // With no protocol, it receives nothing until it is bound.
+        // With no protocol, the socket receives nothing until it is bound.
         let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
         socket.set_recv_buffer_size(8 << 10)?;
         let step =
             |code: u32, skip_if_false, value| SockFilter::new(code as u16, 0, skip_if_false, value);
+        // Both tests jump to the last step if they fail, and that step rejects the frame.
         socket.attach_filter(&[
             step(BPF_LD | BPF_LEN, 0, 0),
             step(BPF_JMP | BPF_JEQ, 3, len),
-            step(BPF_LD | BPF_B | BPF_ABS, 0, NEXT_HEADER),
+            step(BPF_LD | BPF_B | BPF_ABS, 0, NEXT_HEADER_OFFSET),
             step(BPF_JMP | BPF_JEQ, 1, libc::IPPROTO_UDP as u32),
             step(BPF_RET, 0, len),
             step(BPF_RET, 0, 0),
@@ -59,7 +60,7 @@ impl FrameCounter {
     }
 }
 
-/// Reads every IPv4 frame.
+/// A packet socket that gets every IPv4 frame.
 pub(crate) fn ipv4_frames(device: &str) -> io::Result<Socket> {
     let socket = Socket::new(Domain::PACKET, Type::RAW, None)?;
     rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, 8 << 20)?;

@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use qxdp_lab::{Host, Path, PathCounts, Relay};
+use qxdp_lab::{Host, Path, PathCounts, Relay, ngtcp2};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::{
@@ -48,7 +48,8 @@ pub(super) fn fetch(host: &Host, client: &str, file: &File, path: Path) -> Resul
         .spawn()
         .with_context(|| format!("cannot start {client}"))?;
     let received = child.stdout.as_mut().context("no pipe").and_then(|pipe| receive(pipe, file));
-    let (ended, to_client) = (Instant::now(), relay.to_client());
+    let ended = Instant::now();
+    let to_client = relay.to_client();
     _ = child.kill();
     let output = child.wait_with_output()?;
     let bytes = received.with_context(|| {
@@ -60,15 +61,16 @@ pub(super) fn fetch(host: &Host, client: &str, file: &File, path: Path) -> Resul
 }
 
 fn command(host: &Host, client: &str, relay: SocketAddr, name: &str) -> Result<Command> {
-    let (ip, port, url) = (relay.ip(), relay.port(), format!("https://{relay}/{name}"));
-    let (mut command, arguments) = match client {
-        "gtlsclient" => (
-            host.command(client),
-            format!("-q --exit-on-all-streams-close --download=. {ip} {port} {url}"),
-        ),
-        _ => (host.command(qxdp()?), format!("get -k {url}")),
-    };
-    command.args(arguments.split(' '));
+    let mut command;
+    if client == "gtlsclient" {
+        command = host.command(client);
+        command.args(ngtcp2::QUIET_CLIENT_FLAGS.split(' ')).arg("--download=.");
+        command.args([relay.ip().to_string(), relay.port().to_string()]);
+    } else {
+        command = host.command(qxdp()?);
+        command.args(["get", "-k"]);
+    }
+    command.arg(format!("https://{relay}/{name}"));
     Ok(command)
 }
 
@@ -77,7 +79,8 @@ fn command(host: &Host, client: &str, relay: SocketAddr, name: &str) -> Result<C
 fn receive(pipe: &mut ChildStdout, file: &File) -> Result<usize> {
     // A client writes megabytes at once when a gap is filled, and drops packets while it waits.
     enlarge_pipe(&*pipe, 16 << 20);
-    let (mut buffer, mut rest) = (vec![0; 128 << 10], &file.contents[..]);
+    let mut buffer = vec![0; 128 << 10];
+    let mut rest = &file.contents[..];
     let deadline = Instant::now() + TIME_LIMIT;
     while !rest.is_empty()
         && let Some(left) = deadline.checked_duration_since(Instant::now())

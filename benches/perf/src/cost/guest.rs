@@ -1,95 +1,97 @@
 //! A guest whose instructions are counted. Each of its NICs is a tap in a private namespace.
 
 use std::{
-    io::{BufRead, BufReader, Write},
+    fs::File,
     net::{Ipv4Addr, SocketAddr},
     path::Path,
-    process::{Child, Stdio},
-    sync::mpsc::{self, Receiver},
-    thread,
+    process::Command,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use qxdp_lab::{Host, SERVER_V4};
+use qxdp_lab::{
+    Host, Process,
+    qemu::{BOOT_ATTEMPTS, Console, Machine, VIRTIO},
+};
+use tempfile::TempDir;
 
 use super::{cases::Nic, monitor::Monitor};
-use crate::vm::{
-    debian::Kernel,
-    machine::{self, BOOT_ATTEMPTS, VIRTIO},
-};
+use crate::testbed::TARGET;
 
 /// Where a server in the guest listens.
-pub(super) const INSIDE: SocketAddr = SocketAddr::new(SERVER_V4, 4433);
+pub(super) const INSIDE: SocketAddr = TARGET;
 /// The address of the tap that is in use.
 pub(super) const OUTSIDE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 
-/// For a boot or a command. Counting slows the emulator, above all on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(300);
+/// The time for a boot or a command. Counting slows the emulator, above all on a busy machine.
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(300);
 /// Without the string instructions' flags, a copy counts by the word and not by the byte.
-const COUNTING: &str = "-smp 1 -icount shift=1 -cpu max,erms=off,fsrm=off";
+const COUNTING_FLAGS: &str = "-smp 1 -icount shift=1 -cpu max,erms=off,fsrm=off";
 
 pub(super) struct Guest {
     /// The namespace at the other end of the cables.
     pub(super) outside: Host,
     console: Console,
     monitor: Monitor,
+    /// The NIC that has the guest's address.
     nic: Option<Nic>,
+    /// This holds the disk's image and the monitor's socket.
+    _scratch: TempDir,
 }
 
 impl Guest {
-    pub(super) fn boot(scratch: &Path, tools: &Path, kernel: &Kernel, disk: &Path) -> Result<Self> {
-        let initramfs = machine::initramfs(scratch, tools, kernel, include_str!("agent.sh"))?;
-        let (outside, socket) = (Host::new()?, scratch.join("monitor"));
+    /// The guest gets a copy of `folder` as its disk.
+    pub(super) fn boot(machine: &Machine, folder: &Path) -> Result<Self> {
+        let scratch = tempfile::tempdir()?;
+        let image = scratch.path().join("disk.img");
+        let socket = scratch.path().join("monitor");
+        write_disk_image(folder, &image)?;
+        let outside = Host::new()?;
         outside.try_run("echo 1 > /proc/sys/net/ipv6/conf/default/disable_ipv6")?;
 
-        let mut qemu = outside.command(machine::emulator(tools));
-        machine::configure(&mut qemu, tools, kernel, &initramfs)?;
-        qemu.args(COUNTING.split(' ')).stdin(Stdio::piped());
-        qemu.args(["-qmp", &format!("unix:{},server=on,wait=off", socket.display())]);
-        qemu.args([
-            "-drive",
-            &format!("file={},format=raw,if=virtio,cache=unsafe", disk.display()),
-        ]);
+        let mut qemu = outside.command(machine.emulator());
+        machine.configure(&mut qemu, scratch.path(), include_str!("agent.sh"))?;
+        qemu.args(COUNTING_FLAGS.split(' '));
+        qemu.arg("-qmp").arg(format!("unix:{},server=on,wait=off", socket.display()));
+        qemu.arg("-drive")
+            .arg(format!("file={},format=raw,if=virtio,cache=unsafe", image.display()));
         for (nic, model) in [(Nic::Igb, "igb"), (Nic::Virtio, VIRTIO)] {
-            let (id, tap, mac) = (nic as u8, tap(nic), mac(nic));
+            let id = nic as u8;
+            let tap = tap(nic);
+            let mac = mac(nic);
             // The guest is slow, and the long queue keeps what is sent to it from being dropped.
             outside.try_run(&format!(
                 "ip tuntap add {tap} mode tap vnet_hdr; ip link set {tap} txqueuelen 30000 up"
             ))?;
-            qemu.args(["-netdev", &format!("tap,id={tap},ifname={tap},script=no,downscript=no")]);
-            qemu.args(["-device", &format!("pcie-root-port,id=port{id},chassis={}", id + 1)]);
-            qemu.args([
-                "-device",
-                &format!("{model},netdev={tap},bus=port{id},romfile=,mac={mac}"),
-            ]);
+            qemu.arg("-netdev").arg(format!("tap,id={tap},ifname={tap},script=no,downscript=no"));
+            qemu.arg("-device").arg(format!("pcie-root-port,id=port{id},chassis={}", id + 1));
+            qemu.arg("-device")
+                .arg(format!("{model},netdev={tap},bus=port{id},romfile=,mac={mac}"));
         }
 
         for _ in 0..BOOT_ATTEMPTS {
-            let mut console = Console::new(qemu.spawn().context("cannot start QEMU")?)?;
-            match console.await_status() {
-                Ok(_) => {
-                    let monitor = Monitor::connect(&socket)?;
-                    return Ok(Self { outside, console, monitor, nic: None });
-                }
-                Err(error) => eprintln!("the guest did not boot: {error:#}"),
+            let console = Console::start(&mut qemu).context("cannot start QEMU")?;
+            if let Err(error) = await_status(&console) {
+                eprintln!("the guest did not boot: {error:#}");
+                continue;
             }
+            let monitor = Monitor::connect(&socket)?;
+            return Ok(Self { outside, console, monitor, nic: None, _scratch: scratch });
         }
         bail!("the guest did not boot in {BOOT_ATTEMPTS} attempts")
     }
 
     /// Runs a line in the shell of `agent.sh`, and returns its output.
     pub(super) fn run(&mut self, line: &str) -> Result<String> {
-        let input = self.console.qemu.stdin.as_mut().context("no console")?;
-        writeln!(input, "{line}").context("the guest has ended")?;
-        self.console.await_status().with_context(|| format!("`{line}` in the guest"))
+        self.console.write_line(line).context("the guest has ended")?;
+        await_status(&self.console).with_context(|| format!("`{line}` in the guest"))
     }
 
     pub(super) fn instructions(&mut self) -> Result<u64> {
         self.monitor.instructions()
     }
 
-    /// Those of virtio-net's receive queues and transmit queues, and those of the timer.
+    /// The interrupts so far of virtio-net's receive queues, its transmit queues, and the timer.
     pub(super) fn interrupts(&mut self) -> Result<[u64; 3]> {
         let table = self.run("cat /proc/interrupts")?;
         Ok(["-input.", "-output.", "Local timer"].map(|kind| {
@@ -104,7 +106,9 @@ impl Guest {
             if let Some(former) = self.nic.replace(nic) {
                 self.outside.try_run(&format!("ip address flush dev {}", tap(former)))?;
             }
-            let (tap, mac, inside) = (tap(nic), mac(nic), INSIDE.ip());
+            let tap = tap(nic);
+            let mac = mac(nic);
+            let inside = INSIDE.ip();
             // The guest's clock and the host's differ, so neighbours must not expire.
             let tap_mac = self.outside.try_run(&format!(
                 "ip address add {OUTSIDE}/24 dev {tap}
@@ -120,7 +124,8 @@ impl Guest {
         // QEMU's igb offers to segment UDP, but garbles it.
         let state = if segments { "on" } else { "off" };
         let features = self.run(&format!(
-            "inside ethtool -K nic tx-udp-segmentation {state}; inside ethtool -k nic | grep tx-udp-seg"
+            "inside ethtool -K nic tx-udp-segmentation {state}; \
+             inside ethtool -k nic | grep tx-udp-seg"
         ))?;
         ensure!(
             features.contains(&format!("tx-udp-segmentation: {state}")),
@@ -132,12 +137,10 @@ impl Guest {
     /// Totals of both directions since the guest started.
     pub(super) fn traffic(&mut self) -> Result<Traffic> {
         let tap = tap(self.nic.context("no NIC is connected")?);
-        let statistic = |name| {
-            let text = self.outside.try_run(&format!("cat /sys/class/net/{tap}/statistics/{name}"));
-            anyhow::Ok(text?.trim().parse::<u64>()?)
-        };
-        let (sent_bytes, sent_packets) = (statistic("rx_bytes")?, statistic("rx_packets")?);
-        let received_packets = statistic("tx_packets")?;
+        // What the tap receives, the guest has sent.
+        let sent_bytes = self.outside.device_counter(&tap, "rx_bytes")?;
+        let sent_packets = self.outside.device_counter(&tap, "rx_packets")?;
+        let received_packets = self.outside.device_counter(&tap, "tx_packets")?;
         let kernel_datagrams = udp_datagrams(&self.run("grep Udp: /proc/net/snmp")?)
             .context("cannot read the guest's UDP counters")?;
         Ok(Traffic { sent_bytes, sent_packets, received_packets, kernel_datagrams })
@@ -165,49 +168,35 @@ impl Traffic {
     }
 
     pub(super) fn check_took_xdp(self) -> Result<()> {
-        let (kernel, all) = (self.kernel_datagrams, self.sent_packets + self.received_packets);
+        let kernel = self.kernel_datagrams;
+        let all = self.sent_packets + self.received_packets;
         ensure!(100 * kernel < all, "the run is void: {kernel} of {all} packets took the kernel");
         Ok(())
     }
 }
 
-/// QEMU, and the lines that its guest prints. Dropping it ends QEMU.
-struct Console {
-    qemu: Child,
-    lines: Receiver<Vec<u8>>,
+fn write_disk_image(folder: &Path, image: &Path) -> Result<()> {
+    File::create(image)?.set_len(1 << 30)?;
+    // A journal, or tables that are filled in later, would add work in the background.
+    let flags = "-q -t ext4 -b 4096 -O ^has_journal -E lazy_itable_init=0 -d";
+    let mke2fs = Process::run(Command::new("mke2fs").args(flags.split(' ')).args([folder, image]));
+    ensure!(mke2fs.code == Some(0), "cannot make the guest's disk: {}", mke2fs.stderr.trim());
+    Ok(())
 }
 
-impl Console {
-    fn new(mut qemu: Child) -> Result<Self> {
-        let (sender, lines) = mpsc::channel();
-        let output = BufReader::new(qemu.stdout.take().context("no console")?);
-        thread::spawn(move || {
-            output.split(b'\n').map_while(Result::ok).try_for_each(|line| sender.send(line))
-        });
-        Ok(Self { qemu, lines })
-    }
-
-    /// Returns what the guest prints before the agent's next status, if that is 0.
-    fn await_status(&mut self) -> Result<String> {
-        let (mut output, started) = (String::new(), Instant::now());
-        while let Ok(line) = self.lines.recv_timeout(PATIENCE.saturating_sub(started.elapsed())) {
-            let line = String::from_utf8_lossy(&line);
-            if let Some((_, status)) = line.trim_end().split_once("agent status ") {
-                ensure!(status == "0", "it failed with status {status}:\n{output}");
-                return Ok(output);
-            }
-            output += line.trim_end();
-            output.push('\n');
+/// Returns what the guest prints before the agent's next status, if that status is 0.
+fn await_status(console: &Console) -> Result<String> {
+    let mut output = String::new();
+    let started = Instant::now();
+    while let Some(line) = console.read_line(COMMAND_TIMEOUT.saturating_sub(started.elapsed())) {
+        if let Some((_, status)) = line.split_once("agent status ") {
+            ensure!(status == "0", "it failed with status {status}:\n{output}");
+            return Ok(output);
         }
-        bail!("it hung or died:\n{output}")
+        output += &line;
+        output.push('\n');
     }
-}
-
-impl Drop for Console {
-    fn drop(&mut self) {
-        _ = self.qemu.kill();
-        _ = self.qemu.wait();
-    }
+    bail!("it hung or died:\n{output}")
 }
 
 fn tap(nic: Nic) -> String {

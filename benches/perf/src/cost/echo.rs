@@ -10,12 +10,14 @@ use anyhow::{Context, Result, ensure};
 
 /// Datagrams in flight. They fit the NIC's ring and a socket's default buffer.
 const WINDOW: u64 = 128;
-const PATIENCE: Duration = Duration::from_secs(20);
+const ECHO_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Sends `count` datagrams on a connected socket, and fails unless each comes back once.
 pub(super) fn exchange(socket: &UdpSocket, count: u64) -> Result<()> {
-    socket.set_read_timeout(Some(PATIENCE))?;
-    let (mut seen, mut sent, mut reply) = (vec![false; count as usize], 0, [0; 128]);
+    socket.set_read_timeout(Some(ECHO_TIMEOUT))?;
+    let mut seen = vec![false; count as usize];
+    let mut sent = 0;
+    let mut reply = [0; 128];
     for received in 0..count {
         while sent < count.min(received + WINDOW) {
             socket.send(payload(sent).as_flattened())?;
@@ -25,24 +27,25 @@ pub(super) fn exchange(socket: &UdpSocket, count: u64) -> Result<()> {
             .recv(&mut reply)
             .with_context(|| format!("the run is void: {received} of {count} echoes came"))?;
         let serial = u64::from_be_bytes(std::array::from_fn(|index| reply[index]));
+        let is_whole = serial < sent && reply[..len] == *payload(serial).as_flattened();
         ensure!(
-            serial < sent
-                && reply[..len] == *payload(serial).as_flattened()
-                && !std::mem::replace(&mut seen[serial as usize], true),
+            is_whole && !seen[serial as usize],
             "the run is void: an echo was damaged or repeated"
         );
+        seen[serial as usize] = true;
     }
     Ok(())
 }
 
 /// The sorted round trips of 300 datagrams, each of which follows a pause of 5 ms.
 pub(super) fn lone_round_trips(socket: &UdpSocket) -> Result<Vec<Duration>> {
-    let round_trip = |_| {
+    let mut times = Vec::new();
+    for _ in 0..300 {
         thread::sleep(Duration::from_millis(5));
         let started = Instant::now();
-        exchange(socket, 1).map(|()| started.elapsed())
-    };
-    let mut times = (0..300).map(round_trip).collect::<Result<Vec<_>>>()?;
+        exchange(socket, 1)?;
+        times.push(started.elapsed());
+    }
     times.sort();
     Ok(times)
 }

@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use clap::{Parser, value_parser};
+use clap::{Parser, ValueEnum, value_parser};
 
 use super::cases::{Case, Contestant};
 
 /// Count the instructions that a server runs in an emulated guest, with its kernel and NIC driver
 #[derive(Parser)]
-#[command(name = "cargo xtask bench cost", no_binary_name = true, args_override_self = true)]
-pub(super) struct Options {
+#[command(override_usage = "cargo xtask bench cost [OPTIONS]", args_override_self = true)]
+pub(crate) struct Options {
     /// Print one JSON object
     #[arg(long)]
     pub(super) json: bool,
@@ -23,7 +23,7 @@ pub(super) struct Options {
     /// Counts for each contestant, of which the median is reported
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=100))]
     pub(super) rounds: u32,
-    /// Measure this build of qxdp, and build nothing
+    /// Measure this build of qxdp [default: the checkout's]
     #[arg(long, value_name = "PROGRAM")]
     pub(super) qxdp: Option<PathBuf>,
     /// The qxdp-perf that goes with it [default: the one in the same folder]
@@ -34,11 +34,17 @@ pub(super) struct Options {
 impl Options {
     /// What to count, in order.
     pub(super) fn plan(&self) -> Result<Vec<(Case, Contestant)>> {
-        let plan: Vec<_> = Case::all()
-            .filter(|case| self.case.is_empty() || self.case.contains(case))
-            .flat_map(|case| case.contestants().iter().map(move |&contestant| (case, contestant)))
-            .filter(|(_, one)| self.contestant.is_empty() || self.contestant.contains(one))
-            .collect();
+        let mut plan = Vec::new();
+        for &case in Case::value_variants() {
+            if !self.case.is_empty() && !self.case.contains(&case) {
+                continue;
+            }
+            for &contestant in case.contestants() {
+                if self.contestant.is_empty() || self.contestant.contains(&contestant) {
+                    plan.push((case, contestant));
+                }
+            }
+        }
         ensure!(!plan.is_empty(), "those cases have no such contestant: drop --contestant");
         Ok(plan)
     }
@@ -50,7 +56,7 @@ mod tests {
 
     #[test]
     fn flags_narrow_the_plan_and_may_not_empty_it() {
-        let plan = |line: &str| Options::try_parse_from(line.split(' '))?.plan();
+        let plan = |line: &str| Options::try_parse_from(format!("cost {line}").split(' '))?.plan();
         assert_eq!(
             plan("--case udp,file --contestant xdp").unwrap(),
             [(Case::File, Contestant::Xdp), (Case::Udp, Contestant::Xdp)]

@@ -27,11 +27,7 @@ pub(super) enum Case {
 }
 
 impl Case {
-    pub(super) fn all() -> impl Iterator<Item = Self> {
-        Self::value_variants().iter().copied()
-    }
-
-    /// The others are compared with the first.
+    /// The other contestants are compared with the first.
     pub(super) fn contestants(self) -> &'static [Contestant] {
         use Contestant::*;
         match self {

@@ -14,14 +14,14 @@ use tempfile::TempDir;
 use crate::testbed::TARGET;
 
 const AGE: Duration = Duration::from_secs(24 * 60 * 60);
-/// A file's time of last change cannot be set, so it gets this long to become old.
-const SETTLING: Duration = Duration::from_secs(3);
+/// A file's time of last change cannot be set, so the files get this long to become old.
+const SETTLING_TIME: Duration = Duration::from_secs(3);
 
-pub(super) struct Site(TempDir);
+pub(crate) struct Site(TempDir);
 
 impl Site {
     /// `fill` writes the files. They then look like deployed ones: old, and with no dirty pages.
-    pub(super) fn new(fill: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<Self> {
+    pub(crate) fn new(fill: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<Self> {
         let site = Self(tempfile::tempdir()?);
         let made = rcgen::generate_simple_self_signed([TARGET.ip().to_string()])?;
         fs::write(site.folder().join("cert.pem"), made.cert.pem())?;
@@ -37,15 +37,15 @@ impl Site {
         let www = File::open(site.www())?;
         www.set_modified(modified)?;
         rustix::fs::syncfs(&www)?;
-        thread::sleep(SETTLING);
+        thread::sleep(SETTLING_TIME);
         Ok(site)
     }
 
-    pub(super) fn folder(&self) -> &Path {
+    pub(crate) fn folder(&self) -> &Path {
         self.0.path()
     }
 
-    pub(super) fn www(&self) -> PathBuf {
+    pub(crate) fn www(&self) -> PathBuf {
         self.folder().join("www")
     }
 }

@@ -14,10 +14,13 @@ use serde_json::Value;
 
 use super::{
     cases::{Case, Contestant, name},
-    disk::{Disk, FILE_MIB, SMALL_BYTES},
     echo,
     guest::{Guest, INSIDE, OUTSIDE, Traffic},
 };
+use crate::site::Site;
+
+pub(super) const FILE_MIB: u64 = 32;
+pub(super) const SMALL_FILE_BYTES: u64 = 1024;
 
 const ZERO_COPY: &str = "--interface nic --xdp-mode zero-copy";
 const IDENTITY: &str = "--cert cert.pem --key key.pem";
@@ -27,22 +30,26 @@ const ECHOES: u64 = 50_000;
 
 /// The instructions that some work took.
 pub(super) struct Count {
-    pub(super) instructions: u64,
+    instructions: u64,
     /// How much work, in the case's unit.
-    pub(super) work: u64,
+    work: u64,
     /// What else the case has measured, by name.
     pub(super) figures: Vec<(&'static str, f64)>,
 }
 
 impl Count {
-    fn new(instructions: u64, work: u64) -> Self {
+    pub(super) fn new(instructions: u64, work: u64) -> Self {
         Self { instructions, work, figures: Vec::new() }
+    }
+
+    pub(super) fn instructions_per_unit(&self) -> f64 {
+        self.instructions as f64 / self.work as f64
     }
 }
 
 pub(super) struct Trial<'a> {
     pub(super) guest: &'a mut Guest,
-    pub(super) disk: &'a Disk,
+    pub(super) site: &'a Site,
     pub(super) case: Case,
     pub(super) contestant: Contestant,
 }
@@ -81,11 +88,8 @@ impl Trial<'_> {
     /// What the server prints once it is ready, and its command.
     fn server(&self) -> (&'static str, String) {
         let role = |role: &str, flags: &str| {
-            let stack = name(if self.contestant.is_zero_copy() {
-                Contestant::Xdp
-            } else {
-                self.contestant
-            });
+            let stack =
+                if self.contestant.is_zero_copy() { "xdp".into() } else { name(self.contestant) };
             ("client_flags", format!("qxdp-perf {role} --listen {INSIDE} --stack {stack} {flags}"))
         };
         let serve = |flags: &str| {
@@ -102,8 +106,8 @@ impl Trial<'_> {
             (Contestant::Xdp, _) => serve(ZERO_COPY),
             (Contestant::Fallback, _) => serve(""),
             (Contestant::Gtlsserver, _) => {
-                let (flags, ip, port) = (ngtcp2::SERVER_FLAGS, INSIDE.ip(), INSIDE.port());
-                ("document root", format!("gtlsserver {flags} -d www {ip} {port} key.pem cert.pem"))
+                let flags = format!("{} -d www {}", ngtcp2::SERVER_FLAGS, ngtcp2_address());
+                ("document root", format!("gtlsserver {flags} key.pem cert.pem"))
             }
             (_, Case::Memory | Case::Requests) => role("server", ""),
             // The role writes a file with the same contents as the disk's.
@@ -131,7 +135,7 @@ impl Trial<'_> {
         let (instructions, _) = self.count(|_| finish(&mut client))?;
         let is_whole = match self.case {
             Case::Memory => fs::metadata(&copy)?.len() == FILE_MIB << 20,
-            _ => same_contents(&copy, &self.disk.folder.join("www/file"))?,
+            _ => same_contents(&copy, &self.site.www().join("file"))?,
         };
         ensure!(is_whole, "the run is void: the download differs from what was served");
         Ok(Count::new(instructions, FILE_MIB << 10))
@@ -148,12 +152,13 @@ impl Trial<'_> {
         let is_ours = self.contestant == Contestant::Xdp;
         let mut fetch = |mib: u64| {
             let path = format!("/synthetic/{mib}M");
-            let command = match is_ours {
-                true => format!("qxdp {GET} {ZERO_COPY} --wait block https://{address}{path}"),
-                false => format!(
+            let command = if is_ours {
+                format!("qxdp {GET} {ZERO_COPY} --wait block https://{address}{path}")
+            } else {
+                format!(
                     "qxdp-perf client --stack kernel --once --milliseconds 300000 \
                      --target {address} --path {path}"
-                ),
+                )
             };
             self.guest.run("await_carrier")?;
             let (instructions, output) =
@@ -164,8 +169,10 @@ impl Trial<'_> {
             ensure!(!is_ours || report["datapath"] == "zero-copy", "the run is void: no zero-copy");
             Ok(instructions)
         };
+        // The first download only brings the program into the page cache.
         fetch(1)?;
-        let (short, long) = (fetch(SHORT_MIB)?, fetch(SHORT_MIB + FILE_MIB)?);
+        let short = fetch(SHORT_MIB)?;
+        let long = fetch(SHORT_MIB + FILE_MIB)?;
         let instructions =
             long.checked_sub(short).context("the run is void: the counts are noise")?;
         Ok(Count::new(instructions, FILE_MIB << 10))
@@ -193,21 +200,22 @@ impl Trial<'_> {
         let mut client =
             self.gtlsclient(&format!("{} -n {LOGGED}", ngtcp2::LOGGING_CLIENT_FLAGS), "small");
         let log = finish(client.arg("--download").arg(copies.path()))?.stderr;
-        ngtcp2::check_responses(&log, LOGGED, SMALL_BYTES)?;
+        ngtcp2::check_responses(&log, LOGGED, SMALL_FILE_BYTES)?;
         ensure!(
-            same_contents(&copies.path().join("small"), &self.disk.folder.join("www/small"))?,
+            same_contents(&copies.path().join("small"), &self.site.www().join("small"))?,
             "the run is void: the download differs from what was served"
         );
 
         let flags = format!("{} -n {SMALL_REQUESTS}", ngtcp2::QUIET_CLIENT_FLAGS);
-        let (mut client, before) = (self.gtlsclient(&flags, "small"), self.guest.traffic()?);
+        let mut client = self.gtlsclient(&flags, "small");
+        let before = self.guest.traffic()?;
         let (instructions, client) = self.count(|_| finish(&mut client))?;
         let Traffic { sent_bytes, sent_packets, .. } = self.guest.traffic()?.since(before);
         ngtcp2::check_quiet_run(
             &client.stderr,
             sent_bytes,
             sent_packets,
-            SMALL_REQUESTS * SMALL_BYTES,
+            SMALL_REQUESTS * SMALL_FILE_BYTES,
         )?;
         Ok(Count::new(instructions, SMALL_REQUESTS))
     }
@@ -224,7 +232,8 @@ impl Trial<'_> {
             // The settings that `qxdp doctor` prints. The socket looks for them once a second.
             self.guest.run("inside qxdp-perf napi nic 10 20000 20000000 && sleep 3")?;
         }
-        let (socket, before) = (self.warm_socket()?, self.guest.interrupts()?);
+        let socket = self.warm_socket()?;
+        let before = self.guest.interrupts()?;
         let (instructions, ()) = self.count(|_| echo::exchange(&socket, ECHOES))?;
         let after = self.guest.interrupts()?;
         let [receive, transmit, timer] = [0, 1, 2].map(|kind| (after[kind] - before[kind]) as f64);
@@ -254,26 +263,32 @@ impl Trial<'_> {
         Ok(socket)
     }
 
+    /// Returns the guest's instructions during `work`, and the result of the work.
     fn count<T>(&mut self, work: impl FnOnce(&mut Guest) -> Result<T>) -> Result<(u64, T)> {
         let before = self.guest.instructions()?;
         let outcome = work(self.guest)?;
         Ok((self.guest.instructions()? - before, outcome))
     }
 
-    /// One of the disk's programs, at the other end of the cable.
+    /// One of the site's programs, at the other end of the cable.
     fn outside(&self, program: &str, arguments: &str) -> Command {
-        let mut command = self.guest.outside.command(self.disk.folder.join(program));
-        command.args(arguments.split(' ')).current_dir(&self.disk.folder);
+        let mut command = self.guest.outside.command(self.site.folder().join(program));
+        command.args(arguments.split(' ')).current_dir(self.site.folder());
         command
     }
 
     fn gtlsclient(&self, flags: &str, file: &str) -> Command {
-        let (ip, port) = (INSIDE.ip(), INSIDE.port());
-        let line = format!("{flags} --handshake-timeout=60s {ip} {port} https://{INSIDE}/{file}");
+        let address = ngtcp2_address();
+        let line = format!("{flags} --handshake-timeout=60s {address} https://{INSIDE}/{file}");
         let mut command = self.guest.outside.command("gtlsclient");
         command.args(line.split(' '));
         command
     }
+}
+
+/// The server's address, as ngtcp2's programs take it.
+fn ngtcp2_address() -> String {
+    format!("{} {}", INSIDE.ip(), INSIDE.port())
 }
 
 fn finish(client: &mut Command) -> Result<Finished> {
@@ -283,15 +298,13 @@ fn finish(client: &mut Command) -> Result<Finished> {
 }
 
 fn await_output(process: &mut Process, is_there: impl Fn(&str) -> bool) -> Result<()> {
-    let deadline = Instant::now() + Duration::from_secs(120);
-    let mut ended = None;
+    let mut deadline = Instant::now() + Duration::from_secs(120);
     while !is_there(&process.output()) {
-        // The last output of a process may be read just after its end.
-        let limit = match process.is_running() {
-            true => deadline,
-            false => *ended.get_or_insert(Instant::now() + Duration::from_secs(1)),
-        };
-        ensure!(Instant::now() < limit, "a program failed or hung: {}", process.output().trim());
+        if !process.is_running() {
+            // The last output of a process may be read just after its end.
+            deadline = deadline.min(Instant::now() + Duration::from_secs(1));
+        }
+        ensure!(Instant::now() < deadline, "a program failed or hung: {}", process.output().trim());
         thread::sleep(Duration::from_millis(2));
     }
     Ok(())

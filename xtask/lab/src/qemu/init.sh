@@ -1,6 +1,6 @@
 #!/busybox sh
 # shellcheck shell=dash
-# The first process of a guest: mounts the host's files, runs the lines of /tests, and powers off.
+# The first process of a guest: mounts the host's files, runs /script, and powers off.
 
 /busybox mkdir -p /bin /sbin /proc /dev /host
 /busybox --install -s /bin
@@ -36,7 +36,7 @@ run() {
         "$@" --include-ignored --test-threads=1 || status=1
 }
 # shellcheck source=/dev/null
-. /tests
+. /script
 
 dmesg -r | sed -n 's/^<[0-4]>/kernel warning: /p'
 echo "guest finished with status $status"
