@@ -106,9 +106,9 @@ fn add_program(root: &Path, qxdp: &Path) -> Result<PathBuf> {
     fs::set_permissions(&program, fs::Permissions::from_mode(0o755))?;
 
     let bytes = fs::read(&program)?;
+    let text = String::from_utf8_lossy(&bytes);
     for name in LIBXDP_PROGRAMS {
-        let is_there = bytes.windows(name.len()).any(|window| window == name.as_bytes());
-        ensure!(!is_there, "qxdp holds libxdp's BPF program {name}");
+        ensure!(!text.contains(name), "qxdp holds libxdp's BPF program {name}");
     }
     Ok(program)
 }

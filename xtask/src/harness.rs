@@ -39,7 +39,7 @@ pub(crate) fn limit_variable() -> Option<(&'static str, OsString)> {
     Some((LIMIT_VARIABLE, env::var_os(LIMIT_VARIABLE)?))
 }
 
-/// A copy of this program, since cargo replaces the original whenever it builds the workspace.
+/// A copy of this program, since a build during the tests could replace the original.
 pub(crate) fn program() -> Result<PathBuf> {
     let folder = workspace().join("target");
     fs::create_dir_all(&folder)?;

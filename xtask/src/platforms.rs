@@ -65,7 +65,7 @@ fn build_for_musl() -> Result<()> {
     let folder = scratch.path();
     let library = workspace().join("crates/quinn-xdp");
     let manifest = format!(
-        "[package]\nname = \"static\"\nedition = \"2024\"\n\n[dependencies]\n\
+        "[package]\nname = \"musl-user\"\nedition = \"2024\"\n\n[dependencies]\n\
          quinn-xdp = {{ path = {library:?}, default-features = false }}\n"
     );
     fs::write(folder.join("Cargo.toml"), manifest)?;
@@ -85,7 +85,7 @@ fn build_for_musl() -> Result<()> {
     };
     ensure_tree_lacks(&mut command("tree"), &C_TOOLS, "a build without xsk-rs")?;
     let built = Executables::build(command("build").arg("--quiet"))?;
-    Command::new(built.program("static")?).run()?;
+    Command::new(built.program("musl-user")?).run()?;
     println!("without xsk-rs, quinn-xdp links and runs for {MUSL} with no C compiler");
     Ok(())
 }

@@ -146,19 +146,28 @@ impl Builds {
             }
         }
 
+        let mut all = Vec::new();
+        for selection in guests.iter().flat_map(|guest| guest.selections) {
+            all.extend(self.whole_job(selection.source, Rings::XskRs)?.tests);
+        }
+        let chosen = plan::filter(all, &only, &skip)?;
+
         let mut jobs_by_guest = Vec::new();
         for guest in guests {
-            let whole =
-                |selection: &plan::Selection| self.whole_job(selection.source, selection.rings);
-            jobs_by_guest.push(guest.selections.iter().map(whole).collect::<Result<Vec<_>>>()?);
-        }
-        let all = jobs_by_guest.iter().flatten().flat_map(|job| job.tests.clone()).collect();
-        let chosen = plan::filter(all, &only, &skip)?;
-        for jobs in &mut jobs_by_guest {
-            for job in jobs.iter_mut() {
+            let mut jobs = Vec::new();
+            for selection in guest.selections {
+                let mut job = self.whole_job(selection.source, Rings::XskRs)?;
+                if selection.rings == Rings::Own {
+                    // The filter only narrows the tests on our own rings, which take time to build.
+                    job.tests = selection.apply(job.tests, Scope::All)?;
+                }
                 job.tests.retain(|test| chosen.contains(test));
+                if !job.tests.is_empty() {
+                    let whole = self.whole_job(selection.source, selection.rings)?;
+                    jobs.push(Job { tests: job.tests, ..whole });
+                }
             }
-            jobs.retain(|job| !job.tests.is_empty());
+            jobs_by_guest.push(jobs);
         }
         Ok(jobs_by_guest)
     }

@@ -1,6 +1,6 @@
 //! A download, small requests and small datagrams, each over AF_XDP and then over the kernel.
 
-use std::{env, net::UdpSocket, path::Path, process::Command};
+use std::{env, fs, net::UdpSocket, path::Path, process::Command};
 
 use anyhow::{Context, Result, ensure};
 use quinn_xdp::Interface;
@@ -17,6 +17,8 @@ use crate::{
 const FILE_MIB: u64 = 512;
 const RUN_MILLISECONDS: u64 = 1000;
 const STACKS: [&str; 2] = ["--stack xdp", "--stack kernel"];
+const DOWNLOAD_SERVER: &str = "server --folder .";
+const DOWNLOAD_CLIENT: &str = "client --path /file --once --output copy --milliseconds 600000";
 /// The rows that follow the download.
 const ROWS: [(&str, Work); 2] =
     [("1 KiB requests a second", work::REQUESTS), ("64-byte datagrams a second", work::DATAGRAMS)];
@@ -86,16 +88,13 @@ impl Download {
         Ok(Self { folder })
     }
 
-    const SERVER: &str = "server --folder .";
-    const CLIENT: &str = "client --path /file --once --output copy --milliseconds 600000";
-
     fn over_wire(&self, flags: &str) -> Result<Run> {
         // On a machine with one core, both ends share it.
         let cores = qxdp_lab::cores()?;
         let hosts = Hosts::on_cores(cores[0], cores[cores.len() - 1]);
         let testbed = Testbed::new(&hosts, Link::Wire, 1)?;
-        let server = format!("{} {flags}", Self::SERVER);
-        let run = testbed.measure(&server, &format!("{} {flags}", Self::CLIENT))?;
+        let server = format!("{DOWNLOAD_SERVER} {flags}");
+        let run = testbed.measure(&server, &format!("{DOWNLOAD_CLIENT} {flags}"))?;
         self.check_copy()?;
         Ok(run)
     }
@@ -108,8 +107,8 @@ impl Download {
             command.args(line.split(' ')).arg("--stack=kernel");
             Role::start(command.arg(format!("{address_flag}={address}")))
         };
-        let _server = start(Self::SERVER, "--listen")?;
-        let mut client = start(Self::CLIENT, "--target")?;
+        let _server = start(DOWNLOAD_SERVER, "--listen")?;
+        let mut client = start(DOWNLOAD_CLIENT, "--target")?;
         client.go()?;
         client.read::<Value>()?;
         let outcome: Outcome = client.read()?;
@@ -122,6 +121,6 @@ impl Download {
         let copy = self.folder.path().join("copy");
         let is_whole = same_contents(&self.folder.path().join("file"), &copy)?;
         ensure!(is_whole, "the download differs from the file");
-        std::fs::remove_file(copy).context("cannot remove the copy")
+        fs::remove_file(copy).context("cannot remove the copy")
     }
 }

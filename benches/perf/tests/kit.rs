@@ -211,6 +211,16 @@ fn the_demo_compares_three_works_and_checks_its_downloads() {
 }
 
 #[test]
+#[ignore = "needs root"]
+fn without_capabilities_the_demo_says_why_and_uses_loopback() {
+    let mut command = Command::new("setpriv");
+    command.args(["--bounding-set=-all", "--inh-caps=-all", PERF, "demo"]);
+    let demo = Process::run(&mut command).success();
+    assert!(demo.stderr.contains("AF_XDP cannot be had here"), "{}", demo.stderr);
+    assert!(demo.stdout.contains("over loopback") && demo.stdout.contains("512 MiB match"));
+}
+
+#[test]
 fn a_benchmark_that_cannot_compare_builds_says_so() {
     let refused = Process::run(Command::new(PERF).args(["bench", "rules", "--against", PERF]));
     assert!(refused.code == Some(1) && refused.stderr.contains("drop --against"));

@@ -98,9 +98,18 @@ pub(super) fn run(options: &Options, cases: &[Case]) -> Result<Report> {
         let lost = spread(|run| run.client.lost() as f64);
         report.lines.extend([
             line,
-            format!("    reflector: {reflector} of a core; {cost} us an echo; peaked at {memory:.0} MiB"),
-            format!("    replies:   {by_xdp:.4} by AF_XDP; {lookups:.0} route lookups a second; {lost:.0} lost"),
-            format!("    generator: {generator} of a core; waited {waiting} of the time; awake for {generator_cost} us an echo"),
+            format!(
+                "    reflector: {reflector} of a core; {cost} us an echo; \
+                 peaked at {memory:.0} MiB"
+            ),
+            format!(
+                "    replies:   {by_xdp:.4} by AF_XDP; {lookups:.0} route lookups a second; \
+                 {lost:.0} lost"
+            ),
+            format!(
+                "    generator: {generator} of a core; waited {waiting} of the time; \
+                 awake for {generator_cost} us an echo"
+            ),
         ]);
         report.json["results"][name] = json!({
             "value": rate,

@@ -46,7 +46,8 @@ pub(super) fn run(options: &Options) -> Result<Report> {
             100.0 * run.napi_shares.unwrap_or_default()[End::Client as usize]
         });
         report.lines.push(format!(
-            "{label:<20} {goodput:.0} Mbit/s; the receiver's interrupts took {percent:.0}% of a core"
+            "{label:<20} {goodput:.0} Mbit/s; \
+             the receiver's interrupts took {percent:.0}% of a core"
         ));
         report.json["results"][&label] =
             json!({ "value": goodput, "interrupt_percent": percent, "runs": runs });

@@ -35,7 +35,8 @@ pub(crate) fn send_batch(
         header.msg_hdr.msg_namelen = address.len();
     }
     let count = datagrams.len().min(BATCH) as c_uint;
-    // SAFETY: the first `count` headers point to memory that outlives the call, which only reads it.
+    // SAFETY: the first `count` headers point to memory that outlives the call. The call only
+    // reads that memory.
     let sent = unsafe { sendmmsg(socket.as_raw_fd(), headers.as_mut_ptr().cast(), count, 0) };
     usize::try_from(sent).map_err(|_| io::Error::last_os_error())
 }
