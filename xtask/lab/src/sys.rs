@@ -1,0 +1,117 @@
+//! Making and entering namespaces and cgroups, and attaching BPF programs.
+
+use std::{
+    fs::File,
+    io,
+    os::{
+        fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
+        unix::process::CommandExt,
+    },
+    process::Command,
+    sync::Arc,
+    thread,
+};
+
+use nix::libc;
+use rustix::{
+    mount::{MountFlags, MountPropagationFlags, mount, mount_change},
+    process::{Signal, set_parent_process_death_signal},
+    thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe},
+};
+
+pub(crate) fn current_namespace() -> io::Result<OwnedFd> {
+    File::open("/proc/thread-self/ns/net").map(OwnedFd::from)
+}
+
+pub(crate) fn new_namespace() -> io::Result<OwnedFd> {
+    let make = || {
+        // SAFETY: only unsharing the descriptor table is unsound, and this does not.
+        unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
+        current_namespace()
+    };
+    thread::spawn(make).join().map_err(|_| io::ErrorKind::Other)?
+}
+
+pub(crate) fn enter(namespace: &OwnedFd) -> io::Result<()> {
+    Ok(move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?)
+}
+
+/// Gives this thread a mount namespace of its own.
+pub(crate) fn make_mounts_private() -> io::Result<()> {
+    // SAFETY: only unsharing the descriptor table is unsound, and this does not.
+    unsafe { unshare_unsafe(UnshareFlags::NEWNS) }?;
+    Ok(mount_change(c"/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
+}
+
+/// Runs `command` in `namespace` with that namespace's `/sys`, and kills it if this thread ends.
+pub(crate) fn confine(command: &mut Command, namespace: Arc<OwnedFd>) {
+    let setup = move || {
+        enter(&namespace)?;
+        // SAFETY: only unsharing the descriptor table is unsound, and this does not.
+        unsafe { unshare_unsafe(UnshareFlags::NEWNS) }?;
+        mount_change(c"/sys", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+        mount(c"sysfs", c"/sys", c"sysfs", MountFlags::empty(), None)?;
+        Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+    };
+    // SAFETY: the closure only makes system calls. It neither allocates nor locks.
+    unsafe { command.pre_exec(setup) };
+}
+
+/// Has `command` write itself into a cgroup's list of `members` before it starts.
+pub(crate) fn join_cgroup(command: &mut Command, members: OwnedFd) {
+    let join = move || Ok(rustix::io::write(&members, b"0").map(drop)?);
+    // SAFETY: the closure only makes a system call. It neither allocates nor locks.
+    unsafe { command.pre_exec(join) };
+}
+
+/// Loads a program and links it to `target`, which is a cgroup's descriptor or a device's index.
+///
+/// `details` are the first words of what `bpf_attr.link_create` has for this kind of link.
+pub(crate) fn attach_bpf(
+    kind: u32,
+    attach_type: u32,
+    target: u32,
+    details: [u32; 3],
+    instructions: &[u64],
+) -> io::Result<OwnedFd> {
+    const PROG_LOAD: i32 = 5;
+    const LINK_CREATE: i32 = 28;
+
+    /// The start of `bpf_attr`, as `BPF_PROG_LOAD` reads it.
+    #[repr(C)]
+    struct Load {
+        kind: u32,
+        instruction_count: u32,
+        instructions: u64,
+        license: u64,
+        unused: [u32; 11],
+        attach_type: u32,
+    }
+
+    let load = Load {
+        kind,
+        instruction_count: instructions.len() as u32,
+        instructions: instructions.as_ptr() as u64,
+        license: c"Dual MIT/GPL".as_ptr() as u64,
+        unused: [0; 11],
+        attach_type,
+    };
+    // SAFETY: the instructions have the length stated, and the licence ends in a NUL.
+    let program = unsafe { bpf(PROG_LOAD, &load) }?;
+    let [first, second, third] = details;
+    let link = [program.as_raw_fd() as u32, target, attach_type, 0, first, second, third];
+    // SAFETY: the array is the start of `bpf_attr.link_create`, and holds no pointer.
+    unsafe { bpf(LINK_CREATE, &link) }
+}
+
+/// # Safety
+///
+/// `attributes` suits a command that only reads them and returns a descriptor.
+unsafe fn bpf<T>(command: i32, attributes: &T) -> io::Result<OwnedFd> {
+    // SAFETY: the pointer is valid for the length stated, and the caller vouches for the rest.
+    match unsafe { libc::syscall(libc::SYS_bpf, command, attributes, size_of::<T>()) } {
+        ..0 => Err(io::Error::last_os_error()),
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        descriptor => Ok(unsafe { OwnedFd::from_raw_fd(descriptor as i32) }),
+    }
+}
