@@ -242,8 +242,9 @@ impl Clients<'_> {
         if self.tx.unsent() >= BATCH {
             self.flush()?;
         }
-        let mut frame = self.tx.take().context("the link takes no frames")?;
         let segment = [&header.to_bytes()[..], data].concat();
+        let len = template.header_len() + segment.len();
+        let mut frame = self.tx.take(len).context("the link takes no frames")?;
         self.tx.pool().build(&mut frame, &template, &segment, Ecn::NotEct)?;
         self.sent += 1;
         Ok(self.tx.submit(frame)?)

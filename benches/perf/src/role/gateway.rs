@@ -163,10 +163,12 @@ impl Exchange<'_> {
     fn send(&mut self, count: u64) -> Result<()> {
         self.tx.reclaim();
         for _ in 0..count {
-            let Some(mut frame) = self.tx.take() else { break };
             let template =
                 Template::new(&self.flow(self.sent)).context("the flow has no headers")?;
-            self.tx.pool().build(&mut frame, &template, &payload(self.sent), Ecn::NotEct)?;
+            let payload = payload(self.sent);
+            let len = template.header_len() + payload.len();
+            let Some(mut frame) = self.tx.take(len) else { break };
+            self.tx.pool().build(&mut frame, &template, &payload, Ecn::NotEct)?;
             self.tx.submit(frame)?;
             self.sent += 1;
         }

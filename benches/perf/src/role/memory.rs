@@ -88,7 +88,7 @@ impl AsyncUdpSocket for Socket {
     fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
         let tx = &mut lock(&self.out.sender).0;
         for segment in transmit.contents.chunks(transmit.segment_size.unwrap_or(usize::MAX)) {
-            let mut frame = tx.take().ok_or(io::ErrorKind::WouldBlock)?;
+            let mut frame = tx.take(segment.len()).ok_or(io::ErrorKind::WouldBlock)?;
             tx.pool().copy(&mut frame, segment).map_err(io::Error::other)?;
             tx.submit(frame).map_err(io::Error::other)?;
         }
@@ -133,7 +133,7 @@ impl AsyncUdpSocket for Socket {
                 };
                 used += 1;
             }
-            buffers[used - 1][meta[used - 1].len..][..frame.len()].copy_from_slice(frame);
+            buffers[used - 1][meta[used - 1].len..][..frame.len()].copy_from_slice(&frame);
             meta[used - 1].len += frame.len();
         }
         Poll::Ready(Ok(used))
