@@ -20,7 +20,7 @@ static RULES: LpmTrie<RuleKey, u32> = LpmTrie::with_max_entries(2 * MAX_RULES, 0
 
 /// For each source, the time up to which it has spent its credit.
 #[map]
-static SOURCES: LruHashMap<[u8; 16], u64> = LruHashMap::with_max_entries(MAX_SOURCES, 0);
+static SOURCES: LruHashMap<[u64; 2], u64> = LruHashMap::with_max_entries(MAX_SOURCES, 0);
 
 /// User space filters again what is not `steered`, and counts it then if it is allowed.
 #[inline(always)]
@@ -56,6 +56,10 @@ pub(crate) fn admits(source: Address, ipv4: bool, steered: bool) -> bool {
 fn within_rate(state: &FilterState, group: [u8; 16]) -> bool {
     // SAFETY: the helper takes no argument and only reads the clock.
     let now = unsafe { bpf_ktime_get_ns() };
+    // Without `CAP_PERFMON`, Linux 6.1 takes a narrow write at the start of a stack slot for a spill,
+    // and refuses further narrow writes there. So the key is made of whole slots.
+    // SAFETY: the sizes match, and every bit pattern is valid for both types.
+    let group = unsafe { core::mem::transmute::<[u8; 16], [u64; 2]>(group) };
     let Some(entry) = SOURCES.get_ptr_mut(group) else {
         _ = SOURCES.insert(group, now + state.packet_cost, 0);
         return true;

@@ -44,23 +44,33 @@ pub(crate) fn consult(flow: &FlowId, device: u32) -> Option<(Course, u32)> {
         None if is_shed() => return Some((Course::Shed, 0)),
         None => (entry::victim(clock, read)?, Course::Kernel, Entry::new(hash).at(clock)),
     };
-    // Without `CAP_PERFMON`, older verifiers refuse an addition to a pointer whose range differs from
-    // path to path. A key never changes, so this is zero, but they cannot know that.
     // SAFETY: as above.
-    let read_key = || unsafe { (&raw const terms.keys[0]).read_volatile() };
-    let unknown_zero = (read_key() ^ read_key()) as usize;
-    // SAFETY: as above.
-    unsafe { words.add((way ^ unknown_zero) % WAYS).write_volatile(entry.0) };
+    unsafe { words.add(hide_range(way, terms) % WAYS).write_volatile(entry.0) };
     Some((course, (hash.bucket() * WAYS + way) as u32))
+}
+
+/// Returns `index`, of which neither the compiler nor the verifier then knows anything.
+///
+/// Without `CAP_PERFMON`, Linux 6.1 refuses an addition to a pointer whose range differs from path
+/// to path. A key never changes, so two reads of it cancel out, but the verifier cannot know that.
+#[inline(always)]
+fn hide_range(index: usize, terms: &LeaseTerms<u64>) -> usize {
+    // SAFETY: the pointer comes from a reference.
+    let read_key = || unsafe { (&raw const terms.keys[0]).read_volatile() };
+    crate::opaque(index as u64 ^ read_key() ^ read_key()) as usize
 }
 
 /// Replaces the frame's destination MAC address, which user space has no other use for.
 #[inline(always)]
 pub(crate) fn mark(ctx: &XdpContext, slot: u32) {
-    let mut address = [u16::from_ne_bytes(MARK), 0, 0];
+    let [first, second] = MARK;
     let [a, b, c, d] = slot.to_ne_bytes();
-    address[1] = u16::from_ne_bytes([a, b]);
-    address[2] = u16::from_ne_bytes([c, d]);
+    let mut address = 0;
+    // SAFETY: the pointer is to a local. The write is volatile so that it stays one whole stack slot,
+    // for the same reason as the key in `filter::within_rate`.
+    unsafe {
+        (&raw mut address).write_volatile(u64::from_ne_bytes([first, second, a, b, c, d, 0, 0]))
+    };
     // SAFETY: the pointer is the program's own context, and the buffer has the stated length.
-    unsafe { bpf_xdp_store_bytes(ctx.ctx, 0, address.as_mut_ptr().cast(), 6) };
+    unsafe { bpf_xdp_store_bytes(ctx.ctx, 0, (&raw mut address).cast(), 6) };
 }

@@ -8,6 +8,7 @@
 #![no_main]
 // The target has no stable atomic addition.
 #![feature(core_intrinsics)]
+#![feature(asm_experimental_arch)]
 #![allow(internal_features)]
 
 #[allow(dead_code, reason = "user space keeps the time")]
@@ -166,8 +167,10 @@ fn find_binding(packet: &Packet) -> Option<&'static Admission> {
         // SAFETY: the pointer comes from a reference. A plain write would become a call to `memset`.
         unsafe { core::ptr::from_mut(word).write_volatile(value) };
     }
+    // A key that is passed by value is copied, and that copy would become a call to `memset` too.
+    let key = &wildcard;
     // SAFETY: as for the first lookup.
-    unsafe { BINDINGS.get(wildcard) }
+    unsafe { BINDINGS.get(key) }
 }
 
 /// The course of a packet whose binding has conditions, and the slot of its flow's lease.
@@ -208,3 +211,14 @@ fn panic(_: &core::panic::PanicInfo) -> ! {
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]
 static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+/// Returns `value`, of which the compiler then knows nothing. This is no instruction.
+///
+/// `black_box` would pass it through a stack slot that map keys share, and without `CAP_PERFMON`
+/// Linux 6.1 then refuses to write a key there.
+#[inline(always)]
+fn opaque(mut value: u64) -> u64 {
+    // SAFETY: the assembly is empty.
+    unsafe { core::arch::asm!("/* {0} */", inout(reg) value, options(pure, nomem, nostack)) };
+    value
+}

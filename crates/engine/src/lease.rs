@@ -25,6 +25,8 @@ pub(crate) mod entry;
 #[cfg(test)]
 mod tests;
 
+// `entry` hides some values from the XDP program's compiler. Here there is no verifier to please.
+use std::convert::identity as opaque;
 use std::sync::{
     Arc,
     atomic::{AtomicU64, Ordering::Relaxed},

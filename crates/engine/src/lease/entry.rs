@@ -134,18 +134,40 @@ pub(crate) fn find(hash: FlowHash, read: impl Fn(usize) -> Entry) -> Option<(usi
 /// The way that a new flow takes over: the oldest whose flow has no tenure.
 #[inline(always)]
 pub(crate) fn victim(clock: Clock, read: impl Fn(usize) -> Entry) -> Option<usize> {
-    // A rank is an age and a way in one number, or 0 for a flow with tenure. It is computed without
-    // branches, since the verifier would have to follow each combination of them.
-    let mut highest = 0;
-    for way in 0..WAYS {
-        let entry = read(way);
-        let is_empty = entry.0.wrapping_sub(1) >> 63 & !entry.0 >> 63;
-        let age = entry.age(clock) | (is_empty * TICK_MASK);
-        let is_young = age.wrapping_sub(TENURE) >> 63;
-        let is_open = 1 ^ (is_young & (entry.0 / USED));
-        highest = highest.max(is_open * ((age + 1) * WAYS as u64 + way as u64));
-    }
+    // The verifier follows every combination of branches, and without `CAP_PERFMON` it refuses a
+    // loop over a map's value. So this has neither.
+    const { assert!(WAYS == 8) };
+    let first_half = higher(
+        higher(rank(read(0), 0, clock), rank(read(1), 1, clock)),
+        higher(rank(read(2), 2, clock), rank(read(3), 3, clock)),
+    );
+    let second_half = higher(
+        higher(rank(read(4), 4, clock), rank(read(5), 5, clock)),
+        higher(rank(read(6), 6, clock), rank(read(7), 7, clock)),
+    );
+    let highest = higher(first_half, second_half);
     (highest != 0).then_some(highest as usize % WAYS)
+}
+
+/// An entry's age and its way in one number, or 0 for a flow with tenure.
+#[inline(always)]
+fn rank(entry: Entry, way: u64, clock: Clock) -> u64 {
+    let is_empty = top_bit(super::opaque(entry.0.wrapping_sub(1)) & !entry.0);
+    let age = entry.age(clock) | (is_empty * TICK_MASK);
+    let is_young = top_bit(age.wrapping_sub(TENURE));
+    let is_open = 1 ^ (is_young & (entry.0 / USED));
+    is_open * ((age + 1) * WAYS as u64 + way)
+}
+
+#[inline(always)]
+fn higher(rank: u64, other: u64) -> u64 {
+    rank ^ (top_bit(rank.wrapping_sub(other)) * (rank ^ other))
+}
+
+/// If the compiler knew that this is 0 or 1, it would turn the arithmetic on it back into a branch.
+#[inline(always)]
+fn top_bit(word: u64) -> u64 {
+    super::opaque(word >> 63)
 }
 
 /// Where the XDP program sends a packet.

@@ -51,7 +51,7 @@ impl Inbox {
         count
     }
 
-    /// Like [`collect`](Self::collect) for all datagrams, each with the slot that it awaits.
+    /// Removes every datagram, and lends each to `each` with the slot that it awaits.
     pub fn forward(&mut self, mut each: impl FnMut(Addressee, &Datagram<'_>, Option<u32>)) {
         while !self.is_empty() {
             let follows = self.stop_waiting();
