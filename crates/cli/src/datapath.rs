@@ -33,22 +33,7 @@ impl Flags {
         &self,
         configure: impl FnOnce(Builder) -> Builder,
     ) -> Result<(Interface, Option<FlushOnDrop>)> {
-        let mut names = self.interface.iter().map(String::as_str);
-        let mut builder = Interface::builder(names.next().unwrap_or_default());
-        for name in names {
-            builder = builder.interface(name);
-        }
-        for (name, text) in &self.options.0 {
-            builder = builder.set(name, text)?;
-        }
-        if self.interface.is_empty() {
-            if self.options.0.iter().any(|(name, text)| *name == "mode" && text != "auto") {
-                let problem = "--xdp-mode needs an interface to attach to: add --interface IF";
-                bail!(BadFlags(problem.into()));
-            }
-            builder = builder.mode(XdpMode::Off);
-        }
-
+        let mut builder = self.builder()?;
         let capture = self.capture.as_deref().map(capture::create).transpose()?;
         if let Some(records) = capture.clone() {
             builder = builder.tap(move |_, frame| capture::record(&records, frame));
@@ -77,6 +62,25 @@ impl Flags {
                 }
             },
         }
+    }
+
+    fn builder(&self) -> Result<Builder> {
+        let mut names = self.interface.iter().map(String::as_str);
+        let mut builder = Interface::builder(names.next().unwrap_or_default());
+        for name in names {
+            builder = builder.interface(name);
+        }
+        for (name, text) in &self.options.0 {
+            builder = builder.set(name, text)?;
+        }
+        if self.interface.is_empty() {
+            if self.options.0.iter().any(|(name, text)| *name == "mode" && text != "auto") {
+                let problem = "--xdp-mode needs an interface to attach to: add --interface IF";
+                bail!(BadFlags(problem.into()));
+            }
+            builder = builder.mode(XdpMode::Off);
+        }
+        Ok(builder)
     }
 }
 
@@ -128,5 +132,52 @@ fn argument(setting: &'static Setting, flag: Flag) -> Arg {
         FlagForm::Mebibytes => argument
             .value_name("MIB")
             .value_parser(value_parser!(u16).map(|size| format!("{size}MiB"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Line {
+        #[command(flatten)]
+        flags: Flags,
+    }
+
+    fn options(line: &str) -> Result<String> {
+        let line = Line::try_parse_from(["qxdp"].into_iter().chain(line.split_whitespace()))?;
+        Ok(format!("{:?}", line.flags.builder()?))
+    }
+
+    #[test]
+    fn each_flag_sets_its_option() {
+        let flags = "-i eth0 -i eth1 --xdp-mode zero-copy --fallback --bypass-host-policy \
+                     --wait busy-poll --queues 0-1 --follow-devices --next-program /a \
+                     --pin-program /b --rx-ring 512 --tx-ring 128 --frame-size 4096 --batch-size 8 \
+                     --memory-budget 16 --no-need-wakeup --no-ipv4-checksum --checksum-offload";
+        let text = "eth0 eth1 mode=zero-copy fallback=true bypass_host_policy=true wait=busy-poll \
+                    queues=0,1 follow_devices=true next_program=/a pin_program=/b rx_ring=512 \
+                    tx_ring=128 frame_size=4096 batch_size=8 memory_budget=16MiB need_wakeup=false \
+                    ipv4_checksum=false checksum_offload=true";
+        for (flags, text) in [(flags, text), ("-i eth0", "eth0"), ("", "mode=off")] {
+            assert_eq!(options(flags).unwrap(), format!("{:?}", text.parse::<Builder>().unwrap()));
+        }
+    }
+
+    #[test]
+    fn a_bad_flag_is_named() {
+        for (flags, expected) in [
+            ("--rx-ring many", "--rx-ring"),
+            ("-i eth0 --xdp-mode off", "zero-copy"),
+            ("--memory-budget 1GiB", "--memory-budget"),
+            ("--queues 0", "--interface"),
+            ("--xdp-mode native", "--interface"),
+        ] {
+            let error = options(flags).unwrap_err().to_string();
+            assert!(error.contains(expected), "{error}");
+        }
     }
 }

@@ -14,7 +14,11 @@ use std::{
 
 use nix::libc;
 use rustix::{
-    mount::{MountFlags, MountPropagationFlags, mount, mount_change},
+    fs::CWD,
+    mount::{
+        MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, mount, mount_change,
+        move_mount, open_tree,
+    },
     process::{Signal, set_parent_process_death_signal},
     thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe},
 };
@@ -50,7 +54,13 @@ pub(crate) fn confine(command: &mut Command, namespace: Arc<OwnedFd>) {
         // SAFETY: only unsharing the descriptor table is unsound, and this does not.
         unsafe { unshare_unsafe(UnshareFlags::NEWNS) }?;
         mount_change(c"/sys", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+        // The new `/sys` would hide the cgroups, which a program on a real host can see.
+        let copy = OpenTreeFlags::OPEN_TREE_CLONE
+            | OpenTreeFlags::AT_RECURSIVE
+            | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+        let cgroups = open_tree(CWD, c"/sys/fs/cgroup", copy)?;
         mount(c"sysfs", c"/sys", c"sysfs", MountFlags::empty(), None)?;
+        move_mount(cgroups, c"", CWD, c"/sys/fs/cgroup", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
         Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
     };
     // SAFETY: the closure only makes system calls. It neither allocates nor locks.

@@ -116,7 +116,7 @@ fn frames_are_left_out_of_core_dumps() {
 
 #[test]
 #[ignore = "needs root"]
-fn generic_mode_and_skipped_rules_are_warned_of_at_start_up() {
+fn generic_mode_and_rules_that_keep_all_traffic_in_the_kernel_are_warned_of() {
     let lab = Lab::pair();
     let site = Site::new();
     lab.server.run(
@@ -127,13 +127,14 @@ fn generic_mode_and_skipped_rules_are_warned_of_at_start_up() {
         }'",
     );
     let mut server = site.serve(&lab.server, "--xdp-mode generic");
-    for text in [
-        "turns GRO off",
-        "input rules that drop or reject, rate limits and quotas, rules that set marks",
-    ] {
+    let treatment = server.wait_for("UDP port 4433: receiving stays in the kernel");
+    assert!(
+        treatment.contains("limits or quotas") && treatment.contains("by a mark"),
+        "{treatment}"
+    );
+    for text in ["turns GRO off", "nothing takes AF_XDP"] {
         assert!(server.wait_for(text).contains(" WARN "));
     }
-    server.wait_for("because of SNAT or masquerade rules");
 }
 
 #[test]

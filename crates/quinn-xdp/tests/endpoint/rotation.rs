@@ -13,6 +13,8 @@ use crate::{
     support::{MIB, V4, connect, eth0, exchange, exchange_fast, patiently, stock_client},
 };
 
+const LIFETIME: Duration = Duration::from_secs(1);
+
 #[tokio::test]
 #[ignore = "needs root"]
 async fn a_connection_that_migrates_follows_the_key_through_every_configuration_id() {
@@ -27,10 +29,16 @@ async fn a_connection_that_migrates_follows_the_key_through_every_configuration_
         }
     };
     let fleet = Fleet::start_with(&lab.server, eth0().workers(2).tap(tap), |workers| {
-        workers.connection_ids(ids(0)).id_lifetime(Duration::from_millis(100))
+        workers.connection_ids(ids(0)).id_lifetime(LIFETIME)
     });
     let endpoint = stock_client(&lab.client);
     let connection = connect(&endpoint, V4).await;
+    let migrate = |endpoint: &quinn::Endpoint| {
+        let socket = lab.client.within(|| std::net::UdpSocket::bind("[::]:0")).unwrap();
+        endpoint.rebind(socket).unwrap();
+    };
+    // quinn issues one ID too many if a client retires one just as others expire, and the client
+    // then closes. So each migration here keeps clear of its own connection's expiries.
     for round in 1..=8 {
         fleet.rotation.rotate(ids(round)).unwrap();
         // A balancer that has only the newest key finds the host.
@@ -42,10 +50,21 @@ async fn a_connection_that_migrates_follows_the_key_through_every_configuration_
             }
         })
         .await;
-        endpoint
-            .rebind(lab.client.within(|| std::net::UdpSocket::bind("[::]:0")).unwrap())
-            .unwrap();
         exchange_fast(&[&fleet.nic], &connection, MIB).await;
+
+        let other_endpoint = stock_client(&lab.client);
+        let other = connect(&other_endpoint, V4).await;
+        exchange(&other, 10_000).await;
+        migrate(&other_endpoint);
+        exchange_fast(&[&fleet.nic], &other, MIB).await;
     }
+    let ids_received = || connection.stats().frame_rx.new_connection_id;
+    let before = ids_received();
+    while ids_received() == before {
+        exchange(&connection, 10_000).await;
+    }
+    tokio::time::sleep(LIFETIME / 3).await;
+    migrate(&endpoint);
+    exchange_fast(&[&fleet.nic], &connection, MIB).await;
     assert!(connection.close_reason().is_none());
 }
