@@ -1,4 +1,15 @@
 //! The UDP flows that this host's kernel translates, mirrored from conntrack.
+//!
+//! We never translate a packet, so a flow that NAT changes must stay in the kernel. The rules only
+//! show that a port's flows *could* be translated, and conntrack shows which are. With this mirror,
+//! the other flows of such a port can still take the rings.
+//!
+//! An entry has two tuples: the original one, and the one that replies will have. A datagram that a
+//! socket sends is translated if its addresses match either. A datagram that arrives is translated
+//! if its destination is a [target](NatTargets).
+//!
+//! The mirror keeps only keyed hashes, to bound its memory. A collision, which a peer cannot aim
+//! for, leaves one more flow in the kernel.
 
 use std::{
     collections::{HashMap, HashSet, hash_map::Entry},
@@ -7,216 +18,294 @@ use std::{
     io,
     net::SocketAddr,
     os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
 };
 
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use socket2::{SockFilter, SockRef};
 
-use crate::host::netlink::{Attributes, MAX_EVENTS, Netlink};
+use super::{
+    netlink::{Attributes, MESSAGE_HEADER, Netlink, with_attributes},
+    policy::Reader,
+};
 
-const GROUP_NEW: u32 = 1;
-const GROUP_DESTROY: u32 = 3;
+// The names are those of `linux/netfilter/nfnetlink_conntrack.h`.
+const NFNLGRP_CONNTRACK_NEW: u32 = 1;
+const NFNLGRP_CONNTRACK_DESTROY: u32 = 3;
 const SUBSYSTEM: u16 = 1 << 8;
-const NEW: u16 = SUBSYSTEM;
-const GET: u16 = SUBSYSTEM | 1;
-const GET_STATS: u16 = SUBSYSTEM | 5;
+const CT_NEW: u16 = SUBSYSTEM;
+const CT_GET: u16 = SUBSYSTEM | 1;
+const CT_GET_STATS: u16 = SUBSYSTEM | 5;
+const CTA_TUPLE_ORIG: u16 = 1;
+const CTA_TUPLE_REPLY: u16 = 2;
+const CTA_STATUS: u16 = 3;
+const CTA_STATUS_MASK: u16 = 26;
+const CTA_TUPLE_IP: u16 = 1;
+const CTA_TUPLE_PROTO: u16 = 2;
+const CTA_IP_V4_SRC: u16 = 1;
+const CTA_IP_V4_DST: u16 = 2;
+const CTA_IP_V6_SRC: u16 = 3;
+const CTA_IP_V6_DST: u16 = 4;
+const CTA_PROTO_NUM: u16 = 1;
+const CTA_PROTO_SRC_PORT: u16 = 2;
+const CTA_PROTO_DST_PORT: u16 = 3;
+const IPS_SRC_NAT: u32 = 1 << 4;
+const IPS_DST_NAT: u32 = 1 << 5;
 
 /// The length of `nfgenmsg`.
 const HEADER: usize = 4;
-const ORIGINAL: u16 = 1;
-const REPLY: u16 = 2;
-const STATUS: u16 = 3;
-const STATUS_MASK: u16 = 26;
-const TUPLE_IP: u16 = 1;
-const TUPLE_PROTOCOL: u16 = 2;
-const PROTOCOL_NUMBER: u16 = 1;
-const SOURCE_NAT: u32 = 1 << 4;
-const DESTINATION_NAT: u32 = 1 << 5;
-
-/// Each flow takes two, one for each direction. So many take 18 MiB, and their sources and
-/// targets up to 68 more.
+/// Each flow takes two tuples. This many take 18 MiB, and their sources and targets up to 68 more.
 const MAX_TUPLES: usize = 1 << 20;
-/// Turns of [`MAX_EVENTS`] before other work goes on.
-const MAX_TURNS: usize = 16;
+/// The batches of events that are read before other work goes on.
+const MAX_BATCHES: usize = 16;
+
+pub(crate) struct Translations {
+    /// `None` if the kernel has no conntrack to subscribe to.
+    events: Option<Netlink>,
+    reader: Arc<Reader>,
+    flows: Flows,
+    /// No event has been missed since the last dump, and every flow has found room.
+    is_complete: bool,
+}
+
+/// What a read of events has brought.
+#[derive(Default)]
+pub(crate) struct NatChanges {
+    /// The source of each new tuple, and whether no other tuple had that source before.
+    pub(crate) sources: HashMap<SocketAddr, bool>,
+    /// The target of each flow that has begun (true) or ended, in order, for [`NatTargets::count`].
+    pub(crate) targets: Vec<(SocketAddr, bool)>,
+}
 
 /// The destinations that the kernel rewrites on arrival, each with the number of its flows.
 ///
-/// Masquerading can give another program's flow the port of one of our sockets.
+/// Masquerading can give another program's flow the port of one of our sockets, and the replies to
+/// that flow are then not ours. This table is apart from [`Translations`], since `bind` needs it.
 #[derive(Default)]
-pub(crate) struct Targets {
-    flows: HashMap<u64, u32>,
-    hasher: RandomState,
-    /// The ports of those that have come or gone.
-    pub(crate) changed: HashSet<u16>,
-}
+pub(crate) struct NatTargets(AddressCounts);
 
-impl Targets {
+impl NatTargets {
     pub(super) fn contains(&self, destination: SocketAddr) -> bool {
-        self.flows.contains_key(&self.hasher.hash_one(destination))
+        self.0.contains(destination)
     }
 
-    fn count(&mut self, destination: SocketAddr, added: bool) {
-        if count(&mut self.flows, self.hasher.hash_one(destination), added) {
-            self.changed.insert(destination.port());
-        }
+    /// Counts a flow in or out, and returns whether it was the first or the last to this target.
+    pub(crate) fn count(&mut self, destination: SocketAddr, is_added: bool) -> bool {
+        self.0.count(destination, is_added)
     }
-}
-
-/// Counts a flow in or out, and says whether it was the first or the last under this key.
-fn count(flows: &mut HashMap<u64, u32>, key: u64, added: bool) -> bool {
-    match (flows.entry(key), added) {
-        (Entry::Vacant(entry), true) => *entry.insert(1) == 1,
-        (Entry::Occupied(entry), false) if *entry.get() == 1 => entry.remove() == 1,
-        (Entry::Occupied(mut entry), _) => {
-            *entry.get_mut() = if added { entry.get() + 1 } else { entry.get() - 1 };
-            false
-        }
-        (Entry::Vacant(_), false) => false,
-    }
-}
-
-pub(crate) struct Translations {
-    /// `None` if some flows may have been missed.
-    events: Option<Netlink>,
-    /// Keyed hashes of each direction's source and destination.
-    tuples: HashSet<u64>,
-    /// The number of those from each source, by its keyed hash.
-    sources: HashMap<u64, u32>,
-    hasher: RandomState,
 }
 
 impl Translations {
-    /// Subscribes even if no rule translates yet, since that needs a capability.
-    pub(crate) fn open(may_translate: bool, targets: &mut Targets) -> Self {
-        let mut this = Self {
-            events: None,
-            tuples: HashSet::new(),
-            sources: HashMap::new(),
-            hasher: RandomState::new(),
+    /// Subscribes even if no rule translates yet, since subscribing needs a capability.
+    ///
+    /// The table is dumped only if a rule `may_translate`.
+    pub(crate) fn open(reader: &Arc<Reader>, may_translate: bool) -> (Self, NatTargets) {
+        let events =
+            subscribe().inspect_err(|error| tracing::debug!(%error, "cannot follow conntrack"));
+        let mut translations = Self {
+            is_complete: events.is_ok() && events_are_on(),
+            events: events.ok(),
+            reader: reader.clone(),
+            flows: Flows::default(),
         };
-        if let Err(error) = this.subscribe(may_translate, targets) {
-            tracing::debug!(%error, "cannot follow conntrack");
-            this.events = None;
+        let mut targets = NatTargets::default();
+        if may_translate && translations.is_complete {
+            match translations.dump() {
+                Ok(dumped) => targets = dumped,
+                Err(error) => tracing::debug!(%error, "cannot read conntrack's table"),
+            }
         }
-        this.check_setting();
-        this
+        (translations, targets)
     }
 
     pub(crate) fn is_complete(&self) -> bool {
-        self.events.is_some()
+        self.is_complete
     }
 
-    pub(crate) fn events(&self) -> Option<BorrowedFd<'_>> {
-        self.events.as_ref().map(AsFd::as_fd)
+    /// The socket to wait on. Events are of no use while the mirror needs a dump.
+    pub(crate) fn source(&self) -> Option<BorrowedFd<'_>> {
+        self.events.as_ref().filter(|_| self.is_complete).map(AsFd::as_fd)
     }
 
     /// Whether the kernel changes a datagram that a socket sends from `local` to `peer`.
     pub(crate) fn contains(&self, local: SocketAddr, peer: SocketAddr) -> bool {
-        !self.tuples.is_empty() && self.tuples.contains(&self.hasher.hash_one((local, peer)))
+        self.flows.tuples.contains(&self.flows.hasher.hash_one((local, peer)))
     }
 
     /// Whether the kernel changes any flow that a socket sends from `local`.
     pub(crate) fn has_source(&self, local: SocketAddr) -> bool {
-        self.sources.contains_key(&self.hasher.hash_one(local))
+        self.flows.sources.contains(local)
     }
 
-    /// Reads waiting events, and says whether it read all.
-    ///
-    /// `added` gets the source of each new flow, and whether it is the only one from there.
-    pub(crate) fn update(
-        &mut self,
-        targets: &mut Targets,
-        mut added: impl FnMut(SocketAddr, bool),
-    ) -> bool {
-        for _ in 0..MAX_TURNS {
-            let Some(mut events) = self.events.take() else {
+    /// Reads waiting events into `changes`, and returns whether none is left.
+    pub(crate) fn update(&mut self, changes: &mut NatChanges) -> bool {
+        for _ in 0..MAX_BATCHES {
+            let Some(events) = self.events.as_mut().filter(|_| self.is_complete) else {
                 return true;
             };
-            let mut count = 0;
-            let lost = events.events(|kind, entry| {
-                count += 1;
-                self.apply(kind, entry, targets, &mut added);
-            });
-            self.events = Some(events).filter(|_| !lost && self.tuples.len() < MAX_TUPLES);
-            if count < MAX_EVENTS {
+            let read = events.events(|kind, _, entry| self.flows.apply(kind, entry, changes));
+            self.is_complete = !read.lost && !self.flows.is_full();
+            if !read.more {
                 return true;
             }
         }
         false
     }
 
-    /// A flow that begins while events are off is never announced.
-    pub(crate) fn check_setting(&mut self) {
-        let setting = fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_events");
-        self.events.take_if(|_| setting.is_ok_and(|setting| setting.trim() == "0"));
+    /// Looks at conntrack's setting, and returns whether a dump would make the mirror complete.
+    pub(crate) fn needs_dump(&mut self) -> bool {
+        // A flow that begins while events are off is never announced.
+        if !events_are_on() {
+            self.is_complete = false;
+            return false;
+        }
+        !self.is_complete && self.events.is_some()
     }
 
-    fn subscribe(&mut self, read_table: bool, targets: &mut Targets) -> io::Result<()> {
-        let events = Netlink::open(NETLINK_NETFILTER, &[GROUP_NEW, GROUP_DESTROY])?;
-        SockRef::from(&events).attach_filter(&translated_udp_only())?;
-        self.events = Some(events);
-        // Joining succeeds even on a kernel that will never send anything.
-        let mut requests = Netlink::open(NETLINK_NETFILTER, &[])?;
-        requests.get(GET_STATS, &[0; HEADER], &[])?;
-        for status in [SOURCE_NAT, DESTINATION_NAT].into_iter().filter(|_| read_table) {
-            let attribute = |kind: u16| {
-                [&8u16.to_ne_bytes()[..], &kind.to_ne_bytes(), &status.to_be_bytes()].concat()
-            };
-            let request = [vec![0; HEADER], attribute(STATUS), attribute(STATUS_MASK)].concat();
-            requests.dump(GET, &request, |(): &mut (), entry| {
-                self.apply(NEW, entry, targets, &mut |_, _| {})
-            })?;
+    /// Replaces the mirror with conntrack's table, and returns the targets of its flows.
+    pub(crate) fn dump(&mut self) -> io::Result<NatTargets> {
+        self.is_complete = false;
+        // The queued events are older than the dump. Those that come during it are read afterwards,
+        // and do no harm, since adding or removing a tuple twice changes nothing.
+        let events = self.events.as_mut().ok_or(io::ErrorKind::Unsupported)?;
+        if (0..MAX_BATCHES).all(|_| events.events(|_, _, _| {}).more) {
+            return Err(io::Error::other("events come faster than they can be read"));
         }
-        match self.tuples.len() < MAX_TUPLES {
-            true => Ok(()),
-            false => Err(io::ErrorKind::OutOfMemory.into()),
+
+        let mut requests = Netlink::open(NETLINK_NETFILTER, &[])?.through(&self.reader);
+        let mut flows = Flows::default();
+        let mut targets = NatTargets::default();
+        // The kernel's filter needs all of a mask's bits, so each kind of NAT takes a dump.
+        for status in [IPS_SRC_NAT, IPS_DST_NAT].map(u32::to_be_bytes) {
+            let filter = [(CTA_STATUS, &status[..]), (CTA_STATUS_MASK, &status[..])];
+            requests.dump(
+                CT_GET,
+                &with_attributes(&[0; HEADER], &filter),
+                |(): &mut (), entry| {
+                    let mut changes = NatChanges::default();
+                    flows.apply(CT_NEW, entry, &mut changes);
+                    for (target, is_added) in changes.targets {
+                        targets.count(target, is_added);
+                    }
+                },
+            )?;
         }
+        if flows.is_full() {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        self.flows = flows;
+        self.is_complete = true;
+        Ok(targets)
+    }
+}
+
+#[derive(Default)]
+struct Flows {
+    /// The hash of each tuple's source and destination.
+    tuples: HashSet<u64>,
+    sources: AddressCounts,
+    hasher: RandomState,
+}
+
+impl Flows {
+    fn is_full(&self) -> bool {
+        self.tuples.len() >= MAX_TUPLES
     }
 
-    fn apply(
-        &mut self,
-        kind: u16,
-        entry: &[u8],
-        targets: &mut Targets,
-        added: &mut impl FnMut(SocketAddr, bool),
-    ) {
+    fn apply(&mut self, kind: u16, entry: &[u8], changes: &mut NatChanges) {
         let entry = Attributes::after(HEADER, entry);
-        let status = entry.be32(STATUS).unwrap_or(0);
-        if status & (SOURCE_NAT | DESTINATION_NAT) == 0 {
+        let status = entry.be32(CTA_STATUS).unwrap_or(0);
+        if status & (IPS_SRC_NAT | IPS_DST_NAT) == 0 {
             return;
         }
-        for (direction, rewrites_destination) in [(ORIGINAL, DESTINATION_NAT), (REPLY, SOURCE_NAT)]
+        let is_added = kind == CT_NEW;
+        // DNAT rewrites the destination of the original packets, and SNAT that of the replies.
+        for (direction, rewrites_destination) in
+            [(CTA_TUPLE_ORIG, IPS_DST_NAT), (CTA_TUPLE_REPLY, IPS_SRC_NAT)]
         {
-            let Some(tuple) = udp_tuple(entry.nested(direction)) else {
+            let Some((source, destination)) = udp_tuple(entry.nested(direction)) else {
                 continue;
             };
-            let hash = self.hasher.hash_one(tuple);
-            let changed = match kind {
-                NEW => self.tuples.len() < MAX_TUPLES && self.tuples.insert(hash),
-                _ => self.tuples.remove(&hash),
+            let hash = self.hasher.hash_one((source, destination));
+            let is_news = if is_added {
+                !self.is_full() && self.tuples.insert(hash)
+            } else {
+                self.tuples.remove(&hash)
             };
-            if !changed {
+            if !is_news {
                 continue;
             }
-            let first = count(&mut self.sources, self.hasher.hash_one(tuple.0), kind == NEW);
-            if kind == NEW {
-                added(tuple.0, first);
+            let is_first = self.sources.count(source, is_added);
+            if is_added {
+                *changes.sources.entry(source).or_default() |= is_first;
             }
             if status & rewrites_destination != 0 {
-                targets.count(tuple.1, kind == NEW);
+                changes.targets.push((destination, is_added));
             }
         }
     }
 }
 
-/// The source and the destination.
+/// A number of flows for each address, by the address's keyed hash.
+#[derive(Default)]
+struct AddressCounts {
+    counts: HashMap<u64, u32>,
+    hasher: RandomState,
+}
+
+impl AddressCounts {
+    fn contains(&self, address: SocketAddr) -> bool {
+        self.counts.contains_key(&self.hasher.hash_one(address))
+    }
+
+    /// Counts a flow in or out, and returns whether it was the address's first or last.
+    fn count(&mut self, address: SocketAddr, is_added: bool) -> bool {
+        let entry = self.counts.entry(self.hasher.hash_one(address));
+        if is_added {
+            let count = entry.or_insert(0);
+            *count += 1;
+            return *count == 1;
+        }
+        let Entry::Occupied(mut entry) = entry else {
+            return false;
+        };
+        *entry.get_mut() -= 1;
+        let is_last = *entry.get() == 0;
+        if is_last {
+            entry.remove();
+        }
+        is_last
+    }
+}
+
+fn subscribe() -> io::Result<Netlink> {
+    let groups = [NFNLGRP_CONNTRACK_NEW, NFNLGRP_CONNTRACK_DESTROY];
+    let events = Netlink::open(NETLINK_NETFILTER, &groups)?;
+    SockRef::from(&events).attach_filter(&translated_udp_only())?;
+    // Joining succeeds even on a kernel that will never send anything, but a request does not.
+    Netlink::open(NETLINK_NETFILTER, &[])?.get(CT_GET_STATS, &[0; HEADER], &[])?;
+    Ok(events)
+}
+
+fn events_are_on() -> bool {
+    let setting = fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_events");
+    !setting.is_ok_and(|setting| setting.trim() == "0")
+}
+
+/// The source and the destination of a tuple, if it is one of UDP.
 fn udp_tuple(tuple: Attributes<'_>) -> Option<(SocketAddr, SocketAddr)> {
-    let (ips, protocol) = (tuple.nested(TUPLE_IP), tuple.nested(TUPLE_PROTOCOL));
-    let end = |v4, v6, port| {
-        Some(SocketAddr::new(ips.ip(v4).or_else(|| ips.ip(v6))?, u16::from_be(protocol.u16(port)?)))
+    let ips = tuple.nested(CTA_TUPLE_IP);
+    let protocol = tuple.nested(CTA_TUPLE_PROTO);
+    if protocol.bytes(CTA_PROTO_NUM)? != [libc::IPPROTO_UDP as u8] {
+        return None;
+    }
+    let address = |v4, v6, port| {
+        let ip = ips.ip(v4).or_else(|| ips.ip(v6))?;
+        Some(SocketAddr::new(ip, u16::from_be(protocol.u16(port)?)))
     };
-    let is_udp = protocol.bytes(PROTOCOL_NUMBER)? == [libc::IPPROTO_UDP as u8];
-    end(1, 3, 2).zip(end(2, 4, 3)).filter(|_| is_udp)
+    let source = address(CTA_IP_V4_SRC, CTA_IP_V6_SRC, CTA_PROTO_SRC_PORT)?;
+    let destination = address(CTA_IP_V4_DST, CTA_IP_V6_DST, CTA_PROTO_DST_PORT)?;
+    Some((source, destination))
 }
 
 /// A classic BPF program, so that a busy host's other flows never wake us or fill our buffer.
@@ -227,7 +316,7 @@ fn translated_udp_only() -> Vec<SockFilter> {
     };
 
     let step = |code: u32, value| SockFilter::new(code as u16, 0, 0, value);
-    let start = || step(BPF_LD | BPF_IMM, 16 + HEADER as u32);
+    let start = || step(BPF_LD | BPF_IMM, (MESSAGE_HEADER + HEADER) as u32);
     // Each of these leaves the attribute's offset in the accumulator.
     let search = |how: i32, attribute: u16| {
         [
@@ -240,15 +329,56 @@ fn translated_udp_only() -> Vec<SockFilter> {
         |test, value| [SockFilter::new((BPF_JMP | test) as u16, 1, 0, value), step(BPF_RET, 0)];
 
     let mut program = vec![start()];
-    program.extend(search(libc::SKF_AD_NLATTR, STATUS));
+    program.extend(search(libc::SKF_AD_NLATTR, CTA_STATUS));
     program.extend(value(libc::BPF_W));
-    program.extend(drop_unless(BPF_JSET, SOURCE_NAT | DESTINATION_NAT));
+    program.extend(drop_unless(BPF_JSET, IPS_SRC_NAT | IPS_DST_NAT));
     program.push(start());
-    program.extend(search(libc::SKF_AD_NLATTR, ORIGINAL));
-    program.extend(search(libc::SKF_AD_NLATTR_NEST, TUPLE_PROTOCOL));
-    program.extend(search(libc::SKF_AD_NLATTR_NEST, PROTOCOL_NUMBER));
+    program.extend(search(libc::SKF_AD_NLATTR, CTA_TUPLE_ORIG));
+    program.extend(search(libc::SKF_AD_NLATTR_NEST, CTA_TUPLE_PROTO));
+    program.extend(search(libc::SKF_AD_NLATTR_NEST, CTA_PROTO_NUM));
     program.extend(value(BPF_B));
     program.extend(drop_unless(BPF_JEQ, libc::IPPROTO_UDP as u32));
     program.push(step(BPF_RET, u32::MAX));
     program
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::UdpSocket;
+
+    use qxdp_lab::Host;
+    use rustix::net::sockopt;
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_mirror_that_has_lost_events_is_complete_again_after_a_dump() {
+        let host = Host::new().unwrap();
+        host.run(
+            "nft 'table ip nat { chain out { type nat hook output priority 0; \
+             udp dport 1000-2000 dnat to 127.0.0.2; }; }'",
+        );
+        host.within(|| {
+            let reader = Arc::new(Reader::start_helper().unwrap());
+            let (mut translations, _) = Translations::open(&reader, true);
+            sockopt::set_socket_recv_buffer_size(translations.source().unwrap(), 0).unwrap();
+            let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+            let local = socket.local_addr().unwrap();
+            let peer = |port| SocketAddr::from(([127, 0, 0, 3], port));
+            for port in 1000..1200 {
+                socket.send_to(b"x", peer(port)).unwrap();
+            }
+            translations.update(&mut NatChanges::default());
+            assert!(!translations.is_complete() && translations.needs_dump());
+
+            let targets = translations.dump().unwrap();
+            for port in 1000..1200 {
+                assert!(translations.contains(local, peer(port)) && targets.contains(peer(port)));
+            }
+            socket.send_to(b"x", peer(2000)).unwrap();
+            translations.update(&mut NatChanges::default());
+            assert!(translations.is_complete() && translations.contains(local, peer(2000)));
+        });
+    }
 }

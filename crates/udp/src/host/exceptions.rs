@@ -5,34 +5,36 @@
 
 use std::{
     collections::{HashMap, VecDeque},
-    io::{
-        Read, {self},
-    },
+    io::{self, Read},
     net::{IpAddr, Ipv6Addr},
     os::fd::{AsFd, BorrowedFd},
 };
 
-use netlink_sys::protocols::NETLINK_ROUTE;
 use qxdp_engine::{Nanos, SECOND, widen};
 use socket2::{Domain, Protocol, SockFilter, Socket, Type};
 
-use super::netlink::{Attributes, Netlink};
+use super::netlink::{Attributes, Netlink, RouteHeader};
 
 /// Past this, the oldest is forgotten. Its next large packet then draws a new ICMP message.
 const MAX_PEERS: usize = 16_384;
 /// The kernel keeps a path MTU for ten minutes by default.
 const LIFETIME: Nanos = 15 * 60 * SECOND;
 /// Messages read from each socket before other work goes on.
-const TURN: usize = 256;
-const ROUTE_HEADER: usize = 12;
+const MESSAGES_PER_TURN: usize = 256;
+/// Enough of a message for the header of the packet that it quotes.
+const SNAPSHOT_BYTES: usize = 128;
 
 const UNREACHABLE: u8 = 3;
 const FRAGMENTATION_NEEDED: u8 = 4;
 const REDIRECT: u8 = 5;
 const PACKET_TOO_BIG: u8 = 2;
 const REDIRECT_V6: u8 = 137;
+// Where each message has the destination. The first two quote an IP header behind their own 8 bytes.
+const QUOTED_V4_DESTINATION_AT: usize = 8 + 16;
+const QUOTED_V6_DESTINATION_AT: usize = 8 + 24;
+const REDIRECT_V6_DESTINATION_AT: usize = 24;
 
-pub(super) struct Exceptions {
+pub(crate) struct Exceptions {
     v4: Socket,
     /// `None` if the kernel has no IPv6.
     v6: Option<Socket>,
@@ -41,7 +43,7 @@ pub(super) struct Exceptions {
 
 impl Exceptions {
     /// Starts to watch, and takes in the exceptions that the kernel already has.
-    pub(super) fn open(now: Nanos) -> io::Result<Self> {
+    pub(crate) fn open(now: Nanos) -> io::Result<Self> {
         let v6 = match listen(Domain::IPV6, Protocol::ICMPV6, [PACKET_TOO_BIG, 0], REDIRECT_V6) {
             Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => None,
             socket => Some(socket?),
@@ -50,29 +52,38 @@ impl Exceptions {
             listen(Domain::IPV4, Protocol::ICMPV4, [UNREACHABLE, FRAGMENTATION_NEEDED], REDIRECT)?;
         let mut peers = Peers::default();
         for family in [libc::AF_INET, libc::AF_INET6] {
-            let mut header = [0; ROUTE_HEADER];
-            header[0] = family as u8;
-            header[8..].copy_from_slice(&libc::RTM_F_CLONED.to_ne_bytes());
+            let header = RouteHeader {
+                family: family as u8,
+                flags: libc::RTM_F_CLONED,
+                ..RouteHeader::default()
+            };
             // IPv4 lists an exception once for each route that shares its next hop.
-            let netlink = Netlink::open(NETLINK_ROUTE, &[])?.strict()?;
-            netlink.dump_first(4 * MAX_PEERS, libc::RTM_GETROUTE, &header, &[], |route| {
-                if let Some(peer) = Attributes::after(ROUTE_HEADER, route).ip(libc::RTA_DST) {
-                    peers.add(peer, now);
-                }
-            })?;
+            let netlink = Netlink::route()?.strict()?;
+            netlink.dump_first(
+                4 * MAX_PEERS,
+                libc::RTM_GETROUTE,
+                &header.to_bytes(),
+                &[],
+                |route| {
+                    if let Some(peer) = Attributes::after(RouteHeader::LEN, route).ip(libc::RTA_DST)
+                    {
+                        peers.add(peer, now);
+                    }
+                },
+            )?;
         }
         Ok(Self { v4, v6, peers })
     }
 
-    pub(super) fn sockets(&self) -> [Option<BorrowedFd<'_>>; 2] {
+    pub(crate) fn sockets(&self) -> [Option<BorrowedFd<'_>>; 2] {
         [Some(self.v4.as_fd()), self.v6.as_ref().map(AsFd::as_fd)]
     }
 
-    /// Reads waiting messages, and returns the peers that they name (true) or that have expired, in order.
-    pub(super) fn update(&mut self, now: Nanos) -> Vec<(Ipv6Addr, bool)> {
-        let mut buffer = [0; 128];
+    /// Reads waiting messages. Returns, in order, the peers that they name (true) or that have expired.
+    pub(crate) fn update(&mut self, now: Nanos) -> Vec<(Ipv6Addr, bool)> {
+        let mut buffer = [0; SNAPSHOT_BYTES];
         for (socket, ipv4) in [(Some(&self.v4), true), (self.v6.as_ref(), false)] {
-            for _ in 0..TURN {
+            for _ in 0..MESSAGES_PER_TURN {
                 let Some(Ok(len)) = socket.map(|mut socket| socket.read(&mut buffer)) else {
                     break;
                 };
@@ -87,15 +98,16 @@ impl Exceptions {
 }
 
 /// The destination that a message is about. Only an IPv4 message comes with its IP header.
-pub(crate) fn peer_of(packet: &[u8], ipv4: bool) -> Option<IpAddr> {
-    let message = packet.get(if ipv4 { 4 * usize::from(packet.first()? & 0xf) } else { 0 }..)?;
+pub(super) fn peer_of(packet: &[u8], ipv4: bool) -> Option<IpAddr> {
+    let ip_header_len = if ipv4 { 4 * usize::from(packet.first()? & 0xf) } else { 0 };
+    let message = packet.get(ip_header_len..)?;
     let v6_at = |at| Some(IpAddr::from(*message.get(at..)?.first_chunk::<16>()?));
     match (ipv4, *message.first_chunk()?) {
         (true, [UNREACHABLE, FRAGMENTATION_NEEDED] | [REDIRECT, _]) => {
-            Some(IpAddr::from(*message.get(24..)?.first_chunk::<4>()?))
+            Some(IpAddr::from(*message.get(QUOTED_V4_DESTINATION_AT..)?.first_chunk::<4>()?))
         }
-        (false, [PACKET_TOO_BIG, _]) => v6_at(32),
-        (false, [REDIRECT_V6, _]) => v6_at(24),
+        (false, [PACKET_TOO_BIG, _]) => v6_at(QUOTED_V6_DESTINATION_AT),
+        (false, [REDIRECT_V6, _]) => v6_at(REDIRECT_V6_DESTINATION_AT),
         _ => None,
     }
 }
@@ -114,6 +126,7 @@ fn listen(
 
     let step = |code: u32, jump, value| SockFilter::new(code as u16, jump, 0, value);
     let socket = Socket::new(domain, Type::RAW.nonblocking(), Some(protocol))?;
+    // The index register gets the offset of the ICMP header, which for IPv4 follows the IP header.
     let start = if domain == Domain::IPV4 { BPF_B | BPF_MSH } else { BPF_IMM };
     socket.attach_filter(&[
         step(BPF_LDX | start, 0, 0),
@@ -122,7 +135,7 @@ fn listen(
         step(BPF_LD | BPF_B | BPF_IND, 0, 0),
         step(BPF_JMP | BPF_JEQ, 1, redirect.into()),
         step(BPF_RET, 0, 0),
-        step(BPF_RET, 0, 128),
+        step(BPF_RET, 0, SNAPSHOT_BYTES as u32),
     ])?;
     Ok(socket)
 }
@@ -192,7 +205,9 @@ mod tests {
     #[test]
     fn peers_are_bounded_and_last_until_their_latest_message_is_old() {
         let (mut peers, address) = (Peers::default(), |n: u128| Ipv6Addr::from(n).into());
-        (0..2 * MAX_PEERS as u128).for_each(|n| peers.add(address(n), 0));
+        for n in 0..2 * MAX_PEERS as u128 {
+            peers.add(address(n), 0);
+        }
         assert_eq!(peers.heard.len(), MAX_PEERS);
         peers.add(address(20_000), SECOND);
         peers.expire(LIFETIME);

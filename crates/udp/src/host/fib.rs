@@ -20,12 +20,12 @@ use std::{
 use foldhash::quality::FixedState;
 use ipnet::{IpNet, Ipv6Net};
 use qxdp_engine::{Class, Classes};
-use route::{Place, RouteEntry};
+use route::{Rank, RouteEntry};
 pub(super) use rules::Rules;
 
-use super::netlink::Netlink;
+use super::netlink::{Netlink, RouteHeader};
 
-/// With more routes than this, each flow is looked up on its own. So many take about 130 MiB.
+/// With more routes than this, each flow is looked up on its own. This many take about 130 MiB.
 const MAX_ROUTES: usize = 1_500_000;
 /// Destinations that the kernel treats specially, whatever the routes say.
 const SPECIAL: [&str; 7] = [
@@ -38,15 +38,15 @@ const SPECIAL: [&str; 7] = [
     "ff00::/8",
 ];
 
-const FIRST_V6: (IpNet, Place) =
-    (IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::UNSPECIFIED, 0)), Place::FIRST);
-/// So few routes fit one part of a dump, which cannot skip any.
-const ONE_PART: usize = 16;
+const FIRST_V6: (IpNet, Rank) =
+    (IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::UNSPECIFIED, 0)), Rank::FIRST);
+/// This many routes fit the first part of a dump, and a dump can skip routes only between parts.
+const ROUTES_IN_ONE_PART: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Fib {
     /// A prefix sorts before all that it covers.
-    slots: BTreeMap<(IpNet, Place), Slot>,
+    slots: BTreeMap<(IpNet, Rank), Slot>,
     /// The prefixes that rules and policies name, which are among the slots.
     marks: Vec<IpNet>,
     rules: Rules,
@@ -89,7 +89,7 @@ struct Cover {
 impl Fib {
     pub(super) fn read(netlink: &mut Netlink) -> io::Result<Self> {
         let each = |fib: &mut Self, payload: &[u8]| fib.apply(libc::RTM_NEWROUTE, 0, payload);
-        netlink.dump(libc::RTM_GETROUTE, &[0; route::HEADER], each)
+        netlink.dump(libc::RTM_GETROUTE, &[0; RouteHeader::LEN], each)
     }
 
     /// Makes up for what a dump may have skipped, given the mirror from before it.
@@ -98,11 +98,11 @@ impl Fib {
     /// it takes two dumps to remove a route, and a first dump is followed by a second.
     pub(super) fn reconcile(mut self, earlier: Option<&Self>) -> Self {
         self.unconfirmed =
-            earlier.is_none() && self.slots.range(FIRST_V6..).nth(ONE_PART).is_some();
+            earlier.is_none() && self.slots.range(FIRST_V6..).nth(ROUTES_IN_ONE_PART).is_some();
         for (&key, &slot) in earlier.into_iter().flat_map(|fib| fib.slots.range(FIRST_V6..)) {
             if let Entry::Vacant(entry) = self.slots.entry(key)
                 && slot.kind != Kind::Missed
-                && key.1 != Place::MARK
+                && key.1 != Rank::MARK
             {
                 entry.insert(Slot { kind: Kind::Missed, ..slot });
                 self.unconfirmed = true;
@@ -111,15 +111,17 @@ impl Fib {
         self
     }
 
+    /// Takes an event, or a route from a dump.
     pub(super) fn apply(&mut self, kind: u16, flags: u16, payload: &[u8]) {
-        let Some(RouteEntry { prefix, place, signature, expires }) = RouteEntry::parse(payload)
+        let Some(RouteEntry { prefix, rank, signature, expires }) = RouteEntry::parse(payload)
         else {
             return;
         };
-        let (added, full) = (kind == libc::RTM_NEWROUTE, self.slots.len() >= MAX_ROUTES);
+        let added = kind == libc::RTM_NEWROUTE;
+        let full = self.slots.len() >= MAX_ROUTES;
         let kind = if expires { Kind::Unique } else { Kind::Ordinary };
         let slot = Slot { signature, era: self.era, kind };
-        match self.slots.entry((prefix, place)) {
+        match self.slots.entry((prefix, rank)) {
             Entry::Vacant(_) if !added => {}
             Entry::Vacant(_) if full => self.overflowed = true,
             Entry::Vacant(entry) => _ = entry.insert(slot),
@@ -161,13 +163,13 @@ impl Fib {
     /// `protected` are the destinations of IPsec policies.
     pub(super) fn set_rules(&mut self, rules: Rules, protected: &[IpNet]) {
         for prefix in self.marks.drain(..) {
-            self.slots.remove(&(prefix, Place::MARK));
+            self.slots.remove(&(prefix, Rank::MARK));
         }
         let named =
             rules.destinations.iter().chain(protected).map(|net| (net.trunc(), Kind::Unique));
         let special = SPECIAL.iter().filter_map(|net| Some((net.parse().ok()?, Kind::PerFlow)));
         for (prefix, kind) in named.chain(special) {
-            self.slots.insert((prefix, Place::MARK), Slot { signature: 0, era: 0, kind });
+            self.slots.insert((prefix, Rank::MARK), Slot { signature: 0, era: 0, kind });
             self.marks.push(prefix);
         }
         self.rules = rules;
@@ -196,7 +198,7 @@ impl Fib {
         let prefixes = (0..=128).map_while(|len| Some(IpNet::new(address, len).ok()?.trunc()));
         let cover = prefixes.fold(self.root(address.is_ipv4()), |cover, prefix| {
             let mut slots =
-                self.slots.range((prefix, Place::FIRST)..=(prefix, Place::MARK)).peekable();
+                self.slots.range((prefix, Rank::FIRST)..=(prefix, Rank::MARK)).peekable();
             match slots.peek() {
                 Some(_) => self.narrow(cover, prefix, slots.map(|(_, slot)| slot)),
                 None => cover,
@@ -209,14 +211,15 @@ impl Fib {
     fn paint<'a>(
         &self,
         ipv4: bool,
-        slots: impl Iterator<Item = (&'a (IpNet, Place), &'a Slot)>,
+        slots: impl Iterator<Item = (&'a (IpNet, Rank), &'a Slot)>,
         mut begin: impl FnMut(u128, Class),
     ) {
         let bits = |address| match address {
             IpAddr::V4(address) => u128::from(address.to_bits()),
             IpAddr::V6(address) => address.to_bits(),
         };
-        let (root, highest) = (self.root(ipv4), if ipv4 { u32::MAX.into() } else { u128::MAX });
+        let root = self.root(ipv4);
+        let highest = if ipv4 { u32::MAX.into() } else { u128::MAX };
         // The prefixes that cover the current address, each with its last address.
         let mut open: Vec<(u128, Cover)> = Vec::new();
         let innermost = |open: &[(u128, Cover)]| open.last().map_or(root, |&(_, cover)| cover);
@@ -225,6 +228,7 @@ impl Fib {
         loop {
             let next = slots.peek().map(|((prefix, _), _)| *prefix);
             let start = next.map_or(highest, |prefix| bits(prefix.addr()));
+            // Behind the end of a prefix, the class of the prefix around it holds again.
             while let Some((last, _)) = open.pop_if(|(last, _)| *last < start) {
                 begin(last + 1, innermost(&open).class());
             }
@@ -256,10 +260,11 @@ impl Fib {
             signature = hash((signature, slot.signature, slot.era, unique));
             shared &= slot.kind != Kind::PerFlow;
         }
-        match signature == outer.signature {
-            true => outer,
-            false => Cover { hash: hash((outer.hash, signature)), signature, shared },
+        // A more specific prefix with the same routes changes nothing, so it joins the outer class.
+        if signature == outer.signature {
+            return outer;
         }
+        Cover { hash: hash((outer.hash, signature)), signature, shared }
     }
 }
 

@@ -7,7 +7,7 @@ use qxdp_engine::widen;
 use super::{
     default_routes, exceptions,
     fib::{Fib, Rules},
-    ipsec::Policies,
+    ipsec::{self, IpsecPolicies},
     link::Link,
     neighbours,
     netlink::messages,
@@ -21,9 +21,18 @@ use super::{
 /// If a parser does, or if the two ways of finding an address's class disagree.
 #[cfg_attr(not(feature = "fuzzing"), allow(unreachable_pub))]
 pub fn parse_as_every_message(bytes: &[u8]) {
-    let (mut fib, mut rules, mut policies) =
-        (Fib::default(), Rules::default(), Policies::default());
-    let whole = [0x13, 0x14, libc::RTM_NEWROUTE, 0x1b, 0x1d, 0x28].map(|kind| (kind, 0, bytes));
+    let mut fib = Fib::default();
+    let mut rules = Rules::default();
+    let mut policies = IpsecPolicies::default();
+    let kinds = [
+        libc::RTM_NEWROUTE,
+        ipsec::NEW_POLICY,
+        ipsec::DELETE_POLICY,
+        ipsec::POLICY_EXPIRED,
+        ipsec::FLUSH_POLICIES,
+        ipsec::GET_DEFAULT,
+    ];
+    let whole = kinds.map(|kind| (kind, 0, bytes));
     let framed = messages(bytes).map(|message| (message.kind, message.flags, message.payload));
     for (kind, flags, payload) in whole.into_iter().chain(framed) {
         fib.apply(kind, flags, payload);
@@ -32,13 +41,13 @@ pub fn parse_as_every_message(bytes: &[u8]) {
         _ = (Link::parse(payload), parse_address(payload), neighbours::parse(payload));
         _ = default_routes::parse(payload);
     }
-    crate::host::policy::netfilter::parse_as_rules(bytes);
+    crate::host::policy::parse_as_rules(bytes);
     assert_ne!(crate::sys::Details::parse(bytes).segment_size, Some(0));
     _ = [true, false].map(|ipv4| exceptions::peer_of(bytes, ipv4));
 
     fib.set_rules(rules, &policies.destinations().collect::<Vec<_>>());
     for local in [([192, 0, 2, 1], 1).into(), ([0x2001, 0xdb8, 0, 0, 0, 0, 0, 1], 1).into()] {
-        let (local, ip) = (local, SocketAddr::ip(&local));
+        let ip = SocketAddr::ip(&local);
         _ = (
             policies.cover_inbound(qxdp_wire::Protocol::Udp, local, None),
             policies.cover_outbound(qxdp_wire::Protocol::Udp, local, ip, None, Some(0)),

@@ -13,19 +13,19 @@ use netlink_sys::protocols::NETLINK_XFRM;
 use qxdp_wire::Protocol;
 
 use super::netlink::{Attributes, Netlink, ip_from, u16_at, u32_at};
-use crate::host::policy::reader::Reader;
+use super::policy::Reader;
 
 const GROUP_EXPIRE: u32 = 2;
 const GROUP_POLICY: u32 = 4;
 
-const NEW_POLICY: u16 = 0x13;
-const DELETE_POLICY: u16 = 0x14;
+pub(super) const NEW_POLICY: u16 = 0x13;
+pub(super) const DELETE_POLICY: u16 = 0x14;
 const GET_POLICY: u16 = 0x15;
 const UPDATE_POLICY: u16 = 0x19;
-const POLICY_EXPIRED: u16 = 0x1b;
-const FLUSH_POLICIES: u16 = 0x1d;
+pub(super) const POLICY_EXPIRED: u16 = 0x1b;
+pub(super) const FLUSH_POLICIES: u16 = 0x1d;
 const GET_COUNTS: u16 = 0x25;
-const GET_DEFAULT: u16 = 0x28;
+pub(super) const GET_DEFAULT: u16 = 0x28;
 const XFRMA_SPD_INFO: u16 = 1;
 const XFRMA_TMPL: u16 = 5;
 const XFRMA_POLICY: u16 = 7;
@@ -36,14 +36,32 @@ const XFRMA_IF_ID: u16 = 31;
 /// The sizes of `xfrm_userpolicy_id` and `xfrm_userpolicy_info`.
 const ID_LEN: usize = 64;
 const INFO_LEN: usize = 168;
+// Where `xfrm_userpolicy_info` has its fields. Each port is followed by its mask.
+const DESTINATION_AT: usize = 0;
+const SOURCE_AT: usize = 16;
+const DESTINATION_PORT_AT: usize = 32;
+const SOURCE_PORT_AT: usize = 36;
+const FAMILY_AT: usize = 40;
+const DESTINATION_PREFIX_AT: usize = 42;
+const SOURCE_PREFIX_AT: usize = 43;
+const PROTOCOL_AT: usize = 44;
+const INDEX_AT: usize = 156;
+const DIRECTION_AT: usize = 160;
+const ACTION_AT: usize = 161;
+/// `xfrmu_spdinfo` counts the system's policies in three directions, and then the sockets'.
+const SOCKET_COUNTS: std::ops::Range<usize> = 12..24;
+
 const INBOUND: u8 = 0;
 const OUTBOUND: u8 = 1;
 /// The directions from this one on are those of a single socket's policies.
 const OF_A_SOCKET: u8 = 3;
 const BLOCK: u8 = 1;
 
+const UNREADABLE: &str =
+    "the IPsec policies cannot be read, so all traffic uses the kernel until they can";
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Policies {
+pub(crate) struct IpsecPolicies {
     by_index: BTreeMap<u32, Selector>,
     /// The default is to block.
     closed: bool,
@@ -51,7 +69,7 @@ pub(crate) struct Policies {
     unknown: bool,
 }
 
-impl Policies {
+impl IpsecPolicies {
     /// Whether a policy might cover packets to `local`, from anyone.
     ///
     /// `mark` is the packets' firewall mark, or `None` if a netfilter rule may set it.
@@ -62,7 +80,7 @@ impl Policies {
         mark: Option<u32>,
     ) -> bool {
         self.any(protocol, mark, |policy| {
-            let End { net, .. } = policy.destination;
+            let Endpoint { net, .. } = policy.destination;
             // The unspecified address stands for any of its family.
             let is_any = local.ip().is_unspecified() && net.addr().is_ipv4() == local.is_ipv4();
             let ip = if is_any { net.addr() } else { local.ip() };
@@ -98,7 +116,9 @@ impl Policies {
         })
     }
 
-    /// The same for packets to a peer. Without a `port`, a policy counts if it covers any.
+    /// Whether a policy might cover packets to a peer.
+    ///
+    /// Without a `port`, a policy counts if it covers any.
     pub(crate) fn cover_outbound(
         &self,
         protocol: Protocol,
@@ -135,14 +155,14 @@ impl Policies {
     }
 
     pub(crate) fn apply(&mut self, kind: u16, payload: &[u8]) {
-        let index = |info: &[u8]| u32_at(info, 156).unwrap_or(0);
+        let index = |info: &[u8]| u32_at(info, INDEX_AT).unwrap_or(0);
         match kind {
             NEW_POLICY | UPDATE_POLICY => match Selector::parse(payload) {
                 Some(selector) if selector.applies => {
                     self.by_index.insert(index(payload), selector);
                 }
                 Some(_) => _ = self.by_index.remove(&index(payload)),
-                None => self.give_up("an IPsec policy cannot be read"),
+                None => self.unknown = true,
             },
             DELETE_POLICY => {
                 let info = Attributes::after(ID_LEN, payload).bytes(XFRMA_POLICY);
@@ -155,54 +175,76 @@ impl Policies {
                 let flushed = policy_type(0, payload);
                 self.by_index.retain(|_, policy| policy.policy_type != flushed);
             }
+            // `xfrm_userpolicy_default` has a verdict for input, for forwarding and for output.
             GET_DEFAULT => self.closed = matches!(payload, [BLOCK, ..] | [_, _, BLOCK, ..]),
             _ => {}
         }
     }
-
-    fn give_up(&mut self, cause: &str) {
-        if !std::mem::replace(&mut self.unknown, true) {
-            tracing::warn!("{cause}, so all traffic uses the kernel until a restart");
-        }
-    }
 }
 
-/// Follows policy events, and reads all policies again if it loses any.
-pub(crate) struct Watcher {
-    events: Netlink,
-    reader: Arc<Reader>,
-    pub(crate) policies: Policies,
-}
-
-impl Watcher {
+/// Follows the events of IPsec's policies, and dumps them all again if it loses track.
+pub(crate) struct IpsecWatcher {
     /// `None` if the kernel has no IPsec.
-    pub(crate) fn open(reader: &Arc<Reader>) -> io::Result<Option<Self>> {
-        let events = match Netlink::open(NETLINK_XFRM, &[GROUP_EXPIRE, GROUP_POLICY]) {
-            Err(error) if error.raw_os_error() == Some(libc::EPROTONOSUPPORT) => return Ok(None),
-            events => events?,
-        };
-        Ok(Some(Self { events, reader: reader.clone(), policies: read_all(reader)? }))
+    events: Option<Netlink>,
+    reader: Arc<Reader>,
+    policies: IpsecPolicies,
+}
+
+impl IpsecWatcher {
+    pub(crate) fn open(reader: &Arc<Reader>) -> io::Result<Self> {
+        let mut watcher =
+            Self { events: None, reader: reader.clone(), policies: IpsecPolicies::default() };
+        match Netlink::open(NETLINK_XFRM, &[GROUP_EXPIRE, GROUP_POLICY]) {
+            Err(error) if error.raw_os_error() == Some(libc::EPROTONOSUPPORT) => {
+                return Ok(watcher);
+            }
+            events => watcher.events = Some(events?),
+        }
+        watcher.policies = read_all(reader)?;
+        if watcher.has_lost_track() {
+            tracing::warn!("{UNREADABLE}");
+        }
+        Ok(watcher)
     }
 
-    /// Reads waiting events, and says whether the policies changed.
+    pub(crate) fn policies(&self) -> &IpsecPolicies {
+        &self.policies
+    }
+
+    pub(crate) fn source(&self) -> Option<BorrowedFd<'_>> {
+        self.events.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Whether [`update`](Self::update) is worth calling even without an event.
+    pub(crate) fn has_lost_track(&self) -> bool {
+        self.policies.unknown
+    }
+
+    /// Reads waiting events, and returns whether the policies have changed.
     pub(crate) fn update(&mut self) -> bool {
+        let Some(events) = &mut self.events else {
+            return false;
+        };
         let before = self.policies.clone();
-        let lost = self.events.events(|kind, payload| self.policies.apply(kind, payload));
-        if lost {
+        let read = events.events(|kind, _, payload| self.policies.apply(kind, payload));
+        if read.lost || before.unknown {
             // The events that the kernel has kept are older than the dump.
-            while self.events.events_with_flags(|_, _, _| {}).more {}
+            while events.events(|_, _, _| {}).more {}
             match read_all(&self.reader) {
                 Ok(policies) => self.policies = policies,
-                Err(_) => self.policies.give_up("IPsec events were lost"),
+                Err(_) => self.policies.unknown = true,
             }
+        }
+        if self.policies.unknown && !before.unknown {
+            tracing::warn!("{UNREADABLE}");
         }
         self.policies != before
     }
 }
 
-fn read_all(reader: &Arc<Reader>) -> io::Result<Policies> {
+fn read_all(reader: &Arc<Reader>) -> io::Result<IpsecPolicies> {
     let mut requests = Netlink::open(NETLINK_XFRM, &[])?.through(reader);
-    let each = |policies: &mut Policies, info: &[u8]| policies.apply(NEW_POLICY, info);
+    let each = |policies: &mut IpsecPolicies, info: &[u8]| policies.apply(NEW_POLICY, info);
     let mut policies = requests.dump(GET_POLICY, &[], each)?;
     if let Ok(defaults) = requests.get(GET_DEFAULT, &[0; 4], &[]) {
         policies.apply(GET_DEFAULT, &defaults);
@@ -212,13 +254,13 @@ fn read_all(reader: &Arc<Reader>) -> io::Result<Policies> {
 
 /// Looks for policies that belong to a single socket, which no event announces.
 #[derive(Default)]
-pub(crate) struct SocketPolicies {
+pub(crate) struct SocketIpsec {
     /// The kernel's counts of such policies, as of the last dump.
     counts: Vec<u8>,
     exist: bool,
 }
 
-impl SocketPolicies {
+impl SocketIpsec {
     /// Whether any protects or blocks. An IKE daemon's own only exempt its sockets.
     pub(crate) fn exist(&mut self, reader: &Arc<Reader>) -> bool {
         let Ok(mut requests) = Netlink::open(NETLINK_XFRM, &[]).map(|own| own.through(reader))
@@ -226,13 +268,13 @@ impl SocketPolicies {
             return self.exist;
         };
         let reply = requests.get(GET_COUNTS, &[0; 4], &[]).unwrap_or_default();
-        // `xfrmu_spdinfo` counts the system's policies in three directions, and then the sockets'.
         let info = Attributes::after(4, &reply).bytes(XFRMA_SPD_INFO).unwrap_or_default();
-        let counts = info.get(12..24).unwrap_or_default();
+        let counts = info.get(SOCKET_COUNTS).unwrap_or_default();
         if counts != self.counts {
             let each = |exist: &mut bool, info: &[u8]| {
                 let has_template = Attributes::after(INFO_LEN, info).bytes(XFRMA_TMPL).is_some();
-                let (direction, action) = (info.get(160), info.get(161));
+                let direction = info.get(DIRECTION_AT);
+                let action = info.get(ACTION_AT);
                 *exist |=
                     direction >= Some(&OF_A_SOCKET) && (has_template || action == Some(&BLOCK));
             };
@@ -244,16 +286,10 @@ impl SocketPolicies {
     }
 }
 
-impl AsFd for Watcher {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.events.as_fd()
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Selector {
-    source: End,
-    destination: End,
+    source: Endpoint,
+    destination: Endpoint,
     direction: u8,
     policy_type: u8,
     mark: u32,
@@ -268,40 +304,41 @@ struct Selector {
 impl Selector {
     /// Reads an `xfrm_userpolicy_info` and its attributes.
     fn parse(info: &[u8]) -> Option<Self> {
-        let address_len = if u16_at(info, 40)? == libc::AF_INET as u16 { 4 } else { 16 };
+        let address_len = if u16_at(info, FAMILY_AT)? == libc::AF_INET as u16 { 4 } else { 16 };
         let end = |address: usize, port: usize, prefix: usize| {
             let ip: IpAddr = ip_from(info.get(address..address + address_len)?)?;
-            Some(End {
+            Some(Endpoint {
                 net: IpNet::new(ip, *info.get(prefix)?).ok()?,
                 port: u16::from_be(u16_at(info, port)?),
                 port_mask: u16::from_be(u16_at(info, port + 2)?),
             })
         };
         let attributes = Attributes::after(INFO_LEN, info);
+        // `xfrm_mark` is a value and its mask.
         let mark = attributes.bytes(XFRMA_MARK).unwrap_or(&[0; 8]);
-        let protocol = *info.get(44)?;
+        let protocol = *info.get(PROTOCOL_AT)?;
         Some(Self {
             protocol,
             applies: [0, libc::IPPROTO_UDP, libc::IPPROTO_TCP].contains(&protocol.into())
                 && attributes.u32(XFRMA_IF_ID).unwrap_or(0) == 0,
             mark: u32_at(mark, 0)? & u32_at(mark, 4)?,
             mark_mask: u32_at(mark, 4)?,
-            destination: end(0, 32, 42)?,
-            source: end(16, 36, 43)?,
-            direction: *info.get(160)?,
+            destination: end(DESTINATION_AT, DESTINATION_PORT_AT, DESTINATION_PREFIX_AT)?,
+            source: end(SOURCE_AT, SOURCE_PORT_AT, SOURCE_PREFIX_AT)?,
+            direction: *info.get(DIRECTION_AT)?,
             policy_type: policy_type(INFO_LEN, info),
         })
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-struct End {
+struct Endpoint {
     net: IpNet,
     port: u16,
     port_mask: u16,
 }
 
-impl End {
+impl Endpoint {
     fn matches(&self, address: SocketAddr) -> bool {
         self.net.contains(&address.ip()) && (address.port() ^ self.port) & self.port_mask == 0
     }
@@ -325,7 +362,7 @@ mod tests {
         info[40..42].copy_from_slice(&(libc::AF_INET as u16).to_ne_bytes());
         info[42] = 24;
         info[160] = OUTBOUND;
-        let (mut policies, local) = (Policies::default(), "192.0.2.1:1".parse().unwrap());
+        let (mut policies, local) = (IpsecPolicies::default(), "192.0.2.1:1".parse().unwrap());
         policies.apply(NEW_POLICY, &info);
         let covers = |peer: &str, port| {
             policies.cover_outbound(Protocol::Udp, local, peer.parse().unwrap(), port, None)
@@ -335,7 +372,7 @@ mod tests {
         assert!(!policies.cover_inbound(Protocol::Udp, local, None));
         assert!(policies.destinations().eq("198.51.100.0/24".parse()));
         policies.apply(FLUSH_POLICIES, &[]);
-        assert_eq!(policies, Policies::default());
+        assert_eq!(policies, IpsecPolicies::default());
     }
 
     #[test]
@@ -347,7 +384,7 @@ mod tests {
         let mut long_prefix = valid;
         long_prefix[42] = 33;
         for (info, covers) in [(&valid[..], false), (&valid[..100], true), (&long_prefix, true)] {
-            let mut policies = Policies::default();
+            let mut policies = IpsecPolicies::default();
             policies.apply(NEW_POLICY, info);
             assert_eq!(policies.cover_inbound(Protocol::Udp, local, Some(0)), covers);
             assert_eq!(

@@ -4,7 +4,14 @@ use std::io;
 
 use super::netlink::{Attributes, Netlink, u16_at, u32_at};
 
+/// The length of `ifinfomsg`, and where it has its fields.
 const LINK_MESSAGE_HEADER: usize = 16;
+const IFI_TYPE_AT: usize = 2;
+const IFI_INDEX_AT: usize = 4;
+pub(super) const IFI_FLAGS_AT: usize = 8;
+/// The longest alternative name, without its NUL.
+const MAX_NAME_LEN: usize = 127;
+
 const IFLA_VLAN_ID: u16 = 1;
 const IFLA_VLAN_PROTOCOL: u16 = 5;
 const IFLA_XDP_ATTACHED: u16 = 2;
@@ -59,7 +66,7 @@ impl Link {
 
     /// Finds a device by its name, or by one of its alternative names.
     pub(crate) fn named(netlink: &mut Netlink, name: &str) -> Option<Self> {
-        if name.len() > 127 || name.contains('\0') {
+        if name.len() > MAX_NAME_LEN || name.contains('\0') {
             return None;
         }
         let name = [name.as_bytes(), &[0]].concat();
@@ -67,16 +74,20 @@ impl Link {
         Self::parse(&netlink.get(libc::RTM_GETLINK, &[0; LINK_MESSAGE_HEADER], &attributes).ok()?)
     }
 
+    pub(super) fn vlan_parent(&self) -> Option<u32> {
+        self.vlan.map(|(parent, _)| parent)
+    }
+
     pub(super) fn parse(payload: &[u8]) -> Option<Self> {
-        let flags = u32_at(payload, 8)? as i32;
+        let flags = u32_at(payload, IFI_FLAGS_AT)? as i32;
         let running = libc::IFF_UP | libc::IFF_LOWER_UP;
-        let ethernet = u16_at(payload, 2)? == libc::ARPHRD_ETHER;
+        let ethernet = u16_at(payload, IFI_TYPE_AT)? == libc::ARPHRD_ETHER;
         let attributes = Attributes::after(LINK_MESSAGE_HEADER, payload);
         let info = attributes.nested(libc::IFLA_LINKINFO);
         let kind = info.text(libc::IFLA_INFO_KIND).unwrap_or_default();
         let data = info.nested(libc::IFLA_INFO_DATA);
         let tagged = kind == "vlan"
-            && data.bytes(IFLA_VLAN_PROTOCOL) == Some(&[0x81, 0x00])
+            && data.bytes(IFLA_VLAN_PROTOCOL) == Some(&(libc::ETH_P_8021Q as u16).to_be_bytes())
             // Such a parent is in another namespace, where its index means something else.
             && attributes.bytes(libc::IFLA_LINK_NETNSID).is_none();
         let mac = attributes.bytes(libc::IFLA_ADDRESS).filter(|_| ethernet);
@@ -86,10 +97,11 @@ impl Link {
         let as_bond = Some(data).filter(|_| kind == "bond");
         let chosen = as_bond
             .and_then(|bond| bond.nested(IFLA_BOND_AD_INFO).u16(IFLA_BOND_AD_INFO_AGGREGATOR));
+        // Zero means `BOND_STATE_ACTIVE` in the first, and `BOND_LINK_UP` in the second.
         let states = [IFLA_BOND_SLAVE_STATE, IFLA_BOND_SLAVE_MII_STATUS];
         let count = |kind| attributes.u32(kind).unwrap_or(1);
         Some(Self {
-            index: u32_at(payload, 4)?,
+            index: u32_at(payload, IFI_INDEX_AT)?,
             name: attributes.text(libc::IFLA_IFNAME)?,
             kind,
             mac: mac.and_then(|mac| mac.try_into().ok()),

@@ -2,10 +2,12 @@
 
 use netlink_sys::protocols::NETLINK_GENERIC;
 
-use super::netlink::{Attributes, Netlink};
-use crate::nic::version::kernel_version;
+use super::{
+    netlink::{Attributes, Netlink, with_attributes},
+    version::kernel_version,
+};
 
-/// The length of `genlmsghdr`.
+/// The length of `genlmsghdr`, which has a command, a version and two bytes of padding.
 const HEADER: usize = 4;
 
 /// The XDP features that a driver advertises.
@@ -105,8 +107,11 @@ impl Netdev {
         const GET_NAPI: u8 = 11;
         const NAPI_IFINDEX: u16 = 1;
         const NAPI_ID: u16 = 2;
-        /// `defer-hard-irqs`, `gro-flush-timeout` and `irq-suspend-timeout`.
-        const SETTINGS: [u16; 3] = [5, 6, 7];
+        const NAPI_DEFER_HARD_IRQS: u16 = 5;
+        const NAPI_GRO_FLUSH_TIMEOUT: u16 = 6;
+        const NAPI_IRQ_SUSPEND_TIMEOUT: u16 = 7;
+        const SETTINGS: [u16; 3] =
+            [NAPI_DEFER_HARD_IRQS, NAPI_GRO_FLUSH_TIMEOUT, NAPI_IRQ_SUSPEND_TIMEOUT];
 
         let queues = self.dump(GET_QUEUE, QUEUE_IFINDEX, ifindex)?;
         let queues = queues.iter().map(|queue| Attributes::after(HEADER, queue)).filter(|queue| {
@@ -132,8 +137,7 @@ impl Netdev {
 
     /// The replies to a dump of one device's objects. `attribute` is the one that names it.
     fn dump(&mut self, command: u8, attribute: u16, ifindex: u32) -> Option<Vec<Vec<u8>>> {
-        let filter = [&8u16.to_ne_bytes()[..], &attribute.to_ne_bytes(), &ifindex.to_ne_bytes()];
-        let request = [&[command, 1, 0, 0], &filter.concat()[..]].concat();
+        let request = with_attributes(&[command, 1, 0, 0], &[(attribute, &ifindex.to_ne_bytes())]);
         let each = |all: &mut Vec<_>, reply: &[u8]| all.push(reply.to_vec());
         self.netlink.dump(self.family, &request, each).ok()
     }

@@ -16,15 +16,23 @@ use netlink_packet_core::{
     NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
     NlasIterator,
 };
-use netlink_sys::{Socket, SocketAddr};
+use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
 use rustix::net::sockopt;
 
-use crate::{host::policy::reader::Reader, sys::Query};
+use super::policy::Reader;
+use crate::sys::Query;
 
 /// How often a dump is tried while its table keeps changing.
 const DUMP_ATTEMPTS: usize = 20;
 /// The most that one call of [`Netlink::events`] reads.
-pub(crate) const MAX_EVENTS: usize = 4096;
+const MAX_EVENTS: usize = 4096;
+/// The length of `nlmsghdr`.
+pub(super) const MESSAGE_HEADER: usize = 16;
+/// The length of `nlattr`. Attributes and messages are also padded to a multiple of this.
+const ATTRIBUTE_HEADER: usize = 4;
+const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
+/// Room for the events that come while the thread is busy.
+const EVENT_BUFFER_BYTES: usize = 16 << 20;
 
 pub(crate) struct Netlink {
     socket: Socket,
@@ -40,14 +48,19 @@ impl Netlink {
         let mut socket = Socket::new(protocol)?;
         socket.bind_auto()?;
         socket.connect(&SocketAddr::new(0, 0))?;
-        sockopt::set_socket_timeout(&socket, sockopt::Timeout::Recv, Some(Duration::from_secs(5)))?;
+        sockopt::set_socket_timeout(&socket, sockopt::Timeout::Recv, Some(REPLY_TIMEOUT))?;
         if !groups.is_empty() {
-            _ = sockopt::set_socket_recv_buffer_size_force(&socket, 16 << 20);
+            _ = sockopt::set_socket_recv_buffer_size_force(&socket, EVENT_BUFFER_BYTES);
         }
         for &group in groups {
             socket.add_membership(group)?;
         }
         Ok(Self { socket, sequence: 0, buffer: Vec::with_capacity(64 << 10), reader: None })
+    }
+
+    /// Opens a socket for requests about devices, addresses and routes.
+    pub(crate) fn route() -> io::Result<Self> {
+        Self::open(NETLINK_ROUTE, &[])
     }
 
     /// Has `reader` send the requests.
@@ -119,18 +132,16 @@ impl Netlink {
         self.read_reply(each).map(drop)
     }
 
-    /// Reads a bounded number of waiting events, and says whether the kernel has lost any.
-    pub(crate) fn events(&mut self, mut each: impl FnMut(u16, &[u8])) -> bool {
-        self.events_with_flags(|kind, _, payload| each(kind, payload)).lost
-    }
-
-    /// Like [`events`](Self::events), with each one's flags after its kind.
-    pub(crate) fn events_with_flags(&mut self, mut each: impl FnMut(u16, u16, &[u8])) -> Events {
+    /// Gives `each` the kind, the flags and the payload of a bounded number of waiting events.
+    pub(crate) fn events(&mut self, mut each: impl FnMut(u16, u16, &[u8])) -> Events {
         let mut lost = false;
         for _ in 0..MAX_EVENTS {
             match self.receive(libc::MSG_DONTWAIT) {
-                Ok(()) => messages(&self.buffer)
-                    .for_each(|message| each(message.kind, message.flags, message.payload)),
+                Ok(()) => {
+                    for message in messages(&self.buffer) {
+                        each(message.kind, message.flags, message.payload);
+                    }
+                }
                 Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => lost = true,
                 Err(_) => return Events { lost, more: false },
             }
@@ -146,13 +157,7 @@ impl Netlink {
         attributes: &[(u16, &[u8])],
     ) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
-        let mut bytes = [&[0; 16], header].concat();
-        for (kind, value) in attributes {
-            bytes.extend((4 + value.len() as u16).to_ne_bytes());
-            bytes.extend(kind.to_ne_bytes());
-            bytes.extend(*value);
-            bytes.resize(bytes.len().next_multiple_of(4), 0);
-        }
+        let mut bytes = with_attributes(&[&[0; MESSAGE_HEADER], header].concat(), attributes);
         let len = bytes.len() as u32;
         let mut message = NetlinkBuffer::new(&mut bytes);
         message.set_length(len);
@@ -174,6 +179,7 @@ impl Netlink {
                 result => result?,
             }
             for Message { kind, flags, sequence, payload } in messages(&self.buffer) {
+                // The reply to a request that timed out may still be in the socket.
                 if sequence != self.sequence {
                     continue;
                 }
@@ -205,7 +211,7 @@ impl AsFd for Netlink {
 
 /// How a read of events has ended.
 pub(crate) struct Events {
-    /// The kernel had no room for some.
+    /// The kernel had no room for some events, and has dropped them.
     pub(crate) lost: bool,
     /// More may be waiting.
     pub(crate) more: bool,
@@ -224,8 +230,9 @@ impl<'a> Attributes<'a> {
     pub(crate) fn iter(self) -> impl Iterator<Item = (u16, &'a [u8])> {
         NlasIterator::new(self.0).map_while(|attribute| {
             let attribute = attribute.ok()?;
-            let (kind, len) = (attribute.kind(), usize::from(attribute.length()));
-            Some((kind, attribute.into_inner().get(4..len)?))
+            let kind = attribute.kind();
+            let len = usize::from(attribute.length());
+            Some((kind, attribute.into_inner().get(ATTRIBUTE_HEADER..len)?))
         })
     }
 
@@ -258,6 +265,52 @@ impl<'a> Attributes<'a> {
         let bytes = self.bytes(kind)?.split(|&byte| byte == 0).next()?;
         Some(String::from_utf8_lossy(bytes).into_owned())
     }
+}
+
+/// `rtmsg`, with which every message about a route begins.
+#[derive(Clone, Copy, Default)]
+pub(super) struct RouteHeader {
+    pub(super) family: u8,
+    pub(super) destination_len: u8,
+    pub(super) source_len: u8,
+    pub(super) tos: u8,
+    pub(super) table: u8,
+    /// Who added the route, as one of the `RTPROT_` values.
+    pub(super) protocol: u8,
+    pub(super) scope: u8,
+    /// One of the `RTN_` values.
+    pub(super) kind: u8,
+    pub(super) flags: u32,
+}
+
+impl RouteHeader {
+    pub(super) const LEN: usize = 12;
+
+    pub(super) fn parse(payload: &[u8]) -> Option<Self> {
+        let (fields, rest) = payload.split_first_chunk()?;
+        let [family, destination_len, source_len, tos, table, protocol, scope, kind] = *fields;
+        let flags = u32_at(rest, 0)?;
+        Some(Self { family, destination_len, source_len, tos, table, protocol, scope, kind, flags })
+    }
+
+    pub(super) fn to_bytes(self) -> Vec<u8> {
+        let Self { family, destination_len, source_len, tos, table, protocol, scope, kind, flags } =
+            self;
+        let fields = [family, destination_len, source_len, tos, table, protocol, scope, kind];
+        [&fields[..], &flags.to_ne_bytes()].concat()
+    }
+}
+
+/// A fixed header, followed by these attributes.
+pub(super) fn with_attributes(header: &[u8], attributes: &[(u16, &[u8])]) -> Vec<u8> {
+    let mut bytes = header.to_vec();
+    for (kind, value) in attributes {
+        bytes.extend(((ATTRIBUTE_HEADER + value.len()) as u16).to_ne_bytes());
+        bytes.extend(kind.to_ne_bytes());
+        bytes.extend(*value);
+        bytes.resize(bytes.len().next_multiple_of(ATTRIBUTE_HEADER), 0);
+    }
+    bytes
 }
 
 pub(crate) fn u16_at(bytes: &[u8], at: usize) -> Option<u16> {
@@ -296,7 +349,7 @@ pub(super) fn messages(mut bytes: &[u8]) -> impl Iterator<Item = Message<'_>> {
             kind: header.message_type(),
             flags: header.flags(),
             sequence: header.sequence_number(),
-            payload: bytes.get(16..len)?,
+            payload: bytes.get(MESSAGE_HEADER..len)?,
         };
         bytes = bytes.get(len.next_multiple_of(4)..).unwrap_or_default();
         Some(message)
@@ -305,7 +358,6 @@ pub(super) fn messages(mut bytes: &[u8]) -> impl Iterator<Item = Message<'_>> {
 
 #[cfg(test)]
 mod tests {
-    use netlink_sys::protocols::NETLINK_ROUTE;
     use qxdp_lab::Host;
 
     use super::*;
@@ -332,7 +384,7 @@ mod tests {
         let host = Host::new().unwrap();
         let add = "for n in $(seq 2000); do echo address add 198.18.$((n / 250)).$((n % 250)) dev lo; done";
         host.run(&format!("{add} | ip -batch -"));
-        let mut netlink = host.within(|| Netlink::open(NETLINK_ROUTE, &[])).unwrap();
+        let mut netlink = host.within(|| Netlink::route()).unwrap();
 
         // The kernel goes on from a position, so removing what it has sent makes it skip others.
         let mut changed = false;

@@ -10,16 +10,33 @@
 //! | Qdiscs, tc filters, tcx programs, `rp_filter`, VLAN offloads, IPVS, and `sk_lookup` and netfilter programs | [`devices`] | Polling |
 //! | cgroup programs and socket filters | [`cgroups`] and [`sockets`] | Polling |
 //!
-//! The [`watcher`] follows them all, and keeps the time for leases.
+//! [`HostPolicy`] holds the latest reading of them all.
+//!
+//! # Leases
+//!
+//! A policy that judges by flow gives every packet of a flow the verdict of the first. So the
+//! kernel gets the first packet, and if it delivers or sends that, the flow has earned a *lease* on
+//! the rings. Any event that could change a verdict ends all leases. A lease also ends after two
+//! seconds, since ipsets and BPF maps change without an event, and only another packet through the
+//! kernel renews it.
 
-pub(crate) mod cgroups;
-pub(crate) mod devices;
-pub(crate) mod netfilter;
-pub(crate) mod reader;
-pub(crate) mod sockets;
-pub(crate) mod watcher;
+mod cgroups;
+mod devices;
+mod netfilter;
+mod reader;
+mod snapshot;
+mod sockets;
+mod sources;
 
 use std::fmt;
+
+#[cfg(any(test, feature = "fuzzing"))]
+pub(super) use netfilter::parse_as_rules;
+pub(crate) use netfilter::{Assessment, Firewall};
+pub(super) use reader::Reader;
+pub(crate) use snapshot::HostPolicy;
+pub(crate) use sockets::{AdoptedSocket, SocketPolicy};
+pub(crate) use sources::{PolicySources, survey_policy};
 
 /// How packets get past the host's policy. The stricter is the greater.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,16 +60,16 @@ pub struct Ruling {
 }
 
 impl Ruling {
-    pub(crate) const fn leased(cause: &'static str) -> Self {
+    const fn leased(cause: &'static str) -> Self {
         Self { treatment: Treatment::Leased, cause }
     }
 
-    pub(crate) const fn kernel(cause: &'static str) -> Self {
+    const fn kernel(cause: &'static str) -> Self {
         Self { treatment: Treatment::Kernel, cause }
     }
 
     /// Takes on `other` if that is stricter.
-    pub(crate) fn tighten(&mut self, other: Self) {
+    fn tighten(&mut self, other: Self) {
         if other.treatment > self.treatment {
             *self = other;
         }
@@ -69,11 +86,11 @@ pub struct Rulings {
 }
 
 impl Rulings {
-    pub(crate) const fn both(ruling: Ruling) -> Self {
+    const fn both(ruling: Ruling) -> Self {
         Self { inbound: ruling, outbound: ruling }
     }
 
-    pub(crate) fn tighten(&mut self, other: Self) {
+    fn tighten(&mut self, other: Self) {
         self.inbound.tighten(other.inbound);
         self.outbound.tighten(other.outbound);
     }

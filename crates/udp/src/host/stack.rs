@@ -24,7 +24,7 @@ impl Carrier {
 
 /// The NICs beneath `link`, or the device itself if we cannot stand in for what lies between.
 pub(crate) fn carriers(links: &[Link], link: &Link) -> Vec<Carrier> {
-    let parent = link.vlan.and_then(|(parent, _)| links.iter().find(|it| it.index == parent));
+    let parent = links.iter().find(|other| Some(other.index) == link.vlan_parent());
     let beneath = match parent {
         _ if link.controller.is_some() => None,
         Some(parent) if parent.controller.is_some() => None,
@@ -37,7 +37,7 @@ pub(crate) fn carriers(links: &[Link], link: &Link) -> Vec<Carrier> {
 }
 
 fn ports(links: &[Link], upper: &Link) -> Option<Vec<Carrier>> {
-    let ports: Vec<_> = links.iter().filter(|it| it.controller == Some(upper.index)).collect();
+    let ports: Vec<_> = links.iter().filter(|port| port.controller == Some(upper.index)).collect();
     let carrier = |port: &Link, active: bool| Carrier {
         link: port.clone(),
         receiver: upper.index,
@@ -65,7 +65,8 @@ mod tests {
     use super::*;
 
     fn device(index: u32, kind: &str) -> Link {
-        let (kind, hardware) = (kind.into(), Some(format!("0000:0{index}:00.0")));
+        let kind = kind.into();
+        let hardware = Some(format!("0000:0{index}:00.0"));
         Link { index, kind, hardware, mac: Some([2; 6]), running: true, ..Link::default() }
     }
 
@@ -84,7 +85,7 @@ mod tests {
     /// For the last device: each carrier's index, its receiver, and whether it is active.
     fn of(links: &[Link]) -> Vec<(u32, u32, bool)> {
         let found = carriers(links, links.last().unwrap()).into_iter();
-        found.map(|it| (it.link.index, it.receiver, it.active)).collect()
+        found.map(|carrier| (carrier.link.index, carrier.receiver, carrier.active)).collect()
     }
 
     #[test]

@@ -3,17 +3,18 @@
 use std::{io, net::IpAddr};
 
 use ipnet::IpNet;
-use netlink_sys::protocols::NETLINK_ROUTE;
 
 use super::{
     link::Link,
-    netlink::{Attributes, Netlink, u32_at},
+    netlink::{Attributes, Netlink, RouteHeader, u32_at},
     stack::{Carrier, carriers},
 };
 use crate::sys::Ethtool;
 
+/// The length of `ifaddrmsg`, and where it has its fields.
 const ADDRESS_HEADER: usize = 8;
-const ROUTE_HEADER: usize = 12;
+const IFA_FLAGS_AT: usize = 2;
+const IFA_INDEX_AT: usize = 4;
 
 /// An interface that the caller has named.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,7 +41,12 @@ impl Interface {
     }
 
     pub(crate) fn active_carriers(&self) -> impl Iterator<Item = u32> {
-        self.carriers.iter().filter(|it| it.active).map(|it| it.link.index)
+        self.carriers.iter().filter(|carrier| carrier.active).map(|carrier| carrier.link.index)
+    }
+
+    /// Whether the kernel would send and receive the interface's frames by this NIC now.
+    pub(crate) fn is_carried_by(&self, nic: u32) -> bool {
+        self.active_carriers().any(|index| index == nic)
     }
 }
 
@@ -73,9 +79,9 @@ pub(crate) struct StackedDevice {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Topology {
     pub(crate) interfaces: Vec<Interface>,
-    /// Those without a tag come first.
+    /// The devices without a tag come first.
     pub(crate) routed: Vec<RoutedDevice>,
-    /// The devices in the stack of any of those.
+    /// The devices in the stack of any routed device.
     pub(crate) stack: Vec<StackedDevice>,
     /// What `ip route add local` has made ours, as anycast hosts do.
     pub(crate) local_prefixes: Vec<IpNet>,
@@ -96,11 +102,12 @@ impl Topology {
         named: &[Named],
         attached: &[u32],
     ) -> io::Result<Self> {
-        let (links, addresses) = (Link::all(netlink)?, addresses(netlink)?);
+        let links = Link::all(netlink)?;
+        let addresses = addresses(netlink)?;
         let find = |index: Option<u32>| links.iter().find(|link| Some(link.index) == index);
         let loopback = links.iter().find(|link| link.loopback).map(|link| link.index);
         // A service address behind a load balancer usually sits on the loopback device.
-        let served = |device: &Link| -> Vec<IpAddr> {
+        let addresses_of = |device: &Link| -> Vec<IpAddr> {
             let serves = |&&(index, ip): &&(u32, IpAddr)| {
                 index == device.index
                     || Some(index) == loopback && !ip.is_loopback() && !is_link_local(&ip)
@@ -114,61 +121,18 @@ impl Topology {
             local_prefixes: local_prefixes()?,
             ..Self::default()
         };
-        for (exit, Named { name, index }) in named.iter().enumerate() {
+        for Named { name, index } in named {
             let mut interface = Interface { name: name.clone(), ..Interface::default() };
-            let Some(link) = find(*index) else {
-                topology.interfaces.push(interface);
-                continue;
-            };
-            interface.link = Some(link.clone());
-            interface.controller = find(link.controller).map(|controller| controller.name.clone());
-            interface.carriers = match attached.contains(&link.index) {
-                true => vec![Carrier::itself(link)],
-                false => carriers(&links, link),
-            };
-            let is_carrier = interface.carriers.iter().any(|it| it.link.index == link.index);
-            let own_tag = link.vlan.filter(|_| !is_carrier);
-            // The program reads only one tag.
-            let is_above = |other: &&Link| {
-                own_tag.is_none() && other.vlan.is_some_and(|(parent, _)| parent == link.index)
-            };
-            let above = links.iter().filter(is_above).map(|other| (other, other.vlan));
-            let mut beneath = vec![link.index];
-            beneath.extend(own_tag.map(|(parent, _)| parent));
-            beneath.extend(interface.carriers.iter().map(|carrier| carrier.link.index));
-            let stripping: Vec<_> = (interface.carriers.iter().map(|carrier| &carrier.link))
-                .filter(|nic| strips_tags(&nic.name))
-                .collect();
-            topology.stripping.extend(stripping.iter().map(|nic| nic.index));
-            // Every veth claims the offload, but its peer tags frames only to reach a VLAN here. A
-            // real link can carry VLANs that this namespace knows nothing of.
-            let has_vlans = own_tag.is_some() || above.clone().next().is_some();
-            let hides_tags = stripping.iter().any(|nic| has_vlans || nic.kind != "veth");
-            for (device, tag) in [(link, own_tag)].into_iter().chain(above) {
-                let addresses = served(device);
-                topology.has_address |= addresses.iter().any(|ip| !is_link_local(ip));
-                topology.devices.push(device.index);
-                // A controller takes its port's frames, and decides what becomes of them.
-                let free = device.controller.is_none() && link.controller.is_none();
-                let is_new = topology.routed.iter().all(|other| other.index != device.index);
-                if let Some(mac) = device.mac.filter(|_| device.running && free && is_new) {
-                    let (index, name, mtu) = (device.index, device.name.clone(), device.mtu);
-                    let (vlan, exit) = (tag.map(|(_, id)| id), exit as u8);
-                    topology.routed.push(RoutedDevice {
-                        index,
-                        name,
-                        mac,
-                        mtu,
-                        vlan,
-                        exit,
-                        addresses,
-                        stack: [&[index][..], &beneath].concat(),
-                        hides_tags,
-                    });
-                }
+            if let Some(link) = find(*index) {
+                interface.link = Some(link.clone());
+                interface.controller = find(link.controller).map(|device| device.name.clone());
+                interface.carriers = if attached.contains(&link.index) {
+                    vec![Carrier::itself(link)]
+                } else {
+                    carriers(&links, link)
+                };
+                topology.add_devices(link, &interface.carriers, &links, addresses_of);
             }
-            topology.devices.extend(interface.carriers.iter().map(|it| it.link.index));
-            topology.devices.extend(link.controller.into_iter().chain(link.vlan.map(|it| it.0)));
             topology.interfaces.push(interface);
         }
         topology.routed.sort_by_key(|device| device.vlan.is_some());
@@ -179,18 +143,77 @@ impl Topology {
         Ok(topology)
     }
 
+    /// Adds the device of the next interface, and the VLANs on that device.
+    fn add_devices(
+        &mut self,
+        link: &Link,
+        carriers: &[Carrier],
+        links: &[Link],
+        addresses_of: impl Fn(&Link) -> Vec<IpAddr>,
+    ) {
+        let nics = || carriers.iter().map(|carrier| &carrier.link);
+        // A VLAN that carries itself gets its frames with the tag already taken off.
+        let own_tag = link.vlan.filter(|_| nics().all(|nic| nic.index != link.index));
+        let mut devices = vec![(link, own_tag)];
+        // The program reads only one tag, so a VLAN on a VLAN stays with the kernel.
+        if own_tag.is_none() {
+            let is_above = |other: &&Link| other.vlan_parent() == Some(link.index);
+            devices.extend(links.iter().filter(is_above).map(|vlan| (vlan, vlan.vlan)));
+        }
+        let mut beneath = vec![link.index];
+        beneath.extend(own_tag.map(|(parent, _)| parent));
+        beneath.extend(nics().map(|nic| nic.index));
+
+        let stripping: Vec<_> = nics().filter(|nic| strips_tags(&nic.name)).collect();
+        self.stripping.extend(stripping.iter().map(|nic| nic.index));
+        // Every veth claims the offload, but its peer tags frames only to reach a VLAN here. A real
+        // link can carry VLANs that this namespace knows nothing of.
+        let has_vlans = devices.iter().any(|(_, tag)| tag.is_some());
+        let hides_tags = stripping.iter().any(|nic| has_vlans || nic.kind != "veth");
+
+        for (device, tag) in devices {
+            let addresses = addresses_of(device);
+            self.has_address |= addresses.iter().any(|ip| !is_link_local(ip));
+            self.devices.push(device.index);
+            // A controller takes its port's frames, and decides what becomes of them.
+            let is_port = device.controller.is_some() || link.controller.is_some();
+            let is_new = self.routed.iter().all(|other| other.index != device.index);
+            if let Some(mac) = device.mac
+                && device.running
+                && !is_port
+                && is_new
+            {
+                self.routed.push(RoutedDevice {
+                    index: device.index,
+                    name: device.name.clone(),
+                    mac,
+                    mtu: device.mtu,
+                    vlan: tag.map(|(_, id)| id),
+                    exit: self.interfaces.len() as u8,
+                    addresses,
+                    stack: [&[device.index][..], &beneath].concat(),
+                    hides_tags,
+                });
+            }
+        }
+        self.devices.extend(nics().map(|nic| nic.index));
+        self.devices.extend(link.controller);
+        self.devices.extend(link.vlan_parent());
+    }
+
     /// Whether an event could change anything here. Those of containers' devices mostly cannot.
     pub(crate) fn is_affected_by(&self, kind: u16, payload: &[u8]) -> bool {
         let is_ours = |index: u32| self.devices.contains(&index);
         match kind {
             libc::RTM_NEWLINK | libc::RTM_DELLINK => Link::parse(payload).is_none_or(|link| {
-                let related = [Some(link.index), link.controller, link.vlan.map(|it| it.0)];
+                let related = [Some(link.index), link.controller, link.vlan_parent()];
                 related.into_iter().flatten().any(is_ours)
                     || self.interfaces.iter().any(|interface| interface.name == link.name)
             }),
             libc::RTM_NEWADDR | libc::RTM_DELADDR => {
                 let ip = Attributes::after(ADDRESS_HEADER, payload).ip(libc::IFA_ADDRESS);
-                u32_at(payload, 4).is_none_or(is_ours) || ip.as_ref().is_some_and(is_global_v6)
+                u32_at(payload, IFA_INDEX_AT).is_none_or(is_ours)
+                    || ip.as_ref().is_some_and(is_global_v6)
             }
             libc::RTM_NEWROUTE | libc::RTM_DELROUTE => parse_local_prefix(payload).is_some(),
             _ => false,
@@ -230,11 +253,13 @@ pub(crate) fn addresses(netlink: &mut Netlink) -> io::Result<Vec<(u32, IpAddr)>>
 fn local_prefixes() -> io::Result<Vec<IpNet>> {
     let mut prefixes = Vec::new();
     for family in [libc::AF_INET, libc::AF_INET6] {
-        let mut header = [0; ROUTE_HEADER];
-        header[0] = family as u8;
-        header[4] = libc::RT_TABLE_LOCAL;
+        let header = RouteHeader {
+            family: family as u8,
+            table: libc::RT_TABLE_LOCAL,
+            ..RouteHeader::default()
+        };
         let each = |all: &mut Vec<_>, route: &[u8]| all.extend(parse_local_prefix(route));
-        match Netlink::open(NETLINK_ROUTE, &[])?.strict()?.dump(libc::RTM_GETROUTE, &header, each) {
+        match Netlink::route()?.strict()?.dump(libc::RTM_GETROUTE, &header.to_bytes(), each) {
             // The table exists only once the family has an address.
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             found => prefixes.extend(found?),
@@ -245,11 +270,12 @@ fn local_prefixes() -> io::Result<Vec<IpNet>> {
 
 /// The prefix of a local route, unless the kernel made it for one address or for loopback.
 fn parse_local_prefix(route: &[u8]) -> Option<IpNet> {
-    let &[_, len, _, _, table, origin, _, kind] = route.first_chunk()?;
-    let ip = Attributes::after(ROUTE_HEADER, route).ip(libc::RTA_DST)?;
-    let prefix = IpNet::new(ip, len).ok()?;
-    let is_of_address = origin == libc::RTPROT_KERNEL && len == prefix.max_prefix_len();
-    let is_local = (table, kind) == (libc::RT_TABLE_LOCAL, libc::RTN_LOCAL);
+    let header = RouteHeader::parse(route)?;
+    let ip = Attributes::after(RouteHeader::LEN, route).ip(libc::RTA_DST)?;
+    let prefix = IpNet::new(ip, header.destination_len).ok()?;
+    let is_of_address =
+        header.protocol == libc::RTPROT_KERNEL && prefix.prefix_len() == prefix.max_prefix_len();
+    let is_local = header.table == libc::RT_TABLE_LOCAL && header.kind == libc::RTN_LOCAL;
     (is_local && !is_of_address && !ip.is_loopback()).then_some(prefix)
 }
 
@@ -265,6 +291,7 @@ fn is_link_local(ip: &IpAddr) -> bool {
 pub(super) fn parse_address(payload: &[u8]) -> Option<(u32, IpAddr)> {
     let attributes = Attributes::after(ADDRESS_HEADER, payload);
     let ip = attributes.ip(libc::IFA_LOCAL).or_else(|| attributes.ip(libc::IFA_ADDRESS))?;
-    let unproven = u32::from(*payload.get(2)?) & (libc::IFA_F_TENTATIVE | libc::IFA_F_DADFAILED);
-    (unproven == 0 && !ip.is_multicast()).then_some((u32_at(payload, 4)?, ip))
+    let unproven =
+        u32::from(*payload.get(IFA_FLAGS_AT)?) & (libc::IFA_F_TENTATIVE | libc::IFA_F_DADFAILED);
+    (unproven == 0 && !ip.is_multicast()).then_some((u32_at(payload, IFA_INDEX_AT)?, ip))
 }

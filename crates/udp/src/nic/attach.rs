@@ -26,13 +26,11 @@ pub(crate) use sharing::is_shared;
 
 use crate::{
     error::Error,
-    host::netlink::Netlink,
+    host::Netlink,
     modes::{Datapath, XdpMode},
     nic::{
         budget::{Limits, Plan},
-        device::{
-            Bind, Device, Obstacle, {self},
-        },
+        device::{self, Bind, Device, Obstacle},
         program::{Hook, NextProgram, Program, SharedMaps},
     },
     options::Options,
@@ -44,16 +42,16 @@ const DETACH_TIME: Duration = Duration::from_millis(200);
 /// A device with the program attached and a socket on each queue. Nothing is steered yet.
 ///
 /// The hold is dropped first, so that the driver does not restart a queue for each socket.
-pub(crate) struct Attachment {
-    pub(crate) hold: Hold,
-    pub(crate) program: Program,
-    pub(crate) queues: Queues,
-    pub(crate) datapath: Datapath,
-    pub(crate) device: Device,
+pub(super) struct Attachment {
+    pub(super) hold: Hold,
+    pub(super) program: Program,
+    pub(super) queues: Queues,
+    pub(super) datapath: Datapath,
+    pub(super) device: Device,
 }
 
 /// Why a NIC was not attached.
-pub(crate) enum Failure {
+pub(super) enum Failure {
     /// `auto` leaves the NIC to the kernel, for this reason.
     Declined(String),
     Error(Error),
@@ -66,7 +64,7 @@ impl From<Error> for Failure {
 }
 
 /// What this process already has of a device's hook.
-pub(crate) enum Prior {
+pub(super) enum Prior {
     /// A predecessor's link.
     Inherited(OwnedFd),
     /// Our own program, whose queues are to be bound again.
@@ -74,19 +72,19 @@ pub(crate) enum Prior {
 }
 
 /// One try at one NIC.
-pub(crate) struct Attempt<'a> {
-    pub(crate) options: &'a Options,
-    pub(crate) maps: &'a SharedMaps,
-    pub(crate) next: Option<&'a NextProgram>,
-    pub(crate) netlink: &'a mut Netlink,
-    pub(crate) device: Device,
-    pub(crate) limits: Limits,
+pub(super) struct Attempt<'a> {
+    pub(super) options: &'a Options,
+    pub(super) maps: &'a SharedMaps,
+    pub(super) next: Option<&'a NextProgram>,
+    pub(super) netlink: &'a mut Netlink,
+    pub(super) device: Device,
+    pub(super) limits: Limits,
 }
 
 type Mode = (Hold, Queues, Datapath);
 
 /// Fails unless the device's hook is empty, or becomes so in a moment.
-pub(crate) fn wait_until_vacant(netlink: &mut Netlink, name: &str) -> Result<(), Error> {
+pub(super) fn wait_until_vacant(netlink: &mut Netlink, name: &str) -> Result<(), Error> {
     let deadline = Instant::now() + DETACH_TIME;
     let mut link = device::find(netlink, name)?;
     while link.xdp_program.is_some() && Instant::now() < deadline {
@@ -103,7 +101,7 @@ pub(crate) fn wait_until_vacant(netlink: &mut Netlink, name: &str) -> Result<(),
 
 impl Attempt<'_> {
     /// Attaches in the best mode that the options and the device allow. This blocks.
-    pub(crate) fn run(mut self, prior: Option<Prior>) -> Result<Attachment, Failure> {
+    pub(super) fn run(mut self, prior: Option<Prior>) -> Result<Attachment, Failure> {
         self.device.check_queues(self.options)?;
         let (own, program, inherited) = match prior {
             Some(Prior::Own(hold, program)) => (Some(hold), program, None),

@@ -3,70 +3,64 @@
 use std::{
     io,
     net::SocketAddr,
-    sync::{Arc, Mutex, atomic::Ordering},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Instant,
 };
 
-use qxdp_engine::{Claim, LeaseTimer, Nanos, NicId, Question, SocketId, Stats};
+use qxdp_engine::{Claim, Nanos, Question, SocketId, Stats};
+use qxdp_wire::Protocol;
 
+use super::{
+    channel::{Channel, Mailbox, RouteRequest},
+    inventory::{Inventory, Nic},
+    program::{KernelFilter, Leases, Verdicts, layout},
+    queues::ShardQueues,
+    reason::KernelReason,
+    steering::Steering,
+};
 use crate::{
     error::Error,
-    host::{
-        channel::{Channel, RouteRequest},
-        netlink::Netlink,
-        policy::{
-            cgroups::Cgroups,
-            devices::Devices,
-            reader::Reader,
-            sockets::{AdoptedSocket, SocketPolicy},
-        },
-        routes::SocketOptions,
-        steering::Steering,
-        topology::{Named, Topology},
-    },
+    host::{AdoptedSocket, Named, PolicySources, SocketOptions},
     lock::lock,
     modes::Device,
-    nic::{
-        bound::Nic,
-        program::{KernelFilter, Leases, Verdicts, layout},
-        queues::ShardQueues,
-    },
     rules::Rules,
     shards::Traffic,
 };
 
-/// The named interfaces, and the NICs that are attached for them.
+/// An open interface, as its sockets see it. The fields are for the interface's own threads.
 pub(crate) struct Attached {
-    pub(crate) steering: Mutex<Steering>,
     /// The leases for receiving, and the clock for all.
     pub(crate) leases: Arc<Leases>,
-    pub(crate) lease_timer: Mutex<LeaseTimer>,
-    pub(crate) bypasses_policy: bool,
-    pub(crate) reader: Arc<Reader>,
-    pub(crate) cgroups: Cgroups,
-    /// Is held from reading the devices' policy until `steering` has it, so that an older reading
-    /// cannot replace a newer one. It comes before the lock of `steering`.
-    pub(crate) reading_devices: Mutex<()>,
-    pub(crate) filter: Mutex<KernelFilter>,
-    pub(crate) verdicts: Verdicts,
-    /// Only the binder changes this. No other lock is taken under it.
-    pub(crate) inventory: Mutex<Inventory>,
-    pub(crate) control: Channel,
     /// All of the names, for the log.
-    pub(crate) name: String,
-    pub(crate) epoch: Instant,
+    pub(super) name: String,
+    pub(super) epoch: Instant,
     /// As [`namespace_of`](crate::sys::namespace_of) gives it.
-    pub(crate) namespace: Option<[u8; 8]>,
-    pub(crate) kernel_reason: Mutex<Option<KernelReason>>,
+    pub(super) namespace: Option<[u8; 8]>,
+
+    pub(super) inventory: Mutex<Inventory>,
+    pub(super) status: Status,
+    pub(super) filter: Mutex<KernelFilter>,
+    pub(super) verdicts: Verdicts,
+
+    pub(super) policy: PolicySources,
+    /// The control thread and the watcher both read the devices' policy. Each holds this until
+    /// `steering` has the result, so that an older reading cannot replace a newer one.
+    pub(super) reading_devices: Mutex<()>,
+    pub(super) steering: Mutex<Steering>,
+
+    pub(super) control: Channel,
+    pub(super) watcher: Mailbox,
 }
 
-pub(crate) struct Inventory {
-    pub(crate) named: Vec<Named>,
-    pub(crate) nics: Vec<Arc<Nic>>,
-    /// What holds while there is no NIC.
-    pub(crate) unbound: KernelReason,
-    /// The counters of NICs that have been given up.
-    pub(crate) retired: Stats,
+/// What the control thread has found, for any thread to read.
+#[derive(Default)]
+pub(super) struct Status {
+    pub(super) is_running: AtomicBool,
+    pub(super) can_suspend: AtomicBool,
+    pub(super) kernel_reason: Mutex<Option<KernelReason>>,
 }
 
 impl Attached {
@@ -74,7 +68,7 @@ impl Attached {
     ///
     /// A socket that is not `adopted` was made by this thread.
     pub(crate) fn claim(&self, socket: SocketId, claim: Claim, adopted: Option<AdoptedSocket>) {
-        let policy = self.socket_policy(&claim, adopted);
+        let policy = self.policy.read_socket(&claim, adopted);
         lock(&self.steering).claim(socket, claim, Some(policy));
     }
 
@@ -85,13 +79,13 @@ impl Attached {
 
     /// The part of the host's policy that only the kernel's own TCP can honour for a port, if any.
     pub(crate) fn objection_to_tcp(&self, claim: Claim) -> Option<&'static str> {
-        let policy = self.socket_policy(&claim, None);
-        lock(&self.steering).objection_to_tcp(claim, policy)
+        let policy = self.policy.read_socket(&claim, None);
+        lock(&self.steering).policy.objection_to_tcp(&claim, &policy)
     }
 
     /// Whether a raw socket would send a TCP flow past an IPsec policy, which it cannot match by port.
     pub(crate) fn hides_ports_from_ipsec(&self, local: SocketAddr, peer: SocketAddr) -> bool {
-        lock(&self.steering).hides_ports_from_ipsec(local, peer)
+        lock(&self.steering).policy.ipsec.cover_outbound_by_port(Protocol::Tcp, local, peer)
     }
 
     /// Leaves a socket's traffic to the kernel again.
@@ -112,27 +106,25 @@ impl Attached {
     /// Whether any of the interfaces is up and has a carrier.
     #[inline]
     pub(crate) fn is_running(&self) -> bool {
-        self.control.running.load(Ordering::Relaxed)
+        self.status.is_running.load(Ordering::Relaxed)
     }
 
     /// Whether every queue has the settings for suspending its interrupts, if that was asked for.
     #[inline]
     pub(crate) fn can_suspend(&self) -> bool {
-        self.control.can_suspend.load(Ordering::Relaxed)
+        self.status.can_suspend.load(Ordering::Relaxed)
     }
 
     /// Why traffic stays off the rings, if any does, and whether that holds for all of it.
     ///
     /// `traffic` may be newer than the control thread's last look, and then refutes what that found.
     pub(crate) fn kernel_reason(&self, traffic: Traffic) -> Option<(String, bool)> {
-        let reason = self.why_unbound().or_else(|| lock(&self.kernel_reason).clone())?;
-        let is_refuted = match reason {
-            KernelReason::UntilFirstPacket(_) => traffic.total().xdp > 0,
-            KernelReason::NotReceiving { xdp, .. } => traffic.inbound.xdp > xdp,
-            KernelReason::NotSending { xdp, .. } => traffic.outbound.xdp > xdp,
-            _ => false,
-        };
-        (!is_refuted).then(|| (reason.text().into(), !reason.is_partial()))
+        let unbound = lock(&self.inventory).why_unbound();
+        let reason = unbound.or_else(|| lock(&self.status.kernel_reason).clone())?;
+        if reason.is_refuted_by(traffic) {
+            return None;
+        }
+        Some((reason.text().into(), !reason.is_partial()))
     }
 
     /// The NICs whose queues are bound now.
@@ -160,10 +152,12 @@ impl Attached {
 
     /// What the kernel and the program have counted. It waits for no lock of the packet path.
     pub(crate) fn stats(&self) -> Stats {
-        let (nics, mut stats) = {
-            let inventory = lock(&self.inventory);
-            (inventory.nics.clone(), inventory.retired)
-        };
+        // Both are read under one lock, so that a NIC which is given up is counted exactly once.
+        let inventory = lock(&self.inventory);
+        let nics = inventory.nics.clone();
+        let mut stats = inventory.retired;
+        drop(inventory);
+
         stats.rx_allowed = self.verdicts.total(layout::ALLOWED);
         stats.rx_dropped_denied = self.verdicts.total(layout::DENIED);
         stats.rx_dropped_source_rate = self.verdicts.total(layout::RATE_LIMITED);
@@ -179,91 +173,15 @@ impl Attached {
     }
 
     /// A queue stays bound while its NIC is held, so let go of them soon.
-    pub(crate) fn nics(&self) -> Vec<Arc<Nic>> {
+    pub(super) fn nics(&self) -> Vec<Arc<Nic>> {
         lock(&self.inventory).nics.clone()
     }
 
-    /// Stops steering to a NIC, and keeps its counters.
-    pub(crate) fn retire(&self, id: NicId) {
-        lock(&self.steering).remove_nic(id);
-        let Inventory { nics, retired, .. } = &mut *lock(&self.inventory);
-        nics.extract_if(.., |nic| nic.id == id).for_each(|nic| nic.add_counters(retired));
+    pub(super) fn named(&self) -> Vec<Named> {
+        lock(&self.inventory).named.clone()
     }
 
-    pub(crate) fn why_unbound(&self) -> Option<KernelReason> {
-        let inventory = lock(&self.inventory);
-        inventory.nics.is_empty().then(|| inventory.unbound.clone())
-    }
-
-    pub(crate) fn read_topology(&self, netlink: &mut Netlink) -> io::Result<Topology> {
-        let named = lock(&self.inventory).named.clone();
-        let attached: Vec<_> = self.nics().iter().map(|nic| nic.index).collect();
-        Topology::read(netlink, &named, &attached)
-    }
-
-    /// `None` if the host's policy is bypassed.
-    pub(crate) fn read_devices(&self, topology: &Topology) -> Option<Devices> {
-        (!self.bypasses_policy).then(|| Devices::read(&self.reader, topology))
-    }
-
-    /// Ages the leases to the present.
-    pub(crate) fn tick_leases(&self) {
-        let mut timer = lock(&self.lease_timer);
-        self.leases.set_clock(timer.clock(self.now()));
-    }
-
-    /// Has the kernel judge every flow again.
-    pub(crate) fn end_leases(&self) {
-        lock(&self.lease_timer).end_all(self.now());
-        self.tick_leases();
-    }
-
-    pub(crate) fn now(&self) -> Nanos {
+    pub(super) fn now(&self) -> Nanos {
         self.epoch.elapsed().as_nanos() as Nanos
-    }
-
-    fn socket_policy(&self, claim: &Claim, adopted: Option<AdoptedSocket>) -> SocketPolicy {
-        if self.bypasses_policy {
-            return SocketPolicy::default();
-        }
-        SocketPolicy::read(&self.cgroups, claim, adopted)
-    }
-}
-
-/// Why an open interface carries nothing on AF_XDP, or not all that it could.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum KernelReason {
-    Certain(String),
-    /// One packet on AF_XDP refutes it.
-    UntilFirstPacket(&'static str),
-    /// The caller has asked for it, so it is nothing to warn of.
-    Intended(&'static str),
-    /// No NIC is bound, and whoever decided so has said why.
-    Declined(String),
-    /// The host's policy keeps a direction or a socket in the kernel.
-    Restricted(String),
-    /// One direction has stayed off the rings since it had `xdp` datagrams on them.
-    NotReceiving {
-        text: &'static str,
-        xdp: u64,
-    },
-    NotSending {
-        text: &'static str,
-        xdp: u64,
-    },
-}
-
-impl KernelReason {
-    pub(crate) fn text(&self) -> &str {
-        match self {
-            Self::Certain(text) | Self::Declined(text) | Self::Restricted(text) => text,
-            Self::UntilFirstPacket(text) | Self::Intended(text) => text,
-            Self::NotReceiving { text, .. } | Self::NotSending { text, .. } => text,
-        }
-    }
-
-    /// Whether other traffic may still take AF_XDP.
-    pub(crate) fn is_partial(&self) -> bool {
-        matches!(self, Self::Restricted(_) | Self::NotReceiving { .. } | Self::NotSending { .. })
     }
 }

@@ -1,13 +1,19 @@
 //! Decides which NICs an interface needs, and binds and gives up their queues.
 //!
-//! A look compares the devices with the bindings. Giving a NIC up needs no capability, so that is
-//! always done. Binding is done on opening, on taking over, and where devices are followed.
+//! The binder is *active* from [`take`](Binder::take) until [`release`](Binder::release). Whenever
+//! the control thread reports a change of devices, it takes a *look*: it compares the NICs beneath
+//! the named interfaces with its bindings. Giving a NIC up needs no capability, so a look always
+//! does that. Binding is done on opening, on taking over, and in a look where devices are followed.
+//!
+//! The order of steps keeps packets from being lost. A new NIC's rings reach the shards before
+//! anything is steered to them. An old NIC stops being steered to, and stops being an exit, before
+//! the shards give up its rings.
 
 mod binding;
 mod inheritance;
 mod port_resets;
 mod retries;
-pub(crate) mod thread;
+mod thread;
 
 use std::{collections::HashMap, io, os::fd::OwnedFd, sync::Arc};
 
@@ -16,40 +22,39 @@ use inheritance::Inheritance;
 use port_resets::{PortResets, is_active_port};
 use qxdp_engine::NicId;
 use retries::Retries;
+pub(super) use thread::Remote;
 
+use super::{
+    attach::{Attempt, Failure, Hold, Prior, wait_until_vacant},
+    attached::Attached,
+    budget::Limits,
+    device::Device,
+    inventory::Nic,
+    names,
+    program::{NextProgram, SharedMaps},
+    reason::KernelReason,
+};
 use crate::{
     error::Error,
-    host::{
-        link::Link,
-        netlink::Netlink,
-        stack::{Carrier, carriers},
-    },
+    host::{Carrier, Link, Netlink, carriers},
     lock::lock,
     modes::XdpMode,
-    nic::{
-        attach::{Attempt, Failure, Prior, wait_until_vacant},
-        attached::{Attached, KernelReason},
-        budget::Limits,
-        device::Device,
-        names,
-        program::{NextProgram, SharedMaps},
-    },
     options::Options,
     task::TaskRegistry,
 };
 
-pub(crate) const STANDING_BY: &str = "it stands by, and has not taken its queues";
+pub(super) const STANDING_BY: &str = "it stands by, and has not taken its queues";
 
 /// What a [`Binder`] is made from.
-pub(crate) struct Setup {
-    pub(crate) options: Options,
-    pub(crate) attached: Arc<Attached>,
-    pub(crate) maps: SharedMaps,
-    pub(crate) next: Option<NextProgram>,
-    pub(crate) netlink: Netlink,
+pub(super) struct Setup {
+    pub(super) options: Options,
+    pub(super) attached: Arc<Attached>,
+    pub(super) maps: SharedMaps,
+    pub(super) next: Option<NextProgram>,
+    pub(super) netlink: Netlink,
 }
 
-pub(crate) struct Binder {
+pub(super) struct Binder {
     setup: Setup,
     tasks: Arc<TaskRegistry>,
     bindings: Vec<Binding>,
@@ -64,7 +69,7 @@ pub(crate) struct Binder {
 type Priors = HashMap<u32, Prior>;
 
 impl Binder {
-    pub(crate) fn new(setup: Setup, tasks: Arc<TaskRegistry>) -> Self {
+    pub(super) fn new(setup: Setup, tasks: Arc<TaskRegistry>) -> Self {
         Self {
             setup,
             tasks,
@@ -77,13 +82,14 @@ impl Binder {
     }
 
     /// Binds every NIC, under a predecessor's `hooks` where it has one. On an error, none is bound.
-    pub(crate) fn take(&mut self, hooks: Vec<OwnedFd>) -> Result<(), Error> {
+    pub(super) fn take(&mut self, hooks: Vec<OwnedFd>) -> Result<(), Error> {
         if self.is_active {
             return Ok(());
         }
         self.is_active = true;
         let taken = self.read_links(true).and_then(|links| {
             let mode = self.setup.options.mode;
+            // The other descriptors stay open until our programs are in place.
             let Inheritance { priors, others: _others } =
                 Inheritance::accept(hooks, &links, &self.wanted(&links), mode)?;
             self.bind_missing(&links, priors, true)
@@ -92,28 +98,37 @@ impl Binder {
     }
 
     /// Gives up every NIC.
-    pub(crate) fn release(&mut self, why: &'static str) {
+    pub(super) fn release(&mut self, why: &'static str) {
         self.is_active = false;
         self.retries = Retries::default();
-        lock(&self.setup.attached.inventory).unbound = KernelReason::Intended(why);
+        self.set_unbound(KernelReason::Intended(why));
         let all = std::mem::take(&mut self.bindings);
         self.withdraw(&all);
         self.in_turn(all, drop);
     }
 
     /// What a successor needs in order to keep the hooks filled.
-    pub(crate) fn hooks(&self) -> io::Result<Vec<OwnedFd>> {
-        let holds = self.bindings.iter().filter_map(|it| it.hold.as_ref()?.descriptors());
-        let has_next = self.setup.next.is_some();
-        let all = holds.flat_map(|(link, slots)| [Some(link), has_next.then_some(slots)]);
-        all.flatten().map(|descriptor| descriptor.try_clone_to_owned()).collect()
+    pub(super) fn hooks(&self) -> io::Result<Vec<OwnedFd>> {
+        let mut hooks = Vec::new();
+        for binding in &self.bindings {
+            let Some((link, slots)) = binding.hold.as_ref().and_then(Hold::descriptors) else {
+                continue;
+            };
+            hooks.push(link.try_clone_to_owned()?);
+            // The kernel empties the map that holds the next program once no process has it open.
+            if self.setup.next.is_some() {
+                hooks.push(slots.try_clone_to_owned()?);
+            }
+        }
+        Ok(hooks)
     }
 
     /// Whether a look is called for by something that netlink does not announce.
     fn is_due(&self) -> bool {
         let follows = self.setup.options.follow_devices;
-        self.bindings.iter().any(|it| it.danger().is_some() || follows && it.has_other_queues())
-            || follows && self.retries.is_any_due()
+        let has_changed =
+            |binding: &Binding| binding.danger().is_some() || follows && binding.has_other_queues();
+        self.bindings.iter().any(has_changed) || follows && self.retries.is_any_due()
     }
 
     fn look(&mut self) -> Result<(), Error> {
@@ -123,22 +138,10 @@ impl Binder {
             return Ok(());
         }
         let wanted = self.wanted(&links);
-        let (mut lost, mut resized) = (Vec::new(), Vec::new());
+        let mut lost = Vec::new();
+        let mut resized = Vec::new();
         for mut binding in std::mem::take(&mut self.bindings) {
-            let is_it = |it: &&Carrier| {
-                (it.link.index, it.receiver) == (binding.nic.index, binding.receiver)
-            };
-            let trouble = match wanted.iter().find(is_it).filter(|_| !binding.nic.is_gone()) {
-                Some(carrier) => {
-                    binding.link.clone_from(&carrier.link);
-                    binding.danger()
-                }
-                None if binding.receiver == binding.nic.index => {
-                    Some("the interface is gone".into())
-                }
-                None => Some(format!("{} no longer carries its packets", binding.nic.name)),
-            };
-            match trouble {
+            match binding.follow(&wanted) {
                 Some(why) => {
                     let advice = if follows { "it is followed" } else { "open it again" };
                     self.explain(&binding.nic.name, format!("{why}: {advice}"));
@@ -149,8 +152,7 @@ impl Binder {
             }
         }
         if lost.is_empty() && !resized.is_empty() {
-            let why = KernelReason::Intended("its queues are being bound again");
-            lock(&self.setup.attached.inventory).unbound = why;
+            self.set_unbound(KernelReason::Intended("its queues are being bound again"));
         }
         // The programs go first: a reader may keep the rings for a while, and the host cannot wait.
         let mut detached = Vec::new();
@@ -162,6 +164,7 @@ impl Binder {
         });
         self.withdraw(&detached);
         drop(detached);
+        // A NIC with another number of queues keeps its program, and gets new sockets under it.
         self.withdraw(&resized);
         let mut priors = Priors::new();
         self.in_turn(resized, |binding| {
@@ -190,14 +193,17 @@ impl Binder {
         let Setup { netlink, attached, .. } = &mut self.setup;
         let links = Link::all(netlink).map_err(Error::system("list the interfaces"))?;
         let exists = |index: &u32| links.iter().any(|link| link.index == *index);
-        let before = lock(&attached.inventory).named.clone();
-        let mut named = before.clone();
-        for it in &mut named {
-            let anew = || may_bind.then(|| names::index_of(netlink, &it.name).ok()).flatten();
-            it.index = it.index.filter(exists).or_else(anew).filter(exists);
+        let before = attached.named();
+        let mut after = before.clone();
+        for named in &mut after {
+            // A device that has been renamed stays the one, for as long as it exists.
+            named.index = named.index.filter(exists);
+            if named.index.is_none() && may_bind {
+                named.index = names::index_of(netlink, &named.name).ok().filter(exists);
+            }
         }
-        if named != before {
-            lock(&attached.inventory).named = named;
+        if after != before {
+            lock(&attached.inventory).named = after;
             attached.control.refresh();
         }
         Ok(links)
@@ -205,13 +211,15 @@ impl Binder {
 
     /// The NICs that should be bound.
     fn wanted(&self, links: &[Link]) -> Vec<Carrier> {
-        let named = lock(&self.setup.attached.inventory).named.clone();
+        let Options { mode, follow_devices: follows, .. } = self.setup.options;
         let mut wanted = Vec::<Carrier>::new();
-        for link in
-            named.iter().filter_map(|it| links.iter().find(|link| Some(link.index) == it.index))
-        {
-            let Options { mode, follow_devices: follows, .. } = self.setup.options;
+        for named in self.setup.attached.named() {
+            let Some(link) = links.iter().find(|link| Some(link.index) == named.index) else {
+                continue;
+            };
             let beneath = carriers(links, link);
+            // Generic mode works on any device. And if devices are not followed, ports that come
+            // later could never be bound, so a device without any serves itself, and stays bound.
             let serves_itself = mode == XdpMode::Generic
                 || !follows && (beneath.is_empty() || self.is_bound(&Carrier::itself(link)));
             for carrier in if serves_itself { vec![Carrier::itself(link)] } else { beneath } {
@@ -235,56 +243,63 @@ impl Binder {
     ) -> Result<(), Error> {
         let mut missing = self.wanted(links);
         // A new device is renamed and configured before it is set up.
-        missing.retain(|it| {
-            !self.is_bound(it) && (waits || it.link.up || priors.contains_key(&it.link.index))
+        missing.retain(|carrier| {
+            let is_ready = waits || carrier.link.up || priors.contains_key(&carrier.link.index);
+            is_ready && !self.is_bound(carrier)
         });
         self.retries.retain(|index| missing.iter().any(|carrier| carrier.link.index == index));
         missing.retain(|carrier| self.retries.is_worth_trying(&carrier.link));
         missing.sort_by_key(|carrier| is_active_port(links, carrier.link.index));
         if waits && missing.is_empty() {
-            let why = KernelReason::Certain("no NIC carries its packets yet".into());
-            lock(&self.setup.attached.inventory).unbound = why;
+            self.set_unbound(KernelReason::Certain("no NIC carries its packets yet".into()));
         }
         for (at, carrier) in missing.iter().enumerate() {
             let index = carrier.link.index;
             let others = missing.len() - at - 1;
-            let Err(failure) = self.bind(links, carrier, priors.remove(&index), others) else {
-                self.retries.retain(|other| other != index);
-                if let Some(Binding { nic, .. }) = self.bindings.last().filter(|_| !waits) {
-                    let count = nic.queues.len();
-                    let interface = &nic.name;
-                    tracing::info!(interface, "bound {count} queues in {} mode", nic.datapath);
+            let failure = match self.bind(links, carrier, priors.remove(&index), others) {
+                Ok(nic) => {
+                    self.retries.retain(|other| other != index);
+                    if !waits {
+                        let count = nic.queues.len();
+                        let interface = &nic.name;
+                        tracing::info!(interface, "bound {count} queues in {} mode", nic.datapath);
+                    }
+                    continue;
                 }
-                continue;
+                Err(failure) => failure,
             };
             let is_occupied = matches!(failure, Failure::Error(Error::Occupied { .. }));
-            let mut why = match failure {
-                Failure::Declined(why) if waits && self.must_attach() => {
-                    return Err(Error::Invalid(format!(
-                        "{why}. The next program runs only behind ours, so make native mode work, \
-                         or name the mode `generic`"
-                    )));
-                }
-                Failure::Declined(why) => why,
-                Failure::Error(error) if waits && self.is_fatal(&error, links) => {
-                    return Err(error);
-                }
-                Failure::Error(error) => error.to_string(),
-            };
-            if self.setup.next.is_some() {
-                why += ". The next program does not run there either";
-            }
-
+            let why = self.tolerate(failure, links, waits)?;
             let occupant = carrier.link.xdp_program.filter(|_| is_occupied);
             let is_news = self.retries.note_failure(index, &why, occupant);
             // A caller that is left with no NIC at all says so itself.
-            if !is_news || waits && missing.len() == 1 && !self.setup.options.keeps_rights() {
-                lock(&self.setup.attached.inventory).unbound = KernelReason::Declined(why);
-            } else {
+            let caller_explains = waits && missing.len() == 1 && !self.setup.options.keeps_rights();
+            if is_news && !caller_explains {
                 self.explain(&carrier.link.name, why);
+            } else {
+                self.set_unbound(KernelReason::Declined(why));
             }
         }
         Ok(())
+    }
+
+    /// Returns why a NIC is left to the kernel, or the error for a caller that `waits`.
+    fn tolerate(&self, failure: Failure, links: &[Link], waits: bool) -> Result<String, Error> {
+        let mut why = match failure {
+            Failure::Declined(why) if waits && self.must_attach() => {
+                return Err(Error::Invalid(format!(
+                    "{why}. The next program runs only behind ours, so make native mode work, or \
+                     name the mode `generic`"
+                )));
+            }
+            Failure::Declined(why) => why,
+            Failure::Error(error) if waits && self.is_fatal(&error, links) => return Err(error),
+            Failure::Error(error) => error.to_string(),
+        };
+        if self.setup.next.is_some() {
+            why += ". The next program does not run there either";
+        }
+        Ok(why)
     }
 
     /// The next program may be a firewall, which kernel sockets would leave out.
@@ -298,7 +313,7 @@ impl Binder {
     /// a named device.
     fn is_fatal(&self, error: &Error, links: &[Link]) -> bool {
         let Options { mode, fallback, .. } = self.setup.options;
-        let named = lock(&self.setup.attached.inventory).named.clone();
+        let named = self.setup.attached.named();
         let is_beneath = |name: &str| {
             let device = links.iter().find(|link| link.name == name);
             device.is_some_and(|link| named.iter().all(|named| named.index != Some(link.index)))
@@ -312,13 +327,14 @@ impl Binder {
         }
     }
 
+    /// Binds one NIC, and leaves memory for as many `others`.
     fn bind(
         &mut self,
         links: &[Link],
         carrier: &Carrier,
         prior: Option<Prior>,
         others: usize,
-    ) -> Result<(), Failure> {
+    ) -> Result<Arc<Nic>, Failure> {
         let Setup { options, attached, maps, next, netlink } = &mut self.setup;
         // The kernel gives a port no program while its controller has one.
         if let Some(controller) = links.iter().find(|link| link.index == carrier.receiver)
@@ -328,7 +344,7 @@ impl Binder {
             wait_until_vacant(netlink, &controller.name)?;
         }
         self.resets.wait_for_turn(netlink, carrier.link.index);
-        let in_use = self.bindings.iter().map(|it| it.nic.frame_bytes).sum();
+        let in_use = self.bindings.iter().map(|binding| binding.nic.frame_bytes).sum();
         let limits = Limits { in_use, others, ..Limits::current() };
         let device = Device::read_carrier(netlink, carrier)?;
         let attempt = Attempt { options, maps, next: next.as_ref(), netlink, device, limits };
@@ -341,12 +357,12 @@ impl Binder {
 
         // Nothing is steered before there is somebody to read it.
         self.tasks.shards().add_nic(id, &nic.name, rings);
-        lock(&attached.inventory).nics.push(nic);
+        lock(&attached.inventory).nics.push(nic.clone());
         self.bindings.push(binding);
         self.rearrange();
         lock(&self.setup.attached.steering).add_nic(id, steered);
         self.setup.attached.control.refresh();
-        Ok(())
+        Ok(nic)
     }
 
     /// Stops using NICs that are no longer among the bindings. Their sockets close with them.
@@ -354,14 +370,22 @@ impl Binder {
         if bindings.is_empty() {
             return;
         }
-        bindings.iter().for_each(|it| self.setup.attached.retire(it.nic.id));
-        self.setup.attached.control.refresh();
-        bindings.iter().for_each(|it| self.tasks.shards().remove_nic(it.nic.id));
+        let attached = &self.setup.attached;
+        for binding in bindings {
+            lock(&attached.steering).remove_nic(binding.nic.id);
+            lock(&attached.inventory).retire(binding.nic.id);
+        }
+        attached.control.refresh();
+        for binding in bindings {
+            self.tasks.shards().remove_nic(binding.nic.id);
+        }
         self.rearrange();
     }
 
+    /// A shard receives if any NIC has a queue for it, but sends only if every sending NIC has a ring
+    /// for it, since a route may name any of them.
     fn rearrange(&self) {
-        let nics = || self.bindings.iter().map(|it| &it.nic);
+        let nics = || self.bindings.iter().map(|binding| &binding.nic);
         let receiving = nics().map(|nic| nic.queues.len().min(self.setup.options.workers)).max();
         let sending = nics().map(|nic| nic.senders).filter(|&senders| senders > 0).min();
         self.tasks.shards().rearrange(receiving.unwrap_or(0), sending.unwrap_or(0));
@@ -369,19 +393,25 @@ impl Binder {
     }
 
     fn is_bound(&self, carrier: &Carrier) -> bool {
-        self.bindings.iter().any(|it| it.nic.index == carrier.link.index)
+        self.bindings.iter().any(|binding| binding.nic.index == carrier.link.index)
     }
 
     /// Says why a NIC is not bound.
     fn explain(&self, interface: &str, why: String) {
         tracing::warn!(interface, "its packets go through the kernel, because {why}");
-        lock(&self.setup.attached.inventory).unbound = KernelReason::Declined(why);
+        self.set_unbound(KernelReason::Declined(why));
+    }
+
+    /// Sets the reason that is given while no NIC at all is bound.
+    fn set_unbound(&self, reason: KernelReason) {
+        lock(&self.setup.attached.inventory).unbound = reason;
     }
 }
 
 impl Drop for Binder {
     fn drop(&mut self) {
         self.release("it is closed");
-        self.setup.attached.control.stop();
+        self.setup.attached.control.mailbox.stop();
+        self.setup.attached.watcher.stop();
     }
 }

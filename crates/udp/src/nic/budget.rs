@@ -29,31 +29,31 @@ const MIN_TX_FRAMES: u32 = 128;
 
 /// What a device asks of a [`Plan`].
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Shape {
-    pub(crate) frame_size: u32,
-    pub(crate) queues: u32,
+pub(super) struct Shape {
+    pub(super) frame_size: u32,
+    pub(super) queues: u32,
     /// The first so many queues transmit. All of them receive.
-    pub(crate) senders: u32,
+    pub(super) senders: u32,
     /// Frames on each queue for the device's own ring, which never shrink.
-    pub(crate) reserve: u32,
+    pub(super) reserve: u32,
     /// Packets may take several frames. The plan has no chains if its rings are too small for one.
-    pub(crate) chains: bool,
+    pub(super) chains: bool,
 }
 
 /// The layouts of all queues.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Plan {
+pub(super) struct Plan {
     layout: Layout,
-    pub(crate) queues: u32,
-    pub(crate) senders: u32,
+    pub(super) queues: u32,
+    pub(super) senders: u32,
     /// What receive rings of [`SMALL_RING`] would need, if ours had to be smaller.
-    pub(crate) cramped: Option<Shortfall>,
+    pub(super) cramped: Option<Shortfall>,
     budget: usize,
 }
 
 impl Plan {
     /// Picks the largest rings that fit.
-    pub(crate) fn new(options: &Options, shape: Shape, limits: Limits) -> Result<Self, Shortfall> {
+    pub(super) fn new(options: &Options, shape: Shape, limits: Limits) -> Result<Self, Shortfall> {
         let with_ring = |ring: u32| {
             let mut layout = Layout::default();
             layout.frame_size = shape.frame_size;
@@ -108,7 +108,7 @@ impl Plan {
         Ok(Self { budget, cramped: shortfall(SMALL_RING), ..with_ring(ring) })
     }
 
-    pub(crate) fn layout(&self, queue: u32) -> Layout {
+    pub(super) fn layout(&self, queue: u32) -> Layout {
         let mut layout = self.layout;
         if queue >= self.senders {
             layout.tx_ring = 1;
@@ -117,23 +117,23 @@ impl Plan {
         layout
     }
 
-    pub(crate) fn has_chains(&self) -> bool {
+    pub(super) fn has_chains(&self) -> bool {
         self.layout.chains
     }
 
     /// The most that a queue may take when it rounds up to huge pages.
-    pub(crate) fn allowance(&self, queue: u32) -> usize {
+    pub(super) fn allowance(&self, queue: u32) -> usize {
         self.layout(queue).bytes() + (self.budget - self.bytes()) / self.queues as usize
     }
 
-    pub(crate) fn bytes(&self) -> usize {
+    pub(super) fn bytes(&self) -> usize {
         (0..self.queues).map(|queue| self.layout(queue).bytes()).sum()
     }
 }
 
 /// Even the smallest rings do not fit.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Shortfall {
+pub(super) struct Shortfall {
     queues: u32,
     needed: usize,
     bound: Bound,

@@ -12,13 +12,7 @@ pub(crate) use drivers::{Bind, Driver};
 
 use crate::{
     error::Error,
-    host::{
-        link::Link,
-        netdev::{Netdev, Offers},
-        netlink::Netlink,
-        stack::Carrier,
-    },
-    nic::version::{Version, kernel_version, parse_version},
+    host::{Carrier, Link, Netdev, Netlink, Offers, Version, kernel_version, parse_version},
     options::Options,
     sys::{Channels, Ethtool},
 };
@@ -53,8 +47,8 @@ pub struct Device {
     /// The transmit queues in use.
     pub tx_queues: u32,
     /// The receive queues that could ever be in use.
-    pub(crate) allocated_queues: u32,
-    pub(crate) channels: Option<Channels>,
+    pub(super) allocated_queues: u32,
+    pub(super) channels: Option<Channels>,
     /// The entries in each of the device's receive rings.
     pub rx_descriptors: Option<u32>,
     /// `None` before Linux 6.3, which cannot say.
@@ -72,7 +66,7 @@ pub struct Device {
 }
 
 impl Device {
-    pub(crate) fn read(netlink: &mut Netlink, name: &str) -> Result<Self, Error> {
+    pub(super) fn read(netlink: &mut Netlink, name: &str) -> Result<Self, Error> {
         let link = find(netlink, name)?;
         let links = Link::all(netlink).map_err(Error::system("list the interfaces"))?;
         let ethtool = Ethtool::new(&link.name).map_err(Error::system("open a socket"))?;
@@ -113,20 +107,20 @@ impl Device {
     }
 
     /// Reads a NIC that carries another interface's packets, to which it thus loses none.
-    pub(crate) fn read_carrier(netlink: &mut Netlink, carrier: &Carrier) -> Result<Self, Error> {
+    pub(super) fn read_carrier(netlink: &mut Netlink, carrier: &Carrier) -> Result<Self, Error> {
         let mut device = Self::read(netlink, &carrier.link.name)?;
         device.controller.take_if(|_| carrier.receiver != carrier.link.index);
         Ok(device)
     }
 
     /// The receive queues that are to be bound.
-    pub(crate) fn queue_numbers(&self, options: &Options) -> Vec<u32> {
+    pub(super) fn queue_numbers(&self, options: &Options) -> Vec<u32> {
         let is_chosen = |queue: &u32| options.queues.as_ref().is_none_or(|all| all.contains(queue));
         (0..self.rx_queues).filter(is_chosen).collect()
     }
 
     /// Where devices are followed, all but one of the chosen queues may come later.
-    pub(crate) fn check_queues(&self, options: &Options) -> Result<(), Error> {
+    pub(super) fn check_queues(&self, options: &Options) -> Result<(), Error> {
         let chosen = options.queues.as_deref().unwrap_or_default();
         let needed = if options.follow_devices { chosen.first() } else { chosen.last() };
         match needed.filter(|&&queue| queue >= self.rx_queues) {
@@ -148,7 +142,7 @@ impl Device {
 
 const SYSFS: &str = "/sys/class/net";
 
-pub(crate) fn find(netlink: &mut Netlink, name: &str) -> Result<Link, Error> {
+pub(super) fn find(netlink: &mut Netlink, name: &str) -> Result<Link, Error> {
     Link::named(netlink, name).ok_or_else(|| {
         let links = Link::all(netlink).unwrap_or_default().into_iter();
         Error::NoSuchInterface {
@@ -163,14 +157,14 @@ pub(crate) fn find(netlink: &mut Netlink, name: &str) -> Result<Link, Error> {
 }
 
 /// Interface names may hold characters that a shell would act on.
-pub(crate) fn quote(name: &str) -> String {
+pub(super) fn quote(name: &str) -> String {
     match name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c)) {
         true => name.into(),
         false => format!("'{}'", name.replace('\'', r"'\''")),
     }
 }
 
-pub(crate) fn receive_queues(link: &Link) -> u32 {
+pub(super) fn receive_queues(link: &Link) -> u32 {
     queues(Path::new(SYSFS), link).0
 }
 

@@ -1,8 +1,10 @@
 //! Turns the names that the caller gave into devices.
 
+use std::collections::HashSet;
+
 use crate::{
     error::Error,
-    host::{default_routes, link::Link, netlink::Netlink, topology::Named},
+    host::{Link, Named, Netlink, default_route_devices},
     nic::device,
     options::Options,
 };
@@ -12,14 +14,14 @@ const AUTO: &str = "auto";
 const MAX_INTERFACES: usize = 64;
 
 /// Spells out `auto`, and leaves out repeats.
-pub(crate) fn expand(netlink: &mut Netlink, given: &[String]) -> Result<Vec<String>, Error> {
+pub(super) fn expand(netlink: &mut Netlink, given: &[String]) -> Result<Vec<String>, Error> {
     let mut names = Vec::new();
     for name in given {
         if name != AUTO || Link::named(netlink, name).is_some() {
             names.push(name.clone());
             continue;
         }
-        let links = default_routes::devices(netlink).map_err(Error::system("read the routes"))?;
+        let links = default_route_devices(netlink).map_err(Error::system("read the routes"))?;
         let chosen: Vec<_> = links.into_iter().map(|link| link.name).collect();
         if chosen.is_empty() {
             return Err(Error::NoDefaultRoute);
@@ -27,26 +29,30 @@ pub(crate) fn expand(netlink: &mut Netlink, given: &[String]) -> Result<Vec<Stri
         tracing::info!("`auto` takes the devices of the default routes: {}", chosen.join(", "));
         names.extend(chosen);
     }
-    let mut seen = Vec::new();
+    // Two names can mean one device, since a device may have alternative names.
+    let mut seen = HashSet::new();
     names.retain(|name| {
-        let device = Link::named(netlink, name).map_or(name.clone(), |link| link.name);
-        !seen.contains(&device) && {
-            seen.push(device);
-            true
-        }
+        seen.insert(Link::named(netlink, name).map_or(name.clone(), |link| link.name))
     });
-    match names.len() {
-        count if count > MAX_INTERFACES => Err(Error::Invalid(format!(
+    let count = names.len();
+    if count > MAX_INTERFACES {
+        return Err(Error::Invalid(format!(
             "{count} interfaces are too many: name at most {MAX_INTERFACES}. The VLANs on a device \
              need no naming"
-        ))),
-        _ => Ok(names),
+        )));
     }
+    Ok(names)
+}
+
+/// The names as one, for messages.
+pub(super) fn join(named: &[Named]) -> String {
+    named.iter().map(|named| named.name.as_str()).collect::<Vec<_>>().join(",")
 }
 
 /// With a fallback, a name may lack its device, if another has one or devices are followed.
-pub(crate) fn resolve(netlink: &mut Netlink, options: &Options) -> Result<Vec<Named>, Error> {
-    let (mut named, mut errors) = (Vec::new(), Vec::new());
+pub(super) fn resolve(netlink: &mut Netlink, options: &Options) -> Result<Vec<Named>, Error> {
+    let mut named = Vec::new();
+    let mut errors = Vec::new();
     for name in expand(netlink, &options.names)? {
         let index = index_of(netlink, &name).map_err(|error| errors.push(error)).ok();
         named.push(Named { name, index });
@@ -61,7 +67,7 @@ pub(crate) fn resolve(netlink: &mut Netlink, options: &Options) -> Result<Vec<Na
     Ok(named)
 }
 
-pub(crate) fn index_of(netlink: &mut Netlink, name: &str) -> Result<u32, Error> {
+pub(super) fn index_of(netlink: &mut Netlink, name: &str) -> Result<u32, Error> {
     let link = device::find(netlink, name)?;
     link.mac.map(|_| link.index).ok_or(Error::NotEthernet { name: link.name })
 }

@@ -6,34 +6,30 @@ mod tests;
 use std::{
     os::fd::OwnedFd,
     sync::{Arc, Mutex, mpsc},
-    thread::{
-        JoinHandle, {self},
-    },
+    thread::{self, JoinHandle},
     time::Instant,
 };
 
-use netlink_sys::protocols::NETLINK_ROUTE;
 use qxdp_engine::Stats;
 use rustix::thread::CapabilitySet;
 
+use super::{
+    attach::Pins,
+    attached::{Attached, Status},
+    binder::{Binder, Remote, STANDING_BY, Setup},
+    channel::{Channel, Mailbox, RouteRequest},
+    control::Control,
+    inventory::Inventory,
+    names,
+    program::{NextProgram, SharedMaps},
+    reason::KernelReason,
+    rights,
+    steering::Steering,
+    watcher::Watcher,
+};
 use crate::{
     error::Error,
-    host::{
-        channel::{Channel, RouteRequest},
-        netlink::Netlink,
-        policy::{cgroups::Cgroups, reader::Reader, watcher::Watcher},
-        steering::Steering,
-        thread::Control,
-    },
-    lock::lock,
-    nic::{
-        attach::Pins,
-        attached::{Attached, Inventory, KernelReason},
-        binder::{Binder, STANDING_BY, Setup, thread::Remote},
-        names,
-        program::{NextProgram, SharedMaps},
-        rights,
-    },
+    host::{Netlink, PolicySources},
     options::Options,
     sys,
     task::TaskRegistry,
@@ -48,37 +44,34 @@ pub(crate) struct Prepared {
 impl Prepared {
     /// All times count from `epoch`.
     pub(crate) fn new(options: Options, epoch: Instant) -> Result<Self, Error> {
-        let netlink = Netlink::open(NETLINK_ROUTE, &[]);
-        let mut netlink = netlink.map_err(Error::system("open a netlink socket"))?;
+        let mut netlink = Netlink::route().map_err(Error::system("open a netlink socket"))?;
         let named = names::resolve(&mut netlink, &options)?;
         rights::check()?;
         let next = options.next_program.as_deref().map(NextProgram::open).transpose()?;
-        options.pin_program.as_deref().map(Pins::prepare).transpose()?;
+        if let Some(folder) = &options.pin_program {
+            Pins::prepare(folder)?;
+        }
 
         let failed = Error::system("load the XDP program");
         let maps = SharedMaps::new().map_err(&failed)?;
-        let leases = Arc::new(maps.leases().map_err(&failed)?);
+        let leases = Arc::new(maps.leases(epoch).map_err(&failed)?);
         let connected = maps.connected_flows().map_err(&failed)?;
-        let reader = Reader::start_helper();
-        let reader = Arc::new(
-            reader.map_err(Error::system("start the process that reads the host's policy"))?,
-        );
+        let policy = PolicySources::open(options.bypass_host_policy)
+            .map_err(Error::system("start the process that reads the host's policy"))?;
         let (control, requests) = Channel::new().map_err(Error::system("make an eventfd"))?;
         let attached = Arc::new(Attached {
             steering: Mutex::new(Steering::new(leases.clone(), connected)),
             leases,
-            lease_timer: Mutex::default(),
-            bypasses_policy: options.bypass_host_policy,
-            cgroups: Cgroups::new(reader.clone()),
-            reader,
+            policy,
             reading_devices: Mutex::new(()),
             filter: Mutex::new(maps.filter().map_err(&failed)?),
             verdicts: maps.verdicts().map_err(&failed)?,
             control,
-            name: named.iter().map(|it| it.name.as_str()).collect::<Vec<_>>().join(","),
+            watcher: Mailbox::new().map_err(Error::system("make an eventfd"))?,
+            name: names::join(&named),
             epoch,
             namespace: sys::namespace_of(&netlink),
-            kernel_reason: Mutex::new(None),
+            status: Status::default(),
             inventory: Mutex::new(Inventory {
                 named,
                 nics: Vec::new(),
@@ -96,20 +89,23 @@ impl Prepared {
 
     /// The names, with `auto` spelt out.
     pub(crate) fn names(&self) -> Vec<String> {
-        lock(&self.attached().inventory).named.iter().map(|it| it.name.clone()).collect()
+        self.attached().named().into_iter().map(|named| named.name).collect()
     }
 
     /// Starts following the kernel and, unless it is to stand by, binds the NICs. This blocks.
     pub(crate) fn start(self, tasks: Arc<TaskRegistry>) -> Result<Running, Error> {
-        let (options, standby) = (&self.setup.options, self.setup.options.standby);
-        let (attached, (binder, orders)) = (self.attached().clone(), Remote::new());
-        let mut running = Running { attached: attached.clone(), binder, threads: Vec::new() };
-        let remote = running.binder.clone();
-        let changed = move || remote.devices_changed();
+        let attached = self.attached().clone();
+        let standby = self.setup.options.standby;
+        let (remote, orders) = Remote::new();
+        // If a later step fails, dropping this joins the threads that have started.
+        let mut running =
+            Running { attached: attached.clone(), binder: remote.clone(), threads: Vec::new() };
+        // The watcher reads the firewall first, which tells the control thread whether NAT matters.
         let mut watcher = Watcher::new(attached.clone());
-        let control =
-            Control::new(attached, tasks.shards().clone(), self.requests, options, changed);
-        let mut control = control.map_err(Error::system("follow the kernel's routes"))?;
+        let shards = tasks.shards().clone();
+        let mut control =
+            Control::new(attached, shards, self.requests, &self.setup.options, remote)
+                .map_err(Error::system("follow the kernel's routes"))?;
 
         // Dropping the binder stops the other threads, so it comes before them.
         let mut binder = Binder::new(self.setup, tasks);
@@ -160,11 +156,15 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        // The binder stops the control thread, once it has no more need of it.
+        // The binder stops the other threads, once it has no more need of them.
         self.binder.stop();
         // A tap runs on these threads too, and may hold the interface's last handle.
-        if self.threads.iter().all(|it| it.thread().id() != thread::current().id()) {
-            self.threads.drain(..).for_each(|thread| _ = thread.join());
+        let current = thread::current().id();
+        if self.threads.iter().any(|handle| handle.thread().id() == current) {
+            return;
+        }
+        for handle in self.threads.drain(..) {
+            _ = handle.join();
         }
     }
 }

@@ -2,41 +2,19 @@
 
 #![allow(missing_docs, reason = "`qxdp doctor` prints each field with its meaning")]
 
-use std::{net::IpAddr, sync::Arc};
+use std::net::IpAddr;
 
-use netlink_sys::protocols::NETLINK_ROUTE;
-use qxdp_wire::Protocol;
-
-use crate::{
-    error::Error,
-    host::{
-        conntrack::{Targets, Translations},
-        link::Link,
-        netdev::Netdev,
-        netlink::Netlink,
-        policy::{
-            cgroups::Cgroups,
-            devices::Devices,
-            netfilter::{Conntrack, Firewall},
-            reader::Reader,
-        },
-        stack::Carrier,
-        topology::{
-            Named, Topology, {self},
-        },
-    },
-    nic::{budget::Limits, device, names, rights},
-    options::Options,
+pub use super::{
+    attach::Occupant,
+    device::{Device, Forecast, Obstacle},
 };
-pub use crate::{
-    host::{
-        netdev::{Offers, Suspension},
-        policy::{Ruling, Rulings, Treatment},
-    },
-    nic::{
-        attach::Occupant,
-        device::{Device, Forecast, Obstacle},
-    },
+use super::{budget::Limits, device, names, rights};
+pub use crate::host::{Offers, Ruling, Rulings, Suspension, Treatment};
+use crate::{
+    Interface,
+    error::Error,
+    host::{self, Carrier, Link, Named, Netdev, Netlink, Topology, survey_policy},
+    options::Options,
 };
 
 /// All that can be told about a NIC without attaching to it.
@@ -74,10 +52,14 @@ pub struct Surveys {
 
 impl Surveys {
     /// Without a `port`, a netfilter rule counts if it could match any.
+    ///
+    /// # Errors
+    ///
+    /// If no device has the name, if it lacks one of the `queues`, or if netlink fails.
     pub fn new(name: &str, port: Option<u16>, queues: Option<Vec<u32>>) -> Result<Self, Error> {
-        let netlink = Netlink::open(NETLINK_ROUTE, &[]);
-        let mut netlink = netlink.map_err(Error::system("open a netlink socket"))?;
-        let (options, mut named) = (Options { queues, ..Options::new(name) }, Vec::new());
+        let mut netlink = Netlink::route().map_err(Error::system("open a netlink socket"))?;
+        let options = Options { queues, ..Options::new(name) };
+        let mut named = Vec::new();
         for name in names::expand(&mut netlink, &options.names)? {
             let Link { name, index, .. } = device::find(&mut netlink, &name)?;
             named.push(Named { name, index: Some(index) });
@@ -86,6 +68,7 @@ impl Surveys {
         let topology = topology.map_err(Error::system("list the interfaces"))?;
         let mut carriers = Vec::<Carrier>::new();
         for interface in &topology.interfaces {
+            // A bond without ports is surveyed itself.
             let itself = interface.link.iter().filter(|_| interface.carriers.is_empty());
             for carrier in interface.carriers.iter().cloned().chain(itself.map(Carrier::itself)) {
                 if carriers.iter().all(|other| other.link.index != carrier.link.index) {
@@ -97,7 +80,7 @@ impl Surveys {
             return Err(Error::NoSuchInterface { name: name.into(), available: Vec::new() });
         }
         let can_read = !rights::missing().contains(&"CAP_NET_ADMIN");
-        let policy = can_read.then(|| read_policy(&topology, port));
+        let policy = can_read.then(|| survey_policy(&topology, port));
         let limits = Limits { others: carriers.len() - 1, ..Limits::current() };
         let survey = |carrier: &Carrier| {
             let device = Device::read_carrier(&mut netlink, carrier)?;
@@ -105,7 +88,7 @@ impl Surveys {
             Ok(Survey::new(device, &carrier.link, &options, limits, policy))
         };
         Ok(Self {
-            name: named.into_iter().map(|it| it.name).collect::<Vec<_>>().join(","),
+            name: names::join(&named),
             nics: carriers.iter().map(survey).collect::<Result<_, Error>>()?,
         })
     }
@@ -121,8 +104,8 @@ impl Survey {
     ) -> Self {
         let queues = device.queue_numbers(options);
         Self {
-            suspension: Suspension::read(Netdev::open().as_mut(), device.index, |it| {
-                queues.contains(&it)
+            suspension: Suspension::read(Netdev::open().as_mut(), device.index, |queue| {
+                queues.contains(&queue)
             }),
             known_driver: device.facts().is_known(),
             resets_link: device.facts().resets,
@@ -142,34 +125,24 @@ impl Survey {
 
     /// Whether the named device is up now, with a carrier.
     pub fn is_running(name: &str) -> bool {
-        let link = Netlink::open(NETLINK_ROUTE, &[])
-            .ok()
-            .and_then(|mut netlink| Link::named(&mut netlink, name));
+        let link = Netlink::route().ok().and_then(|mut netlink| Link::named(&mut netlink, name));
         link.is_some_and(|link| link.running)
     }
 }
 
-/// The strictest rulings that a UDP socket of this thread would meet.
-fn read_policy(topology: &Topology, port: Option<u16>) -> Rulings {
-    let reader = Arc::new(Reader::Direct);
-    let mut firewall = Firewall::default();
-    firewall.read_nftables(&reader);
-    firewall.read_legacy(&reader);
-    let translations = Translations::open(false, &mut Targets::default());
-    let conntrack =
-        Conntrack { misses_translations: !translations.is_complete(), shares_port: false };
-    let mut rulings = firewall.assess(Protocol::Udp, port, topology, conntrack, false).rulings;
-    rulings.tighten(Cgroups::new(reader.clone()).get(None).rulings(Protocol::Udp));
-    let devices = Devices::read(&reader, topology);
-    for device in &topology.routed {
-        rulings.tighten(devices.rulings(device.index, true));
-    }
-    rulings
-}
-
 /// The addresses of every device.
 pub fn addresses() -> Vec<IpAddr> {
-    let addresses =
-        Netlink::open(NETLINK_ROUTE, &[]).and_then(|mut netlink| topology::addresses(&mut netlink));
+    let addresses = Netlink::route().and_then(|mut netlink| host::addresses(&mut netlink));
     addresses.unwrap_or_default().into_iter().map(|(_, ip)| ip).collect()
+}
+
+/// Waits until an interface's threads have taken in the changes made to the host before this call.
+///
+/// Tests use this in place of a sleep. It voids no route, so it hides no missing invalidation.
+/// Returns false if a thread did not answer within seconds.
+#[must_use]
+pub fn catch_up(interface: &Interface) -> bool {
+    // The watcher passes what it finds to the control thread, so the watcher goes first.
+    let attached = interface.state.attached();
+    attached.is_none_or(|attached| attached.watcher.barrier() && attached.control.mailbox.barrier())
 }

@@ -20,9 +20,11 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
+    time::Instant,
 };
 
 use aya::maps::{MapData, PerCpuArray, XskMap};
+use bindings::PortMap;
 pub(crate) use bindings::{Bindings, ConnectedFlows};
 use error::os_error;
 pub(crate) use filter::KernelFilter;
@@ -45,12 +47,14 @@ impl SharedMaps {
     }
 
     /// Call this once, since it picks the secret of the table's hash.
-    pub(crate) fn leases(&self) -> io::Result<Leases> {
-        Leases::new(self.0.descriptor("LEASES")?, self.0.descriptor("TERMS")?)
+    pub(crate) fn leases(&self, epoch: Instant) -> io::Result<Leases> {
+        Leases::new(self.0.descriptor("LEASES")?, self.0.descriptor("TERMS")?, epoch)
     }
 
     pub(crate) fn connected_flows(&self) -> io::Result<ConnectedFlows> {
-        self.0.typed("CONNECTED").map(ConnectedFlows::new)
+        self.0
+            .typed("CONNECTED")
+            .map(|map| PortMap::new(map, |flow: &layout::FlowId| flow.local_port))
     }
 
     pub(crate) fn filter(&self) -> io::Result<KernelFilter> {
@@ -92,7 +96,9 @@ impl Program {
 
     /// The map must be empty.
     pub(crate) fn bindings(&self) -> io::Result<Bindings> {
-        self.maps.typed("BINDINGS").map(Bindings::new)
+        self.maps
+            .typed("BINDINGS")
+            .map(|map| PortMap::new(map, |binding: &layout::Binding| binding.port))
     }
 
     /// Loads a copy that gives what it passes to the next program in `slots`.
@@ -132,7 +138,7 @@ impl Gate {
         self.set_frame_bytes(0);
     }
 
-    /// Has the program count one frame for every so many bytes of a packet.
+    /// Has the program count one frame for every `bytes` of a packet.
     pub(crate) fn set_frame_bytes(&self, bytes: usize) {
         self.words().frame_bytes.store(bytes as u64, Ordering::Release);
     }

@@ -4,9 +4,7 @@ use std::{
     fs, io,
     os::unix::fs::MetadataExt,
     sync::mpsc,
-    thread::{
-        JoinHandle, {self},
-    },
+    thread::{self, JoinHandle},
 };
 
 use rustix::thread::{
@@ -19,7 +17,7 @@ use crate::error::Error;
 const HOST_USER_NAMESPACE: u64 = 0xefff_fffd;
 
 /// Fails unless this thread may open an interface.
-pub(crate) fn check() -> Result<(), Error> {
+pub(super) fn check() -> Result<(), Error> {
     if is_in_user_namespace() {
         return Err(Error::UserNamespace);
     }
@@ -33,7 +31,7 @@ pub fn is_in_user_namespace() -> bool {
 }
 
 /// The capabilities that opening an interface needs and this thread lacks.
-pub(crate) fn missing() -> Vec<&'static str> {
+pub(super) fn missing() -> Vec<&'static str> {
     let loading = CapabilitySet::BPF | CapabilitySet::SYS_ADMIN;
     let mut held = held();
     // The kernel checks the right to load a program against the host's namespace.
@@ -49,7 +47,7 @@ pub(crate) fn missing() -> Vec<&'static str> {
 }
 
 /// Those of this thread's that attaching uses.
-pub(crate) fn for_attaching() -> CapabilitySet {
+pub(super) fn for_attaching() -> CapabilitySet {
     let loading = if held().contains(CapabilitySet::BPF) {
         CapabilitySet::BPF
     } else {
@@ -59,7 +57,7 @@ pub(crate) fn for_attaching() -> CapabilitySet {
 }
 
 /// Starts a thread, and waits until it has no capability but `kept`. Nobody else could drop them.
-pub(crate) fn spawn(
+pub(super) fn spawn(
     name: &str,
     kept: CapabilitySet,
     work: impl FnOnce() + Send + 'static,

@@ -9,9 +9,7 @@ use std::{io, mem::MaybeUninit, os::fd::OwnedFd, sync::Arc};
 use qxdp_umem::Socket;
 use rustix::event::{
     Timespec,
-    epoll::{
-        CreateFlags, EventData, EventFlags, {self},
-    },
+    epoll::{self, CreateFlags, EventData, EventFlags},
 };
 
 use crate::sys;
@@ -20,7 +18,7 @@ use crate::sys;
 const BUDGET: u16 = 64;
 
 /// Dropping it resumes all interrupts.
-pub(crate) struct SuspendedQueues {
+pub(super) struct SuspendedQueues {
     queues: Vec<OwnedFd>,
     /// Holds all of those, to find the ones with an event in one call.
     all: OwnedFd,
@@ -30,7 +28,7 @@ pub(crate) struct SuspendedQueues {
 
 impl SuspendedQueues {
     /// No queue is suspended yet.
-    pub(crate) fn new(sockets: &[Arc<Socket>]) -> io::Result<Self> {
+    pub(super) fn new(sockets: &[Arc<Socket>]) -> io::Result<Self> {
         let (all, mut queues) = (epoll::create(CreateFlags::CLOEXEC)?, Vec::new());
         for (index, socket) in (0..).zip(sockets) {
             let queue = epoll::create(CreateFlags::CLOEXEC)?;
@@ -44,7 +42,7 @@ impl SuspendedQueues {
     }
 
     /// As `qxdp_engine::Halves::poll_suspended` describes.
-    pub(crate) fn poll(&mut self, signalled: bool) -> bool {
+    pub(super) fn poll(&mut self, signalled: bool) -> bool {
         let mut events = [MaybeUninit::uninit(); 64];
         if signalled
             && self.suspended.len() < self.queues.len()

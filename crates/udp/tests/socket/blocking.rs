@@ -10,9 +10,10 @@ use std::{
 
 use qxdp_lab::{Host, Lab};
 use qxdp_udp::{Interface, Rules, Transmit, UdpSocket};
+use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::time::sleep;
 
-use crate::rig::{Rig, V4, at, bind, patiently, send_until_fast};
+use crate::rig::{Rig, V4, at, bind, patiently, send_until_fast, thread_cpu_time};
 
 /// The only handle on an interface, with frames that the rate cap holds back for ten seconds.
 async fn socket_with_stuck_frames(host: &Host) -> UdpSocket {
@@ -78,5 +79,31 @@ async fn the_counters_can_be_read_while_rules_load() {
         longest < started.elapsed() / 4
     });
     assert!(prompt, "the longest call, and the whole load: {tries:?}");
+    rig.warm(V4).await;
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn the_cost_of_a_socket_does_not_grow_with_the_number_that_are_open() {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    setrlimit(Resource::Nofile, limit).unwrap();
+    let rig = Rig::new(Lab::pair());
+    let open = |count: usize| -> Vec<UdpSocket> {
+        let bind = |_| rig.nic.bind("0.0.0.0:0".parse().unwrap()).unwrap();
+        rig.lab.server.within(|| (0..count).map(bind).collect())
+    };
+    let cost_of_200 = || {
+        let before = thread_cpu_time();
+        for _ in 0..200 {
+            drop(open(1));
+        }
+        thread_cpu_time() - before
+    };
+
+    let alone = cost_of_200();
+    let _others = open(1000);
+    let among_many = cost_of_200();
+    assert!(among_many < 3 * alone, "{alone:?} alone, and {among_many:?} among 1,000");
     rig.warm(V4).await;
 }

@@ -23,6 +23,7 @@ mod policies;
 mod polling;
 mod rig;
 mod routing;
+mod sandbox;
 mod sharing;
 mod tables;
 mod uplinks;

@@ -289,3 +289,45 @@ async fn nat_that_conntrack_does_not_report_keeps_the_port_with_the_kernel() {
         }
     }
 }
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_port_returns_to_af_xdp_once_conntrack_can_be_followed_again() {
+    let set_events = |value| format!("echo {value} > /proc/sys/net/netfilter/nf_conntrack_events");
+    let lab = Lab::pair();
+    lab.server.run(&nat("prerouting", "udp dport 443 redirect to :7000"));
+    let rig = Rig::new(lab);
+    rig.warm(V4).await;
+    rig.lab.server.run(&set_events(0));
+    until(|| rig.nic.datapath() == Datapath::Kernel).await;
+    // No event will ever announce this flow, so only a new dump of the table can show it.
+    let unannounced = kernel_socket(&rig.lab.client, "[::]:0");
+    echo(&rig.socket, &unannounced, port(V4, 443), b"x").await;
+
+    rig.lab.server.run(&set_events(1));
+    rig.warm(V4).await;
+    for _ in 0..40 {
+        // This fails unless the reply comes from the port that was dialled.
+        echo(&rig.socket, &unannounced, port(V4, 443), b"x").await;
+        sleep(Duration::from_millis(5)).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_renamed_chain_is_followed_under_its_new_name() {
+    let lab = Lab::pair();
+    lab.server.run(
+        "nft 'table inet wall { chain old { }; \
+         chain in { type filter hook input priority 0; jump old; }; }'",
+    );
+    let rig = Rig::new(lab);
+    rig.warm(V4).await;
+    rig.lab.server.run("nft rename chain inet wall old new");
+    rig.lab
+        .server
+        .run("nft add rule inet wall new udp dport 7000 limit rate over 1000/second drop");
+    rig.settle(V4, Route { inbound: false, outbound: true }).await;
+    rig.lab.server.run("nft flush chain inet wall new");
+    rig.warm(V4).await;
+}

@@ -8,14 +8,15 @@ use std::{
 };
 
 use qxdp_lab::{Lab, eventually};
-use qxdp_udp::Ecn;
+use qxdp_udp::{Ecn, Rules};
 use tokio::time::sleep;
 
 use crate::{
     capture::{Capture, Headers},
     frames::Injector,
     rig::{
-        QUIET, Rig, V4, V6, echo, ip_batch, kernel_socket, large_socket, patiently, send_until_fast,
+        QUIET, Rig, V4, V6, echo, ip_batch, kernel_socket, large_socket, patiently,
+        send_until_fast, until,
     },
 };
 
@@ -205,4 +206,46 @@ async fn the_first_reply_to_a_translated_flow_is_translated_though_its_gateway_i
             rig.warm(address).await;
         }
     }
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn denied_sources_that_arrive_through_the_kernel_push_no_peer_off_a_shared_route() {
+    const PEERS: u32 = 64;
+    let lab = Lab::pair();
+    lab.server.run(&format!(
+        "ip neighbour add 192.0.2.253 dev eth0 lladdr {OTHER_MAC} nud permanent; \
+         ip route add default via 192.0.2.253; \
+         nft 'table ip nat {{ chain in {{ type nat hook prerouting priority 0; \
+         udp dport 53 redirect to :54; }}; }}'"
+    ));
+    let rig = Rig::new(lab);
+    send_until_fast(&rig.nic, &rig.socket, peer(V4, 0)).await;
+    // Arrivals through the kernel are remembered by port, and this source has the peers' port.
+    let source = kernel_socket(&rig.lab.client, "0.0.0.0:9");
+    let handled = || rig.nic.stats().rx_kernel_packets + rig.nic.stats().rx_dropped_denied;
+    let fast_first_datagrams = async |first: u32| {
+        let before = rig.nic.stats().tx_xdp_packets;
+        for index in first..first + PEERS {
+            let earlier = handled();
+            // The XDP program leaves fragments to the kernel.
+            source.send_to(&[0; 3000], V4).await.unwrap();
+            until(|| {
+                _ = rig.socket.try_recv_from(&mut [0]);
+                handled() > earlier
+            })
+            .await;
+            rig.socket.send_to(b"x", peer(V4, index)).await.unwrap();
+        }
+        rig.nic.stats().tx_xdp_packets - before
+    };
+
+    let mut rules = Rules::new();
+    rules.deny("192.0.2.2").unwrap();
+    rig.nic.set_rules(rules).unwrap();
+    assert_eq!(fast_first_datagrams(1).await, u64::from(PEERS));
+
+    // An admitted source may have been translated, so it does cost them the shared route.
+    rig.nic.set_rules(Rules::new()).unwrap();
+    assert!(fast_first_datagrams(1 + PEERS).await < u64::from(PEERS));
 }

@@ -7,6 +7,7 @@ use std::{
 
 use qxdp_lab::{Host, Lab, eventually};
 use qxdp_udp::{Builder, Interface, Stats, UdpSocket};
+use rustix::time::{ClockId, clock_gettime};
 use socket2::{Domain, Socket, Type};
 use tokio::time::{sleep, timeout};
 
@@ -220,14 +221,16 @@ pub(crate) async fn until(mut condition: impl FnMut() -> bool) {
     .await;
 }
 
-/// The share of a core that this thread, which runs the test's tasks, uses in the next second.
+/// The CPU time of this thread, which runs the test's tasks. Other load on the host adds none.
+pub(crate) fn thread_cpu_time() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap()
+}
+
+/// The share of a core that this thread uses in the next second.
 pub(crate) async fn cpu_share() -> f64 {
-    let used = || {
-        Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime))
-            .unwrap()
-    };
     sleep(QUIET).await;
-    let (before, started) = (used(), Instant::now());
+    let before = thread_cpu_time();
+    let started = Instant::now();
     sleep(Duration::from_secs(1)).await;
-    (used() - before).div_duration_f64(started.elapsed())
+    (thread_cpu_time() - before).div_duration_f64(started.elapsed())
 }

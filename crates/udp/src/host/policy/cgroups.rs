@@ -5,9 +5,7 @@
 
 use std::{
     collections::HashMap,
-    fs::{
-        File, {self},
-    },
+    fs::{self, File},
     io,
     os::{
         fd::{AsFd, OwnedFd},

@@ -2,15 +2,11 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{
-        File, {self},
-    },
+    fs::{self, File},
     io,
     os::fd::AsFd,
     sync::Arc,
 };
-
-use netlink_sys::protocols::NETLINK_ROUTE;
 
 use super::{Ruling, Rulings, netfilter, reader::Reader};
 use crate::{
@@ -144,9 +140,7 @@ fn read_hooks(reader: &Arc<Reader>, topology: &Topology) -> io::Result<Hooks> {
     }
 
     let each = |all: &mut Vec<Vec<u8>>, qdisc: &[u8]| all.push(qdisc.into());
-    for qdisc in
-        Netlink::open(NETLINK_ROUTE, &[])?.dump(libc::RTM_GETQDISC, &[0; TC_HEADER], each)?
-    {
+    for qdisc in Netlink::route()?.dump(libc::RTM_GETQDISC, &[0; TC_HEADER], each)? {
         let device = u32_at(&qdisc, DEVICE_AT).unwrap_or(0);
         if let Some(rulings) = hooks.by_device.get_mut(&device) {
             rulings.tighten(judge_qdisc(device, &qdisc)?);
@@ -199,7 +193,7 @@ fn has_filter(device: u32, parent: u32) -> io::Result<bool> {
     header[DEVICE_AT..][..4].copy_from_slice(&device.to_ne_bytes());
     header[PARENT_AT..][..4].copy_from_slice(&parent.to_ne_bytes());
     let mut found = false;
-    let netlink = Netlink::open(NETLINK_ROUTE, &[])?;
+    let netlink = Netlink::route()?;
     netlink.dump_first(1, libc::RTM_GETTFILTER, &header, &[], |_| found = true)?;
     Ok(found)
 }

@@ -6,7 +6,7 @@
 mod legacy;
 mod nftables;
 mod packet;
-pub(crate) mod programs;
+pub(super) mod programs;
 mod rule;
 mod ruleset;
 #[cfg(test)]
@@ -15,16 +15,17 @@ mod xtables;
 
 use std::sync::Arc;
 
+use netlink_sys::protocols::NETLINK_NETFILTER;
 use packet::{Direction, Packet};
 use qxdp_wire::Protocol;
 use rule::Effect;
 use ruleset::{Outcome, Ruleset};
 
 use super::{Ruling, Rulings, reader::Reader};
-use crate::host::topology::Topology;
+use crate::host::{Netlink, Topology};
 
 /// The netlink group that announces changes to nftables.
-pub(crate) const EVENTS: u32 = 7;
+const NFNLGRP_NFTABLES: u32 = 7;
 
 const UNREADABLE: Ruling = Ruling::kernel("firewall rules that cannot be read");
 
@@ -38,9 +39,11 @@ pub(crate) struct Firewall {
     legacy_failed: bool,
     /// Only root may list the tables of iptables-legacy, and asking for one would create it.
     legacy_is_hidden: bool,
-    /// What the rules could do to UDP on any port.
+    /// Some rule could apply DNAT to UDP, on any port.
     may_redirect: bool,
+    /// Some rule could apply DNAT or SNAT to UDP, on any port.
     may_translate: bool,
+    /// Some rule could keep conntrack from announcing a UDP flow.
     hides_flows: bool,
 }
 
@@ -64,6 +67,11 @@ pub(crate) struct Assessment {
 }
 
 impl Firewall {
+    /// A socket that gets an event for each change to nftables, or `None` if the kernel has none.
+    pub(crate) fn subscribe() -> Option<Netlink> {
+        Netlink::open(NETLINK_NETFILTER, &[NFNLGRP_NFTABLES]).ok()
+    }
+
     pub(crate) fn read_nftables(&mut self, reader: &Arc<Reader>) {
         let read = nftables::read(reader);
         self.nftables_failed = read.is_err();
@@ -78,13 +86,12 @@ impl Firewall {
         let read = legacy::read(reader);
         self.legacy_failed = read.is_err();
         match read {
-            Ok((ruleset, is_hidden)) if ruleset == *self.legacy => {
-                self.legacy_is_hidden = is_hidden
-            }
             Ok((ruleset, is_hidden)) => {
-                self.legacy = Arc::new(ruleset);
                 self.legacy_is_hidden = is_hidden;
-                self.summarise();
+                if ruleset != *self.legacy {
+                    self.legacy = Arc::new(ruleset);
+                    self.summarise();
+                }
             }
             Err(error) => tracing::debug!(%error, "cannot read iptables-legacy"),
         }
@@ -122,10 +129,12 @@ impl Firewall {
         let either = |effect| inbound.has(effect) || outbound.has(effect);
         let is_hidden = self.legacy_is_hidden && !bypass;
         let translates = either(Effect::DestinationNat) || either(Effect::SourceNat);
+        // Without conntrack's events, we cannot tell the translated flows from the others.
         let is_blind = protocol == Protocol::Udp
             && (conntrack.misses_translations || self.hides_flows)
             && (self.may_redirect || translates);
-        // Conntrack must see both directions of a flow, or it takes a reply for a new flow.
+        // Conntrack must see both directions of a flow, or it takes a reply for a new flow. A
+        // lease shows it enough of UDP, but it follows the window of TCP packet by packet.
         let tracked = if protocol == Protocol::Udp { Ruling::leased } else { Ruling::kernel };
         let asks_conntrack = inbound.has(Effect::Stateful) && !bypass
             || outbound.has(Effect::Stateful) && outbound.may_drop();
@@ -170,6 +179,7 @@ impl Firewall {
         outcome
     }
 
+    /// Works out what the rules could do to UDP, whatever the port and the address.
     fn summarise(&mut self) {
         let anywhere = Topology::default();
         let packets = [Direction::Inbound, Direction::Outbound]

@@ -6,9 +6,7 @@
 //! few [queries](Query) that only read.
 
 use std::{
-    io::{
-        IoSlice, IoSliceMut, {self},
-    },
+    io::{self, IoSlice, IoSliceMut},
     mem::MaybeUninit,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::Mutex,

@@ -8,7 +8,7 @@ use std::{
 
 use super::sharing;
 use crate::{
-    host::link::Link,
+    host::Link,
     nic::{
         device::quote,
         program::{DISPATCHER, NAME},

@@ -8,9 +8,7 @@
 //! attach one itself. The reply is [`VERSION`], whether the hook takes frags, and the descriptors.
 
 use std::{
-    io::{
-        IoSlice, IoSliceMut, {self},
-    },
+    io::{self, IoSlice, IoSliceMut},
     mem::MaybeUninit,
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
@@ -18,9 +16,7 @@ use std::{
         unix::net::{SocketAddr, UnixListener, UnixStream},
     },
     sync::Arc,
-    thread::{
-        JoinHandle, {self},
-    },
+    thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 

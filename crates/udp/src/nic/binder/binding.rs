@@ -8,15 +8,14 @@ use std::{
 use qxdp_engine::{GatedRx, NicId, RxQueue};
 
 use crate::{
-    host::{link::Link, stack::Carrier, steering::SteeredNic},
+    host::{Carrier, Link},
     modes::Datapath,
     nic::{
         attach::{Attachment, Hold, Prior},
-        bound::{BoundQueue, Nic},
-        device::{
-            Device, {self},
-        },
+        device::{self, Device},
+        inventory::{BoundQueue, Nic},
         program::Program,
+        steering::SteeredNic,
     },
     shards::Rings,
     sys::Ethtool,
@@ -32,9 +31,9 @@ pub(super) struct Binding {
     program: Program,
     pub(super) nic: Arc<Nic>,
     /// As of the last look.
-    pub(super) link: Link,
+    link: Link,
     /// As in [`Carrier`].
-    pub(super) receiver: u32,
+    receiver: u32,
     rx_queues: u32,
     /// With a larger receive ring than this, the driver would stop receiving.
     largest_safe_ring: Option<u32>,
@@ -51,15 +50,19 @@ impl Binding {
         workers: usize,
     ) -> io::Result<(Self, Vec<Rings>, SteeredNic)> {
         let Attachment { program, queues, datapath, device, hold } = attachment;
-        let (plan, mut sockets, bindings) = (queues.plan, program.sockets()?, program.bindings()?);
+        let plan = queues.plan;
+        let mut sockets = program.sockets()?;
+        let bindings = program.bindings()?;
         let mut rings: Vec<_> = (0..workers).map(|_| Rings::default()).collect();
         let is_virtual = !carrier.link.kind.is_empty()
             || device.driver.as_deref().is_some_and(|driver| PARAVIRTUAL.contains(&driver));
-        let (mut bound, mut huge_page_bytes) = (Vec::new(), 0);
+        let mut bound = Vec::new();
+        let mut huge_page_bytes = 0;
         for (at, ((queue, socket), number)) in
             queues.bound.into_iter().zip(queues.numbers).enumerate()
         {
-            let (layout, shard) = (plan.layout(at as u32), at % workers);
+            let layout = plan.layout(at as u32);
+            let shard = at % workers;
             let gate = program.gate(number as usize);
             gate.reset();
             let mut rx = GatedRx::new(queue.rx, gate.clone(), layout.rx_ring);
@@ -107,6 +110,21 @@ impl Binding {
         Ok((binding, rings, SteeredNic { index: device.index, bindings, max_packet }))
     }
 
+    /// Takes in the NIC's present state, and returns why it must be given up, if it must.
+    pub(super) fn follow(&mut self, wanted: &[Carrier]) -> Option<String> {
+        let is_ours = |carrier: &&Carrier| {
+            carrier.link.index == self.nic.index && carrier.receiver == self.receiver
+        };
+        match wanted.iter().find(is_ours) {
+            Some(carrier) if !self.nic.is_gone() => {
+                self.link.clone_from(&carrier.link);
+                self.danger()
+            }
+            _ if self.receiver == self.nic.index => Some("the interface is gone".into()),
+            _ => Some(format!("{} no longer carries its packets", self.nic.name)),
+        }
+    }
+
     /// Why staying attached would harm the host, if it would.
     pub(super) fn danger(&self) -> Option<String> {
         // The owner of a hook can attach after we have pinned our program for it.
@@ -114,7 +132,8 @@ impl Binding {
         if is_pinned && self.link.xdp_generic && self.nic.datapath != Datapath::Generic {
             return Some("its XDP hook is now held in generic mode".into());
         }
-        let (mtu, most) = (self.link.mtu, self.largest_safe_mtu);
+        let mtu = self.link.mtu;
+        let most = self.largest_safe_mtu;
         if mtu > most {
             return Some(format!(
                 "its MTU has grown to {mtu}, and the mode that it was opened in takes only {most}"

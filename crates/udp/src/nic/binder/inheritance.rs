@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use super::Priors;
 use crate::{
     error::Error,
-    host::{link::Link, stack::Carrier},
+    host::{Carrier, Link},
     modes::XdpMode,
     nic::attach::{Prior, is_shared},
     sys,

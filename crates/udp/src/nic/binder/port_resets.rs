@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::host::{link::Link, netlink::Netlink, stack::carriers};
+use crate::host::{Link, Netlink, carriers};
 
 /// The longest wait for a port. Copper at 10 Gbit/s takes several seconds, and LACP a few more.
 const RETURN_TIME: Duration = Duration::from_secs(15);

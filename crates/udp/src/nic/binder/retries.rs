@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::host::link::Link;
+use crate::host::Link;
 
 /// A try can reset the link, so a NIC that fails is tried ever more seldom.
 const FIRST_DELAY: Duration = Duration::from_millis(500);

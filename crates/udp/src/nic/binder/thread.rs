@@ -5,9 +5,7 @@ use std::{
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
-        mpsc::{
-            RecvTimeoutError, {self},
-        },
+        mpsc::{self, RecvTimeoutError},
     },
     thread::JoinHandle,
     time::{Duration, Instant},
@@ -18,8 +16,8 @@ use rustix::thread::CapabilitySet;
 use super::Binder;
 use crate::nic::rights;
 
-/// How often it checks for what netlink does not announce, such as more queues or larger rings.
-const PERIOD: Duration = Duration::from_millis(500);
+/// How often the binder checks for what netlink does not announce, such as more queues or larger rings.
+const CHECK_PERIOD: Duration = Duration::from_millis(500);
 
 enum Order {
     Look,
@@ -43,7 +41,8 @@ pub(crate) struct Orders {
 
 impl Remote {
     pub(crate) fn new() -> (Self, Orders) {
-        let ((sender, orders), looking) = (mpsc::channel(), Arc::<AtomicBool>::default());
+        let (sender, orders) = mpsc::channel();
+        let looking = Arc::<AtomicBool>::default();
         (Self { orders: sender, looking: looking.clone() }, Orders { orders, looking })
     }
 
@@ -70,15 +69,17 @@ impl Remote {
 
 impl Binder {
     pub(crate) fn spawn(mut self, orders: Orders) -> io::Result<JoinHandle<()>> {
-        let kept = match self.setup.options.keeps_rights() {
-            true => rights::for_attaching(),
-            false => CapabilitySet::empty(),
+        let kept = if self.setup.options.keeps_rights() {
+            rights::for_attaching()
+        } else {
+            CapabilitySet::empty()
         };
         rights::spawn("qxdp-binder", kept, move || self.obey(&orders))
     }
 
     fn obey(&mut self, Orders { orders, looking }: &Orders) {
-        let (mut next_check, mut failed) = (Instant::now() + PERIOD, false);
+        let mut next_check = Instant::now() + CHECK_PERIOD;
+        let mut failed = false;
         loop {
             match orders.recv_timeout(next_check.saturating_duration_since(Instant::now())) {
                 Ok(Order::Look) => looking.store(false, Ordering::Release),
@@ -88,7 +89,7 @@ impl Binder {
                 }
                 Ok(Order::Stop) | Err(RecvTimeoutError::Disconnected) => return,
                 Err(RecvTimeoutError::Timeout) => {
-                    next_check = Instant::now() + PERIOD;
+                    next_check = Instant::now() + CHECK_PERIOD;
                     if !failed && !self.is_due() {
                         continue;
                     }

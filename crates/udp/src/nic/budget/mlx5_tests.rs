@@ -14,7 +14,7 @@ use qxdp_wire::{Datagram, Ecn, Flow, Template, Verify};
 
 use super::Limits;
 use crate::{
-    host::netdev::Offers,
+    host::Offers,
     nic::{device::Device, program::Gate},
     options::Options,
 };

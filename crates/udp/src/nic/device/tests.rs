@@ -5,9 +5,7 @@ use super::{
     *,
 };
 use crate::{
-    modes::Datapath::{
-        Generic, Kernel, Native, ZeroCopy, {self},
-    },
+    modes::Datapath::{self, Generic, Kernel, Native, ZeroCopy},
     nic::{budget::Limits, program::Hook},
     options::Options,
 };

@@ -1,73 +1,78 @@
 //! The maps that say which packets the program steers.
 
 use std::{
-    collections,
+    collections::HashMap,
+    hash::Hash,
     net::{IpAddr, SocketAddr},
 };
 
-use aya::maps::{HashMap, MapData};
+use aya::{
+    Pod,
+    maps::{self, MapData},
+};
 use qxdp_engine::widen;
 use qxdp_wire::Protocol;
 
 use super::{
     error::os_error,
-    layout::{
-        Admission, Binding, FlowId, {self},
-    },
+    layout::{self, Admission, Binding, FlowId},
 };
 
 /// The addresses and ports that the program steers.
-pub(crate) struct Bindings {
-    map: HashMap<MapData, Binding, Admission>,
-    installed: collections::HashMap<Binding, Admission>,
+pub(crate) type Bindings = PortMap<Binding, Admission>;
+/// The flows of connected sockets. The values mean nothing.
+pub(crate) type ConnectedFlows = PortMap<FlowId, u8>;
+
+/// A hash map of the program's, whose entries are replaced port by port.
+pub(crate) struct PortMap<K, V> {
+    map: maps::HashMap<MapData, K, V>,
+    /// A copy of the map by local port, which spares the system calls for unchanged entries.
+    installed: HashMap<u16, HashMap<K, V>>,
+    /// Gives a key's local port, in network byte order.
+    port_of: fn(&K) -> u16,
 }
 
-impl Bindings {
-    pub(super) fn new(map: HashMap<MapData, Binding, Admission>) -> Self {
-        Self { map, installed: collections::HashMap::new() }
+impl<K: Pod + Eq + Hash, V: Pod + PartialEq> PortMap<K, V> {
+    pub(super) fn new(map: maps::HashMap<MapData, K, V>, port_of: fn(&K) -> u16) -> Self {
+        Self { map, installed: HashMap::new(), port_of }
     }
 
-    /// Makes the map hold `wanted`. Traffic for an entry that does not fit goes to the kernel.
-    pub(crate) fn replace(&mut self, wanted: &collections::HashMap<Binding, Admission>) {
-        let stale = |binding: &Binding| !wanted.contains_key(binding);
-        self.installed.retain(|binding, _| !stale(binding) || self.map.remove(binding).is_err());
-        let mut changed: Vec<_> = wanted
-            .iter()
-            .filter(|&(binding, new)| self.installed.get(binding) != Some(new))
-            .collect();
-        // Without the entries of port 0, the program would take a forged local source for a peer.
-        changed.sort_unstable_by_key(|(binding, _)| binding.port);
-        for (binding, admission) in changed {
-            if let Err(error) = self.map.insert(binding, admission, 0) {
-                let (error, limit) = (os_error(error), layout::MAX_BINDINGS);
-                tracing::warn!(%error, limit, "some addresses and ports go through the kernel");
-                return;
+    /// Makes `wanted` the entries of `ports`, and returns whether they all fit.
+    ///
+    /// The traffic for an entry that does not fit goes to the kernel.
+    pub(crate) fn replace(&mut self, ports: &[u16], wanted: &HashMap<K, V>) -> bool {
+        for port in ports {
+            let Some(entries) = self.installed.get_mut(port) else {
+                continue;
+            };
+            entries.retain(|key, _| wanted.contains_key(key) || self.map.remove(key).is_err());
+            if entries.is_empty() {
+                self.installed.remove(port);
             }
-            self.installed.insert(*binding, *admission);
         }
+        // Port 0 goes first: without its entries, the program would take a forged local source for
+        // a peer.
+        let mut in_order: Vec<_> = wanted.iter().collect();
+        in_order.sort_unstable_by_key(|(key, _)| (self.port_of)(key));
+        for (key, value) in in_order {
+            let entries = self.installed.entry(u16::from_be((self.port_of)(key))).or_default();
+            if entries.get(key) == Some(value) {
+                continue;
+            }
+            if let Err(error) = self.map.insert(key, value, 0) {
+                let error = os_error(error);
+                let limit = layout::MAX_BINDINGS;
+                tracing::warn!(%error, limit, "some addresses and ports go through the kernel");
+                return false;
+            }
+            entries.insert(*key, *value);
+        }
+        true
     }
-}
 
-/// The flows of connected sockets.
-pub(crate) struct ConnectedFlows {
-    map: HashMap<MapData, FlowId, u8>,
-    installed: collections::HashSet<FlowId>,
-}
-
-impl ConnectedFlows {
-    pub(super) fn new(map: HashMap<MapData, FlowId, u8>) -> Self {
-        Self { map, installed: collections::HashSet::new() }
-    }
-
-    /// Makes the map hold `wanted`. A write that fails leaves a flow with the kernel.
-    pub(crate) fn replace(&mut self, wanted: collections::HashSet<FlowId>) {
-        for flow in self.installed.difference(&wanted) {
-            _ = self.map.remove(flow);
-        }
-        for flow in wanted.difference(&self.installed) {
-            _ = self.map.insert(flow, 0, 0);
-        }
-        self.installed = wanted;
+    pub(crate) fn clear(&mut self) {
+        let ports: Vec<_> = self.installed.keys().copied().collect();
+        self.replace(&ports, &HashMap::new());
     }
 }
 

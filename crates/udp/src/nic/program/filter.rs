@@ -10,9 +10,7 @@ use qxdp_engine::widen;
 
 use super::{
     error::os_error,
-    layout::{
-        FilterState, RuleKey, {self},
-    },
+    layout::{self, FilterState, RuleKey},
 };
 use crate::rules::Rules;
 

@@ -1,4 +1,12 @@
 //! The table of leases for receiving, which the program and user space both map.
+//!
+//! The program gives a packet of an unknown flow to the kernel, and notes in the table that the flow
+//! has *asked* for a lease. If the companion then receives the packet, the host's policy has let it
+//! pass, and the socket [grants](Leases::grant) the lease. From then on the program redirects the
+//! flow, except for a packet now and then that renews the lease in the same way.
+//!
+//! No entry is ever removed. Each has the tick at which it was granted, and is read against a clock
+//! that says how old an entry may be. So ending every lease takes one store.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -6,33 +14,40 @@ use std::{
     net::SocketAddr,
     os::fd::BorrowedFd,
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
+    time::Instant,
 };
 
-use qxdp_engine::{LEASE_BUCKETS, LeaseBucket, grant_asked, is_renewing};
+use qxdp_engine::{LEASE_BUCKETS, LeaseBucket, LeaseTimer, Nanos, grant_asked, is_renewing};
 use qxdp_wire::Protocol;
 
-use super::layout::{
-    FlowId, LeaseTerms, {self},
-};
-use crate::sys::Mapping;
+use super::layout::{self, FlowId, LeaseTerms};
+use crate::{lock::lock, sys::Mapping};
 
-/// An interface's leases. None of these calls locks, or makes a system call.
+/// An interface's leases. None of the calls that sockets make takes a lock, or makes a system call.
 pub(crate) struct Leases {
     table: Mapping<LeaseBucket>,
     terms: Mapping<LeaseTerms<AtomicU64>>,
     /// A copy of the clock in `terms`, for the senders.
     clock: Arc<AtomicU64>,
+    timer: Mutex<LeaseTimer>,
+    epoch: Instant,
 }
 
 impl Leases {
-    pub(super) fn new(table: BorrowedFd<'_>, terms: BorrowedFd<'_>) -> io::Result<Self> {
+    pub(super) fn new(
+        table: BorrowedFd<'_>,
+        terms: BorrowedFd<'_>,
+        epoch: Instant,
+    ) -> io::Result<Self> {
         let leases = Self {
             table: Mapping::new(table, LEASE_BUCKETS)?,
             terms: Mapping::new(terms, 1)?,
             clock: Arc::default(),
+            timer: Mutex::default(),
+            epoch,
         };
         let random = RandomState::new();
         for (index, key) in leases.terms().keys.iter().enumerate() {
@@ -75,7 +90,20 @@ impl Leases {
         self.clock.clone()
     }
 
-    pub(crate) fn set_clock(&self, clock: u64) {
+    /// Ages the leases to the present.
+    pub(crate) fn tick(&self) {
+        // The time is read under the lock, so that two threads cannot set the clock back.
+        let mut timer = lock(&self.timer);
+        self.set_clock(timer.clock(self.epoch.elapsed().as_nanos() as Nanos));
+    }
+
+    /// Has the kernel judge every flow again.
+    pub(crate) fn end_all(&self) {
+        lock(&self.timer).end_all(self.epoch.elapsed().as_nanos() as Nanos);
+        self.tick();
+    }
+
+    pub(super) fn set_clock(&self, clock: u64) {
         self.clock.store(clock, Relaxed);
         self.terms().clock.store(clock, Relaxed);
     }

@@ -8,9 +8,7 @@ use std::{
 
 use super::{
     layout::{NEXT_PROGRAM, slot_of_queue},
-    object::{
-        DISPATCHER, Maps, {self},
-    },
+    object::{self, DISPATCHER, Maps},
 };
 use crate::{error::Error, sys};
 

@@ -54,8 +54,11 @@ impl Rig {
             [("192.0.2.1", 7, 0), ("2001:db8::1", 7, 0), ("192.0.2.1", 7, 5), ("192.0.2.1", 0, 0)];
         let tcp = [("192.0.2.1", 80, 0), ("2001:db8::1", 80, 0)].map(entry);
         let tcp = tcp.map(|(binding, admission)| (binding.of(Protocol::Tcp), admission));
-        program.bindings().unwrap().replace(&bound.into_iter().map(entry).chain(tcp).collect());
-        let (filter, leases) = (maps.filter().unwrap(), maps.leases().unwrap());
+        program
+            .bindings()
+            .unwrap()
+            .replace(&[0, 7, 80], &bound.into_iter().map(entry).chain(tcp).collect());
+        let (filter, leases) = (maps.filter().unwrap(), maps.leases(Instant::now()).unwrap());
         let verdicts = maps.verdicts().unwrap();
         let connected = maps.connected_flows().unwrap();
         Self { program, loaded, filter, leases, connected, verdicts, _queue: queue, _lab: lab }
@@ -272,9 +275,9 @@ fn a_port_of_connected_sockets_steers_only_their_flows() {
         Rig::with(|admission| Admission { conditions: layout::ONLY_CONNECTED, ..admission });
     let flow =
         FlowId::new(Protocol::Udp, "192.0.2.1:7".parse().unwrap(), "192.0.2.2:9".parse().unwrap());
-    rig.connected.replace([flow].into());
+    rig.connected.replace(&[7], &[(flow, 0)].into());
     assert_eq!([rig.from("192.0.2.2"), rig.from("192.0.2.3")], [REDIRECT, PASS]);
-    rig.connected.replace([].into());
+    rig.connected.replace(&[7], &[].into());
     assert_eq!(rig.from("192.0.2.2"), PASS);
 }
 

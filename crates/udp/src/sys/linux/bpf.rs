@@ -8,9 +8,7 @@ use std::{
         unix::ffi::OsStrExt,
     },
     path::Path,
-    ptr::{
-        NonNull, {self},
-    },
+    ptr::{self, NonNull},
     sync::atomic::AtomicU64,
 };
 
@@ -18,9 +16,7 @@ use aya_obj::generated::{BPF_F_XDP_HAS_FRAGS, bpf_attach_type, bpf_cmd, bpf_insn
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 use super::socket::check;
-use crate::nic::program::layout::{
-    Admission, Binding, FilterState, FlowId, Gate, LeaseTerms, RuleKey,
-};
+use crate::nic::layout::{Admission, Binding, FilterState, FlowId, Gate, LeaseTerms, RuleKey};
 
 // SAFETY: each of these is `repr(C)`, has no padding, and is valid for every bit pattern.
 unsafe impl aya::Pod for Binding {}

@@ -21,20 +21,28 @@ use super::{
 };
 
 /// The netlink requests that only read, by protocol and type.
-const READS: [(i32, u16); 9] = [
-    // nftables' chains, rules, sets, elements and generation.
-    (libc::NETLINK_NETFILTER, 0x0a04),
-    (libc::NETLINK_NETFILTER, 0x0a07),
-    (libc::NETLINK_NETFILTER, 0x0a0a),
-    (libc::NETLINK_NETFILTER, 0x0a0d),
-    (libc::NETLINK_NETFILTER, 0x0a10),
-    // The functions on a netfilter hook.
-    (libc::NETLINK_NETFILTER, 0x0c00),
-    // IPsec's policies, their counts and the default.
-    (libc::NETLINK_XFRM, 0x15),
-    (libc::NETLINK_XFRM, 0x25),
-    (libc::NETLINK_XFRM, 0x28),
+const READS: [(i32, u16); 10] = [
+    (libc::NETLINK_NETFILTER, nftables(libc::NFT_MSG_GETCHAIN)),
+    (libc::NETLINK_NETFILTER, nftables(libc::NFT_MSG_GETRULE)),
+    (libc::NETLINK_NETFILTER, nftables(libc::NFT_MSG_GETSET)),
+    (libc::NETLINK_NETFILTER, nftables(libc::NFT_MSG_GETSETELEM)),
+    (libc::NETLINK_NETFILTER, nftables(libc::NFT_MSG_GETGEN)),
+    (libc::NETLINK_NETFILTER, NFNL_MSG_HOOK_GET),
+    (libc::NETLINK_NETFILTER, IPCTNL_MSG_CT_GET),
+    (libc::NETLINK_XFRM, XFRM_MSG_GETPOLICY),
+    (libc::NETLINK_XFRM, XFRM_MSG_GETSPDINFO),
+    (libc::NETLINK_XFRM, XFRM_MSG_GETDEFAULT),
 ];
+// The type of a netfilter message has its subsystem in the upper byte.
+const NFNL_MSG_HOOK_GET: u16 = 0x0c00;
+const IPCTNL_MSG_CT_GET: u16 = 0x0101;
+const XFRM_MSG_GETPOLICY: u16 = 0x15;
+const XFRM_MSG_GETSPDINFO: u16 = 0x25;
+const XFRM_MSG_GETDEFAULT: u16 = 0x28;
+
+const fn nftables(message: i32) -> u16 {
+    (libc::NFNL_SUBSYS_NFTABLES << 8 | message) as u16
+}
 
 /// A question. Each comes with a descriptor, and is answered with a number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,6 +97,7 @@ impl<'a> Query<'a> {
 }
 
 fn send_read_request(netlink: BorrowedFd<'_>, message: &[u8]) -> io::Result<()> {
+    // `nlmsghdr` starts with the length and the type. A second message could hide behind the first.
     let &[a, b, c, d, low, high] = message.first_chunk().ok_or(Errno::INVAL)?;
     let is_one_message = u32::from_ne_bytes([a, b, c, d]) as usize == message.len();
     let protocol = option(netlink, libc::SOL_SOCKET, libc::SO_PROTOCOL).map(i32::from_ne_bytes)?;
@@ -130,7 +139,8 @@ fn read_legacy_table(memory: BorrowedFd<'_>, ipv6: bool, entries: bool) -> io::R
 pub(crate) fn has_socket_filter(socket: BorrowedFd<'_>) -> bool {
     const SO_GET_FILTER: i32 = 26;
 
-    let (fd, mut instructions) = (socket.as_raw_fd(), 0);
+    let fd = socket.as_raw_fd();
+    let mut instructions = 0;
     // SAFETY: with a length of 0, the kernel only reports the length of the filter.
     let status = unsafe {
         libc::getsockopt(fd, libc::SOL_SOCKET, SO_GET_FILTER, ptr::null_mut(), &mut instructions)

@@ -5,12 +5,8 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{
-        File, {self},
-    },
-    io::{
-        ErrorKind, {self},
-    },
+    fs::{self, File},
+    io::{self, ErrorKind},
     os::{fd::AsFd, unix::fs::FileExt},
     path::Path,
 };
@@ -26,7 +22,7 @@ use super::{
 use crate::{
     host::{
         netlink::{u16_at, u32_at},
-        policy::reader::Reader,
+        policy::Reader,
     },
     sys::Query,
 };

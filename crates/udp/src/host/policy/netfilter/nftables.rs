@@ -17,7 +17,7 @@ use super::{
 };
 use crate::host::{
     netlink::{Attributes, Netlink},
-    policy::reader::Reader,
+    policy::Reader,
 };
 
 const GET_CHAIN: u16 = 0x0a04;

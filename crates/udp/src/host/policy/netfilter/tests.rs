@@ -1,21 +1,18 @@
 //! Rules as the real tools write them, and the treatment that each gets on UDP port 7000.
 
-use netlink_sys::protocols::NETLINK_ROUTE;
 use qxdp_lab::{Host, Lab};
 
 use super::*;
 use crate::host::{
     link::Link,
     netlink::Netlink,
-    policy::Treatment::{
-        Direct, Kernel, Leased, {self},
-    },
+    policy::Treatment::{self, Direct, Kernel, Leased},
     topology::Named,
 };
 
 fn treatments(host: &Host) -> (Treatment, Treatment) {
     host.within(|| {
-        let mut netlink = Netlink::open(NETLINK_ROUTE, &[]).unwrap();
+        let mut netlink = Netlink::route().unwrap();
         let index = Link::named(&mut netlink, "eth0").map(|link| link.index);
         let topology = Topology::read(&mut netlink, &[Named { name: "eth0".into(), index }], &[]);
         let reader = Arc::new(Reader::start_helper().unwrap());

@@ -2,16 +2,18 @@
 
 use std::sync::atomic::Ordering;
 
-use super::netdev::{Netdev, Suspension};
-use crate::nic::{attached::Attached, bound::Nic, device::quote};
+use crate::{
+    host::{Netdev, Suspension},
+    nic::{attached::Attached, device::quote, inventory::Nic},
+};
 
-pub(super) struct SuspensionWatch {
+pub(super) struct SuspensionWatcher {
     netdev: Option<Netdev>,
     /// What has been logged.
     reported: Suspension,
 }
 
-impl SuspensionWatch {
+impl SuspensionWatcher {
     pub(super) fn open() -> Self {
         Self { netdev: Netdev::open(), reported: Suspension::Ready }
     }
@@ -21,7 +23,7 @@ impl SuspensionWatch {
         let mut states = nics.iter().map(|nic| (&nic.name, self.read(nic)));
         let lacking = states.find(|(_, state)| *state != Suspension::Ready);
         let (interface, state) = lacking.unwrap_or((&attached.name, Suspension::Ready));
-        attached.control.can_suspend.store(state == Suspension::Ready, Ordering::Relaxed);
+        attached.status.can_suspend.store(state == Suspension::Ready, Ordering::Relaxed);
         if nics.is_empty() || state == std::mem::replace(&mut self.reported, state.clone()) {
             return;
         }

@@ -11,12 +11,11 @@ use qxdp_wire::{Flow, Protocol, Template};
 use socket2::{Domain, Socket, Type};
 
 use super::{
-    netlink::{Attributes, Netlink, encode_ip, ip_from},
+    netlink::{Attributes, Netlink, RouteHeader, encode_ip, ip_from},
     topology::Topology,
 };
 use crate::sys;
 
-const HEADER: usize = 12;
 /// Asks for the route that matched, and not for what it means for one destination.
 const RTM_F_FIB_MATCH: u32 = 0x2000;
 const RTA_VIA: u16 = 18;
@@ -86,37 +85,40 @@ impl SocketOptions {
 }
 
 pub(crate) struct Resolver {
-    pub(crate) netlink: Netlink,
+    netlink: Netlink,
     /// Settings under `/proc/sys/net`, which change without an event.
     settings: HashMap<String, Option<u32>>,
-    /// For each exit, the longest frame that all of its NICs can send. 0 if it has none.
-    pub(crate) capacities: Vec<usize>,
     ipv4_checksum: bool,
 }
 
 impl Resolver {
-    pub(crate) fn new(netlink: Netlink, ipv4_checksum: bool) -> Self {
-        Self { netlink, settings: HashMap::new(), capacities: Vec::new(), ipv4_checksum }
+    pub(crate) fn open(ipv4_checksum: bool) -> io::Result<Self> {
+        Ok(Self { netlink: Netlink::route()?, settings: HashMap::new(), ipv4_checksum })
     }
 
     /// The route, and the flow's two ends. `None` if no route of ours would do the same.
+    ///
+    /// `frame_capacities` has the longest frame that each interface of `topology` can send.
     pub(crate) fn resolve(
         &mut self,
         question: &Question,
         options: &SocketOptions,
         topology: &Topology,
+        frame_capacities: &[usize],
     ) -> Option<(Route, SocketAddr, SocketAddr)> {
         let key = &question.flow;
         let peer = SocketAddr::new(key.destination.to_canonical(), key.port);
         let source = Some(key.source.to_canonical()).filter(|ip| !ip.is_unspecified());
         let reply = self.ask(key, options, 0)?;
-        let route = Attributes::after(HEADER, &reply);
-        if *reply.get(7)? != libc::RTN_UNICAST || route.bytes(RTA_ENCAP_TYPE).is_some() {
+        let route = Attributes::after(RouteHeader::LEN, &reply);
+        if RouteHeader::parse(&reply)?.kind != libc::RTN_UNICAST
+            || route.bytes(RTA_ENCAP_TYPE).is_some()
+        {
             return None;
         }
         let device = route.u32(libc::RTA_OIF)?;
         let routed = topology.routed.iter().find(|routed| routed.index == device)?;
-        let capacity = *self.capacities.get(usize::from(routed.exit))?;
+        let capacity = *frame_capacities.get(usize::from(routed.exit))?;
         let local = SocketAddr::new(source.or_else(|| route.ip(libc::RTA_PREFSRC))?, options.port);
         let is_assigned = topology.is_local(local.ip());
         if !is_assigned && !topology.is_in_local_prefix(local.ip()) {
@@ -127,7 +129,7 @@ impl Resolver {
         if question.subject != Subject::Flow {
             // What holds for the class is the route itself, without this peer's exceptions.
             matched = self.ask(key, options, RTM_F_FIB_MATCH)?;
-            let matched = Attributes::after(HEADER, &matched);
+            let matched = Attributes::after(RouteHeader::LEN, &matched);
             // Among several IPv6 addresses, the kernel picks the source by the destination.
             let source_varies = peer.is_ipv6()
                 && topology.has_several_ipv6
@@ -160,6 +162,7 @@ impl Resolver {
         flow.checksum = self.ipv4_checksum;
         let template = Template::new(&flow)?;
 
+        // A payload must fit both the path's MTU and our frames.
         let mtu = metrics.u32(RTAX_MTU).or(device_mtu).unwrap_or(routed.mtu).min(routed.mtu);
         let route = Route {
             max_payload: (mtu as usize)
@@ -196,10 +199,14 @@ impl Resolver {
             }
             _ => options.device.unwrap_or(0),
         };
-        let mut header = [0; HEADER];
-        header[..3].copy_from_slice(&[family, 8 * destination.len() as u8, 8 * source.len() as u8]);
-        header[3] = options.for_peer(peer.ip()).class;
-        header[8..].copy_from_slice(&flags.to_ne_bytes());
+        let header = RouteHeader {
+            family,
+            destination_len: 8 * destination.len() as u8,
+            source_len: 8 * source.len() as u8,
+            tos: options.for_peer(peer.ip()).class,
+            flags,
+            ..RouteHeader::default()
+        };
         let attributes: [(u16, &[u8]); 8] = [
             (libc::RTA_DST, &destination),
             (libc::RTA_OIF, &device.to_ne_bytes()),
@@ -210,8 +217,9 @@ impl Resolver {
             (RTA_DPORT, &peer.port().to_be_bytes()),
             (libc::RTA_SRC, &source),
         ];
+        // Without `RTA_SRC`, which comes last, the kernel picks the source.
         let used = attributes.len() - usize::from(source.is_empty());
-        self.netlink.get(libc::RTM_GETROUTE, &header, &attributes[..used]).ok()
+        self.netlink.get(libc::RTM_GETROUTE, &header.to_bytes(), &attributes[..used]).ok()
     }
 
     fn setting(&mut self, path: String) -> Option<u32> {
@@ -224,5 +232,6 @@ impl Resolver {
 
 /// An IPv4 route may have an IPv6 gateway, which comes in another attribute.
 fn gateway(route: Attributes<'_>) -> Option<IpAddr> {
+    // `rtvia` has two bytes for the family before the address.
     route.ip(libc::RTA_GATEWAY).or_else(|| ip_from(route.bytes(RTA_VIA)?.get(2..)?))
 }
