@@ -22,6 +22,8 @@ static RULES: LpmTrie<RuleKey, u32> = LpmTrie::with_max_entries(2 * MAX_RULES, 0
 #[map]
 static SOURCES: LruHashMap<[u8; 16], u64> = LruHashMap::with_max_entries(MAX_SOURCES, 0);
 
+/// Whether the rules and the rate limit let a packet of this source pass.
+///
 /// User space filters again what is not `steered`, and counts it then if it is allowed.
 #[inline(always)]
 pub(crate) fn admits(source: Address, ipv4: bool, steered: bool) -> bool {

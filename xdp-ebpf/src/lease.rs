@@ -1,4 +1,9 @@
 //! Leases for receiving: the flows that the kernel has lately delivered, and so may skip it.
+//!
+//! The program never grants a lease. It notes that a new flow has asked for one and passes the packet
+//! on, and user space grants the lease if the kernel then delivers that packet. An ageing lease is
+//! renewed in the same way. That packet takes another path than its neighbours, so the next frame on
+//! the ring is [marked](mark), and user space can put the two back in order.
 
 use aya_ebpf::{helpers::bpf_xdp_store_bytes, macros::map, maps::Array, programs::XdpContext};
 

@@ -3,6 +3,16 @@
 //!
 //! Whatever is unusual goes to the next program, if there is one, and else to the kernel, which
 //! then delivers or drops it by its own rules.
+//!
+//! [`steer`] takes a packet through these steps, in this order:
+//!
+//! 1. Its destination must be in `BINDINGS`, and it must meet that entry's [`Admission`].
+//! 2. If the host's policy judges the port's flows, its flow must have a [`lease`].
+//! 3. The [`filter`] must admit its source. This also holds for a packet that lacks a lease.
+//! 4. Its queue's [`Gate`] must have room. Otherwise the packet is dropped and counted.
+//!
+//! The code is shaped to pass the verifiers of Linux 6.1 to 7.3 without `CAP_PERFMON`. A comment says
+//! so wherever that makes it look odd.
 
 #![no_std]
 #![no_main]
@@ -83,12 +93,14 @@ fn pass_on(ctx: &XdpContext) -> u32 {
     XDP_PASS
 }
 
+/// The verdict for a packet, or `None` to pass it on.
 #[inline(always)]
 fn steer(ctx: &XdpContext) -> Option<u32> {
     let packet = Packet::parse(ctx)?;
     let admission = find_binding(&packet)?;
     // `==` on arrays would become a call to `memcmp`.
     let ([a, b, c], [x, y, z]) = (packet.mac, admission.mac);
+    // The kernel deals with a merged batch, and with a frame for another MAC address.
     if packet.len > admission.max_packet || (a, b, c) != (x, y, z) {
         return None;
     }
@@ -108,6 +120,7 @@ fn steer(ctx: &XdpContext) -> Option<u32> {
         return None;
     }
     let queue = ctx.rx_queue_index();
+    // A queue has no socket if it is another process's, or if the audit has found it deaf.
     SOCKETS.get(queue)?;
     let (course, slot) = match admission.conditions {
         0 => (Course::Ring, 0),
@@ -129,6 +142,7 @@ fn steer(ctx: &XdpContext) -> Option<u32> {
         return None;
     }
 
+    // A packet at a closed gate is dropped. Through the kernel it would overtake those on the ring.
     let gate = GATES.get_ptr_mut(queue)?;
     // SAFETY: the map's values are aligned and stay mapped, and user space writes whole words.
     unsafe {
@@ -150,6 +164,7 @@ fn steer(ctx: &XdpContext) -> Option<u32> {
     }
 }
 
+/// The entry for a packet's own destination, or else that for the unspecified address.
 #[inline(always)]
 fn find_binding(packet: &Packet) -> Option<&'static Admission> {
     // SAFETY: user space replaces entries whole, and the kernel frees old ones after we return.

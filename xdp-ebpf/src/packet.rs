@@ -75,8 +75,10 @@ impl Packet {
             IPV4 => {
                 let [version, _, _, fragment, protocol, _, a, b, c, d, from, to, ..] =
                     read::<LINEAR, { (IPV4_LEN + UDP_LEN) / 2 }>(ctx, ip)?;
+                // The mask covers the flag for more fragments, and the offset.
                 let fragment = u16::from_be(fragment) & 0x3fff != 0;
                 let martian = first(a) == 0 || first(a) == 127 || first(a) >= 224;
+                // 0x45 is version 4 with a header of five words, which leaves no room for options.
                 if first(version) != 0x45 || fragment || martian {
                     return None;
                 }

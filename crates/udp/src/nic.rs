@@ -25,9 +25,9 @@
 //!
 //! # Locks
 //!
-//! `Attached::reading_devices` comes before `Attached::steering`, and the cgroups' locks come after
-//! that. No lock is taken under any other. `bind`, `connect` and `drop` take `steering` on the
-//! application's threads, so nothing reads netlink while it holds that lock.
+//! `Attached::reading_devices` is taken before `Attached::steering`, and never the other way round.
+//! `bind`, `connect` and `drop` take `steering` on the application's threads, so nothing reads
+//! netlink while it holds that lock. No lock is taken under `Attached::inventory`.
 
 mod attach;
 mod attached;

@@ -204,7 +204,8 @@ mod tests {
 
     #[test]
     fn peers_are_bounded_and_last_until_their_latest_message_is_old() {
-        let (mut peers, address) = (Peers::default(), |n: u128| Ipv6Addr::from(n).into());
+        let mut peers = Peers::default();
+        let address = |n: u128| Ipv6Addr::from(n).into();
         for n in 0..2 * MAX_PEERS as u128 {
             peers.add(address(n), 0);
         }

@@ -362,7 +362,8 @@ mod tests {
         info[40..42].copy_from_slice(&(libc::AF_INET as u16).to_ne_bytes());
         info[42] = 24;
         info[160] = OUTBOUND;
-        let (mut policies, local) = (IpsecPolicies::default(), "192.0.2.1:1".parse().unwrap());
+        let mut policies = IpsecPolicies::default();
+        let local = "192.0.2.1:1".parse().unwrap();
         policies.apply(NEW_POLICY, &info);
         let covers = |peer: &str, port| {
             policies.cover_outbound(Protocol::Udp, local, peer.parse().unwrap(), port, None)
@@ -392,5 +393,18 @@ mod tests {
                 covers
             );
         }
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_watcher_that_has_lost_track_recovers_without_an_event() {
+        let host = qxdp_lab::Host::new().unwrap();
+        host.run("ip xfrm policy add dst 192.0.2.0/24 dir out tmpl proto esp mode transport");
+        host.within(|| {
+            let mut watcher = IpsecWatcher::open(&Arc::new(Reader::Direct)).unwrap();
+            watcher.policies = IpsecPolicies { unknown: true, ..IpsecPolicies::default() };
+            assert!(watcher.update() && !watcher.has_lost_track());
+            assert!(watcher.policies().destinations().eq("192.0.2.0/24".parse()));
+        });
     }
 }

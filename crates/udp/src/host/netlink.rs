@@ -384,7 +384,7 @@ mod tests {
         let host = Host::new().unwrap();
         let add = "for n in $(seq 2000); do echo address add 198.18.$((n / 250)).$((n % 250)) dev lo; done";
         host.run(&format!("{add} | ip -batch -"));
-        let mut netlink = host.within(|| Netlink::route()).unwrap();
+        let mut netlink = host.within(Netlink::route).unwrap();
 
         // The kernel goes on from a position, so removing what it has sent makes it skip others.
         let mut changed = false;

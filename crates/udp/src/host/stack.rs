@@ -90,11 +90,13 @@ mod tests {
 
     #[test]
     fn a_bond_is_carried_by_the_ports_that_it_would_send_by() {
-        let (first, second) = (port(2, true, None), port(3, false, None));
+        let first = port(2, true, None);
+        let second = port(3, false, None);
         let expected = [(2, 1, true), (3, 1, false)];
         assert_eq!(of(&[first.clone(), second.clone(), bond(1, None)]), expected);
         assert_eq!(of(&[first.clone(), second, bond(1, None), vlan(4, 1)]), expected);
-        let (chosen, spare) = (port(2, true, Some(7)), port(3, true, Some(8)));
+        let chosen = port(2, true, Some(7));
+        let spare = port(3, true, Some(8));
         assert_eq!(of(&[chosen, spare, bond(4, Some(7))]), expected);
         // The bond notices a lost carrier only at its next look.
         assert_eq!(of(&[Link { running: false, ..first }, bond(1, None)]), [(2, 1, false)]);
@@ -103,7 +105,8 @@ mod tests {
 
     #[test]
     fn netvsc_and_a_failover_device_are_carried_by_their_virtual_function() {
-        let (upper, function) = (device(1, ""), port(3, false, None));
+        let upper = device(1, "");
+        let function = port(3, false, None);
         let standby = Link { hardware: upper.hardware.clone(), ..port(2, false, None) };
         assert_eq!(of(&[function.clone(), upper.clone()]), [(3, 1, true)]);
         assert_eq!(of(&[standby.clone(), function, upper.clone(), vlan(4, 1)]), [(3, 1, true)]);

@@ -2,6 +2,20 @@
 //!
 //! `auto` stops at native mode. Generic mode turns GRO off for every program on the interface, and
 //! takes a local sender's GSO batch for one datagram, so it is only for a caller who names it.
+//!
+//! # Hooks
+//!
+//! A device has one XDP hook, and we never take it from another program. Our program comes to run
+//! there in one of four ways, and the [`Hold`] that results keeps it running.
+//!
+//! | The hook | We |
+//! |---|---|
+//! | Is empty | Attach through a BPF link, which the kernel removes even after `SIGKILL` |
+//! | Has a predecessor's link | Bind the queues, and then replace the link's program in one step |
+//! | Is [shared](sharing) by processes that own some queues each | Put our program in the slots of our queues |
+//! | Belongs to somebody else | [Pin](pin) our program, for the owner to call |
+//!
+//! Only in the first case can we choose the hook's mode. In the others we bind under the hook as it is.
 
 mod hook;
 mod occupant;
@@ -21,6 +35,8 @@ use hook::Installer;
 pub use occupant::Occupant;
 pub(crate) use pin::Pins;
 use queues::Queues;
+use qxdp_engine::Wait;
+use qxdp_umem::{Queue, Socket};
 use sharing::Entry;
 pub(crate) use sharing::is_shared;
 
@@ -38,6 +54,8 @@ use crate::{
 
 /// A child process holds our previous link for the moment between `fork` and `exec`.
 const DETACH_TIME: Duration = Duration::from_millis(200);
+/// The most packets that one busy poll takes from the driver.
+const BUSY_POLL_PACKETS: u16 = 64;
 
 /// A device with the program attached and a socket on each queue. Nothing is steered yet.
 ///
@@ -48,6 +66,41 @@ pub(super) struct Attachment {
     pub(super) queues: Queues,
     pub(super) datapath: Datapath,
     pub(super) device: Device,
+}
+
+impl Attachment {
+    /// Does what needs both the hook and the sockets.
+    fn activate(&self, options: &Options) -> Result<(), Error> {
+        self.hold
+            .claim_queues(&self.program, &self.queues.numbers)
+            .map_err(Error::system("put the XDP program on the shared hook"))?;
+        if options.wait == Wait::BusyPoll {
+            let is_preferred = self.device.can_prefer_busy_poll(self.datapath);
+            for (_, socket) in &self.queues.bound {
+                socket
+                    .enable_busy_poll(BUSY_POLL_PACKETS, is_preferred)
+                    .map_err(Error::system("turn on busy polling"))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn warn_of_limits(&self, options: &Options) {
+        let interface = &self.device.name;
+        if options.checksum_offload
+            && let Some(reason) = self.device.offload_obstacle(self.datapath == Datapath::ZeroCopy)
+        {
+            tracing::warn!(interface, "computing checksums ourselves, because {reason}");
+        }
+        if let Some(shortfall) = self.queues.plan.cramped {
+            tracing::warn!(
+                interface,
+                "bursts will be dropped, because each receive ring has only {} entries. Larger \
+                 rings need {shortfall}",
+                self.queues.plan.layout(0).rx_ring
+            );
+        }
+    }
 }
 
 /// Why a NIC was not attached.
@@ -81,6 +134,7 @@ pub(super) struct Attempt<'a> {
     pub(super) limits: Limits,
 }
 
+/// A filled hook, the queues that are bound under it, and the mode that they have.
 type Mode = (Hold, Queues, Datapath);
 
 /// Fails unless the device's hook is empty, or becomes so in a moment.
@@ -103,18 +157,29 @@ impl Attempt<'_> {
     /// Attaches in the best mode that the options and the device allow. This blocks.
     pub(super) fn run(mut self, prior: Option<Prior>) -> Result<Attachment, Failure> {
         self.device.check_queues(self.options)?;
-        let (own, program, inherited) = match prior {
-            Some(Prior::Own(hold, program)) => (Some(hold), program, None),
-            Some(Prior::Inherited(link)) => (None, self.new_program()?, Some(link)),
-            None => (None, self.new_program()?, None),
+        let mut held = None;
+        let mut inherited = None;
+        let program = match prior {
+            Some(Prior::Own(hold, program)) => {
+                held = Some(hold);
+                program
+            }
+            Some(Prior::Inherited(link)) => {
+                inherited = Some(link);
+                self.new_program()?
+            }
+            None => self.new_program()?,
         };
-        let (mut held, mut listener) = (own, None);
+        // A process that takes only some of the queues leaves room for others on the hook.
+        let mut listener = None;
         if held.is_none() && self.options.queues.is_some() && self.options.pin_program.is_none() {
             match sharing::enter(self.device.index, &self.device.name)? {
                 Entry::First(first) => listener = Some(first),
                 Entry::Joined(share) => {
-                    let set = share.slots().set_next(self.next);
-                    set.map_err(Error::system("set the next program of the shared hook"))?;
+                    share
+                        .slots()
+                        .set_next(self.next)
+                        .map_err(Error::system("set the next program of the shared hook"))?;
                     // The first process may have attached only now.
                     self.read_again()?;
                     held = Some(Hold::Shared(share));
@@ -123,45 +188,22 @@ impl Attempt<'_> {
         }
 
         let installer = Installer { program: &program, next: self.next, listener, inherited };
-        let (hold, queues, datapath) = match (held, &self.options.pin_program) {
-            (Some(hold), _) => self.bind_under_hook().map(|(queues, path)| (hold, queues, path))?,
-            (None, Some(folder)) => {
-                let (queues, datapath) = self.bind_under_hook()?;
-                let pins = Pins::new(folder, &self.device.name, &program, self.next);
-                (
-                    Hold::Pinned(pins.map_err(Error::system("pin the XDP program"))?),
-                    queues,
-                    datapath,
-                )
-            }
-            (None, None) if installer.inherited.is_some() => self.take_over(&installer)?,
-            (None, None) => self.attach(&installer)?,
+        let (hold, queues, datapath) = if let Some(hold) = held {
+            let (queues, datapath) = self.bind_under_hook()?;
+            (hold, queues, datapath)
+        } else if let Some(folder) = &self.options.pin_program {
+            let (queues, datapath) = self.bind_under_hook()?;
+            let pins = Pins::new(folder, &self.device.name, &program, self.next)
+                .map_err(Error::system("pin the XDP program"))?;
+            (Hold::Pinned(pins), queues, datapath)
+        } else if installer.inherited.is_some() {
+            self.take_over(&installer)?
+        } else {
+            self.attach(&installer)?
         };
         let attachment = Attachment { hold, program, queues, datapath, device: self.device };
-        let Attachment { hold, program, queues, device, .. } = &attachment;
-        let claimed = hold.claim_queues(program, &queues.numbers);
-        claimed.map_err(Error::system("put the XDP program on the shared hook"))?;
-        for (_, socket) in
-            queues.bound.iter().filter(|_| self.options.wait == qxdp_engine::Wait::BusyPoll)
-        {
-            let enabled = socket.enable_busy_poll(64, device.can_prefer_busy_poll(datapath));
-            enabled.map_err(Error::system("turn on busy polling"))?;
-        }
-        let obstacle = device.offload_obstacle(datapath == Datapath::ZeroCopy);
-        if let Some(reason) = obstacle.filter(|_| self.options.checksum_offload) {
-            tracing::warn!(
-                interface = device.name,
-                "computing checksums ourselves, because {reason}"
-            );
-        }
-        if let Some(shortfall) = queues.plan.cramped {
-            tracing::warn!(
-                interface = device.name,
-                "bursts will be dropped, because each receive ring has only {} entries. Larger \
-                 rings need {shortfall}",
-                queues.plan.layout(0).rx_ring
-            );
-        }
+        attachment.activate(self.options)?;
+        attachment.warn_of_limits(self.options);
         Ok(attachment)
     }
 
@@ -240,35 +282,20 @@ impl Attempt<'_> {
             return Err(self.give_up(&Obstacle::new(NextProgram::mismatch(false))));
         };
         let mut zero_copy = self.options.mode != XdpMode::Native;
-        let mut early = None;
         if zero_copy && foreseen.is_none() {
-            let first =
-                self.device.zero_copy().is_some_and(|facts| facts.bind == Bind::FreeBeforeAttach);
-            let plan = self.device.zero_copy_plan(self.options, self.limits);
-            match plan.and_then(|plan| first.then(|| self.bind_zero_copy(plan)).transpose()) {
-                Ok(bound) => early = bound,
+            let facts = self.device.zero_copy();
+            let binds_first = facts.is_some_and(|facts| facts.bind == Bind::FreeBeforeAttach);
+            match self.device.zero_copy_plan(self.options, self.limits) {
+                Ok(plan) if binds_first => {
+                    match self.bind_then_attach(plan, installer, preferred)? {
+                        Some(mode) => return Ok(mode),
+                        None => zero_copy = false,
+                    }
+                }
+                Ok(_) => {}
                 Err(obstacle) => {
                     self.forgo_zero_copy(&obstacle)?;
                     zero_copy = false;
-                }
-            }
-        }
-        if let Some(queues) = early {
-            let hook = if queues.plan.has_chains() { Hook::NativeWithFrags } else { preferred };
-            match installer.install(&self.device, hook) {
-                Ok(hold) => {
-                    self.read_again()?;
-                    return Ok((hold, queues, Datapath::ZeroCopy));
-                }
-                Err(error) => {
-                    drop(queues);
-                    self.wait_until_vacant()?;
-                    let driver = self.device.driver_name();
-                    let reason = format!("the {driver} driver refused the program ({error})");
-                    self.forgo_zero_copy(&self.device.with_hint(Obstacle::new(reason)))?;
-                    zero_copy = false;
-                    // The driver must have let go of the sockets before it is asked again.
-                    thread::sleep(DETACH_TIME);
                 }
             }
         }
@@ -277,6 +304,7 @@ impl Attempt<'_> {
             Ok(installed) => installed,
             Err(refusal) => {
                 let obstacle = foreseen.unwrap_or_else(|| self.device.explain_refusal(&refusal));
+                // Another program may have won the hook meanwhile, which is then the better error.
                 self.wait_until_vacant()?;
                 return Err(self.give_up(&obstacle));
             }
@@ -284,12 +312,14 @@ impl Attempt<'_> {
         self.read_again()?;
         if zero_copy {
             let plan = self.device.zero_copy_plan(self.options, self.limits);
-            let bound = plan.and_then(|plan| match hook == preferred || plan.has_chains() {
-                true => self.bind_zero_copy(plan),
-                false => Err(Obstacle::absent(format!(
-                    "at an MTU of {}, packets come in several buffers",
-                    self.device.mtu
-                ))),
+            let bound = plan.and_then(|plan| {
+                // A driver that took only the hook with frags needs frames that can be chained.
+                if hook != preferred && !plan.has_chains() {
+                    let mtu = self.device.mtu;
+                    let reason = format!("at an MTU of {mtu}, packets come in several buffers");
+                    return Err(Obstacle::absent(reason));
+                }
+                self.bind_zero_copy(plan)
             });
             match bound {
                 Ok(queues) => return Ok((hold, queues, Datapath::ZeroCopy)),
@@ -297,6 +327,41 @@ impl Attempt<'_> {
             }
         }
         Ok((hold, self.bind_copying()?, Datapath::Native))
+    }
+
+    /// Binds in zero-copy before attaching, so that the link resets only once.
+    ///
+    /// Returns `None`, with the hook empty again, if a copy mode is to be tried instead.
+    fn bind_then_attach(
+        &mut self,
+        plan: Plan,
+        installer: &Installer<'_>,
+        preferred: Hook,
+    ) -> Result<Option<Mode>, Error> {
+        let queues = match self.bind_zero_copy(plan) {
+            Ok(queues) => queues,
+            Err(obstacle) => {
+                self.forgo_zero_copy(&obstacle)?;
+                return Ok(None);
+            }
+        };
+        let hook = if queues.plan.has_chains() { Hook::NativeWithFrags } else { preferred };
+        match installer.install(&self.device, hook) {
+            Ok(hold) => {
+                self.read_again()?;
+                Ok(Some((hold, queues, Datapath::ZeroCopy)))
+            }
+            Err(error) => {
+                drop(queues);
+                self.wait_until_vacant()?;
+                let driver = self.device.driver_name();
+                let reason = format!("the {driver} driver refused the program ({error})");
+                self.forgo_zero_copy(&self.device.with_hint(Obstacle::new(reason)))?;
+                // The driver must have let go of the sockets before it is asked again.
+                thread::sleep(DETACH_TIME);
+                Ok(None)
+            }
+        }
     }
 
     /// Takes the first of `hooks` that the driver accepts.
@@ -343,15 +408,9 @@ impl Attempt<'_> {
                 plan.queues
             );
         }
+        let is_zero_copy = |(_, socket): &(Queue, Socket)| socket.is_zero_copy().unwrap_or(false);
         match Queues::bind(&self.device, self.options, plan, true) {
-            Ok(queues)
-                if queues
-                    .bound
-                    .iter()
-                    .all(|(_, socket)| socket.is_zero_copy().unwrap_or(false)) =>
-            {
-                Ok(queues)
-            }
+            Ok(queues) if queues.bound.iter().all(is_zero_copy) => Ok(queues),
             Ok(_) => Err(unsupported),
             Err(Error::System { error, .. }) => {
                 Err(Obstacle::absent(format!("{unsupported} ({error})")))
@@ -376,6 +435,7 @@ impl Attempt<'_> {
         wait_until_vacant(self.netlink, &self.device.name)
     }
 
+    /// Fails if the caller has named zero-copy, and otherwise logs why it is not used.
     fn forgo_zero_copy(&self, obstacle: &Obstacle) -> Result<(), Error> {
         let interface = &self.device.name;
         match self.options.mode {

@@ -32,7 +32,7 @@ const MIN_TX_FRAMES: u32 = 128;
 pub(super) struct Shape {
     pub(super) frame_size: u32,
     pub(super) queues: u32,
-    /// The first so many queues transmit. All of them receive.
+    /// Queues `0..senders` transmit. All queues receive.
     pub(super) senders: u32,
     /// Frames on each queue for the device's own ring, which never shrink.
     pub(super) reserve: u32,
@@ -42,7 +42,7 @@ pub(super) struct Shape {
 
 /// The layouts of all queues.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Plan {
+pub(crate) struct Plan {
     layout: Layout,
     pub(super) queues: u32,
     pub(super) senders: u32,
@@ -71,6 +71,7 @@ impl Plan {
             layout.tx_frames = (layout.tx_ring + backlog).max(MIN_TX_FRAMES);
             Self { layout, queues: shape.queues, senders: shape.senders, cramped: None, budget: 0 }
         };
+        // Only zero-copy has a reserve.
         let reserve = shape.queues as usize * shape.reserve as usize * shape.frame_size as usize;
         let default = match reserve {
             0 => DEFAULT_BUDGET,
@@ -82,7 +83,8 @@ impl Plan {
             limits.available.filter(|_| options.memory_budget.is_none()).map(Bound::Available),
         ];
         let bounds = || bounds.into_iter().flatten();
-        // The default grows with the NICs, and what is in use is no longer available.
+        // This NIC's share of a bound. The default budget is for each NIC, and the frames that are in
+        // use have already been taken off the available memory.
         let share = |bound: Bound| match bound {
             Bound::Budget(bytes) if options.memory_budget.is_none() => bytes,
             Bound::Available(_) => bound.bytes() / limits.nics(),
@@ -90,6 +92,7 @@ impl Plan {
         };
         let budget = bounds().map(share).min().unwrap_or(default);
 
+        // The first bound that rings of this size would break, with what all NICs together would need.
         let shortfall = |ring: u32| {
             let needed = with_ring(ring).bytes();
             let bound = bounds().find(|bound| share(*bound) < needed)?;
@@ -101,6 +104,7 @@ impl Plan {
         if let Some(shortfall) = shortfall(smallest) {
             return Err(shortfall);
         }
+        // The smallest rings fit, so this loop ends.
         let mut ring = DEFAULT_RX_RING;
         while with_ring(ring).bytes() > budget {
             ring /= 2;
@@ -239,8 +243,8 @@ mod tests {
 
     #[test]
     fn rings_shrink_to_the_lock_limit_but_chosen_sizes_do_not() {
-        let (shape, limits) =
-            (copying(2048, 4, 1), Limits { locked: Some(8 << 20), ..Limits::default() });
+        let shape = copying(2048, 4, 1);
+        let limits = Limits { locked: Some(8 << 20), ..Limits::default() };
         let plan = Plan::new(&Options::new("x"), shape, limits).unwrap();
         assert_eq!(plan.layout(3).rx_ring, 512);
 

@@ -158,9 +158,10 @@ pub(super) fn find(netlink: &mut Netlink, name: &str) -> Result<Link, Error> {
 
 /// Interface names may hold characters that a shell would act on.
 pub(super) fn quote(name: &str) -> String {
-    match name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c)) {
-        true => name.into(),
-        false => format!("'{}'", name.replace('\'', r"'\''")),
+    if name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c)) {
+        name.into()
+    } else {
+        format!("'{}'", name.replace('\'', r"'\''"))
     }
 }
 

@@ -15,12 +15,12 @@ use rustix::event::{
 use crate::sys;
 
 /// Packets for one poll: the most that needs no capability.
-const BUDGET: u16 = 64;
+const BUDGET_PACKETS: u16 = 64;
 
 /// Dropping it resumes all interrupts.
 pub(super) struct SuspendedQueues {
     queues: Vec<OwnedFd>,
-    /// Holds all of those, to find the ones with an event in one call.
+    /// Holds each queue's epoll instance, so that one call finds the queues with an event.
     all: OwnedFd,
     /// The indexes of the queues whose latest wait had an event.
     suspended: Vec<usize>,
@@ -29,10 +29,11 @@ pub(super) struct SuspendedQueues {
 impl SuspendedQueues {
     /// No queue is suspended yet.
     pub(super) fn new(sockets: &[Arc<Socket>]) -> io::Result<Self> {
-        let (all, mut queues) = (epoll::create(CreateFlags::CLOEXEC)?, Vec::new());
+        let all = epoll::create(CreateFlags::CLOEXEC)?;
+        let mut queues = Vec::new();
         for (index, socket) in (0..).zip(sockets) {
             let queue = epoll::create(CreateFlags::CLOEXEC)?;
-            sys::prefer_busy_poll(&queue, BUDGET)?;
+            sys::prefer_busy_poll(&queue, BUDGET_PACKETS)?;
             // Edge-triggered, so that frames which nobody reads do not keep the task awake.
             epoll::add(&queue, socket, EventData::new_u64(0), EventFlags::IN | EventFlags::ET)?;
             epoll::add(&all, &queue, EventData::new_u64(index), EventFlags::IN)?;

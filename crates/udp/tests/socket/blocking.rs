@@ -1,6 +1,6 @@
 //! Calls that must not hold up the thread that makes them.
 //!
-//! A loaded host can delay any one call, so each test judges the best of several tries.
+//! A loaded host can delay any call, so these tests leave out the time spent waiting for a core.
 
 use std::{
     net::Ipv4Addr,
@@ -14,6 +14,28 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::time::sleep;
 
 use crate::rig::{Rig, V4, at, bind, patiently, send_until_fast, thread_cpu_time};
+
+/// Measures how long this thread runs or sleeps, without the time that it waits for a core.
+struct Stopwatch {
+    started: Instant,
+    earlier_wait: Duration,
+}
+
+impl Stopwatch {
+    fn start() -> Self {
+        Self { earlier_wait: time_on_run_queue(), started: Instant::now() }
+    }
+
+    fn elapsed(&self) -> Duration {
+        self.started.elapsed().saturating_sub(time_on_run_queue() - self.earlier_wait)
+    }
+}
+
+/// This is zero on a kernel that does not keep the figure, which only makes the tests stricter.
+fn time_on_run_queue() -> Duration {
+    let figures = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();
+    Duration::from_nanos(figures.split(' ').nth(1).map_or(0, |nanos| nanos.parse().unwrap()))
+}
 
 /// The only handle on an interface, with frames that the rate cap holds back for ten seconds.
 async fn socket_with_stuck_frames(host: &Host) -> UdpSocket {
@@ -30,20 +52,18 @@ async fn socket_with_stuck_frames(host: &Host) -> UdpSocket {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn dropping_the_last_socket_in_a_task_does_not_wait_for_its_frames() {
-    let (lab, mut times) = (Lab::pair(), Vec::new());
-    for _ in 0..4 {
-        let socket = socket_with_stuck_frames(&lab.server).await;
-        let started = Instant::now();
-        drop(socket);
-        // The wait must not just move to another task of this thread.
-        sleep(Duration::from_millis(5)).await;
-        times.push(started.elapsed());
-        while lab.server.xdp_program("eth0").is_some() {
-            assert!(started.elapsed() < Duration::from_secs(5), "still attached");
-            sleep(Duration::from_millis(20)).await;
-        }
+    let lab = Lab::pair();
+    let socket = socket_with_stuck_frames(&lab.server).await;
+    let stopwatch = Stopwatch::start();
+    drop(socket);
+    // The wait must not just move to another task of this thread.
+    sleep(Duration::from_millis(5)).await;
+    let held_up = stopwatch.elapsed();
+    assert!(held_up < Duration::from_millis(100), "{held_up:?}");
+    while lab.server.xdp_program("eth0").is_some() {
+        assert!(stopwatch.elapsed() < Duration::from_secs(5), "still attached");
+        sleep(Duration::from_millis(20)).await;
     }
-    assert!(times.iter().any(|&time| time < Duration::from_millis(100)), "{times:?}");
 }
 
 #[tokio::test]
@@ -59,26 +79,24 @@ async fn an_interface_that_was_dropped_with_stuck_frames_opens_again_at_once() {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn the_counters_can_be_read_while_rules_load() {
-    let (rig, mut rules) = (Rig::new(Lab::pair()), Rules::new());
+    let rig = Rig::new(Lab::pair());
+    let mut rules = Rules::new();
     for index in 0..Rules::MAX_PREFIXES.min(60_000) as u32 {
         rules.deny(&Ipv4Addr::from_bits(0xc612_0000 + 2 * index).to_string()).unwrap();
     }
-    let mut tries = Vec::new();
-    let prompt = (0..5).any(|_| {
-        let (nic, rules) = (rig.nic.clone(), rules.clone());
-        let (started, mut longest) = (Instant::now(), Duration::ZERO);
-        let loading = thread::spawn(move || nic.set_rules(rules).unwrap());
-        while !loading.is_finished() {
-            let called = Instant::now();
-            rig.nic.stats();
-            longest = longest.max(called.elapsed());
-            thread::sleep(Duration::from_millis(1));
-        }
-        loading.join().unwrap();
-        tries.push((longest, started.elapsed()));
-        longest < started.elapsed() / 4
-    });
-    assert!(prompt, "the longest call, and the whole load: {tries:?}");
+    let nic = rig.nic.clone();
+    let started = Instant::now();
+    let loading = thread::spawn(move || nic.set_rules(rules).unwrap());
+    let mut longest = Duration::ZERO;
+    while !loading.is_finished() {
+        let stopwatch = Stopwatch::start();
+        rig.nic.stats();
+        longest = longest.max(stopwatch.elapsed());
+        thread::sleep(Duration::from_millis(1));
+    }
+    loading.join().unwrap();
+    let load = started.elapsed();
+    assert!(longest < load / 4, "a call took {longest:?}, and the whole load {load:?}");
     rig.warm(V4).await;
 }
 

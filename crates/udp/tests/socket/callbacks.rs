@@ -104,7 +104,8 @@ async fn a_tap_that_panics_at_a_queued_frame_does_no_lasting_harm() {
 #[ignore = "needs root"]
 async fn a_tap_that_panics_at_a_closed_sockets_frame_does_no_lasting_harm() {
     let (rig, panicked) = rig_with_faulty_tap().await;
-    let (nic, socket) = (rig.nic.clone(), bind(&rig.lab.server, &rig.nic, "[::]:7001"));
+    let nic = rig.nic.clone();
+    let socket = bind(&rig.lab.server, &rig.nic, "[::]:7001");
     let send_and_close = async move {
         send_until_fast(&nic, &socket, at("192.0.2.2")).await;
         for payload in [&[0; 1400], TRIGGER] {
@@ -118,7 +119,8 @@ async fn a_tap_that_panics_at_a_closed_sockets_frame_does_no_lasting_harm() {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn a_tap_on_the_kernel_path_needs_no_socket_for_each_datagram() {
-    let (lab, sources) = (Lab::pair(), Arc::new(Mutex::new(Vec::new())));
+    let lab = Lab::pair();
+    let sources = Arc::new(Mutex::new(Vec::new()));
     lab.server.enter();
     let seen = sources.clone();
     let tap = move |direction, frame: &[u8]| {

@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 
 use crate::rig::{
     Rig, Route, V4, V6, bind, cpu_share, echo, kernel_socket, open, patiently, send_until_fast,
-    until,
+    until, xdp_since,
 };
 
 #[tokio::test]
@@ -61,7 +61,9 @@ async fn batched_and_in_place_calls_keep_boundaries_and_marks() {
             .unwrap();
         assert_eq!(nic.stats().tx_xdp_packets, sent + 7);
 
-        let (mut memory, mut meta, mut filled) = ([[0; 4]; 4], [RecvMeta::default(); 4], 0);
+        let mut memory = [[0; 4]; 4];
+        let mut meta = [RecvMeta::default(); 4];
+        let mut filled = 0;
         let mut buffers = memory.each_mut().map(|buffer| IoSliceMut::new(buffer));
         while filled < 4 {
             filled += patiently(rig.socket.recv_batch(&mut buffers[filled..], &mut meta[filled..]))
@@ -156,7 +158,8 @@ async fn many_tasks_share_sockets_on_a_multi_thread_runtime() {
     let lab = Lab::with_queues(2);
     let nics = [&lab.server, &lab.client].map(open);
     let server = Arc::new(bind(&lab.server, &nics[0], "[::]:7000"));
-    let (mut servers, mut clients) = (JoinSet::new(), JoinSet::new());
+    let mut servers = JoinSet::new();
+    let mut clients = JoinSet::new();
     for _ in 0..4 {
         let server = server.clone();
         servers.spawn(async move {
@@ -166,8 +169,25 @@ async fn many_tasks_share_sockets_on_a_multi_thread_runtime() {
             }
         });
     }
-    for _ in 0..8 {
-        let client = bind(&lab.client, &nics[1], "0.0.0.0:0");
+    let sockets: Vec<_> = (0..8).map(|_| bind(&lab.client, &nics[1], "0.0.0.0:0")).collect();
+    let counts = || nics.each_ref().map(Interface::stats);
+    for client in &sockets {
+        patiently(async {
+            let mut streak = 0;
+            while streak < 3 {
+                let before = counts();
+                client.send_to(b"warm", V4).await.unwrap();
+                client.recv_from(&mut [0; 4]).await.unwrap();
+                tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+                let is_fast =
+                    nics.iter().zip(&before).all(|(nic, before)| xdp_since(nic, before) == (1, 1));
+                streak = if is_fast { streak + 1 } else { 0 };
+            }
+        })
+        .await;
+    }
+    let before = counts();
+    for client in sockets {
         clients.spawn(async move {
             for serial in (0..1000u32).map(u32::to_be_bytes) {
                 let mut reply = [0; 4];
@@ -178,11 +198,16 @@ async fn many_tasks_share_sockets_on_a_multi_thread_runtime() {
         });
     }
     clients.join_all().await;
-    for stats in nics.map(|nic| nic.stats()) {
-        assert!(
-            stats.rx_xdp_packets == 8000 && stats.tx_xdp_packets > 4000 && stats.frames_lost == 0,
-            "{stats:?}"
-        );
+    for (nic, before) in nics.iter().zip(&before) {
+        // A reply can arrive before the task that sent it has counted it.
+        until(|| {
+            let stats = nic.stats();
+            let sent = stats.tx_xdp_packets + stats.tx_kernel_packets;
+            sent == before.tx_xdp_packets + before.tx_kernel_packets + 8000
+        })
+        .await;
+        assert_eq!(xdp_since(nic, before), (8000, 8000));
+        assert_eq!(nic.stats().frames_lost, 0);
     }
 }
 
@@ -190,8 +215,8 @@ async fn many_tasks_share_sockets_on_a_multi_thread_runtime() {
 #[ignore = "needs root"]
 async fn errors_are_those_of_a_kernel_socket() {
     let rig = Rig::new(Lab::pair());
-    let (ours, oracle) =
-        (bind(&rig.lab.server, &rig.nic, "0.0.0.0:1"), kernel_socket(&rig.lab.server, "0.0.0.0:2"));
+    let ours = bind(&rig.lab.server, &rig.nic, "0.0.0.0:1");
+    let oracle = kernel_socket(&rig.lab.server, "0.0.0.0:2");
     rig.lab.server.run(
         "ip route add blackhole 198.18.0.1; ip route add prohibit 198.18.0.2; \
          ip route add unreachable 198.18.0.3; \
@@ -213,7 +238,8 @@ async fn errors_are_those_of_a_kernel_socket() {
     ];
     let mut new_peers = (100..=120).map(|host| ([192, 0, 2, host], 1).into());
     for (len, target) in cases {
-        let (payload, target) = (vec![0; len], target.parse().unwrap());
+        let payload = vec![0; len];
+        let target = target.parse().unwrap();
         let expected = oracle.send_to(&payload, target).await.unwrap_err().raw_os_error();
         let assert_refused = async || {
             let before = rig.nic.stats().tx_xdp_packets;
@@ -234,7 +260,8 @@ async fn errors_are_those_of_a_kernel_socket() {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn an_adopted_socket_keeps_its_options() {
-    let (lab, frames) = (Lab::pair(), Arc::new(std::sync::Mutex::new(Vec::new())));
+    let lab = Lab::pair();
+    let frames = Arc::new(std::sync::Mutex::new(Vec::new()));
     let seen = frames.clone();
     let rig = Rig::with(lab, |builder| {
         builder.ipv4_checksum(false).tap(move |_, frame| seen.lock().unwrap().push(frame.to_vec()))

@@ -33,7 +33,8 @@ async fn bad_options_are_explained_and_leave_nothing_attached() {
         assert_detached(&lab.server);
     }
 
-    let (_taken, nic) = (kernel_socket(&lab.server, "0.0.0.0:7000"), open(&lab.server));
+    let _taken = kernel_socket(&lab.server, "0.0.0.0:7000");
+    let nic = open(&lab.server);
     let message = lab.server.within(|| nic.bind(V4)).unwrap_err().to_string();
     assert!(message.contains("choose another port"), "{message}");
     let elsewhere = lab.client.within(|| nic.bind("0.0.0.0:1".parse().unwrap()));

@@ -60,7 +60,9 @@ async fn play(
     for seed in 0..ROUNDS {
         let mut rng = Rng::with_seed(seed);
         for _ in 0..FRAMES {
-            generate(injector, &mut rng).iter().for_each(|frame| injector.send(frame));
+            for frame in generate(injector, &mut rng) {
+                injector.send(&frame);
+            }
         }
         // One marker for each path, since they are not ordered against each other.
         let mut marker = injector.frame("192.0.2.2:9".parse().unwrap(), V4, b"marker", Ecn::NotEct);
@@ -68,7 +70,9 @@ async fn play(
         extend_header(&mut marker);
         injector.send(&marker);
 
-        let (mut delivered, mut markers, mut buffer) = (Vec::new(), 0, [0; 4096]);
+        let mut delivered = Vec::new();
+        let mut markers = 0;
+        let mut buffer = [0; 4096];
         while markers < 2 {
             let (len, source) = patiently(receive(&mut buffer)).await.unwrap();
             match &buffer[..len] {
@@ -84,7 +88,8 @@ async fn play(
 
 /// One datagram. Its source port names the oddity, which helps when a run differs.
 fn generate(injector: &Injector, rng: &mut Rng) -> Vec<Vec<u8>> {
-    let (v4, oddity) = (rng.bool(), rng.u16(0..26));
+    let v4 = rng.bool();
+    let oddity = rng.u16(0..26);
     let pick = |rng: &mut Rng, v4s: &[&str], v6s: &[&str]| {
         rng.choice(if v4 { v4s } else { v6s }).unwrap().parse().unwrap()
     };
@@ -164,7 +169,8 @@ fn generate(injector: &Injector, rng: &mut Rng) -> Vec<Vec<u8>> {
 }
 
 fn fragments(frame: &[u8], rng: &mut Rng) -> Vec<Vec<u8>> {
-    let ((header, body), id) = (frame.split_at(IP + 20), rng.u16(..));
+    let (header, body) = frame.split_at(IP + 20);
+    let id = rng.u16(..);
     let fragment = |(part, flags): (&[u8], u16)| {
         let mut fragment = [header, part].concat();
         put(&mut fragment, IP + 2, 20 + part.len() as u16);

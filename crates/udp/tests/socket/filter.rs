@@ -67,7 +67,8 @@ async fn a_rate_cap_holds_back_both_paths_and_loses_nothing() {
     for (target, receiver, fast) in
         [(rig.warm(V6).await, &rig.peer, 300), (local.local_addr().unwrap(), &local, 0)]
     {
-        let (started, before) = (Instant::now(), rig.nic.stats().tx_xdp_packets);
+        let started = Instant::now();
+        let before = rig.nic.stats().tx_xdp_packets;
         for _ in 0..300 {
             patiently(rig.socket.send_to(&[0; 952], target)).await.unwrap();
         }

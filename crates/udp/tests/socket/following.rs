@@ -86,7 +86,8 @@ async fn queues_pass_between_interfaces_under_a_hook_that_stays_filled() {
     rig.warm(V4).await;
 
     let successor = server.within(|| Interface::builder("eth0").standby(true).open()).unwrap();
-    let (first, hooks) = (server.xdp_program("eth0"), rig.nic.hooks().unwrap());
+    let first = server.xdp_program("eth0");
+    let hooks = rig.nic.hooks().unwrap();
     // What is on the rings when they are released is not lost.
     rig.peer.send_to(b"late", V4).await.unwrap();
     std::thread::sleep(crate::rig::QUIET);

@@ -67,7 +67,8 @@ async fn the_calls_in_place_and_the_tap_see_a_chain_as_one_slice() {
     let frames = tapped.clone();
     let tap = move |_, frame: &[u8]| frames.lock().unwrap().push(frame.to_vec());
     let Some(rig) = rig(|builder| builder.tap(tap)) else { return };
-    let (peer, payload) = (rig.warm(V4).await, random_bytes(8972, 2));
+    let peer = rig.warm(V4).await;
+    let payload = random_bytes(8972, 2);
     let before = rig.nic.stats();
     tapped.lock().unwrap().clear();
 

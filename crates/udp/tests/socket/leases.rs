@@ -33,7 +33,8 @@ fn a_flow_keeps_its_order_while_its_lease_is_renewed() {
         lab.server.run(&format!("{BANS}; ethtool -K eth0 gro {gro}"));
         let rig = Rig::new(lab);
         rig.lab.server.pin_napi("eth0", qxdp_lab::cores().unwrap()[0]).unwrap();
-        let (peer, host) = (large_socket(&rig.lab.client, "0.0.0.0:0"), &rig.lab.server);
+        let peer = large_socket(&rig.lab.client, "0.0.0.0:0");
+        let host = &rig.lab.server;
         let received = AtomicU32::new(0);
         thread::scope(|scope| {
             let bans = scope.spawn(|| {
@@ -83,7 +84,8 @@ async fn more_new_sources_than_the_table_holds_do_not_push_an_established_flow_o
     let mut injector = Injector::new(&rig.lab);
     let _flooded = bind(&rig.lab.server, &rig.nic, "[::]:7001");
     rig.warm(V4).await;
-    let (started, mut slow) = (Instant::now(), 0);
+    let started = Instant::now();
+    let mut slow = 0;
     // These are more than twice as many as the table holds.
     for round in 0..600u32 {
         for port in 1..=1000 {
@@ -122,7 +124,8 @@ async fn a_flood_that_the_reader_cannot_keep_up_with_costs_an_established_flow_n
         }
     });
 
-    let (mut received, mut newcomers) = (Vec::new(), 0);
+    let mut received = Vec::new();
+    let mut newcomers = 0;
     while !flood.is_finished() || received.last() < Some(&(LAST - 1)) {
         let each = |datagram: &qxdp_udp::Datagram<'_>| match datagram.payload.try_into() {
             Ok(serial) => received.push(u32::from_be_bytes(serial)),

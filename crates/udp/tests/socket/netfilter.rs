@@ -10,7 +10,9 @@ use qxdp_lab::Lab;
 use qxdp_udp::Datapath;
 use tokio::time::{sleep, timeout};
 
-use crate::rig::{QUIET, Rig, Route, V4, V6, echo, kernel_socket, patiently, until};
+use crate::rig::{
+    QUIET, Rig, Route, V4, V6, catch_up, echo, kernel_socket, patiently, until, xdp_since,
+};
 
 const STATEFUL: &str = "nft 'table inet wall {
     chain in { type filter hook input priority 0; policy drop; meta l4proto 58 accept; udp dport 7000 accept; }
@@ -25,13 +27,13 @@ fn nat(hook: &str, rule: &str) -> String {
 
 /// Echoes for long enough that a route would have come, and counts what took AF_XDP each way.
 async fn echoes(rig: &Rig, address: SocketAddr) -> (u64, u64) {
-    let (before, peer) = (rig.nic.stats(), kernel_socket(&rig.lab.client, "[::]:0"));
+    let before = rig.nic.stats();
+    let peer = kernel_socket(&rig.lab.client, "[::]:0");
     for _ in 0..40 {
         echo(&rig.socket, &peer, address, b"x").await;
         sleep(Duration::from_millis(5)).await;
     }
-    let after = rig.nic.stats();
-    (after.rx_xdp_packets - before.rx_xdp_packets, after.tx_xdp_packets - before.tx_xdp_packets)
+    xdp_since(&rig.nic, &before)
 }
 
 /// Makes a rig with `script` run before the interface opens, and another with it run afterwards.
@@ -39,9 +41,7 @@ async fn before_and_after(script: &str) -> [Rig; 2] {
     let lab = Lab::pair();
     lab.server.run(script);
     let rigs = [Rig::new(lab), Rig::new(Lab::pair())];
-    rigs[1].lab.server.run(script);
-    // iptables-legacy is looked for once a second.
-    sleep(if script.contains("legacy") { 5 * QUIET } else { QUIET }).await;
+    rigs[1].change(script);
     rigs
 }
 
@@ -75,8 +75,8 @@ async fn a_flow_that_is_redirected_to_us_stays_with_the_kernel_and_others_do_not
 async fn a_flow_that_was_translated_before_the_interface_opened_is_known() {
     let lab = Lab::pair();
     lab.server.run(&nat("prerouting", "udp dport 443 dnat ip to 192.0.2.1:7000"));
-    let (peer, predecessor) =
-        (kernel_socket(&lab.client, "[::]:0"), kernel_socket(&lab.server, "[::]:7000"));
+    let peer = kernel_socket(&lab.client, "[::]:0");
+    let predecessor = kernel_socket(&lab.server, "[::]:7000");
     peer.send_to(b"x", port(V4, 443)).await.unwrap();
     patiently(predecessor.recv(&mut [0])).await.unwrap();
     drop(predecessor);
@@ -122,10 +122,8 @@ async fn what_we_send_is_translated_for_as_long_as_the_flow_lasts() {
         (nat("output", "udp dport 53 dnat ip to 192.0.2.2:9"), 53, 7000),
     ] {
         for rig in before_and_after(&script).await {
-            let (peer, target) = (
-                kernel_socket(&rig.lab.client, "0.0.0.0:9"),
-                SocketAddr::from(([192, 0, 2, 2], dialled)),
-            );
+            let peer = kernel_socket(&rig.lab.client, "0.0.0.0:9");
+            let target = SocketAddr::from(([192, 0, 2, 2], dialled));
             for _ in 0..40 {
                 rig.socket.send_to(b"x", target).await.unwrap();
                 let (_, source) = patiently(peer.recv_from(&mut [0])).await.unwrap();
@@ -204,7 +202,9 @@ async fn a_flow_outlives_the_timeout_of_conntrack_whether_busy_or_idle() {
     lab.server.run("cd /proc/sys/net/netfilter; echo 2 | tee nf_conntrack_udp_timeout nf_conntrack_udp_timeout_stream");
     let rig = Rig::new(lab);
     rig.warm(V4).await;
-    let (started, mut fast, mut all) = (Instant::now(), 0, 0);
+    let started = Instant::now();
+    let mut fast = 0;
+    let mut all = 0;
     while started.elapsed() < Duration::from_secs(5) {
         fast += usize::from(rig.echo(V4, b"x").await.1 == Route::XDP);
         all += 1;
@@ -256,14 +256,12 @@ async fn no_reply_is_refused_whatever_the_shape_of_a_stateful_output_chain() {
 #[ignore = "needs root"]
 async fn replies_to_a_flow_that_was_masqueraded_to_our_port_are_not_ours() {
     let rig = Rig::new(Lab::pair());
-    rig.lab.server.run(&nat("postrouting", "udp sport 5555 masquerade to :7000"));
-    let (other, peer) = (
-        kernel_socket(&rig.lab.server, "0.0.0.0:5555"),
-        kernel_socket(&rig.lab.client, "0.0.0.0:9"),
-    );
+    rig.change(&nat("postrouting", "udp sport 5555 masquerade to :7000"));
+    let other = kernel_socket(&rig.lab.server, "0.0.0.0:5555");
+    let peer = kernel_socket(&rig.lab.client, "0.0.0.0:9");
     other.send_to(b"x", "192.0.2.2:9").await.unwrap();
     assert_eq!(patiently(peer.recv_from(&mut [0])).await.unwrap().1, V4);
-    sleep(QUIET).await;
+    catch_up(&rig.nic);
     peer.send_to(b"x", V4).await.unwrap();
     patiently(other.recv(&mut [0])).await.unwrap();
     assert!(rig.receives_nothing().await);

@@ -25,7 +25,8 @@ async fn offloaded_checksums_are_right_on_the_wire() {
     for address in [V4, V6] {
         let peer = rig.warm(address).await;
         for len in [0, 1, 2, 100, 1451, 1452, 8000] {
-            let (payload, mut buffer) = (random_bytes(len, 1), [0; 9000]);
+            let payload = random_bytes(len, 1);
+            let mut buffer = [0; 9000];
             assert_eq!(rig.echo(address, &payload).await.1, Route::XDP, "{len}");
             let fill = |_, body: &mut [u8]| body.copy_from_slice(&payload);
             rig.socket.send_in_place(peer, 1, len, fill).await.unwrap();

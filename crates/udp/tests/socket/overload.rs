@@ -34,8 +34,10 @@ async fn a_full_ring_drops_and_counts_only_our_packets_and_is_not_taken_for_deaf
 #[tokio::test]
 #[ignore = "needs root"]
 async fn the_counters_can_be_read_from_a_tap_and_from_an_in_place_receive() {
-    let (shared, seen) = (Arc::new(Mutex::new(None::<Interface>)), Arc::new(AtomicU64::new(0)));
-    let (tapped, calls) = (shared.clone(), seen.clone());
+    let shared = Arc::new(Mutex::new(None::<Interface>));
+    let seen = Arc::new(AtomicU64::new(0));
+    let tapped = shared.clone();
+    let calls = seen.clone();
     let rig = Rig::with(Lab::pair(), |builder| {
         builder.tap(move |_, _| {
             let stats = tapped.lock().unwrap().as_ref().map(Interface::stats).unwrap();

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::{
     frames::Injector,
-    rig::{PORT, QUIET, Rig, Route, V4, V6, at, kernel_socket, large_socket, patiently, until},
+    rig::{PORT, QUIET, Rig, Route, V4, V6, at, large_socket, patiently, until},
 };
 
 const INBOUND_ONLY: Route = Route { inbound: true, outbound: false };
@@ -34,11 +34,10 @@ async fn uses_second_gateway(rig: &Rig, address: SocketAddr) -> bool {
             .unwrap()
     };
     rig.warm(address).await;
-    let (before, mut fast) = (count(), 0);
+    let before = count();
     for _ in 0..20 {
-        fast += usize::from(rig.echo(address, b"x").await.1 == Route::XDP);
+        assert_eq!(rig.echo(address, b"x").await.1, Route::XDP);
     }
-    assert!(fast >= 19);
     count() - before >= 20
 }
 
@@ -117,7 +116,9 @@ async fn a_neighbour_stays_fresh_though_the_kernel_sees_no_traffic() {
     let rig = Rig::new(lab);
     for (address, peer) in [(V4, "192.0.2.2"), (V6, "2001:db8::2")] {
         let target = rig.warm(address).await;
-        let (before, started, mut sent) = (rig.nic.stats().tx_kernel_packets, Instant::now(), 0);
+        let before = rig.nic.stats().tx_kernel_packets;
+        let started = Instant::now();
+        let mut sent = 0;
         while started.elapsed() < Duration::from_secs(3) {
             rig.socket.send_to(b"x", target).await.unwrap();
             patiently(rig.peer.recv(&mut [0])).await.unwrap();
@@ -170,8 +171,7 @@ async fn reply_comes_from_the_dialled_address() {
         .await;
     }
 
-    rig.lab.server.run("ip address delete 192.0.2.9/24 dev eth0");
-    sleep(QUIET).await;
+    rig.change("ip address delete 192.0.2.9/24 dev eth0");
     rig.peer.send_to(b"x", at("192.0.2.9")).await.unwrap();
     assert!(rig.receives_nothing().await);
     let mut reply = Transmit::new(at("192.0.2.2"), b"x");
@@ -215,8 +215,8 @@ async fn a_smaller_path_mtu_is_learnt_from_icmp() {
 #[ignore = "needs root"]
 async fn a_socket_tied_to_another_device_or_peer_gets_what_the_kernel_gives_it() {
     let rig = Rig::new(Lab::pair());
-    let (tied, connected) =
-        (large_socket(&rig.lab.server, "0.0.0.0:1"), large_socket(&rig.lab.server, "0.0.0.0:2"));
+    let tied = large_socket(&rig.lab.server, "0.0.0.0:1");
+    let connected = large_socket(&rig.lab.server, "0.0.0.0:2");
     socket2::SockRef::from(&tied).bind_device(Some(b"lo")).unwrap();
     connected.connect("192.0.2.2:9").unwrap();
     for socket in [tied, connected] {
@@ -237,9 +237,9 @@ async fn nothing_leaves_or_is_accepted_in_the_clear_under_an_ipsec_policy() {
     let lab = Lab::pair();
     lab.server.run(&require("2001:db8::1", "2001:db8::/64", "out"));
     let rig = Rig::new(lab);
-    let (v4_peer, port) = (rig.warm(V4).await, rig.peer.local_addr().unwrap().port());
-    rig.lab.server.run(&require("192.0.2.1", "192.0.2.2", "out"));
-    sleep(QUIET).await;
+    let v4_peer = rig.warm(V4).await;
+    let port = rig.peer.local_addr().unwrap().port();
+    rig.change(&require("192.0.2.1", "192.0.2.2", "out"));
     let sent = rig.nic.stats().tx_xdp_packets;
     for _ in 0..20 {
         for peer in [v4_peer, SocketAddr::new("2001:db8::2".parse().unwrap(), port)] {
@@ -250,8 +250,7 @@ async fn nothing_leaves_or_is_accepted_in_the_clear_under_an_ipsec_policy() {
     assert!(timeout(QUIET, rig.peer.recv(&mut [0])).await.is_err());
     assert_eq!(rig.nic.stats().tx_xdp_packets, sent);
 
-    rig.lab.server.run(&require("192.0.2.2", "192.0.2.1", "in"));
-    sleep(QUIET).await;
+    rig.change(&require("192.0.2.2", "192.0.2.1", "in"));
     rig.peer.send_to(b"forged", V4).await.unwrap();
     assert!(rig.receives_nothing().await);
 
@@ -295,20 +294,19 @@ async fn a_million_sources_leave_an_established_peer_on_the_fast_path() {
     let lab = Lab::pair();
     lab.server.run("ip route add 2001:db8:f::/48 via 2001:db8::2");
     lab.client.run("ip route add blackhole 2001:db8:f::/48");
+    // A neighbour that can go stale is refreshed by a datagram through the kernel.
+    let mac = lab.client.run("cat /sys/class/net/eth0/address");
+    lab.server.run(&format!("ip neighbour replace 192.0.2.2 dev eth0 nud permanent lladdr {mac}"));
     let rig = Rig::new(lab);
-    let (mut injector, peer) = (Injector::new(&rig.lab), kernel_socket(&rig.lab.client, "[::]:0"));
+    let mut injector = Injector::new(&rig.lab);
     rig.warm(V4).await;
-    let established = async || {
-        let before = rig.nic.stats().tx_xdp_packets;
-        crate::rig::echo(&rig.socket, &peer, V4, b"x").await;
-        rig.nic.stats().tx_xdp_packets > before
-    };
+    // A flow counts as established only once it has been used a number of times.
     for _ in 0..20 {
-        established().await;
-        sleep(Duration::from_millis(2)).await;
+        assert_eq!(rig.echo(V4, b"x").await.1, Route::XDP);
     }
 
-    let (started, before, mut slow) = (Instant::now(), rig.nic.stats(), 0);
+    let started = Instant::now();
+    let before = rig.nic.stats();
     for round in 0..10_000u128 {
         for source in round * 100..(round + 1) * 100 {
             let source = Ipv6Addr::from_bits(0x2001_0db8_000f << 80 | source);
@@ -322,10 +320,10 @@ async fn a_million_sources_leave_an_established_peer_on_the_fast_path() {
             .await
             .unwrap();
         }
-        slow += usize::from(round % 100 == 0 && !established().await);
+        if round % 100 == 0 {
+            assert_eq!(rig.echo(V4, b"x").await.1, Route::XDP, "in round {round}");
+        }
     }
-    // A neighbour's refresh may take the kernel's way once or twice.
-    assert!(slow <= 2, "{slow} of 100 replies left the fast path");
     let lookups = rig.nic.stats().path_lookups - before.path_lookups;
     assert!(lookups <= 1002 * (started.elapsed().as_secs() + 2), "{lookups} lookups");
 }

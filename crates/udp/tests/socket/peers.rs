@@ -15,8 +15,8 @@ use crate::{
     capture::{Capture, Headers},
     frames::Injector,
     rig::{
-        QUIET, Rig, V4, V6, echo, ip_batch, kernel_socket, large_socket, patiently,
-        send_until_fast, until,
+        QUIET, Rig, V4, V6, catch_up, echo, ip_batch, kernel_socket, large_socket, patiently,
+        send_until_fast, until, xdp_since,
     },
 };
 
@@ -50,7 +50,8 @@ async fn the_first_reply_to_each_of_100_000_peers_takes_af_xdp_while_routes_chan
         let mut injector = Injector::new(&rig.lab);
         send_until_fast(&rig.nic, &rig.socket, peer(local, 0)).await;
 
-        let (host, (stop, stopped)) = (rig.lab.server.clone(), mpsc::channel::<()>());
+        let host = rig.lab.server.clone();
+        let (stop, stopped) = mpsc::channel::<()>();
         let churn = thread::spawn(move || {
             let route = format!("{} via {gateway}", peer(local, 130_000).ip());
             for verb in ["add", "delete"].iter().cycle() {
@@ -74,13 +75,9 @@ async fn the_first_reply_to_each_of_100_000_peers_takes_af_xdp_while_routes_chan
         drop(stop);
         churn.join().unwrap();
 
-        let after = rig.nic.stats();
-        let fast = after.tx_xdp_packets - before.tx_xdp_packets;
-        let lookups = after.path_lookups - before.path_lookups;
-        assert!(
-            fast >= u64::from(PEERS) * 99 / 100 && lookups < 1000,
-            "{local}: {fast} of {PEERS} replies took AF_XDP, after {lookups} lookups"
-        );
+        assert_eq!(xdp_since(&rig.nic, &before), (PEERS.into(), PEERS.into()), "{local}");
+        let lookups = rig.nic.stats().path_lookups - before.path_lookups;
+        assert!(lookups < 1000, "{local}: {lookups} lookups");
     }
 }
 
@@ -110,7 +107,8 @@ async fn exception_is_honoured(routes: &str, learnt: &str, is_special: fn(&Heade
     for learnt_before_opening in [true, false] {
         let lab = redirecting_lab();
         lab.router().run(routes);
-        let (host, oracle) = (lab.server.clone(), large_socket(&lab.server, "[::]:0"));
+        let host = lab.server.clone();
+        let oracle = large_socket(&lab.server, "[::]:0");
         let learn = || {
             for special in [V4, V6].map(|local| peer(local, 7)) {
                 eventually("the ICMP message has been taken in", || {
@@ -129,8 +127,7 @@ async fn exception_is_honoured(routes: &str, learnt: &str, is_special: fn(&Heade
         }
         if !learnt_before_opening {
             learn();
-            // The kernel announces no such exception, so there must be time for a periodic look.
-            sleep(5 * QUIET).await;
+            catch_up(&rig.nic);
         }
 
         let mut capture = Capture::new(rig.lab.router());
@@ -157,7 +154,7 @@ async fn exception_is_honoured(routes: &str, learnt: &str, is_special: fn(&Heade
             shares.push(rig.nic.stats().tx_xdp_packets - before);
         }
     }
-    assert!(shares.iter().all(|&fast| fast >= 90), "of 100 other peers, {shares:?} were fast");
+    assert_eq!(shares, [100; 4], "how many of 100 other peers took AF_XDP");
 }
 
 /// A routed lab whose server accepts redirects to a second gateway, and whose peers are silent.
@@ -191,11 +188,10 @@ fn redirecting_lab() -> Lab {
 async fn the_first_reply_to_a_translated_flow_is_translated_though_its_gateway_is_known() {
     for rule in ["redirect to :7000", "dnat to :7000"] {
         let rig = Rig::new(Lab::routed());
-        rig.lab.server.run(&format!(
+        rig.change(&format!(
             "nft 'table inet nat {{ chain in {{ type nat hook prerouting priority 0; \
              udp dport 443 {rule}; }}; }}'"
         ));
-        sleep(QUIET).await;
         for address in [V4, V6] {
             rig.warm(address).await;
             for port in 20_000..20_200 {

@@ -11,12 +11,16 @@ use qxdp_lab::Lab;
 use qxdp_udp::{Interface, RecvMeta, Rules, Transmit, UdpSocket, XdpMode};
 use tokio::time::{sleep, timeout};
 
-use crate::rig::{QUIET, Rig, Route, V4, V6, bind, kernel_socket, patiently};
+use crate::rig::{
+    QUIET, Rig, Route, V4, V6, bind, kernel_socket, patiently, send_until_fast, xdp_since,
+};
 
 /// Reads `count` datagrams into buffers of `size` bytes. Returns them, and the buffers it took.
 async fn read_merged(socket: &UdpSocket, count: usize, size: usize) -> (Vec<Vec<u8>>, usize) {
-    let (mut memory, mut meta) = (vec![0; 4 * size], [RecvMeta::default(); 4]);
-    let (mut datagrams, mut used) = (Vec::new(), 0);
+    let mut memory = vec![0; 4 * size];
+    let mut meta = [RecvMeta::default(); 4];
+    let mut datagrams = Vec::new();
+    let mut used = 0;
     while datagrams.len() < count {
         let mut buffers: Vec<_> = memory.chunks_mut(size).map(IoSliceMut::new).collect();
         let poll = poll_fn(|cx| socket.poll_recv_merged(cx, &mut buffers, &mut meta));
@@ -30,7 +34,8 @@ async fn read_merged(socket: &UdpSocket, count: usize, size: usize) -> (Vec<Vec<
 }
 
 async fn send_segments(socket: &UdpSocket, peer: SocketAddr, contents: &[u8], size: usize) {
-    let (mut sender, mut transmit) = (socket.sender(), Transmit::new(peer, contents));
+    let mut sender = socket.sender();
+    let mut transmit = Transmit::new(peer, contents);
     transmit.segment_size = Some(size);
     patiently(poll_fn(|cx| sender.poll_send(cx, &transmit))).await.unwrap();
 }
@@ -43,7 +48,8 @@ async fn the_kernel_path_has_gso_and_gro_whatever_the_options() {
     for builder in [off(), off().rules(rules), off().max_rate(1 << 30), off().tap(|_, _| {})] {
         let nic = builder.open().unwrap();
         let bind = || nic.socket().quic(true).bind("127.0.0.1:0".parse().unwrap()).unwrap();
-        let (near, far) = (bind(), bind());
+        let near = bind();
+        let far = bind();
         let peer = far.local_addr().unwrap();
 
         // Loopback merges only what was sent with GSO, which takes two calls for so much.
@@ -77,7 +83,8 @@ async fn a_source_rate_counts_each_datagram_of_a_merged_message() {
 #[ignore = "needs root"]
 async fn a_sender_and_a_merging_reader_take_af_xdp() {
     let rig = Rig::new(Lab::pair());
-    let (peer, contents) = (rig.warm(V4).await, qxdp_lab::random_bytes(10_000, 1));
+    let peer = rig.warm(V4).await;
+    let contents = qxdp_lab::random_bytes(10_000, 1);
     let before = rig.nic.stats();
     send_segments(&rig.socket, peer, &contents, 1200).await;
     for expected in contents.chunks(1200) {
@@ -98,7 +105,8 @@ async fn a_sender_and_a_merging_reader_take_af_xdp() {
 #[ignore = "needs root"]
 async fn segments_that_need_fragments_are_sent_singly() {
     let rig = Rig::new(Lab::pair());
-    let (peer, contents) = (rig.warm(V4).await, qxdp_lab::random_bytes(9000, 1));
+    let peer = rig.warm(V4).await;
+    let contents = qxdp_lab::random_bytes(9000, 1);
     send_segments(&rig.socket, peer, &contents, 3000).await;
     for expected in contents.chunks(3000) {
         let mut buffer = [0; 4000];
@@ -119,7 +127,10 @@ async fn a_connected_socket_takes_af_xdp_and_is_otherwise_a_kernel_socket() {
         socket.connect(peer_address.parse().unwrap()).unwrap();
         assert_eq!(socket.local_addr().unwrap().ip().to_canonical(), address.ip());
 
-        let (peer, before) = (kernel_socket(&lab.client, peer_address), nic.stats());
+        let peer = kernel_socket(&lab.client, peer_address);
+        send_until_fast(&nic, &socket, peer_address.parse().unwrap()).await;
+        while timeout(QUIET, peer.recv(&mut [0])).await.is_ok() {}
+        let before = nic.stats();
         for _ in 0..40 {
             socket.send(b"x").await.unwrap();
             patiently(peer.recv(&mut [0])).await.unwrap();
@@ -127,8 +138,7 @@ async fn a_connected_socket_takes_af_xdp_and_is_otherwise_a_kernel_socket() {
             assert_eq!(patiently(socket.recv(&mut [0; 2])).await.unwrap(), 1);
             sleep(Duration::from_millis(2)).await;
         }
-        assert_eq!(nic.stats().rx_xdp_packets - before.rx_xdp_packets, 40);
-        assert!(nic.stats().tx_xdp_packets - before.tx_xdp_packets >= 20);
+        assert_eq!(xdp_since(&nic, &before), (40, 40));
 
         let stranger = kernel_socket(&lab.client, "[::]:0");
         stranger.connect(address).await.unwrap();

@@ -6,7 +6,7 @@ use std::{
 };
 
 use qxdp_lab::{Host, Lab, eventually};
-use qxdp_udp::{Builder, Interface, Stats, UdpSocket};
+use qxdp_udp::{Builder, Interface, Stats, UdpSocket, internal::probe};
 use rustix::time::{ClockId, clock_gettime};
 use socket2::{Domain, Socket, Type};
 use tokio::time::{sleep, timeout};
@@ -53,7 +53,8 @@ impl Rig {
 
     /// Echoes, and puts up with loss, until `route` has been taken three times in a row.
     pub(crate) async fn settle(&self, address: SocketAddr, route: Route) -> SocketAddr {
-        let (mut streak, mut buffer) = (0, [0; 8]);
+        let mut streak = 0;
+        let mut buffer = [0; 8];
         patiently(async {
             loop {
                 let before = self.nic.stats();
@@ -80,6 +81,12 @@ impl Rig {
             }
         })
         .await
+    }
+
+    /// Runs a script on the server, and waits until the interface has taken in its changes.
+    pub(crate) fn change(&self, script: &str) {
+        self.lab.server.run(script);
+        catch_up(&self.nic);
     }
 
     pub(crate) async fn receive(&self) -> (Vec<u8>, SocketAddr) {
@@ -127,6 +134,17 @@ pub(crate) async fn echo(
     assert!(buffer[..len] == *payload);
     assert_eq!((replier.ip().to_canonical(), replier.port()), (address.ip(), address.port()));
     source
+}
+
+/// A barrier for the interface's threads: they have then seen every earlier change to the host.
+pub(crate) fn catch_up(nic: &Interface) {
+    assert!(probe::catch_up(nic), "the interface's threads did not answer");
+}
+
+/// The datagrams that have taken AF_XDP since `before`: those received, and those sent.
+pub(crate) fn xdp_since(nic: &Interface, before: &Stats) -> (u64, u64) {
+    let after = nic.stats();
+    (after.rx_xdp_packets - before.rx_xdp_packets, after.tx_xdp_packets - before.tx_xdp_packets)
 }
 
 pub(crate) fn open(host: &Host) -> Interface {

@@ -13,7 +13,7 @@ use tokio::time::sleep;
 
 use crate::{
     capture::{Capture, Headers},
-    rig::{QUIET, open, patiently, shared_socket},
+    rig::{catch_up, open, patiently, shared_socket},
     tables::{Family, MARK, PEER_PORTS, Tables},
 };
 
@@ -35,12 +35,16 @@ async fn ipv6_is_routed_as_by_the_kernel_under_random_tables() {
 }
 
 async fn compare(family: Family, addresses: [&str; 3]) {
-    let (mut first, mut later, mut kinds) = (Share::default(), Share::default(), HashSet::new());
+    let mut first = Share::default();
+    let mut later = Share::default();
+    let mut kinds = HashSet::new();
     for seed in 0..SEEDS {
-        let (lab, mut rng) = (Lab::pair(), Rng::with_seed(seed));
+        let lab = Lab::pair();
+        let mut rng = Rng::with_seed(seed);
         let mut tables = Tables::new(&lab, family, seed);
         let mut comparison = Comparison::new(&lab, addresses);
-        let (mut known, mut old) = (HashSet::new(), Vec::new());
+        let mut known = HashSet::new();
+        let mut old = Vec::new();
         for round in 0..ROUNDS {
             let peers = std::iter::repeat_with(|| tables.peer()).filter(|&ip| known.insert(ip));
             let flow = |ip| Flow {
@@ -53,7 +57,7 @@ async fn compare(family: Family, addresses: [&str; 3]) {
             rng.shuffle(&mut old);
             let again = [&new[..], &old[..old.len().min(OLD_PEERS)]].concat();
             tables.change(again.iter().map(|flow| flow.peer.ip()));
-            sleep(QUIET).await;
+            catch_up(&comparison.nic);
 
             for (flows, share) in [(&new, &mut first), (&again, &mut later)] {
                 for (flow, ours, kernels) in comparison.send(flows, share).await {
@@ -120,7 +124,8 @@ impl Comparison {
 
     /// Sends one datagram of each flow from both sockets. Our outcome comes before the kernel's.
     async fn send(&mut self, flows: &[Flow], share: &mut Share) -> Vec<(Flow, Outcome, Outcome)> {
-        let (before, mut sends) = (self.nic.stats().tx_xdp_packets, Vec::new());
+        let before = self.nic.stats().tx_xdp_packets;
+        let mut sends = Vec::new();
         for (index, flow) in flows.iter().enumerate() {
             let (socket, oracle) = &self.sockets[flow.socket];
             let (number, payload) = self.capture.payload(flow.len);
@@ -131,13 +136,15 @@ impl Comparison {
                 sleep(Duration::from_millis(1)).await;
             }
         }
-        let (sent, mut outcomes) = (Instant::now(), Vec::new());
+        let sent = Instant::now();
+        let mut outcomes = Vec::new();
         for (flow, ours, kernels) in sends {
             let mut outcome = async |send: std::io::Result<u32>| match send {
                 Ok(number) => Ok(self.capture.headers(number, sent).await),
                 Err(error) => Err(error.raw_os_error()),
             };
-            let (ours, kernels) = (outcome(ours).await, outcome(kernels).await);
+            let ours = outcome(ours).await;
+            let kernels = outcome(kernels).await;
             share.eligible += u64::from(self.kind(&kernels) == "whole");
             outcomes.push((flow, ours, kernels));
         }

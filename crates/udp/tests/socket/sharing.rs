@@ -70,7 +70,7 @@ async fn a_wildcard_socket_leaves_a_connected_socket_its_datagrams() {
             assert_eq!(patiently(port_of(&wildcard)).await, 10, "the wildcard socket took it");
             assert_eq!(patiently(port_of(&connected)).await, 9);
         }
-        assert!(nic.stats().rx_xdp_packets >= 10, "{:?}", nic.stats());
+        assert_eq!(nic.stats().rx_xdp_packets, 20);
 
         drop(connected);
         own_peer.send_to(b"x", address).unwrap();
@@ -132,7 +132,8 @@ async fn a_packet_does_not_wake_hundreds_of_idle_sockets() {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn a_wildcard_socket_takes_af_xdp_on_each_of_5_000_addresses() {
-    let (lab, ip) = (Lab::pair(), |index: u32| Ipv4Addr::from_bits(0xc612_0001 + index));
+    let lab = Lab::pair();
+    let ip = |index: u32| Ipv4Addr::from_bits(0xc612_0001 + index);
     let add = |index| format!("address add {}/32 dev eth0", ip(index));
     ip_batch(&lab.server, "", (0..5000).map(add)).unwrap();
     lab.client.run("ip route add 198.18.0.0/15 via 192.0.2.1");

@@ -139,7 +139,8 @@ impl Tables {
 
     /// A device that goes down loses even its permanent neighbours. One gateway's MAC changes.
     fn gateways(&mut self) -> Vec<String> {
-        let (family, version) = (self.family, self.rng.u8(0..2));
+        let family = self.family;
+        let version = self.rng.u8(0..2);
         let mut commands = vec![neighbour(family.stray_gateway(), 0, [2, 0, version])];
         for (device, host) in [(0, 250), (0, 251), (0, 252), (1, 250), (1, 251)] {
             let mac = [0, if host == 251 { version } else { 0 }, host];
@@ -159,7 +160,9 @@ impl Tables {
             8..11 => Some(self.new_rule()),
             11 => remove(rng, &mut self.rules).map(|rule| format!("rule delete {rule}")),
             12 => Some(self.new_policy()),
-            13 => remove(rng, &mut self.policies).map(|it| format!("xfrm policy delete {it}")),
+            13 => {
+                remove(rng, &mut self.policies).map(|policy| format!("xfrm policy delete {policy}"))
+            }
             _ => None,
         };
         change.unwrap_or_else(|| self.new_route())
@@ -223,9 +226,10 @@ impl Tables {
     }
 
     fn new_policy(&mut self) -> String {
-        let ports = match self.rng.bool() {
-            true => format!("proto udp dport {}", self.rng.u16(PEER_PORTS)),
-            false => String::new(),
+        let ports = if self.rng.bool() {
+            format!("proto udp dport {}", self.rng.u16(PEER_PORTS))
+        } else {
+            String::new()
         };
         let any = self.family.pick("0.0.0.0/0", "::/0");
         let policy = format!("src {any} dst {} {ports} dir out", self.prefix(4));

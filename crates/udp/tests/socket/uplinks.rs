@@ -6,7 +6,7 @@ use qxdp_lab::{Host, Lab};
 use qxdp_udp::{Datapath, Error, Interface, XdpMode};
 
 use crate::rig::{
-    Rig, Route, V4, V6, assert_detached, at, bind, echo, kernel_socket, send_until_fast,
+    Rig, Route, V4, V6, assert_detached, at, bind, echo, kernel_socket, send_until_fast, xdp_since,
 };
 
 /// `eth0` has four queues. `eth1` has one, with 198.51.100.0/24.
@@ -38,35 +38,37 @@ async fn each_packet_leaves_by_the_device_that_its_route_names() {
     }
 
     rig.lab.client.run("ip address add 203.0.113.2/32 dev lo");
-    let (peer, address) = (kernel_socket(&rig.lab.client, "203.0.113.2:9"), "203.0.113.2:9");
+    let peer = kernel_socket(&rig.lab.client, "203.0.113.2:9");
+    let address = "203.0.113.2:9";
     let address: SocketAddr = address.parse().unwrap();
     let uplinks =
         [(V4, "192.0.2.2", "eth0", "eth1"), (at("198.51.100.1"), "198.51.100.2", "eth1", "eth0")];
     for (local, gateway, used, idle) in uplinks {
-        rig.lab.server.run(&format!("ip route replace 203.0.113.0/24 via {gateway}"));
-        tokio::time::sleep(crate::rig::QUIET).await;
+        rig.change(&format!("ip route replace 203.0.113.0/24 via {gateway}"));
         send_until_fast(&rig.nic, &rig.socket, address).await;
         while peer.try_recv(&mut [0; 8]).is_ok() {}
         let count = || [used, idle].map(|device| received(&rig.lab.client, device));
-        let (before, sent) = (count(), rig.nic.stats().tx_xdp_packets);
+        let before = count();
+        let stats = rig.nic.stats();
         for _ in 0..100 {
             echo(&rig.socket, &peer, local, b"hello").await;
         }
         let after = count();
         assert!(after[0] >= before[0] + 100 && after[1] < before[1] + 20, "{before:?} {after:?}");
-        assert!(rig.nic.stats().tx_xdp_packets >= sent + 90, "{:?}", rig.nic.stats());
+        assert_eq!(xdp_since(&rig.nic, &stats), (100, 100));
     }
 
     // A reply keeps the address that was dialled, though its route names the other device.
     let dialled = bind(&rig.lab.server, &rig.nic, "192.0.2.1:7001");
     send_until_fast(&rig.nic, &dialled, address).await;
     while peer.try_recv(&mut [0; 8]).is_ok() {}
-    let (before, stats) = (received(&rig.lab.client, "eth1"), rig.nic.stats());
+    let before = received(&rig.lab.client, "eth1");
+    let stats = rig.nic.stats();
     for _ in 0..100 {
         echo(&dialled, &peer, dialled.local_addr().unwrap(), b"hello").await;
     }
     assert!(received(&rig.lab.client, "eth1") >= before + 100);
-    assert!(rig.nic.stats().tx_xdp_packets >= stats.tx_xdp_packets + 90);
+    assert_eq!(xdp_since(&rig.nic, &stats), (100, 100));
 
     rig.lab.server.run("ip link delete eth1");
     crate::rig::until(|| names(&rig.nic) == ["eth0"]).await;

@@ -51,20 +51,28 @@ fn class(fib: &Fib, address: &str) -> Class {
 /// The device of each table's longest prefix and lowest metric. The first of equals wins.
 fn look_up(routes: &[Route], address: IpAddr) -> [Option<u32>; 2] {
     [9, 254].map(|table| {
-        let matching = routes.iter().filter(|it| it.table == table && it.prefix.contains(&address));
-        matching.min_by_key(|it| (255 - it.prefix.prefix_len(), it.metric)).map(|it| it.device)
+        let matching =
+            routes.iter().filter(|route| route.table == table && route.prefix.contains(&address));
+        matching
+            .min_by_key(|route| (255 - route.prefix.prefix_len(), route.metric))
+            .map(|route| route.device)
     })
 }
 
 #[test]
 fn addresses_in_one_class_are_routed_alike_whatever_the_events() {
     for seed in 0..300 {
-        let (mut random, mut fib) = (fastrand::Rng::with_seed(seed), Fib::default());
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut fib = Fib::default();
         // The top of each family's space, where a prefix has no address after it.
-        let (ipv4, mut routes) = (seed % 2 == 0, Vec::<Route>::new());
-        let address = |low: u8| match ipv4 {
-            true => IpAddr::from([255, 255, 255, low]),
-            false => IpAddr::from((u128::MAX << 8 | u128::from(low)).to_be_bytes()),
+        let ipv4 = seed % 2 == 0;
+        let mut routes = Vec::<Route>::new();
+        let address = |low: u8| {
+            if ipv4 {
+                IpAddr::from([255, 255, 255, low])
+            } else {
+                IpAddr::from((u128::MAX << 8 | u128::from(low)).to_be_bytes())
+            }
         };
         let mut answers = std::collections::HashMap::new();
         for _ in 0..40 {
@@ -99,7 +107,8 @@ fn addresses_in_one_class_are_routed_alike_whatever_the_events() {
             // A change of route ages no answer, so the earlier ones must still hold.
             let classes = fib.classes().unwrap();
             for address in (0..=255).map(address) {
-                let (class, answer) = (classes.of(widen(address)), look_up(&routes, address));
+                let class = classes.of(widen(address));
+                let answer = look_up(&routes, address);
                 assert_eq!(*answers.entry(class).or_insert(answer), answer, "seed {seed}");
             }
             let sample = address(random.u8(..));
@@ -124,8 +133,11 @@ fn many_routes_by_two_gateways_make_two_classes() {
 
 #[test]
 fn routes_that_come_back_after_going_unannounced_share_a_class_again() {
-    let (mut fib, prefixes) = (Fib::default(), ["198.18.0.0/24", "198.18.1.0/24"]);
-    prefixes.iter().for_each(|prefix| fib.apply(NEW, 0, &Route::new(prefix, 1).message()));
+    let mut fib = Fib::default();
+    let prefixes = ["198.18.0.0/24", "198.18.1.0/24"];
+    for prefix in prefixes {
+        fib.apply(NEW, 0, &Route::new(prefix, 1).message());
+    }
     fib.suspect_silent_removals();
     for prefix in prefixes {
         fib.apply(NEW, libc::NLM_F_EXCL as u16, &Route::new(prefix, 2).message());
@@ -179,7 +191,8 @@ fn rules_policies_and_special_addresses_divide_classes() {
 
 #[test]
 fn no_damage_to_a_message_causes_a_panic() {
-    let (mut random, mut fib) = (fastrand::Rng::with_seed(1), Fib::default());
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut fib = Fib::default();
     for _ in 0..5000 {
         let prefix = random.choice(["198.18.0.0/15", "2001:db8::/32"]).unwrap();
         let mut message = Route::new(prefix, 1).message();
@@ -191,6 +204,7 @@ fn no_damage_to_a_message_causes_a_panic() {
         fib.apply(*random.choice(&[NEW, DELETE]).unwrap(), 0, &message);
         Rules::default().add(&message);
     }
-    let (classes, address) = (fib.classes().unwrap(), "198.18.0.1".parse().unwrap());
+    let classes = fib.classes().unwrap();
+    let address = "198.18.0.1".parse().unwrap();
     assert_eq!(classes.of(widen(address)), fib.class_of(address));
 }

@@ -30,8 +30,9 @@ const CONNECT: &[u32] = &[10, 11];
 const EFFECTIVE: u32 = 1;
 
 /// The search for a cgroup by its ID looks into at most this many others.
-const MOST_SEARCHED: usize = 20_000;
-const MOST_ANCESTORS: usize = 8;
+const MAX_SEARCHED: usize = 20_000;
+/// The search for the mount looks at this many processes, from ours towards `init`.
+const MAX_ANCESTORS: usize = 8;
 
 const HIDDEN: Rulings = Rulings::both(Ruling::leased("a cgroup that this process cannot see"));
 const UNREADABLE: Rulings = Rulings::both(Ruling::kernel("a cgroup that cannot be read"));
@@ -112,7 +113,11 @@ impl Cgroups {
             cgroups.extend(cgroup.upgrade());
             cgroup.strong_count() > 0
         });
-        cgroups.iter().filter(|cgroup| cgroup.read(&self.reader)).count() > 0
+        let mut has_changed = false;
+        for cgroup in cgroups {
+            has_changed |= cgroup.read(&self.reader);
+        }
+        has_changed
     }
 
     /// Most sockets are in our `own` cgroup, which spares them the search.
@@ -129,7 +134,7 @@ impl Cgroups {
             return own;
         }
         let mut pending = vec![PathBuf::new()];
-        for _ in 0..MOST_SEARCHED {
+        for _ in 0..MAX_SEARCHED {
             let path = pending.pop()?;
             let Some((folder, id)) = open(&path) else {
                 continue;
@@ -171,7 +176,7 @@ fn read_programs(reader: &Reader, folder: &OwnedFd) -> io::Result<[Rulings; 2]> 
 /// `ip netns exec` hides the mount under a new `/sys`, but the process that ran it still has one.
 fn find_mount() -> Option<(File, PathBuf)> {
     let mut process = PathBuf::from("/proc/thread-self");
-    for _ in 0..MOST_ANCESTORS {
+    for _ in 0..MAX_ANCESTORS {
         if let Some(mount) = mount_of(&process) {
             return Some(mount);
         }

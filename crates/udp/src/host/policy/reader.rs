@@ -29,8 +29,8 @@ use crate::{
 };
 
 /// A request is a serial number, three words and at most a netlink message that names a set.
-const LONGEST_REQUEST: usize = 1024;
-const TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_REQUEST_BYTES: usize = 1024;
+const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) enum Reader {
     /// The calling thread has the capability.
@@ -50,7 +50,7 @@ impl Reader {
     pub(crate) fn start_helper() -> io::Result<Self> {
         let (socket, theirs) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-        sockopt::set_socket_timeout(&socket, sockopt::Timeout::Recv, Some(TIMEOUT))?;
+        sockopt::set_socket_timeout(&socket, sockopt::Timeout::Recv, Some(REPLY_TIMEOUT))?;
         let child = Child::start(c"qxdp-policy", CapabilitySet::NET_ADMIN, theirs.as_fd(), serve)?;
         drop(theirs);
         let helper = Helper { socket, serial: 0, _child: child };
@@ -110,6 +110,7 @@ impl Helper {
 
 /// The helper process. It replies with a count or a negated error number, until its parent is gone.
 fn serve(socket: BorrowedFd<'_>) {
+    // The first reply is the greeting, which answers the serial number 0.
     let mut reply = Some([0, 0]);
     while let Some(words) = reply {
         _ = send(socket, words.map(u32::to_ne_bytes).as_flattened(), SendFlags::NOSIGNAL);
@@ -119,7 +120,7 @@ fn serve(socket: BorrowedFd<'_>) {
 
 fn answer_next(socket: BorrowedFd<'_>) -> Option<[u32; 2]> {
     let mut words = [[0; 4]; 4];
-    let mut bytes = [0; LONGEST_REQUEST];
+    let mut bytes = [0; MAX_REQUEST_BYTES];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut buffers = [IoSliceMut::new(words.as_flattened_mut()), IoSliceMut::new(&mut bytes)];

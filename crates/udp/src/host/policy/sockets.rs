@@ -45,14 +45,14 @@ impl SocketPolicy {
         std::mem::replace(&mut self.has_filter, found) != found
     }
 
-    /// `some_have_ipsec` says that some socket of the host has an IPsec policy of its own. The
+    /// `some_socket_has_ipsec` says that some socket of the host has an IPsec policy of its own. The
     /// kernel does not say which.
-    pub(crate) fn rulings(&self, protocol: Protocol, some_have_ipsec: bool) -> Rulings {
+    pub(crate) fn rulings(&self, protocol: Protocol, some_socket_has_ipsec: bool) -> Rulings {
         let mut rulings = self.cgroup.as_ref().map(|own| own.rulings(protocol)).unwrap_or_default();
         if self.has_filter {
             rulings.inbound.tighten(Ruling::kernel("a socket filter"));
         }
-        if some_have_ipsec && self.adopted.is_some() {
+        if some_socket_has_ipsec && self.adopted.is_some() {
             rulings
                 .tighten(Rulings::both(Ruling::kernel("an IPsec policy that may be the socket's")));
         }
@@ -67,13 +67,15 @@ fn cgroup_id(socket: BorrowedFd<'_>, claim: &Claim) -> io::Result<Option<u64>> {
     /// The lengths of `inet_diag_req_v2` and of `inet_diag_msg`, which ends with the inode.
     const REQUEST_LEN: usize = 56;
     const REPLY_LEN: usize = 72;
+    const STATES_AT: usize = 4;
+    const LOCAL_PORT_AT: usize = 8;
 
     let mut request = [0; REQUEST_LEN];
     request[0] = if claim.local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u8;
     request[1] = libc::IPPROTO_UDP as u8;
-    // A bit for each state, and then the local port.
-    request[4..8].fill(0xff);
-    request[8..10].copy_from_slice(&claim.port().to_be_bytes());
+    // The request has a bit for each state that a socket may be in.
+    request[STATES_AT..][..4].fill(0xff);
+    request[LOCAL_PORT_AT..][..2].copy_from_slice(&claim.port().to_be_bytes());
     let inode = rustix::fs::fstat(socket)?.st_ino as u32;
     let each = |found: &mut Option<u64>, reply: &[u8]| {
         if u32_at(reply, REPLY_LEN - 4) == Some(inode) {

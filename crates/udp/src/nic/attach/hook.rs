@@ -1,4 +1,8 @@
 //! How our program comes to run on a NIC.
+//!
+//! Every program that we load has a map of [`Slots`] for tail calls. The first slot has the next
+//! program, if the caller named one. A shared hook holds a small dispatcher in place of our program,
+//! and its map has a further slot for each queue, with the program of the process that owns it.
 
 use std::{
     io,
@@ -90,6 +94,7 @@ impl Installer<'_> {
         }
     }
 
+    /// The kernel makes all programs of one map agree about frags, so the next program decides.
     fn has_frags(&self, hook: Hook) -> bool {
         self.next.map_or(hook == Hook::NativeWithFrags, |next| next.frags)
     }

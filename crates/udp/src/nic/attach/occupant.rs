@@ -50,9 +50,10 @@ impl Occupant {
             ),
         };
         let is_shared = sharing::is_shared(link.index);
-        let otherwise = match is_shared {
-            true => "or choose queues that nobody owns (--queues)",
-            false => "or have it call ours (--pin-program)",
+        let otherwise = if is_shared {
+            "or choose queues that nobody owns (--queues)"
+        } else {
+            "or have it call ours (--pin-program)"
         };
         let advice = format!("{advice}; {otherwise}");
         Some(Self { program: describe(id), advice, is_shared, is_generic: link.xdp_generic })

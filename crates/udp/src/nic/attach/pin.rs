@@ -58,6 +58,8 @@ impl Pins {
 
 impl Drop for Pins {
     fn drop(&mut self) {
-        self.0.iter().for_each(|(path, _)| _ = fs::remove_file(path));
+        for (path, _) in &self.0 {
+            _ = fs::remove_file(path);
+        }
     }
 }

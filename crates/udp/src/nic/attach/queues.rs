@@ -35,8 +35,9 @@ impl Queues {
         mut plan: Plan,
         zero_copy: bool,
     ) -> Result<Self, Error> {
-        let patience = if device.facts().resets { RELEASE_TIME_WITH_RESET } else { RELEASE_TIME };
-        let (mut numbers, mut bound) = (device.queue_numbers(options), Vec::new());
+        let timeout = if device.facts().resets { RELEASE_TIME_WITH_RESET } else { RELEASE_TIME };
+        let mut numbers = device.queue_numbers(options);
+        let mut bound = Vec::new();
         let checksum_offload =
             options.checksum_offload && device.offload_obstacle(zero_copy).is_none();
         for (queue, &number) in (0..plan.queues).zip(&numbers) {
@@ -45,7 +46,7 @@ impl Queues {
             bind.need_wakeup = options.need_wakeup;
             bind.huge_page_limit = plan.allowance(queue);
             bind.checksum_offload = checksum_offload && plan.layout(queue).tx_frames > 0;
-            match once_released(patience, || Queue::open(&bind, plan.layout(queue))) {
+            match once_released(timeout, || Queue::open(&bind, plan.layout(queue))) {
                 Ok(opened) => bound.push(opened),
                 // Without sysfs or a channel query, only this shows where the queues in use end.
                 Err(OpenError::Bind(error))
@@ -67,7 +68,7 @@ impl Queues {
 
 /// Tries `open` again for as long as a predecessor may still hold the queue or the memory.
 fn once_released<T>(
-    patience: Duration,
+    timeout: Duration,
     mut open: impl FnMut() -> Result<T, OpenError>,
 ) -> Result<T, OpenError> {
     let started = Instant::now();
@@ -78,7 +79,7 @@ fn once_released<T>(
             Err(OpenError::Memory(error)) => error.raw_os_error() == Some(libc::ENOBUFS),
             _ => false,
         };
-        if !held || started.elapsed() >= patience {
+        if !held || started.elapsed() >= timeout {
             return outcome;
         }
         thread::sleep(Duration::from_millis(5));

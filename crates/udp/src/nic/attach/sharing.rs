@@ -35,13 +35,13 @@ use crate::{
     sys,
 };
 
-/// Of the messages, and of the layout of the map.
+/// The version of the messages, and of the layout of the map.
 const VERSION: u8 = 1;
 const DESCRIPTORS: usize = 3;
 /// The first process answers once it has attached, which may reset the link.
-const JOIN_TIME: Duration = Duration::from_secs(20);
-const REQUEST_TIME: Duration = Duration::from_millis(500);
-const PAUSE: Duration = Duration::from_millis(20);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(20);
+const REQUEST_TIMEOUT: Duration = Duration::from_millis(500);
+const RETRY_DELAY: Duration = Duration::from_millis(20);
 
 /// What a process finds at a device's socket.
 pub(super) enum Entry {
@@ -64,8 +64,10 @@ struct SharedHook {
     listener: UnixListener,
 }
 
+/// Becomes the first process on a device's hook, or joins those that are there.
 pub(super) fn enter(index: u32, interface: &str) -> Result<Entry, Error> {
-    let (name, deadline) = (socket_name(index), Instant::now() + JOIN_TIME);
+    let name = socket_name(index);
+    let deadline = Instant::now() + JOIN_TIMEOUT;
     let proof = Slots::new(0, false).and_then(|slots| slots.load_dispatcher());
     let proof = proof.map_err(Error::system("load the XDP program"))?;
     loop {
@@ -89,7 +91,7 @@ pub(super) fn enter(index: u32, interface: &str) -> Result<Entry, Error> {
                 advice: format!("stop or continue the process that `ss -xlp src @{name}` shows"),
             });
         }
-        thread::sleep(PAUSE);
+        thread::sleep(RETRY_DELAY);
     }
 }
 
@@ -103,7 +105,8 @@ impl Share {
         // Another process may take the connection that woke this one.
         listener.set_nonblocking(true)?;
         let hook = Arc::new(SharedHook { link, slots, listener });
-        let ((stop, stopped), served) = (UnixStream::pair()?, hook.clone());
+        let (stop, stopped) = UnixStream::pair()?;
+        let served = hook.clone();
         let thread =
             rights::spawn("qxdp-share", CapabilitySet::empty(), move || served.serve(&stopped))?;
         Ok(Self { hook, server: Some((stop, thread)) })
@@ -137,16 +140,17 @@ impl SharedHook {
                 return;
             }
             if self.listener.accept().and_then(|(stream, _)| self.admit(&stream)).is_err() {
-                thread::sleep(PAUSE);
+                thread::sleep(RETRY_DELAY);
             }
         }
     }
 
     fn admit(&self, newcomer: &UnixStream) -> io::Result<()> {
-        let ([version], proof) = receive(newcomer, REQUEST_TIME)?;
+        let ([version], proof) = receive(newcomer, REQUEST_TIMEOUT)?;
+        // Any user can reach an abstract socket, so only the proof earns the descriptors.
         let all = [self.listener.as_fd(), self.link.as_fd(), self.slots.as_fd()];
-        let is_admitted =
-            version == VERSION && proof.first().is_some_and(|it| sys::is_xdp_program(it.as_fd()));
+        let is_admitted = version == VERSION
+            && proof.first().is_some_and(|program| sys::is_xdp_program(program.as_fd()));
         send(newcomer, &[VERSION, self.slots.frags.into()], if is_admitted { &all } else { &[] })
     }
 }
@@ -155,8 +159,8 @@ fn join(index: u32, proof: BorrowedFd<'_>, deadline: Instant) -> io::Result<Shar
     let refused = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
     let stream = connect(index)?;
     send(&stream, &[VERSION], &[proof])?;
-    let patience = deadline.saturating_duration_since(Instant::now()).max(PAUSE);
-    let ([version, frags], descriptors) = receive(&stream, patience)?;
+    let timeout = deadline.saturating_duration_since(Instant::now()).max(RETRY_DELAY);
+    let ([version, frags], descriptors) = receive(&stream, timeout)?;
     if version != VERSION {
         return Err(refused(format!("it shares by version {version}, and we by {VERSION}")));
     }
@@ -196,12 +200,13 @@ fn send(stream: &UnixStream, message: &[u8], descriptors: &[BorrowedFd<'_>]) -> 
 
 fn receive<const N: usize>(
     stream: &UnixStream,
-    patience: Duration,
+    timeout: Duration,
 ) -> io::Result<([u8; N], Vec<OwnedFd>)> {
     stream.set_nonblocking(false)?;
-    stream.set_read_timeout(Some(patience))?;
+    stream.set_read_timeout(Some(timeout))?;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS))];
-    let (mut message, mut control) = ([0; N], RecvAncillaryBuffer::new(&mut space));
+    let mut message = [0; N];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
     let buffers = &mut [IoSliceMut::new(&mut message)];
     if recvmsg(stream, buffers, &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes == 0 {
         return Err(io::ErrorKind::UnexpectedEof.into());

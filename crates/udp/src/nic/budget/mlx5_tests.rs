@@ -37,8 +37,10 @@ struct Mlx5 {
 
 impl Mlx5 {
     fn new(layout: Layout) -> Self {
-        let (gate, passed) = (Gate::detached(), Arc::new(AtomicUsize::new(0)));
-        let (shared, count) = (gate.clone(), passed.clone());
+        let gate = Gate::detached();
+        let passed = Arc::new(AtomicUsize::new(0));
+        let shared = gate.clone();
+        let count = passed.clone();
         let program = move |frame: &[u8]| {
             let ours = Datagram::parse(frame, Verify::All).unwrap().destination.port() == 1;
             count.fetch_add((!ours).into(), Ordering::Relaxed);
@@ -54,7 +56,8 @@ impl Mlx5 {
             is_virtual: false,
             rx,
         });
-        let (recipient, claim) = (Recipient { socket: 0, home: 0 }, Claim::new(([0; 4], 1).into()));
+        let recipient = Recipient { socket: 0, home: 0 };
+        let claim = Claim::new(([0; 4], 1).into());
         ingress.join(&SocketEntry { recipient, claim, steer: None }, Waker::noop());
         Self { tx: near.tx, ingress, passed }
     }
@@ -86,10 +89,11 @@ fn mlx5_never_stops_receiving_whatever_the_queue_count_the_mix_and_the_reader() 
         };
         let options = Options { memory_budget: budget, ..Options::new("eth0") };
         let layout = device.zero_copy_plan(&options, Limits::default()).unwrap().layout(0);
-        let (mut nic, mut others) = (Mlx5::new(layout), 0);
+        let mut nic = Mlx5::new(layout);
+        let mut others = 0;
         for _ in 0..40 {
-            let (our_share, reads) =
-                (*random.choice(&[0.0, 0.05, 0.5, 1.0]).unwrap(), random.bool());
+            let our_share = *random.choice(&[0.0, 0.05, 0.5, 1.0]).unwrap();
+            let reads = random.bool();
             nic.read();
             for _ in 0..random.usize(1..3000) {
                 let ours = random.f64() < our_share;

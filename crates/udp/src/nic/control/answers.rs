@@ -121,16 +121,18 @@ fn note_refusal(
     announcer: &mut Announcer,
 ) {
     let SocketOptions { protocol, port, .. } = *options;
-    if !lock(&attached.steering).policy.refused.insert(protocol) {
+    let mut steering = lock(&attached.steering);
+    if !steering.policy.refused.insert(protocol) {
         return;
     }
+    let rulings_changed = steering.reassess();
+    drop(steering);
     tracing::warn!(
         interface = attached.name,
         port,
         "the kernel refused a packet to {peer}, so an output rule of the firewall or a cgroup \
          drops it: allow {protocol} from this port"
     );
-    let rulings_changed = lock(&attached.steering).reassess();
     if rulings_changed {
         announcer.tell(Message::Void);
     }

@@ -30,6 +30,10 @@ const REFILL_GROUP: u32 = 64;
 const TAGGED_HEADER: usize = 18;
 /// The largest MTU whose packets fit a chain of frames.
 const MAX_CHAINED_MTU: u32 = (Layout::MAX_CHAIN_BYTES - TAGGED_HEADER) as u32;
+/// The largest MTU whose packets fit a frame of 2,048 bytes, behind the kernel's 256 of headroom.
+const SMALL_FRAME_MTU: u32 = 2048 - 256 - TAGGED_HEADER as u32;
+/// A driver gives XDP an IP packet of up to this length in one buffer.
+const ONE_BUFFER_BYTES: usize = 3000;
 /// The first kernel whose sockets take a packet in several frames.
 const CHAINS_SINCE: Version = (6, 6);
 /// The room that some kernels keep at the end of each zero-copy frame of a chain: for their list
@@ -85,7 +89,10 @@ impl Obstacle {
 impl fmt::Display for Obstacle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.reason)?;
-        self.fix.iter().try_for_each(|fix| write!(f, " (to change that, run `{fix}`)"))
+        if let Some(fix) = &self.fix {
+            write!(f, " (to change that, run `{fix}`)")?;
+        }
+        Ok(())
     }
 }
 
@@ -139,15 +146,18 @@ impl Device {
     /// from being raised past our frames later. A veth whose peer has a jumbo MTU refuses it all
     /// the same.
     pub(crate) fn native_hooks(&self) -> &'static [Hook] {
-        match self.mtu > self.facts().mtu {
-            true => &[Hook::NativeWithFrags],
-            false => &[Hook::Native, Hook::NativeWithFrags],
+        if self.mtu > self.facts().mtu {
+            &[Hook::NativeWithFrags]
+        } else {
+            &[Hook::Native, Hook::NativeWithFrags]
         }
     }
 
     /// Unless it is harmful, the mode is still worth trying, since drivers gain features.
     pub(crate) fn native_obstacle(&self) -> Option<Obstacle> {
-        let (facts, driver, name) = (self.facts(), self.driver_name(), self.shell_name());
+        let facts = self.facts();
+        let driver = self.driver_name();
+        let name = self.shell_name();
         let offered = self.offers.filter(|offers| offers.native);
         if offered.is_none() && !self.has(facts.native_since) {
             return Some(self.lacks_native());
@@ -160,7 +170,8 @@ impl Device {
         let mut all = Vec::new();
         let frags = offered.map_or(self.has(facts.frags_since), |offers| offers.frags);
         if self.mtu > facts.mtu && !frags {
-            let (mtu, most) = (self.mtu, facts.mtu);
+            let mtu = self.mtu;
+            let most = facts.mtu;
             let reason = format!(
                 "the {driver} driver takes no MTU over {most} with XDP here, and it is {mtu}"
             );
@@ -245,7 +256,9 @@ impl Device {
         options: &Options,
         limits: Limits,
     ) -> Result<Plan, Obstacle> {
-        let (facts, driver, name) = (self.facts(), self.driver_name(), self.shell_name());
+        let facts = self.facts();
+        let driver = self.driver_name();
+        let name = self.shell_name();
         let zero_copy = self.zero_copy().ok_or_else(|| self.lacks_zero_copy())?;
         if let (Some(controller), XdpMode::Auto) = (&self.controller, options.mode) {
             let reason = format!("it would only slow the traffic of {controller}");
@@ -293,6 +306,7 @@ impl Device {
     pub(crate) fn zero_copy(&self) -> Option<ZeroCopy> {
         let known = self.facts().zero_copy;
         match self.offers {
+            // A driver that has gained zero-copy gets the careful facts of an unknown driver.
             Some(offers) if offers.zero_copy => known.or(Driver::of(&Self::default()).zero_copy),
             Some(_) => None,
             None => known.filter(|zero_copy| self.has(Some(zero_copy.since))),
@@ -324,12 +338,13 @@ impl Device {
     /// The longest IP packet that the program may redirect to the frames of `plan`.
     pub(crate) fn longest_steered_packet(&self, datapath: Datapath, plan: &Plan) -> usize {
         // Most of a sender's batches would fit a chain, and the kernel alone can split them.
-        let capacity = match datapath == Datapath::Generic && self.facts().passes_batches {
-            true => plan.layout(0).frame_capacity(),
-            false => plan.layout(0).packet_capacity(),
+        let capacity = if datapath == Datapath::Generic && self.facts().passes_batches {
+            plan.layout(0).frame_capacity()
+        } else {
+            plan.layout(0).packet_capacity()
         };
-        // Older kernels silently drop a packet in several buffers, and this much is in one.
-        let one_buffer = if self.kernel < CHAINS_SINCE { 3000 } else { usize::MAX };
+        // Older kernels silently drop a packet in several buffers.
+        let one_buffer = if self.kernel < CHAINS_SINCE { ONE_BUFFER_BYTES } else { usize::MAX };
         one_buffer.min(capacity - TAGGED_HEADER)
     }
 
@@ -346,17 +361,15 @@ impl Device {
 
     /// Why the device cannot be left to finish our checksums, if it cannot.
     pub fn offload_obstacle(&self, zero_copy: bool) -> Option<&'static str> {
-        match zero_copy {
-            _ if self.kernel < (6, 11) => Some("TX metadata needs Linux 6.11"),
-            true if self.offers.is_some_and(|offers| offers.tx_checksum) => None,
-            true => Some("the driver offers no checksums in zero-copy"),
-            false
-                if self.facts().checksums_copies_since.is_none_or(|since| self.kernel < since) =>
-            {
-                Some("the driver is not known to checksum AF_XDP's copied frames on this kernel")
-            }
-            false if !self.checksums_anywhere => Some("tx-checksum-ip-generic is off"),
-            false => None,
+        if self.kernel < (6, 11) {
+            Some("TX metadata needs Linux 6.11")
+        } else if zero_copy {
+            let is_offered = self.offers.is_some_and(|offers| offers.tx_checksum);
+            (!is_offered).then_some("the driver offers no checksums in zero-copy")
+        } else if self.facts().checksums_copies_since.is_none_or(|since| self.kernel < since) {
+            Some("the driver is not known to checksum AF_XDP's copied frames on this kernel")
+        } else {
+            (!self.checksums_anywhere).then_some("tx-checksum-ip-generic is off")
         }
     }
 
@@ -366,7 +379,8 @@ impl Device {
 
     /// For the copy modes.
     fn shape(&self, options: &Options) -> Shape {
-        let frame_size = options.frame_size.unwrap_or(if self.mtu > 1774 { 4096 } else { 2048 });
+        let frame_size =
+            options.frame_size.unwrap_or(if self.mtu > SMALL_FRAME_MTU { 4096 } else { 2048 });
         let mut layout = Layout::default();
         layout.frame_size = frame_size;
         let queues = self.queue_numbers(options);
@@ -390,21 +404,25 @@ impl Device {
             && self.offers.is_some_and(|offers| offers.frags && offers.zero_copy_chain >= FRAMES)
     }
 
+    /// Whether this driver has a feature that came with the version `since`, or never if `None`.
     fn has(&self, since: Option<Version>) -> bool {
         let own = self.own_version.filter(|_| self.facts().out_of_tree);
         // An older kernel that runs at all has had its drivers backported.
         since.is_some_and(|since| own.unwrap_or(self.kernel.max((6, 1))) >= since)
     }
 
+    /// The obstacle, if the device does not meet one of its driver's needs.
     fn unmet(&self, need: Need) -> Option<Obstacle> {
-        let (driver, name) = (self.driver_name(), self.shell_name());
+        let driver = self.driver_name();
+        let name = self.shell_name();
         let refuses = |what: &str| Obstacle::new(format!("the {driver} driver refuses XDP {what}"));
         let resize = || {
             let channels = self.channels?;
             let count = channels.rx.min(channels.tx).min(channels.max_tx / 2).max(1);
-            let counts = match channels.combined {
-                true => format!("combined {count}"),
-                false => format!("rx {count} tx {count}"),
+            let counts = if channels.combined {
+                format!("combined {count}")
+            } else {
+                format!("rx {count} tx {count}")
             };
             let what = format!(
                 "unless it uses at most {} of its {} queues in each direction, as many in both",

@@ -209,7 +209,8 @@ fn many_queues_fit_the_usual_lock_limit_or_are_left_to_the_kernel() {
 fn jumbo_packets_take_chains_wherever_that_is_safe() {
     const ALL: &str = "native zero-copy frags";
     let jumbo = |driver, kernel, offers| Device { kernel, ..device(driver, 9000, 8, 1024, offers) };
-    let (old, new) = ((6, 12), (7, 3));
+    let old = (6, 12);
+    let new = (7, 3);
     let ice = jumbo("ice", new, ALL);
     let unchained = ice.offers.map(|offers| Offers { zero_copy_chain: 1, ..offers });
     for (device, datapath, longest) in [
@@ -266,7 +267,8 @@ fn zero_copy_has_the_devices_ring_in_reserve_on_every_queue() {
 
 #[test]
 fn too_little_memory_steps_down_and_names_a_limit_that_is_enough() {
-    let (device, options) = (mlx5(16), Options::new("eth0"));
+    let device = mlx5(16);
+    let options = Options::new("eth0");
     let locked = |bytes| Limits { locked: Some(bytes), ..Limits::default() };
     let budget = |bytes| Options { memory_budget: Some(bytes), ..options.clone() };
     for (options, limits, advice) in [
@@ -309,7 +311,8 @@ fn only_the_drivers_that_stall_go_without_preferred_busy_polling() {
 
 #[test]
 fn the_queues_in_use_are_counted_where_the_driver_cannot_be_asked() {
-    let (sysfs, name) = (tempfile::tempdir().unwrap(), "no such vf");
+    let sysfs = tempfile::tempdir().unwrap();
+    let name = "no such vf";
     let link =
         Link { index: 7, name: name.into(), mac: Some([2; 6]), queues: (8, 8), ..Link::default() };
     let folder = sysfs.path().join(name);
@@ -379,8 +382,8 @@ fn the_manual_has_the_table_of_drivers() {
 fn the_manual_has_the_memory_of_each_queue_count() {
     let row = |ring: Option<u32>| {
         let cells = [1, 8, 16, 64].map(|queues| {
-            let (device, options) =
-                (Device { rx_descriptors: ring, ..mlx5(queues) }, Options::new("eth0"));
+            let device = Device { rx_descriptors: ring, ..mlx5(queues) };
+            let options = Options::new("eth0");
             let bytes = |locked| {
                 let limits = Limits { locked, ..Limits::default() };
                 let plan = match ring {

@@ -126,6 +126,10 @@ pub(crate) fn flow_hash(key: impl Fn(usize) -> u64, flow: &FlowId, device: u32) 
 /// The program redirects a packet only if all of its frames keep `redirected` within `limit`. So
 /// the receive ring never overflows, and never takes the frames that the device needs for other
 /// programs' traffic, even while user space is stopped. Each side writes a cache line of its own.
+///
+/// Both counts only grow, so neither side ever waits for the other, and a stale `limit` only closes
+/// the gate early. A frame that is redirected and then vanishes would narrow the gate for good, so
+/// user space audits each queue, and adds such frames to `limit`.
 #[repr(C)]
 pub(crate) struct Gate<Word> {
     /// The frames ever redirected, which the program counts.

@@ -86,13 +86,10 @@ impl NextProgram {
 
     /// Why one that has `frags`, or lacks them, does not suit a hook.
     pub(crate) fn mismatch(frags: bool) -> &'static str {
-        match frags {
-            true => {
-                "the next program is built for jumbo frames (`xdp.frags`), and this hook is not"
-            }
-            false => {
-                "the next program is not built for jumbo frames (`xdp.frags`), as this hook is"
-            }
+        if frags {
+            "the next program is built for jumbo frames (`xdp.frags`), and this hook is not"
+        } else {
+            "the next program is not built for jumbo frames (`xdp.frags`), as this hook is"
         }
     }
 }

@@ -58,7 +58,8 @@ impl Rig {
             .bindings()
             .unwrap()
             .replace(&[0, 7, 80], &bound.into_iter().map(entry).chain(tcp).collect());
-        let (filter, leases) = (maps.filter().unwrap(), maps.leases(Instant::now()).unwrap());
+        let filter = maps.filter().unwrap();
+        let leases = maps.leases(Instant::now()).unwrap();
         let verdicts = maps.verdicts().unwrap();
         let connected = maps.connected_flows().unwrap();
         Self { program, loaded, filter, leases, connected, verdicts, _queue: queue, _lab: lab }
@@ -301,4 +302,20 @@ mod in_a_guest {
             assert_eq!(outcome, verdict, "{destination}");
         }
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn replacing_one_port_leaves_the_others_and_a_full_map_says_so() {
+    let maps = Maps::default().with(&[("CONNECTED", Some(2))]).unwrap();
+    let mut flows = SharedMaps(maps.clone()).connected_flows().unwrap();
+    let kernels: aya::maps::HashMap<MapData, FlowId, u8> = maps.typed("CONNECTED").unwrap();
+    let flow = |port| FlowId::new(Protocol::Udp, ([1; 4], port).into(), ([2; 4], 9).into());
+    let held = || [1, 2, 3].map(|port| kernels.get(&flow(port), 0).is_ok());
+    let fits = [1, 2, 3].map(|port| flows.replace(&[port], &[(flow(port), 0)].into()));
+    assert_eq!((fits, held()), ([true, true, false], [true, true, false]));
+    assert!(flows.replace(&[1, 3], &[(flow(3), 0)].into()));
+    assert_eq!(held(), [false, true, true]);
+    flows.clear();
+    assert_eq!(held(), [false; 3]);
 }

@@ -147,7 +147,8 @@ pub(crate) fn set_program(
     }
 
     let program = program.as_raw_fd();
-    let (key, value) = (&raw const slot as u64, &raw const program as u64);
+    let key = &raw const slot as u64;
+    let value = &raw const program as u64;
     let mut update = Update { map: map.as_raw_fd() as u32, zero: 0, key, value };
     // SAFETY: an array of programs has keys and values of four bytes, which the kernel only reads.
     unsafe { call(bpf_cmd::BPF_MAP_UPDATE_ELEM, &mut update) }.map(drop)
@@ -169,7 +170,8 @@ pub(crate) fn open_pinned(path: &Path) -> io::Result<OwnedFd> {
 }
 
 pub(crate) fn pin(object: BorrowedFd<'_>, path: &Path) -> io::Result<()> {
-    let (path, object) = (CString::new(path.as_os_str().as_bytes())?, object.as_raw_fd() as u32);
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    let object = object.as_raw_fd() as u32;
     let mut attributes = Pinned { path: path.as_ptr() as u64, object, flags: 0 };
     // SAFETY: the path ends in a NUL, and outlives the call.
     unsafe { call(bpf_cmd::BPF_OBJ_PIN, &mut attributes) }.map(drop)
@@ -204,7 +206,8 @@ pub(super) fn count_programs(target: u32, attach_type: u32, flags: u32) -> io::R
 /// `attributes` is the start of `bpf_attr` for the command, and its pointers are valid. The kernel
 /// takes the rest as zero.
 unsafe fn call<T>(command: bpf_cmd, attributes: &mut T) -> io::Result<usize> {
-    let (pointer, len) = (ptr::from_mut(attributes), size_of::<T>());
+    let pointer = ptr::from_mut(attributes);
+    let len = size_of::<T>();
     // SAFETY: the pointer is valid for the length stated, and the caller vouches for the rest.
     check(unsafe { libc::syscall(libc::SYS_bpf, command as c_int, pointer, len) } as isize)
 }

@@ -17,9 +17,9 @@ const GET_FEATURES: u32 = 0x3a;
 const GET_CHANNELS: u32 = 0x3c;
 const FEATURE_NAMES: u32 = 4;
 /// The words in one of ethtool's strings.
-const STRING: usize = 8;
+const STRING_WORDS: usize = 8;
 /// The words in the largest reply of fixed size.
-const REPLY: usize = 49;
+const REPLY_WORDS: usize = 49;
 
 /// What `ethtool -l` shows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,13 +48,16 @@ impl Ethtool {
 
     /// The driver's name and version.
     pub(crate) fn driver(&self) -> io::Result<(String, String)> {
-        let words = self.get(&[GET_DRIVER], REPLY)?;
-        Ok((text(&words[1..][..STRING]), text(&words[1 + STRING..][..STRING])))
+        let words = self.get(&[GET_DRIVER], REPLY_WORDS)?;
+        Ok((text(&words[1..][..STRING_WORDS]), text(&words[1 + STRING_WORDS..][..STRING_WORDS])))
     }
 
     pub(crate) fn channels(&self) -> io::Result<Channels> {
-        let words = self.get(&[GET_CHANNELS], REPLY)?;
-        let (most, used) = (&words[1..5], &words[5..9]);
+        let words = self.get(&[GET_CHANNELS], REPLY_WORDS)?;
+        // `ethtool_channels` has the command, four maxima and four counts. Each four are for receiving,
+        // for sending, for other uses and for both directions.
+        let most = &words[1..5];
+        let used = &words[5..9];
         Ok(Channels {
             rx: used[0].saturating_add(used[3]),
             tx: used[1].saturating_add(used[3]),
@@ -66,23 +69,30 @@ impl Ethtool {
 
     /// The entries in the device's own receive ring.
     pub(crate) fn rx_descriptors(&self) -> io::Result<u32> {
-        Ok(self.get(&[GET_RINGS], REPLY)?[5])
+        // `ethtool_ringparam` has the command and four maxima before `rx_pending`.
+        Ok(self.get(&[GET_RINGS], REPLY_WORDS)?[5])
     }
 
     /// The offloads that are on, by the kernel's names for them.
     pub(crate) fn features(&self) -> io::Result<Vec<String>> {
-        let count = self.get(&[GET_STRING_COUNTS, 0, 1 << FEATURE_NAMES, 0], REPLY)?[4] as usize;
-        let names = self.get(&[GET_STRINGS, FEATURE_NAMES, count as u32], 3 + count * STRING)?;
+        // `ethtool_sset_info` has the count behind its mask, and `ethtool_gstrings` has three words
+        // before the names.
+        let count =
+            self.get(&[GET_STRING_COUNTS, 0, 1 << FEATURE_NAMES, 0], REPLY_WORDS)?[4] as usize;
+        let names =
+            self.get(&[GET_STRINGS, FEATURE_NAMES, count as u32], 3 + count * STRING_WORDS)?;
         let blocks = count.div_ceil(32);
         let states = self.get(&[GET_FEATURES, blocks as u32], 2 + 4 * blocks)?;
+        // `ethtool_gfeatures` has two words, and then four for each 32 features. The third is `active`.
         let is_active = |bit: usize| states[2 + 4 * (bit / 32) + 2] >> (bit % 32) & 1 != 0;
-        let names = names[3..].chunks(STRING).enumerate();
+        let names = names[3..].chunks(STRING_WORDS).enumerate();
         Ok(names.filter(|&(bit, _)| is_active(bit)).map(|(_, name)| text(name)).collect())
     }
 
     /// Whether the device is up, with a carrier. Unlike the rest, this waits for no kernel lock.
     pub(crate) fn is_running(&self) -> io::Result<bool> {
-        let (fd, mut request) = (self.socket.as_raw_fd(), self.request(&mut [])?);
+        let fd = self.socket.as_raw_fd();
+        let mut request = self.request(&mut [])?;
         // SAFETY: the call writes only to the request, where it sets the flags.
         let flags = unsafe {
             check(libc::ioctl(fd, libc::SIOCGIFFLAGS as _, &raw mut request) as isize)?;
@@ -93,7 +103,8 @@ impl Ethtool {
 
     /// The device's MTU.
     pub(crate) fn mtu(&self) -> io::Result<u32> {
-        let (fd, mut request) = (self.socket.as_raw_fd(), self.request(&mut [])?);
+        let fd = self.socket.as_raw_fd();
+        let mut request = self.request(&mut [])?;
         // SAFETY: the call writes only to the request, where it sets the MTU.
         unsafe {
             check(libc::ioctl(fd, libc::SIOCGIFMTU as _, &raw mut request) as isize)?;
@@ -104,7 +115,8 @@ impl Ethtool {
     fn get(&self, command: &[u32], reply_len: usize) -> io::Result<Vec<u32>> {
         let mut words = command.to_vec();
         words.resize(reply_len, 0);
-        let (fd, mut request) = (self.socket.as_raw_fd(), self.request(&mut words)?);
+        let fd = self.socket.as_raw_fd();
+        let mut request = self.request(&mut words)?;
         // SAFETY: each caller above states the size of its reply, which is fixed or follows from
         // the number of features. That number is a constant of the running kernel.
         check(unsafe { libc::ioctl(fd, libc::SIOCETHTOOL as _, &raw mut request) } as isize)?;

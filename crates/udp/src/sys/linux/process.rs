@@ -35,6 +35,7 @@ impl Child {
         socket: BorrowedFd<'_>,
         work: fn(BorrowedFd<'_>),
     ) -> io::Result<Self> {
+        // Signals are blocked before the fork, so that no handler of ours ever runs in the child.
         let mut all = MaybeUninit::uninit();
         let mut before = MaybeUninit::uninit();
         // SAFETY: each set is written before it is read. A `clone` without flags is a fork that

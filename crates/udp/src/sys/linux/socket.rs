@@ -13,7 +13,8 @@ pub(crate) fn set_option(
     name: c_int,
     value: c_int,
 ) -> io::Result<()> {
-    let (fd, pointer) = (socket.as_fd().as_raw_fd(), (&raw const value).cast());
+    let fd = socket.as_fd().as_raw_fd();
+    let pointer = (&raw const value).cast();
     // SAFETY: the pointer is valid for the four bytes stated.
     check(unsafe { libc::setsockopt(fd, level, name, pointer, 4) } as isize).map(drop)
 }
@@ -24,8 +25,10 @@ pub(crate) fn option<const N: usize>(
     level: c_int,
     name: c_int,
 ) -> io::Result<[u8; N]> {
-    let (mut value, mut len) = ([0; N], N as libc::socklen_t);
-    let (fd, pointer) = (socket.as_fd().as_raw_fd(), value.as_mut_ptr().cast());
+    let mut value = [0; N];
+    let mut len = N as libc::socklen_t;
+    let fd = socket.as_fd().as_raw_fd();
+    let pointer = value.as_mut_ptr().cast();
     // SAFETY: the pointer is valid for `len` bytes.
     check(unsafe { libc::getsockopt(fd, level, name, pointer, &mut len) } as isize)?;
     Ok(value)
@@ -54,8 +57,10 @@ pub(crate) fn prefer_busy_poll(epoll: impl AsFd, budget: u16) -> io::Result<()> 
 /// With a timeout of zero, the kernel would neither run the driver nor resume its interrupts. rustix
 /// would round this one up to a millisecond.
 pub(crate) fn wait_an_instant(epoll: impl AsFd) -> io::Result<bool> {
-    let (mut event, timeout) = (libc::epoll_event { events: 0, u64: 0 }, [0i64, 1]);
-    let (fd, no_mask) = (epoll.as_fd().as_raw_fd(), std::ptr::null::<libc::sigset_t>());
+    let mut event = libc::epoll_event { events: 0, u64: 0 };
+    let timeout = [0i64, 1];
+    let fd = epoll.as_fd().as_raw_fd();
+    let no_mask = std::ptr::null::<libc::sigset_t>();
     // SAFETY: there is room for the one event, and the timeout has the layout of `__kernel_timespec`.
     let events = unsafe {
         libc::syscall(

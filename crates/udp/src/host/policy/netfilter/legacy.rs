@@ -39,7 +39,8 @@ const REQUEST_LEN: usize = 40;
 /// A match or a target starts with its size, its name and its revision.
 const EXTENSION_HEADER: usize = 32;
 /// A larger table has some hundred thousand rules, and counts as unreadable.
-const LARGEST_TABLE: u32 = 64 << 20;
+const MAX_TABLE_BYTES: u32 = 64 << 20;
+const READ_ATTEMPTS: usize = 5;
 
 // The verdicts of the standard target. One that is not negative is the offset of a chain.
 const DROP: i32 = -1;
@@ -131,6 +132,7 @@ impl Layout {
     /// A table's summary and its entries.
     fn fetch(&self, reader: &Reader, name: &str) -> io::Result<(Vec<u8>, Vec<u8>)> {
         let get = |entries, size: u32, len: usize| {
+            // The helper process shares no memory with us, so the argument travels in a file.
             let memory = File::from(memfd_create(c"qxdp-table", MemfdFlags::CLOEXEC)?);
             memory.write_all_at(name.as_bytes(), 0)?;
             memory.write_all_at(&size.to_ne_bytes(), VALID_HOOKS_AT as u64)?;
@@ -143,12 +145,13 @@ impl Layout {
         let mut attempts = 0;
         loop {
             let summary = get(false, 0, SUMMARY_LEN)?;
-            let size = u32_at(&summary, SIZE_AT).filter(|&size| size <= LARGEST_TABLE);
+            let size = u32_at(&summary, SIZE_AT).filter(|&size| size <= MAX_TABLE_BYTES);
             let size = size.ok_or(ErrorKind::FileTooLarge)?;
             attempts += 1;
             match get(true, size, REQUEST_LEN + size as usize) {
                 // The table was replaced between the two calls.
-                Err(error) if error.kind() == ErrorKind::WouldBlock && attempts < 5 => {}
+                Err(error) if error.kind() == ErrorKind::WouldBlock && attempts < READ_ATTEMPTS => {
+                }
                 reply => return Ok((summary, reply?.split_off(REQUEST_LEN))),
             }
         }
@@ -171,7 +174,8 @@ impl Layout {
         // A chain of the user's starts behind an entry with the target `ERROR`, which names it.
         let mut entries = Vec::new();
         let mut starts = BTreeMap::new();
-        let (mut offset, mut follows_name) = (0, false);
+        let mut offset = 0;
+        let mut follows_name = false;
         while offset < table.len() {
             let len = usize::from(u16_at(&table[offset..], self.offsets_at + 2)?);
             let entry = table[offset..].get(..len).filter(|_| len >= self.header_len)?;
@@ -185,6 +189,7 @@ impl Layout {
             offset += len;
         }
 
+        // A jump can name a later chain, so the rules are read only once all chains are known.
         for (offset, entry) in entries {
             if starts.contains_key(&offset) {
                 let hook = hooks.get(&offset).map(|&number| self.hook(name, number));
@@ -247,6 +252,10 @@ impl Layout {
     fn header_tests(&self, entry: &[u8]) -> Option<Rule> {
         const NAME_LEN: usize = 16;
         const ONLY_FRAGMENTS: u8 = 1;
+        const NOT_INPUT_DEVICE: u8 = 0x01;
+        const NOT_OUTPUT_DEVICE: u8 = 0x02;
+        const NOT_SOURCE: u8 = 0x08;
+        const NOT_DESTINATION: u8 = 0x10;
         const NOT_FRAGMENT: u8 = 0x20;
         const NOT_PROTOCOL: u8 = 0x40;
 
@@ -255,14 +264,16 @@ impl Layout {
         let names_at = 4 * len;
         // Each field has its place and its length in the entry, and the bit that negates it.
         let fields = [
-            (address(self.source_offset), 0, len, 0x08),
-            (address(self.source_offset + len), len, len, 0x10),
-            (Field::Meta(libc::NFT_META_IIFNAME), names_at, NAME_LEN, 0x01),
-            (Field::Meta(libc::NFT_META_OIFNAME), names_at + NAME_LEN, NAME_LEN, 0x02),
+            (address(self.source_offset), 0, len, NOT_SOURCE),
+            (address(self.source_offset + len), len, len, NOT_DESTINATION),
+            (Field::Meta(libc::NFT_META_IIFNAME), names_at, NAME_LEN, NOT_INPUT_DEVICE),
+            (Field::Meta(libc::NFT_META_OIFNAME), names_at + NAME_LEN, NAME_LEN, NOT_OUTPUT_DEVICE),
         ];
-        let (flags, negations) = (entry[self.flags_at], entry[self.flags_at + 1]);
+        let flags = entry[self.flags_at];
+        let negations = entry[self.flags_at + 1];
         let mut rule = Rule::new();
         for (field, at, len, negation) in fields {
+            // Both addresses come before their masks, and so do both names.
             let mask = &entry[at + 2 * len..][..len];
             let value: Vec<_> = entry[at..].iter().zip(mask).map(|(a, b)| a & b).collect();
             let negated = negations & negation != 0;

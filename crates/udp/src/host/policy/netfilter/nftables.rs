@@ -4,6 +4,8 @@
 
 mod expressions;
 mod sets;
+#[cfg(test)]
+mod tests;
 
 use std::{collections::HashMap, io, sync::Arc};
 
@@ -20,9 +22,11 @@ use crate::host::{
     policy::Reader,
 };
 
-const GET_CHAIN: u16 = 0x0a04;
-const GET_RULE: u16 = 0x0a07;
-const GET_GENERATION: u16 = 0x0a10;
+const GET_CHAIN: u16 = message_type(libc::NFT_MSG_GETCHAIN);
+const GET_RULE: u16 = message_type(libc::NFT_MSG_GETRULE);
+const GET_GENERATION: u16 = message_type(libc::NFT_MSG_GETGEN);
+/// How often the rules are read while they keep changing.
+const READ_ATTEMPTS: usize = 5;
 
 /// The length of `nfgenmsg`, which starts with the family.
 const HEADER: usize = 4;
@@ -39,9 +43,17 @@ const HOOK_DEVS: u16 = 4;
 const DEVICE_NAME: u16 = 1;
 const RULE_CHAIN: u16 = 2;
 const RULE_EXPRESSIONS: u16 = 4;
+const EXPR_NAME: u16 = 1;
+const EXPR_DATA: u16 = 2;
+const DATA_VALUE: u16 = 1;
 
-/// The family and the name of a table, and the name of a chain or a set in it.
-type Name = (u8, String, String);
+/// The full name of a chain or a set.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Name {
+    family: u8,
+    table: String,
+    object: String,
+}
 
 pub(super) fn read(reader: &Arc<Reader>) -> io::Result<Ruleset> {
     let generation = |netlink: &mut Netlink| {
@@ -54,12 +66,13 @@ pub(super) fn read(reader: &Arc<Reader>) -> io::Result<Ruleset> {
         opened => opened?,
     };
     // The objects come in several dumps, which belong together only if nothing changed meanwhile.
-    for _ in 0..5 {
+    for _ in 0..READ_ATTEMPTS {
         let ruleset = read_objects(&mut netlink, reader);
         let after = generation(&mut netlink)?;
-        if std::mem::replace(&mut before, after) == after {
+        if after == before {
             return ruleset;
         }
+        before = after;
     }
     Err(io::Error::other("the rules kept changing while they were read"))
 }
@@ -90,7 +103,7 @@ fn read_objects(netlink: &mut Netlink, reader: &Arc<Reader>) -> io::Result<Rules
     let mut chains = HashMap::new();
     for message in dump(netlink, GET_CHAIN)? {
         let name = name_of(&message, CHAIN_NAME)?;
-        let hook = parse_hook(name.0, Attributes::after(HEADER, &message));
+        let hook = parse_hook(name.family, Attributes::after(HEADER, &message));
         chains.insert(name, ruleset.chains.len());
         ruleset.chains.push(Chain { hook, rules: Vec::new() });
     }
@@ -101,7 +114,8 @@ fn read_objects(netlink: &mut Netlink, reader: &Arc<Reader>) -> io::Result<Rules
     for message in dump(netlink, GET_RULE)? {
         let name = name_of(&message, RULE_CHAIN)?;
         let index = *chains.get(&name).ok_or(io::ErrorKind::NotFound)?;
-        let mut table = Table { family: name.0, name: &name.1, chains: &chains, sets: &mut sets };
+        let mut table =
+            Table { family: name.family, name: &name.table, chains: &chains, sets: &mut sets };
         let expressions = Attributes::after(HEADER, &message).nested(RULE_EXPRESSIONS);
         ruleset.chains[index].rules.extend(table.parse_rule(expressions)?);
     }
@@ -121,8 +135,21 @@ fn dump(netlink: &mut Netlink, kind: u16) -> io::Result<Vec<Vec<u8>>> {
 
 fn name_of(message: &[u8], attribute: u16) -> io::Result<Name> {
     let attributes = Attributes::after(HEADER, message);
-    let name = || Some((*message.first()?, attributes.text(TABLE)?, attributes.text(attribute)?));
-    name().ok_or(io::ErrorKind::InvalidData.into())
+    let invalid = io::ErrorKind::InvalidData;
+    Ok(Name {
+        family: *message.first().ok_or(invalid)?,
+        table: attributes.text(TABLE).ok_or(invalid)?,
+        object: attributes.text(attribute).ok_or(invalid)?,
+    })
+}
+
+/// The bytes of an attribute that is an `nft_data`, unless that holds a verdict.
+fn value(object: Attributes<'_>, attribute: u16) -> Option<Vec<u8>> {
+    object.nested(attribute).bytes(DATA_VALUE).map(<[u8]>::to_vec)
+}
+
+const fn message_type(message: i32) -> u16 {
+    (libc::NFNL_SUBSYS_NFTABLES << 8 | message) as u16
 }
 
 fn parse_hook(family: u8, chain: Attributes<'_>) -> Option<Hook> {

@@ -11,7 +11,7 @@ use super::{
 use crate::host::policy::Ruling;
 
 /// nftables allows 16 nested jumps, and iptables-legacy any number.
-const DEEPEST: usize = 64;
+const MAX_DEPTH: usize = 64;
 const INET_INGRESS: i32 = 5;
 
 #[derive(Debug, Default, PartialEq)]
@@ -101,6 +101,7 @@ impl Outcome {
         self.effects & !(1 << Effect::Stateful as u16) != 0
     }
 
+    /// Has the packets that would leave by one exit leave by another.
     fn redirect(mut self, from: u8, to: u8) -> Self {
         if self.exits & from != 0 {
             self.exits = self.exits & !from | to;
@@ -116,11 +117,15 @@ impl Ruleset {
             let Some(hook) = chain.hook.as_ref().filter(|hook| hook.sees(packet)) else {
                 continue;
             };
-            let on_device = match hook.is_on_device().then(|| packet.on_devices(&hook.devices)) {
-                Some(None) => continue,
-                seen => seen.flatten(),
-            };
-            let packet = on_device.as_ref().unwrap_or(packet);
+            let on_device;
+            let mut packet = packet;
+            if hook.is_on_device() {
+                let Some(seen) = packet.on_devices(&hook.devices) else {
+                    continue;
+                };
+                on_device = seen;
+                packet = &on_device;
+            }
             let mut walk = Walk { ruleset: self, packet, known: vec![None; self.chains.len()] };
             let policy = if hook.policy_drops { DROP } else { ACCEPT };
             all.merge(hook.qualify(walk.rules(&chain.rules, policy, 0)));
@@ -146,7 +151,7 @@ impl Hook {
         self.family == NETDEV || self.number == INET_INGRESS
     }
 
-    /// Adds what follows from where the chain is.
+    /// Adds what follows from the kind of the chain and from its hook.
     fn qualify(&self, mut outcome: Outcome) -> Outcome {
         let is_egress = self.family == NETDEV && self.number != libc::NF_NETDEV_INGRESS;
         match self.kind {
@@ -176,7 +181,7 @@ impl Walk<'_> {
     fn chain(&mut self, index: usize, depth: usize) -> Outcome {
         let unknown =
             Outcome { exits: RETURN, effects: 1 << Effect::Unknown as u16, per_packet: None };
-        let Some(chain) = self.ruleset.chains.get(index).filter(|_| depth < DEEPEST) else {
+        let Some(chain) = self.ruleset.chains.get(index).filter(|_| depth < MAX_DEPTH) else {
             return unknown;
         };
         // A chain that is reached again while it is being walked is part of a loop.
@@ -199,6 +204,8 @@ impl Walk<'_> {
                 let can_leave = outcome.exits != NEXT_RULE;
                 outcome.exits &= !NEXT_RULE;
                 outcome.merge(rest);
+                // A match that varies within a flow matters only if the packets that leave here can
+                // fare otherwise than those that go on.
                 if can_leave && (outcome.exits.count_ones() > 1 || rest.acts()) {
                     outcome.per_packet = outcome.per_packet.or(varies);
                 }
@@ -232,6 +239,7 @@ impl Walk<'_> {
                 }
                 Step::Verdict(verdict) => result = self.verdict(verdict, depth),
             }
+            // An effect behind a match that varies reaches only some of a flow's packets.
             if result.acts() {
                 result.per_packet = result.per_packet.or(varies);
             }

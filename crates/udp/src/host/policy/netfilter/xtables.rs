@@ -11,6 +11,9 @@ use crate::host::netlink::{u16_at, u32_at};
 const SOURCE_PORT: Field = Field::Transport { offset: 0, len: 2 };
 const DESTINATION_PORT: Field = Field::Transport { offset: 2, len: 2 };
 
+/// Where `xt_ct_target_info` has its masks of events.
+const CT_EVENT_MASKS: std::ops::Range<usize> = 4..8;
+
 pub(super) fn add_match(rule: &mut Rule, name: &str, revision: u32, info: &[u8]) {
     let steps = match (name, revision) {
         ("comment", _) => Some(Vec::new()),
@@ -46,8 +49,7 @@ pub(super) fn add_match(rule: &mut Rule, name: &str, revision: u32, info: &[u8])
 pub(super) fn add_target(rule: &mut Rule, name: &str, info: &[u8]) {
     let effects: &[Effect] = match name {
         "REJECT" => return rule.push(Step::Verdict(Verdict::Drop)),
-        // `xt_ct_target_info` has its masks of events here.
-        "CT" if info.get(4..8) != Some(&[0; 4]) => &[Effect::Silence],
+        "CT" if info.get(CT_EVENT_MASKS) != Some(&[0; 4]) => &[Effect::Silence],
         "LOG" | "NFLOG" | "TRACE" | "AUDIT" | "CT" | "NOTRACK" | "CHECKSUM" => &[],
         "DNAT" | "REDIRECT" | "TPROXY" => &[Effect::DestinationNat],
         "SNAT" | "MASQUERADE" => &[Effect::SourceNat],
@@ -65,13 +67,18 @@ pub(super) fn add_target(rule: &mut Rule, name: &str, info: &[u8]) {
 
 /// `xt_udp`: a range of source ports, one of destination ports, and their negations.
 fn udp(info: &[u8]) -> Option<Rule> {
-    port_ranges(info, *info.get(8)?)
+    const NEGATIONS_AT: usize = 8;
+
+    port_ranges(info, *info.get(NEGATIONS_AT)?)
 }
 
 /// `xt_tcp` starts like `xt_udp`, and has an option and flags before its negations.
 fn tcp(info: &[u8]) -> Option<Rule> {
-    let mut steps = port_ranges(info, *info.get(11)?)?;
-    if info.get(8..11)? != [0; 3] {
+    const OPTION_AT: usize = 8;
+    const NEGATIONS_AT: usize = 11;
+
+    let mut steps = port_ranges(info, *info.get(NEGATIONS_AT)?)?;
+    if info.get(OPTION_AT..NEGATIONS_AT)? != [0; 3] {
         steps.push(Step::PacketTest(CONTENTS));
     }
     Some(steps)
@@ -93,27 +100,37 @@ fn port_ranges(info: &[u8], negations: u8) -> Option<Rule> {
 
 /// `xt_multiport_v1`: which end, a count, 15 ports, whether each starts a range, and a negation.
 fn multiport(info: &[u8]) -> Option<Rule> {
-    let field = match info.first()? {
-        0 => SOURCE_PORT,
-        1 => DESTINATION_PORT,
+    const OF_SOURCE: u8 = 0;
+    const OF_DESTINATION: u8 = 1;
+    const COUNT_AT: usize = 1;
+    const PORTS_AT: usize = 2;
+    const STARTS_RANGE_AT: usize = 32;
+    const NEGATED_AT: usize = 47;
+
+    let field = match *info.first()? {
+        OF_SOURCE => SOURCE_PORT,
+        OF_DESTINATION => DESTINATION_PORT,
         _ => return Some(vec![Step::FlowTest]),
     };
-    let port = |index: usize| u16_at(info, 2 + 2 * index);
+    let port = |index: usize| u16_at(info, PORTS_AT + 2 * index);
     let mut ranges = Vec::new();
     let mut index = 0;
-    while index < usize::from(*info.get(1)?) {
-        let last = index + usize::from(*info.get(32 + index)? != 0);
+    while index < usize::from(*info.get(COUNT_AT)?) {
+        let last = index + usize::from(*info.get(STARTS_RANGE_AT + index)? != 0);
         ranges.push(port_range(port(index)?, port(last)?));
         index = last + 1;
     }
-    Some(vec![Step::Test(Test { field, mask: Vec::new(), ranges, negated: *info.get(47)? != 0 })])
+    let negated = *info.get(NEGATED_AT)? != 0;
+    Some(vec![Step::Test(Test { field, mask: Vec::new(), ranges, negated })])
 }
 
 /// `xt_addrtype_info_v1`: a bit for each type of source and of destination, and flags.
 fn addrtype(info: &[u8]) -> Option<Rule> {
     const NEGATED_DESTINATION: u32 = 2;
 
-    let (sources, destinations, flags) = (u16_at(info, 0)?, u16_at(info, 2)?, u32_at(info, 4)?);
+    let sources = u16_at(info, 0)?;
+    let destinations = u16_at(info, 2)?;
+    let flags = u32_at(info, 4)?;
     if sources != 0 || flags & !NEGATED_DESTINATION != 0 {
         return Some(vec![Step::FlowTest]);
     }
@@ -125,6 +142,7 @@ fn addrtype(info: &[u8]) -> Option<Rule> {
 
 /// From revision 3, an ipset's match can compare the counters of its element.
 fn set(revision: u32, info: &[u8]) -> Option<Rule> {
+    // The match has an operator for packets and one for bytes, where zero compares nothing.
     let operators = match revision {
         3 => [*info.get(8)?, *info.get(24)?],
         4 => [*info.get(16)?, *info.get(32)?],

@@ -6,8 +6,9 @@
 use std::{collections::HashMap, io};
 
 use super::{
-    Name,
+    EXPR_DATA, EXPR_NAME, Name,
     sets::{Set, Sets, has_limit},
+    value,
 };
 use crate::host::{
     netlink::Attributes,
@@ -18,9 +19,6 @@ use crate::host::{
     },
 };
 
-const EXPR_NAME: u16 = 1;
-const EXPR_DATA: u16 = 2;
-const DATA_VALUE: u16 = 1;
 const DATA_VERDICT: u16 = 2;
 const VERDICT_CODE: u16 = 1;
 const VERDICT_CHAIN: u16 = 2;
@@ -66,6 +64,7 @@ impl Table<'_> {
                     if data.be32(LOOKUP_DREG) == Some(libc::NFT_REG_VERDICT as u32) {
                         return Ok(self.expand_verdict_map(&draft, source, &set));
                     }
+                    // A named set can change without an event, as when an element expires.
                     let ranges = set.elements.iter().map(|element| element.range.clone());
                     let ranges =
                         (set.is_anonymous && set.is_complete).then(|| ranges.collect()).flatten();
@@ -98,6 +97,7 @@ impl Table<'_> {
         if !map.is_complete {
             return vec![[&draft.steps[..], &[Step::Effect(Effect::Unknown)]].concat()];
         }
+        // The first rule is for a packet that matches no element, and has no verdict.
         let mut rules = vec![draft.steps.clone()];
         for element in &map.elements {
             let mut rule = draft.clone();
@@ -129,7 +129,7 @@ impl Table<'_> {
     }
 
     fn qualify(&self, name: Option<String>) -> Name {
-        (self.family, self.name.into(), name.unwrap_or_default())
+        Name { family: self.family, table: self.name.into(), object: name.unwrap_or_default() }
     }
 }
 
@@ -152,7 +152,8 @@ impl Draft {
             "range" => self.add_range(data)?,
             "objref" => self.add_object(data),
             "match" => {
-                let (name, revision) = (data.text(XT_NAME)?, data.be32(XT_REV)?);
+                let name = data.text(XT_NAME)?;
+                let revision = data.be32(XT_REV)?;
                 xtables::add_match(&mut self.steps, &name, revision, data.bytes(XT_INFO)?);
             }
             "target" => {
@@ -203,6 +204,7 @@ impl Draft {
                 self.load_unknown(None);
             }
             (Some(_), _) => self.load_unknown(Some(CONTENTS)),
+            // Without a register to load, the expression writes to the packet.
             (None, libc::NFT_PAYLOAD_NETWORK_HEADER) if end > ADDRESSES_FROM => {
                 self.act(Effect::Rewrite);
             }
@@ -293,6 +295,7 @@ impl Draft {
         const BITWISE_XOR: u16 = 5;
 
         let masked = |(register, field, earlier): (u32, Field, Vec<u8>)| {
+            // The kernel computes `(value & mask) ^ xor`, and we follow only a single, plain mask.
             let only_masks = value(data, BITWISE_XOR)?.iter().all(|&byte| byte == 0);
             let applies = data.be32(BITWISE_SREG)? == register && earlier.is_empty() && only_masks;
             applies.then_some((data.be32(BITWISE_DREG)?, field, value(data, BITWISE_MASK)?))
@@ -308,6 +311,7 @@ impl Draft {
         let value = value(data, CMP_DATA)?;
         let least = vec![0; value.len()];
         let most = vec![0xff; value.len()];
+        // Each strict comparison is the negation of an inclusive range.
         let (range, negated) = match data.be32(CMP_OP)? as i32 {
             libc::NFT_CMP_EQ => ((value.clone(), value), false),
             libc::NFT_CMP_NEQ => ((value.clone(), value), true),
@@ -373,8 +377,4 @@ impl Draft {
             None => Step::FlowTest,
         });
     }
-}
-
-fn value(data: Attributes<'_>, attribute: u16) -> Option<Vec<u8>> {
-    data.nested(attribute).bytes(DATA_VALUE).map(<[u8]>::to_vec)
 }

@@ -2,14 +2,14 @@
 
 use std::{collections::HashMap, io, rc::Rc, sync::Arc};
 
-use super::{HEADER, Name, TABLE, dump, name_of, open};
+use super::{EXPR_NAME, HEADER, Name, TABLE, dump, message_type, name_of, open, value};
 use crate::host::{
     netlink::{Attributes, Netlink},
     policy::{netfilter::rule::Range, reader::Reader},
 };
 
-const GET_SET: u16 = 0x0a0a;
-const GET_ELEMENTS: u16 = 0x0a0d;
+const GET_SET: u16 = message_type(libc::NFT_MSG_GETSET);
+const GET_ELEMENTS: u16 = message_type(libc::NFT_MSG_GETSETELEM);
 
 const SET_NAME: u16 = 2;
 const SET_FLAGS: u16 = 3;
@@ -23,13 +23,12 @@ const SET_ELEM_DATA: u16 = 2;
 const SET_ELEM_FLAGS: u16 = 3;
 const SET_ELEM_EXPR: u16 = 7;
 const SET_ELEM_EXPRESSIONS: u16 = 11;
-const DATA_VALUE: u16 = 1;
-const EXPR_NAME: u16 = 1;
 
-/// The messages of a set's dump that are read. Each has some hundred elements, or more.
-const SAMPLE: usize = 2;
+/// The messages of a set's dump that are read. Each has some hundred elements, or more. A list of
+/// banned addresses can be huge, and a sample is enough to show whether its elements have limits.
+const SAMPLE_MESSAGES: usize = 2;
 /// The same for a verdict map, of which every element must be known.
-const LARGEST_MAP: usize = 256;
+const MAX_MAP_MESSAGES: usize = 256;
 
 pub(super) struct Sets {
     /// The message that describes each set.
@@ -69,33 +68,50 @@ impl Sets {
         Self { declared: HashMap::new(), read: HashMap::new(), reader: Arc::new(Reader::Direct) }
     }
 
+    /// Reads a set's elements the first time that a rule refers to it.
     pub(super) fn get(&mut self, name: Name) -> io::Result<Rc<Set>> {
         if let Some(set) = self.read.get(&name) {
             return Ok(set.clone());
         }
-        let set = Rc::new(self.read_elements(&name)?);
+        let set = self.read_elements(&name)?;
+        Ok(self.insert(name, set))
+    }
+
+    pub(super) fn insert(&mut self, name: Name, set: Set) -> Rc<Set> {
+        let set = Rc::new(set);
         self.read.insert(name, set.clone());
-        Ok(set)
+        set
     }
 
     fn read_elements(&self, name: &Name) -> io::Result<Set> {
         let declaration = self.declared.get(name).ok_or(io::ErrorKind::NotFound)?;
         let declaration = Attributes::after(HEADER, declaration);
-        let flags = declaration.be32(SET_FLAGS).unwrap_or(0) as i32;
         let has_verdicts = declaration.be32(SET_DATA_TYPE) == Some(libc::NFT_DATA_VERDICT);
-        let most = if has_verdicts { LARGEST_MAP } else { SAMPLE };
+        let most = if has_verdicts { MAX_MAP_MESSAGES } else { SAMPLE_MESSAGES };
 
         let mut messages = Vec::new();
-        let [table, set] = [&name.1, &name.2].map(|text| [text.as_bytes(), &[0]].concat());
+        let [table, set] = [&name.table, &name.object].map(|text| [text.as_bytes(), &[0]].concat());
         let selection = [(TABLE, &table[..]), (SET_ELEM_LIST_SET, &set[..])];
         let each = |message: &[u8]| messages.push(message.to_vec());
         open(&self.reader)?.dump_first(
             most + 1,
             GET_ELEMENTS,
-            &[name.0, 0, 0, 0],
+            &[name.family, 0, 0, 0],
             &selection,
             each,
         )?;
+        Ok(Set::parse(declaration, &messages, messages.len() <= most))
+    }
+}
+
+impl Set {
+    /// `messages` are from the dump of its elements, and `is_complete` if they are the whole dump.
+    pub(super) fn parse(
+        declaration: Attributes<'_>,
+        messages: &[Vec<u8>],
+        is_complete: bool,
+    ) -> Self {
+        let flags = declaration.be32(SET_FLAGS).unwrap_or(0) as i32;
         let elements: Vec<_> = messages
             .iter()
             .flat_map(|message| {
@@ -105,13 +121,13 @@ impl Sets {
             .collect();
         let element_has_limit =
             |element: &Attributes<'_>| has_limit(*element, SET_ELEM_EXPR, SET_ELEM_EXPRESSIONS);
-        Ok(Set {
+        Self {
             elements: ranges(&elements, flags & libc::NFT_SET_INTERVAL != 0),
-            is_complete: messages.len() <= most,
+            is_complete,
             is_anonymous: flags & libc::NFT_SET_ANONYMOUS != 0,
             has_limits: has_limit(declaration, SET_EXPR, SET_EXPRESSIONS)
                 || elements.iter().any(element_has_limit),
-        })
+        }
     }
 }
 
@@ -126,9 +142,7 @@ pub(super) fn has_limit(object: Attributes<'_>, single: u16, list: u16) -> bool 
 
 /// In a set of intervals, each element lasts until the next, and a flagged one only ends another.
 fn ranges(elements: &[Attributes<'_>], has_intervals: bool) -> Vec<Element> {
-    let key = |element: Attributes<'_>| {
-        element.nested(SET_ELEM_KEY).bytes(DATA_VALUE).map(<[u8]>::to_vec)
-    };
+    let key = |element: Attributes<'_>| value(element, SET_ELEM_KEY);
     let mut keys: Vec<_> = elements.iter().filter_map(|&element| key(element)).collect();
     keys.sort_unstable();
     let last_value = |first: &Vec<u8>| match keys.get(keys.partition_point(|key| key <= first)) {
