@@ -25,6 +25,7 @@
 mod classes;
 mod conntrack;
 mod default_routes;
+mod descriptors;
 mod exceptions;
 mod fib;
 #[cfg(any(test, feature = "fuzzing"))]
@@ -43,6 +44,7 @@ mod version;
 pub(crate) use classes::Classifier;
 pub(crate) use conntrack::{NatChanges, NatTargets, Translations};
 pub(crate) use default_routes::default_route_devices;
+pub(crate) use descriptors::{receive_with_descriptors, send_with_descriptors};
 pub(crate) use exceptions::Exceptions;
 pub(crate) use ipsec::{IpsecPolicies, IpsecWatcher, SocketIpsec};
 pub(crate) use link::Link;
@@ -58,3 +60,8 @@ pub(crate) use resolver::{Resolver, SocketOptions};
 pub(crate) use stack::{Carrier, carriers};
 pub(crate) use topology::{Named, RoutedDevice, Topology, addresses};
 pub(crate) use version::{Version, kernel_version, parse_version};
+
+/// Reads a number under `/proc/sys/net`, in this thread's network namespace.
+fn net_setting(path: &str) -> Option<u32> {
+    std::fs::read_to_string(format!("/proc/sys/net/{path}")).ok()?.trim().parse().ok()
+}

@@ -15,6 +15,7 @@ use qxdp_engine::{Classes, Nanos, Question, Subject};
 
 use super::{
     fib::{Fib, Rules},
+    ipsec::IpsecPolicies,
     link::IFI_FLAGS_AT,
     netlink::{Netlink, u32_at},
 };
@@ -22,7 +23,7 @@ use super::{
 const RTM_DELNEXTHOP: u16 = 105;
 /// After work that took some time, the next like it waits this many times as long.
 const REST_FACTOR: Nanos = 9;
-/// The same for reading the table again only to be rid of routes that may have gone.
+/// The factor after which the table is dumped again only to be rid of routes that may have gone.
 const LONG_REST_FACTOR: Nanos = 99;
 
 pub(crate) struct Classifier {
@@ -54,7 +55,7 @@ impl Classifier {
     pub(crate) fn open() -> io::Result<Self> {
         Ok(Self {
             // Without strict checking, a dump has every cached exception too.
-            netlink: Netlink::route()?.strict()?,
+            netlink: Netlink::strict_route()?,
             fib: Fib::default(),
             protected: Vec::new(),
             published: None,
@@ -119,8 +120,8 @@ impl Classifier {
     }
 
     /// Sets the destinations of IPsec policies, which the next update takes in without delay.
-    pub(crate) fn set_protected(&mut self, destinations: Vec<IpNet>) {
-        self.protected = destinations;
+    pub(crate) fn set_protected(&mut self, ipsec: &IpsecPolicies) {
+        self.protected = ipsec.destinations().collect();
         self.rules_changed = true;
         self.paint_at = 0;
     }

@@ -13,7 +13,6 @@
 
 use std::{
     collections::{HashMap, HashSet, hash_map::Entry},
-    fs,
     hash::{BuildHasher, RandomState},
     io,
     net::SocketAddr,
@@ -25,6 +24,7 @@ use netlink_sys::protocols::NETLINK_NETFILTER;
 use socket2::{SockFilter, SockRef};
 
 use super::{
+    net_setting,
     netlink::{Attributes, MESSAGE_HEADER, Netlink, with_attributes},
     policy::Reader,
 };
@@ -73,7 +73,7 @@ pub(crate) struct Translations {
 pub(crate) struct NatChanges {
     /// The source of each new tuple, and whether no other tuple had that source before.
     pub(crate) sources: HashMap<SocketAddr, bool>,
-    /// The target of each flow that has begun (true) or ended, in order, for [`NatTargets::count`].
+    /// The target of each flow that has begun (true) or ended, in order, for [`AddressCounts::count`].
     pub(crate) targets: Vec<(SocketAddr, bool)>,
 }
 
@@ -81,19 +81,7 @@ pub(crate) struct NatChanges {
 ///
 /// Masquerading can give another program's flow the port of one of our sockets, and the replies to
 /// that flow are then not ours. This table is apart from [`Translations`], since `bind` needs it.
-#[derive(Default)]
-pub(crate) struct NatTargets(AddressCounts);
-
-impl NatTargets {
-    pub(super) fn contains(&self, destination: SocketAddr) -> bool {
-        self.0.contains(destination)
-    }
-
-    /// Counts a flow in or out, and returns whether it was the first or the last to this target.
-    pub(crate) fn count(&mut self, destination: SocketAddr, is_added: bool) -> bool {
-        self.0.count(destination, is_added)
-    }
-}
+pub(crate) type NatTargets = AddressCounts;
 
 impl Translations {
     /// Subscribes even if no rule translates yet, since subscribing needs a capability.
@@ -172,7 +160,7 @@ impl Translations {
             return Err(io::Error::other("events come faster than they can be read"));
         }
 
-        let mut requests = Netlink::open(NETLINK_NETFILTER, &[])?.through(&self.reader);
+        let mut requests = Netlink::privileged(NETLINK_NETFILTER, &self.reader)?;
         let mut flows = Flows::default();
         let mut targets = NatTargets::default();
         // The kernel's filter needs all of a mask's bits, so each kind of NAT takes a dump.
@@ -248,18 +236,18 @@ impl Flows {
 
 /// A number of flows for each address, by the address's keyed hash.
 #[derive(Default)]
-struct AddressCounts {
+pub(crate) struct AddressCounts {
     counts: HashMap<u64, u32>,
     hasher: RandomState,
 }
 
 impl AddressCounts {
-    fn contains(&self, address: SocketAddr) -> bool {
+    pub(super) fn contains(&self, address: SocketAddr) -> bool {
         self.counts.contains_key(&self.hasher.hash_one(address))
     }
 
     /// Counts a flow in or out, and returns whether it was the address's first or last.
-    fn count(&mut self, address: SocketAddr, is_added: bool) -> bool {
+    pub(crate) fn count(&mut self, address: SocketAddr, is_added: bool) -> bool {
         let entry = self.counts.entry(self.hasher.hash_one(address));
         if is_added {
             let count = entry.or_insert(0);
@@ -288,8 +276,7 @@ fn subscribe() -> io::Result<Netlink> {
 }
 
 fn events_are_on() -> bool {
-    let setting = fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_events");
-    !setting.is_ok_and(|setting| setting.trim() == "0")
+    net_setting("netfilter/nf_conntrack_events") != Some(0)
 }
 
 /// The source and the destination of a tuple, if it is one of UDP.

@@ -15,7 +15,7 @@ use socket2::{Domain, Protocol, SockFilter, Socket, Type};
 
 use super::netlink::{Attributes, Netlink, RouteHeader};
 
-/// Past this, the oldest is forgotten. Its next large packet then draws a new ICMP message.
+/// Past this many peers, the oldest is forgotten. Its next large packet then draws a new ICMP message.
 const MAX_PEERS: usize = 16_384;
 /// The kernel keeps a path MTU for ten minutes by default.
 const LIFETIME: Nanos = 15 * 60 * SECOND;
@@ -58,7 +58,7 @@ impl Exceptions {
                 ..RouteHeader::default()
             };
             // IPv4 lists an exception once for each route that shares its next hop.
-            let netlink = Netlink::route()?.strict()?;
+            let netlink = Netlink::strict_route()?;
             netlink.dump_first(
                 4 * MAX_PEERS,
                 libc::RTM_GETROUTE,
@@ -142,7 +142,7 @@ fn listen(
 
 #[derive(Default)]
 struct Peers {
-    /// When each was last heard of.
+    /// When an ICMP message last named each peer.
     heard: HashMap<Ipv6Addr, Nanos>,
     /// Each peer once, with the time that it was put here.
     queue: VecDeque<(Ipv6Addr, Nanos)>,
@@ -170,6 +170,7 @@ impl Peers {
         while self.queue.front().is_some_and(|(_, at)| now >= *at + LIFETIME)
             && let Some((peer, at)) = self.queue.pop_front()
         {
+            // A peer that has been named again since it was queued goes to the back.
             match self.heard.get(&peer) {
                 Some(&heard) if heard > at => self.queue.push_back((peer, heard)),
                 _ => self.remove(peer),

@@ -1,7 +1,9 @@
 //! A mirror of the kernel's routing tables, which divides the address space into classes.
 //!
-//! It never decides where a packet goes: it only shows which destinations the kernel cannot tell
-//! apart. Each route is reduced to a *signature*, a hash of everything but its destination. Two
+//! The mirror never decides where a packet goes: it only shows which destinations the kernel cannot
+//! tell apart.
+//!
+//! Each route is reduced to a *signature*, a hash of everything but its destination. Two
 //! addresses are in one class if the prefixes that cover them, from the shortest to the longest,
 //! have the same signatures. Whenever it is in doubt, it makes more classes, which is always right.
 
@@ -70,9 +72,9 @@ struct Slot {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
     Ordinary,
-    /// It has a class to itself, since it may expire, or stands for several routes.
+    /// The prefix has a class to itself, since it may expire, or stands for several routes.
     Unique,
-    /// Its destinations are each looked up.
+    /// Each destination in the prefix is looked up on its own.
     PerFlow,
     /// Like `Unique`, for a route that one dump has not shown. It goes if the next does not either.
     Missed,
@@ -147,7 +149,7 @@ impl Fib {
 
     /// IPv4 does not announce the routes that go with a device, an address or a next hop.
     ///
-    /// Those of one signature go together, so the classes stay right.
+    /// Routes of one signature go together, so the classes stay right.
     pub(super) fn suspect_silent_removals(&mut self) {
         self.era = self.era.saturating_add(1);
     }

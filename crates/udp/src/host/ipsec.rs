@@ -88,8 +88,8 @@ impl IpsecPolicies {
         })
     }
 
-    /// Whether an outbound policy that names a port might cover a flow from this one.
-    pub(crate) fn select_by_port(&self, protocol: Protocol, port: u16) -> bool {
+    /// Whether an outbound policy that names a port might cover a flow from `port`.
+    pub(super) fn select_by_port(&self, protocol: Protocol, port: u16) -> bool {
         self.unknown
             || self
                 .naming_ports(protocol)
@@ -136,7 +136,7 @@ impl IpsecPolicies {
     }
 
     /// The prefixes that outbound policies name.
-    pub(crate) fn destinations(&self) -> impl Iterator<Item = IpNet> {
+    pub(super) fn destinations(&self) -> impl Iterator<Item = IpNet> {
         let outbound = self.by_index.values().filter(|policy| policy.direction == OUTBOUND);
         outbound.map(|policy| policy.destination.net)
     }
@@ -243,7 +243,7 @@ impl IpsecWatcher {
 }
 
 fn read_all(reader: &Arc<Reader>) -> io::Result<IpsecPolicies> {
-    let mut requests = Netlink::open(NETLINK_XFRM, &[])?.through(reader);
+    let mut requests = Netlink::privileged(NETLINK_XFRM, reader)?;
     let each = |policies: &mut IpsecPolicies, info: &[u8]| policies.apply(NEW_POLICY, info);
     let mut policies = requests.dump(GET_POLICY, &[], each)?;
     if let Ok(defaults) = requests.get(GET_DEFAULT, &[0; 4], &[]) {
@@ -261,15 +261,15 @@ pub(crate) struct SocketIpsec {
 }
 
 impl SocketIpsec {
-    /// Whether any protects or blocks. An IKE daemon's own only exempt its sockets.
+    /// Whether any such policy protects or blocks. Those of an IKE daemon only exempt its sockets.
     pub(crate) fn exist(&mut self, reader: &Arc<Reader>) -> bool {
-        let Ok(mut requests) = Netlink::open(NETLINK_XFRM, &[]).map(|own| own.through(reader))
-        else {
+        let Ok(mut requests) = Netlink::privileged(NETLINK_XFRM, reader) else {
             return self.exist;
         };
         let reply = requests.get(GET_COUNTS, &[0; 4], &[]).unwrap_or_default();
         let info = Attributes::after(4, &reply).bytes(XFRMA_SPD_INFO).unwrap_or_default();
         let counts = info.get(SOCKET_COUNTS).unwrap_or_default();
+        // A dump can be long, so it is made only when the counts have changed.
         if counts != self.counts {
             let each = |exist: &mut bool, info: &[u8]| {
                 let has_template = Attributes::after(INFO_LEN, info).bytes(XFRMA_TMPL).is_some();

@@ -46,13 +46,13 @@ pub(crate) struct Link {
     /// The receive and transmit queues that the driver allocated.
     pub(crate) queues: (u32, u32),
     pub(crate) xdp_program: Option<u32>,
-    /// That program runs in generic mode.
+    /// `xdp_program` runs in generic mode.
     pub(crate) xdp_generic: bool,
-    /// The hardware that it belongs to, such as a PCI address.
+    /// The hardware that the device belongs to, such as a PCI address.
     pub(crate) hardware: Option<String>,
     /// The mode of a bond.
     pub(crate) bond_mode: Option<u8>,
-    /// It is a port of a bond, which takes it to be up and does not hold it in reserve.
+    /// The device is a port of a bond, which sees its carrier and does not hold it in reserve.
     pub(crate) in_service: bool,
     /// Under 802.3ad, the aggregator of a port, or the one that a bond uses.
     pub(crate) aggregator: Option<u16>,
@@ -93,8 +93,8 @@ impl Link {
         let mac = attributes.bytes(libc::IFLA_ADDRESS).filter(|_| ethernet);
         let xdp = attributes.nested(libc::IFLA_XDP);
         let in_bond = info.text(libc::IFLA_INFO_SLAVE_KIND).is_some_and(|kind| kind == "bond");
-        let as_port = Some(info.nested(libc::IFLA_INFO_SLAVE_DATA)).filter(|_| in_bond);
-        let as_bond = Some(data).filter(|_| kind == "bond");
+        let as_port = in_bond.then(|| info.nested(libc::IFLA_INFO_SLAVE_DATA));
+        let as_bond = (kind == "bond").then_some(data);
         let chosen = as_bond
             .and_then(|bond| bond.nested(IFLA_BOND_AD_INFO).u16(IFLA_BOND_AD_INFO_AGGREGATOR));
         // Zero means `BOND_STATE_ACTIVE` in the first, and `BOND_LINK_UP` in the second.

@@ -37,7 +37,7 @@ pub enum Suspension {
 }
 
 impl Suspension {
-    pub(crate) const NO_NAPI: Self =
+    pub(super) const NO_NAPI: Self =
         Self::Impossible("the driver does not say which NAPI instance serves each queue");
     /// 6.13 has the setting, but its shortest epoll wait sleeps, and that of some 6.14 kernels hangs.
     const OLD_KERNEL: Self = Self::Impossible("polling with suspended interrupts needs Linux 6.15");

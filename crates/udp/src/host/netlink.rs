@@ -63,14 +63,16 @@ impl Netlink {
         Self::open(NETLINK_ROUTE, &[])
     }
 
-    /// Has `reader` send the requests.
-    pub(crate) fn through(self, reader: &Arc<Reader>) -> Self {
-        Self { reader: Some(reader.clone()), ..self }
+    /// Like [`route`](Self::route), but the kernel applies the filters in a dump's header.
+    pub(super) fn strict_route() -> io::Result<Self> {
+        let netlink = Self::route()?;
+        netlink.socket.set_netlink_get_strict_chk(true)?;
+        Ok(netlink)
     }
 
-    /// Has the kernel apply the filters in a dump's header, which it otherwise ignores.
-    pub(crate) fn strict(self) -> io::Result<Self> {
-        self.socket.set_netlink_get_strict_chk(true).map(|()| self)
+    /// Opens a socket for requests that need `CAP_NET_ADMIN`, which `reader` sends for us.
+    pub(super) fn privileged(protocol: isize, reader: &Arc<Reader>) -> io::Result<Self> {
+        Ok(Self { reader: Some(reader.clone()), ..Self::open(protocol, &[])? })
     }
 
     /// Asks for one object, and returns the payload of the reply.
@@ -115,7 +117,7 @@ impl Netlink {
     }
 
     /// Shows `each` the first `count` objects of a kind. The rest go with the socket.
-    pub(crate) fn dump_first(
+    pub(super) fn dump_first(
         mut self,
         mut count: usize,
         kind: u16,
@@ -185,6 +187,7 @@ impl Netlink {
                 }
                 all_flags |= flags;
                 if kind == NLMSG_DONE || kind == NLMSG_ERROR {
+                    // Both kinds of message start with a negated error number, which is 0 on success.
                     return match u32_at(payload, 0).unwrap_or(0) as i32 {
                         0.. => Ok(all_flags),
                         code => Err(io::Error::from_raw_os_error(code.saturating_neg())),
@@ -240,7 +243,7 @@ impl<'a> Attributes<'a> {
         self.iter().find_map(|(found, value)| (found == kind).then_some(value))
     }
 
-    pub(crate) fn nested(self, kind: u16) -> Self {
+    pub(super) fn nested(self, kind: u16) -> Self {
         Self(self.bytes(kind).unwrap_or_default())
     }
 
@@ -253,7 +256,7 @@ impl<'a> Attributes<'a> {
     }
 
     /// Netfilter's integers are in network byte order.
-    pub(crate) fn be32(self, kind: u16) -> Option<u32> {
+    pub(super) fn be32(self, kind: u16) -> Option<u32> {
         self.u32(kind).map(u32::from_be)
     }
 
@@ -313,21 +316,21 @@ pub(super) fn with_attributes(header: &[u8], attributes: &[(u16, &[u8])]) -> Vec
     bytes
 }
 
-pub(crate) fn u16_at(bytes: &[u8], at: usize) -> Option<u16> {
+pub(super) fn u16_at(bytes: &[u8], at: usize) -> Option<u16> {
     Some(u16::from_ne_bytes(*bytes.get(at..)?.first_chunk()?))
 }
 
-pub(crate) fn u32_at(bytes: &[u8], at: usize) -> Option<u32> {
+pub(super) fn u32_at(bytes: &[u8], at: usize) -> Option<u32> {
     Some(u32::from_ne_bytes(*bytes.get(at..)?.first_chunk()?))
 }
 
-pub(crate) fn ip_from(bytes: &[u8]) -> Option<IpAddr> {
+pub(super) fn ip_from(bytes: &[u8]) -> Option<IpAddr> {
     let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
     v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
 }
 
 /// The address family and the bytes of an address.
-pub(crate) fn encode_ip(ip: IpAddr) -> (u8, Vec<u8>) {
+pub(super) fn encode_ip(ip: IpAddr) -> (u8, Vec<u8>) {
     match ip {
         IpAddr::V4(ip) => (libc::AF_INET as u8, ip.octets().into()),
         IpAddr::V6(ip) => (libc::AF_INET6 as u8, ip.octets().into()),

@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    fs, io,
+    io,
     net::{IpAddr, SocketAddr},
 };
 
@@ -11,6 +11,7 @@ use qxdp_wire::{Flow, Protocol, Template};
 use socket2::{Domain, Socket, Type};
 
 use super::{
+    net_setting,
     netlink::{Attributes, Netlink, RouteHeader, encode_ip, ip_from},
     topology::Topology,
 };
@@ -111,6 +112,7 @@ impl Resolver {
         let source = Some(key.source.to_canonical()).filter(|ip| !ip.is_unspecified());
         let reply = self.ask(key, options, 0)?;
         let route = Attributes::after(RouteHeader::LEN, &reply);
+        // The kernel itself must send to a local or a broadcast address, and into a tunnel.
         if RouteHeader::parse(&reply)?.kind != libc::RTN_UNICAST
             || route.bytes(RTA_ENCAP_TYPE).is_some()
         {
@@ -134,10 +136,12 @@ impl Resolver {
             let source_varies = peer.is_ipv6()
                 && topology.has_several_ipv6
                 && source.or_else(|| matched.ip(libc::RTA_PREFSRC)).is_none();
-            if source_varies
-                || matched.bytes(libc::RTA_MULTIPATH).is_some()
-                || (matched.u32(libc::RTA_OIF), gateway(matched)) != (Some(device), gateway(route))
-            {
+            // Among several next hops, the kernel picks one by a hash of the flow.
+            let next_hop_varies = matched.bytes(libc::RTA_MULTIPATH).is_some();
+            // A redirect has sent this peer another way than the rest of its class.
+            let is_redirected =
+                matched.u32(libc::RTA_OIF) != Some(device) || gateway(matched) != gateway(route);
+            if source_varies || next_hop_varies || is_redirected {
                 return None;
             }
             metrics = matched.nested(libc::RTA_METRICS);
@@ -157,6 +161,7 @@ impl Resolver {
         flow.protocol = options.protocol;
         flow.source_mac = routed.mac;
         flow.vlan = routed.vlan;
+        // The socket's own hop limit comes before the route's, and that before the host's default.
         flow.hop_limit = family.hop_limit.or(hops).unwrap_or(flow.hop_limit);
         flow.dscp = family.class >> 2;
         flow.checksum = self.ipv4_checksum;
@@ -193,6 +198,7 @@ impl Resolver {
         if !source.is_empty() && source.len() != destination.len() {
             return None;
         }
+        // A link-local address means nothing without a device.
         let device = match peer.ip() {
             IpAddr::V6(ip) if ip.is_unicast_link_local() => {
                 Some(key.scope).filter(|&scope| scope != 0).or(options.device)?
@@ -223,10 +229,7 @@ impl Resolver {
     }
 
     fn setting(&mut self, path: String) -> Option<u32> {
-        let read = |path: &String| {
-            fs::read_to_string(format!("/proc/sys/net/{path}")).ok()?.trim().parse().ok()
-        };
-        *self.settings.entry(path).or_insert_with_key(read)
+        *self.settings.entry(path).or_insert_with_key(|path| net_setting(path))
     }
 }
 

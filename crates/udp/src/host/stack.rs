@@ -12,7 +12,7 @@ pub(crate) struct Carrier {
     pub(crate) link: Link,
     /// The device that the kernel gives its untagged frames to.
     pub(crate) receiver: u32,
-    /// The kernel would send and receive by it now.
+    /// The kernel would send and receive by this NIC now.
     pub(crate) active: bool,
 }
 
@@ -25,17 +25,19 @@ impl Carrier {
 /// The NICs beneath `link`, or the device itself if we cannot stand in for what lies between.
 pub(crate) fn carriers(links: &[Link], link: &Link) -> Vec<Carrier> {
     let parent = links.iter().find(|other| Some(other.index) == link.vlan_parent());
-    let beneath = match parent {
-        _ if link.controller.is_some() => None,
-        Some(parent) if parent.controller.is_some() => None,
-        Some(parent) => {
-            ports(links, parent).or_else(|| is_nic(parent).then(|| vec![Carrier::itself(parent)]))
-        }
-        None => ports(links, link),
+    let is_port = |link: &Link| link.controller.is_some();
+    let beneath = if is_port(link) || parent.is_some_and(is_port) {
+        // A controller decides what becomes of its port's frames.
+        None
+    } else if let Some(parent) = parent {
+        ports(links, parent).or_else(|| is_nic(parent).then(|| vec![Carrier::itself(parent)]))
+    } else {
+        ports(links, link)
     };
     beneath.unwrap_or_else(|| vec![Carrier::itself(link)])
 }
 
+/// The NICs beneath a bond or a device with a virtual function, or `None` for any other device.
 fn ports(links: &[Link], upper: &Link) -> Option<Vec<Carrier>> {
     let ports: Vec<_> = links.iter().filter(|port| port.controller == Some(upper.index)).collect();
     let carrier = |port: &Link, active: bool| Carrier {

@@ -66,7 +66,7 @@ pub(crate) struct RoutedDevice {
     /// The device itself, and all beneath it that its packets pass.
     pub(crate) stack: Vec<u32>,
     /// A frame that seems to be this device's may have come by another VLAN.
-    pub(crate) hides_tags: bool,
+    pub(super) hides_tags: bool,
 }
 
 /// A device whose hooks see packets that AF_XDP carries.
@@ -90,7 +90,7 @@ pub(crate) struct Topology {
     /// An interface or a VLAN on one has an address that is not link-local, whether up or down.
     pub(crate) has_address: bool,
     /// The host has more than one IPv6 address that a distant peer could be sent to from.
-    pub(crate) has_several_ipv6: bool,
+    pub(super) has_several_ipv6: bool,
     /// The interfaces, all that is above and beneath them, and the loopback device.
     devices: Vec<u32>,
 }
@@ -259,7 +259,7 @@ fn local_prefixes() -> io::Result<Vec<IpNet>> {
             ..RouteHeader::default()
         };
         let each = |all: &mut Vec<_>, route: &[u8]| all.extend(parse_local_prefix(route));
-        match Netlink::route()?.strict()?.dump(libc::RTM_GETROUTE, &header.to_bytes(), each) {
+        match Netlink::strict_route()?.dump(libc::RTM_GETROUTE, &header.to_bytes(), each) {
             // The table exists only once the family has an address.
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             found => prefixes.extend(found?),

@@ -86,7 +86,7 @@ impl Control {
             binder,
             attached,
         };
-        control.routes.set_protected(control.ipsec.policies());
+        control.routes.classifier.set_protected(control.ipsec.policies());
         control.routes.read_exceptions(control.attached.now(), &mut control.announcer);
         control.read_translations();
         control.publish();
@@ -100,7 +100,8 @@ impl Control {
         loop {
             let [rtnetlink, icmp4, icmp6] = self.routes.sources();
             let sources = [rtnetlink, icmp4, icmp6, self.ipsec.source(), self.nat.source()];
-            let timeout = self.routes.due_at().min(next_audit).saturating_sub(attached.now());
+            let timeout =
+                self.routes.classifier.due_at().min(next_audit).saturating_sub(attached.now());
             let Some(turn) = attached.control.mailbox.next_turn(sources, timeout) else {
                 return;
             };
@@ -108,12 +109,12 @@ impl Control {
             let notices = attached.control.take_notices();
 
             if turn.is_awaited() {
-                self.routes.hurry();
+                self.routes.classifier.hurry();
             }
             if ipsec {
                 self.read_ipsec();
             }
-            if rtnetlink || self.devices.is_outdated() || self.routes.is_behind() {
+            if rtnetlink || self.devices.is_outdated() || self.routes.classifier.is_behind() {
                 self.read_events();
             }
             if notices.nics_changed {
@@ -173,7 +174,7 @@ impl Control {
 
     fn read_ipsec(&mut self) {
         if self.ipsec.update() {
-            self.routes.set_protected(self.ipsec.policies());
+            self.routes.classifier.set_protected(self.ipsec.policies());
             self.publish();
         }
     }
@@ -230,7 +231,7 @@ impl Control {
         for (request, route) in for_classes {
             if !is_settled {
                 self.answers.ask_again(request, &self.attached);
-            } else if self.routes.still_holds(&request.question) {
+            } else if self.routes.classifier.still_holds(&request.question) {
                 self.announcer.reply(&request, route);
             }
         }

@@ -83,6 +83,7 @@ impl Device {
             index: link.index,
             mac: link.mac,
             driver,
+            // A driver of the kernel's own reports the kernel's release as its version.
             own_version: version
                 .filter(|version| !release.starts_with(version))
                 .map(|version| parse_version(&version)),

@@ -28,7 +28,7 @@ pub struct Survey {
     pub occupant: Option<Occupant>,
     /// With the default options, under this process's limits.
     pub forecast: Forecast,
-    /// The same with no limit on locked memory.
+    /// The forecast with no limit on locked memory.
     pub unlimited: Forecast,
     /// The frame memory that the default options need at least.
     pub least_memory: usize,

@@ -2,9 +2,18 @@
 //!
 //! Each NIC has a program of its own, with its own sockets, gates and bindings. The filter, the
 //! leases and the counters are shared, so that a source has one rate limit whichever NIC it uses.
+//!
+//! | Map | Holds | Reached through |
+//! |---|---|---|
+//! | `BINDINGS`, `CONNECTED` | The addresses, ports and flows that are steered | [`Bindings`], [`ConnectedFlows`] |
+//! | `SOCKETS` | Each queue's AF_XDP socket | [`Sockets`] |
+//! | `GATES` | How many frames each queue may still take | [`Gate`], in shared memory |
+//! | `LEASES`, `TERMS` | The flows that may skip the kernel, and their clock | [`Leases`], in shared memory |
+//! | `FILTER`, `RULES`, `SOURCES` | The filter's rules, and each source's rate | [`KernelFilter`] |
+//! | `PROGRAMS` | The programs that ours calls | [`Slots`] |
+//! | `VERDICTS` | Counters | [`Verdicts`] |
 
 mod bindings;
-mod error;
 mod filter;
 pub(crate) mod layout;
 mod leases;
@@ -26,11 +35,10 @@ use std::{
 use aya::maps::{MapData, PerCpuArray, XskMap};
 use bindings::PortMap;
 pub(crate) use bindings::{Bindings, ConnectedFlows};
-use error::os_error;
 pub(crate) use filter::KernelFilter;
 pub(crate) use leases::Leases;
-use object::Maps;
 pub(crate) use object::{DISPATCHER, NAME};
+use object::{Maps, os_error};
 pub(crate) use slots::{NextProgram, Slots};
 
 use crate::sys::Mapping;
@@ -51,7 +59,7 @@ impl SharedMaps {
         Leases::new(self.0.descriptor("LEASES")?, self.0.descriptor("TERMS")?, epoch)
     }
 
-    pub(crate) fn connected_flows(&self) -> io::Result<ConnectedFlows> {
+    pub(super) fn connected_flows(&self) -> io::Result<ConnectedFlows> {
         self.0
             .typed("CONNECTED")
             .map(|map| PortMap::new(map, |flow: &layout::FlowId| flow.local_port))
@@ -61,7 +69,7 @@ impl SharedMaps {
         Ok(KernelFilter::new(self.0.typed("FILTER")?, self.0.typed("RULES")?))
     }
 
-    pub(crate) fn verdicts(&self) -> io::Result<Verdicts> {
+    pub(super) fn verdicts(&self) -> io::Result<Verdicts> {
         self.0.typed("VERDICTS").map(Verdicts)
     }
 }
@@ -95,7 +103,7 @@ impl Program {
     }
 
     /// The map must be empty.
-    pub(crate) fn bindings(&self) -> io::Result<Bindings> {
+    pub(super) fn bindings(&self) -> io::Result<Bindings> {
         self.maps
             .typed("BINDINGS")
             .map(|map| PortMap::new(map, |binding: &layout::Binding| binding.port))
@@ -106,7 +114,7 @@ impl Program {
         object::load(NAME, slots.frags, |name| self.maps.descriptor(name).unwrap_or(slots.as_fd()))
     }
 
-    pub(crate) fn gate(&self, queue: usize) -> Gate {
+    pub(super) fn gate(&self, queue: usize) -> Gate {
         Gate { mapping: self.gates.clone(), queue }
     }
 }
@@ -133,13 +141,13 @@ pub(crate) struct Gate {
 
 impl Gate {
     /// Starts counting afresh, for a queue that has no socket now.
-    pub(crate) fn reset(&self) {
+    pub(super) fn reset(&self) {
         self.words().redirected.store(0, Ordering::Release);
         self.set_frame_bytes(0);
     }
 
     /// Has the program count one frame for every `bytes` of a packet.
-    pub(crate) fn set_frame_bytes(&self, bytes: usize) {
+    pub(super) fn set_frame_bytes(&self, bytes: usize) {
         self.words().frame_bytes.store(bytes as u64, Ordering::Release);
     }
 
@@ -166,7 +174,7 @@ impl Gate {
     }
 
     /// What the program does for each of our packets.
-    pub(crate) fn pass(&self, len: usize) -> bool {
+    pub(super) fn pass(&self, len: usize) -> bool {
         let frame_bytes = self.words().frame_bytes.load(Ordering::Acquire);
         let frames = layout::frames_for(len as u64, frame_bytes);
         let open = qxdp_engine::Gate::redirected(self) + frames

@@ -46,7 +46,7 @@ pub(super) fn missing() -> Vec<&'static str> {
     needed.into_iter().filter(|(_, any)| !held.intersects(*any)).map(|(name, _)| name).collect()
 }
 
-/// Those of this thread's that attaching uses.
+/// The capabilities of this thread that attaching uses.
 pub(super) fn for_attaching() -> CapabilitySet {
     let loading = if held().contains(CapabilitySet::BPF) {
         CapabilitySet::BPF
@@ -73,6 +73,7 @@ pub(super) fn spawn(
         drop(dropped);
         work();
     })?;
+    // Nothing is ever sent: the wait ends when the thread drops its end.
     let _: Result<(), _> = has_dropped.recv();
     Ok(thread)
 }

@@ -1,6 +1,6 @@
 //! The thread that follows the host's policy, and keeps the time for leases.
 //!
-//! It is apart from the control thread, which may be busy with a routing table for seconds.
+//! The watcher is apart from the control thread, which may be busy with a routing table for seconds.
 
 use std::{os::fd::AsFd, sync::Arc};
 

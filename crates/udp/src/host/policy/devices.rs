@@ -1,16 +1,11 @@
 //! The policy that sits on devices, or between them and the sockets.
 
-use std::{
-    collections::BTreeMap,
-    fs::{self, File},
-    io,
-    os::fd::AsFd,
-    sync::Arc,
-};
+use std::{collections::BTreeMap, fs::File, io, os::fd::AsFd, sync::Arc};
 
 use super::{Ruling, Rulings, netfilter, reader::Reader};
 use crate::{
     host::{
+        net_setting,
         netlink::{Attributes, Netlink, u32_at},
         topology::{RoutedDevice, Topology},
     },
@@ -30,7 +25,7 @@ const PARENT_AT: usize = 12;
 const INGRESS_FILTERS: u32 = 0xffff_fff2;
 const EGRESS_FILTERS: u32 = 0xffff_fff3;
 const TCA_FQ_FLOW_MAX_RATE: u16 = 7;
-/// These only decide the order in which a full link is shared, and set no rate of their own.
+/// These qdiscs only decide the order in which a full link is shared, and set no rate of their own.
 const WORK_CONSERVING: [&str; 12] = [
     "noqueue",
     "mq",
@@ -67,11 +62,10 @@ impl Devices {
         }
         for device in &topology.routed {
             let rulings = hooks.as_ref().map_or(UNREADABLE, |hooks| hooks.rulings(device));
-            let checks_reverse_path = ["all", &device.name].into_iter().any(|name| {
-                let setting =
-                    fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{name}/rp_filter"));
-                !setting.is_ok_and(|setting| setting.trim() == "0")
-            });
+            // The kernel takes the stricter of the device's setting and the one for all devices.
+            let checks_reverse_path = ["all", &device.name]
+                .into_iter()
+                .any(|name| net_setting(&format!("ipv4/conf/{name}/rp_filter")) != Some(0));
             devices.0.insert(device.index, Device { rulings, checks_reverse_path });
         }
         devices

@@ -53,7 +53,7 @@ pub(crate) struct Conntrack {
     /// Some flows may be translated without our knowing.
     pub(crate) misses_translations: bool,
     /// NAT has given the port to another program's flow.
-    pub(crate) shares_port: bool,
+    pub(super) shares_port: bool,
 }
 
 /// What netfilter means for one port.

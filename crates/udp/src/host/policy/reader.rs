@@ -7,7 +7,6 @@
 
 use std::{
     io::{self, IoSlice, IoSliceMut},
-    mem::MaybeUninit,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::Mutex,
     time::Duration,
@@ -16,14 +15,14 @@ use std::{
 use rustix::{
     io::{Errno, retry_on_intr},
     net::{
-        AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-        SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recv, recvmsg, send, sendmsg,
-        socketpair, sockopt,
+        AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socketpair,
+        sockopt,
     },
     thread::CapabilitySet,
 };
 
 use crate::{
+    host::{receive_with_descriptors, send_with_descriptors},
     lock::lock,
     sys::{Child, Query},
 };
@@ -67,7 +66,7 @@ impl Reader {
     }
 
     /// Whether a hook has a BPF program. A kernel that lacks the hook has none.
-    pub(crate) fn finds_program(
+    pub(super) fn finds_program(
         &self,
         query: Query<'_>,
         descriptor: BorrowedFd<'_>,
@@ -85,11 +84,7 @@ impl Helper {
         let ([kind, first, second], bytes) = query.encode();
         let words = [self.serial, kind, first, second].map(u32::to_ne_bytes);
         let request = [IoSlice::new(words.as_flattened()), IoSlice::new(bytes)];
-        let descriptors = [descriptor];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(&descriptors));
-        sendmsg(&self.socket, &request, &mut control, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)?;
+        send_with_descriptors(&self.socket, &request, &[descriptor])?;
         self.await_reply()
     }
 
@@ -121,15 +116,9 @@ fn serve(socket: BorrowedFd<'_>) {
 fn answer_next(socket: BorrowedFd<'_>) -> Option<[u32; 2]> {
     let mut words = [[0; 4]; 4];
     let mut bytes = [0; MAX_REQUEST_BYTES];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut buffers = [IoSliceMut::new(words.as_flattened_mut()), IoSliceMut::new(&mut bytes)];
-    let receive = || recvmsg(socket, &mut buffers, &mut control, RecvFlags::empty());
-    let len = retry_on_intr(receive).ok()?.bytes.checked_sub(size_of_val(&words))?;
-    let descriptor = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-        _ => None,
-    });
+    let (len, [descriptor, ..]) = receive_with_descriptors(socket, &mut buffers).ok()?;
+    let len = len.checked_sub(size_of_val(&words))?;
 
     let [serial, kind, first, second] = words.map(u32::from_ne_bytes);
     let outcome = match (Query::decode([kind, first, second], bytes.get(..len)?), descriptor) {

@@ -21,13 +21,13 @@ const SEARCH_TIME: Duration = Duration::from_secs(2);
 /// The XDP program on an interface.
 #[derive(Clone, Debug)]
 pub struct Occupant {
-    /// Its name, where that can be read, and its id.
+    /// The program's name, where that can be read, and its id.
     pub program: String,
-    /// How to be rid of it.
+    /// How to be rid of the program.
     pub advice: String,
-    /// It is the dispatcher of processes that own some queues each.
+    /// The program is the dispatcher of processes that own some queues each.
     pub is_shared: bool,
-    /// It runs in generic mode.
+    /// The program runs in generic mode.
     pub is_generic: bool,
 }
 
@@ -70,6 +70,7 @@ enum Holder {
     Hidden,
 }
 
+/// Searches every process for a BPF link that holds the program.
 fn holder(program: u32) -> Holder {
     let deadline = Instant::now() + SEARCH_TIME;
     let mut otherwise = Holder::Nobody;

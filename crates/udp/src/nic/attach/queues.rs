@@ -17,7 +17,7 @@ use crate::{
 /// The kernel releases a closed socket's queue and memory in the background. It takes one queue
 /// after another, and some drivers restart for each, so every queue gets this long.
 const RELEASE_TIME: Duration = Duration::from_secs(2);
-/// The same for a driver that resets the link.
+/// The time for each queue of a driver that resets the link.
 const RELEASE_TIME_WITH_RESET: Duration = Duration::from_secs(10);
 
 pub(crate) struct Queues {

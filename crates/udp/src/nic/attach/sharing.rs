@@ -1,7 +1,9 @@
 //! One hook for several processes, each of which owns some of the queues.
 //!
-//! They meet at an abstract Unix socket that is named after the device. Whoever binds it attaches
-//! the dispatcher. Every process holds the listening socket, the link and the map of programs, and
+//! The processes meet at an abstract Unix socket that is named after the device. Whoever binds it
+//! attaches the dispatcher.
+//!
+//! Every process holds the listening socket, the link and the map of programs, and
 //! gives all three to a newcomer, so any of them can exit first.
 //!
 //! A newcomer sends [`VERSION`] with an XDP program that it has loaded, which proves that it could
@@ -9,7 +11,6 @@
 
 use std::{
     io::{self, IoSlice, IoSliceMut},
-    mem::MaybeUninit,
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         linux::net::SocketAddrExt,
@@ -22,22 +23,19 @@ use std::{
 
 use rustix::{
     event::{PollFd, PollFlags, poll},
-    net::{
-        AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-        SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, recvmsg, sendmsg,
-    },
+    net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType},
     thread::CapabilitySet,
 };
 
 use crate::{
     error::Error,
+    host::{receive_with_descriptors, send_with_descriptors},
     nic::{program::Slots, rights},
     sys,
 };
 
 /// The version of the messages, and of the layout of the map.
 const VERSION: u8 = 1;
-const DESCRIPTORS: usize = 3;
 /// The first process answers once it has attached, which may reset the link.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(20);
 const REQUEST_TIMEOUT: Duration = Duration::from_millis(500);
@@ -146,26 +144,31 @@ impl SharedHook {
     }
 
     fn admit(&self, newcomer: &UnixStream) -> io::Result<()> {
-        let ([version], proof) = receive(newcomer, REQUEST_TIMEOUT)?;
+        let ([version], [proof, ..]) = receive(newcomer, REQUEST_TIMEOUT)?;
         // Any user can reach an abstract socket, so only the proof earns the descriptors.
+        let is_admitted =
+            version == VERSION && proof.is_some_and(|program| sys::is_xdp_program(program.as_fd()));
         let all = [self.listener.as_fd(), self.link.as_fd(), self.slots.as_fd()];
-        let is_admitted = version == VERSION
-            && proof.first().is_some_and(|program| sys::is_xdp_program(program.as_fd()));
-        send(newcomer, &[VERSION, self.slots.frags.into()], if is_admitted { &all } else { &[] })
+        let reply = [VERSION, self.slots.frags.into()];
+        send_with_descriptors(
+            newcomer,
+            &[IoSlice::new(&reply)],
+            if is_admitted { &all } else { &[] },
+        )
     }
 }
 
 fn join(index: u32, proof: BorrowedFd<'_>, deadline: Instant) -> io::Result<Share> {
     let refused = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
     let stream = connect(index)?;
-    send(&stream, &[VERSION], &[proof])?;
+    send_with_descriptors(&stream, &[IoSlice::new(&[VERSION])], &[proof])?;
     let timeout = deadline.saturating_duration_since(Instant::now()).max(RETRY_DELAY);
     let ([version, frags], descriptors) = receive(&stream, timeout)?;
     if version != VERSION {
         return Err(refused(format!("it shares by version {version}, and we by {VERSION}")));
     }
-    match <[_; DESCRIPTORS]>::try_from(descriptors) {
-        Ok([listener, link, slots])
+    match descriptors {
+        [Some(listener), Some(link), Some(slots)]
             if sys::describe_link(link.as_fd()).is_ok_and(|(_, device)| device == index) =>
         {
             Share::start(listener.into(), link, Slots::of(slots, frags != 0))
@@ -190,32 +193,13 @@ fn connect(index: u32) -> io::Result<UnixStream> {
     Ok(socket.into())
 }
 
-fn send(stream: &UnixStream, message: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(descriptors));
-    sendmsg(stream, &[IoSlice::new(message)], &mut control, SendFlags::NOSIGNAL)?;
-    Ok(())
-}
-
 fn receive<const N: usize>(
     stream: &UnixStream,
     timeout: Duration,
-) -> io::Result<([u8; N], Vec<OwnedFd>)> {
+) -> io::Result<([u8; N], [Option<OwnedFd>; 3])> {
     stream.set_nonblocking(false)?;
     stream.set_read_timeout(Some(timeout))?;
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS))];
     let mut message = [0; N];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let buffers = &mut [IoSliceMut::new(&mut message)];
-    if recvmsg(stream, buffers, &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes == 0 {
-        return Err(io::ErrorKind::UnexpectedEof.into());
-    }
-    let mut descriptors = Vec::new();
-    for part in control.drain() {
-        if let RecvAncillaryMessage::ScmRights(received) = part {
-            descriptors.extend(received);
-        }
-    }
+    let (_, descriptors) = receive_with_descriptors(stream, &mut [IoSliceMut::new(&mut message)])?;
     Ok((message, descriptors))
 }

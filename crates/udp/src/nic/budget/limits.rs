@@ -33,40 +33,55 @@ impl Limits {
     }
 }
 
+/// Where one version of cgroups keeps its figures for memory.
+struct MemoryFiles {
+    mount: &'static str,
+    limit: &'static str,
+    used: &'static str,
+    /// The label in `memory.stat` of the page cache that counts as used, but gives way.
+    cache: &'static str,
+}
+
+const CGROUP_V2: MemoryFiles = MemoryFiles {
+    mount: "sys/fs/cgroup",
+    limit: "memory.max",
+    used: "memory.current",
+    cache: "inactive_file ",
+};
+const CGROUP_V1: MemoryFiles = MemoryFiles {
+    mount: "sys/fs/cgroup/memory",
+    limit: "memory.limit_in_bytes",
+    used: "memory.usage_in_bytes",
+    cache: "total_inactive_file ",
+};
+
+/// The least memory that the host, our cgroup or any cgroup around it has to spare.
 fn available(root: &Path) -> Option<usize> {
-    let read = |path: &Path| fs::read_to_string(root.join(path)).unwrap_or_default();
-    let number = |text: &str, label: &str| {
-        text.lines().find_map(|line| {
-            line.strip_prefix(label)?.split_whitespace().next()?.parse::<usize>().ok()
-        })
-    };
-    let host = number(&read("proc/meminfo".as_ref()), "MemAvailable:").map(|kib| kib * 1024);
-    let mut all: Vec<_> = host.into_iter().collect();
-    for line in read("proc/self/cgroup".as_ref()).lines() {
-        // The page cache counts as used, but gives way.
-        let (mount, limit, used, cache, path) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", path] => {
-                ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file ", path)
-            }
-            [_, "memory", path] => (
-                "sys/fs/cgroup/memory",
-                "memory.limit_in_bytes",
-                "memory.usage_in_bytes",
-                "total_inactive_file ",
-                path,
-            ),
+    let mut spare = Vec::new();
+    spare.extend(read_number(&root.join("proc/meminfo"), "MemAvailable:").map(|kib| kib * 1024));
+    for line in fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default().lines() {
+        let (files, path) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", path] => (CGROUP_V2, path),
+            [_, "memory", path] => (CGROUP_V1, path),
             _ => continue,
         };
         for group in Path::new(path.trim_start_matches('/')).ancestors() {
-            let value =
-                |file, label| number(&read(&Path::new(mount).join(group).join(file)), label);
-            let held = value(used, "")
-                .unwrap_or(0)
-                .saturating_sub(value("memory.stat", cache).unwrap_or(0));
-            all.extend(value(limit, "").map(|limit| limit.saturating_sub(held)));
+            let folder = root.join(files.mount).join(group);
+            let Some(limit) = read_number(&folder.join(files.limit), "") else {
+                continue;
+            };
+            let used = read_number(&folder.join(files.used), "").unwrap_or(0);
+            let cache = read_number(&folder.join("memory.stat"), files.cache).unwrap_or(0);
+            spare.push(limit.saturating_sub(used.saturating_sub(cache)));
         }
     }
-    all.into_iter().min()
+    spare.into_iter().min()
+}
+
+/// The number that follows `label` at the start of a line.
+fn read_number(file: &Path, label: &str) -> Option<usize> {
+    let text = fs::read_to_string(file).ok()?;
+    text.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next()?.parse().ok())
 }
 
 #[cfg(test)]

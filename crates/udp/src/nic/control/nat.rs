@@ -14,7 +14,7 @@ use crate::{
 
 /// After a dump that took some time, the next waits this many times as long.
 const REST_FACTOR: Nanos = 9;
-/// The same after a dump that failed, most likely because the table is still too large.
+/// The factor after a dump that failed, most likely because the table is still too large.
 const FAILURE_REST_FACTOR: Nanos = 99;
 
 pub(super) struct NatWatcher {

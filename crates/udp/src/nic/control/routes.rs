@@ -6,11 +6,11 @@ use std::{
 };
 
 use netlink_sys::protocols::NETLINK_ROUTE;
-use qxdp_engine::{Message, Nanos, Question};
+use qxdp_engine::{Message, Nanos};
 
 use super::{Announcer, devices::DeviceWatcher};
 use crate::{
-    host::{Classifier, Exceptions, IpsecPolicies, Neighbours, Netlink, Topology},
+    host::{Classifier, Exceptions, Neighbours, Netlink, Topology},
     nic::attached::Attached,
 };
 
@@ -30,7 +30,7 @@ pub(super) struct RouteWatcher {
     /// One socket has all of rtnetlink's events, which keeps them in the kernel's order.
     events: Netlink,
     requests: Netlink,
-    classifier: Classifier,
+    pub(super) classifier: Classifier,
     neighbours: Neighbours,
     /// `None` if ICMP cannot be watched.
     exceptions: Option<Exceptions>,
@@ -60,27 +60,6 @@ impl RouteWatcher {
     /// Without ICMP, any peer may have an exception, and so no answer may be shared.
     pub(super) fn watches_icmp(&self) -> bool {
         self.exceptions.is_some()
-    }
-
-    /// When [`publish_classes`](Self::publish_classes) next has something to do.
-    pub(super) fn due_at(&self) -> Nanos {
-        self.classifier.due_at()
-    }
-
-    pub(super) fn is_behind(&self) -> bool {
-        self.classifier.is_behind()
-    }
-
-    pub(super) fn hurry(&mut self) {
-        self.classifier.hurry();
-    }
-
-    pub(super) fn still_holds(&self, question: &Question) -> bool {
-        self.classifier.still_holds(question)
-    }
-
-    pub(super) fn set_protected(&mut self, ipsec: &IpsecPolicies) {
-        self.classifier.set_protected(ipsec.destinations().collect());
     }
 
     /// Reads waiting events, shows them to `devices` too, and returns whether none is left.

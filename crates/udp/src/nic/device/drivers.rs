@@ -11,15 +11,15 @@ pub(crate) struct Driver {
     /// As `ethtool -i` names it.
     pub(crate) name: &'static str,
     /// The row is for the vendor's own driver, and its versions are that driver's.
-    pub(crate) out_of_tree: bool,
+    pub(super) out_of_tree: bool,
     /// The tests run it. The others have only been read.
     #[cfg_attr(not(test), expect(dead_code, reason = "only the manual shows it"))]
-    pub(crate) tested: bool,
-    pub(crate) native_since: Option<Version>,
+    pub(super) tested: bool,
+    pub(super) native_since: Option<Version>,
     /// The largest MTU at which it runs a program that takes packets in one buffer only.
     pub(crate) mtu: u32,
     /// From when it runs a program with the frags flag at any MTU.
-    pub(crate) frags_since: Option<Version>,
+    pub(super) frags_since: Option<Version>,
     /// What else native XDP depends on.
     pub(crate) needs: &'static [Need],
     /// What to suspect if it refuses the program though every need is met.
@@ -27,10 +27,10 @@ pub(crate) struct Driver {
     /// Attaching and detaching interrupt all traffic.
     pub(crate) resets: bool,
     /// A sender's GSO batch can arrive whole, and generic mode takes it for one datagram.
-    pub(crate) passes_batches: bool,
-    /// From when it can checksum a frame that AF_XDP has copied. The kernel marks no network header in such
-    /// a packet, and Intel's drivers count their offsets from that.
-    pub(crate) checksums_copies_since: Option<Version>,
+    pub(super) passes_batches: bool,
+    /// From when it can checksum a frame that AF_XDP has copied. The kernel marks no network header
+    /// in such a packet, and Intel's drivers count their offsets from that.
+    pub(super) checksums_copies_since: Option<Version>,
     pub(crate) zero_copy: Option<ZeroCopy>,
 }
 
@@ -47,9 +47,9 @@ pub(crate) enum Need {
     NoHardwareGro,
     NoSriov,
     MostCpus(u32),
-    /// It hands the program down to the devices beneath it, whose frames our sockets refuse.
+    /// The driver hands the program down to the devices beneath it, whose frames our sockets refuse.
     NoPorts,
-    /// It accepts the program at an MTU that it then cannot receive.
+    /// The driver accepts the program at an MTU that it then cannot receive.
     MtuCheckedByUs,
 }
 
@@ -58,13 +58,13 @@ pub(crate) struct ZeroCopy {
     pub(crate) since: Version,
     /// From when a packet may take a chain of frames. Before that, ice and i40e offer chains too,
     /// but corrupt every chained packet that the program passes to the kernel.
-    pub(crate) chains_since: Option<Version>,
+    pub(super) chains_since: Option<Version>,
     /// Smaller frames bind, but then packets are cut short or dropped.
-    pub(crate) least_frame: u32,
+    pub(super) least_frame: u32,
     /// The default size of its receive ring.
     pub(crate) ring: u32,
     /// With fewer frames than its ring has entries, it stops receiving for good.
-    pub(crate) needs_whole_ring: bool,
+    pub(super) needs_whole_ring: bool,
     pub(crate) bind: Bind,
     /// Sending goes on under `SO_PREFER_BUSY_POLL`.
     pub(crate) can_prefer_busy_poll: bool,
@@ -131,7 +131,7 @@ const UNKNOWN: Driver = Driver {
 const PLAIN: Driver =
     Driver { frags_since: None, passes_batches: false, zero_copy: None, ..UNKNOWN };
 
-/// The same for a device that is made of software, and has no link to reset.
+/// Like [`PLAIN`], for a device that is made of software, and has no link to reset.
 const VIRTUAL: Driver = Driver { resets: false, passes_batches: true, ..PLAIN };
 
 /// A device that sits on a NIC, and has no native XDP of its own.
@@ -242,7 +242,7 @@ pub(super) static DRIVERS: &[Driver] = &[
     Driver {
         name: "virtio_net",
         tested: true,
-        // Its frames have no linear part, and older kernels ignore the request in those.
+        // The copies for this driver have no linear part, and older kernels then ignore the request.
         checksums_copies_since: Some((6, 18)),
         mtu: 3506,
         frags_since: Some(MIDDLE),

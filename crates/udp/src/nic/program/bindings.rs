@@ -14,8 +14,8 @@ use qxdp_engine::widen;
 use qxdp_wire::Protocol;
 
 use super::{
-    error::os_error,
     layout::{self, Admission, Binding, FlowId},
+    object::os_error,
 };
 
 /// The addresses and ports that the program steers.

@@ -9,8 +9,8 @@ use aya::maps::{
 use qxdp_engine::widen;
 
 use super::{
-    error::os_error,
     layout::{self, FilterState, RuleKey},
+    object::os_error,
 };
 use crate::rules::Rules;
 
@@ -18,6 +18,7 @@ use crate::rules::Rules;
 pub(crate) struct KernelFilter {
     state: Array<MapData, FilterState>,
     pub(super) rules: LpmTrie<MapData, RuleKey, u32>,
+    /// The set of rules that is in force: 1 or 2, or 0 before the first.
     set: u8,
     installed: Vec<Key<RuleKey>>,
 }
@@ -39,6 +40,7 @@ impl KernelFilter {
             self.set = set;
             std::mem::swap(&mut self.installed, &mut keys);
         }
+        // `keys` are the old rules after a success, and the part of the new ones after a failure.
         for key in &keys {
             _ = self.rules.remove(key);
         }

@@ -1,6 +1,7 @@
 //! The compiled object: making its maps, and loading its programs against them.
 
 use std::{
+    error::Error,
     io,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     sync::Arc,
@@ -9,7 +10,6 @@ use std::{
 use aya::maps::{Map, MapData, MapError};
 use aya_obj::Object;
 
-use super::error::os_error;
 use crate::sys;
 
 /// The program's name, as `ip link` shows it.
@@ -65,4 +65,13 @@ pub(super) fn load<'a>(
     let program = object.programs.get(name).ok_or(io::ErrorKind::NotFound)?;
     let function = object.functions.get(&program.function_key()).ok_or(io::ErrorKind::NotFound)?;
     sys::load_xdp(name, &function.instructions, &program.license, frags)
+}
+
+/// Keeps aya's message, with the kind of the system error beneath it.
+pub(super) fn os_error(error: impl Error + 'static) -> io::Error {
+    let mut causes = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
+    match causes.find_map(|cause| cause.downcast_ref::<io::Error>()) {
+        Some(cause) => io::Error::new(cause.kind(), format!("{error}: {cause}")),
+        None => io::Error::other(error.to_string()),
+    }
 }

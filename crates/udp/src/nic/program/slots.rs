@@ -20,7 +20,7 @@ pub(crate) struct Slots {
 }
 
 impl Slots {
-    /// Has room for the next program, and for the owners of so many queues.
+    /// Has room for the next program, and for the owners of `queues` queues.
     pub(crate) fn new(queues: u32, frags: bool) -> io::Result<Self> {
         let maps = Maps::default().with(&[("PROGRAMS", Some(slot_of_queue(queues)))])?;
         Ok(Self::of(maps.descriptor("PROGRAMS")?.try_clone_to_owned()?, frags))
@@ -59,7 +59,7 @@ impl AsFd for Slots {
 /// Somebody else's XDP program, which gets all that ours passes.
 pub(crate) struct NextProgram {
     program: OwnedFd,
-    /// It takes packets in several buffers, so ours must too.
+    /// The program takes packets in several buffers, so ours must too.
     pub(crate) frags: bool,
 }
 
@@ -76,6 +76,7 @@ impl NextProgram {
         // The kernel does not show a program's flags, but refuses to mix programs that differ.
         for frags in [false, true] {
             let slots = Slots::new(0, frags).map_err(Error::system("load the XDP program"))?;
+            // The first program that is loaded against the map fixes the flags that it accepts.
             let _ours = slots.load_dispatcher().map_err(Error::system("load the XDP program"))?;
             if sys::set_program(slots.as_fd(), NEXT_PROGRAM, program.as_fd()).is_ok() {
                 return Ok(Self { program, frags });
@@ -84,7 +85,7 @@ impl NextProgram {
         Err(refuse("it is not an XDP program that another can call".into()))
     }
 
-    /// Why one that has `frags`, or lacks them, does not suit a hook.
+    /// Why a next program that has `frags`, or lacks them, does not suit a hook.
     pub(crate) fn mismatch(frags: bool) -> &'static str {
         if frags {
             "the next program is built for jumbo frames (`xdp.frags`), and this hook is not"

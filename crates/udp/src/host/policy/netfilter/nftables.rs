@@ -60,7 +60,8 @@ pub(super) fn read(reader: &Arc<Reader>) -> io::Result<Ruleset> {
         let reply = netlink.get(GET_GENERATION, &[0; HEADER], &[])?;
         io::Result::Ok(Attributes::after(HEADER, &reply).be32(GEN_ID))
     };
-    let opened = open(reader).and_then(|mut netlink| Ok((generation(&mut netlink)?, netlink)));
+    let opened = Netlink::privileged(NETLINK_NETFILTER, reader)
+        .and_then(|mut netlink| Ok((generation(&mut netlink)?, netlink)));
     let (mut before, mut netlink) = match opened {
         Err(error) if is_absent(&error) => return Ok(Ruleset::default()),
         opened => opened?,
@@ -87,10 +88,6 @@ pub(super) fn parse_as_one_chain(bytes: &[u8]) -> Ruleset {
     let hook = Hook { family: INET, number: 0, devices: Vec::new(), kind, policy_drops: false };
     _ = parse_hook(INET, Attributes::after(0, bytes));
     Ruleset { chains: vec![Chain { hook: Some(hook), rules }] }
-}
-
-fn open(reader: &Arc<Reader>) -> io::Result<Netlink> {
-    Ok(Netlink::open(NETLINK_NETFILTER, &[])?.through(reader))
 }
 
 /// Whether an error means that the kernel lacks the subsystem that was asked.

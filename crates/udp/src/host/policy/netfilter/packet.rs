@@ -49,16 +49,16 @@ pub(super) struct Packet {
     pub(super) direction: Direction,
     protocol: Protocol,
     port: Option<u16>,
-    /// Our end has one of these. If there are none, it may have any.
+    /// The addresses that our end can have. If the list is empty, it can have any.
     addresses: Vec<IpAddr>,
-    /// The index and the name of each device that routes can name. If there are none, any.
+    /// The index and the name of each device that routes can name. If empty, any device.
     devices: Vec<(u32, String)>,
-    /// The same with the NICs and bonds beneath them, whose own hooks see the packets too.
+    /// `devices` with the NICs and bonds beneath them, whose own hooks see the packets too.
     stack: Vec<(u32, String)>,
 }
 
 impl Packet {
-    /// One for each family that the devices have an address of.
+    /// A packet for each family that the devices have an address of.
     pub(super) fn all(
         topology: &Topology,
         protocol: Protocol,
@@ -66,6 +66,7 @@ impl Packet {
         direction: Direction,
     ) -> Vec<Self> {
         let known = topology.routed.iter().flat_map(|device| &device.addresses).copied();
+        // With a local prefix, our end can have addresses that no list holds.
         let known: Vec<_> = known.filter(|_| topology.local_prefixes.is_empty()).collect();
         let devices = topology.routed.iter().map(|device| (device.index, device.name.clone()));
         let packet = |family| Self {
@@ -116,6 +117,7 @@ impl Packet {
             Direction::Inbound => (destination_at, 2, libc::NFT_META_IIF, libc::NFT_META_IIFNAME),
             Direction::Outbound => (source_at, 0, libc::NFT_META_OIF, libc::NFT_META_OIFNAME),
         };
+        // The `len` bytes at `offset` of a header, if they lie within a field that begins at `start`.
         let part = |whole: &[u8], start: usize, offset: usize, len: usize| {
             Some(whole.get(offset.checked_sub(start)?..)?.get(..len)?.to_vec())
         };

@@ -49,7 +49,7 @@ fn has_program(reader: &Arc<Reader>, hooks: [i32; 2]) -> io::Result<bool> {
     let mut found = false;
     for family in [IPV4, IPV6] {
         for hook in hooks {
-            let netlink = Netlink::open(NETLINK_NETFILTER, &[])?.through(reader);
+            let netlink = Netlink::privileged(NETLINK_NETFILTER, reader)?;
             let attributes = [(HOOK_HOOKNUM, &hook.to_be_bytes()[..])];
             netlink.dump_first(usize::MAX, GET_HOOK, &[family, 0, 0, 0], &attributes, |entry| {
                 let owner = Attributes::after(HEADER, entry).nested(HOOK_CHAIN_INFO);

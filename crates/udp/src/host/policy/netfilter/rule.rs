@@ -65,7 +65,7 @@ pub(super) enum Verdict {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Test {
     pub(super) field: Field,
-    /// Empty if there is none.
+    /// Empty if the field is compared whole.
     pub(super) mask: Vec<u8>,
     pub(super) ranges: Vec<Range>,
     pub(super) negated: bool,
@@ -88,15 +88,21 @@ impl Test {
 
     pub(super) fn matches(&self, packet: &Packet) -> Match {
         let values = packet.values(self.field);
-        match values.iter().filter(|value| self.holds(value)).count() {
-            _ if values.is_empty() => Match::Maybe,
-            0 => Match::Never,
-            count if count == values.len() => Match::Always,
-            _ => Match::Maybe,
+        let matching = values.iter().filter(|value| self.holds(value)).count();
+        if values.is_empty() {
+            // Nothing is known of the field.
+            Match::Maybe
+        } else if matching == 0 {
+            Match::Never
+        } else if matching == values.len() {
+            Match::Always
+        } else {
+            Match::Maybe
         }
     }
 
     fn holds(&self, value: &[u8]) -> bool {
+        // A value is cut or padded to the range's length, which is how a name is compared with a prefix.
         let contains = |(first, last): &Range| {
             let mask = self.mask.iter().chain(std::iter::repeat(&0xff));
             let padded = value.iter().chain(std::iter::repeat(&0));

@@ -160,7 +160,7 @@ impl Draft {
                 xtables::add_target(&mut self.steps, &data.text(XT_NAME)?, data.bytes(XT_INFO)?);
             }
             "counter" | "log" | "last" | "notrack" => {}
-            // These compute from what has been loaded, or look up what is the same for a flow.
+            // These expressions compute from what has been loaded, or look up what is the same for a flow.
             "byteorder" | "hash" | "rt" | "socket" | "xfrm" | "tunnel" => self.load_unknown(None),
             "numgen" | "osf" | "inner" => self.load_unknown(Some(CONTENTS)),
             "limit" | "quota" => self.steps.push(Step::PacketTest(LIMITS)),

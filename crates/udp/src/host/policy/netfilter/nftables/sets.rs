@@ -2,7 +2,9 @@
 
 use std::{collections::HashMap, io, rc::Rc, sync::Arc};
 
-use super::{EXPR_NAME, HEADER, Name, TABLE, dump, message_type, name_of, open, value};
+use netlink_sys::protocols::NETLINK_NETFILTER;
+
+use super::{EXPR_NAME, HEADER, Name, TABLE, dump, message_type, name_of, value};
 use crate::host::{
     netlink::{Attributes, Netlink},
     policy::{netfilter::rule::Range, reader::Reader},
@@ -27,7 +29,7 @@ const SET_ELEM_EXPRESSIONS: u16 = 11;
 /// The messages of a set's dump that are read. Each has some hundred elements, or more. A list of
 /// banned addresses can be huge, and a sample is enough to show whether its elements have limits.
 const SAMPLE_MESSAGES: usize = 2;
-/// The same for a verdict map, of which every element must be known.
+/// The messages that are read of a verdict map, of which every element must be known.
 const MAX_MAP_MESSAGES: usize = 256;
 
 pub(super) struct Sets {
@@ -38,13 +40,13 @@ pub(super) struct Sets {
 }
 
 pub(super) struct Set {
-    /// Each element. A catch-all element has no range.
+    /// A catch-all element has no range.
     pub(super) elements: Vec<Element>,
-    /// `elements` has all of them.
+    /// `elements` is the whole set, and not a sample.
     pub(super) is_complete: bool,
-    /// It is part of its rule, and so cannot change.
+    /// The set is part of its rule, and so cannot change.
     pub(super) is_anonymous: bool,
-    /// It has a limit or a quota for each element, or for some.
+    /// At least one element has a limit or a quota.
     pub(super) has_limits: bool,
 }
 
@@ -93,7 +95,7 @@ impl Sets {
         let [table, set] = [&name.table, &name.object].map(|text| [text.as_bytes(), &[0]].concat());
         let selection = [(TABLE, &table[..]), (SET_ELEM_LIST_SET, &set[..])];
         let each = |message: &[u8]| messages.push(message.to_vec());
-        open(&self.reader)?.dump_first(
+        Netlink::privileged(NETLINK_NETFILTER, &self.reader)?.dump_first(
             most + 1,
             GET_ELEMENTS,
             &[name.family, 0, 0, 0],
@@ -145,10 +147,14 @@ fn ranges(elements: &[Attributes<'_>], has_intervals: bool) -> Vec<Element> {
     let key = |element: Attributes<'_>| value(element, SET_ELEM_KEY);
     let mut keys: Vec<_> = elements.iter().filter_map(|&element| key(element)).collect();
     keys.sort_unstable();
-    let last_value = |first: &Vec<u8>| match keys.get(keys.partition_point(|key| key <= first)) {
-        _ if !has_intervals => first.clone(),
-        Some(next) => predecessor(next.clone()),
-        None => vec![0xff; first.len()],
+    let last_value = |first: &Vec<u8>| {
+        if !has_intervals {
+            return first.clone();
+        }
+        match keys.get(keys.partition_point(|key| key <= first)) {
+            Some(next) => predecessor(next.clone()),
+            None => vec![0xff; first.len()],
+        }
     };
     let is_end = |element: &Attributes<'_>| {
         element.be32(SET_ELEM_FLAGS).unwrap_or(0) & libc::NFT_SET_ELEM_INTERVAL_END as u32 != 0
