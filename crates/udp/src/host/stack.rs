@@ -12,7 +12,7 @@ pub(crate) struct Carrier {
     pub(crate) link: Link,
     /// The device that the kernel gives its untagged frames to.
     pub(crate) receiver: u32,
-    /// The kernel would send and receive by it now.
+    /// The kernel would send and receive by this NIC now.
     pub(crate) active: bool,
 }
 
@@ -24,20 +24,22 @@ impl Carrier {
 
 /// The NICs beneath `link`, or the device itself if we cannot stand in for what lies between.
 pub(crate) fn carriers(links: &[Link], link: &Link) -> Vec<Carrier> {
-    let parent = link.vlan.and_then(|(parent, _)| links.iter().find(|it| it.index == parent));
-    let beneath = match parent {
-        _ if link.controller.is_some() => None,
-        Some(parent) if parent.controller.is_some() => None,
-        Some(parent) => {
-            ports(links, parent).or_else(|| is_nic(parent).then(|| vec![Carrier::itself(parent)]))
-        }
-        None => ports(links, link),
+    let parent = links.iter().find(|other| Some(other.index) == link.vlan_parent());
+    let is_port = |link: &Link| link.controller.is_some();
+    let beneath = if is_port(link) || parent.is_some_and(is_port) {
+        // A controller decides what becomes of its port's frames.
+        None
+    } else if let Some(parent) = parent {
+        ports(links, parent).or_else(|| is_nic(parent).then(|| vec![Carrier::itself(parent)]))
+    } else {
+        ports(links, link)
     };
     beneath.unwrap_or_else(|| vec![Carrier::itself(link)])
 }
 
+/// The NICs beneath a bond or a device with a virtual function, or `None` for any other device.
 fn ports(links: &[Link], upper: &Link) -> Option<Vec<Carrier>> {
-    let ports: Vec<_> = links.iter().filter(|it| it.controller == Some(upper.index)).collect();
+    let ports: Vec<_> = links.iter().filter(|port| port.controller == Some(upper.index)).collect();
     let carrier = |port: &Link, active: bool| Carrier {
         link: port.clone(),
         receiver: upper.index,
@@ -65,7 +67,8 @@ mod tests {
     use super::*;
 
     fn device(index: u32, kind: &str) -> Link {
-        let (kind, hardware) = (kind.into(), Some(format!("0000:0{index}:00.0")));
+        let kind = kind.into();
+        let hardware = Some(format!("0000:0{index}:00.0"));
         Link { index, kind, hardware, mac: Some([2; 6]), running: true, ..Link::default() }
     }
 
@@ -84,16 +87,18 @@ mod tests {
     /// For the last device: each carrier's index, its receiver, and whether it is active.
     fn of(links: &[Link]) -> Vec<(u32, u32, bool)> {
         let found = carriers(links, links.last().unwrap()).into_iter();
-        found.map(|it| (it.link.index, it.receiver, it.active)).collect()
+        found.map(|carrier| (carrier.link.index, carrier.receiver, carrier.active)).collect()
     }
 
     #[test]
     fn a_bond_is_carried_by_the_ports_that_it_would_send_by() {
-        let (first, second) = (port(2, true, None), port(3, false, None));
+        let first = port(2, true, None);
+        let second = port(3, false, None);
         let expected = [(2, 1, true), (3, 1, false)];
         assert_eq!(of(&[first.clone(), second.clone(), bond(1, None)]), expected);
         assert_eq!(of(&[first.clone(), second, bond(1, None), vlan(4, 1)]), expected);
-        let (chosen, spare) = (port(2, true, Some(7)), port(3, true, Some(8)));
+        let chosen = port(2, true, Some(7));
+        let spare = port(3, true, Some(8));
         assert_eq!(of(&[chosen, spare, bond(4, Some(7))]), expected);
         // The bond notices a lost carrier only at its next look.
         assert_eq!(of(&[Link { running: false, ..first }, bond(1, None)]), [(2, 1, false)]);
@@ -102,7 +107,8 @@ mod tests {
 
     #[test]
     fn netvsc_and_a_failover_device_are_carried_by_their_virtual_function() {
-        let (upper, function) = (device(1, ""), port(3, false, None));
+        let upper = device(1, "");
+        let function = port(3, false, None);
         let standby = Link { hardware: upper.hardware.clone(), ..port(2, false, None) };
         assert_eq!(of(&[function.clone(), upper.clone()]), [(3, 1, true)]);
         assert_eq!(of(&[standby.clone(), function, upper.clone(), vlan(4, 1)]), [(3, 1, true)]);

@@ -29,31 +29,31 @@ const MIN_TX_FRAMES: u32 = 128;
 
 /// What a device asks of a [`Plan`].
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Shape {
-    pub(crate) frame_size: u32,
-    pub(crate) queues: u32,
-    /// The first so many queues transmit. All of them receive.
-    pub(crate) senders: u32,
+pub(super) struct Shape {
+    pub(super) frame_size: u32,
+    pub(super) queues: u32,
+    /// Queues `0..senders` transmit. All queues receive.
+    pub(super) senders: u32,
     /// Frames on each queue for the device's own ring, which never shrink.
-    pub(crate) reserve: u32,
+    pub(super) reserve: u32,
     /// Packets may take several frames. The plan has no chains if its rings are too small for one.
-    pub(crate) chains: bool,
+    pub(super) chains: bool,
 }
 
 /// The layouts of all queues.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Plan {
     layout: Layout,
-    pub(crate) queues: u32,
-    pub(crate) senders: u32,
+    pub(super) queues: u32,
+    pub(super) senders: u32,
     /// What receive rings of [`SMALL_RING`] would need, if ours had to be smaller.
-    pub(crate) cramped: Option<Shortfall>,
+    pub(super) cramped: Option<Shortfall>,
     budget: usize,
 }
 
 impl Plan {
     /// Picks the largest rings that fit.
-    pub(crate) fn new(options: &Options, shape: Shape, limits: Limits) -> Result<Self, Shortfall> {
+    pub(super) fn new(options: &Options, shape: Shape, limits: Limits) -> Result<Self, Shortfall> {
         let with_ring = |ring: u32| {
             let mut layout = Layout::default();
             layout.frame_size = shape.frame_size;
@@ -71,6 +71,7 @@ impl Plan {
             layout.tx_frames = (layout.tx_ring + backlog).max(MIN_TX_FRAMES);
             Self { layout, queues: shape.queues, senders: shape.senders, cramped: None, budget: 0 }
         };
+        // Only zero-copy has a reserve.
         let reserve = shape.queues as usize * shape.reserve as usize * shape.frame_size as usize;
         let default = match reserve {
             0 => DEFAULT_BUDGET,
@@ -82,7 +83,8 @@ impl Plan {
             limits.available.filter(|_| options.memory_budget.is_none()).map(Bound::Available),
         ];
         let bounds = || bounds.into_iter().flatten();
-        // The default grows with the NICs, and what is in use is no longer available.
+        // This NIC's share of a bound. The default budget is for each NIC, and the frames that are in
+        // use have already been taken off the available memory.
         let share = |bound: Bound| match bound {
             Bound::Budget(bytes) if options.memory_budget.is_none() => bytes,
             Bound::Available(_) => bound.bytes() / limits.nics(),
@@ -90,6 +92,7 @@ impl Plan {
         };
         let budget = bounds().map(share).min().unwrap_or(default);
 
+        // The first bound that rings of this size would break, with what all NICs together would need.
         let shortfall = |ring: u32| {
             let needed = with_ring(ring).bytes();
             let bound = bounds().find(|bound| share(*bound) < needed)?;
@@ -101,6 +104,7 @@ impl Plan {
         if let Some(shortfall) = shortfall(smallest) {
             return Err(shortfall);
         }
+        // The smallest rings fit, so this loop ends.
         let mut ring = DEFAULT_RX_RING;
         while with_ring(ring).bytes() > budget {
             ring /= 2;
@@ -108,7 +112,7 @@ impl Plan {
         Ok(Self { budget, cramped: shortfall(SMALL_RING), ..with_ring(ring) })
     }
 
-    pub(crate) fn layout(&self, queue: u32) -> Layout {
+    pub(super) fn layout(&self, queue: u32) -> Layout {
         let mut layout = self.layout;
         if queue >= self.senders {
             layout.tx_ring = 1;
@@ -117,23 +121,23 @@ impl Plan {
         layout
     }
 
-    pub(crate) fn has_chains(&self) -> bool {
+    pub(super) fn has_chains(&self) -> bool {
         self.layout.chains
     }
 
     /// The most that a queue may take when it rounds up to huge pages.
-    pub(crate) fn allowance(&self, queue: u32) -> usize {
+    pub(super) fn allowance(&self, queue: u32) -> usize {
         self.layout(queue).bytes() + (self.budget - self.bytes()) / self.queues as usize
     }
 
-    pub(crate) fn bytes(&self) -> usize {
+    pub(super) fn bytes(&self) -> usize {
         (0..self.queues).map(|queue| self.layout(queue).bytes()).sum()
     }
 }
 
 /// Even the smallest rings do not fit.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Shortfall {
+pub(super) struct Shortfall {
     queues: u32,
     needed: usize,
     bound: Bound,
@@ -239,8 +243,8 @@ mod tests {
 
     #[test]
     fn rings_shrink_to_the_lock_limit_but_chosen_sizes_do_not() {
-        let (shape, limits) =
-            (copying(2048, 4, 1), Limits { locked: Some(8 << 20), ..Limits::default() });
+        let shape = copying(2048, 4, 1);
+        let limits = Limits { locked: Some(8 << 20), ..Limits::default() };
         let plan = Plan::new(&Options::new("x"), shape, limits).unwrap();
         assert_eq!(plan.layout(3).rx_ring, 512);
 

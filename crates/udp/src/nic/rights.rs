@@ -4,9 +4,7 @@ use std::{
     fs, io,
     os::unix::fs::MetadataExt,
     sync::mpsc,
-    thread::{
-        JoinHandle, {self},
-    },
+    thread::{self, JoinHandle},
 };
 
 use rustix::thread::{
@@ -19,7 +17,7 @@ use crate::error::Error;
 const HOST_USER_NAMESPACE: u64 = 0xefff_fffd;
 
 /// Fails unless this thread may open an interface.
-pub(crate) fn check() -> Result<(), Error> {
+pub(super) fn check() -> Result<(), Error> {
     if is_in_user_namespace() {
         return Err(Error::UserNamespace);
     }
@@ -33,7 +31,7 @@ pub fn is_in_user_namespace() -> bool {
 }
 
 /// The capabilities that opening an interface needs and this thread lacks.
-pub(crate) fn missing() -> Vec<&'static str> {
+pub(super) fn missing() -> Vec<&'static str> {
     let loading = CapabilitySet::BPF | CapabilitySet::SYS_ADMIN;
     let mut held = held();
     // The kernel checks the right to load a program against the host's namespace.
@@ -48,8 +46,8 @@ pub(crate) fn missing() -> Vec<&'static str> {
     needed.into_iter().filter(|(_, any)| !held.intersects(*any)).map(|(name, _)| name).collect()
 }
 
-/// Those of this thread's that attaching uses.
-pub(crate) fn for_attaching() -> CapabilitySet {
+/// The capabilities of this thread that attaching uses.
+pub(super) fn for_attaching() -> CapabilitySet {
     let loading = if held().contains(CapabilitySet::BPF) {
         CapabilitySet::BPF
     } else {
@@ -59,7 +57,7 @@ pub(crate) fn for_attaching() -> CapabilitySet {
 }
 
 /// Starts a thread, and waits until it has no capability but `kept`. Nobody else could drop them.
-pub(crate) fn spawn(
+pub(super) fn spawn(
     name: &str,
     kept: CapabilitySet,
     work: impl FnOnce() + Send + 'static,
@@ -75,6 +73,7 @@ pub(crate) fn spawn(
         drop(dropped);
         work();
     })?;
+    // Nothing is ever sent: the wait ends when the thread drops its end.
     let _: Result<(), _> = has_dropped.recv();
     Ok(thread)
 }

@@ -9,20 +9,18 @@ use std::{io, mem::MaybeUninit, os::fd::OwnedFd, sync::Arc};
 use qxdp_umem::Socket;
 use rustix::event::{
     Timespec,
-    epoll::{
-        CreateFlags, EventData, EventFlags, {self},
-    },
+    epoll::{self, CreateFlags, EventData, EventFlags},
 };
 
 use crate::sys;
 
 /// Packets for one poll: the most that needs no capability.
-const BUDGET: u16 = 64;
+const BUDGET_PACKETS: u16 = 64;
 
 /// Dropping it resumes all interrupts.
-pub(crate) struct SuspendedQueues {
+pub(super) struct SuspendedQueues {
     queues: Vec<OwnedFd>,
-    /// Holds all of those, to find the ones with an event in one call.
+    /// Holds each queue's epoll instance, so that one call finds the queues with an event.
     all: OwnedFd,
     /// The indexes of the queues whose latest wait had an event.
     suspended: Vec<usize>,
@@ -30,11 +28,12 @@ pub(crate) struct SuspendedQueues {
 
 impl SuspendedQueues {
     /// No queue is suspended yet.
-    pub(crate) fn new(sockets: &[Arc<Socket>]) -> io::Result<Self> {
-        let (all, mut queues) = (epoll::create(CreateFlags::CLOEXEC)?, Vec::new());
+    pub(super) fn new(sockets: &[Arc<Socket>]) -> io::Result<Self> {
+        let all = epoll::create(CreateFlags::CLOEXEC)?;
+        let mut queues = Vec::new();
         for (index, socket) in (0..).zip(sockets) {
             let queue = epoll::create(CreateFlags::CLOEXEC)?;
-            sys::prefer_busy_poll(&queue, BUDGET)?;
+            sys::prefer_busy_poll(&queue, BUDGET_PACKETS)?;
             // Edge-triggered, so that frames which nobody reads do not keep the task awake.
             epoll::add(&queue, socket, EventData::new_u64(0), EventFlags::IN | EventFlags::ET)?;
             epoll::add(&all, &queue, EventData::new_u64(index), EventFlags::IN)?;
@@ -44,7 +43,7 @@ impl SuspendedQueues {
     }
 
     /// As `qxdp_engine::Halves::poll_suspended` describes.
-    pub(crate) fn poll(&mut self, signalled: bool) -> bool {
+    pub(super) fn poll(&mut self, signalled: bool) -> bool {
         let mut events = [MaybeUninit::uninit(); 64];
         if signalled
             && self.suspended.len() < self.queues.len()

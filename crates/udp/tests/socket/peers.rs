@@ -8,14 +8,15 @@ use std::{
 };
 
 use qxdp_lab::{Lab, eventually};
-use qxdp_udp::Ecn;
+use qxdp_udp::{Ecn, Rules};
 use tokio::time::sleep;
 
 use crate::{
     capture::{Capture, Headers},
     frames::Injector,
     rig::{
-        QUIET, Rig, V4, V6, echo, ip_batch, kernel_socket, large_socket, patiently, send_until_fast,
+        QUIET, Rig, V4, V6, catch_up, echo, ip_batch, kernel_socket, large_socket, patiently,
+        send_until_fast, until, xdp_since,
     },
 };
 
@@ -49,7 +50,8 @@ async fn the_first_reply_to_each_of_100_000_peers_takes_af_xdp_while_routes_chan
         let mut injector = Injector::new(&rig.lab);
         send_until_fast(&rig.nic, &rig.socket, peer(local, 0)).await;
 
-        let (host, (stop, stopped)) = (rig.lab.server.clone(), mpsc::channel::<()>());
+        let host = rig.lab.server.clone();
+        let (stop, stopped) = mpsc::channel::<()>();
         let churn = thread::spawn(move || {
             let route = format!("{} via {gateway}", peer(local, 130_000).ip());
             for verb in ["add", "delete"].iter().cycle() {
@@ -73,13 +75,9 @@ async fn the_first_reply_to_each_of_100_000_peers_takes_af_xdp_while_routes_chan
         drop(stop);
         churn.join().unwrap();
 
-        let after = rig.nic.stats();
-        let fast = after.tx_xdp_packets - before.tx_xdp_packets;
-        let lookups = after.path_lookups - before.path_lookups;
-        assert!(
-            fast >= u64::from(PEERS) * 99 / 100 && lookups < 1000,
-            "{local}: {fast} of {PEERS} replies took AF_XDP, after {lookups} lookups"
-        );
+        assert_eq!(xdp_since(&rig.nic, &before), (PEERS.into(), PEERS.into()), "{local}");
+        let lookups = rig.nic.stats().path_lookups - before.path_lookups;
+        assert!(lookups < 1000, "{local}: {lookups} lookups");
     }
 }
 
@@ -109,7 +107,8 @@ async fn exception_is_honoured(routes: &str, learnt: &str, is_special: fn(&Heade
     for learnt_before_opening in [true, false] {
         let lab = redirecting_lab();
         lab.router().run(routes);
-        let (host, oracle) = (lab.server.clone(), large_socket(&lab.server, "[::]:0"));
+        let host = lab.server.clone();
+        let oracle = large_socket(&lab.server, "[::]:0");
         let learn = || {
             for special in [V4, V6].map(|local| peer(local, 7)) {
                 eventually("the ICMP message has been taken in", || {
@@ -128,8 +127,7 @@ async fn exception_is_honoured(routes: &str, learnt: &str, is_special: fn(&Heade
         }
         if !learnt_before_opening {
             learn();
-            // The kernel announces no such exception, so there must be time for a periodic look.
-            sleep(5 * QUIET).await;
+            catch_up(&rig.nic);
         }
 
         let mut capture = Capture::new(rig.lab.router());
@@ -156,7 +154,7 @@ async fn exception_is_honoured(routes: &str, learnt: &str, is_special: fn(&Heade
             shares.push(rig.nic.stats().tx_xdp_packets - before);
         }
     }
-    assert!(shares.iter().all(|&fast| fast >= 90), "of 100 other peers, {shares:?} were fast");
+    assert_eq!(shares, [100; 4], "how many of 100 other peers took AF_XDP");
 }
 
 /// A routed lab whose server accepts redirects to a second gateway, and whose peers are silent.
@@ -190,11 +188,10 @@ fn redirecting_lab() -> Lab {
 async fn the_first_reply_to_a_translated_flow_is_translated_though_its_gateway_is_known() {
     for rule in ["redirect to :7000", "dnat to :7000"] {
         let rig = Rig::new(Lab::routed());
-        rig.lab.server.run(&format!(
+        rig.change(&format!(
             "nft 'table inet nat {{ chain in {{ type nat hook prerouting priority 0; \
              udp dport 443 {rule}; }}; }}'"
         ));
-        sleep(QUIET).await;
         for address in [V4, V6] {
             rig.warm(address).await;
             for port in 20_000..20_200 {
@@ -205,4 +202,46 @@ async fn the_first_reply_to_a_translated_flow_is_translated_though_its_gateway_i
             rig.warm(address).await;
         }
     }
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn denied_sources_that_arrive_through_the_kernel_push_no_peer_off_a_shared_route() {
+    const PEERS: u32 = 64;
+    let lab = Lab::pair();
+    lab.server.run(&format!(
+        "ip neighbour add 192.0.2.253 dev eth0 lladdr {OTHER_MAC} nud permanent; \
+         ip route add default via 192.0.2.253; \
+         nft 'table ip nat {{ chain in {{ type nat hook prerouting priority 0; \
+         udp dport 53 redirect to :54; }}; }}'"
+    ));
+    let rig = Rig::new(lab);
+    send_until_fast(&rig.nic, &rig.socket, peer(V4, 0)).await;
+    // Arrivals through the kernel are remembered by port, and this source has the peers' port.
+    let source = kernel_socket(&rig.lab.client, "0.0.0.0:9");
+    let handled = || rig.nic.stats().rx_kernel_packets + rig.nic.stats().rx_dropped_denied;
+    let fast_first_datagrams = async |first: u32| {
+        let before = rig.nic.stats().tx_xdp_packets;
+        for index in first..first + PEERS {
+            let earlier = handled();
+            // The XDP program leaves fragments to the kernel.
+            source.send_to(&[0; 3000], V4).await.unwrap();
+            until(|| {
+                _ = rig.socket.try_recv_from(&mut [0]);
+                handled() > earlier
+            })
+            .await;
+            rig.socket.send_to(b"x", peer(V4, index)).await.unwrap();
+        }
+        rig.nic.stats().tx_xdp_packets - before
+    };
+
+    let mut rules = Rules::new();
+    rules.deny("192.0.2.2").unwrap();
+    rig.nic.set_rules(rules).unwrap();
+    assert_eq!(fast_first_datagrams(1).await, u64::from(PEERS));
+
+    // An admitted source may have been translated, so it does cost them the shared route.
+    rig.nic.set_rules(Rules::new()).unwrap();
+    assert!(fast_first_datagrams(1 + PEERS).await < u64::from(PEERS));
 }

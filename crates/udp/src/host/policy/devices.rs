@@ -1,20 +1,11 @@
 //! The policy that sits on devices, or between them and the sockets.
 
-use std::{
-    collections::BTreeMap,
-    fs::{
-        File, {self},
-    },
-    io,
-    os::fd::AsFd,
-    sync::Arc,
-};
-
-use netlink_sys::protocols::NETLINK_ROUTE;
+use std::{collections::BTreeMap, fs::File, io, os::fd::AsFd, sync::Arc};
 
 use super::{Ruling, Rulings, netfilter, reader::Reader};
 use crate::{
     host::{
+        net_setting,
         netlink::{Attributes, Netlink, u32_at},
         topology::{RoutedDevice, Topology},
     },
@@ -34,7 +25,7 @@ const PARENT_AT: usize = 12;
 const INGRESS_FILTERS: u32 = 0xffff_fff2;
 const EGRESS_FILTERS: u32 = 0xffff_fff3;
 const TCA_FQ_FLOW_MAX_RATE: u16 = 7;
-/// These only decide the order in which a full link is shared, and set no rate of their own.
+/// These qdiscs only decide the order in which a full link is shared, and set no rate of their own.
 const WORK_CONSERVING: [&str; 12] = [
     "noqueue",
     "mq",
@@ -71,11 +62,10 @@ impl Devices {
         }
         for device in &topology.routed {
             let rulings = hooks.as_ref().map_or(UNREADABLE, |hooks| hooks.rulings(device));
-            let checks_reverse_path = ["all", &device.name].into_iter().any(|name| {
-                let setting =
-                    fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{name}/rp_filter"));
-                !setting.is_ok_and(|setting| setting.trim() == "0")
-            });
+            // The kernel takes the stricter of the device's setting and the one for all devices.
+            let checks_reverse_path = ["all", &device.name]
+                .into_iter()
+                .any(|name| net_setting(&format!("ipv4/conf/{name}/rp_filter")) != Some(0));
             devices.0.insert(device.index, Device { rulings, checks_reverse_path });
         }
         devices
@@ -144,9 +134,7 @@ fn read_hooks(reader: &Arc<Reader>, topology: &Topology) -> io::Result<Hooks> {
     }
 
     let each = |all: &mut Vec<Vec<u8>>, qdisc: &[u8]| all.push(qdisc.into());
-    for qdisc in
-        Netlink::open(NETLINK_ROUTE, &[])?.dump(libc::RTM_GETQDISC, &[0; TC_HEADER], each)?
-    {
+    for qdisc in Netlink::route()?.dump(libc::RTM_GETQDISC, &[0; TC_HEADER], each)? {
         let device = u32_at(&qdisc, DEVICE_AT).unwrap_or(0);
         if let Some(rulings) = hooks.by_device.get_mut(&device) {
             rulings.tighten(judge_qdisc(device, &qdisc)?);
@@ -199,7 +187,7 @@ fn has_filter(device: u32, parent: u32) -> io::Result<bool> {
     header[DEVICE_AT..][..4].copy_from_slice(&device.to_ne_bytes());
     header[PARENT_AT..][..4].copy_from_slice(&parent.to_ne_bytes());
     let mut found = false;
-    let netlink = Netlink::open(NETLINK_ROUTE, &[])?;
+    let netlink = Netlink::route()?;
     netlink.dump_first(1, libc::RTM_GETTFILTER, &header, &[], |_| found = true)?;
     Ok(found)
 }

@@ -6,10 +6,7 @@
 //! few [queries](Query) that only read.
 
 use std::{
-    io::{
-        IoSlice, IoSliceMut, {self},
-    },
-    mem::MaybeUninit,
+    io::{self, IoSlice, IoSliceMut},
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::Mutex,
     time::Duration,
@@ -18,21 +15,21 @@ use std::{
 use rustix::{
     io::{Errno, retry_on_intr},
     net::{
-        AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-        SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recv, recvmsg, send, sendmsg,
-        socketpair, sockopt,
+        AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socketpair,
+        sockopt,
     },
     thread::CapabilitySet,
 };
 
 use crate::{
+    host::{receive_with_descriptors, send_with_descriptors},
     lock::lock,
     sys::{Child, Query},
 };
 
 /// A request is a serial number, three words and at most a netlink message that names a set.
-const LONGEST_REQUEST: usize = 1024;
-const TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_REQUEST_BYTES: usize = 1024;
+const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) enum Reader {
     /// The calling thread has the capability.
@@ -52,7 +49,7 @@ impl Reader {
     pub(crate) fn start_helper() -> io::Result<Self> {
         let (socket, theirs) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-        sockopt::set_socket_timeout(&socket, sockopt::Timeout::Recv, Some(TIMEOUT))?;
+        sockopt::set_socket_timeout(&socket, sockopt::Timeout::Recv, Some(REPLY_TIMEOUT))?;
         let child = Child::start(c"qxdp-policy", CapabilitySet::NET_ADMIN, theirs.as_fd(), serve)?;
         drop(theirs);
         let helper = Helper { socket, serial: 0, _child: child };
@@ -69,7 +66,7 @@ impl Reader {
     }
 
     /// Whether a hook has a BPF program. A kernel that lacks the hook has none.
-    pub(crate) fn finds_program(
+    pub(super) fn finds_program(
         &self,
         query: Query<'_>,
         descriptor: BorrowedFd<'_>,
@@ -87,11 +84,7 @@ impl Helper {
         let ([kind, first, second], bytes) = query.encode();
         let words = [self.serial, kind, first, second].map(u32::to_ne_bytes);
         let request = [IoSlice::new(words.as_flattened()), IoSlice::new(bytes)];
-        let descriptors = [descriptor];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(&descriptors));
-        sendmsg(&self.socket, &request, &mut control, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)?;
+        send_with_descriptors(&self.socket, &request, &[descriptor])?;
         self.await_reply()
     }
 
@@ -112,6 +105,7 @@ impl Helper {
 
 /// The helper process. It replies with a count or a negated error number, until its parent is gone.
 fn serve(socket: BorrowedFd<'_>) {
+    // The first reply is the greeting, which answers the serial number 0.
     let mut reply = Some([0, 0]);
     while let Some(words) = reply {
         _ = send(socket, words.map(u32::to_ne_bytes).as_flattened(), SendFlags::NOSIGNAL);
@@ -121,16 +115,10 @@ fn serve(socket: BorrowedFd<'_>) {
 
 fn answer_next(socket: BorrowedFd<'_>) -> Option<[u32; 2]> {
     let mut words = [[0; 4]; 4];
-    let mut bytes = [0; LONGEST_REQUEST];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let mut bytes = [0; MAX_REQUEST_BYTES];
     let mut buffers = [IoSliceMut::new(words.as_flattened_mut()), IoSliceMut::new(&mut bytes)];
-    let receive = || recvmsg(socket, &mut buffers, &mut control, RecvFlags::empty());
-    let len = retry_on_intr(receive).ok()?.bytes.checked_sub(size_of_val(&words))?;
-    let descriptor = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-        _ => None,
-    });
+    let (len, [descriptor, ..]) = receive_with_descriptors(socket, &mut buffers).ok()?;
+    let len = len.checked_sub(size_of_val(&words))?;
 
     let [serial, kind, first, second] = words.map(u32::from_ne_bytes);
     let outcome = match (Query::decode([kind, first, second], bytes.get(..len)?), descriptor) {

@@ -1,51 +1,45 @@
 //! One hook for several processes, each of which owns some of the queues.
 //!
-//! They meet at an abstract Unix socket that is named after the device. Whoever binds it attaches
-//! the dispatcher. Every process holds the listening socket, the link and the map of programs, and
+//! The processes meet at an abstract Unix socket that is named after the device. Whoever binds it
+//! attaches the dispatcher.
+//!
+//! Every process holds the listening socket, the link and the map of programs, and
 //! gives all three to a newcomer, so any of them can exit first.
 //!
 //! A newcomer sends [`VERSION`] with an XDP program that it has loaded, which proves that it could
 //! attach one itself. The reply is [`VERSION`], whether the hook takes frags, and the descriptors.
 
 use std::{
-    io::{
-        IoSlice, IoSliceMut, {self},
-    },
-    mem::MaybeUninit,
+    io::{self, IoSlice, IoSliceMut},
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         linux::net::SocketAddrExt,
         unix::net::{SocketAddr, UnixListener, UnixStream},
     },
     sync::Arc,
-    thread::{
-        JoinHandle, {self},
-    },
+    thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
 use rustix::{
     event::{PollFd, PollFlags, poll},
-    net::{
-        AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-        SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, recvmsg, sendmsg,
-    },
+    net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType},
     thread::CapabilitySet,
 };
 
 use crate::{
     error::Error,
+    host::{receive_with_descriptors, send_with_descriptors},
     nic::{program::Slots, rights},
     sys,
 };
 
-/// Of the messages, and of the layout of the map.
+/// The version of the messages, and of the layout of the map.
 const VERSION: u8 = 1;
-const DESCRIPTORS: usize = 3;
 /// The first process answers once it has attached, which may reset the link.
-const JOIN_TIME: Duration = Duration::from_secs(20);
-const REQUEST_TIME: Duration = Duration::from_millis(500);
-const PAUSE: Duration = Duration::from_millis(20);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(20);
+const REQUEST_TIMEOUT: Duration = Duration::from_millis(500);
+const RETRY_DELAY: Duration = Duration::from_millis(20);
 
 /// What a process finds at a device's socket.
 pub(super) enum Entry {
@@ -68,8 +62,10 @@ struct SharedHook {
     listener: UnixListener,
 }
 
+/// Becomes the first process on a device's hook, or joins those that are there.
 pub(super) fn enter(index: u32, interface: &str) -> Result<Entry, Error> {
-    let (name, deadline) = (socket_name(index), Instant::now() + JOIN_TIME);
+    let name = socket_name(index);
+    let deadline = Instant::now() + JOIN_TIMEOUT;
     let proof = Slots::new(0, false).and_then(|slots| slots.load_dispatcher());
     let proof = proof.map_err(Error::system("load the XDP program"))?;
     loop {
@@ -93,7 +89,7 @@ pub(super) fn enter(index: u32, interface: &str) -> Result<Entry, Error> {
                 advice: format!("stop or continue the process that `ss -xlp src @{name}` shows"),
             });
         }
-        thread::sleep(PAUSE);
+        thread::sleep(RETRY_DELAY);
     }
 }
 
@@ -107,7 +103,8 @@ impl Share {
         // Another process may take the connection that woke this one.
         listener.set_nonblocking(true)?;
         let hook = Arc::new(SharedHook { link, slots, listener });
-        let ((stop, stopped), served) = (UnixStream::pair()?, hook.clone());
+        let (stop, stopped) = UnixStream::pair()?;
+        let served = hook.clone();
         let thread =
             rights::spawn("qxdp-share", CapabilitySet::empty(), move || served.serve(&stopped))?;
         Ok(Self { hook, server: Some((stop, thread)) })
@@ -141,31 +138,37 @@ impl SharedHook {
                 return;
             }
             if self.listener.accept().and_then(|(stream, _)| self.admit(&stream)).is_err() {
-                thread::sleep(PAUSE);
+                thread::sleep(RETRY_DELAY);
             }
         }
     }
 
     fn admit(&self, newcomer: &UnixStream) -> io::Result<()> {
-        let ([version], proof) = receive(newcomer, REQUEST_TIME)?;
-        let all = [self.listener.as_fd(), self.link.as_fd(), self.slots.as_fd()];
+        let ([version], [proof, ..]) = receive(newcomer, REQUEST_TIMEOUT)?;
+        // Any user can reach an abstract socket, so only the proof earns the descriptors.
         let is_admitted =
-            version == VERSION && proof.first().is_some_and(|it| sys::is_xdp_program(it.as_fd()));
-        send(newcomer, &[VERSION, self.slots.frags.into()], if is_admitted { &all } else { &[] })
+            version == VERSION && proof.is_some_and(|program| sys::is_xdp_program(program.as_fd()));
+        let all = [self.listener.as_fd(), self.link.as_fd(), self.slots.as_fd()];
+        let reply = [VERSION, self.slots.frags.into()];
+        send_with_descriptors(
+            newcomer,
+            &[IoSlice::new(&reply)],
+            if is_admitted { &all } else { &[] },
+        )
     }
 }
 
 fn join(index: u32, proof: BorrowedFd<'_>, deadline: Instant) -> io::Result<Share> {
     let refused = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
     let stream = connect(index)?;
-    send(&stream, &[VERSION], &[proof])?;
-    let patience = deadline.saturating_duration_since(Instant::now()).max(PAUSE);
-    let ([version, frags], descriptors) = receive(&stream, patience)?;
+    send_with_descriptors(&stream, &[IoSlice::new(&[VERSION])], &[proof])?;
+    let timeout = deadline.saturating_duration_since(Instant::now()).max(RETRY_DELAY);
+    let ([version, frags], descriptors) = receive(&stream, timeout)?;
     if version != VERSION {
         return Err(refused(format!("it shares by version {version}, and we by {VERSION}")));
     }
-    match <[_; DESCRIPTORS]>::try_from(descriptors) {
-        Ok([listener, link, slots])
+    match descriptors {
+        [Some(listener), Some(link), Some(slots)]
             if sys::describe_link(link.as_fd()).is_ok_and(|(_, device)| device == index) =>
         {
             Share::start(listener.into(), link, Slots::of(slots, frags != 0))
@@ -190,31 +193,13 @@ fn connect(index: u32) -> io::Result<UnixStream> {
     Ok(socket.into())
 }
 
-fn send(stream: &UnixStream, message: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(descriptors));
-    sendmsg(stream, &[IoSlice::new(message)], &mut control, SendFlags::NOSIGNAL)?;
-    Ok(())
-}
-
 fn receive<const N: usize>(
     stream: &UnixStream,
-    patience: Duration,
-) -> io::Result<([u8; N], Vec<OwnedFd>)> {
+    timeout: Duration,
+) -> io::Result<([u8; N], [Option<OwnedFd>; 3])> {
     stream.set_nonblocking(false)?;
-    stream.set_read_timeout(Some(patience))?;
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS))];
-    let (mut message, mut control) = ([0; N], RecvAncillaryBuffer::new(&mut space));
-    let buffers = &mut [IoSliceMut::new(&mut message)];
-    if recvmsg(stream, buffers, &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes == 0 {
-        return Err(io::ErrorKind::UnexpectedEof.into());
-    }
-    let mut descriptors = Vec::new();
-    for part in control.drain() {
-        if let RecvAncillaryMessage::ScmRights(received) = part {
-            descriptors.extend(received);
-        }
-    }
+    stream.set_read_timeout(Some(timeout))?;
+    let mut message = [0; N];
+    let (_, descriptors) = receive_with_descriptors(stream, &mut [IoSliceMut::new(&mut message)])?;
     Ok((message, descriptors))
 }

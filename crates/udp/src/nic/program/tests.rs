@@ -54,8 +54,12 @@ impl Rig {
             [("192.0.2.1", 7, 0), ("2001:db8::1", 7, 0), ("192.0.2.1", 7, 5), ("192.0.2.1", 0, 0)];
         let tcp = [("192.0.2.1", 80, 0), ("2001:db8::1", 80, 0)].map(entry);
         let tcp = tcp.map(|(binding, admission)| (binding.of(Protocol::Tcp), admission));
-        program.bindings().unwrap().replace(&bound.into_iter().map(entry).chain(tcp).collect());
-        let (filter, leases) = (maps.filter().unwrap(), maps.leases().unwrap());
+        program
+            .bindings()
+            .unwrap()
+            .replace(&[0, 7, 80], &bound.into_iter().map(entry).chain(tcp).collect());
+        let filter = maps.filter().unwrap();
+        let leases = maps.leases(Instant::now()).unwrap();
         let verdicts = maps.verdicts().unwrap();
         let connected = maps.connected_flows().unwrap();
         Self { program, loaded, filter, leases, connected, verdicts, _queue: queue, _lab: lab }
@@ -272,9 +276,9 @@ fn a_port_of_connected_sockets_steers_only_their_flows() {
         Rig::with(|admission| Admission { conditions: layout::ONLY_CONNECTED, ..admission });
     let flow =
         FlowId::new(Protocol::Udp, "192.0.2.1:7".parse().unwrap(), "192.0.2.2:9".parse().unwrap());
-    rig.connected.replace([flow].into());
+    rig.connected.replace(&[7], &[(flow, 0)].into());
     assert_eq!([rig.from("192.0.2.2"), rig.from("192.0.2.3")], [REDIRECT, PASS]);
-    rig.connected.replace([].into());
+    rig.connected.replace(&[7], &[].into());
     assert_eq!(rig.from("192.0.2.2"), PASS);
 }
 
@@ -298,4 +302,20 @@ mod in_a_guest {
             assert_eq!(outcome, verdict, "{destination}");
         }
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn replacing_one_port_leaves_the_others_and_a_full_map_says_so() {
+    let maps = Maps::default().with(&[("CONNECTED", Some(2))]).unwrap();
+    let mut flows = SharedMaps(maps.clone()).connected_flows().unwrap();
+    let kernels: aya::maps::HashMap<MapData, FlowId, u8> = maps.typed("CONNECTED").unwrap();
+    let flow = |port| FlowId::new(Protocol::Udp, ([1; 4], port).into(), ([2; 4], 9).into());
+    let held = || [1, 2, 3].map(|port| kernels.get(&flow(port), 0).is_ok());
+    let fits = [1, 2, 3].map(|port| flows.replace(&[port], &[(flow(port), 0)].into()));
+    assert_eq!((fits, held()), ([true, true, false], [true, true, false]));
+    assert!(flows.replace(&[1, 3], &[(flow(3), 0)].into()));
+    assert_eq!(held(), [false, true, true]);
+    flows.clear();
+    assert_eq!(held(), [false; 3]);
 }
