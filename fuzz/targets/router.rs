@@ -9,7 +9,8 @@ type Input<'a> = (u8, u8, Vec<(u8, u8, &'a [u8])>);
 libfuzzer_sys::fuzz_target!(|input: Input<'_>| {
     let (host_len, nonce_len, steps) = input;
     let host_id = vec![1; usize::from(host_len % 16)];
-    let codec = |key| ConnectionIds::new(&host_id, [key; 16])?.nonce_len(usize::from(nonce_len % 20));
+    let codec =
+        |key| ConnectionIds::new(&host_id, [key; 16])?.nonce_len(usize::from(nonce_len % 20));
     let Ok(first) = codec(0) else { return };
     let keyring = Keyring::new(first);
     let mut router = Router::new(&keyring);
