@@ -19,6 +19,7 @@
 
 mod address;
 mod claim;
+mod datagram_queue;
 mod lease;
 mod message;
 mod paths;
@@ -36,6 +37,7 @@ mod wait;
 
 pub use address::widen;
 pub use claim::{Claim, SocketId};
+pub use datagram_queue::DatagramQueue;
 pub use lease::{LEASE_BUCKETS, LEASE_TICK, LeaseBucket, LeaseTimer, grant_asked, is_renewing};
 pub use message::{Message, NicId};
 pub use paths::{

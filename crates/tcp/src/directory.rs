@@ -4,7 +4,6 @@
 //! the NIC's hash changes, a bond fails over, a worker joins, or they come through the kernel.
 
 use std::{
-    collections::VecDeque,
     hash::BuildHasher,
     sync::{
         Mutex,
@@ -14,14 +13,13 @@ use std::{
 };
 
 use foldhash::{HashMap, fast::RandomState};
-use qxdp_udp::internal::lock;
+use qxdp_udp::internal::{DatagramQueue, lock};
 
 use crate::addresses::{FourTuple, Path};
 
 /// The connections are spread over this many maps, so that workers seldom want the same lock.
 const OWNER_MAPS: usize = 256;
 const MAX_MAILBOX_BYTES: usize = 4 << 20;
-const MAX_MAILBOX_SEGMENTS: usize = 4096;
 
 pub(crate) struct Directory {
     /// The worker of each connection. There are no maps if there is only one worker.
@@ -34,7 +32,7 @@ pub(crate) struct Directory {
     cookies_until: AtomicU64,
 }
 
-/// A copy of a segment, in a worker's mailbox.
+/// A segment from a worker's mailbox.
 pub(crate) struct QueuedSegment {
     pub(crate) path: Path,
     pub(crate) bytes: Box<[u8]>,
@@ -127,13 +125,9 @@ impl Directory {
         may_hand_over: bool,
     ) -> bool {
         let mailbox = &mut *lock(&self.workers[worker].mailbox);
-        if mailbox.segments.len() >= MAX_MAILBOX_SEGMENTS
-            || mailbox.bytes + bytes.len() > MAX_MAILBOX_BYTES
-        {
+        if !mailbox.segments.push((path, may_hand_over), bytes) {
             return false;
         }
-        mailbox.bytes += bytes.len();
-        mailbox.segments.push_back(QueuedSegment { path, bytes: bytes.into(), may_hand_over });
         // A driver sleeps only on an empty mailbox, so only the first segment needs to wake it.
         if mailbox.segments.len() == 1
             && let Some(waker) = &mailbox.waker
@@ -147,9 +141,9 @@ impl Directory {
     pub(crate) fn dequeue(&self, worker: usize, waker: &Waker) -> Option<QueuedSegment> {
         let mailbox = &mut *lock(&self.workers[worker].mailbox);
         mailbox.waker.get_or_insert_with(|| waker.clone()).clone_from(waker);
-        let segment = mailbox.segments.pop_front()?;
-        mailbox.bytes -= segment.bytes.len();
-        Some(segment)
+        let ((path, may_hand_over), bytes) = mailbox.segments.pop()?;
+        // The stack may pass the segment to another mailbox, so this lock cannot be held for it.
+        Some(QueuedSegment { path, bytes: bytes.into(), may_hand_over })
     }
 
     pub(crate) fn expect_cookies_until(&self, time: u64) {
@@ -179,9 +173,8 @@ struct Worker {
 
 #[derive(Default)]
 struct Mailbox {
-    segments: VecDeque<QueuedSegment>,
-    /// The length of all the segments together.
-    bytes: usize,
+    /// Each with its path, and whether it may be handed over.
+    segments: DatagramQueue<(Path, bool), MAX_MAILBOX_BYTES>,
     /// Wakes the worker's driver.
     waker: Option<Waker>,
 }

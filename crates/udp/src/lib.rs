@@ -81,6 +81,8 @@ use sys::nic;
 /// For the other crates of this project. Any version may change it.
 #[doc(hidden)]
 pub mod internal {
+    pub use qxdp_engine::DatagramQueue;
+
     #[cfg(all(feature = "fuzzing", target_os = "linux", not(quinn_xdp_kernel_only)))]
     pub use crate::host::fuzzing::parse_as_every_message;
     #[cfg(all(target_os = "linux", not(quinn_xdp_kernel_only)))]

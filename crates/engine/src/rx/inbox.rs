@@ -1,31 +1,21 @@
-//! Where datagrams wait when they cannot be lent in place.
+//! A socket's datagrams that are off the rings and not yet read.
 
-use std::{collections::VecDeque, net::SocketAddr};
+use std::net::SocketAddr;
 
 use qxdp_wire::{Datagram, Ecn};
 
 use super::table::Recipient;
+use crate::datagram_queue::DatagramQueue;
 
-/// The most payload bytes and datagrams in one inbox.
-const MAX_BYTES: usize = 2 << 20;
-const MAX_DATAGRAMS: usize = 4096;
-
-/// Copies of datagrams, oldest first. It allocates only to grow, and never past its limits.
+/// Copies of datagrams, oldest first, of which one may have to wait for a lease's renewal.
 #[derive(Default)]
-pub struct Inbox {
-    headers: VecDeque<Header>,
-    /// The payloads, back to back.
-    bytes: Vec<u8>,
-    /// Where the oldest payload starts in `bytes`.
-    read_offset: usize,
-}
+pub struct Inbox(DatagramQueue<Header>);
 
 struct Header {
     to: Recipient,
     source: SocketAddr,
     destination: SocketAddr,
     ecn: Ecn,
-    len: usize,
     /// The slot of a lease whose renewal came just before this datagram, through the kernel.
     after_renewal: Option<u32>,
 }
@@ -51,10 +41,8 @@ impl Inbox {
         let mut count = 0;
         while count < max
             && self.awaited_renewal().is_none()
-            && let Some(Header { to, source, destination, ecn, len, .. }) = self.headers.pop_front()
+            && let Some((Header { to, source, destination, ecn, .. }, payload)) = self.0.pop()
         {
-            let payload = &self.bytes[self.read_offset..][..len];
-            self.read_offset += len;
             count += 1;
             each(to, &Datagram::new(source, destination, ecn, payload));
         }
@@ -63,12 +51,12 @@ impl Inbox {
 
     /// The slot of the lease whose renewal belongs before the oldest datagram, if there is one.
     pub(crate) fn awaited_renewal(&self) -> Option<u32> {
-        self.headers.front()?.after_renewal
+        self.0.front()?.after_renewal
     }
 
     /// Lets the oldest datagram be collected, and returns the slot that it waited for.
     pub(crate) fn stop_waiting(&mut self) -> Option<u32> {
-        self.headers.front_mut()?.after_renewal.take()
+        self.0.front_mut()?.after_renewal.take()
     }
 
     /// Keeps a copy, or returns false if the inbox is full.
@@ -78,29 +66,16 @@ impl Inbox {
         datagram: &Datagram<'_>,
         after_renewal: Option<u32>,
     ) -> bool {
-        let unread_bytes = self.bytes.len() - self.read_offset;
-        // Unread bytes are moved to the front only once as many have been read, so each byte is
-        // moved less than once on average.
-        if self.read_offset >= unread_bytes {
-            self.bytes.drain(..self.read_offset);
-            self.read_offset = 0;
-        }
         let Datagram { source, destination, ecn, payload, .. } = *datagram;
-        let len = payload.len();
-        if unread_bytes + len > MAX_BYTES || self.headers.len() >= MAX_DATAGRAMS {
-            return false;
-        }
-        self.bytes.extend_from_slice(payload);
-        self.headers.push_back(Header { to, source, destination, ecn, len, after_renewal });
-        true
+        self.0.push(Header { to, source, destination, ecn, after_renewal }, payload)
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.headers.len()
+        self.0.len()
     }
 
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.headers.is_empty()
+        self.0.is_empty()
     }
 }

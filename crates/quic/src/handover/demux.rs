@@ -179,13 +179,13 @@ impl Demux {
         // endpoint answers for it with a stateless reset.
         let is_own = usize::from(owner.worker) % port.slots.len() == usize::from(worker);
         if !is_own {
-            self.deliver(port.address, owner.worker, *meta, datagram.into());
+            self.deliver(port.address, owner.worker, *meta, datagram);
         }
         is_own
     }
 
     /// Puts a datagram in the inbox of one of our workers.
-    pub(super) fn deliver(&self, port: SocketAddr, worker: u8, meta: RecvMeta, payload: Vec<u8>) {
+    pub(super) fn deliver(&self, port: SocketAddr, worker: u8, meta: RecvMeta, payload: &[u8]) {
         let port = self.ports.iter().find(|ours| ours.address == port);
         if !port.is_some_and(|port| port.slot(worker).inbox.push(meta, payload)) {
             self.dropped.fetch_add(1, Relaxed);

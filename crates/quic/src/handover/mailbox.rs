@@ -67,7 +67,7 @@ fn read(socket: &OwnedFd, status: &Status) {
         };
         match Message::parse(&bytes[..len]) {
             Ok(Message::Datagram { port, worker, meta, payload }) => {
-                status.demux.deliver(port, worker, meta, payload)
+                status.demux.deliver(port, worker, meta, &payload)
             }
             Ok(Message::Stop) => _ = status.enter(Phase::Stopping),
             _ => _ = status.demux.dropped.fetch_add(1, Relaxed),
