@@ -146,6 +146,11 @@ mod tests {
         }
     }
 
+    /// A late acknowledgement makes the server send the frame again, so there may be several.
+    fn has_heard_reset(client: &Connection) -> bool {
+        client.stats().frame_rx.reset_stream > 0
+    }
+
     async fn until_acknowledged(ended: &EndedStreams) {
         assert!(!ended.are_acknowledged(), "nothing has been sent yet");
         let wait = async {
@@ -181,7 +186,7 @@ mod tests {
         drop(ResponseStream::new(pair.send, &ended));
 
         until_acknowledged(&ended).await;
-        assert_eq!(pair.client.stats().frame_rx.reset_stream, 1);
+        assert!(has_heard_reset(&pair.client));
         let reset = ReadError::Reset(Code::H3_INTERNAL_ERROR.into());
         assert_eq!(pair.recv.read_to_end(100).await, Err(ReadToEndError::Read(reset)));
     }
@@ -197,6 +202,6 @@ mod tests {
         drop(stream);
 
         until_acknowledged(&ended).await;
-        assert_eq!(pair.client.stats().frame_rx.reset_stream, 1);
+        assert!(has_heard_reset(&pair.client));
     }
 }
