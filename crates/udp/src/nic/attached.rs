@@ -78,12 +78,14 @@ impl Attached {
     }
 
     /// The part of the host's policy that only the kernel's own TCP can honour for a port, if any.
+    #[cfg_attr(not(feature = "segments"), allow(dead_code))]
     pub(crate) fn objection_to_tcp(&self, claim: Claim) -> Option<&'static str> {
         let policy = self.policy.read_socket(&claim, None);
         lock(&self.steering).policy.objection_to_tcp(&claim, &policy)
     }
 
     /// Whether a raw socket would send a TCP flow past an IPsec policy, which it cannot match by port.
+    #[cfg_attr(not(feature = "segments"), allow(dead_code))]
     pub(crate) fn hides_ports_from_ipsec(&self, local: SocketAddr, peer: SocketAddr) -> bool {
         lock(&self.steering).policy.ipsec.cover_outbound_by_port(Protocol::Tcp, local, peer)
     }
