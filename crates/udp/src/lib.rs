@@ -38,7 +38,7 @@
 //! | `serde` | `Deserialize` for [`Builder`], [`XdpMode`] and [`Wait`] |
 //! | `prometheus-client` | `Interface::register_metrics` |
 //! | `metrics` | `Interface::export_metrics` |
-//! | `segments` | `SegmentSocket`, for a TCP stack in user space such as `qxdp-tcp` |
+//! | `segments` | The rings for `qxdp-tcp`, which turns this on |
 //! | `omit-libxdp-programs` | Nothing. It keeps libxdp's GPL programs out of a binary that never has libxdp load them |
 
 #![cfg_attr(
@@ -73,6 +73,7 @@ pub use qxdp_engine::{Direction, Metric, Stats, Transmit, UnknownWait, Wait};
 pub use qxdp_wire::{Datagram, Ecn};
 pub use rules::{Rules, RulesError};
 #[cfg(feature = "segments")]
+#[doc(hidden)]
 pub use segments::{Segment, SegmentSocket};
 pub use socket::{RecvMeta, Sender, SocketBuilder, UdpSocket};
 #[cfg(not(all(target_os = "linux", not(quinn_xdp_kernel_only))))]

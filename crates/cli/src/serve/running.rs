@@ -112,11 +112,18 @@ impl Running {
 
     fn report(&self) {
         // A process that has handed over is on the kernel's datapath by now, but still has a share.
-        let share = self.nic.stats().xdp_share();
+        let stats = self.nic.stats();
+        let share = stats.xdp_share();
         if self.nic.datapath() == Datapath::Kernel && share == 0.0 {
             tracing::info!("stopped");
         } else {
-            tracing::info!("stopped; {:.2}% of packets took AF_XDP", 100.0 * share);
+            let percent = |xdp: u64, kernel: u64| 100.0 * xdp as f64 / (xdp + kernel).max(1) as f64;
+            tracing::info!(
+                "stopped; {:.2}% of packets took AF_XDP: {:.2}% of those received, and {:.2}% of those sent",
+                100.0 * share,
+                percent(stats.rx_xdp_packets, stats.rx_kernel_packets),
+                percent(stats.tx_xdp_packets, stats.tx_kernel_packets),
+            );
         }
     }
 }

@@ -100,23 +100,37 @@ impl Site {
             )
             .success();
         let report: Value = serde_json::from_str(&finished.stdout).unwrap();
-        assert!(
-            report["datapath"] == "native" && report["xdp_share"].as_f64().unwrap() >= 0.9,
-            "{report}"
-        );
+        assert_eq!(report["datapath"], "native");
+        let count = |name: String| report["counters"][name].as_f64().unwrap();
+        let [received, sent] = ["rx", "tx"].map(|direction| {
+            let xdp = count(format!("{direction}_xdp_packets"));
+            100.0 * xdp / (xdp + count(format!("{direction}_kernel_packets")))
+        });
+        let all = 100.0 * report["xdp_share"].as_f64().unwrap();
+        assert!(took_af_xdp([all, received, sent]), "{report}");
         (report, finished)
     }
+}
+
+/// Judges a whole run of the command by its percentages on AF_XDP: of all packets, of those
+/// received and of those sent.
+///
+/// A command cannot be warmed up, so each flow sends through the kernel until it has its route.
+/// Each direction is judged apart, since the acknowledgements of a download are too few to show in
+/// the total.
+fn took_af_xdp([all, received, sent]: [f64; 3]) -> bool {
+    all >= 90.0 && received >= 90.0 && sent >= 50.0
 }
 
 /// Stops a server, and checks that its packets took AF_XDP, but for each flow's first.
 pub(crate) fn stop_fast(mut server: Process) -> Finished {
     server.signal("TERM");
     let finished = server.finish().success();
-    let share = finished
-        .stderr
-        .rsplit_once("stopped; ")
-        .and_then(|(_, rest)| rest.split_once('%')?.0.parse().ok());
-    assert!(share >= Some(90.0), "{}", finished.stderr);
+    let (_, summary) = finished.stderr.rsplit_once("stopped; ").expect("nothing took AF_XDP");
+    let mut percentages =
+        summary.split_whitespace().filter_map(|word| word.strip_suffix('%')?.parse().ok());
+    let shares = std::array::from_fn(|_| percentages.next().unwrap());
+    assert!(took_af_xdp(shares), "{}", finished.stderr);
     finished
 }
 

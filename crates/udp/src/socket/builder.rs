@@ -61,6 +61,7 @@ impl SocketBuilder {
     /// Says that another process has the same kernel socket, and may outlive this one.
     ///
     /// The kernel socket then keeps its share of a reuse-port group's flows when its worker ends.
+    #[doc(hidden)]
     pub fn shared(mut self, shared: bool) -> Self {
         self.role.is_shared = shared;
         self
@@ -107,6 +108,7 @@ impl SocketBuilder {
     /// # Errors
     ///
     /// [`Error::Bind`] if the kernel refuses, as when another user made `member`.
+    #[doc(hidden)]
     pub fn bind_beside(self, member: &net::UdpSocket) -> Result<net::UdpSocket, Error> {
         let address = member.local_addr().map_err(Error::system("read a socket's address"))?;
         let socket = bind_in_group(&SockRef::from(member));
