@@ -57,6 +57,8 @@ impl Driver {
                 "ethtool -K {name} tx-udp-segmentation off; ethtool -G {name} rx 256"
             ));
             host.run(&format!("ethtool -N {name} rx-flow-hash udp4 sdfn"));
+            // Flows on a NIC that strips tags are leased, and so are not wholly on AF_XDP.
+            host.run(&format!("ethtool -K {name} rxvlan off"));
         }
     }
 

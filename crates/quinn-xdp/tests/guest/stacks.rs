@@ -9,8 +9,8 @@ use qxdp_lab::{
 };
 
 use crate::support::{
-    Download, End, MIB, V4, connect, eth0, exchange, exchange_fast, serve, server_config,
-    stock_client, warm_up,
+    Download, End, MIB, V4, connect, eth0, exchange, exchange_fast, patiently, serve,
+    server_config, stock_client, warm_up,
 };
 
 const PORTS: [&str; 2] = ["virtio", "igb"];
@@ -138,7 +138,40 @@ fn the_standby_port_of_a_bond_is_reset_first() {
     assert_second_was_first("detaching");
 }
 
-/// igb takes the tag off a frame before XDP sees it, and virtio-net does not.
+/// By default igb takes the tag off a frame before XDP sees it, as most NICs do. `upper` makes `eth0`.
+async fn assert_leased_on_a_stripping_igb(upper: &str) {
+    let [server, client] = [0, 1].map(|end| {
+        let host = Host::new().unwrap();
+        IGB.give(end, &host, "igb", 1);
+        host.run(&format!("ethtool -K igb rxvlan on; {upper}"));
+        host
+    });
+    let lab = Lab::direct(server, client).unwrap();
+    let server = End::server(&lab.server, eth0());
+    lab.wait_for_carrier().unwrap();
+    let connection = connect(&stock_client(&lab.client), V4).await;
+    let traffic = warm_up(&[&server.nic], &connection).await;
+    let admitted = server.nic.stats().rx_kernel_packets;
+    patiently(async {
+        while server.nic.stats().rx_kernel_packets == admitted {
+            exchange(&connection, MIB).await;
+        }
+    })
+    .await;
+    traffic.assert_fast_between_renewals();
+}
+
+#[tokio::test]
+async fn a_nic_that_strips_tags_is_fast_between_renewals() {
+    assert_leased_on_a_stripping_igb("ip link set igb name eth0").await;
+}
+
+#[tokio::test]
+async fn a_vlan_on_a_nic_that_strips_tags_is_fast_between_renewals() {
+    let upper = "ip link set igb up; ip link add link igb name eth0 type vlan id 5";
+    assert_leased_on_a_stripping_igb(upper).await;
+}
+
 #[tokio::test]
 async fn a_vlan_on_an_802_3ad_bond_fails_over_mid_transfer() {
     let upper = "ip link set bond0 up; ip link add link bond0 name eth0 type vlan id 5";

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use quinn_xdp::{Builder, Datapath, Interface, Wait, XdpMode};
 use qxdp_lab::{
-    Host, Lab,
+    Host, Lab, eventually,
     nics::{Driver, IGB, VIRTIO},
 };
 use qxdp_udp::UdpSocket;
@@ -181,7 +181,10 @@ async fn closing_under_load_frees_the_queue(driver: Driver) {
                 .unwrap();
         }
         drop((far, near));
-        assert_eq!([&lab.server, &lab.client].map(|host| host.xdp_program("eth0")), [None; 2]);
+        // Inside a runtime, an interface closes on a blocking thread.
+        eventually("both programs are detached", || {
+            [&lab.server, &lab.client].map(|host| host.xdp_program("eth0")) == [None; 2]
+        });
     }
     lab.wait_for_carrier().unwrap();
     let _server = End::server(&lab.server, eth0().mode(XdpMode::Off));

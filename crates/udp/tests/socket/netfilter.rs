@@ -221,7 +221,7 @@ async fn a_flow_outlives_the_timeout_of_conntrack_whether_busy_or_idle() {
 async fn a_flow_that_an_output_rule_refuses_never_leaves_by_af_xdp() {
     let rig = Rig::new(Lab::pair());
     let peer = kernel_socket(&rig.lab.client, "0.0.0.0:9");
-    rig.lab.server.run("nft 'table ip wall { chain out { type filter hook output priority 0; udp dport 9 drop; }; }'");
+    rig.change("nft 'table ip wall { chain out { type filter hook output priority 0; udp dport 9 drop; }; }'");
     rig.warm(V4).await;
     for _ in 0..40 {
         let refused = rig.socket.send_to(b"x", SocketAddr::from(([192, 0, 2, 2], 9))).await;
