@@ -117,7 +117,12 @@ fn the_owner_of_the_hook_calls_our_pinned_program_as_the_guide_shows() {
         assert_eq!(metric(&lab.server, "rx_xdp_packets_total"), 0, "nobody calls it yet");
         run(&site, &lab, &from_guide("sh", "map update"));
         let slow = metric(&lab.server, "rx_kernel_packets_total");
+        let sent =
+            || ["xdp", "kernel"].map(|way| metric(&lab.server, &format!("tx_{way}_packets_total")));
+        let before = sent();
         site.get(&lab.client, URL);
+        let after = sent();
+        assert!(after[0] - before[0] > 10 * (after[1] - before[1]), "{before:?} {after:?}");
         assert!(metric(&lab.server, "rx_xdp_packets_total") > 10 && answers_ping(&lab));
         assert!(metric(&lab.server, "rx_kernel_packets_total") <= slow + 5);
         server
@@ -127,7 +132,10 @@ fn the_owner_of_the_hook_calls_our_pinned_program_as_the_guide_shows() {
     killed.signal("KILL");
     killed.finish();
     assert!(answers_ping(&lab) && site.path("bpf/qxdp/eth0_frags").exists());
-    stop_fast(start());
+    // The run as a whole is not judged, since its first download is meant to take the kernel.
+    let mut stopped = start();
+    stopped.signal("TERM");
+    stopped.finish().success();
     assert!(!site.path("bpf/qxdp/eth0").exists() && answers_ping(&lab));
     assert_eq!(lab.server.xdp_program("eth0"), owner);
 }
