@@ -209,13 +209,16 @@ fn script(harness: &Path, jobs: &[Job]) -> String {
         }
     }
     let harness = quote(&harness.to_string_lossy());
+    let command = harness::COMMAND;
+    // Tests that were picked by hand show what they print.
+    let flags = if env::var(FILTER_VARIABLE).is_ok() { "--exact --show-output" } else { "--exact" };
     for job in jobs {
         if job.rings == Rings::Own {
             script += "echo 'on our own rings:'\n";
         }
         let program = quote(&job.program.to_string_lossy());
         let tests = job.tests.join(" ");
-        script += &format!("run {harness} {} {program} --exact {tests}\n", harness::COMMAND);
+        script += &format!("run {harness} {command} {program} {flags} {tests}\n");
     }
     script
 }
