@@ -51,7 +51,7 @@ pub use cgroup::Cgroup;
 pub use content::{random_bytes, same_contents, write_random_file};
 pub use host::Host;
 pub use napi::set_napi;
-pub use path::{Bottleneck, Path, PathCounts};
+pub use path::{Arrival, Bottleneck, Path, PathCounts, Queue};
 pub use process::{Finished, Process};
 pub use relay::Relay;
 pub use user::new_user;

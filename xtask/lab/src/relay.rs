@@ -38,7 +38,7 @@ impl Relay {
         bits_per_second: f64,
     ) -> io::Result<Self> {
         let queue = Duration::from_millis(100);
-        Self::over(server, Path { round_trip, bits_per_second, queue, loss: 0.0, seed: 0 })
+        Self::over(server, Path::new(bits_per_second / 1e6, round_trip, queue))
     }
 
     /// Like [`start`](Self::start), with every property of the path given.
@@ -108,12 +108,12 @@ fn carry(
             let due = if server.is_some() {
                 state.client = Some(source);
                 state.first_datagram.get_or_insert(now);
-                state.to_server.carry(now, len)
+                state.to_server.carry(now, len, false)
             } else {
-                state.to_client.carry(now, len)
+                state.to_client.carry(now, len, false)
             };
-            if let Some((due, target)) = due.zip(server.or(state.client)) {
-                _ = queue.try_send((due, target, buffer[..len].into()));
+            if let Some((arrival, target)) = due.zip(server.or(state.client)) {
+                _ = queue.try_send((arrival.due, target, buffer[..len].into()));
             }
         }
     });

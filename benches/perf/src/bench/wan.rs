@@ -23,13 +23,7 @@ use crate::{
 use fetch::{Fetch, File, TIME_LIMIT, fetch};
 
 /// The queue holds one round trip of data, which is the usual rule for a router's buffer.
-const PATH: Path = Path {
-    round_trip: Duration::from_millis(50),
-    bits_per_second: 100e6,
-    queue: Duration::from_millis(50),
-    loss: 0.0,
-    seed: 0,
-};
+const PATH: Path = Path::new(100.0, Duration::from_millis(50), Duration::from_millis(50));
 /// Ours, the baseline with its default of Cubic, and the baseline's other congestion controllers.
 /// Ours does not spin, which would save microseconds and take a core from the others.
 const SERVERS: [(&str, Server); 4] = [
@@ -185,7 +179,8 @@ fn measure(contestant: &Contestant, client: &str, case: &Case<'_>, round: u32) -
 }
 
 fn describe_path(report: &mut Report) {
-    let Path { round_trip, bits_per_second, queue, .. } = PATH;
+    let Path { round_trip, bits_per_second, .. } = PATH;
+    let queue = round_trip;
     let mbps = bits_per_second / 1e6;
     report.lines.push(format!(
         "The path has a round trip of {round_trip:?}, {mbps} Mbit/s and a queue of {queue:?}. \

@@ -10,20 +10,8 @@ use qxdp_lab::Path;
 
 use simulation::{Outcome, simulate};
 
-const LOCAL: Path = Path {
-    round_trip: Duration::from_micros(100),
-    bits_per_second: 10e9,
-    queue: Duration::from_millis(1),
-    loss: 0.0,
-    seed: 0,
-};
-const DISTANT: Path = Path {
-    round_trip: Duration::from_millis(50),
-    bits_per_second: 10e6,
-    queue: Duration::from_millis(50),
-    loss: 0.0,
-    seed: 0,
-};
+const LOCAL: Path = Path::new(10e3, Duration::from_micros(100), Duration::from_millis(1));
+const DISTANT: Path = Path::new(10.0, Duration::from_millis(50), Duration::from_millis(50));
 
 fn download(path: Path, transport: fn() -> TransportConfig, len: usize) -> Outcome {
     let outcome = simulate(path, &[transport], len, Duration::from_secs(60));
@@ -100,7 +88,7 @@ fn random_loss_costs_less_than_with_plain_cubic() {
 
 #[test]
 fn plain_cubic_is_not_starved_behind_a_queue_too_short_to_see() {
-    let path = Path { queue: Duration::from_millis(2), bits_per_second: 30e6, ..DISTANT };
+    let path = Path::new(30.0, DISTANT.round_trip, Duration::from_millis(2));
     let rivals = [transport_preset, with_plain_cubic];
     let bytes = simulate(path, &rivals, usize::MAX, Duration::from_secs(10)).bytes;
     assert!(bytes[0] < 4 * bytes[1], "{bytes:?}");

@@ -51,8 +51,8 @@ pub(crate) fn simulate(
         for (index, end) in ends.iter_mut().enumerate() {
             for datagram in end.advance(now) {
                 serial += 1;
-                if let Some(due) = directions[index % 2].carry(now, datagram.len()) {
-                    on_the_way.insert((due, serial), (index ^ 1, datagram));
+                if let Some(arrival) = directions[index % 2].carry(now, datagram.len(), false) {
+                    on_the_way.insert((arrival.due, serial), (index ^ 1, datagram));
                 }
             }
         }
