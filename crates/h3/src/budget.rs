@@ -11,6 +11,7 @@
 //! | `account` | Chooses a connection's ceiling, and counts what the connection holds |
 //! | `activity` | Tells whether a connection is idle, and whether its reader has stalled |
 //! | `eviction` | Closes the connections that have stalled longest when a resource runs short |
+//! | `heads` | Counts the memory of requests whose headers are still arriving |
 //! | `disk` | Runs blocking work on a bounded number of threads |
 //! | `reservation` | Keeps a response's charge until the transport has dropped its last chunk |
 
@@ -18,6 +19,7 @@ mod account;
 mod activity;
 pub(crate) mod disk;
 mod eviction;
+mod heads;
 mod pool;
 mod reservation;
 #[cfg(test)]
@@ -33,6 +35,7 @@ use rustix::process::{Resource, getrlimit};
 
 pub(crate) use account::{Account, Charge};
 use eviction::Evictor;
+pub(crate) use heads::{HeadSpace, Heads};
 use pool::Pool;
 pub(crate) use reservation::Reservation;
 
@@ -72,12 +75,11 @@ impl Budget {
         }
     }
 
-    /// The send window for a connection that has `in_flight` bytes on the network.
+    /// The send window for a connection that would like one of `window` bytes.
     ///
-    /// As in TCP, the window is twice what the network holds. Once five eighths of the memory are
-    /// in use, the busy connections get no more than equal shares of one half.
-    pub(crate) fn send_window(&self, in_flight: u64) -> u64 {
-        let mut window = in_flight.saturating_mul(2);
+    /// Once five eighths of the memory are in use, the busy connections get no more than equal
+    /// shares of one half.
+    pub(crate) fn send_window(&self, mut window: u64) -> u64 {
         if self.memory.is_above(5) {
             let fair_share = self.memory.level(4) / self.busy_accounts.load(Relaxed).max(1);
             window = window.min(fair_share as u64);

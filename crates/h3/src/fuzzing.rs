@@ -9,6 +9,8 @@ pub fn request(number: u16, bytes: &[u8]) {
     site::fuzzing::check_range(bytes, number.into());
     site::fuzzing::check_codings(bytes);
     protocol::fuzzing::check_field_section(bytes, number.into());
+    protocol::fuzzing::check_priority(bytes);
+    protocol::fuzzing::check_instructions(bytes);
     protocol::fuzzing::check_frames(bytes, usize::from(number % 16) + 1);
 }
 

@@ -147,7 +147,7 @@
 //! | `protocol` | HTTP/3's frames and QPACK on quinn's streams, for the server and the client alike |
 //! | `site` | Turns a request into a response, for any version of HTTP |
 //! | `budget` | Shares out memory, descriptors and disk threads among the connections |
-//! | `server` | Accepts connections over QUIC and TCP, and joins the three modules above |
+//! | `server` | Joins the three modules above over QUIC and TCP, and schedules the responses |
 //! | `client` | Connects, and checks each response against its headers |
 //! | `tls` | Loads certificates and keys, and makes rustls's configurations |
 

@@ -8,9 +8,13 @@ mod limits;
 mod listener;
 mod log_entry;
 mod quic;
+mod refusal;
+mod request_stream;
 mod response_stream;
+mod scheduler;
 mod source_filter;
 mod stats;
+mod stream_limit;
 mod tcp;
 
 use std::{

@@ -36,6 +36,8 @@ pub(crate) struct Account {
     descriptors: AtomicUsize,
     /// Woken when the connection has given back so much that it may have a higher ceiling.
     ceiling_changes: WaitQueue,
+    /// Woken when a response ends.
+    endings: WaitQueue,
     /// Lets one request at a time wait for admission, so that they start in order.
     admission_turn: Mutex<()>,
     /// Lets one request at a time read a folder.
@@ -55,6 +57,7 @@ impl Account {
             memory: AtomicUsize::new(0),
             descriptors: AtomicUsize::new(0),
             ceiling_changes: WaitQueue::default(),
+            endings: WaitQueue::default(),
             admission_turn: Mutex::new(()),
             listing_turn: Mutex::new(()),
             activity: Activity::new(opened),
@@ -75,6 +78,20 @@ impl Account {
         }
         // Waiting takes a large future, which the box keeps out of every request's own.
         Box::pin(self.queue_for_admission(memory)).await
+    }
+
+    /// Waits until the requests that wait for admission have had it.
+    pub(crate) async fn until_admitted(&self) {
+        if self.activity.has_queued_requests() {
+            drop(self.admission_turn.lock().await);
+        }
+    }
+
+    /// Waits until the connection has fewer responses than `limit`.
+    pub(crate) async fn until_fewer_responses(&self, limit: usize) {
+        if self.activity.responses() >= limit {
+            self.endings.wait_until(|| self.activity.responses() < limit).await;
+        }
     }
 
     /// Takes memory for a chunk of a body, and waits for it if need be.
@@ -197,6 +214,7 @@ impl Account {
         if responses == 0 {
             self.budget.busy_accounts.fetch_sub(1, Relaxed);
         }
+        self.endings.wake_all();
         if responses < FEW_RESPONSES {
             self.ceiling_changes.wake_all();
         }
@@ -229,6 +247,15 @@ pub(crate) struct Charge {
 impl Charge {
     pub(crate) fn account(&self) -> &Arc<Account> {
         &self.account
+    }
+
+    pub(super) fn memory(&self) -> usize {
+        self.amount.memory
+    }
+
+    /// Takes over the memory of another charge of the same account.
+    pub(super) fn absorb(&mut self, mut other: Self) {
+        self.amount.memory += std::mem::take(&mut other.amount.memory);
     }
 
     /// Gives back whatever the charge holds beyond `kept`.

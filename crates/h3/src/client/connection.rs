@@ -19,7 +19,7 @@ struct Open {
 
 impl Connection {
     pub(super) async fn new(quic: quinn::Connection) -> Result<Self, ClientError> {
-        let opened = Control::open(&quic, MAX_HEADER_BYTES).await;
+        let opened = Control::open(&quic, MAX_HEADER_BYTES, None).await;
         let (control, goaway) = opened.map_err(|error| ClientError::request(&quic, error))?;
         Ok(Self(Arc::new(Open { quic, goaway, _control: control })))
     }

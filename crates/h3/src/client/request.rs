@@ -11,11 +11,14 @@ use crate::protocol::{Code, Fault, MessageReader, head};
 impl Connection {
     /// Sends a request without a body, and waits for the response's headers.
     ///
+    /// What HTTP/3 forbids is left out: a user name in the URL, and headers such as `Connection`.
+    ///
     /// # Errors
     ///
     /// Fails with [`Rejected`](ClientError::Rejected) if the request can be sent again on a new
     /// connection, [`TimedOut`](ClientError::TimedOut) if the connection's idle time-out passes,
-    /// and [`Protocol`](ClientError::Protocol) if the request names no host or the server fails.
+    /// and [`Protocol`](ClientError::Protocol) if the request names no host, declares a body, or
+    /// the server fails.
     pub async fn send(&mut self, request: Request<()>) -> Result<Response, ClientError> {
         let frame = head::emit_request(&request);
         let frame = frame.map_err(|problem| ClientError::Protocol(problem.into()))?;
@@ -68,12 +71,30 @@ impl Connection {
 }
 
 /// Writes the request, and finishes the stream by dropping it.
-async fn write(mut stream: SendStream, frame: Vec<u8>) -> Result<(), ReadError> {
-    match stream.write_chunk(frame.into()).await {
+async fn write(stream: SendStream, frame: Vec<u8>) -> Result<(), ReadError> {
+    let mut sending = Sending { stream, is_whole: false };
+    let outcome = sending.stream.write_chunk(frame.into()).await;
+    sending.is_whole = outcome.is_ok();
+    match outcome {
         Err(WriteError::Stopped(code)) if code == Code::H3_REQUEST_REJECTED.into() => {
             Err(ReadError::Reset(code))
         }
         // A server that answers early may stop reading. Any other failure shows in the response.
         _ => Ok(()),
+    }
+}
+
+/// Cancels a request that is dropped half written. quinn would finish the stream inside a frame,
+/// for which the server must close the whole connection.
+struct Sending {
+    stream: SendStream,
+    is_whole: bool,
+}
+
+impl Drop for Sending {
+    fn drop(&mut self) {
+        if !self.is_whole {
+            _ = self.stream.reset(Code::H3_REQUEST_CANCELLED.into());
+        }
     }
 }

@@ -3,10 +3,10 @@
 use std::{fmt, future::poll_fn};
 
 use bytes::Bytes;
-use http::{HeaderMap, StatusCode, header};
+use http::{HeaderMap, StatusCode};
 
 use super::{ClientError, Connection};
-use crate::protocol::{Code, Fault, MessageReader, Violation};
+use crate::protocol::{Code, Fault, MessageReader, head};
 
 /// A response whose body has yet to be read. It keeps its connection open.
 pub struct Response {
@@ -28,7 +28,7 @@ impl Response {
         mut reader: MessageReader,
         connection: Connection,
     ) -> Result<Self, ClientError> {
-        let declared = declared_length(&headers).map_err(|violation| {
+        let declared = head::declared_length(&headers).map_err(|violation| {
             reader.stop(violation.code);
             ClientError::from_fault(connection.quic(), violation.into())
         })?;
@@ -101,27 +101,4 @@ impl fmt::Debug for Response {
         let mut debug = f.debug_struct("Response");
         debug.field("status", &self.status).field("headers", &self.headers).finish()
     }
-}
-
-fn declared_length(headers: &HeaderMap) -> Result<Option<u64>, Violation> {
-    const MALFORMED: Violation =
-        Code::H3_MESSAGE_ERROR.because("the Content-Length is not one number");
-    let mut declared = None;
-    // A list is allowed if all of its numbers are the same (RFC 9110, section 8.6).
-    for value in headers.get_all(header::CONTENT_LENGTH) {
-        for item in value.as_bytes().split(|&byte| byte == b',') {
-            let length = parse_length(item).ok_or(MALFORMED)?;
-            if declared.is_some_and(|earlier| earlier != length) {
-                return Err(MALFORMED);
-            }
-            declared = Some(length);
-        }
-    }
-    Ok(declared)
-}
-
-fn parse_length(item: &[u8]) -> Option<u64> {
-    let digits = str::from_utf8(item.trim_ascii()).ok()?;
-    // Rust's parser allows a sign, and HTTP does not.
-    if digits.starts_with('+') { None } else { digits.parse().ok() }
 }

@@ -10,6 +10,11 @@ macro_rules! codes {
         impl Code {
             $(pub(crate) const $name: Self = Self($value);)*
 
+            /// An unknown code means the same as `H3_NO_ERROR` (RFC 9114, section 8).
+            pub(crate) fn is_error(self) -> bool {
+                self != Self::H3_NO_ERROR && matches!(self, $(Self::$name)|*)
+            }
+
             /// The error of a peer that has broken a rule.
             pub(crate) const fn because(self, reason: &'static str) -> Violation {
                 Violation { code: self, reason }
@@ -61,7 +66,12 @@ pub(crate) struct Violation {
 impl Violation {
     /// Whether the violation ends only its request, and not the connection.
     pub(crate) fn is_stream_error(self) -> bool {
-        [Code::H3_MESSAGE_ERROR, Code::H3_EXCESSIVE_LOAD, Code::H3_REQUEST_INCOMPLETE]
-            .contains(&self.code)
+        matches!(
+            self.code,
+            Code::H3_MESSAGE_ERROR
+                | Code::H3_EXCESSIVE_LOAD
+                | Code::H3_REQUEST_INCOMPLETE
+                | Code::H3_REQUEST_REJECTED
+        )
     }
 }

@@ -1,10 +1,11 @@
 //! The unidirectional streams: our control stream, and whatever the peer opens (RFC 9114, 6.2).
 
 use std::{
+    collections::BTreeSet,
     future::poll_fn,
     sync::{
         Arc,
-        atomic::{AtomicU8, Ordering::Relaxed},
+        atomic::{AtomicU8, AtomicU64, Ordering::Relaxed},
     },
 };
 
@@ -15,7 +16,9 @@ use super::{
     code::{Code, Violation},
     fault::Fault,
     frames::{self, CANCEL_PUSH, DATA, Event, GOAWAY, HEADERS, Integer, MAX_PUSH_ID},
-    frames::{PUSH_PROMISE, SETTINGS},
+    frames::{PRIORITY_UPDATE, PUSH_PRIORITY_UPDATE, PUSH_PROMISE, SETTINGS, WRONG_LENGTH},
+    instructions::Instructions,
+    priority::Priority,
     reader::FrameReader,
 };
 
@@ -26,16 +29,16 @@ const DECODER_STREAM: u64 = 0x03;
 const MAX_FIELD_SECTION_SIZE: u64 = 0x06;
 /// The settings of HTTP/2 that HTTP/3 forbids.
 const RESERVED_SETTINGS: [u64; 5] = [0x00, 0x02, 0x03, 0x04, 0x05];
-/// The one instruction that an encoder without a dynamic table can give: a capacity of 0.
-const NO_CAPACITY: u8 = 0x20;
 const MAX_FRAME_BYTES: usize = 4 << 10;
 const CLOSED: Violation =
     Code::H3_CLOSED_CRITICAL_STREAM.because("a control or QPACK stream was closed");
-const WRONG_LENGTH: Violation =
-    Code::H3_FRAME_ERROR.because("a control frame has the wrong length");
 
 /// The ID in the peer's latest `GOAWAY`.
 pub(crate) type GoAway = watch::Receiver<Option<u64>>;
+
+/// Takes the stream and the priority of each `PRIORITY_UPDATE`, and says whether the client could
+/// have opened that stream.
+pub(crate) type Reprioritize = Box<dyn Fn(u64, Priority) -> bool + Send + Sync>;
 
 /// Our control stream. Dropping it closes the connection, since the stream may not end first.
 pub(crate) struct Control {
@@ -45,9 +48,12 @@ pub(crate) struct Control {
 
 impl Control {
     /// Sends our settings, and reads the peer's streams on tasks that end with the connection.
+    ///
+    /// Only a server has a `reprioritize`.
     pub(crate) async fn open(
         connection: &Connection,
         max_field_section_size: usize,
+        reprioritize: Option<Reprioritize>,
     ) -> Result<(Self, GoAway), WriteError> {
         let stream = connection.open_uni().await?;
         let mut this = Self { connection: connection.clone(), stream };
@@ -56,11 +62,18 @@ impl Control {
         this.stream.write_all(&bytes).await?;
 
         let (goaway, receiver) = watch::channel(None);
-        let peer = Arc::new(Peer { connection: connection.clone(), opened: 0.into(), goaway });
+        let peer = Arc::new(Peer {
+            connection: connection.clone(),
+            opened: 0.into(),
+            max_push_id: 0.into(),
+            goaway,
+            reprioritize,
+        });
+        let stopped = this.stream.stopped();
         tokio::spawn(async move {
-            // QUIC's limit on streams bounds these tasks.
-            while let Ok(stream) = peer.connection.accept_uni().await {
-                tokio::spawn(peer.clone().follow(stream));
+            tokio::select! {
+                () = peer.accept_streams() => {}
+                Ok(Some(_)) = stopped => peer.close(CLOSED),
             }
         });
         Ok((this, receiver))
@@ -85,17 +98,29 @@ struct Peer {
     connection: Connection,
     /// A bit for each type of stream of which there may be only one.
     opened: AtomicU8,
+    max_push_id: AtomicU64,
     goaway: watch::Sender<Option<u64>>,
+    reprioritize: Option<Reprioritize>,
 }
 
 impl Peer {
+    async fn accept_streams(self: &Arc<Self>) {
+        // QUIC's limit on streams bounds these tasks.
+        while let Ok(stream) = self.connection.accept_uni().await {
+            tokio::spawn(self.clone().follow(stream));
+        }
+    }
+
     /// Reads one stream, and closes the connection if the stream breaks a rule.
     async fn follow(self: Arc<Self>, stream: RecvStream) {
-        let violation = match self.read(stream).await {
-            Err(Fault::Violation(violation)) => violation,
-            Err(Fault::Quic(ReadError::Reset(_))) => CLOSED,
-            _ => return,
-        };
+        match self.read(stream).await {
+            Err(Fault::Violation(violation)) => self.close(violation),
+            Err(Fault::Quic(ReadError::Reset(_))) => self.close(CLOSED),
+            _ => {}
+        }
+    }
+
+    fn close(&self, violation: Violation) {
         // A peer that closes the connection may end its streams in the same packet.
         if self.connection.close_reason().is_none() {
             tracing::debug!(peer = %self.connection.remote_address(), %violation, "a connection failed");
@@ -117,8 +142,12 @@ impl Peer {
                 self.read_frames(FrameReader::new(stream, MAX_FRAME_BYTES)).await?;
                 CLOSED
             }
-            ENCODER_STREAM | DECODER_STREAM => {
-                read_qpack_instructions(stream, kind).await?;
+            ENCODER_STREAM => {
+                read_instructions(stream, Instructions::Encoder).await?;
+                CLOSED
+            }
+            DECODER_STREAM => {
+                read_instructions(stream, Instructions::DECODER).await?;
                 CLOSED
             }
             // A stream of an unknown type is no error (RFC 9114, section 6.2).
@@ -160,11 +189,16 @@ impl Peer {
             Code::H3_FRAME_UNEXPECTED.because("the control stream cannot have that frame");
         match event {
             Event::Begun { kind: DATA | HEADERS | SETTINGS | PUSH_PROMISE } => Err(unexpected),
-            Event::Begun { kind: MAX_PUSH_ID } if self.is_server() => Err(unexpected),
-            Event::Begun { kind: CANCEL_PUSH } => {
-                Err(Code::H3_ID_ERROR.because("a push was cancelled, and there is none"))
+            Event::Begun { kind: MAX_PUSH_ID | PRIORITY_UPDATE | PUSH_PRIORITY_UPDATE }
+                if self.is_server() =>
+            {
+                Err(unexpected)
+            }
+            Event::Begun { kind: CANCEL_PUSH | PUSH_PRIORITY_UPDATE } => {
+                Err(Code::H3_ID_ERROR.because("a frame names a push, and there is none"))
             }
             Event::Whole { kind: SETTINGS, payload } => check_settings(&payload),
+            Event::Whole { kind: PRIORITY_UPDATE, payload } => self.update_priority(&payload),
             Event::Whole { kind, payload } => {
                 let mut rest = &payload[..];
                 // `GOAWAY` and `MAX_PUSH_ID` each hold exactly one integer.
@@ -172,7 +206,7 @@ impl Peer {
                 if !rest.is_empty() {
                     return Err(WRONG_LENGTH);
                 }
-                if kind == GOAWAY { self.note_goaway(id) } else { Ok(()) }
+                if kind == GOAWAY { self.note_goaway(id) } else { self.note_max_push_id(id) }
             }
             Event::Begun { .. } | Event::Data(_) => Ok(()),
         }
@@ -185,6 +219,24 @@ impl Peer {
             return Err(Code::H3_ID_ERROR.because("GOAWAY names a stream that it cannot"));
         }
         self.goaway.send_replace(Some(id));
+        Ok(())
+    }
+
+    fn note_max_push_id(&self, id: u64) -> Result<(), Violation> {
+        if id < self.max_push_id.swap(id, Relaxed) {
+            return Err(Code::H3_ID_ERROR.because("MAX_PUSH_ID has fallen"));
+        }
+        Ok(())
+    }
+
+    fn update_priority(&self, mut payload: &[u8]) -> Result<(), Violation> {
+        let stream = frames::parse_integer(&mut payload).ok_or(WRONG_LENGTH)?;
+        let priority = Priority::parse(payload)
+            .ok_or(Code::H3_GENERAL_PROTOCOL_ERROR.because("a priority cannot be parsed"))?;
+        let apply = |reprioritize: &Reprioritize| reprioritize(stream, priority);
+        if !stream.is_multiple_of(4) || !self.reprioritize.as_ref().is_some_and(apply) {
+            return Err(Code::H3_ID_ERROR.because("PRIORITY_UPDATE names a stream that it cannot"));
+        }
         Ok(())
     }
 
@@ -205,13 +257,14 @@ async fn read_type(stream: &mut RecvStream) -> Option<u64> {
     }
 }
 
-/// Reads a QPACK stream to its end. With no dynamic table, no instruction has any effect.
-async fn read_qpack_instructions(mut stream: RecvStream, kind: u64) -> Result<(), Fault> {
+/// Reads a QPACK stream to its end.
+async fn read_instructions(
+    mut stream: RecvStream,
+    mut instructions: Instructions,
+) -> Result<(), Fault> {
     while let Some(chunk) = stream.read_chunk(usize::MAX, true).await? {
-        if kind == ENCODER_STREAM && chunk.bytes.iter().any(|&byte| byte != NO_CAPACITY) {
-            let violation =
-                Code::QPACK_ENCODER_STREAM_ERROR.because("no dynamic table was allowed");
-            return Err(violation.into());
+        for &byte in &chunk.bytes {
+            instructions.check(byte)?;
         }
     }
     Ok(())
@@ -219,11 +272,15 @@ async fn read_qpack_instructions(mut stream: RecvStream, kind: u64) -> Result<()
 
 /// No setting changes what we send. A peer that finds our headers too long says so itself.
 fn check_settings(mut payload: &[u8]) -> Result<(), Violation> {
+    let mut seen = BTreeSet::new();
     while !payload.is_empty() {
         let id = frames::parse_integer(&mut payload).ok_or(WRONG_LENGTH)?;
         frames::parse_integer(&mut payload).ok_or(WRONG_LENGTH)?;
         if RESERVED_SETTINGS.contains(&id) {
             return Err(Code::H3_SETTINGS_ERROR.because("a setting came that only HTTP/2 has"));
+        }
+        if !seen.insert(id) {
+            return Err(Code::H3_SETTINGS_ERROR.because("a setting came twice"));
         }
     }
     Ok(())

@@ -14,6 +14,12 @@ pub(super) const SETTINGS: u64 = 0x04;
 pub(super) const PUSH_PROMISE: u64 = 0x05;
 pub(super) const GOAWAY: u64 = 0x07;
 pub(super) const MAX_PUSH_ID: u64 = 0x0d;
+/// The `PRIORITY_UPDATE` for a request, and for a push (RFC 9218, section 7.2).
+pub(super) const PRIORITY_UPDATE: u64 = 0xf0700;
+pub(super) const PUSH_PRIORITY_UPDATE: u64 = 0xf0701;
+pub(super) const WRONG_LENGTH: Violation =
+    Code::H3_FRAME_ERROR.because("a control frame has the wrong length");
+const MAX_INTEGER_BYTES: u64 = 8;
 /// The frames of HTTP/2 that HTTP/3 forbids.
 const RESERVED: [u64; 4] = [0x02, 0x06, 0x08, 0x09];
 
@@ -23,7 +29,7 @@ pub(super) enum Event {
     Begun { kind: u64 },
     /// A part of a `DATA` frame, which is never empty.
     Data(Bytes),
-    /// All of a `HEADERS`, `SETTINGS`, `GOAWAY` or `MAX_PUSH_ID` frame.
+    /// All of a `HEADERS`, `SETTINGS`, `GOAWAY`, `MAX_PUSH_ID` or `PRIORITY_UPDATE` frame.
     Whole { kind: u64, payload: Bytes },
 }
 
@@ -37,10 +43,22 @@ pub(super) struct Deframer {
 
 enum State {
     Kind,
-    Length { kind: u64 },
-    Data { left: u64 },
-    Buffered { kind: u64, len: usize, so_far: BytesMut },
-    Skipped { left: u64 },
+    Length {
+        kind: u64,
+    },
+    Data {
+        left: u64,
+    },
+    Buffered {
+        kind: u64,
+        len: usize,
+        so_far: BytesMut,
+    },
+    Skipped {
+        left: u64,
+    },
+    /// The error follows the frame's `Begun`, since a frame on the wrong stream has another error.
+    Refused(Violation),
 }
 
 impl Deframer {
@@ -53,7 +71,8 @@ impl Deframer {
         loop {
             let available = unread.len();
             match &mut self.state {
-                // The first two arms need no input, since a frame may be empty.
+                State::Refused(violation) => return Err(*violation),
+                // The next two arms need no input, since a frame may be empty.
                 State::Data { left: 0 } | State::Skipped { left: 0 } => self.state = State::Kind,
                 State::Buffered { kind, len, so_far } if so_far.len() + available >= *len => {
                     // A frame that came in one piece is passed on without a copy.
@@ -74,7 +93,7 @@ impl Deframer {
                 }
                 &mut State::Length { kind } => {
                     if let Some(len) = self.integer.push(unread.get_u8()) {
-                        self.state = self.begin(kind, len)?;
+                        self.state = self.begin(kind, len);
                         return Ok(Some(Event::Begun { kind }));
                     }
                 }
@@ -103,17 +122,25 @@ impl Deframer {
         if let State::Data { left } = self.state { left } else { 0 }
     }
 
-    fn begin(&self, kind: u64, len: u64) -> Result<State, Violation> {
+    /// What has come of a frame that is being buffered.
+    pub(super) fn buffered_bytes(&self) -> usize {
+        if let State::Buffered { so_far, .. } = &self.state { so_far.len() } else { 0 }
+    }
+
+    fn begin(&self, kind: u64, len: u64) -> State {
         match kind {
-            DATA => Ok(State::Data { left: len }),
-            HEADERS | SETTINGS | GOAWAY | MAX_PUSH_ID if len > self.max_len as u64 => Err(TOO_LONG),
-            HEADERS | SETTINGS | GOAWAY | MAX_PUSH_ID => {
-                Ok(State::Buffered { kind, len: len as usize, so_far: BytesMut::new() })
+            DATA => State::Data { left: len },
+            GOAWAY | MAX_PUSH_ID if len > MAX_INTEGER_BYTES => State::Refused(WRONG_LENGTH),
+            HEADERS | SETTINGS | PRIORITY_UPDATE if len > self.max_len as u64 => {
+                State::Refused(TOO_LONG)
             }
-            _ if RESERVED.contains(&kind) => {
-                Err(Code::H3_FRAME_UNEXPECTED.because("a frame came that only HTTP/2 has"))
+            HEADERS | SETTINGS | GOAWAY | MAX_PUSH_ID | PRIORITY_UPDATE => {
+                State::Buffered { kind, len: len as usize, so_far: BytesMut::new() }
             }
-            _ => Ok(State::Skipped { left: len }),
+            _ if RESERVED.contains(&kind) => State::Refused(
+                Code::H3_FRAME_UNEXPECTED.because("a frame came that only HTTP/2 has"),
+            ),
+            _ => State::Skipped { left: len },
         }
     }
 }
@@ -205,7 +232,9 @@ mod tests {
             }
             assert_eq!((&whole[..], data), (&[vec![9; 3].into(), Bytes::new()][..], 256));
             assert!(deframer.is_between_frames());
-            assert_eq!(deframer.next(&mut vec![1, 0x40, 101].into()), Err(TOO_LONG));
+            let mut unread = vec![1, 0x40, 101].into();
+            assert_eq!(deframer.next(&mut unread), Ok(Some(Event::Begun { kind: HEADERS })));
+            assert_eq!(deframer.next(&mut unread), Err(TOO_LONG));
         }
     }
 }

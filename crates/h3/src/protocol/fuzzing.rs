@@ -1,20 +1,37 @@
-//! The invariants of the frame and QPACK parsers.
+//! The invariants of the parsers of frames, QPACK and priorities.
 
 use bytes::Bytes;
 
 use super::{
     frames::{Deframer, Event},
     head::{self, FRAME_HEADER_BYTES},
+    instructions::Instructions,
+    priority::Priority,
 };
 
-/// A request that can be parsed comes back the same after it has been emitted.
+/// A request without a body that can be parsed comes back the same after it has been emitted.
 pub(crate) fn check_field_section(section: &[u8], max_size: usize) {
     _ = head::parse_response(section, max_size);
-    if let Ok(request) = head::parse_request(section, max_size) {
+    head::salvage_request(section, max_size);
+    if let Ok((request, signals)) = head::parse_request(section, max_size)
+        && matches!(signals.declared_len, None | Some(0))
+    {
         let frame = head::emit_request(&request).unwrap();
-        let again = head::parse_request(&frame[FRAME_HEADER_BYTES..], usize::MAX).unwrap();
+        let (again, _) = head::parse_request(&frame[FRAME_HEADER_BYTES..], usize::MAX).unwrap();
         assert_eq!(again.method(), request.method());
         assert_eq!(again.headers(), request.headers());
+    }
+}
+
+/// No priority has an urgency out of range.
+pub(crate) fn check_priority(field: &[u8]) {
+    assert!(Priority::parse(field).is_none_or(|parsed| parsed.urgency <= Priority::LEAST_URGENT));
+}
+
+/// A QPACK stream is checked without a panic.
+pub(crate) fn check_instructions(stream: &[u8]) {
+    for mut instructions in [Instructions::Encoder, Instructions::DECODER] {
+        _ = stream.iter().try_for_each(|&byte| instructions.check(byte));
     }
 }
 

@@ -15,32 +15,80 @@ use super::{
 /// A `HEADERS` frame's kind, and its length in four bytes. With a length of fixed size, the fields
 /// can be written straight after it.
 pub(super) const FRAME_HEADER_BYTES: usize = 5;
+/// The most of a refused request's method or path that is kept for the log.
+const MAX_SALVAGED_BYTES: usize = 256;
 
-pub(crate) fn parse_request(section: &[u8], max_size: usize) -> Result<Request<()>, Violation> {
-    let ([method, scheme, authority, path], headers) =
-        parse(section, max_size, [":method", ":scheme", ":authority", ":path"])?;
+const BAD_PATH: Violation = malformed("the request's path is not valid");
+const HTTP_1_HEADER: Violation = malformed("a header came that only HTTP/1.1 has");
+/// The violations that a person can cause with a sound client.
+pub(crate) const SLIPS: [Violation; 2] = [BAD_PATH, HTTP_1_HEADER];
+
+/// What a request's headers say about the handling of its stream.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Signals {
+    pub(crate) declared_len: Option<u64>,
+    pub(crate) has_priority: bool,
+}
+
+pub(crate) fn parse_request(
+    section: &[u8],
+    max_size: usize,
+) -> Result<(Request<()>, Signals), Violation> {
+    let mut request = Request::new(());
+    let names = [":method", ":scheme", ":authority", ":path"];
+    let ([method, scheme, mut authority, path], seen) =
+        parse(section, max_size, names, request.headers_mut())?;
     let method = method.and_then(|method| Method::from_bytes(&method).ok());
     let method = method.ok_or(malformed("the request has no valid method"))?;
-    let host = headers.get(header::HOST).map(HeaderValue::as_bytes);
-    if host.zip(authority.as_ref()).is_some_and(|(host, authority)| host != authority) {
-        return Err(malformed("the request names two hosts"));
+    if seen.host {
+        for host in request.headers().get_all(header::HOST) {
+            let host = host.as_bytes();
+            if authority.get_or_insert_with(|| Bytes::copy_from_slice(host)) != host {
+                return Err(malformed("the request names two hosts"));
+            }
+        }
     }
-    let authority = authority.or_else(|| host.map(Bytes::copy_from_slice));
-    let uri = parse_uri(&method, scheme, authority, path);
+    let declared_len = if seen.content_length { declared_length(request.headers())? } else { None };
 
-    let mut request = Request::new(());
-    *request.uri_mut() = uri.ok_or(malformed("the request has no valid scheme, host or path"))?;
+    *request.uri_mut() = parse_uri(&method, scheme, authority, path)?;
     *request.method_mut() = method;
     *request.version_mut() = Version::HTTP_3;
-    *request.headers_mut() = headers;
-    Ok(request)
+    Ok((request, Signals { declared_len, has_priority: seen.priority }))
+}
+
+/// The method and the path of a section that [`parse_request`] refused, as far as they can be read.
+pub(crate) fn salvage_request(section: &[u8], max_size: usize) -> Request<()> {
+    let mut request = unknown_request();
+    let Ok(mut decoder) = Decoder::new(section, max_size) else {
+        return request;
+    };
+    while let Ok(Some((name, value))) = decoder.field() {
+        salvage_field(&mut request, &name, &value);
+    }
+    request
+}
+
+/// Like [`salvage_request`], for a request that proved malformed after its head.
+pub(crate) fn abridge_request(whole: Request<()>) -> Request<()> {
+    let mut request = unknown_request();
+    salvage_field(&mut request, b":method", whole.method().as_str().as_bytes());
+    let path = whole.uri().path_and_query().map_or("", PathAndQuery::as_str);
+    salvage_field(&mut request, b":path", path.as_bytes());
+    request
+}
+
+/// Stands in for a request of which nothing could be read. Its method and its host are `-`.
+pub(crate) fn unknown_request() -> Request<()> {
+    let request = Request::builder().method("-").uri("-").version(Version::HTTP_3).body(());
+    request.expect("a dash is a valid method and a valid host")
 }
 
 pub(crate) fn parse_response(
     section: &[u8],
     max_size: usize,
 ) -> Result<(StatusCode, HeaderMap), Violation> {
-    let ([status], headers) = parse(section, max_size, [":status"])?;
+    let mut headers = HeaderMap::new();
+    let ([status], _) = parse(section, max_size, [":status"], &mut headers)?;
     match status.and_then(|status| StatusCode::from_bytes(&status).ok()) {
         None | Some(StatusCode::SWITCHING_PROTOCOLS) => {
             Err(malformed("the response has no status that HTTP/3 allows"))
@@ -49,21 +97,44 @@ pub(crate) fn parse_response(
     }
 }
 
-pub(super) fn check_trailers(section: &[u8], max_size: usize) -> Result<(), Violation> {
-    parse(section, max_size, []).map(drop)
+/// The length that a message's `Content-Length` gives, if it has one.
+pub(crate) fn declared_length(headers: &HeaderMap) -> Result<Option<u64>, Violation> {
+    const MALFORMED: Violation =
+        Code::H3_MESSAGE_ERROR.because("the Content-Length is not one number");
+    let mut declared = None;
+    // A list is allowed if all of its numbers are the same (RFC 9110, section 8.6).
+    for value in headers.get_all(header::CONTENT_LENGTH) {
+        for item in value.as_bytes().split(|&byte| byte == b',') {
+            let length = parse_length(item).ok_or(MALFORMED)?;
+            if declared.is_some_and(|earlier| earlier != length) {
+                return Err(MALFORMED);
+            }
+            declared = Some(length);
+        }
+    }
+    Ok(declared)
 }
 
-/// A `HEADERS` frame, or what is wrong with the request.
+pub(super) fn check_trailers(section: &[u8], max_size: usize) -> Result<(), Violation> {
+    parse(section, max_size, [], &mut HeaderMap::new()).map(drop)
+}
+
+/// A `HEADERS` frame without the headers that only HTTP/1.1 has, or what is wrong with the request.
 pub(crate) fn emit_request(request: &Request<()>) -> Result<Vec<u8>, &'static str> {
     let method = request.method();
     let uri = request.uri();
     let host = request.headers().get(header::HOST).map(HeaderValue::as_bytes);
-    let authority = match (uri.authority().map(|authority| authority.as_str().as_bytes()), host) {
+    // A user's name and password must not be sent there (RFC 9114, section 4.3.1).
+    let authority = uri.authority().and_then(|authority| authority.as_str().rsplit('@').next());
+    let authority = match (authority.map(str::as_bytes), host) {
         (Some(authority), Some(host)) if authority != host => {
             return Err("the URL and the Host header differ");
         }
         (authority, host) => authority.or(host).ok_or("the request names no host")?,
     };
+    if declared_length(request.headers()).map_err(|violation| violation.reason)? > Some(0) {
+        return Err("the request has a Content-Length and no body");
+    }
     // With no path before its query, a URL still needs a slash there.
     let path = match uri.path_and_query().map_or("", PathAndQuery::as_str) {
         path if path.starts_with(['/', '*']) => path,
@@ -77,7 +148,8 @@ pub(crate) fn emit_request(request: &Request<()>) -> Result<Vec<u8>, &'static st
     ];
     // `CONNECT` has neither a scheme nor a path (RFC 9114, section 4.4).
     let pseudo = if method == Method::CONNECT { &pseudo[..2] } else { &pseudo };
-    let frame = emit(pseudo, request.headers());
+    let headers = request.headers().iter();
+    let frame = emit(pseudo, headers.filter(|(name, value)| !is_connection_specific(name, value)));
     if frame.len() >= 1 << 30 {
         return Err("the request's headers are too long");
     }
@@ -95,14 +167,23 @@ pub(crate) fn append_field(frame: &mut Vec<u8>, name: &HeaderName, value: &Heade
     set_length(frame);
 }
 
-/// Returns the values of the `allowed` pseudo-headers, and the other fields.
+/// Which of some rare headers a section has. Noting them costs less than looking each one up.
+#[derive(Default)]
+struct Seen {
+    host: bool,
+    content_length: bool,
+    priority: bool,
+}
+
+/// Returns the values of the `allowed` pseudo-headers, and puts the other fields in `headers`.
 fn parse<const N: usize>(
     section: &[u8],
     max_size: usize,
     allowed: [&str; N],
-) -> Result<([Option<Bytes>; N], HeaderMap), Violation> {
+    headers: &mut HeaderMap,
+) -> Result<([Option<Bytes>; N], Seen), Violation> {
     let mut pseudo = [const { None }; N];
-    let mut headers = HeaderMap::new();
+    let mut seen = Seen::default();
     let mut decoder = Decoder::new(section, max_size)?;
     // Decoding goes on after a problem, so that a section which is also too long gets a 431.
     let mut problem = None;
@@ -113,23 +194,42 @@ fn parse<const N: usize>(
                 Some(slot) if headers.is_empty() && pseudo[slot].is_none() => {
                     pseudo[slot] = Some(value);
                 }
-                _ => problem = Some("a pseudo-header is unknown, repeated or misplaced"),
+                _ => problem = Some(malformed("a pseudo-header is unknown, repeated or misplaced")),
             }
             continue;
         }
         match (HeaderName::from_lowercase(&name), HeaderValue::from_maybe_shared(value)) {
             (Ok(name), Ok(value)) if is_connection_specific(&name, &value) => {
-                problem = Some("a header came that only HTTP/1.1 has");
+                problem = problem.or(Some(HTTP_1_HEADER));
             }
             (Ok(name), Ok(value)) => {
+                match name.as_str() {
+                    "host" => seen.host = true,
+                    "content-length" => seen.content_length = true,
+                    "priority" => seen.priority = true,
+                    _ => {}
+                }
                 headers.try_append(name, value).map_err(|_| TOO_LONG)?;
             }
-            _ => problem = Some("a header has a capital in its name, or a forbidden character"),
+            _ => problem = Some(malformed("a header has a capital or a forbidden character")),
         }
     }
     match problem {
-        Some(problem) => Err(malformed(problem)),
-        None => Ok((pseudo, headers)),
+        Some(problem) => Err(problem),
+        None => Ok((pseudo, seen)),
+    }
+}
+
+fn salvage_field(request: &mut Request<()>, name: &[u8], value: &[u8]) {
+    let value = &value[..value.len().min(MAX_SALVAGED_BYTES)];
+    if name == b":method"
+        && let Ok(method) = Method::from_bytes(value)
+    {
+        *request.method_mut() = method;
+    } else if name == b":path"
+        && let Ok(path) = PathAndQuery::try_from(value)
+    {
+        *request.uri_mut() = path.into();
     }
 }
 
@@ -138,15 +238,36 @@ fn parse_uri(
     scheme: Option<Bytes>,
     authority: Option<Bytes>,
     path: Option<Bytes>,
-) -> Option<Uri> {
+) -> Result<Uri, Violation> {
+    const BAD_TARGET: Violation = malformed("the request has no valid scheme, host or path");
+    // The sign would end a user's name, which is forbidden (RFC 9114, section 4.3.1).
+    let authority = authority.filter(|authority| !authority.contains(&b'@')).ok_or(BAD_TARGET)?;
     let mut parts = uri::Parts::default();
-    parts.authority = Some(Authority::from_maybe_shared(authority?).ok()?);
-    if method != Method::CONNECT || scheme.is_some() || path.is_some() {
-        parts.scheme = Some(Scheme::try_from(&scheme?[..]).ok()?);
-        let path = path.filter(|path| !path.is_empty())?;
-        parts.path_and_query = Some(PathAndQuery::from_maybe_shared(path).ok()?);
+    parts.authority = Some(Authority::from_maybe_shared(authority).map_err(|_| BAD_TARGET)?);
+    match (method == Method::CONNECT, scheme, path) {
+        (true, None, None) => {}
+        (false, Some(scheme), Some(path)) if !path.is_empty() => {
+            parts.scheme = Some(Scheme::try_from(&scheme[..]).map_err(|_| BAD_TARGET)?);
+            parts.path_and_query = Some(parse_path(method, path).ok_or(BAD_PATH)?);
+        }
+        _ => return Err(BAD_TARGET),
     }
-    Uri::from_parts(parts).ok()
+    Uri::from_parts(parts).map_err(|_| BAD_TARGET)
+}
+
+fn parse_path(method: &Method, path: Bytes) -> Option<PathAndQuery> {
+    if !(path.starts_with(b"/") || path == "*" && method == Method::OPTIONS) {
+        return None;
+    }
+    let len = path.len();
+    // The parser drops a fragment, which a request may not have.
+    PathAndQuery::from_maybe_shared(path).ok().filter(|parsed| parsed.as_str().len() == len)
+}
+
+fn parse_length(item: &[u8]) -> Option<u64> {
+    let digits = str::from_utf8(item.trim_ascii()).ok()?;
+    // Rust's parser allows a sign, and HTTP does not.
+    if digits.starts_with('+') { None } else { digits.parse().ok() }
 }
 
 /// Whether HTTP/3 forbids this header (RFC 9114, section 4.2).
@@ -158,7 +279,10 @@ fn is_connection_specific(name: &HeaderName, value: &HeaderValue) -> bool {
     }
 }
 
-fn emit(pseudo: &[(&str, &[u8])], headers: &HeaderMap) -> Vec<u8> {
+fn emit<'a>(
+    pseudo: &[(&str, &[u8])],
+    headers: impl IntoIterator<Item = (&'a HeaderName, &'a HeaderValue)>,
+) -> Vec<u8> {
     let mut frame = Vec::with_capacity(256);
     frame.resize(FRAME_HEADER_BYTES, HEADERS as u8);
     qpack::emit_prefix(&mut frame);
@@ -178,7 +302,7 @@ fn set_length(frame: &mut [u8]) {
     frame[1..FRAME_HEADER_BYTES].copy_from_slice(&len.to_be_bytes());
 }
 
-fn malformed(reason: &'static str) -> Violation {
+const fn malformed(reason: &'static str) -> Violation {
     Code::H3_MESSAGE_ERROR.because(reason)
 }
 
@@ -192,6 +316,7 @@ mod tests {
             ("GET", "https://a.test:8/b?c", None, Ok("https://a.test:8/b?c")),
             ("GET", "https://a.test", None, Ok("https://a.test/")),
             ("GET", "https://a.test?c", Some("a.test"), Ok("https://a.test/?c")),
+            ("GET", "https://user:secret@a.test/", None, Ok("https://a.test/")),
             ("HEAD", "/b", Some("a.test"), Ok("https://a.test/b")),
             ("CONNECT", "a.test:8", None, Ok("a.test:8")),
             ("GET", "/b", None, Err("the request names no host")),
@@ -202,7 +327,7 @@ mod tests {
                 request = request.header("host", host);
             }
             let received = emit_request(&request.body(()).unwrap()).map(|frame| {
-                let request = parse_request(&frame[FRAME_HEADER_BYTES..], 1000).unwrap();
+                let (request, _) = parse_request(&frame[FRAME_HEADER_BYTES..], 1000).unwrap();
                 assert_eq!(
                     (request.method().as_str(), request.version()),
                     (method, Version::HTTP_3)
@@ -211,5 +336,19 @@ mod tests {
             });
             assert_eq!(received, expected.map(String::from));
         }
+    }
+
+    #[test]
+    fn a_request_is_never_sent_malformed() {
+        let emit = |name, value| {
+            emit_request(&Request::get("https://a.test/").header(name, value).body(()).unwrap())
+        };
+        let frame = emit("connection", "close").unwrap();
+        assert!(parse_request(&frame[FRAME_HEADER_BYTES..], 1000).unwrap().0.headers().is_empty());
+        assert!(emit("content-length", "0").is_ok());
+        assert_eq!(
+            emit("content-length", "1"),
+            Err("the request has a Content-Length and no body")
+        );
     }
 }

@@ -9,6 +9,7 @@ use super::{
     code::{Code, Violation},
     fault::Fault,
     frames::{CANCEL_PUSH, DATA, Event, GOAWAY, HEADERS, MAX_PUSH_ID, PUSH_PROMISE, SETTINGS},
+    frames::{PRIORITY_UPDATE, PUSH_PRIORITY_UPDATE},
     head,
     reader::FrameReader,
 };
@@ -26,24 +27,27 @@ pub(crate) struct MessageReader {
     max_size: usize,
     is_response: bool,
     has_trailers: bool,
+    is_ended: bool,
 }
 
 impl MessageReader {
     pub(crate) fn request(stream: RecvStream, max_size: usize) -> Self {
         // The frame may be longer than its fields, since the Huffman code expands rare characters.
         let frames = FrameReader::new(stream, max_size.saturating_mul(2).max(1024));
-        Self { frames, max_size, is_response: false, has_trailers: false }
+        Self { frames, max_size, is_response: false, has_trailers: false, is_ended: false }
     }
 
     pub(crate) fn response(stream: RecvStream, max_size: usize) -> Self {
-        Self { is_response: true, ..Self::request(stream, max_size) }
+        let mut this = Self::request(stream, max_size);
+        this.is_response = true;
+        this
     }
 
     /// The next head, as `parse` makes it of a field section and the limit on its size.
     pub(crate) fn poll_head<T>(
         &mut self,
         cx: &mut Context<'_>,
-        parse: fn(&[u8], usize) -> Result<T, Violation>,
+        parse: impl FnOnce(&[u8], usize) -> Result<T, Violation>,
     ) -> Poll<Result<T, Fault>> {
         for _ in 0..MAX_FRAMES_PER_POLL {
             let head = match ready!(self.poll_event(cx))? {
@@ -72,7 +76,10 @@ impl MessageReader {
         for _ in 0..MAX_FRAMES_PER_POLL {
             match ready!(self.poll_event(cx))? {
                 Some(Event::Data(bytes)) => return Poll::Ready(Ok(Some(bytes))),
-                None => return Poll::Ready(Ok(None)),
+                None => {
+                    self.is_ended = true;
+                    return Poll::Ready(Ok(None));
+                }
                 Some(Event::Begun { kind: DATA | HEADERS }) if self.has_trailers => {
                     let late = Code::H3_FRAME_UNEXPECTED.because("a frame came after the trailers");
                     return Poll::Ready(Err(late.into()));
@@ -86,6 +93,11 @@ impl MessageReader {
         }
         cx.waker().wake_by_ref();
         Poll::Pending
+    }
+
+    /// What has come of an unfinished head.
+    pub(crate) fn buffered_bytes(&self) -> usize {
+        self.frames.deframer.buffered_bytes()
     }
 
     /// Ends the stream, or the connection for the errors that RFC 9114 says must.
@@ -102,6 +114,7 @@ impl MessageReader {
     /// Asks the peer to send no more.
     pub(crate) fn stop(&mut self, code: Code) {
         _ = self.frames.stream.stop(code.into());
+        self.is_ended = true;
     }
 
     fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Event>, Fault>> {
@@ -110,10 +123,21 @@ impl MessageReader {
                 Code::H3_ID_ERROR.because("a push was promised, and none was allowed")
             }
             Some(Event::Begun {
-                kind: CANCEL_PUSH | SETTINGS | PUSH_PROMISE | GOAWAY | MAX_PUSH_ID,
+                kind:
+                    CANCEL_PUSH | SETTINGS | PUSH_PROMISE | GOAWAY | MAX_PUSH_ID | PRIORITY_UPDATE
+                    | PUSH_PRIORITY_UPDATE,
             }) => Code::H3_FRAME_UNEXPECTED.because("a frame came that belongs on another stream"),
             event => return Poll::Ready(Ok(event)),
         };
         Poll::Ready(Err(violation.into()))
+    }
+}
+
+impl Drop for MessageReader {
+    fn drop(&mut self) {
+        // quinn would stop the stream with the code 0, which HTTP/3 does not have.
+        if !self.is_ended {
+            self.stop(Code::H3_REQUEST_CANCELLED);
+        }
     }
 }

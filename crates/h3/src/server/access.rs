@@ -10,7 +10,8 @@ use http::{Request, StatusCode};
 pub struct Access<'a> {
     /// The client.
     pub peer: SocketAddr,
-    /// What it asked for.
+    /// What it asked for. Of a request that is refused as malformed or too long, this has only the
+    /// first 256 bytes of the method and of the path, or `-` where they cannot be read.
     pub request: &'a Request<()>,
     /// The answer.
     pub status: StatusCode,
@@ -27,7 +28,7 @@ pub struct Access<'a> {
 impl fmt::Display for Access<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { peer, request, status, bytes, complete, elapsed } = self;
-        let target = request.uri().path_and_query().map_or("", |target| target.as_str());
+        let target = request.uri().path_and_query().map_or("-", |target| target.as_str());
         write!(
             f,
             "{} \"{} {} {:?}\" {} {bytes} {:.3} {}",

@@ -11,7 +11,7 @@ use std::{
 };
 
 use tokio::{
-    sync::{Semaphore, watch},
+    sync::watch,
     task::JoinSet,
     time::{sleep, timeout},
 };
@@ -24,15 +24,15 @@ use super::{
     until_unresponsive,
 };
 use crate::{
-    budget::MIN_WINDOW_BYTES,
     latch::latched,
-    protocol::{Code, control::Control},
+    protocol::{
+        Code,
+        control::{Control, Reprioritize},
+    },
 };
 
-/// A client is sent away once it has sent more malformed or abandoned requests than this.
-const MAX_UNREADABLE_REQUESTS: usize = 1000;
-/// The most requests of one connection whose headers are being read, or that wait for admission.
-const MAX_UNADMITTED_REQUESTS: usize = 8;
+/// A client is sent away once more of its requests than this were malformed, abandoned or failed.
+const MAX_BROKEN_REQUESTS: usize = 1000;
 /// How often a closing connection checks for acknowledgements. quinn announces none for a reset.
 const ACK_POLL_PERIOD: Duration = Duration::from_millis(10);
 /// In a `GOAWAY`, this stream ID rejects no request (RFC 9114, section 5.2).
@@ -44,16 +44,17 @@ const LOG_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// Serves until the connection ends, is evicted, or `cut` becomes true.
 pub(super) async fn serve(server: Server, quic: quinn::Connection, mut cut: watch::Receiver<bool>) {
-    quic.set_send_window(MIN_WINDOW_BYTES);
-    let opening = Control::open(&quic, server.0.limits.header_bytes as usize);
+    // The scheduler and the budget limit what quinn holds, so that no response's head has to wait.
+    quic.set_send_window(u64::MAX);
+    let client = Arc::new(QuicClient::new(server, quic));
+    let header_bytes = client.server.0.limits.header_bytes as usize;
+    let opening = Control::open(&client.quic, header_bytes, Some(reprioritize(&client)));
     let Some((control, _)) = timeout(HANDSHAKE_TIMEOUT, opening).await.ok().and_then(Result::ok)
     else {
-        quic.close(Code::H3_STREAM_CREATION_ERROR.into(), b"no control stream is allowed");
+        client.quic.close(Code::H3_STREAM_CREATION_ERROR.into(), b"no control stream is allowed");
         return;
     };
-    let client = Arc::new(QuicClient::new(server, quic));
-    let mut requests =
-        Requests { client: client.clone(), control, tasks: JoinSet::new(), next_stream: 0 };
+    let mut requests = Requests { client: client.clone(), control, tasks: JoinSet::new() };
     let QuicClient { quic, account, ended, .. } = &*client;
 
     tokio::select! {
@@ -65,12 +66,24 @@ pub(super) async fn serve(server: Server, quic: quinn::Connection, mut cut: watc
         }
         true = latched(async { cut.wait_for(|cut| *cut).await.is_ok() }) => {
             requests.tasks.shutdown().await;
-            ended.reset(Code::H3_INTERNAL_ERROR);
+            ended.reset(Code::H3_REQUEST_CANCELLED);
             until_acknowledged(&client).await;
             quic.close(Code::H3_REQUEST_CANCELLED.into(), b"shutting down");
         }
         () = requests.run(&client) => {}
     }
+}
+
+/// Passes the client's `PRIORITY_UPDATE` frames on to the scheduler.
+fn reprioritize(client: &Arc<QuicClient>) -> Reprioritize {
+    let client = Arc::downgrade(client);
+    Box::new(move |stream, priority| {
+        let Some(client) = client.upgrade() else {
+            return true;
+        };
+        client.scheduler.update(stream, priority);
+        client.stream_limit.may_allow(stream)
+    })
 }
 
 /// How a connection stops taking requests.
@@ -87,8 +100,6 @@ struct Requests {
     /// drop closes the connection.
     tasks: JoinSet<()>,
     control: Control,
-    /// The ID of the first stream that has not been accepted.
-    next_stream: u64,
 }
 
 impl Requests {
@@ -105,23 +116,28 @@ impl Requests {
         self.drain().await;
     }
 
-    /// Starts requests until the connection closes, too many were unreadable, or `last` has come.
+    /// Starts requests until the connection closes, too many were broken, or `last` has come.
     async fn accept(&mut self, last: u64) {
-        // While requests wait for room, the later ones stay with QUIC, under its flow control.
-        let turns = Arc::new(Semaphore::new(MAX_UNADMITTED_REQUESTS));
-        while self.client.unreadable_requests.load(Relaxed) <= MAX_UNREADABLE_REQUESTS
-            && self.next_stream <= last
-            && let Ok(turn) = turns.clone().acquire_owned().await
-            && let Ok((send, recv)) = self.client.quic.accept_bi().await
+        let QuicClient { quic, account, stream_limit, broken_requests, .. } = &*self.client;
+        while broken_requests.load(Relaxed) <= MAX_BROKEN_REQUESTS
+            && stream_limit.next_stream() <= last
         {
-            // The two low bits of a stream's ID are its type.
-            self.next_stream = u64::from(send.id()) + 4;
+            // While requests wait for room, the later ones stay with QUIC, under its flow control.
+            account.until_admitted().await;
+            if stream_limit.is_widened() {
+                account.until_fewer_responses(stream_limit.responses).await;
+            }
+            let Ok((send, recv)) = quic.accept_bi().await else {
+                return;
+            };
+            stream_limit.note_accepted(send.id().into());
             // Most responses are whole after one poll, before quinn next looks for data to send,
             // and so need no task. The waker may do nothing, since a new task is polled anyway.
-            let mut answer = Box::pin(self.client.clone().answer(turn, send, recv));
+            let mut answer = Box::pin(self.client.clone().answer(send, recv));
             if answer.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
                 while self.tasks.try_join_next().is_some() {}
                 self.tasks.spawn(answer);
+                stream_limit.widen_for(self.tasks.len(), quic);
             }
         }
     }
@@ -138,7 +154,8 @@ impl Requests {
     async fn drain(&mut self) {
         let quic = &self.client.quic;
         let finish = async {
-            _ = timeout(CLOSE_TIMEOUT, self.control.go_away(self.next_stream)).await;
+            let next_stream = self.client.stream_limit.next_stream();
+            _ = timeout(CLOSE_TIMEOUT, self.control.go_away(next_stream)).await;
             // Closing discards what is unsent, so the frame needs a moment to leave.
             sleep(quic.rtt()).await;
             join_all(&mut self.tasks).await;

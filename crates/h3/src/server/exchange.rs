@@ -1,37 +1,37 @@
 //! One HTTP/3 request and its response.
 
 use std::{
-    error::Error,
-    future::poll_fn,
     pin::pin,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
-    task::Poll,
+    task::{Context, Poll, Waker},
 };
 
 use bytes::Bytes;
-use http::{HeaderMap, Request, StatusCode, header};
+use http::{Request, StatusCode, header};
 use quinn::{ConnectionError, RecvStream, SendStream, StoppedError, VarInt, WriteError};
-use tokio::{sync::OwnedSemaphorePermit, time::timeout};
 
 use super::{
     Server, Shared, cost,
-    limits::REQUEST_TIMEOUT,
     log_entry::LogEntry,
+    refusal::refuse,
+    request_stream::RequestStream,
     response_stream::{EndedStreams, ResponseStream},
+    scheduler::{SMALL_BODY_BYTES, Scheduler, Ticket},
+    stream_limit::StreamLimit,
 };
 use crate::{
-    budget::{Account, Charge, MIN_WINDOW_BYTES, Reservation},
-    protocol::{Code, Fault, MessageReader, frames, head},
+    budget::{Account, Charge, Heads, Reservation},
+    latch::latched,
+    protocol::{Code, Priority, Violation, frames, head},
     site::{Body, date_now},
 };
 
-/// A body up to this size leaves the send window as it is.
-const SMALL_BODY_BYTES: u64 = MIN_WINDOW_BYTES / 16;
-/// The most of a request's body that is read, only to be discarded.
-const MAX_REQUEST_BODY_BYTES: usize = 64 << 10;
+/// Past this many responses, even a small one takes its turn if it has a priority. Together they
+/// would delay an urgent response that follows them.
+const MAX_UNSCHEDULED_RESPONSES: usize = 16;
 /// Room after cached headers for the date and the start of a `DATA` frame.
 const HEAD_SUFFIX_BYTES: usize = 48;
 
@@ -40,100 +40,151 @@ const HEAD_SUFFIX_BYTES: usize = 48;
 /// The frame is kept beside the file in the cache, so it expires with the file.
 pub(super) type EncodedHead = OnceLock<Box<[u8]>>;
 
-type BoxError = Box<dyn Error + Send + Sync>;
+/// Why a response was cut short.
+enum Cut {
+    /// The client has stopped the stream, or the connection has closed.
+    Stopped,
+    /// The server resets the stream with this code, of its own accord.
+    Broken(Code),
+}
+
+impl From<WriteError> for Cut {
+    fn from(_: WriteError) -> Self {
+        Self::Stopped
+    }
+}
+
+impl From<Violation> for Cut {
+    fn from(violation: Violation) -> Self {
+        Self::Broken(violation.code)
+    }
+}
 
 /// What the requests of one connection share.
 pub(super) struct QuicClient {
     pub(super) server: Server,
     pub(super) quic: quinn::Connection,
     pub(super) account: Arc<Account>,
+    pub(super) heads: Heads,
+    pub(super) scheduler: Arc<Scheduler>,
+    pub(super) stream_limit: StreamLimit,
     pub(super) ended: EndedStreams,
-    /// The number of requests that were malformed, or that ended before their headers.
-    pub(super) unreadable_requests: AtomicUsize,
+    /// The number of requests that were malformed or abandoned, or whose files failed. quinn keeps
+    /// a few bytes for each until the connection ends.
+    pub(super) broken_requests: AtomicUsize,
 }
 
 impl QuicClient {
     pub(super) fn new(server: Server, quic: quinn::Connection) -> Self {
+        let stream_limit = StreamLimit::new(server.0.limits.streams);
         Self {
             account: Account::open(&server.0.budget),
             server,
             quic,
+            heads: Heads::default(),
+            scheduler: Arc::new(Scheduler::new(stream_limit.widest())),
+            stream_limit,
             ended: EndedStreams::default(),
-            unreadable_requests: AtomicUsize::new(0),
+            broken_requests: AtomicUsize::new(0),
         }
     }
 
-    /// Reads a request and answers it. `turn` is held until the budget has admitted the request.
-    pub(super) async fn answer(
-        self: Arc<Self>,
-        turn: OwnedSemaphorePermit,
-        send: SendStream,
-        recv: RecvStream,
-    ) {
-        let Shared { site, limits, .. } = &*self.server.0;
+    /// Reads a request and answers it.
+    pub(super) async fn answer(self: Arc<Self>, send: SendStream, recv: RecvStream) {
         let mut stream = ResponseStream::new(send, &self.ended);
-        let mut reader = MessageReader::request(recv, limits.header_bytes as usize);
-        let Some(request) = self.read_request(&mut reader, &mut stream).await else {
-            return;
-        };
-        let Some(charge) = self.account.admit(cost::of_admission(site, &request)).await else {
-            reader.stop(Code::H3_REQUEST_REJECTED);
-            stream.reset(Code::H3_REQUEST_REJECTED);
-            return;
-        };
-        drop(turn);
-
-        let mut entry = LogEntry::new(&self.server, || self.quic.remote_address(), request);
-        let body_len = match self.respond(charge, &mut entry, stream.quic()).await {
-            Ok(body_len) => body_len,
-            Err(error) => {
-                tracing::debug!(error = ?error.to_string(), "a response was cut short");
+        let mut incoming = RequestStream::new(recv, &self);
+        let request = match incoming.read_head().await {
+            Ok(request) => request,
+            Err(violation) => {
+                let remains = incoming.remains.take();
+                // A refusal may have to wait, and should not keep the buffer of a head meanwhile.
+                drop(incoming);
+                let request = remains.map_or_else(head::unknown_request, |remains| *remains);
+                Box::pin(refuse(&self, &mut stream, violation, request)).await;
                 return;
             }
         };
-        stream.finish();
-        let follow = async move {
-            // The log needs to know how a response ends, and a large response that the client
-            // stops must be reset to free its data. Any other needs no task to wait for its end.
-            if body_len > SMALL_BODY_BYTES || entry.is_logged() {
-                let stopped = stream.quic().stopped().await;
-                if let Ok(Some(code)) = stopped {
-                    stream.reset(code.into());
-                }
-                entry.is_complete = is_delivered(stopped);
+        let charge = match self.admit(&mut incoming, &request).await {
+            Ok(charge) => charge,
+            Err(violation) => {
+                let request = head::abridge_request(request);
+                Box::pin(refuse(&self, &mut stream, violation, request)).await;
+                return;
             }
-            drop(entry);
         };
-        tokio::join!(biased; follow, self.discard_body(&mut reader));
+        let mut entry = self.log_entry(request);
+        let outcome = self.deliver(charge, &mut entry, &mut incoming, &mut stream).await;
+        drop(entry);
+        let outcome = match outcome {
+            Ok(()) => incoming.end().await.map_err(Cut::from),
+            Err(cut) => Err(cut),
+        };
+        match outcome {
+            Ok(()) => {}
+            Err(Cut::Stopped) => stream.reset(Code::H3_REQUEST_CANCELLED),
+            Err(Cut::Broken(code)) => {
+                tracing::debug!(%code, "a response was cut short");
+                self.broken_requests.fetch_add(1, Relaxed);
+                stream.reset(code);
+            }
+        }
     }
 
-    /// Returns `None`, and deals with the client, if the request is late or cannot be read.
-    async fn read_request(
+    pub(super) fn log_entry(&self, request: Request<()>) -> LogEntry {
+        LogEntry::new(&self.server, || self.quic.remote_address(), request)
+    }
+
+    /// Waits for room in the budget, and for the end of a request that may yet prove malformed.
+    async fn admit(
         &self,
-        reader: &mut MessageReader,
-        stream: &mut ResponseStream<'_>,
-    ) -> Option<Request<()>> {
-        let head = within_timeout(poll_fn(|cx| reader.poll_head(cx, head::parse_request))).await;
-        let fault = match head {
-            Some(Ok(request)) => return Some(request),
-            Some(Err(fault)) => Some(fault),
-            None => None,
+        incoming: &mut RequestStream<'_>,
+        request: &Request<()>,
+    ) -> Result<Charge, Violation> {
+        let memory = cost::of_admission(&self.server.0.site, request);
+        let Some(charge) = incoming.beside(pin!(self.account.admit(memory))).await? else {
+            incoming.stop(Code::H3_REQUEST_REJECTED);
+            return Err(Code::H3_REQUEST_REJECTED.because("too many requests wait for room"));
         };
-        self.unreadable_requests.fetch_add(1, Relaxed);
-        if let Some(fault) = fault {
-            reader.enforce(&self.quic, &fault);
-            refuse(stream, &fault).await;
+        // Any other method is refused whatever its body, and its client should know that early.
+        if incoming.has_unchecked_length() && matches!(request.method().as_str(), "GET" | "HEAD") {
+            incoming.end().await?;
         }
-        None
+        Ok(charge)
+    }
+
+    /// Sends the response, and waits for its acknowledgement if anything depends on that.
+    async fn deliver(
+        &self,
+        charge: Charge,
+        entry: &mut LogEntry,
+        incoming: &mut RequestStream<'_>,
+        stream: &mut ResponseStream<'_>,
+    ) -> Result<(), Cut> {
+        let has_priority = incoming.signals.has_priority;
+        let body_len = incoming
+            .beside(pin!(self.respond(charge, has_priority, entry, stream.quic())))
+            .await??;
+        stream.finish();
+        // The log needs to know how a response ends, and a large response that the client stops
+        // must be reset to free its data. Any other needs no task to wait for its end.
+        if body_len > SMALL_BODY_BYTES || entry.is_logged() {
+            let stopped = incoming.beside(pin!(stream.quic().stopped())).await?;
+            if let Ok(Some(_)) = stopped {
+                stream.reset(Code::H3_REQUEST_CANCELLED);
+            }
+            entry.is_complete = is_delivered(stopped);
+        }
+        Ok(())
     }
 
     /// Hands the whole response to quinn, and returns the length of its body.
     async fn respond(
         &self,
         charge: Charge,
+        has_priority: bool,
         entry: &mut LogEntry,
         stream: &mut SendStream,
-    ) -> Result<u64, BoxError> {
+    ) -> Result<u64, Cut> {
         let request = &entry.request;
         let (status, mut frames, mut body) = match self.respond_from_cache(request) {
             Some((frame, body)) => (StatusCode::OK, frame, body),
@@ -147,20 +198,22 @@ impl QuicClient {
         entry.begin(status, reservation.clone(), len);
         if len == 0 {
             // With no body, the headers are the chunk that keeps the response's reservation.
-            stream.write_chunk(reservation.chunk(frames, None)).await?;
+            let head = &mut [reservation.chunk(frames, None)];
+            self.write_first(stream, head).await?;
             return Ok(len);
         }
 
         // One frame has the whole body, so if fewer bytes follow, no client takes it for complete.
         frames::emit_header(&mut frames, frames::DATA, len);
         if len <= SMALL_BODY_BYTES
+            && self.needs_no_turn(has_priority)
             && let Some(whole) = body.take_ready(&reservation)
         {
-            self.write(stream, &mut [frames.into(), whole]).await?;
+            self.write_first(stream, &mut [frames.into(), whole]).await?;
             entry.queued_bytes = len;
             return Ok(len);
         }
-        stream.write_chunk(frames.into()).await?;
+        self.write_first(stream, &mut [frames.into()]).await?;
         // Streaming takes a large future, which the box keeps out of a small response's own.
         Box::pin(self.stream_body(body, &reservation, entry, stream)).await?;
         Ok(len)
@@ -184,85 +237,68 @@ impl QuicClient {
         Some((frame, hit.into_body()))
     }
 
+    /// Whether a small body can go with its head, ahead of whatever the scheduler orders.
+    fn needs_no_turn(&self, has_priority: bool) -> bool {
+        let is_crowded =
+            has_priority && self.account.activity.responses() > MAX_UNSCHEDULED_RESPONSES;
+        !is_crowded && !self.scheduler.has_large_responses()
+    }
+
+    /// Writes all of `chunks`, ahead of every body.
+    pub(super) async fn write_first(
+        &self,
+        stream: &mut SendStream,
+        chunks: &mut [Bytes],
+    ) -> Result<(), WriteError> {
+        let polled =
+            pin!(stream.write_chunks(chunks)).poll(&mut Context::from_waker(Waker::noop()))?;
+        let done = if let Poll::Ready(written) = polled { written.chunks } else { 0 };
+        if done == chunks.len() {
+            return Ok(());
+        }
+        // Flow control holds the rest back, and only the scheduler can keep the bodies from taking
+        // the credit that comes next.
+        Box::pin(async {
+            let ticket = Ticket::for_head(self, stream);
+            for chunk in &mut chunks[done..] {
+                ticket.write(stream, std::mem::take(chunk)).await?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
     async fn stream_body(
         &self,
         mut body: Body,
         reservation: &Arc<Reservation>,
         entry: &mut LogEntry,
         stream: &mut SendStream,
-    ) -> Result<(), BoxError> {
-        let is_large = body.len() > SMALL_BODY_BYTES;
-        let mut in_flight = 0u64;
-        let log_failure =
-            |error: &std::io::Error| tracing::warn!(path = ?entry.request.uri().path(), "{error}");
-        while let Some(chunk) = body.next(reservation).await.inspect_err(log_failure)? {
-            let len = chunk.len() as u64;
-            if is_large {
-                // quinn counts a chunk against the send window until everything up to the chunk's
-                // end is acknowledged. So the window is needed most just after a loss, when the
-                // congestion window has been cut, and this estimate follows a cut only slowly.
-                let cwnd = self.quic.stats().path.cwnd;
-                in_flight = in_flight.saturating_sub(len / 4).max(cwnd + len);
-                self.quic.set_send_window(self.server.0.budget.send_window(in_flight));
+    ) -> Result<(), Cut> {
+        let ticket =
+            Ticket::for_body(self, stream, Priority::of(entry.request.headers()), body.len());
+        // A write would tell of a stop too, but the next one may be a long way off.
+        let stopped = latched(stream.stopped());
+        let write = async {
+            loop {
+                let chunk = match ticket.aside(body.next(reservation)).await {
+                    Ok(Some(chunk)) => chunk,
+                    Ok(None) => return Ok(()),
+                    Err(error) => {
+                        tracing::warn!(path = ?entry.request.uri().path(), "{error}");
+                        return Err(Cut::Broken(Code::H3_INTERNAL_ERROR));
+                    }
+                };
+                let len = chunk.len() as u64;
+                ticket.write(stream, chunk).await?;
+                entry.queued_bytes += len;
             }
-            self.write(stream, &mut [chunk]).await?;
-            entry.queued_bytes += len;
-        }
-        Ok(())
-    }
-
-    /// Writes all of `chunks`. What does not fit at once had to wait for the reader, and so counts
-    /// as the reader's progress.
-    async fn write(&self, stream: &mut SendStream, chunks: &mut [Bytes]) -> Result<(), WriteError> {
-        let mut done = stream.write_chunks(chunks).await?.chunks;
-        while done < chunks.len() {
-            let written = stream.write_chunks(&mut chunks[done..]).await?;
-            self.account.activity.note_taken(written.bytes);
-            done += written.chunks;
-        }
-        Ok(())
-    }
-
-    /// Reads the request to its end. Dropping an unread stream would send `STOP_SENDING`, which
-    /// curl takes for an error.
-    async fn discard_body(&self, reader: &mut MessageReader) {
-        let read_to_end = async {
-            let mut total = 0;
-            while let Some(chunk) = poll_fn(|cx| reader.poll_body(cx)).await? {
-                total += chunk.len();
-                if total > MAX_REQUEST_BODY_BYTES {
-                    reader.stop(Code::H3_NO_ERROR);
-                    break;
-                }
-            }
-            Ok(())
         };
-        match within_timeout(read_to_end).await {
-            Some(Ok(())) => {}
-            Some(Err(fault)) => reader.enforce(&self.quic, &fault),
-            None => reader.stop(Code::H3_NO_ERROR),
+        tokio::select! {
+            biased;
+            outcome = write => outcome,
+            _ = stopped => Err(Cut::Stopped),
         }
-    }
-}
-
-/// Answers a request that cannot be read. RFC 9114 allows a response to a malformed request, and a
-/// response tells the client more than a reset does.
-async fn refuse(stream: &mut ResponseStream<'_>, fault: &Fault) {
-    let code = match fault {
-        Fault::Violation(violation) => violation.code,
-        Fault::Quic(_) => Code::H3_REQUEST_INCOMPLETE,
-    };
-    let status = match code {
-        Code::H3_MESSAGE_ERROR => StatusCode::BAD_REQUEST,
-        Code::H3_EXCESSIVE_LOAD => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
-        _ => {
-            stream.reset(code);
-            return;
-        }
-    };
-    let frame = head::emit_response(status, &HeaderMap::new());
-    if let Some(Ok(())) = within_timeout(stream.quic().write_chunk(frame.into())).await {
-        stream.finish();
     }
 }
 
@@ -271,17 +307,8 @@ fn is_delivered(stopped: Result<Option<VarInt>, StoppedError>) -> bool {
         Ok(code) => code.is_none(),
         // A client that has everything may close without acknowledging the end.
         Err(StoppedError::ConnectionLost(ConnectionError::ApplicationClosed(close))) => {
-            [Code(0), Code::H3_NO_ERROR].contains(&close.error_code.into())
+            !Code::from(close.error_code).is_error()
         }
         Err(_) => false,
-    }
-}
-
-/// Waits up to [`REQUEST_TIMEOUT`] for `future`. A future that is ready at once costs no timer.
-async fn within_timeout<T>(future: impl Future<Output = T>) -> Option<T> {
-    let mut future = pin!(future);
-    match poll_fn(|cx| Poll::Ready(future.as_mut().poll(cx))).await {
-        Poll::Ready(output) => Some(output),
-        Poll::Pending => Box::pin(timeout(REQUEST_TIMEOUT, future)).await.ok(),
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 /// The time that a client has to finish its handshake, and to let us open a control stream.
 pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// The time that a client has to send a request's headers, and again to send its body.
+/// The time that a client has to get on with its requests' headers, and to send a request's body.
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// The time that a client has for each step of closing a connection.
 pub(super) const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);

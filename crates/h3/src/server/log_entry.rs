@@ -12,7 +12,7 @@ pub(super) struct LogEntry {
     /// `None` if the server keeps no log, which saves a request the clock and the peer's address.
     origin: Option<Origin>,
     pub(super) request: Request<()>,
-    status: StatusCode,
+    pub(super) status: StatusCode,
     /// `None` until the response has begun.
     reservation: Option<Arc<Reservation>>,
     body_len: u64,

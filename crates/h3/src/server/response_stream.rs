@@ -47,7 +47,7 @@ impl<'a> ResponseStream<'a> {
 impl Drop for ResponseStream<'_> {
     fn drop(&mut self) {
         if !self.is_ended {
-            self.reset(Code::H3_INTERNAL_ERROR);
+            self.reset(Code::H3_REQUEST_CANCELLED);
         }
         if let Some(stream) = self.stream.take() {
             self.ended.push(stream);
@@ -187,7 +187,7 @@ mod tests {
 
         until_acknowledged(&ended).await;
         assert!(has_heard_reset(&pair.client));
-        let reset = ReadError::Reset(Code::H3_INTERNAL_ERROR.into());
+        let reset = ReadError::Reset(Code::H3_REQUEST_CANCELLED.into());
         assert_eq!(pair.recv.read_to_end(100).await, Err(ReadToEndError::Read(reset)));
     }
 

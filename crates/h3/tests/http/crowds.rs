@@ -3,12 +3,9 @@
 use std::{fs, sync::Arc, time::Duration};
 
 use qxdp_h3::{Client, Trust};
-use tokio::{
-    task::JoinSet,
-    time::{sleep, timeout},
-};
+use tokio::{task::JoinSet, time::sleep};
 
-use crate::rig::{Rig, read, request, start};
+use crate::rig::{Rig, read, request, start, until};
 
 const BUDGET: usize = 16 << 20;
 
@@ -29,17 +26,6 @@ async fn stall(rig: &Rig, connections: usize, path: &'static str) -> JoinSet<()>
         }
     }
     tasks
-}
-
-async fn until(what: &str, condition: impl Fn() -> bool) {
-    let wait = async {
-        while !condition() {
-            sleep(Duration::from_millis(10)).await;
-        }
-    };
-    timeout(Duration::from_secs(60), wait)
-        .await
-        .unwrap_or_else(|_| panic!("timed out waiting until {what}"));
 }
 
 #[tokio::test]
@@ -115,4 +101,29 @@ async fn requests_whose_headers_never_end_take_none_of_the_budget() {
     sleep(Duration::from_millis(200)).await;
     assert_eq!(rig.server.stats().response_memory, 0);
     assert_eq!(rig.get("/synthetic/1").await.status, 200);
+}
+
+#[tokio::test]
+async fn long_headers_that_never_end_take_at_most_half_of_the_budget_and_are_then_rejected() {
+    let rig = Rig::with(false, |limits| limits.response_memory = BUDGET);
+    let unfinished = [&[0x01, 0x7f, 0xff][..], &[0; 16_000]].concat();
+    let mut crowd = Vec::new();
+    let mut resets = JoinSet::new();
+    for _ in 0..8 {
+        let connection = rig.connect_bare().await;
+        for _ in 0..100 {
+            let (mut send, mut recv) = connection.open_bi().await.unwrap();
+            _ = send.write_all(&unfinished).await;
+            resets.spawn(async move { recv.received_reset().await });
+            crowd.push((connection.clone(), send));
+            assert!(rig.server.stats().response_memory <= BUDGET / 2);
+        }
+    }
+    assert_eq!(resets.join_next().await.unwrap().unwrap(), Ok(Some(0x10b_u32.into())));
+    assert_eq!(rig.get("/synthetic/1").await.status, 200);
+
+    for (connection, _) in crowd {
+        connection.close(0u32.into(), b"");
+    }
+    until("all is given back", || rig.server.stats().response_memory == 0).await;
 }

@@ -2,12 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
+use quinn::ConnectionError;
 use qxdp_h3::{Client, ClientError, Connection, Identity, Limits, Server, Site, Trust};
 use tokio::time::{sleep, timeout};
 
 use crate::{
     rig::{read, request},
-    script::{data, field, frame, headers},
+    script::{data, field, frame, headers, priority_update},
 };
 
 /// Fields from QPACK's static table.
@@ -173,6 +174,7 @@ async fn every_illegal_framing_is_an_error() {
         ("a second response", after_data(ok.clone())),
         ("capitals in the trailers", after_data(headers(&[&field("X-Sum", "1")]))),
         ("a push promise", after_data(frame(5, &[0, 0, 0, 0xd1]))),
+        ("a priority update", after_data(priority_update(0, "u=1"))),
         ("no status", vec![headers(&[ACCEPT_RANGES]), data(b"ab")]),
         ("two statuses", vec![headers(&[OK, OK]), data(b"ab")]),
         ("a late status", vec![headers(&[ACCEPT_RANGES, OK]), data(b"ab")]),
@@ -250,4 +252,38 @@ async fn a_request_that_the_server_will_not_process_is_told_apart() {
         );
         assert_eq!(client.is_open(), goaway.is_none());
     }
+}
+
+#[tokio::test]
+async fn a_server_that_misuses_a_control_stream_is_told_why() {
+    for (frames, expected) in [
+        (Some(priority_update(0, "u=1")), 0x105_u32),
+        (Some(frame(0x0d, &[0])), 0x105),
+        (Some(frame(7, &[1])), 0x108),
+        (None, 0x104),
+    ] {
+        let (_client, server, mut control) = connect().await;
+        match frames {
+            Some(frames) => control.write_all(&frames).await.unwrap(),
+            None => server.accept_uni().await.unwrap().stop(0x100_u32.into()).unwrap(),
+        }
+        let reason = timeout(Duration::from_secs(30), server.closed()).await.unwrap();
+        let ConnectionError::ApplicationClosed(close) = reason else {
+            panic!("{reason}");
+        };
+        assert_eq!(close.error_code, expected.into());
+    }
+}
+
+#[tokio::test]
+async fn dropping_a_response_cancels_its_request() {
+    let (mut client, server, _control) = connect().await;
+    let script = async {
+        let (mut send, _request) = server.accept_bi().await.unwrap();
+        send.write_all(&headers(&[OK])).await.unwrap();
+        send.stopped().await
+    };
+    let abandon = async { drop(client.send(request("/").body(()).unwrap()).await.unwrap()) };
+    let (stopped, ()) = tokio::join!(script, abandon);
+    assert_eq!(stopped, Ok(Some(0x10c_u32.into())));
 }

@@ -60,9 +60,9 @@ async fn large_headers_get_a_431_and_are_not_buffered() {
     let rig = Rig::with(false, |limits| limits.header_bytes = 1024);
     // 400 fields from the static table: a short frame that expands past the limit.
     let expanding = [&[0x01, 0x41, 0x92, 0, 0][..], &[0xd1; 400]].concat();
-    assert!(raw(&rig, &expanding).await.ends_with(b"431"));
+    assert_eq!(&raw(&rig, &expanding).await[10..13], b"431");
     // A frame that claims a gigabyte is answered before any of it has come.
-    assert!(raw(&rig, &[0x01, 0xbf, 0xff, 0xff, 0xff]).await.ends_with(b"431"));
+    assert_eq!(&raw(&rig, &[0x01, 0xbf, 0xff, 0xff, 0xff]).await[10..13], b"431");
     assert_eq!(rig.ask("GET", "/synthetic/1", &[("x", &"y".repeat(500))]).await.status, 200);
 }
 

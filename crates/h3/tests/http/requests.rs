@@ -4,12 +4,14 @@ use std::{sync::mpsc, time::Duration};
 
 use bytes::Buf;
 use http::{HeaderValue, Version};
-use quinn::{ConnectionError, ReadError, ReadToEndError};
+use quinn::{ConnectionError, ReadError, ReadToEndError, TransportConfig};
+use qxdp_lab::Relay;
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    rig::{Rig, request},
-    script::{data, field, frame, headers},
+    peer::Peer,
+    rig::{Rig, request, until},
+    script::{data, field, frame, get, headers, priority_update},
 };
 
 const LONG: Duration = Duration::from_secs(30);
@@ -18,6 +20,8 @@ const GET: &[u8] = &[0xd1];
 const CONNECT: &[u8] = &[0xcf];
 const HTTPS: &[u8] = &[0xd7];
 const OK: &[u8] = &[0xd9];
+const OPTIONS: &[u8] = &[0xd3];
+const MALFORMED: Outcome = Reset(0x10e);
 
 #[derive(Debug, PartialEq)]
 enum Outcome {
@@ -47,7 +51,7 @@ async fn play(rig: &Rig, bytes: &[u8], pieces: usize) -> Outcome {
         // The frame's header and the section's prefix come first.
         Ok(response) => Status(match response[7..] {
             [0xd9, ..] => 200,
-            [0xff, 4] => 400,
+            [0xff, 4, ..] => 400,
             [0x5f, 0x09, 3, ..] => str::from_utf8(&response[10..13]).unwrap().parse().unwrap(),
             _ => panic!("{response:?}"),
         }),
@@ -75,21 +79,41 @@ async fn each_request_gets_what_rfc_9114_says() {
         ("the same host twice", with("host", "a.test"), Status(200)),
         ("te: trailers", with("te", "trailers"), Status(200)),
         ("a tunnel", headers(&[CONNECT, host]), Status(405)),
-        ("two hosts", with("host", "b.test"), Status(400)),
-        ("no host", headers(&[GET, HTTPS, path]), Status(400)),
-        ("no method", headers(&[HTTPS, host, path]), Status(400)),
-        ("no scheme", headers(&[GET, host, path]), Status(400)),
-        ("no path", headers(&[GET, HTTPS, host]), Status(400)),
-        ("an empty path", headers(&[GET, HTTPS, host, &field(":path", "")]), Status(400)),
-        ("two paths", headers(&[GET, HTTPS, host, path, path]), Status(400)),
-        ("a late path", headers(&[GET, HTTPS, host, &field("a", "b"), path]), Status(400)),
-        ("a status", headers(&[GET, HTTPS, host, path, OK]), Status(400)),
-        ("an unknown pseudo-header", with(":protocol", "websocket"), Status(400)),
-        ("capitals", with("Accept", "*"), Status(400)),
-        ("no name", with("", "a"), Status(400)),
-        ("a line break", with("a", "b\r\nc: d"), Status(400)),
+        ("two hosts", with("host", "b.test"), MALFORMED),
+        ("no host", headers(&[GET, HTTPS, path]), MALFORMED),
+        ("no method", headers(&[HTTPS, host, path]), MALFORMED),
+        ("no scheme", headers(&[GET, host, path]), MALFORMED),
+        ("no path", headers(&[GET, HTTPS, host]), MALFORMED),
+        ("an empty path", headers(&[GET, HTTPS, host, &field(":path", "")]), MALFORMED),
+        ("two paths", headers(&[GET, HTTPS, host, path, path]), MALFORMED),
+        ("a late path", headers(&[GET, HTTPS, host, &field("a", "b"), path]), MALFORMED),
+        ("a status", headers(&[GET, HTTPS, host, path, OK]), MALFORMED),
+        ("an unknown pseudo-header", with(":protocol", "websocket"), MALFORMED),
+        ("capitals", with("Accept", "*"), MALFORMED),
+        ("no name", with("", "a"), MALFORMED),
+        ("a line break", with("a", "b\r\nc: d"), MALFORMED),
         ("a connection header", with("connection", "close"), Status(400)),
         ("te: gzip", with("te", "gzip"), Status(400)),
+        ("a path without a slash", get("a", &[]), Status(400)),
+        ("only a query", get("?a", &[]), Status(400)),
+        ("a fragment", get("/synthetic/1#a", &[]), Status(400)),
+        ("a star", get("*", &[]), Status(400)),
+        ("options for a star", headers(&[OPTIONS, HTTPS, host, &field(":path", "*")]), Status(405)),
+        ("two methods", headers(&[GET, HTTPS, host, path, GET]), MALFORMED),
+        ("a tunnel with a path", headers(&[CONNECT, HTTPS, host, path]), MALFORMED),
+        ("userinfo", headers(&[GET, HTTPS, &field(":authority", "u@a.test"), path]), MALFORMED),
+        ("userinfo in host", headers(&[GET, HTTPS, path, &field("host", "u@a.test")]), MALFORMED),
+        ("an empty host", headers(&[GET, HTTPS, &field(":authority", ""), path]), MALFORMED),
+        ("a second host", get("/", &[("host", "a.test"), ("host", "b.test")]), MALFORMED),
+        ("a right length", [with("content-length", "2"), data(b"ab")].concat(), Status(200)),
+        ("a short body", [with("content-length", "3"), data(b"ab")].concat(), MALFORMED),
+        ("a long body", [with("content-length", "0"), data(b"ab")].concat(), MALFORMED),
+        ("a missing body", with("content-length", "1"), MALFORMED),
+        ("a length that is no number", with("content-length", "x"), MALFORMED),
+        ("a priority that is no dictionary", with("priority", "U=="), Status(200)),
+        ("an index past the static table", headers(&[GET, &[0xff, 0x24]]), Closed(0x200)),
+        ("a priority update", priority_update(0, "u=1"), Closed(0x105)),
+        ("long settings", vec![4, 0xbf, 0xff, 0xff, 0xff], Closed(0x105)),
         ("nothing", vec![], Reset(0x10d)),
         ("only grease", grease, Reset(0x10d)),
         ("data first", [data(b"a"), good.clone()].concat(), Closed(0x105)),
@@ -111,10 +135,20 @@ async fn each_request_gets_what_rfc_9114_says() {
 async fn each_unidirectional_stream_gets_what_rfc_9114_says() {
     let rig = Rig::new();
     let control = |frames: &[Vec<u8>]| [&[0][..], &frame(4, &[0x21, 7]), &frames.concat()].concat();
-    let harmless =
-        control(&[frame(0x21, b"grease"), frame(0x0d, &[9]), frame(7, &[3]), frame(7, &[1])]);
+    let harmless = control(&[
+        frame(0x21, b"grease"),
+        frame(0x0d, &[9]),
+        frame(0x0d, &[9]),
+        priority_update(396, "u=9, x=(1 2), i"),
+        priority_update(0, ""),
+        frame(7, &[3]),
+        frame(7, &[1]),
+    ]);
+    let cancellations = vec![3, 0x44, 0x7f, 0x81, 0x00, 0x48];
+    let update = |stream, priority| vec![control(&[priority_update(stream, priority)])];
+    let raw = |bytes: &[u8]| vec![control(&[bytes.into()])];
     for (what, streams, ends, expected) in [
-        ("the usual ones", vec![harmless, vec![2, 0x20], vec![3, 0x44]], false, None),
+        ("the usual ones", vec![harmless, vec![2, 0x20], cancellations], false, None),
         ("unknown and empty ones", vec![vec![0x21, 1], vec![0x40], vec![]], true, None),
         ("two control streams", vec![control(&[]), control(&[])], false, Some(0x103)),
         ("two encoders", vec![vec![2], vec![2]], false, Some(0x103)),
@@ -130,7 +164,23 @@ async fn each_unidirectional_stream_gets_what_rfc_9114_says() {
         ("a cancelled push", vec![control(&[frame(3, &[0])])], false, Some(0x108)),
         ("a setting of HTTP/2", vec![vec![0, 4, 2, 2, 0]], false, Some(0x109)),
         ("no settings", vec![vec![0, 7, 1, 0]], false, Some(0x10a)),
+        ("a repeated setting", vec![vec![0, 4, 4, 6, 9, 6, 9]], false, Some(0x109)),
+        ("data before the settings", vec![vec![0, 0, 0]], false, Some(0x10a)),
+        ("headers", vec![control(&[headers(&[])])], false, Some(0x105)),
+        ("endless headers", raw(&[1, 0xbf, 0xff, 0xff, 0xff]), false, Some(0x105)),
+        ("an endless GOAWAY", raw(&[7, 0xbf, 0xff, 0xff, 0xff]), false, Some(0x106)),
+        ("a falling MAX_PUSH_ID", raw(&[0x0d, 1, 9, 0x0d, 1, 8]), false, Some(0x108)),
+        ("a priority for no request", update(2, "u=1"), false, Some(0x108)),
+        ("a priority past the stream limit", update(400, "u=1"), false, Some(0x108)),
+        ("a priority that is no dictionary", update(0, "U=="), false, Some(0x101)),
+        ("a priority for a push", raw(&[0x80, 0x0f, 0x07, 0x01, 1, 0]), false, Some(0x108)),
+        ("an empty priority update", raw(&[0x80, 0x0f, 0x07, 0x00, 0]), false, Some(0x106)),
         ("a dynamic table", vec![vec![2, 0x21]], false, Some(0x201)),
+        ("a huge one", vec![vec![2, 0x3f, 0xff, 0xff, 0xff, 0x7f]], false, Some(0x201)),
+        ("an increment of 0", vec![vec![3, 0x00]], false, Some(0x202)),
+        ("an increment", vec![vec![3, 0x44, 0x01]], false, Some(0x202)),
+        ("an acknowledged section", vec![vec![3, 0x80]], false, Some(0x202)),
+        ("an endless integer", vec![[&[3, 0x7f][..], &[0xff; 20]].concat()], false, Some(0x202)),
     ] {
         let connection = rig.connect_bare().await;
         let mut open = Vec::new();
@@ -142,6 +192,70 @@ async fn each_unidirectional_stream_gets_what_rfc_9114_says() {
         let patience = if expected.is_some() { LONG } else { Duration::from_millis(200) };
         let outcome = timeout(patience, connection.closed()).await.ok().map(closed);
         assert_eq!(outcome, expected.map(Closed), "{what}");
+    }
+}
+
+#[tokio::test]
+async fn stopping_the_control_stream_closes_the_connection() {
+    let rig = Rig::new();
+    let connection = rig.connect_bare().await;
+    connection.accept_uni().await.unwrap().stop(0x100_u32.into()).unwrap();
+    assert_eq!(closed(timeout(LONG, connection.closed()).await.unwrap()), Closed(0x104));
+}
+
+#[tokio::test]
+async fn a_refusal_has_a_date_and_is_logged() {
+    let rig = Rig::with(false, |limits| limits.header_bytes = 1024);
+    let (log, logged) = mpsc::channel();
+    _ = rig.server.clone().access_log(move |access| _ = log.send(access.to_string()));
+    // The delay keeps a reset from overtaking the reader of the response before it.
+    let relay = Relay::start(rig.address, Duration::from_millis(20), 1e9).unwrap();
+    let connection = rig.connect_bare_to(relay.address, TransportConfig::default()).await;
+    for (head, expected) in [
+        (get("/a", &[("connection", "close")]), r#""GET /a HTTP/3.0" 400 0 "#),
+        (get("/b", &[("Capital", "1")]), r#""GET /b HTTP/3.0" 400 0 "#),
+        (get("/c", &[("content-length", "1")]), r#""GET /c HTTP/3.0" 400 0 "#),
+        (get("/d", &[("x", &"y".repeat(1100))]), r#""GET /d HTTP/3.0" 431 0 "#),
+        (get("/e", &[("x", &"y".repeat(9000))]), r#""- - HTTP/3.0" 431 0 "#),
+    ] {
+        let (mut send, mut recv) = connection.open_bi().await.unwrap();
+        send.write_all(&head).await.unwrap();
+        drop(send);
+        let response = recv.read_chunk(1000, true).await.unwrap().unwrap().bytes;
+        // The date is the static table's name number 6, with a value of 29 bytes.
+        let is_date = |field: &[u8]| field.starts_with(&[0x56, 29]) && field.ends_with(b" GMT");
+        assert!(response.windows(31).any(is_date), "{response:?}");
+        let line = timeout(LONG, receive(&logged)).await.unwrap();
+        assert!(line.contains(expected), "{line}");
+    }
+}
+
+#[tokio::test]
+async fn a_response_is_reset_with_the_code_for_what_its_request_did() {
+    let rig = Rig::new();
+    let peer = Peer::connect(&rig, rig.address, TransportConfig::default()).await;
+    let start = async || {
+        let (mut send, mut recv) = peer.quic.open_bi().await.unwrap();
+        send.write_all(&get("/synthetic/1G", &[])).await.unwrap();
+        recv.read_chunk(1, true).await.unwrap();
+        (send, recv)
+    };
+    let (mut send, mut recv) = start().await;
+    send.reset(0x10c_u32.into()).unwrap();
+    assert_eq!(timeout(LONG, recv.received_reset()).await.unwrap(), Ok(Some(0x10c_u32.into())));
+
+    let (mut send, mut recv) = start().await;
+    send.write_all(&headers(&[GET])).await.unwrap();
+    assert_eq!(timeout(LONG, recv.received_reset()).await.unwrap(), Ok(Some(0x10e_u32.into())));
+    until("all is given back", || rig.server.stats().response_memory == 0).await;
+}
+
+async fn receive<T>(receiver: &mpsc::Receiver<T>) -> T {
+    loop {
+        match receiver.try_recv() {
+            Ok(item) => return item,
+            Err(_) => sleep(Duration::from_millis(1)).await,
+        }
     }
 }
 
@@ -180,12 +294,7 @@ async fn the_h3_crate_and_the_server_read_each_other() {
         assert_eq!(received, round);
 
         // The log hears of it once the client's acknowledgement has come.
-        let seen = loop {
-            match logged.try_recv() {
-                Ok(seen) => break seen,
-                Err(_) => sleep(Duration::from_millis(1)).await,
-            }
-        };
+        let seen = receive(&logged).await;
         assert_eq!((seen.uri(), seen.headers()), (sent.uri(), sent.headers()));
         assert_eq!(seen.version(), Version::HTTP_3);
     }

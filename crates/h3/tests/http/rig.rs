@@ -1,20 +1,23 @@
 //! A server for a temporary folder, and a connection to it.
 
-use std::{fs, net::SocketAddr, path::PathBuf, sync::Arc};
+use std::{fs, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use http::{HeaderMap, Request};
-use quinn::crypto::rustls::QuicClientConfig;
+use quinn::{TransportConfig, crypto::rustls::QuicClientConfig};
 use qxdp_h3::{Client, ClientError, Connection, Identity, Limits, Response, Server, Site, Trust};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use tempfile::TempDir;
-use tokio::task::JoinHandle;
+use tokio::{
+    task::JoinHandle,
+    time::{sleep, timeout},
+};
 
 pub(crate) struct Rig {
     pub(crate) server: Server,
     pub(crate) serving: JoinHandle<()>,
     pub(crate) client: Client,
     pub(crate) address: SocketAddr,
-    identity: Identity,
+    pub(crate) identity: Identity,
     folder: TempDir,
 }
 
@@ -75,6 +78,29 @@ impl Rig {
 
     /// A connection on which nothing of HTTP/3 has been sent.
     pub(crate) async fn connect_bare(&self) -> quinn::Connection {
+        self.connect_bare_to(self.address, TransportConfig::default()).await
+    }
+
+    /// Like [`connect_bare`](Self::connect_bare), through a relay or with other windows.
+    pub(crate) async fn connect_bare_to(
+        &self,
+        address: SocketAddr,
+        transport: TransportConfig,
+    ) -> quinn::Connection {
+        let tls = QuicClientConfig::try_from(self.client_tls(b"h3")).unwrap();
+        let mut config = quinn::ClientConfig::new(Arc::new(tls));
+        config.transport_config(Arc::new(transport));
+        let endpoint = quinn::Endpoint::client("127.0.0.1:0".parse().unwrap()).unwrap();
+        endpoint.connect_with(config, address, "127.0.0.1").unwrap().await.unwrap()
+    }
+
+    /// Gives the server's side of each later connection these settings.
+    pub(crate) fn set_transport(&self, transport: TransportConfig) {
+        let config = Arc::new(self.server.quic_config(&self.identity, transport).unwrap());
+        _ = self.server.clone().choose_config(move |_| Some(config.clone()));
+    }
+
+    pub(crate) fn client_tls(&self, protocol: &[u8]) -> rustls::ClientConfig {
         let mut roots = rustls::RootCertStore::empty();
         let pem = self.identity.certificate_pem();
         roots.add(CertificateDer::from_pem_slice(pem.as_bytes()).unwrap()).unwrap();
@@ -82,10 +108,8 @@ impl Rig {
         let builder = rustls::ClientConfig::builder_with_provider(provider);
         let builder = builder.with_safe_default_protocol_versions().unwrap();
         let mut tls = builder.with_root_certificates(roots).with_no_client_auth();
-        tls.alpn_protocols = vec![b"h3".into()];
-        let config = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).unwrap()));
-        let endpoint = quinn::Endpoint::client("127.0.0.1:0".parse().unwrap()).unwrap();
-        endpoint.connect_with(config, self.address, "127.0.0.1").unwrap().await.unwrap()
+        tls.alpn_protocols = vec![protocol.into()];
+        tls
     }
 
     pub(crate) async fn get(&self, path: &str) -> Answer {
@@ -127,4 +151,15 @@ pub(crate) async fn read(response: &mut Response) -> Result<Vec<u8>, ClientError
         body.extend_from_slice(&chunk);
     }
     Ok(body)
+}
+
+pub(crate) async fn until(what: &str, condition: impl Fn() -> bool) {
+    let wait = async {
+        while !condition() {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    timeout(Duration::from_secs(60), wait)
+        .await
+        .unwrap_or_else(|_| panic!("timed out waiting until {what}"));
 }
