@@ -1,4 +1,5 @@
-//! The parts of a packet's header that are the same in every version of QUIC (RFC 8999).
+//! The parts of a packet's header that need no key. All but its type are the same in every version
+//! of QUIC (RFC 8999).
 
 /// Whether `datagram` starts with a long header, as the packets of a handshake do.
 ///
@@ -22,6 +23,19 @@ pub(crate) fn destination_id(datagram: &[u8], short_len: usize) -> Option<&[u8]>
     }
 }
 
+/// Both connection IDs with their lengths, if `datagram` starts with an Initial packet.
+///
+/// The type is that of version 1 and its drafts, which are all that quinn and noq speak.
+pub(crate) fn initial_ids(datagram: &[u8]) -> Option<&[u8]> {
+    // This tests the form and the type, and leaves out the fixed bit between them.
+    if datagram.first()? & 0xb0 != 0x80 {
+        return None;
+    }
+    let ids = datagram.get(5..)?;
+    let source_start = 1 + usize::from(*ids.first()?);
+    ids.get(..source_start + 1 + usize::from(*ids.get(source_start)?))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -41,6 +55,18 @@ mod tests {
             let id = vec![7; len.into()];
             let datagram = [&[0xc0, 0x1a, 0x2a, 0x3a, 0x4a, len], &id[..], b"rest"].concat();
             assert_eq!(destination_id(&datagram, 8), Some(&id[..]));
+        }
+    }
+
+    #[test]
+    fn only_a_whole_initial_header_has_initial_ids() {
+        for first in 0..=u8::MAX {
+            let header = [first, 0, 0, 0, 1, 2, 0xaa, 0xbb, 1, 0xcc];
+            let is_initial = matches!(first >> 4, 0x8 | 0xc);
+            assert_eq!(initial_ids(&header), is_initial.then_some(&header[5..]));
+            for len in 0..header.len() {
+                assert_eq!(initial_ids(&header[..len]), None);
+            }
         }
     }
 

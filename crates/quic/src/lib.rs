@@ -35,6 +35,7 @@
 mod cipher;
 mod connection_ids;
 mod counters;
+mod ecn;
 mod generator;
 #[cfg_attr(not(all(target_os = "linux", not(quinn_xdp_kernel_only))), path = "no_handover.rs")]
 mod handover;

@@ -10,7 +10,7 @@ use std::{
 
 use qxdp_udp::{Interface, RecvMeta, Sender, Transmit, UdpSocket};
 
-use crate::handover::Sorter;
+use crate::{ecn, handover::Sorter};
 
 /// The most buffers that one receive fills. quinn and noq offer no more.
 const MAX_RECEIVE_BUFFERS: usize = 32;
@@ -19,6 +19,9 @@ const MAX_RECEIVE_BUFFERS: usize = 32;
 ///
 /// No send fails, since an error would end the connection. A datagram that cannot be sent is
 /// counted in the interface's statistics, and QUIC sees a loss.
+///
+/// A connection that has had to repeat its Initial packet is sent without ECN marks from then on,
+/// since its path may drop them.
 #[derive(Clone, Debug)]
 pub struct QuicSocket {
     pub(crate) state: Arc<SocketState>,
@@ -74,6 +77,8 @@ impl QuicSocket {
     /// Fails only with `WouldBlock`. [`QuicSender::poll_ready`] then says when to try again.
     #[inline]
     pub fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
+        let unmarked = ecn::without_doubtful_mark(transmit);
+        let transmit = unmarked.as_ref().unwrap_or(transmit);
         match self.udp().map(|udp| udp.try_send(transmit)) {
             Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => Err(error),
             _ => Ok(()),
@@ -162,6 +167,8 @@ impl QuicSender {
     /// Sends all of a transmit, or none of it and waits.
     #[inline]
     pub fn poll_send(&mut self, cx: &mut Context<'_>, transmit: &Transmit<'_>) -> Poll<()> {
+        let unmarked = ecn::without_doubtful_mark(transmit);
+        let transmit = unmarked.as_ref().unwrap_or(transmit);
         self.sender().map_or(Poll::Ready(()), |sender| sender.poll_send(cx, transmit).map(drop))
     }
 

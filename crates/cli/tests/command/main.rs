@@ -4,6 +4,7 @@ mod certificates;
 mod deploys;
 mod doctor;
 mod download;
+mod ecn;
 mod exit_codes;
 mod firewalls;
 mod get;

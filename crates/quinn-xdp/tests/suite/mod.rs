@@ -1,6 +1,7 @@
 //! The tests that run against each adapter. `endpoint` includes them for quinn, and `noq` for noq.
 
 mod disruptions;
+mod ecn;
 mod fairness;
 mod features;
 mod handover;
