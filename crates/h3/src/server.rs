@@ -4,6 +4,7 @@ mod access;
 mod connection;
 mod cost;
 mod exchange;
+mod handshake;
 mod limits;
 mod listener;
 mod log_entry;
@@ -27,6 +28,7 @@ use crate::{
     Site,
     budget::{Account, Budget},
     site::{Body, Cache},
+    tls::Resumption,
 };
 pub use access::Access;
 use exchange::EncodedHead;
@@ -40,7 +42,8 @@ use stats::{Counters, Gauge, GaugeGuard};
 /// Smaller budgets are raised to this, so that a listing fits.
 const MIN_MEMORY_BYTES: usize = 16 << 20;
 
-/// Serves a [`Site`] on any number of endpoints. Clones share their limits and their shutdown.
+/// Serves a [`Site`] on any number of endpoints. Clones share their limits, their shutdown, and
+/// the sessions that clients resume.
 #[derive(Clone)]
 pub struct Server(Arc<Shared>);
 
@@ -58,6 +61,7 @@ struct Shared {
     stopping: watch::Sender<bool>,
     retired: watch::Sender<bool>,
     budget: Arc<Budget>,
+    resumption: Resumption,
     /// The QUIC handshakes under way.
     handshakes: Gauge,
     quic: Counters,
@@ -80,6 +84,7 @@ impl Server {
             stopping: watch::Sender::new(false),
             retired: watch::Sender::new(false),
             budget: Arc::new(Budget::new(memory - cache_memory)),
+            resumption: Resumption::default(),
             handshakes: Gauge::default(),
             quic: Counters::default(),
             tcp: Counters::default(),
@@ -97,9 +102,9 @@ impl Server {
     /// block. A server keeps its first.
     ///
     /// `choose` is asked only about a client that is about to be accepted, and never about one that
-    /// gets a Retry or is refused. It should return a clone of the endpoint's configuration with
-    /// the `transport` of another [`quic_config`](Self::quic_config), so that the client gets the
-    /// same keys and this server's limits.
+    /// gets a Retry or is refused. It should return another result of
+    /// [`quic_config`](Self::quic_config), so that the client gets this server's limits and can
+    /// resume its session.
     #[must_use]
     pub fn choose_config(
         self,

@@ -1,9 +1,12 @@
-//! Certificates and keys: loading them as people have them, and saying what is wrong.
+//! Certificates and keys: loading them as people have them, and saying what is wrong. Also the
+//! sessions that clients resume.
 
 mod identities;
 mod identity;
 mod key_log;
 mod pem;
+mod resumption;
+mod sessions;
 mod trust;
 
 use std::{fmt, path::Path, sync::Arc};
@@ -14,6 +17,7 @@ pub use identities::Identities;
 pub use identity::Identity;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) use pem::Contents;
+pub(crate) use resumption::Resumption;
 pub use trust::Trust;
 
 /// A certificate or key that cannot be used. The message names the file and the fix.

@@ -16,6 +16,7 @@ mod peers;
 mod persistence;
 mod reload;
 mod resets;
+mod returning;
 mod sharing;
 mod site;
 mod startup;

@@ -6,12 +6,10 @@ use std::{
     time::Duration,
 };
 
-use quinn::{
-    Endpoint, Incoming, ServerConfig, TransportConfig, VarInt, crypto::rustls::QuicServerConfig,
-};
+use quinn::{Endpoint, Incoming, ServerConfig, TransportConfig, VarInt};
 use tokio::{sync::watch, task::JoinSet, time::timeout};
 
-use super::{Server, Shared, connection, join_all, limits::HANDSHAKE_TIMEOUT};
+use super::{Server, Shared, handshake, join_all};
 use crate::{ALPN, Identities, MAX_UNI_STREAMS, TlsError, protocol::Code};
 
 /// How long the resets of cut responses may take to reach the client.
@@ -24,6 +22,10 @@ impl Server {
     ///
     /// `identities` is one [`Identity`](crate::Identity), or [`Identities`] for certificates that
     /// are several or that change. TLS secrets are written to `SSLKEYLOGFILE`, if that is set.
+    ///
+    /// All of a server's configurations share their sessions and their address tokens, so a client
+    /// can return to any endpoint and send its requests in 0-RTT. The server remembers up to
+    /// 131,072 clients, for a day each.
     ///
     /// # Errors
     ///
@@ -46,8 +48,7 @@ impl Server {
             .max_idle_timeout(Some(idle_timeout));
 
         let tls = identities.into().server_config(&[&rustls::version::TLS13], &[ALPN])?;
-        let tls = QuicServerConfig::try_from(tls).map_err(TlsError::other)?;
-        let mut config = ServerConfig::with_crypto(Arc::new(tls));
+        let mut config = self.0.resumption.for_quic(tls)?;
         config
             .transport_config(Arc::new(transport))
             .max_incoming(4096)
@@ -112,12 +113,7 @@ impl Server {
         let handshaking = handshakes.enter();
         let cut = cut.subscribe();
         connections.spawn(async move {
-            let connection = handshake(incoming, config).await;
-            drop(handshaking);
-            server.0.quic.count_handshake(connection.is_some());
-            if let Some(connection) = connection {
-                connection::serve(server, connection, cut).await;
-            }
+            handshake::accept_and_serve(&server, incoming, config, handshaking, cut).await;
             drop(slot);
         });
     }
@@ -130,21 +126,4 @@ impl Server {
         handshakes.get() >= limits.handshakes.min(limits.connections.div_ceil(2))
             || self.open_connections() >= limits.connections
     }
-}
-
-async fn handshake(
-    incoming: Incoming,
-    config: Option<Arc<ServerConfig>>,
-) -> Option<quinn::Connection> {
-    let connecting = match config {
-        Some(config) => incoming.accept_with(config),
-        None => incoming.accept(),
-    };
-    let Ok(outcome) = timeout(HANDSHAKE_TIMEOUT, async { connecting?.await }).await else {
-        tracing::debug!("a handshake took too long");
-        return None;
-    };
-    outcome
-        .inspect_err(|error| tracing::debug!(error = ?error.to_string(), "a handshake failed"))
-        .ok()
 }

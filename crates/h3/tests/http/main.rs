@@ -7,5 +7,6 @@ mod freshness;
 mod limits;
 mod mirror;
 mod requests;
+mod returning;
 mod rig;
 mod script;
