@@ -1,5 +1,5 @@
-//! Certificates and keys: loading them as people have them, and saying what is wrong. Also the
-//! sessions that clients resume.
+//! TLS: loading certificates and keys as people have them, saying what is wrong with them, and
+//! resuming sessions.
 
 mod identities;
 mod identity;

@@ -5,7 +5,7 @@
 //! anything and no ticket works twice, so none has to wait or get a 425 (RFC 8470).
 //!
 //! Until the handshake is complete, the client's address may be forged. So the connection counts
-//! as a handshake, has only the handshake's time, and draws on the budget only while there is plenty.
+//! as a handshake, has only the handshake's time, and draws on the budget only while most is free.
 
 use std::{future::pending, pin::pin, sync::Arc};
 

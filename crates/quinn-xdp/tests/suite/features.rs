@@ -3,6 +3,7 @@
 use std::{
     net::SocketAddr,
     sync::{Arc, Mutex},
+    time::{Duration, Instant},
 };
 
 use qxdp_lab::Lab;
@@ -170,7 +171,17 @@ async fn ecn_marks_go_out_and_congestion_marks_reach_quic() {
         };
         let _server = End::server(&lab.server, eth0());
         let client = End::client(&lab.client, eth0().tap(tap));
-        let connection = client.connect(address).await;
+        let connection = loop {
+            let started = Instant::now();
+            let connection = client.connect(address).await;
+            if started.elapsed() < Duration::from_millis(500) {
+                break connection;
+            }
+            // A stalled thread may have made the client repeat its Initial, and give up its marks.
+            drop(connection);
+            client.endpoint.wait_idle().await;
+            *marks.lock().unwrap() = [0; 4];
+        };
         let traffic = warm_up(&[&client.nic], &connection).await;
         exchange(&connection, MIB / 8).await;
         let before = path_stats(&connection);
