@@ -12,5 +12,6 @@ mod peer;
 mod priorities;
 mod progress;
 mod requests;
+mod returning;
 mod rig;
 mod script;
