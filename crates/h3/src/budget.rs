@@ -98,6 +98,10 @@ impl Budget {
             self.memory.give_back(amount.memory);
             is_taken = false;
         }
+        // A forged address must evict nobody.
+        if ceiling == Ceiling::UNPROVEN {
+            return is_taken;
+        }
         // Packet loss can stall an honest reader too, so nobody is evicted while there is plenty.
         if !is_taken
             || self.memory.is_above(Ceiling::MODEST.memory)
@@ -153,6 +157,8 @@ struct Ceiling {
 }
 
 impl Ceiling {
+    /// For a connection whose handshake is not complete.
+    const UNPROVEN: Self = Self { memory: 2, descriptors: 2 };
     /// Eviction stops at this level. No request is held to it.
     const RELIEF: Self = Self { memory: 3, descriptors: 5 };
     /// For a connection that has many responses already, and for memory that a response can do

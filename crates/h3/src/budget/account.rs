@@ -4,7 +4,7 @@ use std::{
     sync::{
         Arc,
         atomic::{
-            AtomicUsize,
+            AtomicBool, AtomicUsize,
             Ordering::{Relaxed, SeqCst},
         },
     },
@@ -34,6 +34,7 @@ pub(crate) struct Account {
     pub(super) budget: Arc<Budget>,
     memory: AtomicUsize,
     descriptors: AtomicUsize,
+    is_unproven: AtomicBool,
     /// Woken when the connection has given back so much that it may have a higher ceiling.
     ceiling_changes: WaitQueue,
     /// Woken when a response ends.
@@ -56,6 +57,7 @@ impl Account {
             budget: budget.clone(),
             memory: AtomicUsize::new(0),
             descriptors: AtomicUsize::new(0),
+            is_unproven: AtomicBool::new(false),
             ceiling_changes: WaitQueue::default(),
             endings: WaitQueue::default(),
             admission_turn: Mutex::new(()),
@@ -65,6 +67,12 @@ impl Account {
         });
         budget.evictor.register(&account);
         account
+    }
+
+    /// Holds the connection to the lowest ceiling while its client's address may be forged.
+    pub(crate) fn set_unproven(&self, is_unproven: bool) {
+        self.is_unproven.store(is_unproven, SeqCst);
+        self.ceiling_changes.wake_all();
     }
 
     /// Takes `memory` and a descriptor for a new response, and waits for them if need be.
@@ -143,7 +151,7 @@ impl Account {
     }
 
     pub(super) fn try_take(self: &Arc<Self>, amount: Amount, ceiling: Ceiling) -> Option<Charge> {
-        if !self.budget.try_take(amount, ceiling) {
+        if !self.budget.try_take(amount, self.allowed(ceiling)) {
             return None;
         }
         self.memory.fetch_add(amount.memory, SeqCst);
@@ -153,6 +161,7 @@ impl Account {
 
     /// Waits until it is worth asking for `amount` again.
     pub(super) async fn wait_for_room(&self, amount: Amount, ceiling: impl Fn() -> Ceiling) {
+        let ceiling = || self.allowed(ceiling());
         let current = ceiling();
         tokio::select! {
             () = self.budget.room_for(amount, current) => {}
@@ -166,6 +175,10 @@ impl Account {
         if self.activity.end_chunk(len) == 0 {
             self.ceiling_changes.wake_all();
         }
+    }
+
+    fn allowed(&self, ceiling: Ceiling) -> Ceiling {
+        if self.is_unproven.load(SeqCst) { Ceiling::UNPROVEN } else { ceiling }
     }
 
     async fn take(self: &Arc<Self>, amount: Amount, ceiling: impl Fn() -> Ceiling) -> Charge {

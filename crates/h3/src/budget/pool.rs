@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use super::{Ceiling, wait_queue::WaitQueue};
 
 /// The lowest ceiling, in eighths, under which a task may wait.
-const LOWEST_CEILING: usize = Ceiling::GREEDY.memory;
+const LOWEST_CEILING: usize = Ceiling::UNPROVEN.memory;
 
 pub(crate) struct Pool {
     pub(crate) limit: usize,

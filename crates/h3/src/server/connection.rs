@@ -24,6 +24,7 @@ use super::{
     until_unresponsive,
 };
 use crate::{
+    budget::Account,
     latch::latched,
     protocol::{
         Code,
@@ -43,10 +44,15 @@ const CROSSING_TIME: Duration = Duration::from_millis(500);
 const LOG_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// Serves until the connection ends, is evicted, or `cut` becomes true.
-pub(super) async fn serve(server: Server, quic: quinn::Connection, mut cut: watch::Receiver<bool>) {
+pub(super) async fn serve(
+    server: Server,
+    quic: quinn::Connection,
+    account: Arc<Account>,
+    mut cut: watch::Receiver<bool>,
+) {
     // The scheduler and the budget limit what quinn holds, so that no response's head has to wait.
     quic.set_send_window(u64::MAX);
-    let client = Arc::new(QuicClient::new(server, quic));
+    let client = Arc::new(QuicClient::new(server, quic, account));
     let header_bytes = client.server.0.limits.header_bytes as usize;
     let opening = Control::open(&client.quic, header_bytes, Some(reprioritize(&client)));
     let Some((control, _)) = timeout(HANDSHAKE_TIMEOUT, opening).await.ok().and_then(Result::ok)

@@ -75,10 +75,10 @@ pub(super) struct QuicClient {
 }
 
 impl QuicClient {
-    pub(super) fn new(server: Server, quic: quinn::Connection) -> Self {
+    pub(super) fn new(server: Server, quic: quinn::Connection, account: Arc<Account>) -> Self {
         let stream_limit = StreamLimit::new(server.0.limits.streams);
         Self {
-            account: Account::open(&server.0.budget),
+            account,
             server,
             quic,
             heads: Heads::default(),

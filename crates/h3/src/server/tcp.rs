@@ -76,6 +76,7 @@ impl Server {
     ) -> Result<(), TlsError> {
         let protocols = [HTTP_2, b"http/1.1", b"http/1.0"];
         let config = identities.into().server_config(rustls::ALL_VERSIONS, &protocols)?;
+        let config = self.0.resumption.for_tcp(config)?;
         let alt_svc = HeaderValue::try_from(format!("h3=\":{h3_port}\"; ma=86400"))
             .map_err(TlsError::other)?;
         self.listen(listener, Role::Https { acceptor: Arc::new(config).into(), alt_svc }).await;
