@@ -86,7 +86,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
     let metrics = metrics_listener.map(|listener| (listener, Requests::default()));
     let requests = metrics.as_ref().map(|(_, requests)| requests.clone());
     let server = record_responses(server, access_log.clone(), requests);
-    let threads = workers::spawn(workers, &nic, &server, &identities)?;
+    let threads = workers::spawn(workers, &nic, &server, &identities, options.congestion)?;
     let generation = handover.map(Handover::take_over).transpose()?;
     let _certificate_file =
         self_signed.and_then(|identity| certificate::explain(&identity, addresses[0]));

@@ -8,11 +8,14 @@ use std::{
     sync::Arc,
 };
 
-use quinn::{Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig};
+use quinn::{
+    Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig,
+    congestion::ControllerFactory,
+};
 use qxdp_quic::{Library, QuicSocket, ResetKey};
 use qxdp_udp::Interface;
 
-use crate::{Quinn, congestion::TolerantCubicFactory};
+use crate::{BbrConfig, Quinn};
 use probing::ProbingFactory;
 
 const ETHERNET_MTU: u16 = 1500;
@@ -67,17 +70,31 @@ impl JumboPreset {
 
     /// [`transport_preset`](crate::transport_preset), with MTU discovery up to the link's MTU.
     ///
-    /// Its congestion controller also makes a busy sender pause for each probe. With another
-    /// controller, a sender that is limited by its CPU may not finish the search.
+    /// Its congestion controller also makes a busy sender pause for each probe. To keep that with
+    /// another controller, use [`transport_with`](Self::transport_with).
     pub fn transport(&self) -> TransportConfig {
+        self.transport_with(Arc::new(BbrConfig::default()))
+    }
+
+    /// [`transport`](Self::transport), with another congestion controller.
+    pub fn transport_with(
+        &self,
+        controller: Arc<dyn ControllerFactory + Send + Sync>,
+    ) -> TransportConfig {
         let mut transport = crate::transport_preset();
+        transport.congestion_controller_factory(controller.clone());
         if let Some(largest) = self.mtu.map(|mtu| mtu - IPV6_OVERHEAD) {
             let mut discovery = MtuDiscoveryConfig::default();
             // By default the search gives up as much as 40 bytes short of what the path carries.
             discovery.upper_bound(largest).minimum_change(2);
             transport.initial_mtu(first_payload(largest)).mtu_discovery_config(Some(discovery));
-            let inner = Arc::new(TolerantCubicFactory);
-            transport.congestion_controller_factory(Arc::new(ProbingFactory { inner, largest }));
+            // The search waits to hear of each lost probe, and by time alone that takes a millisecond,
+            // which on a jumbo network is many round trips.
+            transport.packet_threshold(3);
+            transport.congestion_controller_factory(Arc::new(ProbingFactory {
+                inner: controller,
+                largest,
+            }));
         }
         transport
     }

@@ -60,7 +60,8 @@
 //! |---|---|---|
 //! | Keep your own `EndpointConfig`, socket or runtime | [`XdpSocket`], [`XdpRuntime`] | [Migrating](guide::migrating) |
 //! | Set options, and export counters | [`Builder`], [`Stats`] | [Configuring](guide::configuring) |
-//! | Tune QUIC, and use an MTU of 9,000 | [`transport_preset`], [`JumboPreset`] | [Operating](guide::operating) |
+//! | Go faster on lossy or distant paths, on any socket | [`transport_preset`], [`BbrConfig`] | [Congestion control](guide::congestion) |
+//! | Use an MTU of 9,000 | [`JumboPreset`] | [Operating](guide::operating) |
 //! | Know what a firewall costs | [`Interface::kernel_reason`] | [The host's policy](guide::host_policy) |
 //! | Drop sources early, or cap the rate | [`Rules`], [`Builder::max_rate`] | [Filtering](guide::filtering) |
 //! | Use every core, or a load balancer | [`Workers`], [`ConnectionIds`] | [Scaling](guide::scaling) |
@@ -100,7 +101,8 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 use quinn::{AckFrequencyConfig, Endpoint, ServerConfig, TransportConfig};
 use qxdp_quic::{Library, QuicSocket, ResetKey};
 
-use congestion::{PACKETS_PER_ACK, TolerantCubicFactory};
+pub use congestion::BbrConfig;
+use congestion::PACKETS_PER_ACK;
 pub use handover::{Generation, Handover, HandoverStats, Phase, SharedListener};
 pub use jumbo::JumboPreset;
 #[doc(hidden)]
@@ -164,12 +166,9 @@ pub fn client(nic: &Interface, address: SocketAddr) -> io::Result<Endpoint> {
 ///
 /// - The peer is asked to acknowledge every 32 packets, or after 1 ms. That spares a sender which
 ///   is the bottleneck.
-/// - The congestion controller is Cubic, and starts with ten packets. If the round trip is under
-///   2 ms it starts with 33, so that a short transfer does not wait for delayed acknowledgements.
-/// - Slow start eases off once the round trip grows, so that it overflows the path's queue less.
-/// - While the round trip shows no queue, only every third lost packet cuts the congestion window.
-///   That nearly doubles goodput under random loss. At a bottleneck whose queue is under 4 ms, it
-///   also takes more than plain Cubic's share. `congestion_controller_factory` replaces it.
+/// - The congestion controller is [`BbrConfig`]'s. `congestion_controller_factory` replaces it.
+/// - A packet is lost once it is a quarter of a round trip late, however many others have overtaken
+///   it, so that reordering causes no retransmissions.
 /// - The windows are 8 MiB for a stream, which fills 1 Gbit/s over 60 ms, and 16 MiB for a
 ///   connection each way. They bound the memory that a connection may hold.
 ///
@@ -188,7 +187,9 @@ pub fn transport_preset() -> TransportConfig {
     let mut transport = TransportConfig::default();
     transport
         .ack_frequency_config(Some(acks))
-        .congestion_controller_factory(Arc::new(TolerantCubicFactory))
+        .congestion_controller_factory(Arc::new(BbrConfig::default()))
+        .packet_threshold(u32::MAX)
+        .time_threshold(1.25)
         .stream_receive_window((8u32 << 20).into())
         .receive_window((16u32 << 20).into())
         .send_window(16 << 20);

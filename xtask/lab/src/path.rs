@@ -30,6 +30,8 @@ pub struct Path {
     /// The most that a datagram is delayed at random. As on a radio link that retransmits, the
     /// datagrams behind it wait too.
     pub jitter: Duration,
+    /// If this is not zero, datagrams arrive only at multiples of it, as Wi-Fi sends them in batches.
+    pub batching: Duration,
     /// Paths with the same seed lose and delay the same datagrams, counted from the first.
     pub seed: u64,
 }
@@ -56,6 +58,7 @@ impl Path {
             reordering: 0.0,
             lateness: Duration::ZERO,
             jitter: Duration::ZERO,
+            batching: Duration::ZERO,
             seed: 0,
         }
     }
@@ -120,7 +123,11 @@ impl Bottleneck {
             return None;
         };
         arrival.due += self.path.round_trip / 2 + jitter;
-        arrival.due = self.last_due.map_or(arrival.due, |last_due| last_due.max(arrival.due));
+        if let Some(last_due) = self.last_due {
+            let gap = arrival.due.saturating_duration_since(last_due).as_nanos();
+            let gap = gap.next_multiple_of(self.path.batching.as_nanos().max(1));
+            arrival.due = last_due + Duration::from_nanos(gap as u64);
+        }
         self.last_due = Some(arrival.due);
         if is_late {
             arrival.due += self.path.lateness;

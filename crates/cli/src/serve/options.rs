@@ -5,7 +5,9 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 use clap::{Args, value_parser};
 use qxdp_h3::Limits;
 
-use super::{access_log::Format, balancer::BalancerFlags, filter, folders::SiteFlags};
+use super::{
+    access_log::Format, balancer::BalancerFlags, filter, folders::SiteFlags, workers::Congestion,
+};
 use crate::{datapath, units};
 
 /// Serve a folder over HTTP/3
@@ -21,7 +23,7 @@ A mirror with two names, behind a router that forwards 443 to 4433 and 80 to 808
     --cert a.pem --key a.key --cert b.pem --key b.key --tcp --redirect '[::]:8080' --alt-svc-port 443 \\
     --hide-dotfiles --precompressed --header 'Cache-Control: max-age=60' --state-dir /var/lib/qxdp \\
     --deny-file drop.json --deny-file local.txt --allow-file friends.txt --response-memory 1024 \\
-    --access-log access.log --access-log-format json
+    --access-log access.log --access-log-format json --congestion cubic
 
 Upgrade with no outage, by running the same command again:
   qxdp serve /srv/www --listen '[::]:443' --interface eth0 --cert cert.pem --key key.pem \\
@@ -85,6 +87,9 @@ pub(crate) struct Options {
     /// The cores to pin the workers to, such as 2,3 [default: all in turn, for several workers]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     pub(super) cores: Vec<usize>,
+    /// The congestion controller for HTTP/3
+    #[arg(long, value_enum, value_name = "NAME", default_value = "bbr")]
+    pub(super) congestion: Congestion,
     /// Cap the sending rate over UDP, and share it fairly, such as 100mbit
     #[arg(long, value_name = "RATE", value_parser = qxdp_udp::internal::units::rate)]
     pub(super) max_rate: Option<u64>,

@@ -3,10 +3,29 @@
 use std::{sync::Arc, thread::JoinHandle};
 
 use anyhow::Result;
-use quinn_xdp::{ConnectionIds, Interface, JumboPreset, Workers};
+use clap::ValueEnum;
+use quinn::congestion::{ControllerFactory, CubicConfig};
+use quinn_xdp::{BbrConfig, ConnectionIds, Interface, JumboPreset, Workers};
 use qxdp_h3::{Identities, Server};
 
 use super::{Options, balancer::Balancer, supervisor::Supervisor};
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum Congestion {
+    /// After BBRv3: fills a lossy path, and keeps its queue short
+    Bbr,
+    /// quinn's standard Cubic
+    Cubic,
+}
+
+impl Congestion {
+    fn factory(self) -> Arc<dyn ControllerFactory + Send + Sync> {
+        match self {
+            Self::Bbr => Arc::new(BbrConfig::default()),
+            Self::Cubic => Arc::new(CubicConfig::default()),
+        }
+    }
+}
 
 /// The keys that the flags name, or else ones that were made for this run.
 pub(super) struct WorkerKeys {
@@ -51,12 +70,17 @@ pub(super) fn spawn(
     nic: &Interface,
     server: &Server,
     identities: &Identities,
+    congestion: Congestion,
 ) -> Result<Threads> {
+    let mut transport = quinn_xdp::transport_preset();
+    transport.congestion_controller_factory(congestion.factory());
+    let config = server.quic_config(identities, transport)?;
+
     // Only a client that jumbo packets may reach pays for the search for a larger MTU.
     let preset = JumboPreset::of(nic);
-    let config = server.quic_config(identities, quinn_xdp::transport_preset())?;
+    let jumbo_transport = preset.transport_with(congestion.factory());
     let mut jumbo_config = config.clone();
-    jumbo_config.transport = server.quic_config(identities, preset.transport())?.transport;
+    jumbo_config.transport = server.quic_config(identities, jumbo_transport)?.transport;
     let jumbo_config = Arc::new(jumbo_config);
     let server = server.clone().choose_config(move |client| {
         preset.suits(client.local_ip(), client.remote_address().ip()).then(|| jumbo_config.clone())

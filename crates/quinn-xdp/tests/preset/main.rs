@@ -1,95 +1,58 @@
-//! What the preset gains and costs against quinn's defaults. All times are simulated.
+//! The preset and its congestion controller, on real quinn-proto connections in simulated time.
 
+mod alone;
+mod local;
+mod neighbours;
+mod seeded;
 mod simulation;
 
 use std::{sync::Arc, time::Duration};
 
 use quinn::{TransportConfig, congestion::CubicConfig};
 use quinn_xdp::transport_preset;
-use qxdp_lab::Path;
+use qxdp_lab::{Path, PathCounts, Queue};
 
-use simulation::{Outcome, simulate};
+/// More than any test sends.
+const ENDLESS: usize = usize::MAX / 2;
+/// The share of a link's rate that is left for data, after the headers of IP, UDP and QUIC.
+const PAYLOAD_SHARE: f64 = 0.957;
 
-const LOCAL: Path = Path::new(10e3, Duration::from_micros(100), Duration::from_millis(1));
-const DISTANT: Path = Path::new(10.0, Duration::from_millis(50), Duration::from_millis(50));
+/// The preset as it works with a quinn client, and with one that ignores its ACK frequency.
+const PRESETS: [fn() -> TransportConfig; 2] = [transport_preset, with_usual_acks];
 
-fn download(path: Path, transport: fn() -> TransportConfig, len: usize) -> Outcome {
-    let outcome = simulate(path, &[transport], len, Duration::from_secs(60));
-    assert_eq!(outcome.bytes, [len]);
-    outcome
-}
-
-/// The preset with quinn's own controller, and the same initial window.
-fn with_plain_cubic() -> TransportConfig {
+fn with_usual_acks() -> TransportConfig {
     let mut transport = transport_preset();
-    let mut cubic = CubicConfig::default();
-    cubic.initial_window(14_720);
-    transport.congestion_controller_factory(Arc::new(cubic));
+    transport.ack_frequency_config(None);
     transport
 }
 
-/// A probe of the MTU draws an ACK at once, which would hide a wait while the probing lasts.
-fn after_probing(mut transport: TransportConfig) -> TransportConfig {
-    transport.initial_mtu(1452).mtu_discovery_config(None);
+fn with_cubic(mut transport: TransportConfig) -> TransportConfig {
+    transport.congestion_controller_factory(Arc::new(CubicConfig::default()));
     transport
 }
 
-#[test]
-fn a_short_local_download_never_waits_for_a_delayed_ack() {
-    for len in [20 << 10, 64 << 10, 256 << 10] {
-        let preset = download(LOCAL, || after_probing(transport_preset()), len);
-        let default = download(LOCAL, || after_probing(TransportConfig::default()), len);
-        assert_eq!(preset.timer_waits, 0);
-        assert!(preset.time <= default.time, "{preset:?} against {default:?}");
-        assert!(download(LOCAL, || after_probing(with_plain_cubic()), len).timer_waits > 0);
-    }
+fn ms(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds)
 }
 
-#[test]
-fn a_long_local_download_needs_few_acks() {
-    let [acks, data] = download(LOCAL, transport_preset, 4 << 20).datagrams;
-    assert!(acks * 25 < data, "{acks} for {data}");
+/// A drop-tail path, by its Mbit/s and its times in milliseconds.
+fn path(rate: f64, round_trip: u64, queue: u64) -> Path {
+    Path::new(rate, ms(round_trip), ms(queue))
 }
 
-#[test]
-fn a_short_distant_download_takes_no_longer_than_by_default() {
-    let path = Path { bits_per_second: 100e6, ..DISTANT };
-    let [preset, default] = [transport_preset, TransportConfig::default]
-        .map(|transport| download(path, transport, 256 << 10).time);
-    assert!(preset <= default, "{preset:?} against {default:?}");
+fn codel(rate: f64, round_trip: u64) -> Path {
+    Path { queue: Queue::CoDel, ..path(rate, round_trip, 0) }
 }
 
-#[test]
-fn slow_start_loses_fewer_packets_and_no_time() {
-    let path = Path { bits_per_second: 100e6, ..DISTANT };
-    let [preset, cubic] =
-        [transport_preset, with_plain_cubic].map(|transport| download(path, transport, 16 << 20));
-    assert!(3 * preset.queue_drops < 2 * cubic.queue_drops, "{preset:?} against {cubic:?}");
-    assert!(preset.time < cubic.time.mul_f64(1.01), "{preset:?} against {cubic:?}");
+fn policer(rate: f64, round_trip: u64) -> Path {
+    Path { queue: Queue::Policer(64_000), ..path(rate, round_trip, 0) }
 }
 
-#[test]
-fn no_drop_from_a_visible_queue_is_excused() {
-    // The window stays too small for slow start to ease off, so nothing else differs from Cubic.
-    let path = Path { bits_per_second: 4e6, ..DISTANT };
-    let [preset, cubic] =
-        [transport_preset, with_plain_cubic].map(|transport| download(path, transport, 4 << 20));
-    assert!(preset.queue_drops > 0);
-    assert_eq!(preset, cubic);
+/// The share of the path's rate that a goodput in Mbit/s takes.
+fn utilisation(goodput: f64, path: Path) -> f64 {
+    goodput * 1e6 / (PAYLOAD_SHARE * path.bits_per_second)
 }
 
-#[test]
-fn random_loss_costs_less_than_with_plain_cubic() {
-    let path = Path { loss: 0.01, bits_per_second: 100e6, ..DISTANT };
-    let [preset, cubic] = [transport_preset, with_plain_cubic]
-        .map(|transport| download(path, transport, 8 << 20).time);
-    assert!(preset.mul_f64(1.4) < cubic, "{preset:?} against {cubic:?}");
-}
-
-#[test]
-fn plain_cubic_is_not_starved_behind_a_queue_too_short_to_see() {
-    let path = Path::new(30.0, DISTANT.round_trip, Duration::from_millis(2));
-    let rivals = [transport_preset, with_plain_cubic];
-    let bytes = simulate(path, &rivals, usize::MAX, Duration::from_secs(10)).bytes;
-    assert!(bytes[0] < 4 * bytes[1], "{bytes:?}");
+fn dropped_share(counts: PathCounts) -> f64 {
+    counts.queue_drops as f64 / counts.sent as f64
 }

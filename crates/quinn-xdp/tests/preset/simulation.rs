@@ -2,88 +2,195 @@
 
 use std::{
     collections::BTreeMap,
-    net::{Ipv4Addr, SocketAddr},
-    sync::Arc,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    sync::{Arc, LazyLock},
     time::{Duration, Instant},
 };
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use quinn_proto::{
-    ClientConfig, Connection, ConnectionHandle, DatagramEvent, Dir, Endpoint, EndpointConfig,
-    ServerConfig, Side, StreamId, TransportConfig,
+    ClientConfig, Connection, ConnectionHandle, DatagramEvent, Dir, EcnCodepoint, Endpoint,
+    EndpointConfig, Event, ServerConfig, Side, StreamId, TransportConfig,
 };
-use qxdp_lab::Path;
-use rustls::{RootCertStore, pki_types::PrivatePkcs8KeyDer};
+use qxdp_lab::{Bottleneck, Path, PathCounts};
+use rustls::{RootCertStore, client::Resumption, pki_types::PrivatePkcs8KeyDer};
 
 /// Each endpoint has one peer, so addresses mean nothing here.
-const PEER: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 4433);
-static CHUNK: [u8; 16 << 10] = [0; _];
+const PEER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 4433);
+/// The most datagrams in one of quinn's transmits.
+const MAX_SEGMENTS: usize = 10;
+static CHUNK: [u8; 256 << 10] = [0; _];
 
-#[derive(Debug, PartialEq)]
-pub(crate) struct Outcome {
-    /// What each download received.
-    pub(crate) bytes: Vec<usize>,
-    pub(crate) time: Duration,
+pub(crate) struct Simulation {
+    start: Instant,
+    now: Instant,
+    /// Each client has an even index, and its server the next one.
+    ends: Vec<End>,
+    /// From the clients, and from the servers.
+    directions: [Bottleneck; 2],
+    /// By time of arrival, and then in the order of sending.
+    on_the_way: BTreeMap<(Instant, u64), Datagram>,
+    serial: u64,
+    /// Whether the path carries ECN. If not, it clears the field.
+    pub(crate) has_ecn: bool,
     /// How often the path was empty and everyone waited for a timer.
     pub(crate) timer_waits: u32,
-    /// The datagrams of the clients, and of the servers.
-    pub(crate) datagrams: [u64; 2],
-    /// Of the servers' datagrams.
-    pub(crate) queue_drops: u64,
 }
 
-/// Runs a download for each of `transports`, until all have `len` bytes or `limit` has passed.
-pub(crate) fn simulate(
-    path: Path,
-    transports: &[fn() -> TransportConfig],
-    len: usize,
-    limit: Duration,
-) -> Outcome {
-    let start = Instant::now();
-    // Each client has an even index, and its server the next one.
-    let mut ends = Vec::from_iter(transports.iter().flat_map(|make| pair(make(), len, start)));
-    let mut directions = path.directions();
-    let mut on_the_way = BTreeMap::new();
-    let mut now = start;
-    let mut serial = 0u64;
-    let mut timer_waits = 0;
-    while now < start + limit {
-        for (index, end) in ends.iter_mut().enumerate() {
-            for datagram in end.advance(now) {
-                serial += 1;
-                if let Some(arrival) = directions[index % 2].carry(now, datagram.len(), false) {
-                    on_the_way.insert((arrival.due, serial), (index ^ 1, datagram));
+struct Datagram {
+    receiver: usize,
+    ecn: Option<EcnCodepoint>,
+    payload: BytesMut,
+}
+
+/// One download of a [`Simulation`].
+#[derive(Clone, Copy)]
+pub(crate) struct Flow(usize);
+
+impl Simulation {
+    pub(crate) fn new(path: Path) -> Self {
+        let start = Instant::now();
+        Self {
+            start,
+            now: start,
+            ends: Vec::new(),
+            directions: path.directions(),
+            on_the_way: BTreeMap::new(),
+            serial: 0,
+            has_ecn: false,
+            timer_waits: 0,
+        }
+    }
+
+    /// Starts a connection whose server has `len` bytes to send.
+    pub(crate) fn connect(&mut self, transport: TransportConfig, len: usize) -> Flow {
+        let (mut server_config, mut client_config) = CONFIGS.clone();
+        server_config.transport_config(Arc::new(transport));
+        // Like a browser, the client has large windows and asks nothing of the server's ACKs.
+        let mut transport = TransportConfig::default();
+        transport.stream_receive_window((64u32 << 20).into()).mtu_discovery_config(None);
+        client_config.transport_config(Arc::new(transport));
+
+        let mut client = End::new(None);
+        let connected = client.endpoint.connect(self.now, client_config, PEER, "localhost");
+        client.connection = Some(connected.unwrap().1);
+        let flow = Flow(self.ends.len());
+        self.ends.extend([client, End::new(Some(server_config))]);
+        self.advance(flow.0);
+        self.supply(flow, len);
+        flow
+    }
+
+    /// Gives a server `len` more bytes to send.
+    pub(crate) fn supply(&mut self, flow: Flow, len: usize) {
+        self.ends[flow.0 + 1].supplied += len;
+        self.advance(flow.0 + 1);
+    }
+
+    pub(crate) fn reset_counts(&mut self) {
+        for direction in &mut self.directions {
+            direction.counts = PathCounts::default();
+        }
+    }
+
+    pub(crate) fn change_path(&mut self, path: Path) {
+        for direction in &mut self.directions {
+            direction.path = path;
+        }
+    }
+
+    /// Runs for `time`, and returns each flow's goodput in it, in Mbit/s.
+    pub(crate) fn run_for(&mut self, time: Duration) -> Vec<f64> {
+        let received =
+            |ends: &[End]| Vec::from_iter(ends.iter().step_by(2).map(|end| end.received));
+        let before = received(&self.ends);
+        let deadline = self.now + time;
+        while self.now < deadline {
+            self.step(deadline);
+        }
+        let flows = received(&self.ends).into_iter().zip(before);
+        flows.map(|(after, before)| (after - before) as f64 * 8e-6 / time.as_secs_f64()).collect()
+    }
+
+    /// Runs until the client has all that its server was given, and returns how long that took.
+    #[track_caller]
+    pub(crate) fn finish(&mut self, flow: Flow) -> Duration {
+        let started = self.now;
+        let deadline = started + Duration::from_secs(600);
+        while self.ends[flow.0].received < self.ends[flow.0 + 1].supplied {
+            assert!(self.now < deadline, "stalled on {:?}", self.directions[1].path);
+            self.step(deadline);
+        }
+        self.now - started
+    }
+
+    /// What became of the clients' datagrams.
+    pub(crate) fn upstream(&self) -> PathCounts {
+        self.directions[0].counts
+    }
+
+    /// What became of the servers' datagrams.
+    pub(crate) fn downstream(&self) -> PathCounts {
+        self.directions[1].counts
+    }
+
+    /// The share of a server's packets that quinn has declared lost.
+    pub(crate) fn lost_share(&self, flow: Flow) -> f64 {
+        let path = self.ends[flow.0 + 1].connection.as_ref().unwrap().stats().path;
+        path.lost_packets as f64 / path.sent_packets as f64
+    }
+
+    /// Moves to the next arrival or timer, or to `deadline` if that comes first.
+    fn step(&mut self, deadline: Instant) {
+        // tokio's timers fire on whole milliseconds.
+        let tick = |timer: Instant| {
+            self.start + Duration::from_millis((timer - self.start).as_millis() as u64 + 1)
+        };
+        let timers =
+            self.ends.iter().enumerate().filter_map(|(index, end)| Some((end.timer?, index)));
+        let timer = timers.min().map(|(timer, index)| (tick(timer).max(self.now), index));
+        let wake_at = timer.map_or(deadline, |(timer, _)| timer.min(deadline));
+        self.timer_waits += u32::from(self.on_the_way.is_empty());
+
+        if let Some(first) = self.on_the_way.first_entry().filter(|first| first.key().0 < wake_at) {
+            let ((due, _), datagram) = first.remove_entry();
+            self.now = due;
+            let receiver = datagram.receiver;
+            self.ends[receiver].receive(due, datagram);
+            self.advance(receiver);
+            return;
+        }
+        self.now = wake_at;
+        if let Some((_, index)) = timer {
+            self.ends[index].connection.as_mut().unwrap().handle_timeout(self.now);
+            self.advance(index);
+        }
+    }
+
+    /// Lets one end read, write and send.
+    fn advance(&mut self, index: usize) {
+        let end = &mut self.ends[index];
+        end.use_streams();
+        let Some(connection) = &mut end.connection else { return };
+        let buffer = &mut end.buffer;
+        while let Some(transmit) = connection.poll_transmit(self.now, MAX_SEGMENTS, buffer) {
+            let ecn = transmit.ecn.filter(|_| self.has_ecn);
+            for payload in buffer.chunks(transmit.segment_size.unwrap_or(transmit.size)) {
+                let direction = &mut self.directions[index % 2];
+                if let Some(arrival) = direction.carry(self.now, payload.len(), ecn.is_some()) {
+                    let ecn = if arrival.is_marked { Some(EcnCodepoint::Ce) } else { ecn };
+                    let datagram = Datagram { receiver: index ^ 1, ecn, payload: payload.into() };
+                    self.serial += 1;
+                    self.on_the_way.insert((arrival.due, self.serial), datagram);
                 }
             }
+            buffer.clear();
         }
-        if ends.iter().step_by(2).all(|client| client.received == len) {
-            break;
-        }
-        let timers = ends.iter_mut().filter_map(|end| end.connection.as_mut()?.poll_timeout());
-        let timer = timers.min().expect("every connection has an idle timer");
-        // tokio's timers fire on whole milliseconds.
-        let timer = start + Duration::from_millis((timer - start).as_millis() as u64 + 1);
-        timer_waits += u32::from(on_the_way.is_empty());
-        match on_the_way.first_entry().filter(|first| first.key().0 < timer) {
-            Some(first) => {
-                let ((due, _), (index, datagram)) = first.remove_entry();
-                now = due;
-                ends[index].receive(now, &datagram);
-            }
-            None => now = timer,
-        }
-    }
-    Outcome {
-        bytes: ends.iter().step_by(2).map(|client| client.received).collect(),
-        time: now - start,
-        timer_waits,
-        queue_drops: directions[1].counts.queue_drops,
-        datagrams: directions.map(|direction| direction.counts.sent),
+        end.timer = connection.poll_timeout();
     }
 }
 
-/// A client that is connecting, and its server.
-fn pair(transport: TransportConfig, len: usize, now: Instant) -> [End; 2] {
+static CONFIGS: LazyLock<(ServerConfig, ClientConfig)> = LazyLock::new(|| {
     // With this kind of key and a fixed serial number, every handshake has the same size.
     let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ED25519).unwrap();
     let mut names = rcgen::CertificateParams::new(["localhost".into()]).unwrap();
@@ -92,35 +199,49 @@ fn pair(transport: TransportConfig, len: usize, now: Instant) -> [End; 2] {
     let mut roots = RootCertStore::empty();
     roots.add(cert.der().clone()).unwrap();
     let key = PrivatePkcs8KeyDer::from(key.serialize_der());
-    let mut server_config = ServerConfig::with_single_cert(vec![cert.into()], key.into()).unwrap();
-    let mut client_config = ClientConfig::with_root_certificates(Arc::new(roots)).unwrap();
-    server_config.transport_config(Arc::new(transport));
-    client_config.transport_config(server_config.transport.clone());
-
-    let mut client = End::new(None, 0);
-    let (_, connection) = client.endpoint.connect(now, client_config, PEER, "localhost").unwrap();
-    client.connection = Some(connection);
-    [client, End::new(Some(server_config), len)]
-}
+    let server = ServerConfig::with_single_cert(vec![cert.into()], key.into()).unwrap();
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let versions = rustls::ClientConfig::builder_with_provider(provider);
+    let tls = versions.with_safe_default_protocol_versions().unwrap();
+    let mut tls = tls.with_root_certificates(roots).with_no_client_auth();
+    // Resuming would make a simulation depend on those before it.
+    tls.resumption = Resumption::disabled();
+    let tls = quinn_proto::crypto::rustls::QuicClientConfig::try_from(tls).unwrap();
+    (server, ClientConfig::new(Arc::new(tls)))
+});
 
 struct End {
     endpoint: Endpoint,
     connection: Option<Connection>,
+    timer: Option<Instant>,
+    buffer: Vec<u8>,
     sending: Option<StreamId>,
-    unsent: usize,
+    /// The bytes that a server was given, and those of them that it has handed to quinn.
+    supplied: usize,
+    written: usize,
     received: usize,
 }
 
 impl End {
-    fn new(server_config: Option<ServerConfig>, unsent: usize) -> Self {
-        let config = Arc::new(EndpointConfig::default());
-        let endpoint = Endpoint::new(config, server_config.map(Arc::new), true, Some([0; 32]));
-        Self { endpoint, connection: None, sending: None, unsent, received: 0 }
+    fn new(server_config: Option<ServerConfig>) -> Self {
+        let mut config = EndpointConfig::default();
+        config.max_udp_payload_size(9000).unwrap();
+        let server_config = server_config.map(Arc::new);
+        Self {
+            endpoint: Endpoint::new(Arc::new(config), server_config, true, Some([0; 32])),
+            connection: None,
+            timer: None,
+            buffer: Vec::new(),
+            sending: None,
+            supplied: 0,
+            written: 0,
+            received: 0,
+        }
     }
 
-    fn receive(&mut self, now: Instant, datagram: &[u8]) {
+    fn receive(&mut self, now: Instant, Datagram { ecn, payload, .. }: Datagram) {
         let reply = &mut Vec::new();
-        match self.endpoint.handle(now, PEER, None, None, datagram.into(), reply) {
+        match self.endpoint.handle(now, PEER, None, ecn, payload, reply) {
             Some(DatagramEvent::NewConnection(incoming)) => {
                 self.connection = Some(self.endpoint.accept(incoming, now, reply, None).unwrap().1);
             }
@@ -131,25 +252,14 @@ impl End {
         }
     }
 
-    /// Does all that is due, and returns the datagrams to send.
-    fn advance(&mut self, now: Instant) -> Vec<Vec<u8>> {
-        let Some(connection) = &mut self.connection else { return Vec::new() };
-        connection.handle_timeout(now);
-        while connection.poll().is_some() {}
+    fn use_streams(&mut self) {
+        let Some(connection) = &mut self.connection else { return };
+        while let Some(event) = connection.poll() {
+            assert!(!matches!(event, Event::ConnectionLost { .. }), "{event:?}");
+        }
         while let Some(event) = connection.poll_endpoint_events() {
             if let Some(answer) = self.endpoint.handle_event(ConnectionHandle(0), event) {
                 connection.handle_event(answer);
-            }
-        }
-        if self.unsent > 0 && !connection.is_handshaking() {
-            let id =
-                *self.sending.get_or_insert_with(|| connection.streams().open(Dir::Uni).unwrap());
-            while self.unsent > 0 {
-                let chunk = Bytes::from_static(&CHUNK[..self.unsent.min(CHUNK.len())]);
-                let Ok(written) = connection.send_stream(id).write_chunks(&mut [chunk]) else {
-                    break;
-                };
-                self.unsent -= written.bytes;
             }
         }
         if connection.side() == Side::Client {
@@ -159,11 +269,17 @@ impl End {
                 self.received += chunk.bytes.len();
             }
             _ = chunks.finalize();
+        } else if !connection.is_handshaking() {
+            let open = || connection.streams().open(Dir::Uni).unwrap();
+            let id = *self.sending.get_or_insert_with(open);
+            while self.written < self.supplied {
+                let len = CHUNK.len().min(self.supplied - self.written);
+                let chunk = Bytes::from_static(&CHUNK[..len]);
+                let Ok(written) = connection.send_stream(id).write_chunks(&mut [chunk]) else {
+                    break;
+                };
+                self.written += written.bytes;
+            }
         }
-        let next = || {
-            let mut datagram = Vec::new();
-            connection.poll_transmit(now, 1, &mut datagram).map(|_| datagram)
-        };
-        std::iter::from_fn(next).collect()
     }
 }
