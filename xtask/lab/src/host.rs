@@ -183,6 +183,36 @@ impl Host {
         text.trim().parse().map_err(io::Error::other)
     }
 
+    /// The packets that full UDP sockets and devices have dropped, as when a reader lacks a core.
+    ///
+    /// This starts no process, so it does not disturb a measurement that is going on.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `/proc` does not have the counters.
+    pub fn busy_drops(&self) -> io::Result<u64> {
+        /// In a line of `net/dev`, the column with the packets that could not be sent.
+        const TX_DROP_COLUMN: usize = 12;
+
+        let read = |name| self.within(|| fs::read_to_string(format!("/proc/thread-self/{name}")));
+        let snmp = read("net/snmp")?;
+        let devices = read("net/dev")?;
+
+        // The first line for a protocol has the counters' names, and the second their values.
+        let mut udp = snmp.lines().filter(|line| line.starts_with("Udp:"));
+        let names = udp.next().unwrap_or_default().split(' ');
+        let values = udp.next().unwrap_or_default().split(' ');
+        let at_sockets = names.zip(values).find(|&(name, _)| name == "RcvbufErrors");
+        let at_devices =
+            devices.lines().skip(2).map(|line| line.split_whitespace().nth(TX_DROP_COLUMN));
+
+        let mut drops = 0;
+        for count in at_devices.chain([at_sockets.map(|(_, value)| value)]) {
+            drops += count.unwrap_or_default().parse::<u64>().map_err(io::Error::other)?;
+        }
+        Ok(drops)
+    }
+
     /// The id of the XDP program on a device.
     pub fn xdp_program(&self, device: &str) -> Option<u32> {
         let link = self.run(&format!("ip -d link show {device}"));
