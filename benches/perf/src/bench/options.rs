@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Args, ValueEnum, value_parser};
 
+use super::wan;
 use crate::testbed::{Hosts, Link, Testbed};
 
 /// Run one benchmark
@@ -39,6 +40,8 @@ pub(crate) struct Options {
     /// The folder for `report`
     #[arg(long, default_value = "report")]
     pub(super) output: PathBuf,
+    #[command(flatten)]
+    pub(super) wan: wan::Selection,
     #[command(flatten)]
     pub(super) hosts: Hosts,
 }
@@ -138,7 +141,7 @@ pub(super) enum Name {
     Clients,
     /// Goodput 50 ms away, and memory, beside up to 10,000 connections with 100 unread downloads each
     Stalls,
-    /// The time to fetch 256 KiB and 100 MiB over 50 ms, with and without loss, against gtlsserver
+    /// Short and long downloads over ten slow, distant or lossy paths, against gtlsserver
     Wan,
     /// The time to load 100,000 prefixes into the filter
     Rules,

@@ -4,6 +4,7 @@ use std::{
     env,
     ffi::{OsStr, OsString},
     fs,
+    net::SocketAddr,
     process::Command,
     thread,
     time::{Duration, Instant},
@@ -77,9 +78,20 @@ impl Server {
 
     /// Starts the server on `host`, pinned if there is a `core`, and waits until it listens.
     pub(super) fn spawn(self, host: &Host, core: Option<usize>, site: &Site) -> Result<Process> {
+        self.spawn_at(TARGET, host, core, site)
+    }
+
+    /// Like [`spawn`](Self::spawn), on another address with the same port.
+    pub(super) fn spawn_at(
+        self,
+        address: SocketAddr,
+        host: &Host,
+        core: Option<usize>,
+        site: &Site,
+    ) -> Result<Process> {
         // gtlsserver keeps open every file that it has served.
         raise_file_limit();
-        let (program, arguments) = self.command_line(site)?;
+        let (program, arguments) = self.command_line(address, site)?;
         let mut command = match core {
             Some(core) => host.pinned_command(core, program),
             None => host.command(program),
@@ -102,8 +114,8 @@ impl Server {
         Ok(process)
     }
 
-    fn command_line(self, site: &Site) -> Result<(OsString, String)> {
-        let files = format!("--listen {TARGET} --cert cert.pem --key key.pem");
+    fn command_line(self, address: SocketAddr, site: &Site) -> Result<(OsString, String)> {
+        let files = format!("--listen {address} --cert cert.pem --key key.pem");
         let ours = |flags| Ok((qxdp()?.into(), format!("serve www {files} {flags}")));
         let program = |variable, default: &str| env::var_os(variable).unwrap_or(default.into());
         match self {
@@ -112,7 +124,7 @@ impl Server {
             Self::Fallback => ours("--wait block"),
             Self::Gtlsserver(flags) => Ok((
                 "gtlsserver".into(),
-                format!("{flags} -d www {} {} key.pem cert.pem", TARGET.ip(), TARGET.port()),
+                format!("{flags} -d www {} {} key.pem cert.pem", address.ip(), address.port()),
             )),
             // TQUIC discovers the largest packets by itself, and neither Cubic nor larger batches
             // save it any CPU time.

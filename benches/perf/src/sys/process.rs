@@ -1,8 +1,13 @@
-//! What a process has used, and the size of a pipe.
+//! What a process has used, and the sizes of its buffers.
 
 use std::{
-    io, mem,
+    fs, io, mem,
     os::fd::{AsFd, AsRawFd},
+};
+
+use rustix::{
+    net::sockopt::set_socket_recv_buffer_size_force,
+    process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open},
 };
 
 /// The CPU time of all the threads of a process, including those that have ended.
@@ -36,6 +41,21 @@ pub(crate) fn enlarge_pipe(pipe: impl AsFd, bytes: libc::c_int) {
         // SAFETY: the descriptor is open, and this command takes an integer and no pointer.
         unsafe { libc::fcntl(pipe.as_fd().as_raw_fd(), libc::F_SETPIPE_SZ, size) };
     }
+}
+
+/// Gives each socket of a child process a receive buffer of `bytes`.
+pub(crate) fn enlarge_receive_buffers(child: u32, bytes: usize) -> io::Result<()> {
+    let pid = Pid::from_raw(child as i32).ok_or(io::ErrorKind::InvalidInput)?;
+    let process = pidfd_open(pid, PidfdFlags::empty())?;
+    for entry in fs::read_dir(format!("/proc/{child}/fd"))? {
+        let entry = entry?;
+        let is_socket = fs::read_link(entry.path())?.to_string_lossy().starts_with("socket:");
+        if is_socket && let Ok(descriptor) = entry.file_name().to_string_lossy().parse() {
+            let socket = pidfd_getfd(&process, descriptor, PidfdGetfdFlags::empty())?;
+            set_socket_recv_buffer_size_force(socket, bytes)?;
+        }
+    }
+    Ok(())
 }
 
 fn own_usage() -> libc::rusage {

@@ -1,98 +1,135 @@
-//! One download through a relay, timed and checked as it arrives.
+//! A client that downloads through a relay, and whose bytes are checked as they arrive.
 
 use std::{
     io::Read,
     net::SocketAddr,
     os::unix::fs::symlink,
-    process::{ChildStdout, Command, Stdio},
+    process::{Child, Command, Stdio},
     thread,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
-use qxdp_lab::{Host, Path, PathCounts, Relay, ngtcp2};
+use qxdp_lab::{Host, ngtcp2};
 use rustix::event::{PollFd, PollFlags, poll};
+use tempfile::TempDir;
 
+use super::matrix::{Client, file_name};
 use crate::{
-    sys::enlarge_pipe,
-    testbed::{TARGET, qxdp},
+    sys::{enlarge_pipe, enlarge_receive_buffers},
+    testbed::qxdp,
 };
 
-/// A download that takes longer is cut off.
-pub(super) const TIME_LIMIT: Duration = Duration::from_secs(12);
+/// A client writes megabytes at once when a gap is filled, and drops packets while it waits.
+const PIPE_BYTES: i32 = 16 << 20;
+/// gtlsclient keeps the kernel's default, which a fast path overflows in 3 ms. Other clients ask
+/// for megabytes, and a drop there would be a loss that the path does not have.
+const RECEIVE_BUFFER_BYTES: usize = 8 << 20;
+const READ_BYTES: usize = 256 << 10;
+/// Waking for every packet would waste CPU, and only the end needs an exact time.
+const PAUSE: Duration = Duration::from_millis(5);
 
-/// A file that the servers have.
-pub(super) struct File {
-    pub(super) name: &'static str,
-    pub(super) contents: Vec<u8>,
+/// A running client. Dropping it ends the process.
+pub(super) struct Download<'a> {
+    client: Client,
+    child: Child,
+    contents: &'a [u8],
+    /// How many bytes have come.
+    pub(super) received: usize,
+    /// What the client said, if it ended in the middle of the file.
+    pub(super) last_words: Option<String>,
+    buffer: Vec<u8>,
+    _folder: TempDir,
 }
 
-pub(super) struct Fetch {
-    /// From the client's first datagram to the last byte, or to the time limit.
-    pub(super) time: Duration,
-    pub(super) bytes: usize,
-    pub(super) to_client: PathCounts,
-}
-
-/// Runs `client`, which is `gtlsclient` or `qxdp get`, with a new connection and a new relay.
-pub(super) fn fetch(host: &Host, client: &str, file: &File, path: Path) -> Result<Fetch> {
-    let relay = host.within(|| Relay::over(TARGET, path))?;
-    // gtlsclient can only save to a folder, so the file's name there leads to its output.
-    let folder = tempfile::tempdir()?;
-    symlink("/proc/self/fd/1", folder.path().join(file.name))?;
-    let mut child = command(host, client, relay.address, file.name)?
-        .current_dir(folder.path())
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .with_context(|| format!("cannot start {client}"))?;
-    let received = child.stdout.as_mut().context("no pipe").and_then(|pipe| receive(pipe, file));
-    let ended = Instant::now();
-    let to_client = relay.to_client();
-    _ = child.kill();
-    let output = child.wait_with_output()?;
-    let bytes = received.with_context(|| {
-        format!("{client} failed: {}", String::from_utf8_lossy(&output.stderr).trim())
-    })?;
-    let started = relay.first_datagram().filter(|_| bytes > 0);
-    let started = started.with_context(|| format!("{client} got nothing in {TIME_LIMIT:?}"))?;
-    Ok(Fetch { time: ended - started, bytes, to_client })
-}
-
-fn command(host: &Host, client: &str, relay: SocketAddr, name: &str) -> Result<Command> {
-    let mut command;
-    if client == "gtlsclient" {
-        command = host.command(client);
-        command.args(ngtcp2::QUIET_CLIENT_FLAGS.split(' ')).arg("--download=.");
-        command.args([relay.ip().to_string(), relay.port().to_string()]);
-    } else {
-        command = host.command(qxdp()?);
-        command.args(["get", "-k"]);
+impl<'a> Download<'a> {
+    /// Starts `client`, which asks for the file that has `contents`.
+    pub(super) fn start(
+        host: &Host,
+        client: Client,
+        relay: SocketAddr,
+        contents: &'a [u8],
+    ) -> Result<Self> {
+        let name = file_name(contents.len());
+        // gtlsclient can only save to a folder, so the file's name there leads to its output.
+        let folder = tempfile::tempdir()?;
+        symlink("/proc/self/fd/1", folder.path().join(&name))?;
+        let child = command(host, client, relay)?
+            .arg(format!("https://{relay}/{name}"))
+            .current_dir(folder.path())
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .with_context(|| format!("cannot start {client}"))?;
+        if let Some(pipe) = &child.stdout {
+            enlarge_pipe(pipe, PIPE_BYTES);
+        }
+        let buffer = vec![0; READ_BYTES];
+        Ok(Self { client, child, contents, received: 0, last_words: None, buffer, _folder: folder })
     }
-    command.arg(format!("https://{relay}/{name}"));
-    Ok(command)
+
+    /// Reads until the file is whole, the deadline has passed, or the client has given up.
+    ///
+    /// gtlsclient exits with 0 whatever happens, so only the bytes can tell of a failure.
+    pub(super) fn read_until(&mut self, deadline: Instant) -> Result<()> {
+        let process = self.child.id();
+        let pipe = self.child.stdout.as_mut().context("no pipe")?;
+        while self.received < self.contents.len()
+            && let Some(left) = deadline.checked_duration_since(Instant::now())
+            && poll(&mut [PollFd::new(&*pipe, PollFlags::IN)], Some(&left.try_into()?))? > 0
+        {
+            let rest = &self.contents[self.received..];
+            let len = pipe.read(&mut self.buffer)?;
+            if len == 0 {
+                return self.take_last_words();
+            }
+            ensure!(rest.starts_with(&self.buffer[..len]), "the bytes are not the file's");
+            // The first bytes show that the client has made its socket.
+            if self.received == 0 && self.client == Client::Gtlsclient {
+                // This fails if the client has already ended, and then nothing was dropped. Any
+                // other failure shows in the report, as drops.
+                _ = enlarge_receive_buffers(process, RECEIVE_BUFFER_BYTES);
+            }
+            self.received += len;
+            if len < READ_BYTES && rest.len() - len > READ_BYTES {
+                thread::sleep(PAUSE);
+            }
+        }
+        Ok(())
+    }
+
+    /// A client may give up on a server that loses too much, which is a result. A client that ends
+    /// before its first byte shows a fault in the set-up.
+    fn take_last_words(&mut self) -> Result<()> {
+        _ = self.child.kill();
+        let mut errors = String::new();
+        self.child.stderr.as_mut().context("no pipe")?.read_to_string(&mut errors)?;
+        ensure!(self.received > 0, "{} failed: {}", self.client, errors.trim());
+        self.last_words = Some(errors.trim().into());
+        Ok(())
+    }
 }
 
-/// Returns how much of the file came within the time limit. gtlsclient exits with 0 whatever
-/// happens, so only the bytes can tell of a failure.
-fn receive(pipe: &mut ChildStdout, file: &File) -> Result<usize> {
-    // A client writes megabytes at once when a gap is filled, and drops packets while it waits.
-    enlarge_pipe(&*pipe, 16 << 20);
-    let mut buffer = vec![0; 128 << 10];
-    let mut rest = &file.contents[..];
-    let deadline = Instant::now() + TIME_LIMIT;
-    while !rest.is_empty()
-        && let Some(left) = deadline.checked_duration_since(Instant::now())
-        && poll(&mut [PollFd::new(&*pipe, PollFlags::IN)], Some(&left.try_into()?))? > 0
-    {
-        let len = pipe.read(&mut buffer)?;
-        ensure!(len > 0, "{} bytes never came", rest.len());
-        rest = rest.strip_prefix(&buffer[..len]).context("the bytes are not the file's")?;
-        // Waking for every packet would waste CPU, and only the end needs an exact time.
-        if len < buffer.len() && rest.len() > buffer.len() {
-            thread::sleep(Duration::from_millis(2));
+impl Drop for Download<'_> {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}
+
+fn command(host: &Host, client: Client, relay: SocketAddr) -> Result<Command> {
+    let mut command;
+    match client {
+        Client::Gtlsclient => {
+            command = host.command("gtlsclient");
+            command.args(ngtcp2::QUIET_CLIENT_FLAGS.split(' ')).arg("--download=.");
+            command.args([relay.ip().to_string(), relay.port().to_string()]);
+        }
+        Client::Qxdp => {
+            command = host.command(qxdp()?);
+            command.args(["get", "-k"]);
         }
     }
-    Ok(file.contents.len() - rest.len())
+    Ok(command)
 }
