@@ -187,6 +187,30 @@ fn shares_account_for_every_connection() {
 
 #[test]
 #[ignore = "needs root"]
+fn the_worst_case_of_the_chosen_paths_counts_and_a_shared_path_has_shares() {
+    let flags = "wan --path policed,shared-40ms --file long --client gtlsclient --long-seconds 1";
+    let report = in_a_lab(&flags.split(' ').collect::<Vec<_>>());
+    let policed = "policed, long file, to gtlsclient";
+    let shared = "shared-40ms, long file, to gtlsclient";
+    assert_eq!(report["results"].as_object().unwrap().len(), 2, "{report}");
+
+    let ratio = |name: &str| report["ratios"][name].as_f64().unwrap();
+    assert_eq!(ratio("best"), ratio(policed).min(ratio(shared)));
+    assert_eq!(ratio("best-unshared"), ratio(policed));
+    assert!(ratio("best") <= ratio("gtlsserver"));
+    for server in ["qxdp", "gtlsserver", "gtlsserver --cc=bbr2"] {
+        let alone = &report["results"][policed][server];
+        assert_positive(alone, &["value", "server_cpu_seconds"]);
+        assert!(alone["share"].is_null() && alone["mean_wait_ms"]["max"] == 0.0, "{alone}");
+        assert!(alone["value"]["max"].as_f64() < Some(10.6), "{alone}");
+        let beside = &report["results"][shared][server];
+        assert_positive(beside, &["value", "mean_wait_ms", "share"]);
+        assert!(beside["share"]["max"].as_f64() < Some(1.0), "{beside}");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn another_build_plays_both_ends_of_its_own_turn() {
     let folder = tempfile::tempdir().unwrap();
     let other = folder.path().join("other");

@@ -183,32 +183,39 @@ impl Host {
         text.trim().parse().map_err(io::Error::other)
     }
 
-    /// The packets that full UDP sockets and devices have dropped, as when a reader lacks a core.
+    /// One of the kernel's counters for UDP over IPv4, such as `InDatagrams`.
     ///
     /// This starts no process, so it does not disturb a measurement that is going on.
     ///
     /// # Errors
     ///
+    /// Fails if there is no such counter.
+    pub fn udp_counter(&self, name: &str) -> io::Result<u64> {
+        let snmp = self.within(|| fs::read_to_string("/proc/thread-self/net/snmp"))?;
+        // The first line for a protocol has the counters' names, and the second their values.
+        let mut lines = snmp.lines().filter(|line| line.starts_with("Udp:"));
+        let names = lines.next().unwrap_or_default().split(' ');
+        let values = lines.next().unwrap_or_default().split(' ');
+        let value = names.zip(values).find(|&(other, _)| other == name);
+        let value = value.and_then(|(_, value)| value.parse().ok());
+        value.ok_or_else(|| io::Error::other(format!("the kernel has no counter {name}")))
+    }
+
+    /// The packets that full UDP sockets and devices have dropped, as when a reader lacks a core.
+    ///
+    /// # Errors
+    ///
     /// Fails if `/proc` does not have the counters.
     pub fn busy_drops(&self) -> io::Result<u64> {
-        /// In a line of `net/dev`, the column with the packets that could not be sent.
+        const TITLE_LINES: usize = 2;
+        /// The column with the packets that a device could not send.
         const TX_DROP_COLUMN: usize = 12;
 
-        let read = |name| self.within(|| fs::read_to_string(format!("/proc/thread-self/{name}")));
-        let snmp = read("net/snmp")?;
-        let devices = read("net/dev")?;
-
-        // The first line for a protocol has the counters' names, and the second their values.
-        let mut udp = snmp.lines().filter(|line| line.starts_with("Udp:"));
-        let names = udp.next().unwrap_or_default().split(' ');
-        let values = udp.next().unwrap_or_default().split(' ');
-        let at_sockets = names.zip(values).find(|&(name, _)| name == "RcvbufErrors");
-        let at_devices =
-            devices.lines().skip(2).map(|line| line.split_whitespace().nth(TX_DROP_COLUMN));
-
-        let mut drops = 0;
-        for count in at_devices.chain([at_sockets.map(|(_, value)| value)]) {
-            drops += count.unwrap_or_default().parse::<u64>().map_err(io::Error::other)?;
+        let devices = self.within(|| fs::read_to_string("/proc/thread-self/net/dev"))?;
+        let mut drops = self.udp_counter("RcvbufErrors")?;
+        for device in devices.lines().skip(TITLE_LINES) {
+            let count = device.split_whitespace().nth(TX_DROP_COLUMN).unwrap_or_default();
+            drops += count.parse::<u64>().map_err(io::Error::other)?;
         }
         Ok(drops)
     }

@@ -27,7 +27,7 @@ use results::Case;
 use schedule::{Job, run_together};
 
 /// The share of the machine that runs are planned to take. With more, they would wait for cores.
-const PLANNED_LOAD: f64 = 0.6;
+const PLANNED_LOAD: f64 = 0.65;
 
 pub(super) fn run(options: &Options) -> Result<Report> {
     ensure!(!options.hosts.are_real(), Unavailable::on_real_hosts());
@@ -66,7 +66,7 @@ pub(super) fn run(options: &Options) -> Result<Report> {
     for contestant in &contestants {
         contestant.check_took_xdp()?;
     }
-    results::add_to(&mut report, selection, &cases)?;
+    results::add_to(&mut report, selection, &cases);
     Ok(report)
 }
 

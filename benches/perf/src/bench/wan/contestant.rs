@@ -16,12 +16,7 @@ use super::{
     download::Download,
     matrix::{CUBIC, Client, Length, SHORT_FILE_BYTES, Scenario, Selection},
 };
-use crate::{
-    bench::servers::{Server, check_took_xdp},
-    site::Site,
-    sys::cpu_seconds_of_process,
-    testbed::TARGET,
-};
+use crate::{bench::servers::Server, site::Site, sys::cpu_seconds_of_process, testbed::TARGET};
 
 /// The other flow of a shared path has its server on the client's host.
 const NEIGHBOUR: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, TARGET.port()));
@@ -49,7 +44,7 @@ pub(super) struct Run {
     pub(super) random_losses: u64,
     pub(super) queue_drops: u64,
     pub(super) mean_wait_ms: f64,
-    /// On a shared path, our part of the packets that passed the bottleneck during the downloads.
+    /// On a shared path, this server's part of the packets that passed the bottleneck during the downloads.
     pub(super) share: Option<f64>,
     /// Drops at any socket or device of the two hosts, which mean that a core was too busy.
     pub(super) socket_drops: u64,
@@ -69,6 +64,8 @@ pub(super) struct Contestant {
     lab: Lab,
     /// The server's packets in all runs so far.
     packets: AtomicU64,
+    /// The datagrams that the kernel of the server's host handled during those runs.
+    kernel_datagrams: AtomicU64,
 }
 
 impl Contestant {
@@ -93,6 +90,7 @@ impl Contestant {
             _neighbour_server: neighbour_server.transpose()?,
             lab,
             packets: AtomicU64::new(0),
+            kernel_datagrams: AtomicU64::new(0),
         })
     }
 
@@ -107,6 +105,7 @@ impl Contestant {
 
     pub(super) fn run(&self, files: &Files<'_>, length: Length, round: u32) -> Result<Run> {
         let drops_before = self.socket_drops()?;
+        let kernel_before = self.kernel_datagrams_so_far()?;
         let cpu_before = cpu_seconds_of_process(self.process.id())?;
         let fetches = if self.scenario.is_shared {
             self.beside_a_neighbour(files, |relay| {
@@ -128,6 +127,7 @@ impl Contestant {
         };
         let all_passed = passed(counts) + sum(|fetch| fetch.neighbour_passed);
         self.packets.fetch_add(counts.sent, Relaxed);
+        self.kernel_datagrams.fetch_add(self.kernel_datagrams_so_far()? - kernel_before, Relaxed);
         Ok(Run {
             seconds: seconds / fetches.len() as f64,
             goodput_mbps: sum(|fetch| fetch.bytes) as f64 * 8.0 / 1e6 / seconds,
@@ -146,11 +146,13 @@ impl Contestant {
 
     /// Fails if our server left its packets to the kernel.
     pub(super) fn check_took_xdp(&self) -> Result<()> {
-        if self.server != Server::Xdp {
-            return Ok(());
-        }
-        check_took_xdp(&self.lab.server, self.packets.load(Relaxed))
-            .with_context(|| format!("the downloads {self} do not count"))
+        let packets = self.packets.load(Relaxed);
+        let by_kernel = self.kernel_datagrams.load(Relaxed);
+        ensure!(
+            self.server != Server::Xdp || 100 * by_kernel <= packets,
+            "the runs {self} are void: the kernel handled {by_kernel} packets, and {packets} were sent"
+        );
+        Ok(())
     }
 
     /// Makes the downloads of one run, each on a new connection.
@@ -256,12 +258,13 @@ impl Contestant {
         })
     }
 
+    fn kernel_datagrams_so_far(&self) -> Result<u64> {
+        let host = &self.lab.server;
+        Ok(host.udp_counter("InDatagrams")? + host.udp_counter("OutDatagrams")?)
+    }
+
     fn socket_drops(&self) -> Result<u64> {
-        let mut drops = 0;
-        for host in [&self.lab.server, &self.lab.client] {
-            drops += host.busy_drops()?;
-        }
-        Ok(drops)
+        Ok(self.lab.server.busy_drops()? + self.lab.client.busy_drops()?)
     }
 }
 

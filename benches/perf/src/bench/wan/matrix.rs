@@ -24,20 +24,20 @@ const WIFI: Path = Path::new(50.0, ms(40), ms(100));
 const MOBILE: Path = Path::new(30.0, ms(40), ms(40));
 
 static SCENARIOS: [Scenario; 10] = [
-    Scenario::alone("fibre", 3, Path::new(300.0, ms(10), ms(10))),
+    Scenario::alone("fibre", 5, Path::new(300.0, ms(10), ms(10))),
     Scenario::alone("home", 1, Path::new(20.0, ms(40), ms(1000))),
     Scenario::alone("wifi-0.1", 3, Path { loss: 0.001, ..WIFI }),
-    Scenario::alone("wifi-1", 10, Path { loss: 0.01, ..WIFI }),
-    Scenario::alone("mobile-late", 5, Path { reordering: 0.02, lateness: ms(3), ..MOBILE }),
+    Scenario::alone("wifi-1", 12, Path { loss: 0.01, ..WIFI }),
+    Scenario::alone("mobile-late", 6, Path { reordering: 0.02, lateness: ms(3), ..MOBILE }),
     Scenario::alone("mobile-jitter", 3, Path { jitter: ms(30), ..MOBILE }),
     Scenario::alone("far", 1, Path::new(100.0, ms(300), ms(300))),
     Scenario::alone(
         "policed",
-        1,
+        4,
         Path { queue: Queue::Policer(64_000), ..Path::new(10.0, ms(40), Duration::ZERO) },
     ),
-    Scenario::shared("shared-40ms", 4, Path::new(20.0, ms(40), ms(40))),
-    Scenario::shared("shared-2ms", 4, Path::new(20.0, ms(40), ms(2))),
+    Scenario::shared("shared-40ms", 6, Path::new(20.0, ms(40), ms(40))),
+    Scenario::shared("shared-2ms", 6, Path::new(20.0, ms(40), ms(2))),
 ];
 
 const fn ms(milliseconds: u64) -> Duration {
@@ -94,9 +94,9 @@ impl Selection {
         }
     }
 
-    /// The other flow on a shared path needs a file that outlasts the slowest run.
+    /// The other flow on a shared path needs a file that outlasts any run of a working server.
     pub(super) fn neighbour_bytes(&self, scenario: &Scenario) -> usize {
-        scenario.bytes_in((scenario.short_fetches + 1) * self.time_limit())
+        scenario.bytes_in(3 * self.time_limit())
     }
 
     /// The sizes of all the files that the servers need.
@@ -135,7 +135,7 @@ impl Scenario {
 
     /// An estimate of the cores that a run keeps busy, with its server, relay and client.
     pub(super) fn cores(&self, length: Length, client: Client) -> f64 {
-        let stream = 0.06 + 0.002 * self.path.bits_per_second / 1e6;
+        let stream = 0.04 + 0.0021 * self.path.bits_per_second / 1e6;
         if length == Length::Long {
             return stream;
         }

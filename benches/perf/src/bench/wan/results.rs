@@ -1,6 +1,5 @@
 //! The figures of `wan`: each case in full, and then the tables of `docs/performance.md`.
 
-use anyhow::{Context, Result};
 use qxdp_lab::Queue;
 use serde_json::{Value, json};
 
@@ -49,7 +48,7 @@ impl Case {
     }
 }
 
-pub(super) fn add_to(report: &mut Report, selection: &Selection, cases: &[Case]) -> Result<()> {
+pub(super) fn add_to(report: &mut Report, selection: &Selection, cases: &[Case]) {
     let time_limit = selection.time_limit();
     report.lines.push(format!(
         "A download is cut off after {time_limit:?}, and its goodput until then counts."
@@ -65,19 +64,29 @@ pub(super) fn add_to(report: &mut Report, selection: &Selection, cases: &[Case])
         add_table(report, cases, length);
     }
 
-    let lowest = |ratio: fn(&Case) -> Spread| {
-        let ratios = cases.iter().map(|case| (case.label(), ratio(case)));
-        ratios.min_by(|a, b| a.1.median.total_cmp(&b.1.median)).context("no case ran")
-    };
-    let (label, to_cubic) = lowest(|case| case.ratio_to(CUBIC))?;
-    report.lines.push(format!("\nAgainst Cubic, the lowest ratio is {to_cubic}: {label}"));
-    report.add_ratio("gtlsserver", to_cubic);
-    let (label, to_best) = lowest(Case::ratio_to_best)?;
-    report.lines.push(format!("Against the best, the lowest ratio is {to_best}: {label}"));
-    report.add_ratio("best", to_best);
-    report.add_ratio("gtlsserver-best", to_best);
-    report.json["worst_case"] = label.into();
-    Ok(())
+    report.lines.push(String::new());
+    add_lowest(report, "gtlsserver", cases, |case| case.ratio_to(CUBIC));
+    // Beside another flow, a baseline can win by being a bad neighbour.
+    let unshared = cases.iter().filter(|case| !case.scenario.is_shared);
+    add_lowest(report, "best-unshared", unshared, Case::ratio_to_best);
+    if let Some(ratio) = add_lowest(report, "best", cases, Case::ratio_to_best) {
+        report.add_ratio("gtlsserver-best", ratio);
+    }
+}
+
+/// Adds the lowest of the cases' ratios under `name`, if there is any case.
+fn add_lowest<'a>(
+    report: &mut Report,
+    name: &str,
+    cases: impl IntoIterator<Item = &'a Case>,
+    ratio: fn(&Case) -> Spread,
+) -> Option<Spread> {
+    let worst = cases.into_iter().min_by(|a, b| ratio(a).median.total_cmp(&ratio(b).median))?;
+    let lowest = ratio(worst);
+    report.lines.push(format!("against {name}, the lowest ratio is {lowest}: {}", worst.label()));
+    report.add_ratio(name, lowest);
+    report.json["worst_cases"][name] = worst.label().into();
+    Some(lowest)
 }
 
 fn describe(scenario: &Scenario, selection: &Selection) -> Value {
@@ -164,8 +173,8 @@ fn disturbance(runs: &[Run]) -> Option<String> {
     })
 }
 
-/// Adds a table in Markdown, with a row for each path. Its figures are those of the first client,
-/// and it has a ratio for every client.
+/// Adds a table with a row for each path. Its figures are those of the first client, and it has a
+/// ratio for every client.
 fn add_table(report: &mut Report, cases: &[Case], length: Length) {
     let cases: Vec<&Case> = cases.iter().filter(|case| case.length == length).collect();
     let rows: Vec<&[&Case]> = cases.chunk_by(|a, b| a.scenario.name == b.scenario.name).collect();
@@ -180,34 +189,38 @@ fn add_table(report: &mut Report, cases: &[Case], length: Length) {
         ],
     };
 
-    let mut header = vec!["Path".to_string()];
-    header.extend(columns.iter().map(|(title, _)| title.to_string()));
-    header.extend(first_row.iter().map(|case| format!("Ratio, {}", case.client)));
     report.lines.push(format!(
-        "\nThe {length} file to {}, as qxdp / Cubic / BBRv2, and the ratios to the best:\n",
+        "\nThe {length} file to {}, as qxdp / Cubic / BBRv2, and the ratios to the best:",
         first_row[0].client
     ));
-    report.lines.push(markdown_row(&header));
-    report.lines.push("|---".repeat(header.len()) + "|");
+    let titles = columns.iter().map(|(title, _)| title.to_string());
+    let ratio_titles = first_row.iter().map(|case| format!("Ratio, {}", case.client));
+    add_header(report, titles.chain(ratio_titles).collect());
     for row in &rows {
-        let mut cells = vec![format!("`{}`", row[0].scenario.name)];
-        cells.extend(columns.iter().map(|&(_, figure)| cell(row[0], figure)));
-        cells.extend(row.iter().map(|case| case.ratio_to_best().to_string().replace('-', "–")));
-        report.lines.push(markdown_row(&cells));
+        let figures = columns.iter().map(|&(_, figure)| cell(row[0], figure));
+        let ratios = row.iter().map(|case| case.ratio_to_best().to_string().replace('-', "–"));
+        add_row(report, row[0].scenario, figures.chain(ratios).collect());
     }
 
     let shared: Vec<_> = rows.iter().filter(|row| row[0].scenario.is_shared).collect();
     if length == Length::Long && !shared.is_empty() {
-        let mut header = vec!["Path".to_string()];
-        header.extend(first_row.iter().map(|case| format!("Share in %, {}", case.client)));
-        report.lines.push(format!("\n{}", markdown_row(&header)));
-        report.lines.push("|---".repeat(header.len()) + "|");
+        let titles = first_row.iter().map(|case| format!("Share in %, {}", case.client));
+        add_header(report, titles.collect());
         for row in shared {
-            let mut cells = vec![format!("`{}`", row[0].scenario.name)];
-            cells.extend(row.iter().map(|case| cell(case, |run| 100.0 * share(run))));
-            report.lines.push(markdown_row(&cells));
+            let shares = row.iter().map(|case| cell(case, |run| 100.0 * share(run)));
+            add_row(report, row[0].scenario, shares.collect());
         }
     }
+}
+
+/// Starts a table in Markdown, whose first column has the paths.
+fn add_header(report: &mut Report, titles: Vec<String>) {
+    report.lines.push(format!("\n| Path | {} |", titles.join(" | ")));
+    report.lines.push(format!("|---|{}", "---|".repeat(titles.len())));
+}
+
+fn add_row(report: &mut Report, scenario: &Scenario, cells: Vec<String>) {
+    report.lines.push(format!("| `{}` | {} |", scenario.name, cells.join(" | ")));
 }
 
 /// A title, and the figure under it.
@@ -221,10 +234,6 @@ fn cell(case: &Case, figure: fn(&Run) -> f64) -> String {
     medians
         .map(|median| if median < 1.0 { format!("{median:.2}") } else { number(median) })
         .join(" / ")
-}
-
-fn markdown_row(cells: &[String]) -> String {
-    format!("| {} |", cells.join(" | "))
 }
 
 fn goodput(run: &Run) -> f64 {
