@@ -46,7 +46,10 @@ pub(crate) fn bench(arguments: &[&str]) -> Result<()> {
     if is_named(&["tcp"]) {
         system::install(&[system::WRK])?;
     }
-    if is_named(&["files", "peers", "wan"]) {
+    if is_named(&["browsers"]) {
+        system::install(&[system::BROWSERS])?;
+    }
+    if is_named(&["browsers", "files", "peers", "wan"]) {
         system::install(&[system::NGTCP2])?;
     }
     if is_named(&["files", "peers"]) {

@@ -46,6 +46,13 @@ pub(crate) const FIREWALLS: &[Package] = &[
 ];
 pub(crate) const NGTCP2: &[Package] =
     &[("ngtcp2-client", "gtlsclient"), ("ngtcp2-server", "gtlsserver")];
+/// The browsers, the tool that has Firefox trust a certificate, and gtlsserver's list of media types.
+pub(crate) const BROWSERS: &[Package] = &[
+    ("chromium", "chromium"),
+    ("firefox-esr", "firefox-esr"),
+    ("libnss3-tools", "certutil"),
+    ("media-types", "/etc/mime.types"),
+];
 pub(crate) const WRK: &[Package] = &[("wrk", "wrk")];
 pub(crate) const PERF: &[Package] = &[("linux-perf", "perf")];
 /// What the host needs to prepare a guest. QEMU itself is unpacked into the cache.

@@ -4,6 +4,7 @@
 //! median and the range of the rounds' ratios are reported. Each benchmark backs a figure or a
 //! default in `docs/performance.md`.
 
+mod browsers;
 mod chart;
 mod compare;
 mod crowds;
@@ -106,6 +107,7 @@ fn dispatch(options: &Options) -> Result<Report> {
         Name::Clients => crowds::clients(options),
         Name::Stalls => crowds::stalls(options),
         Name::Wan => wan::run(options),
+        Name::Browsers => browsers::run(options),
     }
 }
 

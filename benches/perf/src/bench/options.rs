@@ -143,6 +143,8 @@ pub(super) enum Name {
     Stalls,
     /// Short and long downloads over ten slow, distant or lossy paths, against gtlsserver
     Wan,
+    /// A page and five large files in Chromium and Firefox, 80 ms away, against gtlsserver
+    Browsers,
     /// The time to load 100,000 prefixes into the filter
     Rules,
 }
