@@ -200,8 +200,8 @@ impl State {
             });
         }
 
-        // A datagram that came during this pass waits for the next, since a socket that was read
-        // before its own may hold an earlier one by now.
+        // A datagram that came during this pass waits for the next pass, since an earlier datagram
+        // may meanwhile have reached a socket that was already read.
         self.arrived.sort_by_key(|&(arrival, ..)| arrival);
         let earlier = self.arrived.partition_point(|&(arrival, ..)| arrival <= now);
         let later = self.arrived.split_off(earlier);
@@ -216,7 +216,7 @@ impl State {
         let counts = &mut flow.counts[direction as usize];
         let bottleneck = &mut self.bottlenecks[direction as usize];
 
-        // The bottleneck is lent the counts of the datagram's flow.
+        // The bottleneck has one set of counts, so it borrows those of the datagram's flow.
         bottleneck.counts = *counts;
         let arrival = bottleneck.carry(sent, datagram.payload.len(), datagram.allows_ecn());
         *counts = bottleneck.counts;

@@ -20,12 +20,12 @@ use crate::{bench::servers::Server, site::Site, sys::cpu_seconds_of_process, tes
 
 /// The other flow of a shared path has its server on the client's host.
 const NEIGHBOUR: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, TARGET.port()));
-/// That flow starts this much earlier, so that its slow start is over.
+/// The other flow starts this much earlier, so that its slow start is over.
 const HEAD_START: Duration = Duration::from_millis(1500);
-/// How often that flow's thread looks whether the run has ended.
+/// How often the other flow's thread checks whether the run has ended.
 const NEIGHBOUR_STEP: Duration = Duration::from_millis(50);
 
-/// Every file is a start of `contents`.
+/// Each file is a prefix of `contents`.
 pub(super) struct Files<'a> {
     pub(super) contents: &'a [u8],
     pub(super) selection: &'a Selection,
@@ -150,7 +150,7 @@ impl Contestant {
         let by_kernel = self.kernel_datagrams.load(Relaxed);
         ensure!(
             self.server != Server::Xdp || 100 * by_kernel <= packets,
-            "the runs {self} are void: the kernel handled {by_kernel} packets, and {packets} were sent"
+            "the runs {self} are void: {by_kernel} packets went through the kernel"
         );
         Ok(())
     }
