@@ -8,11 +8,11 @@ mod matrix;
 mod results;
 mod schedule;
 
-use std::{fs, time::Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
-use qxdp_lab::{cores, random_bytes};
+use qxdp_lab::{cores, write_random_file};
 
 use super::{options::Options, summary::Report};
 use crate::{
@@ -27,17 +27,18 @@ use results::Case;
 use schedule::{Job, run_together};
 
 /// The share of the machine that runs are planned to take. With more, they would wait for cores.
-const PLANNED_LOAD: f64 = 0.65;
+const PLANNED_LOAD: f64 = 0.7;
 
 pub(super) fn run(options: &Options) -> Result<Report> {
     ensure!(!options.hosts.are_real(), Unavailable::on_real_hosts());
     let selection = &options.wan;
     let sizes = selection.file_sizes();
-    let contents = random_bytes(sizes.iter().copied().max().unwrap_or(0), 1);
     let site = Site::new(|www| {
-        sizes.iter().try_for_each(|&size| fs::write(www.join(file_name(size)), &contents[..size]))
+        sizes
+            .iter()
+            .try_for_each(|&size| write_random_file(&www.join(file_name(size)), size as u64))
     })?;
-    let files = Files { contents: &contents, selection };
+    let files = Files { site: &site, selection };
 
     // A server dies with the thread that starts it, so this thread starts them all.
     let mut contestants = Vec::new();
@@ -84,8 +85,7 @@ fn measure(
             for turn in 0..SERVERS.len() {
                 // Another server starts first in each round.
                 let index = first + (turn + round as usize) % SERVERS.len();
-                let Contestant { scenario, client, .. } = contestants[index];
-                jobs.push(Job { index, round, cores: scenario.cores(length, client) });
+                jobs.push(Job { index, round, cores: contestants[index].scenario.cores(length) });
             }
         }
     }

@@ -25,9 +25,9 @@ const HEAD_START: Duration = Duration::from_millis(1500);
 /// How often the other flow's thread checks whether the run has ended.
 const NEIGHBOUR_STEP: Duration = Duration::from_millis(50);
 
-/// Each file is a prefix of `contents`.
+/// Where the files are, and how large.
 pub(super) struct Files<'a> {
-    pub(super) contents: &'a [u8],
+    pub(super) site: &'a Site,
     pub(super) selection: &'a Selection,
 }
 
@@ -97,9 +97,9 @@ impl Contestant {
     /// Makes a download that does not count.
     pub(super) fn warm_up(&self, files: &Files<'_>) -> Result<()> {
         let relay = self.lab.client.within(|| Relay::start(TARGET, Duration::ZERO, 1e9))?;
-        let contents = &files.contents[..SHORT_FILE_BYTES];
+        let host = &self.lab.client;
         let mut download =
-            Download::start(&self.lab.client, Client::Gtlsclient, relay.address, contents)?;
+            Download::start(host, Client::Gtlsclient, relay.address, files.site, SHORT_FILE_BYTES)?;
         download.read_until(Instant::now() + files.selection.time_limit())
     }
 
@@ -163,7 +163,7 @@ impl Contestant {
         round: u32,
         neighbour: Option<&Relay>,
     ) -> Result<Vec<Fetch>> {
-        let contents = &files.contents[..files.selection.file_bytes(self.scenario, length)];
+        let size = files.selection.file_bytes(self.scenario, length);
         let count = match length {
             Length::Short => self.scenario.short_fetches,
             Length::Long => 1,
@@ -176,19 +176,21 @@ impl Contestant {
                 Some(neighbour) => neighbour.beside(TARGET),
                 None => Relay::over(TARGET, path),
             })?;
-            fetches.push(self.fetch(&relay, neighbour, contents, files.selection.time_limit())?);
+            fetches.push(self.fetch(files, size, &relay, neighbour)?);
         }
         Ok(fetches)
     }
 
     fn fetch(
         &self,
+        files: &Files<'_>,
+        size: usize,
         relay: &Relay,
         neighbour: Option<&Relay>,
-        contents: &[u8],
-        time_limit: Duration,
     ) -> Result<Fetch> {
-        let mut download = Download::start(&self.lab.client, self.client, relay.address, contents)?;
+        let time_limit = files.selection.time_limit();
+        let mut download =
+            Download::start(&self.lab.client, self.client, relay.address, files.site, size)?;
         let started = self.await_first_datagram(relay, &mut download, time_limit)?;
         let neighbour_passed = || neighbour.map_or(0, |neighbour| passed(neighbour.to_client()));
         let neighbour_passed_before = neighbour_passed();
@@ -198,7 +200,7 @@ impl Contestant {
         Ok(Fetch {
             time,
             bytes: download.received as u64,
-            is_cut_off: download.received < contents.len(),
+            is_cut_off: !download.is_whole(),
             client_error: download.last_words.take(),
             to_client: relay.to_client(),
             overdue: relay.overdue(),
@@ -210,7 +212,7 @@ impl Contestant {
     fn await_first_datagram(
         &self,
         relay: &Relay,
-        download: &mut Download<'_>,
+        download: &mut Download,
         time_limit: Duration,
     ) -> Result<Instant> {
         let deadline = Instant::now() + time_limit;
@@ -231,8 +233,9 @@ impl Contestant {
     ) -> Result<T> {
         let host = &self.lab.client;
         let relay = host.within(|| Relay::over(NEIGHBOUR, self.scenario.path))?;
-        let contents = &files.contents[..files.selection.neighbour_bytes(self.scenario)];
-        let mut download = Download::start(host, Client::Gtlsclient, relay.address, contents)?;
+        let size = files.selection.neighbour_bytes(self.scenario);
+        let mut download =
+            Download::start(host, Client::Gtlsclient, relay.address, files.site, size)?;
         let started =
             self.await_first_datagram(&relay, &mut download, files.selection.time_limit())?;
         download.read_until(started + HEAD_START)?;
@@ -245,7 +248,7 @@ impl Contestant {
                     if let Some(error) = &download.last_words {
                         bail!("its client gave up: {error}");
                     }
-                    ensure!(download.received < contents.len(), "its file was too short");
+                    ensure!(!download.is_whole(), "its file was too short");
                 }
                 ensure!(download.received > 0, "no byte came");
                 Ok(())

@@ -1,6 +1,7 @@
 //! A client that downloads through a relay, and whose bytes are checked as they arrive.
 
 use std::{
+    fs::File,
     io::Read,
     net::SocketAddr,
     os::unix::fs::symlink,
@@ -16,6 +17,7 @@ use tempfile::TempDir;
 
 use super::matrix::{Client, file_name};
 use crate::{
+    site::Site,
     sys::{enlarge_pipe, enlarge_receive_buffers},
     testbed::qxdp,
 };
@@ -30,27 +32,33 @@ const READ_BYTES: usize = 256 << 10;
 const PAUSE: Duration = Duration::from_millis(5);
 
 /// A running client. Dropping it ends the process.
-pub(super) struct Download<'a> {
+pub(super) struct Download {
     client: Client,
     child: Child,
-    contents: &'a [u8],
+    /// The file that the server has. A copy in memory would slow each fork of a client, and a fork
+    /// holds up the relays' threads.
+    original: File,
+    size: usize,
     /// How many bytes have come.
     pub(super) received: usize,
     /// What the client said, if it ended in the middle of the file.
     pub(super) last_words: Option<String>,
     buffer: Vec<u8>,
+    expected: Vec<u8>,
     _folder: TempDir,
 }
 
-impl<'a> Download<'a> {
-    /// Starts `client`, which asks for the file that has `contents`.
+impl Download {
+    /// Starts `client`, which asks for the site's file of `size` bytes.
     pub(super) fn start(
         host: &Host,
         client: Client,
         relay: SocketAddr,
-        contents: &'a [u8],
+        site: &Site,
+        size: usize,
     ) -> Result<Self> {
-        let name = file_name(contents.len());
+        let name = file_name(size);
+        let original = File::open(site.www().join(&name))?;
         // gtlsclient can only save to a folder, so the file's name there leads to its output.
         let folder = tempfile::tempdir()?;
         symlink("/proc/self/fd/1", folder.path().join(&name))?;
@@ -65,8 +73,17 @@ impl<'a> Download<'a> {
         if let Some(pipe) = &child.stdout {
             enlarge_pipe(pipe, PIPE_BYTES);
         }
-        let buffer = vec![0; READ_BYTES];
-        Ok(Self { client, child, contents, received: 0, last_words: None, buffer, _folder: folder })
+        Ok(Self {
+            client,
+            child,
+            original,
+            size,
+            received: 0,
+            last_words: None,
+            buffer: vec![0; READ_BYTES],
+            expected: vec![0; READ_BYTES],
+            _folder: folder,
+        })
     }
 
     /// Reads until the file is whole, the deadline has passed, or the client has given up.
@@ -75,16 +92,17 @@ impl<'a> Download<'a> {
     pub(super) fn read_until(&mut self, deadline: Instant) -> Result<()> {
         let process = self.child.id();
         let pipe = self.child.stdout.as_mut().context("no pipe")?;
-        while self.received < self.contents.len()
+        while self.received < self.size
             && let Some(left) = deadline.checked_duration_since(Instant::now())
             && poll(&mut [PollFd::new(&*pipe, PollFlags::IN)], Some(&left.try_into()?))? > 0
         {
-            let rest = &self.contents[self.received..];
             let len = pipe.read(&mut self.buffer)?;
             if len == 0 {
                 return self.take_last_words();
             }
-            ensure!(rest.starts_with(&self.buffer[..len]), "the bytes are not the file's");
+            let expected = &mut self.expected[..len];
+            self.original.read_exact(expected).context("more bytes came than the file has")?;
+            ensure!(*expected == self.buffer[..len], "the bytes are not the file's");
             // The first bytes show that the client has made its socket.
             if self.received == 0 && self.client == Client::Gtlsclient {
                 // This fails if the client has already ended, and then nothing was dropped. Any
@@ -92,11 +110,15 @@ impl<'a> Download<'a> {
                 _ = enlarge_receive_buffers(process, RECEIVE_BUFFER_BYTES);
             }
             self.received += len;
-            if len < READ_BYTES && rest.len() - len > READ_BYTES {
+            if len < READ_BYTES && self.size - self.received > READ_BYTES {
                 thread::sleep(PAUSE);
             }
         }
         Ok(())
+    }
+
+    pub(super) fn is_whole(&self) -> bool {
+        self.received == self.size
     }
 
     /// A client may give up on a server that loses too much, which is a result. A client that ends
@@ -111,7 +133,7 @@ impl<'a> Download<'a> {
     }
 }
 
-impl Drop for Download<'_> {
+impl Drop for Download {
     fn drop(&mut self) {
         _ = self.child.kill();
         _ = self.child.wait();

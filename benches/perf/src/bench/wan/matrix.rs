@@ -63,8 +63,8 @@ pub(in crate::bench) struct Selection {
     /// Only this client
     #[arg(long)]
     client: Option<Client>,
-    /// The time that the long file takes at a path's rate
-    #[arg(long, default_value_t = 10, value_parser = value_parser!(u32).range(1..=60))]
+    /// The long file's size, in seconds at a path's rate
+    #[arg(long, default_value_t = 9, value_parser = value_parser!(u32).range(1..=60))]
     long_seconds: u32,
 }
 
@@ -134,18 +134,23 @@ impl Scenario {
     }
 
     /// An estimate of the cores that a run keeps busy, with its server, relay and client.
-    pub(super) fn cores(&self, length: Length, client: Client) -> f64 {
-        let stream = 0.04 + 0.0021 * self.path.bits_per_second / 1e6;
-        if length == Length::Long {
-            return stream;
+    pub(super) fn cores(&self, length: Length) -> f64 {
+        const CORES_PER_FLOW: f64 = 0.04;
+        const CORES_PER_MBPS: f64 = 0.0021;
+        /// Most of this goes into starting the client.
+        const SHORT_CPU_SECONDS: f64 = 0.05;
+        const SHORT_ROUND_TRIPS: f64 = 7.0;
+
+        let long = CORES_PER_FLOW + CORES_PER_MBPS * self.path.bits_per_second / 1e6;
+        let short_seconds =
+            SHORT_CPU_SECONDS + SHORT_ROUND_TRIPS * self.path.round_trip.as_secs_f64();
+        let short = SHORT_CPU_SECONDS / short_seconds;
+        match length {
+            Length::Long => long,
+            // The other flow is long, and short downloads beside it take twice their time.
+            Length::Short if self.is_shared => long + short / 2.0,
+            Length::Short => short,
         }
-        // Most of a short download's CPU time goes into starting the client.
-        let cpu_seconds = match client {
-            Client::Gtlsclient => 0.04,
-            Client::Qxdp => 0.1,
-        };
-        let seconds = cpu_seconds + 7.0 * self.path.round_trip.as_secs_f64();
-        if self.is_shared { stream + cpu_seconds / seconds / 3.0 } else { cpu_seconds / seconds }
     }
 
     fn bytes_in(&self, time: Duration) -> usize {
