@@ -1,6 +1,7 @@
 //! The `qxdp` command, run as a user would run it.
 
 mod certificates;
+mod congestion;
 mod deploys;
 mod doctor;
 mod download;

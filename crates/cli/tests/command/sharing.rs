@@ -119,10 +119,13 @@ fn the_owner_of_the_hook_calls_our_pinned_program_as_the_guide_shows() {
         let slow = metric(&lab.server, "rx_kernel_packets_total");
         let sent =
             || ["xdp", "kernel"].map(|way| metric(&lab.server, &format!("tx_{way}_packets_total")));
-        let before = sent();
-        site.get(&lab.client, URL);
-        let after = sent();
-        assert!(after[0] - before[0] > 10 * (after[1] - before[1]), "{before:?} {after:?}");
+        // A download takes the kernel for as long as the control thread waits for a core.
+        eventually("a whole download is sent on AF_XDP", || {
+            let [xdp, kernel] = sent();
+            site.get(&lab.client, URL);
+            let [xdp_after, kernel_after] = sent();
+            xdp_after > xdp + 2000 && kernel_after == kernel
+        });
         assert!(metric(&lab.server, "rx_xdp_packets_total") > 10 && answers_ping(&lab));
         assert!(metric(&lab.server, "rx_kernel_packets_total") <= slow + 5);
         server

@@ -126,6 +126,8 @@ fn a_new_process_that_fails_or_hangs_with_the_queues_leaves_the_old_one_serving(
         new.signal("STOP");
         assert_eq!(new.finish().code, None);
         assert_fast_after(failures, &lab, &load);
+        // Two outages in a row would outlast the time for a handshake.
+        load.assert_all_served();
     }
     eventually("both are explained", || old.output().matches("it does not answer").count() == 2);
     load.finish();

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 /// The time that a client has to finish its handshake, and to let us open a control stream.
-pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+///
+/// A successor that stalls can cause an outage of 5 s, and a client whose timer has backed off
+/// through that may be silent for as long again.
+pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
 /// The time that a client has to get on with its requests' headers, and to send a request's body.
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// The time that a client has for each step of closing a connection.

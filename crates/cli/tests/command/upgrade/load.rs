@@ -85,6 +85,16 @@ impl Load {
         });
     }
 
+    /// Waits until the clients that keep their connections for longer have got on too. One whose
+    /// handshake met an outage may be waiting out its timer.
+    pub(crate) fn assert_all_served(&self) {
+        let Tally { requests, downloads, .. } = &self.clients.tally;
+        let before = [requests, downloads].map(|count| (count, count.load(SeqCst)));
+        eventually("every client is served", || {
+            before.iter().all(|(count, before)| count.load(SeqCst) > *before)
+        });
+    }
+
     pub(crate) fn finish(mut self) -> String {
         self.clients.finishing.store(true, SeqCst);
         for thread in self.threads.drain(..) {
