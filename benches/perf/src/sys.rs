@@ -11,5 +11,6 @@ pub(crate) use calls::system_calls;
 pub(crate) use counter::{CoreCounter, Event};
 pub(crate) use packet::{FrameCounter, ipv4_frames};
 pub(crate) use process::{
-    cpu_seconds_of_process, enlarge_pipe, enlarge_receive_buffers, peak_resident_mib, sleeps,
+    cpu_seconds_of_process, enlarge_pipe, enlarge_receive_buffers, peak_resident_mib,
+    run_queue_seconds, sleeps,
 };

@@ -26,6 +26,17 @@ pub(crate) fn cpu_seconds_of_process(id: u32) -> io::Result<f64> {
     Ok(time.tv_sec as f64 + time.tv_nsec as f64 / 1e9)
 }
 
+/// How long the living threads of a process have waited for a core.
+pub(crate) fn run_queue_seconds(id: u32) -> io::Result<f64> {
+    let mut nanoseconds = 0.0;
+    for thread in fs::read_dir(format!("/proc/{id}/task"))? {
+        // A thread may end while the folder is read.
+        let times = fs::read_to_string(thread?.path().join("schedstat")).unwrap_or_default();
+        nanoseconds += times.split(' ').nth(1).and_then(|time| time.parse().ok()).unwrap_or(0.0);
+    }
+    Ok(nanoseconds / 1e9)
+}
+
 /// The times that a thread of this process has gone to sleep.
 pub(crate) fn sleeps() -> u64 {
     own_usage().ru_nvcsw as u64

@@ -16,7 +16,12 @@ use super::{
     download::Download,
     matrix::{CUBIC, Client, Length, SHORT_FILE_BYTES, Scenario, Selection},
 };
-use crate::{bench::servers::Server, site::Site, sys::cpu_seconds_of_process, testbed::TARGET};
+use crate::{
+    bench::servers::Server,
+    site::Site,
+    sys::{cpu_seconds_of_process, run_queue_seconds},
+    testbed::TARGET,
+};
 
 /// The other flow of a shared path has its server on the client's host.
 const NEIGHBOUR: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, TARGET.port()));
@@ -50,6 +55,8 @@ pub(super) struct Run {
     pub(super) socket_drops: u64,
     /// Packets that the relay delivered over a millisecond late, which means the same.
     pub(super) overdue: u64,
+    /// The time that the server's threads waited for a core, over the time of the downloads.
+    pub(super) server_starved: f64,
     pub(super) server_cpu_seconds: f64,
 }
 
@@ -106,6 +113,7 @@ impl Contestant {
     pub(super) fn run(&self, files: &Files<'_>, length: Length, round: u32) -> Result<Run> {
         let drops_before = self.socket_drops()?;
         let kernel_before = self.kernel_datagrams_so_far()?;
+        let starved_before = run_queue_seconds(self.process.id())?;
         let cpu_before = cpu_seconds_of_process(self.process.id())?;
         let fetches = if self.scenario.is_shared {
             self.beside_a_neighbour(files, |relay| {
@@ -115,6 +123,7 @@ impl Contestant {
             self.fetch_all(files, length, round, None)
         }?;
         let server_cpu_seconds = cpu_seconds_of_process(self.process.id())? - cpu_before;
+        let starved_seconds = run_queue_seconds(self.process.id())? - starved_before;
 
         let sum = |count: fn(&Fetch) -> u64| fetches.iter().map(count).sum::<u64>();
         let seconds: f64 = fetches.iter().map(|fetch| fetch.time.as_secs_f64()).sum();
@@ -140,6 +149,7 @@ impl Contestant {
             share: self.scenario.is_shared.then(|| passed(counts) as f64 / all_passed as f64),
             socket_drops: self.socket_drops()? - drops_before,
             overdue: sum(|fetch| fetch.overdue),
+            server_starved: starved_seconds.max(0.0) / seconds,
             server_cpu_seconds,
         })
     }

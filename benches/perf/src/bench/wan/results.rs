@@ -16,6 +16,8 @@ const BBR: usize = 2;
 
 /// The share of overdue packets from which a case is called disturbed.
 const MOST_OVERDUE_SHARE: f64 = 0.05;
+/// The same for the share of its time that a server waits for a core.
+const MOST_STARVED_SHARE: f64 = 0.2;
 
 pub(super) struct Case {
     pub(super) scenario: &'static Scenario,
@@ -168,8 +170,14 @@ fn disturbance(runs: &[Run]) -> Option<String> {
     let sum = |count: fn(&Run) -> u64| runs.iter().map(count).sum::<u64>();
     let drops = sum(|run| run.socket_drops);
     let overdue = sum(|run| run.overdue) as f64 / sum(|run| run.packets) as f64;
-    (drops > 0 || overdue > MOST_OVERDUE_SHARE).then(|| {
-        format!("    a busy core dropped {drops} packets, and delayed {:.0}%", 100.0 * overdue)
+    let starved = Spread::of(runs, |run| run.server_starved).median;
+    (drops > 0 || overdue > MOST_OVERDUE_SHARE || starved > MOST_STARVED_SHARE).then(|| {
+        format!(
+            "    a busy core dropped {drops} packets, delayed {:.0}%, and kept the server waiting \
+             {:.0}% of the time",
+            100.0 * overdue,
+            100.0 * starved,
+        )
     })
 }
 
