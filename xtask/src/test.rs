@@ -110,6 +110,7 @@ fn lint() -> Result<()> {
             .current_dir(workspace())
             .env("DENO_NO_UPDATE_CHECK", "1")
             .args([subcommand, "examples/webtransport_echo.js"])
+            .arg("benches/perf/src/bench/browsers/page.js")
             .run()?;
     }
     Ok(())

@@ -9,7 +9,7 @@
 //! quinn paces at 1.25 windows for each round trip, whatever a controller asks, so the window must do
 //! the work of the draft's pacing rate too. Each phase is therefore a gain on the window. A smaller
 //! window drains the queue by itself, so there is no phase for that. The model's delay is a mean
-//! over packets, which already holds the jitter and the delayed ACKs that the draft adds separately.
+//! over packets and not a minimum, since a window of less than that would not fill the path.
 //!
 //! The draft ignores loss under 2%, and so starves Cubic wherever the queue is short. And it gives
 //! way for ten seconds to a flow that fills a long queue. Here, congestion is answered as Cubic
@@ -31,7 +31,7 @@ pub(crate) const PACKETS_PER_ACK: u32 = 32;
 
 /// A congestion controller after BBRv3, for any quinn endpoint on any socket.
 ///
-/// It fills a path that loses packets at random, keeps about a quarter of a round trip in the
+/// It fills a path that loses packets at random, keeps about half of a round trip in the
 /// path's queue, obeys ECN, and shares a bottleneck with Cubic.
 /// [`transport_preset`](crate::transport_preset) has it already.
 ///

@@ -128,7 +128,8 @@ impl Bbr {
             // A cut that still leaves the path full costs nothing, so it needs no proof.
             Verdict::Random if self.is_cut_free() => Some(Verdict::Congestion),
             Verdict::Random => {
-                if self.judge.doubts_last_congestion(load) {
+                let is_held_back = self.window < self.phases.model.bdp();
+                if is_held_back && self.judge.doubts_last_congestion(load) {
                     self.ceiling = None;
                 }
                 None
@@ -159,7 +160,11 @@ impl Bbr {
         let is_own_queue = (load.has_queue() || load.had_queue)
             && self.window > 1.07 * model.bdp()
             && load.rtt.min(self.phases.last_rtt()) * model.bandwidth() < 1.04 * self.window;
-        let floor = if is_own_queue { model.bdp() } else { self.window / 3.0 };
+        let floor = if is_own_queue {
+            model.bdp()
+        } else {
+            (self.window / 3.0).max(INITIAL_WINDOW_BYTES.min(BETA * self.window))
+        };
         let bytes = floor.max(BETA * self.window);
         // Congestion that comes sooner than before means that another flow is growing. A lower
         // limit leaves it room, as Cubic's fast convergence does.
@@ -200,7 +205,7 @@ impl Controller for Bbr {
     fn on_end_acks(&mut self, now: Instant, in_flight: u64, app_limited: bool, _: Option<u64>) {
         let acked = mem::take(&mut self.acked_bytes);
         self.meter.note_use((in_flight as f64 + acked) / self.window, app_limited);
-        if let Some(round) = self.meter.finish(now) {
+        if let Some(round) = self.meter.on_end_acks(now) {
             self.on_round(round);
         }
         let load = self.load();

@@ -7,10 +7,11 @@ use super::round::Round;
 
 /// Cubic's multiplicative decrease.
 pub(super) const BETA: f64 = 0.7;
-/// The scale of the curve, in packets for each second cubed, and the least growth, in packets for
-/// each round trip. Cubic has 0.4 and 0.53, but Cubic also answers the losses that we excuse.
-const C: f64 = 0.3;
-const ALPHA: f64 = 0.33;
+/// Cubic's scale, in packets for each second cubed.
+const C: f64 = 0.4;
+/// The least growth, in packets for each round trip. Cubic has 0.53, but Cubic also answers the
+/// losses that we excuse.
+const ALPHA: f64 = 0.4;
 /// Past this multiple of the old limit, the path has changed, and the growth is exponential.
 const SURGE_THRESHOLD: f64 = 1.1;
 const SURGE_GAIN: f64 = 1.5;

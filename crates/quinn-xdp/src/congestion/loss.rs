@@ -12,7 +12,7 @@ const NOISE_SECONDS: f64 = 0.003;
 /// another's, Cubic needs 85% of its window to fill the path again.
 const CALM_WINDOW: f64 = 0.8;
 /// The share of packets that a calm path may lose.
-const CALM_TOLERANCE: f64 = 0.06;
+const CALM_TOLERANCE: f64 = 0.05;
 /// The share that we may lose on top of the random losses.
 const OWN_TOLERANCE: f64 = 0.03;
 /// The share that may be lost at a policer, whose drops come with no queue and can pass for random.

@@ -5,6 +5,10 @@ use super::round::Round;
 /// The model takes no round trip for shorter than this. Timers fire on milliseconds
 /// and threads wait for cores, so on a local network the path's own delay says little.
 pub(super) const RTT_FLOOR_SECONDS: f64 = 0.004;
+/// ACKs stall when either end waits for a core, or a radio for its turn. The window covers stalls up
+/// to this long, and the time in which one fades to a third is the second figure.
+const MAX_STALL_SECONDS: f64 = 0.04;
+const STALL_MEMORY_SECONDS: f64 = 1.0;
 
 /// Rates are in bytes a second, and times in seconds.
 #[derive(Clone, Debug, Default)]
@@ -20,6 +24,8 @@ pub(super) struct Model {
     /// The least that a round's mean round trip has lately been above its shortest. A queue adds to
     /// that spread in some rounds, and jitter does in all.
     jitter: Option<f64>,
+    /// The longest recent stall of the ACKs, which fades with time.
+    stall: f64,
 }
 
 impl Model {
@@ -57,6 +63,11 @@ impl Model {
         self.jitter.unwrap_or(0.0)
     }
 
+    /// The bytes that keep the path full through a stall, which the draft calls `extra_acked`.
+    pub(super) fn extra_acked(&self) -> f64 {
+        self.bandwidth() * self.stall
+    }
+
     pub(super) fn note_rate(&mut self, rate: f64) {
         self.rates[0] = self.rates[0].max(rate);
     }
@@ -76,6 +87,15 @@ impl Model {
             self.set_rtt(lowest(self.rtt, round.rtt));
             let allowed = self.jitter.map(|jitter| 1.05 * jitter + 1e-5);
             self.jitter = Some(lowest(allowed, round.rtt - round.shortest_rtt));
+        }
+    }
+
+    pub(super) fn note_stalls(&mut self, round: &Round, mtu: f64) {
+        self.stall *= STALL_MEMORY_SECONDS / (STALL_MEMORY_SECONDS + round.duration);
+        if !round.is_app_limited {
+            // On a slow link, a packet may ordinarily wait for the time of a few others.
+            let stall = round.largest_rise - 4.0 * mtu / self.bandwidth();
+            self.stall = self.stall.max(stall.min(MAX_STALL_SECONDS));
         }
     }
 

@@ -91,8 +91,13 @@ pub(super) struct Phases {
     /// The times on that clock of the last ProbeRtt, and of the last congestion.
     rtt_measured_at: f64,
     congested_at: Option<f64>,
-    /// The consecutive rounds whose rate and round trip were both far from the model's.
+    /// The consecutive rounds whose rate and round trip were both far from the model's, and their time.
     slow_rounds: u8,
+    slow_seconds: f64,
+    /// Moving averages of the rate, over about the length of ProbeRtt, and of the round trip, over
+    /// about a second.
+    mean_rate: f64,
+    mean_rtt: f64,
 }
 
 impl Phases {
@@ -105,6 +110,9 @@ impl Phases {
             rtt_measured_at: 0.0,
             congested_at: None,
             slow_rounds: 0,
+            slow_seconds: 0.0,
+            mean_rate: 0.0,
+            mean_rtt: 0.0,
         }
     }
 
@@ -122,10 +130,11 @@ impl Phases {
 
     /// The window that the phase asks for, after Startup.
     pub(super) fn target(&self, mtu: f64) -> f64 {
-        // The second term gives a small flow more queue for its size than a large one, and so moves
-        // the flows at a bottleneck towards equal shares.
+        // This term gives a small flow more queue for its size than a large one, and so moves the
+        // flows at a bottleneck towards equal shares.
         let bdp = self.model.bdp();
-        let cruising = self.cruise_gain() * bdp + 1.5 * (bdp * mtu).sqrt() + 2.0 * mtu;
+        let evening_out = 1.5 * (bdp * mtu).sqrt() + 2.0 * mtu;
+        let cruising = self.cruise_gain() * bdp + evening_out + self.model.extra_acked();
         match self.phase {
             Phase::Startup(_) | Phase::Cruise { .. } => cruising,
             Phase::ProbeUp(_) => PROBE_UP_GAIN * cruising,
@@ -136,10 +145,11 @@ impl Phases {
     /// The window that Startup asks for, given a fresher BDP and round trip than the model's.
     pub(super) fn startup_target(&self, window: f64, bdp: f64, rtt: f64, mtu: f64) -> f64 {
         let is_queued = has_queue(rtt, 1.05 * self.model.rtt());
+        let extra = self.model.extra_acked() + 4.0 * mtu;
         if is_queued && self.model.has_rtt() && !self.last_round.is_app_limited {
-            QUEUED_STARTUP_GAIN * bdp + 4.0 * mtu
+            QUEUED_STARTUP_GAIN * bdp + extra
         } else {
-            window.max(STARTUP_GAIN * bdp + 4.0 * mtu)
+            window.max(STARTUP_GAIN * bdp + extra)
         }
     }
 
@@ -152,7 +162,8 @@ impl Phases {
         self.phase = match self.phase {
             Phase::ProbeRtt(probe) => return self.continue_rtt_probe(probe, is_draining, window),
             _ if self.needs_rtt_probe(others_drain) => Phase::ProbeRtt(RttProbe {
-                rate: round.rate,
+                // One round alone may have met a stall.
+                rate: round.rate.max(if self.is_slow() { previous.rate } else { self.mean_rate }),
                 window,
                 started: self.clock,
                 rounds: 0,
@@ -203,8 +214,14 @@ impl Phases {
     }
 
     fn update_model(&mut self, round: &Round, previous: &Round, mtu: f64) {
-        self.model.note_rate(round.rate);
+        // While another flow pauses, the queue shrinks and our rate rises in proportion. That rate
+        // is no share that we can keep, and the larger flow would gain most by believing it.
+        let is_cruising = matches!(self.phase, Phase::Cruise { .. });
+        let is_windfall = is_cruising && round.rtt < 0.9 * self.mean_rtt;
+        let lasting_share = if is_windfall { round.rtt / self.mean_rtt } else { 1.0 };
+        self.model.note_rate(lasting_share * round.rate);
         self.model.note_rtts(round, mtu);
+        self.model.note_stalls(round, mtu);
         // A rate that could still grow by half had no queue of ours in it. Under jitter, this
         // replaces a lucky early sample, which would hold the window far too low.
         let had_room = self.is_starting() && round.rate > 1.5 * previous.rate;
@@ -213,20 +230,30 @@ impl Phases {
         }
         if !round.is_app_limited {
             self.clock += round.duration;
+            let weight = round.duration / (round.duration + PROBE_RTT_SECONDS);
+            let weight = |seconds| round.duration / (round.duration + seconds);
+            self.mean_rate += weight(PROBE_RTT_SECONDS) * (round.rate - self.mean_rate);
+            self.mean_rtt += weight(1.0) * (round.rtt - self.mean_rtt);
         }
         // On a local network there is nothing to measure.
-        if !has_queue(round.rtt, RTT_FLOOR_SECONDS) {
+        if !has_queue(round.shortest_rtt, RTT_FLOOR_SECONDS) {
             self.rtt_measured_at = self.clock;
         }
         let is_slow = !round.is_app_limited
             && 1.5 * round.rate < self.model.bandwidth()
-            && round.rtt > 1.5 * self.cruise_gain() * self.model.rtt();
+            && round.shortest_rtt > 1.5 * self.cruise_gain() * self.model.rtt();
+        self.slow_seconds = if is_slow { self.slow_seconds + round.duration } else { 0.0 };
         self.slow_rounds = if is_slow { self.slow_rounds.saturating_add(1) } else { 0 };
+    }
+
+    /// A stall makes one round slow, or on a short path a few.
+    fn is_slow(&self) -> bool {
+        self.slow_rounds >= 2 && self.slow_seconds > PROBE_RTT_SECONDS
     }
 
     fn needs_rtt_probe(&self, others_drain: bool) -> bool {
         // Either the bandwidth has fallen or a queue that is not ours has grown. A probe tells which.
-        if self.slow_rounds >= 2 {
+        if self.is_slow() {
             return true;
         }
         let round = &self.last_round;
@@ -274,7 +301,8 @@ impl Phases {
     /// queue we keep as much there as it does. Only such a flow makes a long queue overflow. Flows
     /// of our own kind never do, and so do not outbid each other.
     fn cruise_gain(&self) -> f64 {
-        let matched = if self.congested_at.is_some() { self.model.foreign_share() } else { 0.0 };
+        let is_filled = self.congested_at.is_some() && self.model.foreign_share() > 0.45;
+        let matched = if is_filled { self.model.foreign_share() } else { 0.0 };
         1.0 + CRUISE_QUEUE.max(matched)
     }
 

@@ -21,6 +21,9 @@ pub(super) struct Round {
     pub(super) rtt: f64,
     /// The shortest round trip of any packet.
     pub(super) shortest_rtt: f64,
+    /// The most that a packet's round trip exceeded that of the packet before, beyond what a
+    /// growing queue explains.
+    pub(super) largest_rise: f64,
     /// Whether something other than the window held the sender back, so that the path may carry
     /// more than `rate`.
     pub(super) is_app_limited: bool,
@@ -42,6 +45,8 @@ pub(super) struct RoundMeter {
     /// The sum of each byte's round trip.
     byte_seconds: f64,
     shortest_rtt: f64,
+    last_rtt: f64,
+    largest_rise: f64,
     /// Whether the sender left its window unused in this round, and in the round before, which sent
     /// the packets that this one delivers.
     is_app_limited: bool,
@@ -62,6 +67,8 @@ impl RoundMeter {
             bytes: 0.0,
             byte_seconds: 0.0,
             shortest_rtt: f64::MAX,
+            last_rtt: f64::MAX,
+            largest_rise: 0.0,
             is_app_limited: true,
             was_app_limited: true,
             has_used_window: false,
@@ -71,6 +78,10 @@ impl RoundMeter {
     }
 
     pub(super) fn on_ack(&mut self, sent: Instant, bytes: f64, rtt: f64) {
+        // Other flows may have lengthened the queue between the two packets, but only so fast.
+        let rise = rtt - self.last_rtt - 2.0 * seconds(self.last_sent, sent);
+        self.largest_rise = self.largest_rise.max(rise);
+        self.last_rtt = rtt;
         self.burst = if sent == self.last_sent { self.burst + bytes } else { bytes };
         self.longest_burst = self.longest_burst.max(self.burst);
         self.last_sent = self.last_sent.max(sent);
@@ -96,8 +107,8 @@ impl RoundMeter {
         self.bytes * rtt / seconds(self.started, now).max(rtt)
     }
 
-    /// Returns the round if the last ACK has ended it, and starts the next.
-    pub(super) fn finish(&mut self, now: Instant) -> Option<Round> {
+    /// Returns the round if this ACK has ended it, and starts the next.
+    pub(super) fn on_end_acks(&mut self, now: Instant) -> Option<Round> {
         if self.last_sent < self.started || self.bytes == 0.0 {
             return None;
         }
@@ -111,6 +122,7 @@ impl RoundMeter {
             rate: self.bytes / interval,
             rtt: self.byte_seconds / self.bytes,
             shortest_rtt: self.shortest_rtt,
+            largest_rise: self.largest_rise,
             is_app_limited: self.is_app_limited || self.was_app_limited || !self.has_used_window,
         };
         *self = Self {
@@ -119,6 +131,7 @@ impl RoundMeter {
             bytes: 0.0,
             byte_seconds: 0.0,
             shortest_rtt: f64::MAX,
+            largest_rise: 0.0,
             is_app_limited: false,
             was_app_limited: self.is_app_limited,
             has_used_window: false,

@@ -81,6 +81,24 @@ fn under_three_in_a_hundred_packets_are_lost_to_overshoot() {
 }
 
 #[test]
+fn ends_that_wait_for_a_core_do_about_as_well_as_with_cubic() {
+    let local = Path::new(500.0, Duration::from_micros(200), ms(20));
+    for (path, time) in [(local, 1000), (path(100.0, 10, 10), 3000), (path(20.0, 40, 1000), 8000)] {
+        for stall in [10, 30] {
+            let goodput = |transport| {
+                let mut simulation = Simulation::new(path);
+                simulation.stall = ms(stall);
+                simulation.connect(transport, ENDLESS);
+                simulation.run_for(ms(time))[0]
+            };
+            let ours = goodput(transport_preset());
+            let cubic = goodput(with_cubic(transport_preset()));
+            assert!(ours > 0.9 * cubic, "{ours} against {cubic} with {stall} ms on {path:?}");
+        }
+    }
+}
+
+#[test]
 fn jitter_is_not_taken_for_a_queue() {
     let total = |transport: fn() -> TransportConfig| -> Duration {
         let jittery = |seed| Path { jitter: ms(30), seed, ..path(30.0, 40, 40) };

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    mem,
     net::{IpAddr, Ipv4Addr, SocketAddr},
     sync::{Arc, LazyLock},
     time::{Duration, Instant},
@@ -10,7 +11,7 @@ use std::{
 use bytes::{Bytes, BytesMut};
 use quinn_proto::{
     ClientConfig, Connection, ConnectionHandle, DatagramEvent, Dir, EcnCodepoint, Endpoint,
-    EndpointConfig, Event, ServerConfig, Side, StreamId, TransportConfig,
+    EndpointConfig, Event, ServerConfig, Side, StreamId, Transmit, TransportConfig,
 };
 use qxdp_lab::{Bottleneck, Path, PathCounts};
 use rustls::{RootCertStore, client::Resumption, pki_types::PrivatePkcs8KeyDer};
@@ -31,8 +32,11 @@ pub(crate) struct Simulation {
     /// By time of arrival, and then in the order of sending.
     on_the_way: BTreeMap<(Instant, u64), Datagram>,
     serial: u64,
+    buffer: Vec<u8>,
     /// Whether the path carries ECN. If not, it clears the field.
     pub(crate) has_ecn: bool,
+    /// The longest that an end waits for a core. Each does so once in twice that time.
+    pub(crate) stall: Duration,
     /// How often the path was empty and everyone waited for a timer.
     pub(crate) timer_waits: u32,
 }
@@ -57,7 +61,9 @@ impl Simulation {
             directions: path.directions(),
             on_the_way: BTreeMap::new(),
             serial: 0,
+            buffer: Vec::new(),
             has_ecn: false,
+            stall: Duration::ZERO,
             timer_waits: 0,
         }
     }
@@ -148,7 +154,9 @@ impl Simulation {
         };
         let timers =
             self.ends.iter().enumerate().filter_map(|(index, end)| Some((end.timer?, index)));
-        let timer = timers.min().map(|(timer, index)| (tick(timer).max(self.now), index));
+        let timer = timers
+            .min()
+            .map(|(timer, index)| (self.running_at(tick(timer), index).max(self.now), index));
         let wake_at = timer.map_or(deadline, |(timer, _)| timer.min(deadline));
         self.timer_waits += u32::from(self.on_the_way.is_empty());
 
@@ -167,26 +175,43 @@ impl Simulation {
         }
     }
 
+    /// The first moment from `time` on at which an end has a core.
+    fn running_at(&self, time: Instant, index: usize) -> Instant {
+        if self.stall.is_zero() {
+            return time;
+        }
+        let period = 2 * self.stall;
+        let number = (time - self.start).div_duration_f64(period) as u32;
+        let mut random = fastrand::Rng::with_seed(u64::from(number) << 8 | index as u64);
+        let begins = self.start + number * period + self.stall.mul_f64(random.f64());
+        let ends = begins + self.stall.mul_f64(random.f64());
+        if (begins..ends).contains(&time) { ends } else { time }
+    }
+
     /// Lets one end read, write and send.
     fn advance(&mut self, index: usize) {
-        let end = &mut self.ends[index];
-        end.use_streams();
-        let Some(connection) = &mut end.connection else { return };
-        let buffer = &mut end.buffer;
-        while let Some(transmit) = connection.poll_transmit(self.now, MAX_SEGMENTS, buffer) {
+        self.ends[index].use_streams();
+        let mut buffer = mem::take(&mut self.buffer);
+        while let Some(transmit) = self.ends[index].poll_transmit(self.now, &mut buffer) {
             let ecn = transmit.ecn.filter(|_| self.has_ecn);
             for payload in buffer.chunks(transmit.segment_size.unwrap_or(transmit.size)) {
-                let direction = &mut self.directions[index % 2];
-                if let Some(arrival) = direction.carry(self.now, payload.len(), ecn.is_some()) {
-                    let ecn = if arrival.is_marked { Some(EcnCodepoint::Ce) } else { ecn };
-                    let datagram = Datagram { receiver: index ^ 1, ecn, payload: payload.into() };
-                    self.serial += 1;
-                    self.on_the_way.insert((arrival.due, self.serial), datagram);
-                }
+                self.send(Datagram { receiver: index ^ 1, ecn, payload: payload.into() });
             }
             buffer.clear();
         }
-        end.timer = connection.poll_timeout();
+        self.buffer = buffer;
+    }
+
+    fn send(&mut self, mut datagram: Datagram) {
+        let direction = &mut self.directions[1 - datagram.receiver % 2];
+        let arrival = direction.carry(self.now, datagram.payload.len(), datagram.ecn.is_some());
+        let Some(arrival) = arrival else { return };
+        if arrival.is_marked {
+            datagram.ecn = Some(EcnCodepoint::Ce);
+        }
+        self.serial += 1;
+        let due = self.running_at(arrival.due, datagram.receiver);
+        self.on_the_way.insert((due, self.serial), datagram);
     }
 }
 
@@ -214,7 +239,6 @@ struct End {
     endpoint: Endpoint,
     connection: Option<Connection>,
     timer: Option<Instant>,
-    buffer: Vec<u8>,
     sending: Option<StreamId>,
     /// The bytes that a server was given, and those of them that it has handed to quinn.
     supplied: usize,
@@ -231,7 +255,6 @@ impl End {
             endpoint: Endpoint::new(Arc::new(config), server_config, true, Some([0; 32])),
             connection: None,
             timer: None,
-            buffer: Vec::new(),
             sending: None,
             supplied: 0,
             written: 0,
@@ -250,6 +273,13 @@ impl End {
             }
             _ => {}
         }
+    }
+
+    fn poll_transmit(&mut self, now: Instant, buffer: &mut Vec<u8>) -> Option<Transmit> {
+        let connection = self.connection.as_mut()?;
+        let transmit = connection.poll_transmit(now, MAX_SEGMENTS, buffer);
+        self.timer = connection.poll_timeout();
+        transmit
     }
 
     fn use_streams(&mut self) {

@@ -1,8 +1,9 @@
 //! Which response writes next, and how much. This module has no I/O, lock or clock.
 //!
 //! Responses are ranked in *levels*: by urgency, and within an urgency the short before the long.
-//! Of the responses that can write, those of the best level *lead*, and take turns. They are all
-//! the incremental ones, and the first of the others. The rest take turns at a small share.
+//! Of the responses that can write, those of the best level *lead*, and take turns. That is the
+//! first one that is not incremental, which is of no use until it is whole, or else all of them. The
+//! rest take turns at a small share.
 
 use std::task::Waker;
 
@@ -249,7 +250,7 @@ impl Queue {
         let mut leaders = 0;
         let mut sharer: Option<&Writer> = None;
         for writer in ready() {
-            let is_in_order = writer.priority.is_incremental || writer.stream == first.stream;
+            let is_in_order = first.priority.is_incremental || writer.stream == first.stream;
             if writer.level() == level && is_in_order {
                 leaders += 1;
                 if writer.queue_number < leader.queue_number {
@@ -329,7 +330,7 @@ mod tests {
             (&[(3, true, LONG); 4][..], &[25, 25, 25, 25][..]),
             (&[(3, false, LONG); 6], &[75, 5, 5, 5, 5, 5]),
             (&[(5, true, LONG), (0, false, LONG), (7, false, LONG)], &[3, 94, 3]),
-            (&[(3, false, LONG), (3, true, LONG)], &[50, 50]),
+            (&[(3, false, LONG), (3, true, LONG)], &[75, 25]),
             (&[(3, true, LONG), (3, true, 100)], &[25, 75]),
             (&[(2, true, LONG), (3, true, 100)], &[94, 6]),
         ] {
