@@ -2,8 +2,7 @@
 //!
 //! ```text
 //! Startup ──> Cruise <──> ProbeUp
-//!               ↑            │
-//!               └─ ProbeRtt <┘  (from any phase)
+//! any phase ──> ProbeRtt ──> Cruise
 //! ```
 
 use super::{
@@ -230,7 +229,6 @@ impl Phases {
         }
         if !round.is_app_limited {
             self.clock += round.duration;
-            let weight = round.duration / (round.duration + PROBE_RTT_SECONDS);
             let weight = |seconds| round.duration / (round.duration + seconds);
             self.mean_rate += weight(PROBE_RTT_SECONDS) * (round.rate - self.mean_rate);
             self.mean_rtt += weight(1.0) * (round.rtt - self.mean_rtt);
