@@ -52,6 +52,7 @@ pub use task::{Plan, Signals, Task, TaskId};
 pub use time::{MICROSECOND, MILLISECOND, Nanos, SECOND};
 pub use transmit::{Fill, Transmit};
 pub use tx::{
-    Blocked, Demand, Egress, Fence, KickTiming, Next, RateCap, Readiness, SendingSocket, Verdict,
+    Blocked, Demand, Egress, Fence, HOLD_TIME, KickTiming, Next, RateCap, Readiness, SendingSocket,
+    Train, Verdict,
 };
 pub use wait::{UnknownWait, Wait};

@@ -15,6 +15,9 @@ pub type NicId = u32;
 pub enum Message {
     /// For each [`Route::exit`], the NICs that may send its packets now. Flows are hashed over them.
     Exits(Vec<Vec<NicId>>),
+    /// Through this NIC, a train of more than so many datagrams costs less than the ring. Without a
+    /// number, the NIC's flows keep to the ring.
+    BreakEven(NicId, Option<usize>),
     /// No answer holds any more, so every flow takes the kernel until it has a new one.
     Void,
     /// Any answer may be out of date. A busy flow keeps its own until the new one comes.

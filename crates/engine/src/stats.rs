@@ -87,6 +87,12 @@ stats! {
         tx_kernel_packets,
         /// Payload bytes sent through the companion kernel socket.
         tx_kernel_bytes,
+        /// Those of the kernel's datagrams that could have taken AF_XDP, but cost less in trains.
+        tx_chosen_kernel_packets,
+        /// Times that transmits which had been held to join others were sent through the kernel.
+        tx_trains,
+        /// Times that a flow moved between the rings and trains.
+        tx_path_switches,
         /// Frames dropped because their lengths disagree.
         rx_dropped_malformed,
         /// Frames dropped for a wrong checksum.
@@ -170,10 +176,30 @@ stats! {
 
 impl Stats {
     /// The share of all datagrams, sent and received, that took AF_XDP: from 0 to 1.
+    ///
+    /// Under the mode `Auto`, a sender of bulk has a low share where trains are cheaper. To check
+    /// that all is well, use [`fallback_share`](Self::fallback_share).
     pub fn xdp_share(&self) -> f64 {
-        let xdp = self.rx_xdp_packets + self.tx_xdp_packets;
-        let all = xdp + self.rx_kernel_packets + self.tx_kernel_packets;
-        xdp as f64 / all.max(1) as f64
+        self.share(self.rx_xdp_packets + self.tx_xdp_packets)
+    }
+
+    /// The share of all datagrams that took the kernel because AF_XDP was not open to them: from 0
+    /// to 1. It is near 0 when all is well.
+    pub fn fallback_share(&self) -> f64 {
+        let sent = self.tx_kernel_packets.saturating_sub(self.tx_chosen_kernel_packets);
+        self.share(self.rx_kernel_packets + sent)
+    }
+
+    /// The share of all datagrams that left in trains by choice: from 0 to 1. The three shares add
+    /// up to 1.
+    pub fn train_share(&self) -> f64 {
+        self.share(self.tx_chosen_kernel_packets)
+    }
+
+    fn share(&self, datagrams: u64) -> f64 {
+        let received = self.rx_xdp_packets + self.rx_kernel_packets;
+        let sent = self.tx_xdp_packets + self.tx_kernel_packets;
+        datagrams as f64 / (received + sent).max(1) as f64
     }
 }
 

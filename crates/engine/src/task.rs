@@ -55,11 +55,11 @@ pub struct Signals {
     pub frames: bool,
     /// A sender has left work for the task.
     pub sending: bool,
-    /// A socket has sent or received.
-    pub traffic: bool,
+    /// The packets that the shard's rings have ever sent and received.
+    pub packets: u64,
 }
 
-/// What to wait for before the next turn. Any of the [`Signals`] but `traffic` brings one too.
+/// What to wait for before the next turn. Any of the [`Signals`] but `packets` brings one too.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Plan {
     /// Come back after the tasks that are ready.
@@ -102,18 +102,16 @@ impl Task {
             self.timer_at = None;
         }
 
-        let transmits_before = self.transmits_seen;
         if self.is_sending || signals.sending || signals.timer {
             plan.timer = self.serve_egress(shard, now);
         }
 
-        let saw_traffic = signals.traffic || self.transmits_seen != transmits_before;
         plan.spin = match wait {
             Wait::Block | Wait::IrqSuspend => false,
-            Wait::Adaptive => self.spin.goes_on(saw_traffic, now),
+            Wait::Adaptive => self.spin.goes_on(signals.packets, now),
             Wait::Spin | Wait::BusyPoll => true,
         };
-        plan.wake_on_traffic = !plan.spin && wait == Wait::Adaptive && self.spin.would_start(now);
+        plan.wake_on_traffic = !plan.spin && wait == Wait::Adaptive && self.spin.is_on();
         if plan.spin {
             plan.arrived = self.look_for_frames(shard, wait, plan.arrived);
         }
@@ -147,18 +145,13 @@ impl Task {
     }
 
     /// Spins for one turn, and says whether frames have arrived.
-    fn look_for_frames(&mut self, shard: &mut impl Halves, wait: Wait, signalled: bool) -> bool {
+    fn look_for_frames(&self, shard: &mut impl Halves, wait: Wait, signalled: bool) -> bool {
         if wait == Wait::BusyPoll {
             shard.busy_poll();
         }
         // Senders must not be kept waiting, and under busy polling only a poll can bring a frame.
         let looks = if self.is_sending || wait == Wait::BusyPoll { 1 } else { LOOKS_PER_TURN };
-        let arrived = signalled || (0..looks).any(|_| shard.has_frames());
-        // A task that is busy sending would have run anyway, so its empty look was no spin.
-        if !self.is_sending || arrived {
-            self.spin.looked(arrived);
-        }
-        arrived
+        signalled || (0..looks).any(|_| shard.has_frames())
     }
 }
 

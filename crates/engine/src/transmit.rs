@@ -4,6 +4,10 @@ use std::net::{IpAddr, SocketAddr};
 
 use qxdp_wire::Ecn;
 
+/// The most payload that one send with GSO takes. A NIC segments a packet only while that, with
+/// its Ethernet, VLAN, IPv6 and UDP headers, is under 64 KiB.
+const MAX_GSO_BYTES: usize = 65_535 - 18 - 40 - 8;
+
 /// One or more datagrams for one peer.
 ///
 /// [`new`](Self::new) makes a single datagram. To send several in one call, put their payloads back
@@ -51,6 +55,14 @@ impl<'a> Transmit<'a> {
     #[inline]
     pub fn in_place(destination: SocketAddr, count: usize, len: usize) -> Self {
         Self { in_place: Some((count, len)), ..Self::new(destination, &[]) }
+    }
+
+    /// The most datagrams of `size` bytes that the kernel takes in one call.
+    #[doc(hidden)]
+    #[inline]
+    pub fn segments_per_call(size: usize) -> usize {
+        // GSO cannot make empty datagrams.
+        MAX_GSO_BYTES.checked_div(size).unwrap_or(1).clamp(1, Self::MAX_SEGMENTS)
     }
 
     /// The number of datagrams, and the length of all but the last.

@@ -1,10 +1,14 @@
 //! The sending half of a shard: it picks the ring or the kernel for each transmit, and shares both.
 //!
 //! A transmit takes a ring if its flow has a [path](crate::paths), and a [lease](crate::lease) where
-//! the host's policy calls for one. Its frames then go straight to the ring while that has room.
+//! the host's policy calls for one, unless [`choice`] finds a [`train`] through the kernel cheaper.
+//! Its frames go straight to the ring while that has room.
 //! Under a rate cap, or while the ring or the core is the bottleneck, the [`fair_queue`] decides who
 //! may send, and the others are [`Blocked`].
 
+mod choice;
+#[cfg(test)]
+mod choice_tests;
 mod fair_queue;
 mod fences;
 mod kick;
@@ -16,6 +20,7 @@ mod ring;
 mod rings;
 #[cfg(test)]
 mod tests;
+mod train;
 
 use std::{hash::BuildHasher, net::SocketAddr, task::Waker};
 
@@ -35,15 +40,17 @@ use crate::{
     time::Nanos,
     transmit::{Fill, Transmit},
 };
+use choice::{Choice, Choices};
 pub use fair_queue::{Demand, Next};
 use fair_queue::{FairQueue, LEAD_BYTES, ROUND_FRAMES};
 pub use fences::Fence;
 use fences::Fences;
-pub use kick::KickTiming;
 use kick::Moment;
+pub use kick::{HOLD_TIME, KickTiming};
 pub use rate_cap::RateCap;
 use ring::Ring;
 use rings::Rings;
+pub use train::Train;
 
 /// A transmit ring for each NIC, the flows' paths and leases, and the senders that wait.
 pub struct Egress {
@@ -52,6 +59,7 @@ pub struct Egress {
     /// `None` until the first message, which an interface on kernel sockets never sends.
     paths: Option<Paths>,
     leases: SendLeases,
+    choices: Choices,
     fences: Fences,
     /// Shares the kernel path, as each ring's own fair queue shares that ring.
     kernel_queue: FairQueue,
@@ -63,7 +71,7 @@ pub struct Egress {
 }
 
 /// What the egress must know of the socket that sends a transmit.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct SendingSocket<'a> {
     /// The socket.
     pub id: SocketId,
@@ -73,16 +81,28 @@ pub struct SendingSocket<'a> {
     pub needs_kernel: bool,
     /// A time no earlier than the last datagram that NAT may have translated for this peer.
     pub kernel_arrival: Nanos,
-    /// The socket's flows must stay in order while they renew their leases. That needs senders
-    /// which can each wait on their own, and receivers which ignore duplicates, as QUIC's do.
-    pub keeps_order: bool,
+    /// The socket's flows stay in order when they change path, and may take trains. That needs senders
+    /// which can each wait on their own and need no errors, and receivers which ignore duplicates.
+    pub is_quic: bool,
+    /// A train holds earlier datagrams for this peer.
+    pub has_train: bool,
+    /// Says whether the kernel has sent all that the socket gave it. It is seldom called.
+    pub is_kernel_drained: &'a dyn Fn() -> bool,
 }
 
 impl<'a> SendingSocket<'a> {
     /// A socket with no special needs.
     #[inline]
     pub fn new(id: SocketId, claim: &'a Claim) -> Self {
-        Self { id, claim, needs_kernel: false, kernel_arrival: 0, keeps_order: false }
+        Self {
+            id,
+            claim,
+            needs_kernel: false,
+            kernel_arrival: 0,
+            is_quic: false,
+            has_train: false,
+            is_kernel_drained: &|| true,
+        }
     }
 }
 
@@ -91,8 +111,14 @@ impl<'a> SendingSocket<'a> {
 pub enum Verdict {
     /// All of its frames are on their way to the ring.
     Queued,
-    /// The caller is to send it through the kernel now. The rate cap has been charged.
+    /// The caller is to send it through the kernel now, behind any train for its peer. The rate cap
+    /// has been charged.
     Kernel,
+    /// The same, but it may wait in a [`Train`] for its flow's next transmits.
+    Train {
+        /// A ring could have taken it.
+        is_chosen: bool,
+    },
     /// None of it was taken. [`Egress::poll_unblocked`] says when to try again.
     Blocked(Blocked),
     /// None of it was taken. The caller is to send its first datagram alone, which renews the
@@ -105,7 +131,7 @@ pub enum Verdict {
 pub enum Blocked {
     /// Its turn in a fair queue.
     Turn(Demand),
-    /// The frames that must leave before it renews its flow's lease.
+    /// The frames that must leave before it takes the kernel.
     Fence(Fence),
     /// Room in a kernel socket's buffer, which had signalled room this many times before. Only the
     /// owner of that socket gives this reason, and waits it out.
@@ -132,6 +158,7 @@ impl Egress {
             rings: Rings::default(),
             paths: None,
             leases: SendLeases::new(config.lease_clock.clone()),
+            choices: Choices::default(),
             fences: Fences::default(),
             kernel_queue: FairQueue::default(),
             awake_tasks: Vec::new(),
@@ -170,21 +197,40 @@ impl Egress {
             && !socket.needs_kernel
             && socket.claim.reaches(peer);
         let key = flow_key(socket, transmit);
+        let flow_hash = || hasher.hash_one((key.destination, key.port, socket.claim.port()));
         let fast_path = self.paths.as_mut().filter(|_| may_take_ring).and_then(|paths| {
             let path = paths.find(&key, socket.kernel_arrival, followup, now)?;
-            let flow_hash = || hasher.hash_one((key.destination, key.port, socket.claim.port()));
             let ring = self.rings.choose(path.exit, flow_hash)?;
             let frames = ring.frames_for(count, path.template.header_len() + size)?;
             (size <= path.max_payload).then_some((ring, path, frames))
         });
         let Some((ring, path, frames)) = fast_path else {
-            return self.admit_to_kernel(count, || demand(None, count), now);
+            // A follow-up must hear what the kernel made of this very transmit.
+            let may_wait = socket.is_quic && followup.is_empty();
+            let verdict =
+                if may_wait { Verdict::Train { is_chosen: false } } else { Verdict::Kernel };
+            return self.admit_to_kernel(verdict, count, || demand(None, count), now);
         };
+
+        if socket.is_quic {
+            let counters = &self.config.counters;
+            let verdict =
+                match self.choices.choose(flow_hash, socket, transmit, ring, counters, now) {
+                    Choice::Train => Some(Verdict::Train { is_chosen: true }),
+                    Choice::TrainAfter(fence) => return Verdict::Blocked(Blocked::Fence(fence)),
+                    // The flow has only just got its path, and must not overtake its own train.
+                    Choice::Ring if socket.has_train => Some(Verdict::Kernel),
+                    Choice::Ring => None,
+                };
+            if let Some(verdict) = verdict {
+                return self.admit_to_kernel(verdict, count, || demand(None, count), now);
+            }
+        }
 
         if path.needs_lease {
             let flow = FlowHash(quality::FixedState::with_seed(self.config.seed).hash_one(key));
             let status = self.leases.status(flow);
-            if status == LeaseStatus::Due && socket.keeps_order {
+            if status == LeaseStatus::Due && socket.is_quic {
                 kick::consider(ring, Moment::Service, now);
                 if !ring.is_drained() {
                     // The lease ends here, so the next try goes to the kernel and is not fenced
@@ -194,11 +240,11 @@ impl Egress {
                 }
             }
             if status != LeaseStatus::Held {
-                if socket.keeps_order && count > 1 && self.leases.has_entry(flow) {
+                if socket.is_quic && count > 1 && self.leases.has_entry(flow) {
                     return Verdict::Split;
                 }
                 followup.lease = Some(LeaseRequest(flow));
-                return self.admit_to_kernel(count, || demand(None, count), now);
+                return self.admit_to_kernel(Verdict::Kernel, count, || demand(None, count), now);
             }
         }
 
@@ -281,6 +327,12 @@ impl Egress {
         let paths = self.paths.get_or_insert_with(|| Paths::new(config.seed, &config.counters));
         match message {
             Message::Exits(exits) => self.rings.set_exits(exits),
+            Message::BreakEven(nic, datagrams) => {
+                // The ring paces a rate cap by the frame, and the kernel only by the transmit.
+                if let Some(ring) = self.rings.of(*nic).filter(|_| config.rate_cap.is_none()) {
+                    ring.break_even = *datagrams;
+                }
+            }
             Message::Void => paths.void(),
             Message::Age => paths.age(),
             Message::Classes(classes) => paths.set_classes(classes.clone()),
@@ -395,8 +447,10 @@ impl Egress {
         }
     }
 
+    /// Returns `verdict` if it is the sender's turn.
     fn admit_to_kernel(
         &mut self,
+        verdict: Verdict,
         count: usize,
         demand: impl FnOnce() -> Demand,
         now: Nanos,
@@ -413,7 +467,7 @@ impl Egress {
             }
         }
         self.kernel_queue.count_in_round(count);
-        Verdict::Kernel
+        verdict
     }
 
     fn is_turn_on_kernel_path(&self, demand: &Demand, now: Nanos) -> bool {

@@ -6,7 +6,8 @@ use std::{error::Error, fmt, str::FromStr};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Wait {
-    /// Spin briefly after traffic, for as long as that catches packets, then sleep.
+    /// Spin briefly after traffic while that makes the packets come faster, as it does when a peer
+    /// waits for each reply. Otherwise sleep at once.
     #[default]
     Adaptive,
     /// Sleep at once. This uses the least CPU.

@@ -61,7 +61,9 @@ async fn assert_steady(nics: &[Interface; 2], mut round: impl AsyncFnMut()) {
 async fn steady_sending_and_receiving_allocate_nothing() {
     let lab = Lab::pair();
     let hosts = [&lab.client, &lab.server];
-    let nics = hosts.map(|host| host.within(|| Interface::open("eth0")).unwrap());
+    let nics = hosts.map(|host| {
+        host.within(|| Interface::builder("eth0").mode(quinn_xdp::XdpMode::Native).open()).unwrap()
+    });
 
     let [near, far] = [0, 1].map(|end| {
         Arc::new(
@@ -112,7 +114,9 @@ async fn chains_of_frames_allocate_nothing() {
     for host in hosts {
         host.run("ip link set eth0 mtu 9000");
     }
-    let nics = hosts.map(|host| host.within(|| Interface::open("eth0")).unwrap());
+    let nics = hosts.map(|host| {
+        host.within(|| Interface::builder("eth0").mode(quinn_xdp::XdpMode::Native).open()).unwrap()
+    });
     let [near, far] = [0, 1]
         .map(|end| hosts[end].within(|| nics[end].bind("0.0.0.0:2".parse().unwrap())).unwrap());
     let (destination, mut memory) = ("192.0.2.1:2".parse().unwrap(), [0; 8972]);

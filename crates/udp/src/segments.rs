@@ -158,7 +158,7 @@ impl SegmentSocket {
             socket.needs_kernel = segment.through_kernel;
             let mut transmit = Transmit::new(segment.destination, segment.bytes);
             transmit.source_ip = Some(segment.source);
-            let outcome = burst.send(socket, &transmit, None, &mut |_| {
+            let outcome = burst.send(socket, &transmit, None, &mut |_, _| {
                 self.send_through_kernel(segment, &mut kernel)
                     .map_err(|error| SendError::count_failure(self.member.counters(), error, 1))
             });

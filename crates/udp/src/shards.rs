@@ -11,6 +11,8 @@
 //! 5. Leaves, under which nothing is taken: the lists of wakers, the filter, the blocked tasks, a
 //!    socket's claim and merge state, the frame counts, and the NICs' inventory.
 //!
+//! A train's lock comes between the last two: senders only try it while they hold an egress.
+//!
 //! The other locks of `nic` and `host` are never held together with the first four.
 
 mod blocked;
@@ -74,7 +76,7 @@ pub(crate) struct Traffic {
     pub(crate) outbound: PathCounts,
 }
 
-/// Datagrams on each path.
+/// Datagrams on each path. Those that took trains by choice count as `xdp`, which was open to them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct PathCounts {
     pub(crate) xdp: u64,
@@ -190,8 +192,9 @@ impl Shards {
         for LockedShard { counters, .. } in &self.all {
             traffic.inbound.xdp += counters.rx_xdp_packets.get();
             traffic.inbound.kernel += counters.rx_kernel_packets.get();
-            traffic.outbound.xdp += counters.tx_xdp_packets.get();
-            traffic.outbound.kernel += counters.tx_kernel_packets.get();
+            let chosen = counters.tx_chosen_kernel_packets.get();
+            traffic.outbound.xdp += counters.tx_xdp_packets.get() + chosen;
+            traffic.outbound.kernel += counters.tx_kernel_packets.get().saturating_sub(chosen);
         }
         traffic
     }

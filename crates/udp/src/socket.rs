@@ -16,6 +16,7 @@ mod send;
 mod sender;
 mod sink;
 mod state;
+mod trains;
 pub(crate) mod waiters;
 
 use std::{fmt, io, net::SocketAddr, sync::Arc};

@@ -1,10 +1,11 @@
 //! Runs the engine's [`Task`] for one shard on tokio. The engine describes the task's states.
 
 mod registry;
+mod requeue;
 
 use std::{
     io,
-    pin::{Pin, pin},
+    pin::Pin,
     sync::{
         Arc, Mutex, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering},
@@ -15,6 +16,7 @@ use std::{
 
 use qxdp_engine::{Egress, Halves, Ingress, Nanos, Signals, Task, TaskId, Wait};
 pub(crate) use registry::{OnShutdown, TaskRegistry};
+pub(crate) use requeue::Requeue;
 use tokio::runtime::Handle;
 
 use crate::{
@@ -78,9 +80,8 @@ pub(crate) struct TaskHandle {
     /// Is set at the first turn. A wake-up before that is not lost, since the first turn looks at
     /// both halves whether or not it was asked to.
     waker: OnceLock<Waker>,
-    /// These two become the [`Signals`] of the same names.
+    /// This becomes the one of the [`Signals`] that has the same name.
     sending: AtomicBool,
-    traffic: AtomicBool,
     /// The task sleeps, and traffic would make it spin.
     wake_on_traffic: AtomicBool,
     has_ended: AtomicBool,
@@ -100,7 +101,6 @@ impl TaskHandle {
     /// Restarts the adaptive spin. A race with the task's turn costs only that spin.
     #[inline]
     pub(crate) fn note_traffic(&self) {
-        self.traffic.store(true, Ordering::Relaxed);
         if self.wake_on_traffic.load(Ordering::Relaxed) {
             self.wake_on_traffic.store(false, Ordering::Relaxed);
             self.wake();
@@ -137,7 +137,6 @@ impl TaskHandle {
             id,
             waker: OnceLock::new(),
             sending: AtomicBool::new(false),
-            traffic: AtomicBool::new(false),
             wake_on_traffic: AtomicBool::new(false),
             has_ended: AtomicBool::new(false),
             state: Mutex::new(Some(state)),
@@ -238,14 +237,15 @@ impl TaskState {
         // Reading first spares a spinning task the cost of an atomic swap.
         let take =
             |flag: &AtomicBool| flag.load(Ordering::Relaxed) && flag.swap(false, Ordering::Acquire);
+        let shards = &*self.context.shards;
+        let counters = &shards.get(self.shard).counters;
         let signals = Signals {
             timer: self.timer.has_fired(cx)? || self.has_timer_failed,
             frames: self.queues.has_fired(cx)?,
             sending: take(&handle.sending),
-            traffic: take(&handle.traffic),
+            packets: counters.rx_xdp_packets.get() + counters.tx_xdp_packets.get(),
         };
-        let shards = &*self.context.shards;
-        shards.get(self.shard).counters.rx_wakeups.add(signals.frames.into());
+        counters.rx_wakeups.add(signals.frames.into());
         // No frame can arrive without a queue or a link, so spinning would be in vain.
         let wait = match &self.context.attached {
             Some(attached) if !self.queues.is_empty() && attached.is_running() => {
@@ -266,7 +266,7 @@ impl TaskState {
             cx.waker().wake_by_ref();
         } else if plan.spin || self.has_timer_failed {
             // Unlike a plain wake-up, this lets tokio run everything else first, I/O included.
-            _ = pin!(tokio::task::yield_now()).poll(cx);
+            Requeue::Yield.schedule(cx);
         }
         if plan.arrived && wait == Wait::BusyPoll && !self.has_checked_busy_poll {
             self.check_busy_poll();

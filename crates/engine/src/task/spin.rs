@@ -1,125 +1,212 @@
-//! Decides when the adaptive wait spins: after traffic, and only while spinning catches packets.
+//! Decides when the adaptive wait spins: only while spinning makes the packets come faster.
 //!
-//! A spin that catches nothing is worse than wasted where the driver's NAPI thread or the peer
-//! shares the core, since it holds up the very packet that it waits for.
+//! A peer that waits for each reply sends its next request sooner if we spin. Any other traffic
+//! comes when it comes, and a spin that catches such a packet has only burnt the time before it.
+//! Nothing in a packet tells the two apart, so the task tries both ways. It measures the *pace*, the
+//! time for each packet, over a few *samples* of each way, and keeps the better for ever longer.
 
-use crate::time::Nanos;
+use crate::time::{MILLISECOND, Nanos};
 
-/// A spin that catches a packet earns this much credit, and one that does not costs [`MISS_COST`].
-///
-/// So spinning goes on while two spins in five catch a packet. It then survives a client that waits
-/// in turn for our quick reply and for its own slow user.
-const CATCH_CREDIT: u8 = 3;
-const MISS_COST: u8 = 2;
-const MAX_CREDIT: u8 = 16;
-/// Traffic prolongs a spin, but this many spin times without a catch count as a miss. Otherwise a
-/// socket that only sends would spin for ever.
-const SPIN_TIMES_PER_MISS: Nanos = 2;
-/// Without credit, trials are this many spin times apart, so they take 2% of a core at most.
-const SPIN_TIMES_PER_TRIAL: Nanos = 50 * SPIN_TIMES_PER_MISS;
+/// A sample lasts at least this many spin times, and has at least this many packets.
+const SAMPLE_SPIN_TIMES: Nanos = 4;
+const SAMPLE_PACKETS: u64 = 8;
+/// The samples of each way that are compared. Spinning must win with all of them, which random
+/// arrivals do by chance in under one trial of 20.
+const SAMPLES: usize = 3;
+/// Spinning must shorten the pace by one part in this many.
+const GAIN_DIVISOR: Nanos = 8;
+/// The way that won is kept four times as long after each win, up to this multiple of a trial.
+const LONGEST_RUN: usize = 512;
+/// Spinning could catch little of traffic whose pace is over this many spin times.
+const SPARSE_SPIN_TIMES: Nanos = 2;
+/// A sample this long holds a pause, and what follows a pause may be other traffic.
+const PAUSE_TIME: Nanos = 100 * MILLISECOND;
 
 pub(super) struct Spin {
     /// How long a spin lasts after the latest traffic.
     time: Nanos,
-    /// When the current spin ends. `None` while the task sleeps.
-    until: Option<Nanos>,
-    /// When the current spin counts as a miss, unless it catches a frame first.
-    miss_at: Option<Nanos>,
-    /// The latest look found nothing, so the next frame is one that spinning caught.
-    waiting: bool,
-    credit: u8,
-    next_trial: Nanos,
+    /// When the current spin ends.
+    until: Nanos,
+    /// Traffic starts a spin.
+    is_on: bool,
+    /// The count of packets at the last turn.
+    packets_seen: u64,
+    /// The time and the count of packets when the current sample began.
+    sample_start: (Nanos, u64),
+    /// The latest samples, newest first.
+    paces: [Nanos; SAMPLES],
+    /// During a trial, the last samples of the way that had won.
+    paces_to_beat: Option<[Nanos; SAMPLES]>,
+    /// The samples until the current run or trial ends.
+    samples_left: usize,
+    /// The length of the latest run, as a multiple of a trial.
+    run: usize,
 }
 
 impl Spin {
     pub(super) fn new(time: Nanos) -> Self {
-        Self { time, until: None, miss_at: None, waiting: false, credit: MAX_CREDIT, next_trial: 0 }
+        Self {
+            time,
+            until: 0,
+            is_on: false,
+            packets_seen: 0,
+            sample_start: (0, 0),
+            paces: [Nanos::MAX; SAMPLES],
+            paces_to_beat: None,
+            samples_left: SAMPLES,
+            run: 1,
+        }
     }
 
     /// Whether traffic would start a spin.
-    pub(super) fn would_start(&self, now: Nanos) -> bool {
-        self.credit > 0 || now >= self.next_trial
+    pub(super) fn is_on(&self) -> bool {
+        self.is_on
     }
 
-    /// Says whether to spin now. `traffic` is whether any has passed since the last call.
-    pub(super) fn goes_on(&mut self, traffic: bool, now: Nanos) -> bool {
-        if traffic && (self.until.is_some() || self.would_start(now)) {
-            self.until = Some(now + self.time);
-        }
-        let Some(until) = self.until else {
-            return false;
-        };
-        let miss_at = *self.miss_at.get_or_insert(now + SPIN_TIMES_PER_MISS * self.time);
-        if now >= until.min(miss_at) {
-            self.credit = self.credit.saturating_sub(MISS_COST);
-            self.miss_at = None;
-            if now >= until || self.credit == 0 {
-                self.until = None;
-                self.waiting = false;
-                self.next_trial = now + SPIN_TIMES_PER_TRIAL * self.time;
+    /// Says whether to spin now. `packets` counts all that the rings have sent and received.
+    pub(super) fn goes_on(&mut self, packets: u64, now: Nanos) -> bool {
+        if std::mem::replace(&mut self.packets_seen, packets) != packets {
+            self.until = now + self.time;
+            let elapsed = now.saturating_sub(self.sample_start.0);
+            let count = packets.saturating_sub(self.sample_start.1);
+            if elapsed >= SAMPLE_SPIN_TIMES * self.time && count >= SAMPLE_PACKETS {
+                self.sample_start = (now, packets);
+                self.add_sample(elapsed / count, elapsed);
             }
         }
-        self.until.is_some()
+        self.is_on && now < self.until
     }
 
-    /// Takes the outcome of one turn of spinning.
-    pub(super) fn looked(&mut self, arrived: bool) {
-        if std::mem::replace(&mut self.waiting, !arrived) && arrived {
-            self.credit = (self.credit + CATCH_CREDIT).min(MAX_CREDIT);
-            self.miss_at = None;
+    fn add_sample(&mut self, pace: Nanos, elapsed: Nanos) {
+        self.paces.rotate_right(1);
+        self.paces[0] = pace;
+        let is_sparse = self.paces.iter().all(|&pace| pace > SPARSE_SPIN_TIMES * self.time);
+        if elapsed >= PAUSE_TIME.max(2 * SAMPLE_SPIN_TIMES * self.time) {
+            return self.start_run(false, 1);
         }
+        if is_sparse && self.is_on && self.paces_to_beat.is_none() {
+            return self.start_run(false, 1);
+        }
+        self.samples_left = self.samples_left.saturating_sub(1);
+        if self.samples_left > 0 {
+            return;
+        }
+        match self.paces_to_beat {
+            Some(paces_to_beat) => self.end_trial(paces_to_beat),
+            None if is_sparse => {}
+            None => {
+                self.paces_to_beat = Some(self.paces);
+                self.samples_left = SAMPLES;
+                self.is_on = !self.is_on;
+            }
+        }
+    }
+
+    fn end_trial(&mut self, paces_to_beat: [Nanos; SAMPLES]) {
+        let (spinning, sleeping) =
+            if self.is_on { (self.paces, paces_to_beat) } else { (paces_to_beat, self.paces) };
+        let beats_sleeping =
+            |pace: &Nanos| sleeping.iter().all(|&slow| *pace < slow - slow / GAIN_DIVISOR);
+        let pays = spinning.iter().all(beats_sleeping);
+        let has_trial_won = pays == self.is_on;
+        self.start_run(pays, if has_trial_won { 1 } else { LONGEST_RUN.min(4 * self.run) });
+    }
+
+    fn start_run(&mut self, is_on: bool, run: usize) {
+        self.is_on = is_on;
+        self.run = run;
+        self.samples_left = run * SAMPLES;
+        self.paces_to_beat = None;
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::time::{MICROSECOND, SECOND};
 
-    const TIME: Nanos = 100;
+    const TIME: Nanos = 100 * MICROSECOND;
+    /// A task that sleeps sees a packet this much later.
+    const WAKE_TIME: Nanos = 20 * MICROSECOND;
 
-    /// Plays packets that come after these gaps in turn, and returns the share of the time that
-    /// was spent spinning and the share of the packets that it caught.
-    fn play(spin: &mut Spin, now: &mut Nanos, gaps: &[Nanos]) -> (f64, f64) {
-        let started = *now;
-        let mut spun = 0;
-        let mut caught = 0;
-        for &gap in gaps.iter().cycle().take(1000) {
-            for tick in 0..gap {
-                if spin.goes_on(tick == 0, *now + tick) {
-                    spin.looked(tick == gap - 1);
-                    (spun, caught) = (spun + 1, caught + u32::from(tick == gap - 1));
-                }
-            }
-            *now += gap;
+    /// A server that answers each packet at once.
+    struct Server {
+        spin: Spin,
+        now: Nanos,
+        packets: u64,
+    }
+
+    impl Server {
+        fn new() -> Self {
+            Self { spin: Spin::new(TIME), now: 0, packets: 0 }
         }
-        (f64::from(spun) / (*now - started) as f64, f64::from(caught) / 1000.0)
+
+        /// Runs for `time`. `next` gives each arrival from the one before and the time of its reply.
+        ///
+        /// Returns the share of the time that was spent spinning, and of the packets that it caught.
+        fn play(&mut self, time: Nanos, mut next: impl FnMut(Nanos, Nanos) -> Nanos) -> (f64, f64) {
+            let end = self.now + time;
+            let first = self.packets;
+            let mut arrival = self.now;
+            let mut spun = 0;
+            let mut caught = 0;
+            while self.now < end {
+                arrival = next(arrival, self.now);
+                let gap = arrival.saturating_sub(self.now);
+                let spins = self.spin.goes_on(self.packets, self.now);
+                let is_caught = spins && gap < TIME;
+                spun += if spins { gap.min(TIME) } else { 0 };
+                caught += u32::from(is_caught);
+                self.now += if is_caught || gap == 0 { gap } else { gap + WAKE_TIME };
+                self.packets += 2;
+            }
+            (spun as f64 / time as f64, f64::from(2 * caught) / (self.packets - first) as f64)
+        }
+
+        fn ping_pong(&mut self, time: Nanos) -> f64 {
+            self.play(time, |_, reply| reply + 30 * MICROSECOND).1
+        }
     }
 
     #[test]
-    fn spinning_stops_while_it_catches_nothing_and_resumes_when_it_would() {
-        let mut spin = Spin::new(TIME);
-        let mut now = 0;
-        assert_eq!(play(&mut spin, &mut now, &[60]), (1.0, 1.0));
-        let (spun, caught) = play(&mut spin, &mut now, &[150]);
-        assert!(spun < 0.03 && caught == 0.0, "{spun}");
-        assert!(play(&mut spin, &mut now, &[60]).1 > 0.8);
+    fn a_peer_that_waits_for_each_reply_is_caught_by_spinning() {
+        assert!(Server::new().ping_pong(SECOND) > 0.99);
     }
 
     #[test]
-    fn a_socket_that_only_sends_stops_spinning() {
-        let mut spin = Spin::new(TIME);
-        let mut turn = |now: &Nanos| {
-            let spinning = spin.goes_on(now.is_multiple_of(TIME / 2), *now);
-            spin.looked(false);
-            spinning
-        };
-        assert!((0..1_000_000).filter(&mut turn).count() < 25_000);
+    fn evenly_spaced_arrivals_are_not_spun_for() {
+        for micros in [5, 15, 30, 60, 99, 150, 400, 1000, 200_000] {
+            let mut server = Server::new();
+            let (spun, _) = server.play(10 * SECOND, |last, _| last + micros * MICROSECOND);
+            // That is 4% of a server that needs 8 µs for each packet.
+            let limit = 0.04 * 8.0 / micros as f64;
+            assert!(spun < limit, "{micros} µs apart: {spun}");
+        }
     }
 
     #[test]
-    fn quick_replies_are_caught_between_long_pauses() {
-        let mut spin = Spin::new(TIME);
-        let mut now = 0;
-        assert_eq!(play(&mut spin, &mut now, &[60, 1000]).1, 0.5);
+    fn random_arrivals_are_seldom_spun_for() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for mean in [10e3, 30e3, 100e3, 300e3] {
+            let gap = |last, _| last + (-mean * (1.0 - random.f64()).ln()) as Nanos;
+            let (spun, _) = Server::new().play(30 * SECOND, gap);
+            assert!(spun < 0.005, "{mean} ns apart: {spun}");
+        }
+    }
+
+    #[test]
+    fn the_wait_follows_a_change_of_traffic() {
+        let mut server = Server::new();
+        let steady = |last, _| last + 50 * MICROSECOND;
+        server.play(5 * SECOND, steady);
+        server.ping_pong(SECOND);
+        assert!(server.ping_pong(SECOND) > 0.99);
+
+        server.play(SECOND, steady);
+        assert!(server.play(SECOND, steady).0 < 0.01);
+
+        // After a pause, the first trial comes at once.
+        server.now += SECOND;
+        assert!(server.ping_pong(50 * MILLISECOND) > 0.8);
     }
 }

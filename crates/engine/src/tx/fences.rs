@@ -1,7 +1,7 @@
 //! Senders that wait until a ring has sent what was queued before them.
 //!
-//! A datagram that renews a lease goes through the kernel. It must not overtake the frames that
-//! its flow still has on the ring, or QUIC would take those for lost.
+//! A datagram goes through the kernel when it renews a lease, or when its flow moves to trains. It
+//! must not overtake the frames that its flow still has on the ring, or QUIC would take those for lost.
 
 use std::task::Waker;
 
@@ -11,7 +11,7 @@ use crate::{
     time::{MICROSECOND, MILLISECOND, Nanos},
 };
 
-/// A ring that takes longer than this has trouble that a renewal out of order cannot worsen.
+/// A ring that takes longer than this has trouble that a datagram out of order cannot worsen.
 const LONGEST_WAIT: Nanos = 250 * MILLISECOND;
 /// Completions wake nobody, so they are looked for this often.
 const POLL_PERIOD: Nanos = 100 * MICROSECOND;
@@ -31,8 +31,13 @@ impl Fence {
     }
 
     pub(super) fn is_passed(&self, rings: &Rings, now: Nanos) -> bool {
-        let holds_up = |ring: &Ring| ring.nic == self.nic && ring.frames_done() < self.frames;
-        now >= self.deadline || !rings.iter().any(holds_up)
+        let ring = rings.iter().find(|ring| ring.nic == self.nic);
+        ring.is_none_or(|ring| self.is_passed_by(ring, now))
+    }
+
+    /// Another NIC's ring says nothing of the fence, which then counts as passed at its deadline.
+    pub(super) fn is_passed_by(&self, ring: &Ring, now: Nanos) -> bool {
+        now >= self.deadline || ring.nic == self.nic && ring.frames_done() >= self.frames
     }
 }
 

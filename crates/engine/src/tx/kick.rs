@@ -5,9 +5,9 @@
 use super::{ring::Ring, rings::Rings};
 use crate::time::{MICROSECOND, Nanos};
 
-/// The longest that a frame waits for others to share its system call, while more keep coming.
-/// It is about what quinn takes to fill a batch on a slow core.
-const HOLD_TIME: Nanos = 300 * MICROSECOND;
+/// The longest that a frame waits for others to share its system call, or a train for its flow's
+/// next transmit. It is about what quinn takes to fill a batch on a slow core.
+pub const HOLD_TIME: Nanos = 300 * MICROSECOND;
 
 /// How soon a caller needs its datagrams to leave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -46,7 +46,7 @@ impl Rig {
         let destination = address("192.0.2.2:2");
         let mut followup = Followup::default();
         let verdict = self.egress.send(
-            SendingSocket { keeps_order: true, ..SendingSocket::new(0, &claim) },
+            SendingSocket { is_quic: true, ..SendingSocket::new(0, &claim) },
             &Transmit::in_place(destination, count, 9),
             Some(&mut |_, _| {}),
             &mut followup,

@@ -34,6 +34,8 @@ const ETHERNET_HEADER_BYTES: usize = 14;
 
 pub(super) struct Ring {
     pub(super) nic: NicId,
+    /// As in [`Message::BreakEven`](crate::Message::BreakEven).
+    pub(super) break_even: Option<usize>,
     /// The NIC's name, for the log.
     name: String,
     tx: Tx,
@@ -63,6 +65,7 @@ impl Ring {
     pub(super) fn new(nic: NicId, name: String, tx: Tx, config: &ShardConfig) -> Self {
         Self {
             nic,
+            break_even: None,
             name,
             backlog: VecDeque::with_capacity(tx.pool().total()),
             backlog_frames: 0,
@@ -292,6 +295,10 @@ impl Ring {
     #[inline]
     pub(super) fn unkicked_since(&self) -> Option<Nanos> {
         (self.tx.unkicked() > 0).then_some(self.unkicked_since)
+    }
+
+    pub(super) fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
     }
 
     /// Whether the device has sent all that it was given.

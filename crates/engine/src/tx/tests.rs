@@ -74,7 +74,7 @@ impl Rig {
             match self.send(owner, count) {
                 Verdict::Queued => {}
                 Verdict::Kernel => by_kernel += count,
-                Verdict::Split => panic!("no flow here has a lease"),
+                Verdict::Split | Verdict::Train { .. } => panic!("no socket here is QUIC's"),
                 Verdict::Blocked(blocked) => {
                     let readiness = self.egress.poll_unblocked(blocked, waker, 0, self.now);
                     assert_ne!(readiness, Readiness::Ready);

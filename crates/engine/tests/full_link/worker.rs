@@ -143,7 +143,7 @@ impl Worker {
                 self.busy_until = now + self.load.segments as u64 * self.load.packet_cost;
             }
             Verdict::Blocked(blocked) => self.blocked = Some(blocked),
-            Verdict::Kernel => panic!("the ring was given up"),
+            Verdict::Kernel | Verdict::Train { .. } => panic!("the ring was given up"),
             Verdict::Split => panic!("the route needs no lease"),
         }
         self.task_is_ready |= self.shard.egress.finish(0, KickTiming::Lazy, now);

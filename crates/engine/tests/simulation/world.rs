@@ -343,7 +343,8 @@ impl World {
     fn run_task(&mut self, index: usize) {
         let loses = self.loses(Fault::Again);
         let shard_task = &mut self.tasks[index];
-        let signals = std::mem::take(&mut shard_task.signals);
+        let mut signals = std::mem::take(&mut shard_task.signals);
+        signals.packets = self.delivered;
         let plan = shard_task.task.turn(&mut self.shard, signals, self.wait, self.now);
         shard_task.runnable = (plan.again || plan.spin) && !loses;
         shard_task.timer = plan.timer.or(shard_task.timer);
@@ -364,7 +365,6 @@ impl World {
                 && datagram.destination == socket.claim.local;
         });
         self.delivered += drained.delivered as u64;
-        self.tasks[socket.task].signals.traffic |= drained.delivered > 0;
         socket.reader.set(socket.reader.get() || drained.delivered > 0 || drained.more);
         in_order.then_some(()).ok_or("a datagram came twice, late or to another socket".into())
     }

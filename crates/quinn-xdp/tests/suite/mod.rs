@@ -6,4 +6,5 @@ mod fairness;
 mod features;
 mod handover;
 mod resets;
+mod trains;
 pub(crate) mod workers;

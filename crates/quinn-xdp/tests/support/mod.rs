@@ -97,13 +97,23 @@ impl Drop for End {
     }
 }
 
-pub(crate) fn eth0() -> Builder {
+/// The default mode, which picks a datapath and may send bulk in trains.
+pub(crate) fn auto() -> Builder {
     Interface::builder("eth0")
+}
+
+/// A mode that every test device has, and that keeps to its rings since it is named.
+pub(crate) fn eth0() -> Builder {
+    auto().mode(xdp::XdpMode::Native)
 }
 
 /// A server and a client, both on AF_XDP.
 pub(crate) fn both(lab: &Lab) -> (End, End) {
-    (End::server(&lab.server, eth0()), End::client(&lab.client, eth0()))
+    ends(lab, eth0())
+}
+
+pub(crate) fn ends(lab: &Lab, builder: Builder) -> (End, End) {
+    (End::server(&lab.server, builder.clone()), End::client(&lab.client, builder))
 }
 
 /// A client as the library ships it.

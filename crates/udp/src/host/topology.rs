@@ -87,6 +87,8 @@ pub(crate) struct Topology {
     pub(crate) local_prefixes: Vec<IpNet>,
     /// The carriers that take a VLAN's tag off before XDP can see it.
     pub(crate) stripping: Vec<u32>,
+    /// The carriers that cut a GSO packet into its datagrams themselves.
+    pub(crate) segmenting: Vec<u32>,
     /// An interface or a VLAN on one has an address that is not link-local, whether up or down.
     pub(crate) has_address: bool,
     /// The host has more than one IPv6 address that a distant peer could be sent to from.
@@ -164,7 +166,11 @@ impl Topology {
         beneath.extend(own_tag.map(|(parent, _)| parent));
         beneath.extend(nics().map(|nic| nic.index));
 
-        let stripping: Vec<_> = nics().filter(|nic| strips_tags(&nic.name)).collect();
+        // The kernel segments in software unless each device on the way down passes a GSO packet on.
+        let segments = |device: &Link| has_feature(device, "tx-udp-segmentation");
+        self.segmenting
+            .extend(nics().filter(|nic| segments(nic) && segments(link)).map(|nic| nic.index));
+        let stripping: Vec<_> = nics().filter(|nic| has_feature(nic, "rx-vlan-hw-parse")).collect();
         self.stripping.extend(stripping.iter().map(|nic| nic.index));
         // Every veth claims the offload, but its peer tags frames only to reach a VLAN here. A real
         // link can carry VLANs that this namespace knows nothing of.
@@ -239,9 +245,9 @@ impl Topology {
     }
 }
 
-fn strips_tags(nic: &str) -> bool {
-    let features = Ethtool::new(nic).and_then(|ethtool| ethtool.features());
-    features.is_ok_and(|features| features.iter().any(|name| name == "rx-vlan-hw-parse"))
+fn has_feature(device: &Link, feature: &str) -> bool {
+    let features = Ethtool::new(&device.name).and_then(|ethtool| ethtool.features());
+    features.is_ok_and(|features| features.iter().any(|name| name == feature))
 }
 
 /// Each usable address, with its device.

@@ -75,7 +75,7 @@ impl Control {
         let routes = RouteWatcher::open(attached.now())?;
         let mut control = Self {
             routes,
-            devices: DeviceWatcher::open(&attached)?,
+            devices: DeviceWatcher::open(&attached, options.mode)?,
             ipsec: IpsecWatcher::open(attached.policy.reader())?,
             nat: NatWatcher::open(&attached),
             answers: Answers::new(requests, options)?,

@@ -86,14 +86,20 @@ impl Burst<'_> {
         self.timing
     }
 
-    /// Takes all of a transmit or none. `kernel` gets it, with its contents, if it takes no ring.
+    #[inline]
+    pub(crate) fn now(&self) -> Nanos {
+        self.now
+    }
+
+    /// Takes all of a transmit or none. If it takes no ring, `kernel` gets it, with its contents
+    /// and the verdict.
     #[inline]
     pub(crate) fn send(
         &mut self,
         socket: SendingSocket<'_>,
         transmit: &Transmit<'_>,
         mut fill: Option<&mut Fill<'_>>,
-        kernel: &mut impl FnMut(&Transmit<'_>) -> Result<(), SendError>,
+        kernel: &mut impl FnMut(&Transmit<'_>, Verdict) -> Result<(), SendError>,
     ) -> Result<(), SendError> {
         let (count, size) = transmit.segments();
         if count > Transmit::MAX_SEGMENTS || size > MAX_PAYLOAD_BYTES {
@@ -121,7 +127,9 @@ impl Burst<'_> {
                 self.has_queued = true;
                 Ok(())
             }
-            Verdict::Kernel => self.send_through_kernel(transmit, fill, kernel),
+            Verdict::Kernel | Verdict::Train { .. } => {
+                self.send_through_kernel(transmit, fill, &mut |transmit| kernel(transmit, verdict))
+            }
             Verdict::Blocked(blocked) => Err(SendError::Blocked(blocked)),
             Verdict::Split => self.send_first_alone(socket, transmit, kernel),
         };
@@ -137,7 +145,7 @@ impl Burst<'_> {
         &mut self,
         socket: SendingSocket<'_>,
         transmit: &Transmit<'_>,
-        kernel: &mut impl FnMut(&Transmit<'_>) -> Result<(), SendError>,
+        kernel: &mut impl FnMut(&Transmit<'_>, Verdict) -> Result<(), SendError>,
     ) -> Result<(), SendError> {
         let (_, size) = transmit.segments();
         let (first, rest) = transmit.contents.split_at(size);

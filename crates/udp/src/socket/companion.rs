@@ -32,8 +32,6 @@ use crate::{
 
 /// No message is longer than this, whether it is one datagram or many.
 pub(super) const MAX_MESSAGE_BYTES: usize = 65_535;
-/// The most payload that one send with GSO takes, under either family.
-const MAX_GSO_BYTES: usize = 65_507 - 20;
 
 pub(super) struct Companion {
     socket: Arc<UdpSocket>,
@@ -118,9 +116,7 @@ impl Companion {
     pub(super) fn send(&self, transmit: &Transmit<'_>) -> (usize, io::Result<()>) {
         let (count, size) = transmit.segments();
         let traffic_class = self.options.traffic_class(transmit.destination.ip());
-        // GSO cannot make empty datagrams.
-        let fitting = MAX_GSO_BYTES.checked_div(size).unwrap_or(1);
-        let mut per_call = fitting.clamp(1, self.calls.max_segments());
+        let mut per_call = Transmit::segments_per_call(size).min(self.calls.max_segments());
         let mut sent = 0;
         while sent < count {
             let datagrams = per_call.min(count - sent);
@@ -138,6 +134,11 @@ impl Companion {
             }
         }
         (sent, Ok(()))
+    }
+
+    /// Whether all that was sent has left the host's qdiscs and devices.
+    pub(super) fn is_drained(&self) -> bool {
+        self.calls.is_drained(&self.socket)
     }
 
     /// False only if the socket was empty at the last read, and has not signalled since.

@@ -8,7 +8,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use qxdp_engine::{Blocked, Direction, Fill, KickTiming, SendingSocket, Transmit};
+use qxdp_engine::{Blocked, Direction, Fill, KickTiming, SendingSocket, Transmit, Verdict};
 use qxdp_wire::Datagram;
 use tokio::task::coop;
 
@@ -192,35 +192,33 @@ impl SocketState {
         transmit: &Transmit<'_>,
         fill: Option<&mut Fill<'_>>,
     ) -> Result<(), SendError> {
+        let now = burst.now();
         let socket = SendingSocket {
             id: self.member.id,
             claim: &self.claim(),
             needs_kernel: self.is_released.load(Ordering::Relaxed),
             kernel_arrival: self.kernel_arrival(transmit.destination).load(Ordering::Relaxed),
-            keeps_order: self.role.quic && burst.timing() == KickTiming::Lazy,
+            is_quic: self.role.quic && burst.timing() == KickTiming::Lazy,
+            has_train: self.has_train(transmit.destination, now),
+            is_kernel_drained: &|| self.companion.is_drained(),
         };
-        burst.send(socket, transmit, fill, &mut |transmit| self.send_through_companion(transmit))
+        burst.send(socket, transmit, fill, &mut |transmit, verdict| match verdict {
+            Verdict::Train { is_chosen } => self.send_by_train(transmit, is_chosen, now),
+            _ => self.send_behind_train(transmit),
+        })
     }
 
     /// Should the companion fill up part of the way through, the rest are dropped and counted.
-    fn send_through_companion(&self, transmit: &Transmit<'_>) -> Result<(), SendError> {
+    pub(super) fn send_through_companion(
+        &self,
+        transmit: &Transmit<'_>,
+        is_chosen: bool,
+    ) -> Result<(), SendError> {
         let counters = self.member.counters();
-        let (count, size) = transmit.segments();
+        let (count, _) = transmit.segments();
         // This is read first, so that room which appears during the call is not waited for.
         let room_signals = self.companion.writers.signals();
-        let (sent, outcome) = self.companion.send(transmit);
-
-        counters.tx_kernel_packets.add(sent);
-        counters.tx_kernel_bytes.add(transmit.payloads(0, sent, size).len());
-        if let Some(capture) = &self.member.interface.capture {
-            let mut local = self.claim().local;
-            local.set_ip(transmit.source_ip.unwrap_or(local.ip()));
-            for index in 0..sent {
-                let payload = transmit.payloads(index, 1, size);
-                let datagram = Datagram::new(local, transmit.destination, transmit.ecn, payload);
-                capture.datagram(Direction::Sent, &datagram);
-            }
-        }
+        let (sent, outcome) = self.send_and_count(transmit, is_chosen);
         match outcome {
             Ok(()) => Ok(()),
             Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
@@ -236,5 +234,31 @@ impl SocketState {
                 Ok(())
             }
         }
+    }
+
+    /// Returns the datagrams that the companion sent before any error, which are counted and captured.
+    pub(super) fn send_and_count(
+        &self,
+        transmit: &Transmit<'_>,
+        is_chosen: bool,
+    ) -> (usize, io::Result<()>) {
+        let counters = self.member.counters();
+        let (_, size) = transmit.segments();
+        let (sent, outcome) = self.companion.send(transmit);
+        counters.tx_kernel_packets.add(sent);
+        counters.tx_kernel_bytes.add(transmit.payloads(0, sent, size).len());
+        if is_chosen {
+            counters.tx_chosen_kernel_packets.add(sent);
+        }
+        if let Some(capture) = &self.member.interface.capture {
+            let mut local = self.claim().local;
+            local.set_ip(transmit.source_ip.unwrap_or(local.ip()));
+            for index in 0..sent {
+                let payload = transmit.payloads(index, 1, size);
+                let datagram = Datagram::new(local, transmit.destination, transmit.ecn, payload);
+                capture.datagram(Direction::Sent, &datagram);
+            }
+        }
+        (sent, outcome)
     }
 }

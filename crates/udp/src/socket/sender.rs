@@ -18,7 +18,8 @@ use super::{burst::SendError, state::SocketState};
 /// senders exists.
 ///
 /// The first datagram after a pause leaves at once. Later ones may wait up to 300 µs for others to
-/// share their system call, for as long as more keep coming.
+/// share their system call, for as long as more keep coming. On a [QUIC](crate::SocketBuilder::quic)
+/// socket, long transmits through the kernel are joined in the same way, and their errors are only counted.
 ///
 /// ```no_run
 /// # async fn run(socket: qxdp_udp::UdpSocket, peer: std::net::SocketAddr) -> std::io::Result<()> {

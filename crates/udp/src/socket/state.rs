@@ -15,7 +15,7 @@ use tokio::runtime::Handle;
 
 use super::{
     companion::Companion, membership::Membership, merge::Merge, receive_kernel::MessageBuffer,
-    waiters::Readers,
+    trains::Trains, waiters::Readers,
 };
 use crate::{interface::InterfaceState, lock::lock, sys};
 
@@ -37,6 +37,7 @@ pub(super) struct SocketState {
     // This is declared first, so that steering ends before the companion gives up the port.
     pub(super) member: Membership,
     pub(super) companion: Companion,
+    pub(super) trains: Trains,
     pub(super) role: Role,
     /// The claim as it was when the socket was made. Reading it takes no lock.
     first_claim: Claim,
@@ -91,6 +92,7 @@ impl SocketState {
                 on_shutdown,
             )?,
             companion,
+            trains: Trains::new(role.quic, runtime),
             role,
             first_claim: claim,
             later_claim: Mutex::new(claim),
@@ -104,6 +106,7 @@ impl SocketState {
             kernel_arrivals: [const { AtomicU64::new(0) }; _],
         });
         _ = made.set(Arc::downgrade(&socket));
+        Trains::start_dispatcher(&socket, runtime);
 
         // The shards learn of the socket before the XDP program steers anything to it.
         socket.member.join(claim, steer);
@@ -166,6 +169,7 @@ impl SocketState {
 
 impl Drop for SocketState {
     fn drop(&mut self) {
+        self.send_last_trains();
         self.member.counters().rx_dropped_no_socket.add(lock(&self.message_buffer).unread());
     }
 }

@@ -104,6 +104,11 @@ impl UdpCalls {
         self.0.try_send(socket.into(), &transmit)
     }
 
+    /// Only a flow that wants to return to a ring asks, and this build has no rings.
+    pub(crate) fn is_drained(&self, _: &UdpSocket) -> bool {
+        false
+    }
+
     pub(crate) fn receive(
         &self,
         socket: &UdpSocket,

@@ -8,6 +8,7 @@ use super::Announcer;
 use crate::{
     host::{IpsecPolicies, Netlink, Topology},
     lock::lock,
+    modes::{Datapath, XdpMode},
     nic::attached::Attached,
 };
 
@@ -18,13 +19,21 @@ pub(super) struct DeviceWatcher {
     is_outdated: bool,
     /// For each interface, the longest frame that all of its NICs can send, or 0 if none can send.
     frame_capacities: Vec<usize>,
+    /// No mode was named, so bulk may leave the rings.
+    chooses_paths: bool,
 }
 
 impl DeviceWatcher {
-    pub(super) fn open(attached: &Attached) -> io::Result<Self> {
+    pub(super) fn open(attached: &Attached, mode: XdpMode) -> io::Result<Self> {
         let mut netlink = Netlink::route()?;
         let topology = read_topology(attached, &mut netlink)?;
-        Ok(Self { netlink, topology, is_outdated: false, frame_capacities: Vec::new() })
+        Ok(Self {
+            netlink,
+            topology,
+            is_outdated: false,
+            frame_capacities: Vec::new(),
+            chooses_paths: mode == XdpMode::Auto,
+        })
     }
 
     pub(super) fn topology(&self) -> &Topology {
@@ -83,7 +92,18 @@ impl DeviceWatcher {
             self.frame_capacities.push(capacity.unwrap_or(0));
             exits.push(senders.map(|nic| nic.id).collect());
         }
+        let break_evens: Vec<_> = nics
+            .iter()
+            .filter(|_| self.chooses_paths)
+            .map(|nic| {
+                let segments = self.topology.segmenting.contains(&nic.index);
+                Message::BreakEven(nic.id, break_even(nic.datapath, segments))
+            })
+            .collect();
         drop(nics);
+        for message in break_evens {
+            announcer.tell(message);
+        }
         announcer.tell(Message::Exits(exits));
 
         let _reading = lock(&attached.reading_devices);
@@ -93,6 +113,22 @@ impl DeviceWatcher {
         steering.policy.ipsec.clone_from(ipsec);
         steering.policy.devices = devices;
         steering.reassess();
+    }
+}
+
+/// The length from which a train costs less than a NIC's ring, if it ever does.
+///
+/// A NIC that does not segment UDP leaves the kernel a buffer to make for each datagram, which is
+/// about what a copy mode costs, and more than zero-copy does. `docs/performance.md` has the figures.
+fn break_even(datapath: Datapath, segments: bool) -> Option<usize> {
+    if let Ok(v) = std::env::var("BE") {
+        return v.parse().ok();
+    }
+    match (datapath, segments) {
+        (Datapath::ZeroCopy, false) => None,
+        (Datapath::ZeroCopy, true) => Some(8),
+        (_, false) => Some(20),
+        (_, true) => Some(4),
     }
 }
 

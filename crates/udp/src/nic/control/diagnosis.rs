@@ -131,7 +131,7 @@ impl KernelStreak {
         if counts.xdp != self.counts_at_start.xdp {
             *self = Self::starting_at(counts);
         }
-        let datagrams = counts.kernel - self.counts_at_start.kernel;
+        let datagrams = counts.kernel.saturating_sub(self.counts_at_start.kernel);
         if datagrams == 0 {
             return false;
         }

@@ -116,6 +116,14 @@ impl UdpCalls {
         SockRef::from(socket).sendmsg(&message, libc::MSG_DONTWAIT).map(drop)
     }
 
+    /// Whether the kernel has freed every packet that the socket has sent.
+    pub(crate) fn is_drained(&self, socket: &UdpSocket) -> bool {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: on a socket this request is `SIOCOUTQ`, which writes one integer.
+        let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+        result == 0 && bytes == 0
+    }
+
     /// Receives a message into each of the first buffers, at most [`RECEIVE_BATCH`], and returns how
     /// many. `each` then gets all of the buffers, and each message with its index.
     pub(crate) fn receive(
