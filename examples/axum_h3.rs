@@ -40,7 +40,10 @@ async fn main() -> anyhow::Result<()> {
         .route("/hello/{name}", get(async |Path(name): Path<String>| format!("Hello, {name}!\n")))
         // axum refuses a body over 2 MiB, unless a `DefaultBodyLimit` says otherwise.
         .route("/echo", post(async |body: Bytes| body))
-        .route("/share", get(async |nic: State<Interface>| nic.stats().xdp_share().to_string()))
+        .route(
+            "/fallback",
+            get(async |nic: State<Interface>| nic.stats().fallback_share().to_string()),
+        )
         .with_state(nic);
     while let Some(incoming) = endpoint.accept().await {
         tokio::spawn(serve(incoming, app.clone()));

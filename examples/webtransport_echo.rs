@@ -43,8 +43,10 @@ async fn main() -> anyhow::Result<()> {
         let nic = nic.clone();
         tokio::spawn(async move {
             let Err(end) = echo_session(incoming).await;
-            let share = 100.0 * nic.stats().xdp_share();
-            println!("{share:.0}% of packets have taken AF_XDP, and a session has ended: {end}");
+            let share = 100.0 * nic.stats().fallback_share();
+            println!(
+                "{share:.0}% of packets have fallen back to the kernel, and a session has ended: {end}"
+            );
         });
     }
     Ok(())

@@ -20,8 +20,8 @@ fn axum_answers_gtlsclient_through_af_xdp() {
     };
     assert_eq!(fetch(&[], "hello/world"), b"Hello, world!\n");
     assert!(fetch(&["--http-method=POST", "--data=body"], "echo") == body);
-    let share: f64 = String::from_utf8(fetch(&[], "share")).unwrap().parse().unwrap();
-    assert!(share > 0.5 && lab.server.kernel_udp_datagrams().0 == 0, "{share}");
+    let share: f64 = String::from_utf8(fetch(&[], "fallback")).unwrap().parse().unwrap();
+    assert!(share < 0.5 && lab.server.kernel_udp_datagrams().0 == 0, "{share}");
 }
 
 #[test]
@@ -48,7 +48,7 @@ fn chromium_gets_its_datagrams_and_its_stream_back_through_af_xdp() {
     );
     let share: u32 =
         server.wait_for("a session has ended").split('%').next().unwrap().parse().unwrap();
-    assert!(share >= 50 && lab.server.kernel_udp_datagrams().0 == 0, "{share}%");
+    assert!(share <= 50 && lab.server.kernel_udp_datagrams().0 == 0, "{share}%");
     browser.signal("TERM");
     browser.finish();
 }

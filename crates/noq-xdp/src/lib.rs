@@ -10,7 +10,7 @@
 //!
 //! The endpoint keeps what a kernel socket gave it, the host's firewall included. Traffic that AF_XDP
 //! cannot or may not carry goes through the kernel, and [`Interface::kernel_reason`] says why. Under
-//! load from another host, [`Stats::xdp_share`] should be near 1.
+//! load from another host, [`Stats::fallback_share`] should be near 0.
 //!
 //! - [`Interface`] is the type that `quinn-xdp` and `qxdp-udp` have, so all three can share one.
 //! - [`XdpSocket`] is for an endpoint with its own `EndpointConfig`.

@@ -40,7 +40,8 @@
 //!
 //! **4. Check that AF_XDP is in use.** [`Interface::datapath`] names the mode, and
 //! [`Interface::kernel_reason`] says what keeps traffic in the kernel. Under load from another host,
-//! the share of packets on AF_XDP should be near 1. Loopback always takes the kernel.
+//! the share of packets that fall back to the kernel should be near 0. Loopback always does. Bulk may
+//! also leave through the kernel by choice, in [trains](guide::operating#trains), where that costs less.
 //!
 //! ```no_run
 //! # fn check(nic: &quinn_xdp::Interface) {
@@ -48,11 +49,14 @@
 //! if let Some(reason) = nic.kernel_reason() {
 //!     println!("traffic takes the kernel: {reason}");
 //! }
-//! println!("{:.0}% of packets took AF_XDP", 100.0 * nic.stats().xdp_share());
+//! let stats = nic.stats();
+//! println!("{:.0}% of packets took AF_XDP", 100.0 * stats.xdp_share());
+//! println!("{:.0}% left in trains", 100.0 * stats.train_share());
+//! println!("{:.0}% fell back", 100.0 * stats.fallback_share());
 //! # }
 //! ```
 //!
-//! If the share is low, [Troubleshooting](guide::troubleshooting) leads from each counter to its cause.
+//! If many fall back, [Troubleshooting](guide::troubleshooting) leads from each counter to its cause.
 //!
 //! # Going further
 //!

@@ -118,8 +118,12 @@ impl Running {
             tracing::info!("stopped");
         } else {
             let percent = |xdp: u64, kernel: u64| 100.0 * xdp as f64 / (xdp + kernel).max(1) as f64;
+            let trains = match stats.train_share() {
+                0.0 => String::new(),
+                share => format!("; {:.2}% left in trains, which cost less", 100.0 * share),
+            };
             tracing::info!(
-                "stopped; {:.2}% of packets took AF_XDP: {:.2}% of those received, and {:.2}% of those sent",
+                "stopped; {:.2}% of packets took AF_XDP: {:.2}% of those received, and {:.2}% of those sent{trains}",
                 100.0 * share,
                 percent(stats.rx_xdp_packets, stats.rx_kernel_packets),
                 percent(stats.tx_xdp_packets, stats.tx_kernel_packets),

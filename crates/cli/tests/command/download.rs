@@ -8,7 +8,7 @@ use std::{
 
 use qxdp_lab::{Lab, Process, eventually, same_contents, write_random_file};
 
-use crate::site::{Site, assert_fails, stop_fast};
+use crate::site::{Site, assert_fails, metric, stop_fast};
 
 #[test]
 #[ignore = "needs root"]
@@ -35,6 +35,26 @@ fn two_gibibytes_arrive_whole_over_both_families_in_bounded_memory() {
     }
     let log = stop_fast(server).stderr;
     assert!(log.contains("stopped; 99.") || log.contains("stopped; 100."), "{log}");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn by_default_a_large_file_leaves_in_trains_and_the_log_says_so() {
+    let lab = Lab::pair();
+    let site = Site::new();
+    write_random_file(&site.path("www/big"), 64 << 20).unwrap();
+    let mut server = site.serve(&lab.server, "--xdp-mode auto --metrics 127.0.0.1:9100");
+    let line = "qxdp get --cacert cert.pem https://192.0.2.1:4433/big -o copy";
+    site.run(Some(&lab.client), line).success();
+    assert!(same_contents(&site.path("www/big"), &site.path("copy")).unwrap());
+
+    let count = |name| metric(&lab.server, name);
+    assert!(count("tx_chosen_kernel_packets_total") > count("tx_xdp_packets_total"));
+    assert!(count("tx_trains_total") > 0 && count("rx_xdp_packets_total") > 0);
+    assert_eq!(count("rx_kernel_packets_total"), 0);
+    server.signal("TERM");
+    let log = server.finish().success().stderr;
+    assert!(log.contains("left in trains") && !log.contains("WARN"), "{log}");
 }
 
 #[test]

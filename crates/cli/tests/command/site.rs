@@ -73,6 +73,7 @@ impl Site {
 
     /// Serves `www` on port 4433 through AF_XDP.
     pub(crate) fn serve(&self, host: &Host, flags: &str) -> Process {
+        let flags = with_named_mode(flags);
         let line = format!(
             "qxdp serve www --listen [::]:4433 --interface eth0 --cert cert.pem --key key.pem {flags}"
         );
@@ -110,6 +111,11 @@ impl Site {
         assert!(took_af_xdp([all, received, sent]), "{report}");
         (report, finished)
     }
+}
+
+/// Adds a mode to flags that have none, since only a named mode keeps bulk on its rings.
+pub(crate) fn with_named_mode(flags: &str) -> String {
+    if flags.contains("--xdp-mode") { flags.into() } else { format!("--xdp-mode native {flags}") }
 }
 
 /// Judges a whole run of the command by its percentages on AF_XDP: of all packets, of those

@@ -177,7 +177,8 @@ mod tests {
     fn evenly_spaced_arrivals_are_not_spun_for() {
         for micros in [5, 15, 30, 60, 99, 150, 400, 1000, 200_000] {
             let mut server = Server::new();
-            let (spun, _) = server.play(10 * SECOND, |last, _| last + micros * MICROSECOND);
+            let gap = micros * MICROSECOND;
+            let (spun, _) = server.play(200_000 * gap, |last, _| last + gap);
             // That is 4% of a server that needs 8 µs for each packet.
             let limit = 0.04 * 8.0 / micros as f64;
             assert!(spun < limit, "{micros} µs apart: {spun}");

@@ -3,13 +3,13 @@
 use quinn_xdp::{Datapath, Interface, XdpMode};
 use qxdp_lab::{Host, Lab, eventually};
 
-use crate::support::{End, MIB, V4, both, connect, eth0, exchange_fast, stock_client};
+use crate::support::{End, MIB, V4, auto, both, connect, exchange_fast, stock_client};
 
 #[tokio::test]
 async fn a_vlan_takes_the_fast_path_whether_or_not_its_tag_is_visible() {
     let lab = Lab::pair();
     // The VLANs come after the socket, as an operator might add them.
-    let server = End::server(&lab.server, eth0());
+    let server = End::server(&lab.server, auto());
     for (host, number) in [(&lab.server, 1), (&lab.client, 2)] {
         host.run("ip link add link eth0 name tagged type vlan id 5");
         host.configure(
@@ -36,12 +36,12 @@ async fn a_bond_whose_port_is_taken_is_left_to_the_kernel_and_a_new_port_is_foll
     let lab = Lab::direct(server, client).unwrap();
     let port = lab.server.within(|| Interface::open("first")).unwrap();
     assert!(port.kernel_reason().unwrap().contains("open eth0 instead"));
-    let auto = lab.server.within(|| eth0().open()).unwrap();
-    assert_eq!((auto.datapath(), lab.server.xdp_program("eth0")), (Datapath::Kernel, None));
-    let reason = auto.kernel_reason().unwrap();
+    let declined = lab.server.within(|| auto().open()).unwrap();
+    assert_eq!((declined.datapath(), lab.server.xdp_program("eth0")), (Datapath::Kernel, None));
+    let reason = declined.kernel_reason().unwrap();
     assert!(reason.contains("first already runs") && reason.contains("stop process"), "{reason}");
 
-    let server = End::server(&lab.server, eth0().mode(XdpMode::Generic));
+    let server = End::server(&lab.server, auto().mode(XdpMode::Generic));
     assert_eq!(
         (server.nic.datapath(), &*server.nic.devices()[0].name),
         (Datapath::Generic, "eth0")
@@ -52,7 +52,7 @@ async fn a_bond_whose_port_is_taken_is_left_to_the_kernel_and_a_new_port_is_foll
     let [server, client] = [(); 2].map(|()| Host::new().unwrap());
     server.connect("first", &client, "eth0", 1).unwrap();
     server.run("ip link add eth0 up type bond mode balance-xor");
-    let nic = server.within(|| eth0().follow_devices(true).open()).unwrap();
+    let nic = server.within(|| auto().follow_devices(true).open()).unwrap();
     assert!(nic.kernel_reason().unwrap().contains("no NIC"));
     for (change, ports) in [("master eth0", 1), ("nomaster", 0)] {
         server.run(&format!("ip link set first {change}"));
@@ -66,10 +66,10 @@ fn a_bond_passes_from_generic_mode_to_its_ports_in_a_handover() {
     let [server, client] = [(); 2].map(|()| Host::new().unwrap());
     server.connect("first", &client, "eth0", 1).unwrap();
     server.run("ip link add eth0 up type bond mode active-backup; ip link set first master eth0");
-    let open = |mode| server.within(|| eth0().mode(mode).standby(true).open()).unwrap();
+    let open = |mode| server.within(|| auto().mode(mode).standby(true).open()).unwrap();
     let old = open(XdpMode::Generic);
     old.take_queues(Vec::new()).unwrap();
-    let refusal = server.within(|| eth0().open()).unwrap_err().to_string();
+    let refusal = server.within(|| auto().open()).unwrap_err().to_string();
     assert!(refusal.contains("eth0 already runs"), "{refusal}");
 
     let offered = old.hooks().unwrap();

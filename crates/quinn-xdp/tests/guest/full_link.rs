@@ -9,7 +9,7 @@ use qxdp_lab::{
 };
 use tokio::{task::spawn_blocking, time::sleep};
 
-use crate::support::{Download, End, MIB, V4, connect, eth0, patiently, stock_client, warm_up};
+use crate::support::{Download, End, MIB, V4, auto, connect, patiently, stock_client, warm_up};
 
 const PINGS: usize = 20;
 
@@ -51,7 +51,7 @@ fn compare_with_a_kernel_socket(driver: Driver) {
 /// Each call has its own runtime, whose end frees the NIC's queue for the next.
 #[tokio::main(flavor = "current_thread")]
 async fn ping_beside_a_download(lab: &Lab, mode: XdpMode, datapath: Datapath) -> Outcome {
-    let server = End::server(&lab.server, eth0().mode(mode));
+    let server = End::server(&lab.server, auto().mode(mode));
     assert_eq!(server.nic.datapath(), datapath);
     lab.wait_for_carrier().unwrap();
     let connection = connect(&stock_client(&lab.client), V4).await;

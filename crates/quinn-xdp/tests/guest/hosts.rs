@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use crate::{
     jumbo_ends::grow_to,
-    support::{End, MIB, V4, V6, eth0, exchange_fast, patiently},
+    support::{End, MIB, V4, V6, auto, eth0, exchange_fast, patiently},
 };
 
 /// Reads until nothing comes for a second.
@@ -39,7 +39,7 @@ async fn a_socket_that_is_never_read_cuts_nobody_off(driver: Driver, queues: u32
         (XdpMode::Native, Datapath::Native),
         (XdpMode::Generic, Datapath::Generic),
     ] {
-        let nic = lab.server.within(|| eth0().mode(mode).rx_ring(256).open()).unwrap();
+        let nic = lab.server.within(|| auto().mode(mode).rx_ring(256).open()).unwrap();
         let socket = lab.server.within(|| nic.bind(V4)).unwrap();
         lab.wait_for_carrier().unwrap();
         flood_until(&lab, || nic.stats().rx_dropped_ring_full > 600 * u64::from(queues));
@@ -79,7 +79,7 @@ never_read! {
 async fn idle_queues_with_large_rings_cost_a_receive_no_system_call() {
     let lab = IGB.lab_with_queues(4);
     lab.server.run("ethtool -G eth0 rx 4096");
-    let nic = lab.server.within(|| eth0().open()).unwrap();
+    let nic = lab.server.within(|| auto().open()).unwrap();
     let socket = lab.server.within(|| nic.bind(V4)).unwrap();
     assert!(nic.datapath() == Datapath::ZeroCopy && nic.stats().frames > 4 * (4096 + 512));
     lab.wait_for_carrier().unwrap();
@@ -101,7 +101,7 @@ async fn idle_queues_with_large_rings_cost_a_receive_no_system_call() {
 async fn a_budget_too_small_for_the_rings_steps_down_and_says_what_would_do() {
     let lab = IGB.lab_with_queues(4);
     lab.server.run("ethtool -G eth0 rx 4096");
-    let open = |mode, mib| lab.server.within(|| eth0().mode(mode).memory_budget(mib * MIB).open());
+    let open = |mode, mib| lab.server.within(|| auto().mode(mode).memory_budget(mib * MIB).open());
     let error = open(XdpMode::ZeroCopy, 64).unwrap_err().to_string();
     assert!(error.contains("raise the budget to 67 MiB"), "{error}");
     for (mib, datapath) in [(64, Datapath::Native), (67, Datapath::ZeroCopy)] {
@@ -134,7 +134,7 @@ async fn virtio_carries_quic_natively_on_a_jumbo_link() {
 async fn raising_the_mtu_of_virtio_under_us_costs_nobody_their_large_packets() {
     for mode in [XdpMode::ZeroCopy, XdpMode::Native] {
         let lab = VIRTIO.lab();
-        let nic = lab.server.within(|| eth0().mode(mode).open()).unwrap();
+        let nic = lab.server.within(|| auto().mode(mode).open()).unwrap();
         // As a process that has handed over holds it.
         let hooks = nic.hooks().unwrap();
         assert_eq!(hooks.len(), 1);

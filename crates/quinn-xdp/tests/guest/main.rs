@@ -16,17 +16,17 @@ mod zero_copy;
 use quinn_xdp::{Datapath, XdpMode};
 use qxdp_lab::nics;
 
-use support::{MIB, V4, both, eth0, exchange_fast};
+use support::{MIB, V4, auto, both, exchange_fast};
 
 /// For Linux 6.1 and 6.12, where neither driver has zero-copy.
 #[tokio::test]
 async fn stepping_down_finds_native_mode() {
     for driver in [nics::VIRTIO, nics::IGB] {
         let lab = driver.lab();
-        let error = lab.server.within(|| eth0().mode(XdpMode::ZeroCopy).open()).unwrap_err();
+        let error = lab.server.within(|| auto().mode(XdpMode::ZeroCopy).open()).unwrap_err();
         assert!(error.to_string().contains("offers no zero-copy"), "{error}");
+        assert_eq!(lab.server.within(|| auto().open()).unwrap().datapath(), Datapath::Native);
         let (server, client) = both(&lab);
-        assert_eq!([server.nic.datapath(), client.nic.datapath()], [Datapath::Native; 2]);
         lab.wait_for_carrier().unwrap();
         exchange_fast(&[&server.nic, &client.nic], &client.connect(V4).await, 2 * MIB).await;
     }

@@ -10,7 +10,7 @@ use qxdp_lab::{
 };
 use tokio::time::sleep;
 
-use crate::support::{End, MIB, V4, V6, connect, eth0, exchange, exchange_fast, stock_client};
+use crate::support::{End, MIB, V4, V6, auto, connect, exchange, exchange_fast, stock_client};
 
 #[tokio::test]
 async fn virtio_finishes_the_checksums_of_copied_frames() {
@@ -29,8 +29,8 @@ async fn is_offloaded(driver: Driver, queues: u32, mode: XdpMode) -> bool {
         lab.client.run("ethtool -K eth0 rx off");
     }
     // With a program attached, virtio-net takes only finished checksums from its host.
-    let _program = lab.client.within(|| eth0().open()).unwrap();
-    let server = End::server(&lab.server, eth0().mode(mode).checksum_offload(true));
+    let _program = lab.client.within(|| auto().open()).unwrap();
+    let server = End::server(&lab.server, auto().mode(mode).checksum_offload(true));
     lab.wait_for_carrier().unwrap();
     for address in [V4, V6] {
         exchange_fast(&[&server.nic], &connect(&stock_client(&lab.client), address).await, MIB)
@@ -49,7 +49,7 @@ async fn suspended_interrupts_come_back_for_a_lone_packet() {
     const TIMEOUT: Duration = Duration::from_secs(4);
     // QEMU's igb goes on interrupting while its driver polls.
     let lab = VIRTIO.lab_with_queues(4);
-    let server = End::server(&lab.server, eth0().wait(Wait::IrqSuspend));
+    let server = End::server(&lab.server, auto().wait(Wait::IrqSuspend));
     lab.wait_for_carrier().unwrap();
     let set = |settings, wait| {
         lab.server.within(|| set_napi("eth0", settings)).unwrap();

@@ -9,7 +9,7 @@ use qxdp_lab::{
 };
 
 use crate::support::{
-    Download, End, MIB, V4, connect, eth0, exchange, exchange_fast, patiently, serve,
+    Download, End, MIB, V4, auto, connect, exchange, exchange_fast, patiently, serve,
     server_config, stock_client, warm_up,
 };
 
@@ -72,7 +72,7 @@ fn ports_with(host: &Host, text: &str) -> usize {
 #[tokio::test]
 async fn an_active_backup_bond_fails_over_mid_transfer() {
     let lab = bonded("active-backup", "ip link set bond0 name eth0");
-    let server = End::server(&lab.server, eth0());
+    let server = End::server(&lab.server, auto());
     fail_over(&lab, &server, |host| ports_with(host, "mii_status UP") == 2).await;
 }
 
@@ -100,7 +100,7 @@ fn log_once_whole(host: &Host) -> String {
 #[test]
 fn the_ports_of_a_bond_are_never_all_out_of_service() {
     let host = bond_of_igbs("balance-xor updelay 4000");
-    let nic = host.within(|| eth0().open()).unwrap();
+    let nic = host.within(|| auto().open()).unwrap();
     assert_eq!(nic.devices().len(), 2);
     // The port that was attached last is still out of service now.
     drop(nic);
@@ -131,7 +131,7 @@ fn the_standby_port_of_a_bond_is_reset_first() {
         assert!(returned("second") < returned("first"), "on {step}: {log}");
     };
     host.run("ip link set eth0 type bond active_slave first");
-    let nic = host.within(|| eth0().open()).unwrap();
+    let nic = host.within(|| auto().open()).unwrap();
     assert_second_was_first("attaching");
     host.run("ip link set eth0 type bond active_slave first");
     drop(nic);
@@ -147,7 +147,7 @@ async fn assert_leased_on_a_stripping_igb(upper: &str) {
         host
     });
     let lab = Lab::direct(server, client).unwrap();
-    let server = End::server(&lab.server, eth0());
+    let server = End::server(&lab.server, auto());
     lab.wait_for_carrier().unwrap();
     let connection = connect(&stock_client(&lab.client), V4).await;
     let traffic = warm_up(&[&server.nic], &connection).await;
@@ -176,7 +176,7 @@ async fn a_vlan_on_a_nic_that_strips_tags_is_fast_between_renewals() {
 async fn a_vlan_on_an_802_3ad_bond_fails_over_mid_transfer() {
     let upper = "ip link set bond0 up; ip link add link bond0 name eth0 type vlan id 5";
     let lab = bonded("802.3ad lacp_rate fast xmit_hash_policy layer3+4", upper);
-    let server = End::server(&lab.server, eth0());
+    let server = End::server(&lab.server, auto());
     let is_whole = |host: &Host| ports_with(host, "collecting,distributing>") == 4;
     eventually("LACP has joined the ports", || is_whole(&lab.server) && is_whole(&lab.client));
 

@@ -11,7 +11,7 @@ use qxdp_udp::UdpSocket;
 use tokio::time::{sleep, timeout};
 
 use crate::support::{
-    Download, End, MIB, V4, V6, connect, eth0, exchange, exchange_fast, patiently, stock_client,
+    Download, End, MIB, V4, V6, auto, connect, exchange, exchange_fast, patiently, stock_client,
 };
 
 macro_rules! on_each_driver {
@@ -39,15 +39,14 @@ on_each_driver!(
 
 /// `Datapath::ZeroCopy` is reported only once the kernel has confirmed it for every socket.
 fn ends(lab: &Lab, builder: Builder) -> (End, End) {
-    let server = End::server(&lab.server, builder.clone());
-    let client = End::client(&lab.client, builder);
+    let (server, client) = crate::support::ends(lab, builder);
     assert_eq!([server.nic.datapath(), client.nic.datapath()], [Datapath::ZeroCopy; 2]);
     lab.wait_for_carrier().unwrap();
     (server, client)
 }
 
 fn zero_copy() -> Builder {
-    eth0().mode(XdpMode::ZeroCopy)
+    auto().mode(XdpMode::ZeroCopy)
 }
 
 fn socket(host: &Host, builder: Builder) -> (UdpSocket, Interface) {
@@ -84,7 +83,7 @@ async fn assert_arrives(from: &UdpSocket, to: &UdpSocket, len: usize) {
 
 async fn default_options_move_files_both_ways(driver: Driver) {
     let lab = driver.lab();
-    let (server, client) = ends(&lab, eth0());
+    let (server, client) = ends(&lab, auto());
     for address in [V4, V6] {
         exchange_fast(&[&server.nic, &client.nic], &client.connect(address).await, 4 * MIB).await;
     }
@@ -92,8 +91,8 @@ async fn default_options_move_files_both_ways(driver: Driver) {
 
 async fn a_kernel_socket_is_served_and_reached(driver: Driver) {
     let lab = driver.lab();
-    let ours = End::server(&lab.server, eth0());
-    let theirs = End::server(&lab.client, eth0().mode(XdpMode::Off));
+    let ours = End::server(&lab.server, auto());
+    let theirs = End::server(&lab.client, auto().mode(XdpMode::Off));
     assert_eq!(ours.nic.datapath(), Datapath::ZeroCopy);
     lab.wait_for_carrier().unwrap();
     exchange_fast(&[&ours.nic], &connect(&stock_client(&lab.client), V4).await, 3 * MIB).await;
@@ -150,13 +149,13 @@ async fn full_rings_recover(driver: Driver) {
 
 async fn a_small_fill_ring_keeps_receiving(driver: Driver) {
     let lab = driver.lab();
-    let (server, client) = ends(&lab, eth0().rx_ring(32).wait(Wait::Block));
+    let (server, client) = ends(&lab, auto().rx_ring(32).wait(Wait::Block));
     exchange_fast(&[&server.nic, &client.nic], &client.connect(V4).await, MIB).await;
 }
 
 async fn a_link_reset_is_survived(driver: Driver) {
     let lab = driver.lab();
-    let (server, client) = ends(&lab, eth0());
+    let (server, client) = ends(&lab, auto());
     let connection = client.connect(V4).await;
     let mut download = Download::start(&connection, 10 * MIB).await;
     for host in [&lab.server, &lab.client] {
@@ -187,7 +186,7 @@ async fn closing_under_load_frees_the_queue(driver: Driver) {
         });
     }
     lab.wait_for_carrier().unwrap();
-    let _server = End::server(&lab.server, eth0().mode(XdpMode::Off));
+    let _server = End::server(&lab.server, auto().mode(XdpMode::Off));
     exchange(&connect(&stock_client(&lab.client), V4).await, MIB / 4).await;
 }
 
@@ -198,7 +197,7 @@ async fn busy_polling_runs_the_driver(driver: Driver) {
     }
     for mode in [XdpMode::ZeroCopy, XdpMode::Native] {
         let [(near, client), (far, server)] =
-            warm_sockets(&lab, eth0().mode(mode).wait(Wait::BusyPoll)).await;
+            warm_sockets(&lab, auto().mode(mode).wait(Wait::BusyPoll)).await;
         let polled = || lab.server.kernel_counter("TcpExtBusyPollRxPackets");
         let before = polled();
         // Interrupts still take some packets, and more of them on a busy host.
@@ -218,14 +217,14 @@ async fn busy_polling_runs_the_driver(driver: Driver) {
             "cd /sys/class/net/eth0; echo 0 > napi_defer_hard_irqs; echo 0 > gro_flush_timeout",
         );
     }
-    let (server, client) = ends(&lab, eth0().wait(Wait::BusyPoll));
+    let (server, client) = ends(&lab, auto().wait(Wait::BusyPoll));
     exchange_fast(&[&server.nic, &client.nic], &client.connect(V4).await, MIB).await;
 }
 
 async fn forced_copy_modes_work(driver: Driver) {
     let lab = driver.lab();
-    let server = End::server(&lab.server, eth0().mode(XdpMode::Generic));
-    let client = End::client(&lab.client, eth0().mode(XdpMode::Native));
+    let server = End::server(&lab.server, auto().mode(XdpMode::Generic));
+    let client = End::client(&lab.client, auto().mode(XdpMode::Native));
     assert_eq!(
         [server.nic.datapath(), client.nic.datapath()],
         [Datapath::Generic, Datapath::Native]
@@ -240,7 +239,7 @@ async fn huge_pages_are_used_once_some_are_reserved() {
     for (reserved, huge) in [(32, true), (0, false)] {
         std::fs::write("/proc/sys/vm/nr_hugepages", reserved.to_string()).unwrap();
         let lab = VIRTIO.lab();
-        let (server, client) = ends(&lab, eth0());
+        let (server, client) = ends(&lab, auto());
         exchange_fast(&[&server.nic, &client.nic], &client.connect(V4).await, MIB).await;
         let stats = server.nic.stats();
         assert_eq!(stats.huge_page_bytes, if huge { stats.frame_memory_bytes } else { 0 });
@@ -255,7 +254,7 @@ async fn huge_pages_are_used_once_some_are_reserved() {
 #[tokio::test]
 async fn igb_serves_every_queue() {
     let lab = IGB.lab_with_queues(4);
-    let server = End::server(&lab.server, eth0());
+    let server = End::server(&lab.server, auto());
     assert_eq!((server.nic.datapath(), server.nic.stats().queues), (Datapath::ZeroCopy, 4));
     lab.wait_for_carrier().unwrap();
     for _ in 0..32 {
@@ -273,13 +272,13 @@ async fn igb_serves_every_queue() {
 async fn igb_is_never_given_small_zero_copy_frames() {
     let lab = IGB.lab();
     let error =
-        lab.server.within(|| eth0().frame_size(2048).mode(XdpMode::ZeroCopy).open()).unwrap_err();
+        lab.server.within(|| auto().frame_size(2048).mode(XdpMode::ZeroCopy).open()).unwrap_err();
     assert!(
         error.to_string().contains("needs 4096") && lab.server.xdp_program("eth0").is_none(),
         "{error}"
     );
     assert_eq!(
-        lab.server.within(|| eth0().frame_size(2048).open()).unwrap().datapath(),
+        lab.server.within(|| auto().frame_size(2048).open()).unwrap().datapath(),
         Datapath::Native
     );
 }

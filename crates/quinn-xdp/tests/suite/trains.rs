@@ -3,7 +3,7 @@
 use qxdp_lab::Lab;
 use qxdp_udp::{Builder, Stats, XdpMode};
 
-use crate::library::quic::Connection;
+use crate::library::{path_stats, quic::Connection};
 use crate::support::{Download, End, MIB, V4, answer, auto, eth0, warm_up};
 
 /// A server, and a client on AF_XDP or a kernel socket.
@@ -40,10 +40,10 @@ impl Pair {
     }
 }
 
-/// The veth's queue keeps its order only while one core fills it, and a NIC's always does.
+/// A veth keeps packets in order only while one core receives them all, as a NIC's queue does.
 fn lab_in_order() -> Lab {
     let lab = Lab::pair();
-    lab.client.run("ethtool -K eth0 gro on; echo 1 > /sys/class/net/eth0/queues/rx-0/rps_cpus");
+    lab.client.run("echo 1 > /sys/class/net/eth0/queues/rx-0/rps_cpus");
     lab
 }
 
@@ -63,7 +63,7 @@ async fn switch_back_and_forth() {
     let stats = pair.server.nic.stats();
     assert!((10..=40).contains(&stats.tx_path_switches), "{stats:?}");
     assert!(stats.train_share() > 0.5 && stats.fallback_share() < 0.01, "{stats:?}");
-    assert_eq!(pair.accepted.stats().path.lost_packets, 0);
+    assert_eq!(path_stats(&pair.accepted).lost_packets, 0);
     assert_eq!(pair.server.nic.kernel_reason(), None);
 }
 
@@ -95,9 +95,9 @@ async fn a_kernel_socket_joins_transmits_into_trains() {
     let lab = lab_in_order();
     let pair = Pair::new(&lab, auto().mode(XdpMode::Off)).await;
     let [_, stats] = pair.download(16 * MIB).await;
-    let transmits = pair.accepted.stats().udp_tx.ios;
     assert!(stats.tx_trains > 0 && stats.tx_chosen_kernel_packets == 0, "{stats:?}");
     let calls = lab.server.udp_counter("OutDatagrams").unwrap();
-    assert!(2 * calls < transmits, "{calls} calls for {transmits} transmits");
-    assert_eq!(pair.accepted.stats().path.lost_packets, 0);
+    // The library gives the socket at most ten datagrams at a time.
+    assert!(stats.tx_kernel_packets > 15 * calls, "{calls} calls: {stats:?}");
+    assert_eq!(path_stats(&pair.accepted).lost_packets, 0);
 }

@@ -26,4 +26,5 @@ mod routing;
 mod sandbox;
 mod sharing;
 mod tables;
+mod trains;
 mod uplinks;

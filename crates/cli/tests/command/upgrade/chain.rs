@@ -9,10 +9,11 @@ use std::{
 use qxdp_lab::{Lab, Process, eventually};
 
 use super::load::{Load, get_over_tcp};
-use crate::site::Site;
+use crate::site::{Site, with_named_mode};
 
 /// Starts a server without waiting for it. `flags` has its `--handover`.
 pub(crate) fn launch(site: &Site, lab: &Lab, flags: &str) -> Process {
+    let flags = with_named_mode(flags);
     let line = format!(
         "qxdp serve www --listen [::]:4433 --interface eth0 --cert cert.pem --key key.pem --tcp \
          --redirect 0.0.0.0:8080 --metrics 0.0.0.0:9100 {flags}"
