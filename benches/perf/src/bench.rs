@@ -7,6 +7,7 @@
 mod browsers;
 mod chart;
 mod compare;
+mod costs;
 mod crowds;
 mod echoes;
 mod fairness;
@@ -24,6 +25,7 @@ mod servers;
 mod summary;
 mod sweep;
 mod tcp;
+mod threads;
 mod wan;
 mod workers;
 
@@ -104,6 +106,7 @@ fn dispatch(options: &Options) -> Result<Report> {
         Name::Fairness => fairness::under_a_cap(options),
         Name::Shares => fairness::shares(options),
         Name::Workers => workers::run(options),
+        Name::Threads => threads::run(options),
         Name::Clients => crowds::clients(options),
         Name::Stalls => crowds::stalls(options),
         Name::Wan => wan::run(options),

@@ -19,6 +19,7 @@
 mod bench;
 #[cfg(feature = "full")]
 mod cost;
+mod counters;
 mod demo;
 mod role;
 #[cfg(feature = "full")]
@@ -28,6 +29,8 @@ mod soak;
 mod spread;
 #[allow(unsafe_code)]
 mod sys;
+#[cfg(feature = "full")]
+mod table;
 mod testbed;
 mod work;
 
@@ -62,6 +65,8 @@ enum FullCommand {
     Gateway(role::gateway::Options),
     Fetch(role::fetch::Options),
     Http1(role::http1::Options),
+    Hub(role::messages::HubOptions),
+    Spokes(role::messages::SpokesOptions),
     Napi(role::napi::Options),
     Flood(role::flood::Options),
     Stall(role::stall::Options),
@@ -95,6 +100,8 @@ fn run(command: Command) -> Result<()> {
             FullCommand::Gateway(options) => role::gateway::run(&options),
             FullCommand::Fetch(options) => role::fetch::run(&options),
             FullCommand::Http1(options) => role::http1::run(&options),
+            FullCommand::Hub(options) => role::messages::run_hub(&options),
+            FullCommand::Spokes(options) => role::messages::run_spokes(&options),
             FullCommand::Napi(options) => role::napi::run(&options),
             FullCommand::Flood(options) => role::flood::run(&options),
             FullCommand::Stall(options) => role::stall::run(&options),

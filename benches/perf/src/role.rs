@@ -34,7 +34,11 @@ pub(crate) mod gateway;
 #[cfg(feature = "full")]
 pub(crate) mod http1;
 #[cfg(feature = "full")]
+mod insecure;
+#[cfg(feature = "full")]
 mod memory;
+#[cfg(feature = "full")]
+pub(crate) mod messages;
 #[cfg(feature = "full")]
 pub(crate) mod napi;
 #[cfg(feature = "full")]

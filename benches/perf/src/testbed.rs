@@ -14,7 +14,10 @@ use anyhow::{Context, Result, ensure};
 use qxdp_lab::Lab;
 use serde_json::Value;
 
-use crate::role::{outcome::Outcome, usage::Usage};
+use crate::{
+    counters::ModeChoice,
+    role::{outcome::Outcome, usage::Usage},
+};
 pub(crate) use hosts::Hosts;
 pub(crate) use role::Role;
 pub(crate) use run::Run;
@@ -32,7 +35,7 @@ pub(crate) struct Testbed<'a> {
     pub(crate) program: PathBuf,
     /// Where the client finds the server.
     pub(crate) target: SocketAddr,
-    /// Whether a run is void if an attached end left over 1% of its packets to the kernel.
+    /// Whether a run is void if the packets of an attached end left the paths of its mode.
     pub(crate) needs_xdp: bool,
     /// The server's core and the client's.
     pub(crate) cores: [usize; 2],
@@ -124,6 +127,8 @@ impl<'a> Testbed<'a> {
         client: &str,
         on_start: impl FnOnce() -> Result<()>,
     ) -> Result<Run> {
+        let server_mode = ModeChoice::of(server);
+        let client_mode = ModeChoice::of(client);
         self.set_mtu(server)?;
         let mut server = self.start(End::Server, server)?;
         let mut client = self.start(End::Client, &format!("{client} {}", server.client_flags))?;
@@ -145,20 +150,18 @@ impl<'a> Testbed<'a> {
             // Only the client can ask quinn, and both ends handle the same packets.
             server.packets = client.usage.packets;
         }
-        self.check_took_xdp(&server)?;
-        self.check_took_xdp(&client.usage)?;
+        self.check_paths(&server, server_mode)?;
+        self.check_paths(&client.usage, client_mode)?;
         let napi_shares = napi_before.zip(napi_after).map(|(before, after)| {
             [0, 1].map(|end| (after[end] - before[end]) / client.usage.seconds)
         });
         Ok(Run { server, client, napi_shares })
     }
 
-    pub(crate) fn check_took_xdp(&self, end: &Usage) -> Result<()> {
-        ensure!(
-            !self.needs_xdp || end.datapath == "kernel" || end.xdp_share >= 0.99,
-            "the run is void: {:.1}% of packets took AF_XDP",
-            100.0 * end.xdp_share
-        );
+    pub(crate) fn check_paths(&self, end: &Usage, mode: ModeChoice) -> Result<()> {
+        if self.needs_xdp && end.datapath != "kernel" {
+            end.counters.check(mode)?;
+        }
         Ok(())
     }
 

@@ -1,13 +1,19 @@
 //! The measuring kit runs, and says what it could not measure. No test here judges a speed.
 
-use std::{fs, process::Command, sync::Mutex};
+use std::{
+    fs,
+    io::{BufRead, BufReader},
+    process::{Child, Command, Stdio},
+    sync::Mutex,
+};
 
-use qxdp_lab::Process;
+use qxdp_lab::{Lab, Process};
 use serde_json::Value;
 
 const PERF: &str = env!("CARGO_BIN_EXE_qxdp-perf");
 /// A busy machine can stall a role for a tenth of a second, and a run must still see traffic.
 const MILLISECONDS: &str = "1000";
+const SERVER: &str = "192.0.2.1:4433";
 
 /// Runs a benchmark on two named namespaces, which a private `/run` takes with it.
 fn on_two_hosts(name: &str) -> Value {
@@ -39,6 +45,34 @@ fn in_a_lab(arguments: &[&str]) -> Value {
         .args(["bench", "--json", "--rounds", "1", "--milliseconds", MILLISECONDS])
         .args(arguments);
     serde_json::from_str(&Process::run(&mut command).success().stdout).unwrap()
+}
+
+/// A server role, which ends when it is dropped.
+struct Server(Child);
+
+impl Server {
+    fn start(lab: &Lab, line: &str) -> Self {
+        let mut command = lab.server.command(PERF);
+        command.args(line.split(' ')).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut server = Self(command.spawn().unwrap());
+        let mut ready = String::new();
+        BufReader::new(server.0.stdout.as_mut().unwrap()).read_line(&mut ready).unwrap();
+        assert!(ready.contains("client_flags"), "{ready}");
+        server
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait();
+    }
+}
+
+/// Runs a client role to its end, and returns its report.
+fn run_client(lab: &Lab, line: &str) -> Value {
+    let output = Process::run(lab.client.command(PERF).args(line.split(' '))).success().stdout;
+    serde_json::from_str(output.lines().last().unwrap()).unwrap()
 }
 
 #[track_caller]
@@ -242,6 +276,21 @@ fn without_capabilities_the_demo_says_why_and_uses_loopback() {
     let demo = Process::run(&mut command).success();
     assert!(demo.stderr.contains("AF_XDP cannot be had here"), "{}", demo.stderr);
     assert!(demo.stdout.contains("over loopback") && demo.stdout.contains("512 MiB match"));
+}
+
+/// Whether a load is sustained depends on the machine, so this runs the roles of `threads` alone.
+#[test]
+#[ignore = "needs root"]
+fn every_message_between_a_hub_and_its_spokes_arrives() {
+    for work in ["fan-out", "ingest"] {
+        let lab = Lab::pair();
+        let load = format!("--work {work} --connections 60 --rate 10 --len 4096");
+        let hub = format!("hub {load} --stack xdp --interface eth0 --listen {SERVER}");
+        let _hub = Server::start(&lab, &hub);
+        let spokes = format!("spokes {load} --stack kernel --target {SERVER} --milliseconds 200");
+        let outcome = run_client(&lab, &spokes);
+        assert!(outcome["traffic"]["sent"] == 300 && outcome["requests"] == 300, "{outcome}");
+    }
 }
 
 #[test]

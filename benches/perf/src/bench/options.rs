@@ -51,6 +51,17 @@ impl Options {
         Testbed::new(&self.hosts, link, 1)
     }
 
+    /// Each contestant's name and flags. Those of `--contestant` are named by their flags.
+    pub(super) fn contestants_or<'a>(
+        &'a self,
+        defaults: &[(&'a str, &'a str)],
+    ) -> Vec<(&'a str, &'a str)> {
+        if self.contestant.is_empty() {
+            return defaults.to_vec();
+        }
+        self.contestant.iter().map(|flags| (&**flags, &**flags)).collect()
+    }
+
     /// Build 0 is this program. Build 1 is the program that `--against` names, if there is one.
     pub(super) fn testbed_of_build(&self, link: Link, build: usize) -> Result<Testbed<'_>> {
         let mut testbed = self.testbed(link)?;
@@ -137,6 +148,8 @@ pub(super) enum Name {
     Shares,
     /// Goodput and requests a second with one worker and with two
     Workers,
+    /// Server CPU for fan-out and ingest, with one endpoint on tokio's multi-threaded runtime
+    Threads,
     /// The memory of `qxdp serve` when 100 and 1,000 clients each fetch 1 MiB at once
     Clients,
     /// Goodput 50 ms away, and memory, beside up to 10,000 connections with 100 unread downloads each

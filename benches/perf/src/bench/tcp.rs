@@ -14,6 +14,7 @@ use super::{
     summary::{Report, Spread},
 };
 use crate::{
+    counters::ModeChoice,
     role::{
         fetch::{CLIENTS, WARM_UP_MILLISECONDS},
         population::{REFLECTOR_MAC, mac_text},
@@ -211,7 +212,7 @@ fn with_wrk(
     server.go()?;
     let usage: Usage = server.read()?;
     check(&wrk.finish().stdout, usage.packets)?;
-    testbed.check_took_xdp(&usage)?;
+    testbed.check_paths(&usage, ModeChoice::Auto)?;
     Ok(Run {
         rate: usage.packets as f64 / usage.seconds,
         failed: 0,

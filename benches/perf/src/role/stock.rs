@@ -19,11 +19,7 @@ static CHUNK: [u8; 64 << 10] = [0x55; 64 << 10];
 
 /// Answers every request with an endless body. Returns the certificate, for the client's flag.
 pub(super) fn serve(address: SocketAddr) -> Result<String> {
-    let (certificate, key, flag) = self_signed()?;
-    let mut tls = rustls::ServerConfig::builder_with_provider(provider())
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(vec![certificate], key)?;
+    let (mut tls, flag) = server_tls()?;
     tls.alpn_protocols = vec![b"h3".into()];
     let config = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
 
@@ -67,6 +63,16 @@ pub(super) async fn download(
         tally.count_bytes(0, chunk.remaining());
     }
     bail!("the endless body ended")
+}
+
+/// A server's TLS with a new certificate, and that certificate for the client's flag.
+pub(super) fn server_tls() -> Result<(rustls::ServerConfig, String)> {
+    let (certificate, key, flag) = self_signed()?;
+    let tls = rustls::ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(vec![certificate], key)?;
+    Ok((tls, flag))
 }
 
 /// A certificate, its key, and the certificate as a list of bytes for the client's flag.

@@ -1,12 +1,15 @@
 //! What one end used while it was measured.
 
-use std::{collections::BTreeMap, fs, time::Instant};
+use std::{fs, time::Instant};
 
 use quinn_xdp::{Interface, Stats};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use crate::sys::{self, CoreCounter, Event};
+use crate::{
+    counters::{Counters, Shares},
+    sys::{self, CoreCounter, Event},
+};
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub(crate) struct Usage {
@@ -15,8 +18,8 @@ pub(crate) struct Usage {
     pub(crate) process_cpu_seconds: f64,
     /// The time that its cores were not idle, so softirq and NAPI threads count too.
     pub(crate) core_seconds: f64,
-    /// The packets sent and received. A reflector counts only those that it received, and `http1`
-    /// counts its requests.
+    /// The packets sent and received. A reflector counts only those that it received, `http1`
+    /// counts its requests, and `hub` and `spokes` count messages.
     pub(crate) packets: u64,
     /// The calls to send, receive or wait for packets.
     pub(crate) system_calls: u64,
@@ -33,12 +36,16 @@ pub(crate) struct Usage {
     pub(crate) checksum_offload: bool,
     pub(crate) xdp_share: f64,
     /// How far each of the interface's counters moved, if at all.
-    pub(crate) counters: BTreeMap<String, u64>,
+    pub(crate) counters: Counters,
 }
 
 impl Usage {
     pub(crate) fn counter(&self, name: &str) -> u64 {
-        self.counters.get(name).copied().unwrap_or(0)
+        self.counters.get(name)
+    }
+
+    pub(crate) fn shares(&self) -> Option<Shares> {
+        self.counters.shares()
     }
 
     pub(crate) fn core_share(&self) -> f64 {
@@ -85,15 +92,7 @@ impl Meter {
     pub(super) fn stop(&self) -> Usage {
         let seconds = self.started.elapsed().as_secs_f64();
         let idle = idle_seconds(&self.cores) - self.idle_seconds;
-        let mut counters = BTreeMap::new();
-        for (now, then) in self.nic.stats().metrics().zip(self.stats.metrics()) {
-            if !now.is_gauge && now.value > then.value {
-                counters.insert(now.name.to_owned(), now.value - then.value);
-            }
-        }
-        let count = |name| counters.get(name).copied().unwrap_or(0) as f64;
-        let by_xdp = count("rx_xdp_packets") + count("tx_xdp_packets");
-        let by_kernel = count("rx_kernel_packets") + count("tx_kernel_packets");
+        let counters = Counters::of(&self.nic.stats()).since(&Counters::of(&self.stats));
         let total = |cores: &Vec<CoreCounter>| cores.iter().map(CoreCounter::read).sum();
         Usage {
             seconds,
@@ -109,7 +108,7 @@ impl Meter {
             queues: self.stats.queues,
             wait: self.nic.wait().to_string(),
             checksum_offload: self.nic.devices().iter().any(|device| device.checksum_offload),
-            xdp_share: by_xdp / (by_xdp + by_kernel).max(1.0),
+            xdp_share: counters.shares().unwrap_or_default().xdp,
             counters,
         }
     }

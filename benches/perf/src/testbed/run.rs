@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::End;
 use crate::role::{
     outcome::{Latency, Outcome},
     usage::Usage,
@@ -27,6 +28,11 @@ impl Run {
 
     pub(crate) fn datagrams_per_second(&self) -> f64 {
         self.server.packets as f64 / self.server.seconds
+    }
+
+    /// The share of a core that the server's process and its NAPI threads took together.
+    pub(crate) fn server_thread_share(&self) -> f64 {
+        self.server.process_share() + self.napi_shares.unwrap_or_default()[End::Server as usize]
     }
 
     pub(crate) fn latency(&self) -> Latency {
