@@ -41,11 +41,11 @@ use crate::{
     transmit::{Fill, Transmit},
 };
 use choice::{Choice, Choices};
+use fair_queue::{BULK_FRAMES, FairQueue, LEAD_BYTES, ROUND_FRAMES};
 pub use fair_queue::{Demand, Next};
-use fair_queue::{FairQueue, LEAD_BYTES, ROUND_FRAMES};
 pub use fences::Fence;
 use fences::Fences;
-use kick::Moment;
+use kick::{BURST_GAP, Moment};
 pub use kick::{HOLD_TIME, KickTiming};
 pub use rate_cap::RateCap;
 use ring::Ring;
@@ -68,6 +68,8 @@ pub struct Egress {
     /// What has been queued since the last [`finish`](Self::finish), which adds it to the counters.
     uncounted_packets: usize,
     uncounted_bytes: usize,
+    /// A lazy transmit before this time is part of a burst.
+    burst_until: Nanos,
 }
 
 /// What the egress must know of the socket that sends a transmit.
@@ -144,11 +146,9 @@ pub enum Blocked {
 pub enum Readiness {
     /// Try again now.
     Ready,
-    /// The sender's waker has been kept.
-    Pending {
-        /// The shard's task is asleep, and must be woken so that it wakes the sender in turn.
-        wake_task: bool,
-    },
+    /// The sender's waker has been kept. The caller must wake the shard's task, which wakes the
+    /// sender in turn.
+    Pending,
 }
 
 impl Egress {
@@ -164,6 +164,7 @@ impl Egress {
             awake_tasks: Vec::new(),
             uncounted_packets: 0,
             uncounted_bytes: 0,
+            burst_until: 0,
         }
     }
 
@@ -272,21 +273,27 @@ impl Egress {
         self.config.counters.tx_xdp_packets.add(packets);
         self.config.counters.tx_xdp_bytes.add(std::mem::take(&mut self.uncounted_bytes));
 
+        // A burst needs the task awake, so that its next transmits can share a kick. A short transmit
+        // on its own does not, and waking the task would cost as much as building its frames.
+        let mut is_burst = false;
+        if timing == KickTiming::Lazy && packets > 0 {
+            is_burst = packets >= BULK_FRAMES || now < self.burst_until;
+            self.burst_until = now + BURST_GAP;
+        }
         let is_task_awake = self.awake_tasks.contains(&task);
         for ring in self.rings.iter_mut() {
             kick::consider(ring, Moment::Finished { timing, is_task_awake }, now);
             // A round normally ends when the task runs. A caller that kicks for itself does not
             // wake the task, so its round ends here.
-            if timing == KickTiming::Now && packets > 0 {
+            let kicks_for_itself = timing == KickTiming::Now || !is_task_awake && !is_burst;
+            if kicks_for_itself && packets > 0 {
                 ring.start_round();
             }
         }
         if is_task_awake {
             return false;
         }
-        // A lazy sender needs the task awake, so that its next transmits can share a kick.
-        let is_lazy = timing == KickTiming::Lazy && packets > 0;
-        let needs_task = is_lazy || self.kernel_queue.is_round_half_over() || self.has_work();
+        let needs_task = is_burst || self.kernel_queue.is_round_half_over() || self.has_work();
         needs_task && self.mark_awake(task)
     }
 
@@ -308,7 +315,8 @@ impl Egress {
             }
             Blocked::Fence(_) | Blocked::KernelBuffer(_) => return Readiness::Ready,
         }
-        Readiness::Pending { wake_task: self.mark_awake(task) }
+        self.mark_awake(task);
+        Readiness::Pending
     }
 
     /// Records that the kernel let out a transmit with a [`Followup::probe`] or a [`Followup::lease`].

@@ -98,6 +98,15 @@ impl TaskHandle {
         self.wake();
     }
 
+    /// The same, but only after the senders that are ready, whose frames can then share a kick.
+    #[inline]
+    pub(crate) fn start_sending_soon(&self) {
+        self.sending.store(true, Ordering::Release);
+        if let Some(waker) = self.waker.get() {
+            Requeue::current().schedule(waker);
+        }
+    }
+
     /// Restarts the adaptive spin. A race with the task's turn costs only that spin.
     #[inline]
     pub(crate) fn note_traffic(&self) {
@@ -126,6 +135,7 @@ impl TaskHandle {
             context: context.clone(),
             shard,
             runtime: runtime.clone(),
+            requeue: Requeue::on(runtime),
             task: Task::new(id, context.spin_time),
             timer: Timer::new()?,
             has_timer_failed: false,
@@ -206,6 +216,7 @@ struct TaskState {
     context: Arc<TaskContext>,
     shard: usize,
     runtime: Handle,
+    requeue: Requeue,
     task: Task,
     timer: Timer,
     /// The timer could not be set, so the next turn stands in for it.
@@ -263,10 +274,10 @@ impl TaskState {
             self.timer.set(Duration::from_nanos(at.saturating_sub(now)), cx).is_err()
         });
         if plan.again {
-            cx.waker().wake_by_ref();
+            self.requeue.schedule(cx.waker());
         } else if plan.spin || self.has_timer_failed {
             // Unlike a plain wake-up, this lets tokio run everything else first, I/O included.
-            Requeue::Yield.schedule(cx);
+            Requeue::Yield.schedule(cx.waker());
         }
         if plan.arrived && wait == Wait::BusyPoll && !self.has_checked_busy_poll {
             self.check_busy_poll();

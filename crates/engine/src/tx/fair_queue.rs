@@ -31,7 +31,7 @@ pub(super) const LEAD_BYTES: u64 = 16 << 10;
 /// windows would otherwise take most of the core.
 pub(super) const ROUND_FRAMES: usize = 128;
 /// A transmit of at least this many frames is bulk.
-const BULK_FRAMES: usize = 3;
+pub(super) const BULK_FRAMES: usize = 3;
 /// Marks a tag whose share is waiting, and so keeps its place however far the clock moves.
 const WAITING: u64 = 1 << 63;
 /// How long room is kept for the senders that have been woken.

@@ -9,6 +9,9 @@ use crate::time::{MICROSECOND, Nanos};
 /// next transmit. It is about what quinn takes to fill a batch on a slow core.
 pub const HOLD_TIME: Nanos = 300 * MICROSECOND;
 
+/// Transmits that are closer together than this are a burst, whose later frames wait for a kick.
+pub(super) const BURST_GAP: Nanos = 50 * MICROSECOND;
+
 /// How soon a caller needs its datagrams to leave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KickTiming {
@@ -37,8 +40,11 @@ pub(super) fn consider(ring: &mut Ring, moment: Moment, now: Nanos) -> bool {
     let is_due = match moment {
         Moment::RingFull | Moment::Service => true,
         Moment::Queued { batch_size } => ring.unkicked() >= batch_size,
-        // A sleeping task means that this is the first transmit after a pause.
-        Moment::Finished { timing, is_task_awake } => timing == KickTiming::Now || !is_task_awake,
+        // A sleeping task means that no burst is under way. One that is awake may be far back in a queue.
+        Moment::Finished { timing, is_task_awake } => {
+            let is_overdue = ring.unkicked_since().is_some_and(|since| now >= since + HOLD_TIME);
+            timing == KickTiming::Now || !is_task_awake || is_overdue
+        }
     };
     is_due && ring.flush(now)
 }

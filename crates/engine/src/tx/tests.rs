@@ -336,11 +336,25 @@ fn a_lone_packet_is_kicked_at_once_and_a_burst_shares_a_kick() {
         (rig.egress.finish(0, kick, 0), rig.device.transmit(99).len())
     };
     assert_eq!(send(KickTiming::Now), (false, 1));
+    assert_eq!(send(KickTiming::Lazy), (false, 1), "a lone packet needs no task");
     assert_eq!([KickTiming::Lazy; 3].map(&mut send), [(true, 1), (false, 0), (false, 0)]);
     assert_eq!(rig.egress.turn(0, &mut accepted, 0), Next::Again, "more may be coming");
     assert_eq!(rig.wire(99).len(), 0);
     assert_eq!((rig.egress.turn(0, &mut accepted, 0), rig.wire(99).len()), (Next::Idle, 2));
-    assert_eq!(rig.counters.tx_system_calls.get(), 3);
+    assert_eq!(rig.counters.tx_system_calls.get(), 4);
+}
+
+#[test]
+fn senders_kick_for_a_task_that_is_slow_to_get_its_turn() {
+    let mut rig = Rig::new(None, true);
+    rig.device.set_synchronous(true);
+    let mut send_at = |now| {
+        rig.now = now;
+        rig.send(0, 3);
+        _ = rig.egress.finish(0, KickTiming::Lazy, now);
+        rig.device.transmit(99).len()
+    };
+    assert_eq!([0, 1, HOLD_TIME, HOLD_TIME + 1].map(&mut send_at), [3, 0, 0, 9]);
 }
 
 #[test]

@@ -130,8 +130,8 @@ impl Worker {
         if let Some(blocked) = self.blocked {
             let waker = self.woken.clone().into();
             let readiness = self.shard.egress.poll_unblocked(blocked, &waker, 0, now);
-            if let Readiness::Pending { wake_task } = readiness {
-                self.task_is_ready |= wake_task;
+            if readiness == Readiness::Pending {
+                self.task_is_ready = true;
                 self.woken.0.store(false, Ordering::Relaxed);
                 return;
             }

@@ -382,12 +382,8 @@ impl World {
                 return;
             }
             let waker = writer.runnable.waker();
-            if let Readiness::Pending { wake_task } =
-                egress.poll_unblocked(blocked, &waker, task.id, self.now)
-            {
-                if wake_task {
-                    task.signal(|signals| signals.sending = true);
-                }
+            if egress.poll_unblocked(blocked, &waker, task.id, self.now) == Readiness::Pending {
+                task.signal(|signals| signals.sending = true);
                 return;
             }
             writer.blocked = None;

@@ -73,7 +73,7 @@ impl Membership {
         let now = self.shards.now();
         let readiness =
             self.shards.egress_for(self.home).poll_unblocked(blocked, waker, self.task.id, now);
-        if readiness == (Readiness::Pending { wake_task: true }) {
+        if readiness == Readiness::Pending {
             self.task.start_sending();
         }
         readiness == Readiness::Ready
@@ -218,7 +218,7 @@ impl Burst<'_> {
         let needs_task =
             self.egress.take().is_some_and(|mut egress| egress.finish(task.id, timing, self.now));
         if needs_task {
-            task.start_sending();
+            task.start_sending_soon();
         } else if self.has_queued {
             task.note_traffic();
         }

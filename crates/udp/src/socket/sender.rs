@@ -17,7 +17,7 @@ use super::{burst::SendError, state::SocketState};
 /// each of its peers, and one that sends little goes first. The socket stays open while any of its
 /// senders exists.
 ///
-/// The first datagram after a pause leaves at once. Later ones may wait up to 300 µs for others to
+/// The first transmit after a pause leaves at once. Later ones may wait up to 300 µs for others to
 /// share their system call, for as long as more keep coming. On a [QUIC](crate::SocketBuilder::quic)
 /// socket, long transmits through the kernel are joined in the same way, and their errors are only counted.
 ///

@@ -1,20 +1,20 @@
-//! Has a task run again after the tasks that are ready.
+//! Has a task run after the tasks that are ready.
 
 use std::{
     future::poll_fn,
     pin::pin,
-    task::{Context, Poll},
+    task::{Context, Poll, Waker},
 };
 
 use tokio::runtime::{Handle, RuntimeFlavor};
 
-/// The cheaper of tokio's two ways to come back, which depends on the runtime.
+/// The cheaper of tokio's two ways to schedule a task, which depends on the runtime.
 #[derive(Clone, Copy)]
 pub(crate) enum Requeue {
     /// Go to the back of the one run queue.
     Wake,
-    /// Come back when this thread has nothing else to run. A plain wake-up would rouse another
-    /// thread, which would then spin on this task beside the very tasks that it waits for.
+    /// Run when this thread next looks for I/O: once it is idle, or after 61 other tasks. A plain
+    /// wake-up would rouse another thread, and run the task beside the very ones that it waits for.
     Yield,
 }
 
@@ -27,12 +27,17 @@ impl Requeue {
         }
     }
 
-    /// Has the task that is being polled run again.
+    /// The way for the runtime that the caller is running on.
+    pub(crate) fn current() -> Self {
+        Handle::try_current().map_or(Self::Wake, |runtime| Self::on(&runtime))
+    }
+
+    /// Has the task of `waker` run, which may be the caller's own.
     #[inline]
-    pub(crate) fn schedule(self, cx: &mut Context<'_>) {
+    pub(crate) fn schedule(self, waker: &Waker) {
         match self {
-            Self::Wake => cx.waker().wake_by_ref(),
-            Self::Yield => _ = pin!(tokio::task::yield_now()).poll(cx),
+            Self::Wake => waker.wake_by_ref(),
+            Self::Yield => _ = pin!(tokio::task::yield_now()).poll(&mut Context::from_waker(waker)),
         }
     }
 
@@ -43,7 +48,7 @@ impl Requeue {
             if std::mem::replace(&mut is_scheduled, true) {
                 return Poll::Ready(());
             }
-            self.schedule(cx);
+            self.schedule(cx.waker());
             Poll::Pending
         })
         .await;

@@ -116,18 +116,15 @@ impl DeviceWatcher {
     }
 }
 
-/// The length from which a train costs less than a NIC's ring, if it ever does.
+/// The length above which a train costs less than a NIC's ring, if it ever does.
 ///
 /// A NIC that does not segment UDP leaves the kernel a buffer to make for each datagram, which is
 /// about what a copy mode costs, and more than zero-copy does. `docs/performance.md` has the figures.
 fn break_even(datapath: Datapath, segments: bool) -> Option<usize> {
-    if let Ok(v) = std::env::var("BE") {
-        return v.parse().ok();
-    }
     match (datapath, segments) {
         (Datapath::ZeroCopy, false) => None,
-        (Datapath::ZeroCopy, true) => Some(8),
-        (_, false) => Some(20),
+        (Datapath::ZeroCopy, true) => Some(6),
+        (_, false) => Some(16),
         (_, true) => Some(4),
     }
 }
