@@ -159,10 +159,10 @@ pub(crate) fn in_namespaces(dependent: &str, qxdp: &str) -> Result<()> {
     Process::run(&mut command(&lab.client, dependent, "client")).success();
     server.finish().success();
 
-    let serve = "serve . --synthetic --listen [::]:4433 -i eth0";
+    let serve = "serve . --synthetic --listen [::]:4433 -i eth0 --xdp-mode native";
     let mut server = Process::spawn(&mut command(&lab.server, qxdp, serve));
     server.wait_for("through AF_XDP");
-    let get = "get -k -i eth0 --json https://192.0.2.1:4433/synthetic/4M";
+    let get = "get -k -i eth0 --xdp-mode native --json https://192.0.2.1:4433/synthetic/4M";
     let client = Process::run(&mut command(&lab.client, qxdp, get)).success();
     let report: serde_json::Value = serde_json::from_str(&client.stdout)?;
     ensure!(report["bytes"] == 4 << 20 && report["xdp_share"].as_f64() > Some(0.8), "{report}");

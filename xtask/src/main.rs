@@ -4,6 +4,7 @@
 //! but Rust. It installs packages, builds and starts other programs. The measuring itself is in
 //! `qxdp-perf`, and namespaces and guests come from `qxdp-lab`.
 
+mod apt;
 mod cargo;
 mod dependents;
 mod dist;
@@ -11,6 +12,7 @@ mod ebpf;
 mod fuzz;
 mod harness;
 mod measure;
+mod opponents;
 mod own_rings;
 mod platforms;
 mod shell;
@@ -25,7 +27,7 @@ use anyhow::{Result, bail};
 const USAGE: &str = "\
 usage: cargo xtask COMMAND
 
-  demo                   a download, requests and datagrams, on AF_XDP and on the kernel
+  demo                   a download, requests and datagrams, on the kernel and on this stack
   test                   format check, linters and tests, with a sample of those under QEMU
   test-vm [GUEST..]      all tests that need real drivers or other kernels, under QEMU
   test-own-rings         the socket tests without the feature xsk-rs

@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use crate::{
     cargo::{Executables, cargo},
+    opponents,
     shell::{Run, as_root, has_program, is_root},
     system,
     vm::debian,
@@ -49,14 +50,14 @@ pub(crate) fn bench(arguments: &[&str]) -> Result<()> {
     if is_named(&["browsers"]) {
         system::install(&[system::BROWSERS])?;
     }
-    if is_named(&["browsers", "files", "peers", "wan"]) {
+    if is_named(&["browsers", "viewers", "wan"]) {
         system::install(&[system::NGTCP2])?;
     }
-    if is_named(&["files", "peers"]) {
-        variables.push(("QXDP_TQUIC", system::tquic()?.into()));
+    if is_named(&["files", "handshakes", "peers"]) {
+        variables.push(("QXDP_OPPONENTS", opponents::prepare()?.into()));
     }
-    if is_named(&["peers"]) {
-        variables.push(("QXDP_CADDY", system::caddy()?.into()));
+    if is_named(&["viewers"]) && !is_named(&["--wire-only"]) {
+        variables.extend(guest_variables()?);
     }
     if is_named(&["firewall"]) {
         variables.push(("QXDP_FIREWALLS", system::firewalls()?.into()));
@@ -73,9 +74,14 @@ pub(crate) fn cost(flags: &[&str]) -> Result<()> {
         return Command::new(perf).arg("cost").args(flags).run();
     }
 
-    system::install(&[system::LAB, system::NGTCP2, system::QEMU, system::EXT4])?;
+    system::install(&[system::LAB, system::NGTCP2])?;
+    as_root(perf, &guest_variables()?).arg("cost").args(flags).run()
+}
+
+/// Fetches QEMU and a kernel, and returns the variables that tell `qxdp-perf` where they are.
+fn guest_variables() -> Result<[(&'static str, OsString); 2]> {
+    system::install(&[system::QEMU, system::EXT4])?;
     // Downloads go to this user's cache, and root only reads them.
     let machine = debian::machine(debian::NEWEST, "")?;
-    let variables = [("QXDP_QEMU", machine.tools.into()), ("QXDP_KERNEL", machine.kernel.into())];
-    as_root(perf, &variables).arg("cost").args(flags).run()
+    Ok([("QXDP_QEMU", machine.tools.into()), ("QXDP_KERNEL", machine.kernel.into())])
 }

@@ -9,10 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::{
-    cargo::cargo,
-    shell::{Run, as_root, cached, has_program, is_root},
-};
+use crate::shell::{Run, as_root, cached, has_program, is_root};
 
 /// A Debian package, and a program or an absolute path that shows it to be there.
 pub(crate) type Package = (&'static str, &'static str);
@@ -111,20 +108,6 @@ pub(crate) fn firewalls() -> Result<PathBuf> {
         let mut download = Command::new("apt-get");
         unpack(download.args(["-qq", "download"]).args(qxdp_lab::firewalls::PACKAGES), folder)
     })
-}
-
-/// TQUIC's example server. The first call compiles it, which takes minutes.
-pub(crate) fn tquic() -> Result<PathBuf> {
-    const VERSION: &str = "1.6.0";
-    let root = cached(&format!("tquic-{VERSION}"), |root| {
-        install(&[&[("cmake", "cmake"), ("g++", "g++")]])?;
-        cargo()
-            .args(["install", "tquic_tools", "--version", VERSION, "--bin", "tquic_server"])
-            .arg("--root")
-            .arg(root)
-            .run_aside()
-    })?;
-    Ok(root.join("bin/tquic_server"))
 }
 
 /// The `bin` folder of a Python environment with aioquic, ruff, and deno for JavaScript.

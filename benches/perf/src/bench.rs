@@ -11,13 +11,12 @@ mod costs;
 mod crowds;
 mod echoes;
 mod fairness;
-mod files;
 mod firewall;
 mod flood;
 mod interrupts;
 mod load;
+mod opponents;
 mod options;
-mod peers;
 mod profile;
 mod report;
 mod rounds;
@@ -26,6 +25,8 @@ mod summary;
 mod sweep;
 mod tcp;
 mod threads;
+mod viewers;
+mod waits;
 mod wan;
 mod workers;
 
@@ -87,8 +88,11 @@ fn dispatch(options: &Options) -> Result<Report> {
         Name::Tcp => tcp::connections(options),
         Name::TcpFlood => tcp::flood(options),
         Name::Loopback => compare::LOOPBACK.run(options),
-        Name::Peers => peers::run(options),
-        Name::Files => files::run(options),
+        Name::Peers => opponents::peers(options),
+        Name::Files => opponents::files(options),
+        Name::Handshakes => opponents::handshakes(options),
+        Name::Viewers => viewers::run(options),
+        Name::Waits => waits::run(options),
         Name::Batch => sweep::BATCH.run(options),
         Name::Ring => sweep::RING.run(options),
         Name::RxRing => sweep::RX_RING.run(options),

@@ -14,6 +14,7 @@ mod trial;
 use std::{env, fs, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use clap::Parser;
 use qxdp_lab::{qemu::Machine, write_random_file};
 
 use crate::{site::Site, testbed::qxdp};
@@ -21,39 +22,62 @@ use cases::name;
 use guest::Guest;
 pub(crate) use options::Options;
 use report::Report;
-use trial::{FILE_MIB, SMALL_FILE_BYTES, Trial};
+use trial::{Count, FILE_MIB, SMALL_FILE_BYTES, Trial};
 
 pub(crate) fn run(options: &Options) -> Result<()> {
+    // Counting takes minutes, so each line is shown as it comes.
+    let report = count(options, |lines| {
+        if options.json {
+            eprintln!("{lines}");
+        } else {
+            println!("{lines}");
+        }
+    })?;
+    if options.json {
+        println!("{}", report.json);
+    } else {
+        println!("{}", report.table());
+    }
+    Ok(())
+}
+
+/// The guest's part of `bench viewers`.
+pub(crate) fn viewers(rounds: u32, milliseconds: u64) -> Result<Report> {
+    let line = format!("cost --case viewers --rounds {rounds} --milliseconds {milliseconds}");
+    count(&Options::try_parse_from(line.split(' '))?, |lines| eprintln!("{lines}"))
+}
+
+fn count(options: &Options, show: impl Fn(&str)) -> Result<Report> {
     let plan = options.plan()?;
     let machine = Machine { tools: downloaded("QXDP_QEMU")?, kernel: downloaded("QXDP_KERNEL")? };
     let site = prepare_site(options)?;
     let mut guest = Guest::boot(&machine, site.folder())?;
 
     let mut report = Report::new(&machine.kernel_version()?);
-    for (case, contestant) in plan {
-        let mut counts = Vec::new();
-        for _ in 0..options.rounds {
-            let count = Trial { guest: &mut guest, site: &site, case, contestant }.run();
-            counts.push(count.with_context(|| format!("{} in {}", name(contestant), name(case)))?);
-        }
-        // Counting takes minutes, so each line is shown as it comes.
-        let lines = report.add(case, contestant, &counts);
-        if options.json {
-            eprintln!("{lines}");
-        } else {
-            println!("{lines}");
+    for trials in plan.chunk_by(|one, next| one.0 == next.0) {
+        // Some counts move with the host's speed, so the contestants of a case take turns.
+        let mut counts: Vec<Vec<Count>> = trials.iter().map(|_| Vec::new()).collect();
+        for round in 1..=options.rounds {
+            for (&(case, contestant), counts) in trials.iter().zip(&mut counts) {
+                let milliseconds = options.milliseconds;
+                let count =
+                    Trial { guest: &mut guest, site: &site, case, contestant, milliseconds }.run();
+                counts.push(
+                    count.with_context(|| format!("{} in {}", name(contestant), name(case)))?,
+                );
+                if round == options.rounds {
+                    show(&report.add(case, contestant, counts));
+                }
+            }
         }
     }
-    if options.json {
-        println!("{}", report.json);
-    }
-    Ok(())
+    Ok(report)
 }
 
 /// A folder that xtask has unpacked, and named in this variable.
 fn downloaded(variable: &str) -> Result<PathBuf> {
     let folder = env::var_os(variable).map(PathBuf::from);
-    folder.with_context(|| format!("{variable} is not set: run `cargo xtask bench cost`"))
+    folder.with_context(|| format!("{variable} is not set: run this through `cargo xtask bench`"))
 }
 
 /// The files to serve, and copies of the programs, so that a build during the run changes nothing.

@@ -1,8 +1,13 @@
 //! The counters of this stack's sockets, and what they say of the paths that datagrams took.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    io::{Read, Write},
+    net::{SocketAddr, TcpStream},
+    time::Duration,
+};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use quinn_xdp::Stats;
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +17,7 @@ use crate::spread::Spread;
 const MOST_FALLBACK_SHARE: f64 = 0.01;
 /// GSO takes no more datagrams than this in one call.
 const MOST_TRAIN_DATAGRAMS: u64 = 64;
+const SCRAPE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Counters by name. One that is missing is 0, so another build's counters can be read too.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -23,8 +29,19 @@ impl Counters {
         Self(counters.map(|metric| (metric.name.to_owned(), metric.value)).collect())
     }
 
-    /// Reads the text that `qxdp serve --metrics` serves.
-    pub(crate) fn from_metrics(text: &str) -> Self {
+    /// Asks a `qxdp serve` that has this address as its `--metrics`.
+    pub(crate) fn scrape(address: SocketAddr) -> Result<Self> {
+        let fetch = || {
+            let mut stream = TcpStream::connect_timeout(&address, SCRAPE_TIMEOUT)?;
+            stream.set_read_timeout(Some(SCRAPE_TIMEOUT))?;
+            stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
+            let mut response = String::new();
+            stream.read_to_string(&mut response).map(|_| response)
+        };
+        Ok(Self::from_metrics(&fetch().context("cannot read the server's metrics")?))
+    }
+
+    fn from_metrics(text: &str) -> Self {
         let counter = |line: &str| {
             let (name, value) = line.strip_prefix("qxdp_")?.split_once("_total ")?;
             Some((name.to_owned(), value.parse().ok()?))

@@ -1,4 +1,4 @@
-//! A download, small requests and small datagrams, each over AF_XDP and then over the kernel.
+//! A download, small requests and small datagrams, on the kernel, under `auto`, and on AF_XDP alone.
 
 use std::{env, fs, net::UdpSocket, path::Path, process::Command};
 
@@ -9,14 +9,16 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::{
+    counters::Shares,
     role::outcome::Outcome,
-    testbed::{Hosts, Link, Role, Run, Testbed},
+    testbed::{Hosts, Link, Role, Run, Testbed, XDP_ONLY},
     work::{self, Work},
 };
 
 const FILE_MIB: u64 = 512;
 const RUN_MILLISECONDS: u64 = 1000;
-const STACKS: [&str; 2] = ["--stack xdp", "--stack kernel"];
+/// The flags of each column.
+const STACKS: [&str; 3] = ["--stack kernel", "--stack xdp", XDP_ONLY];
 const DOWNLOAD_SERVER: &str = "server --folder .";
 const DOWNLOAD_CLIENT: &str = "client --path /file --once --output copy --milliseconds 600000";
 /// The rows that follow the download.
@@ -33,21 +35,24 @@ pub(crate) fn run() -> Result<()> {
         return Ok(());
     }
 
-    let ours = download.over_wire(STACKS[0])?;
-    let kernel = download.over_wire(STACKS[1])?;
-    println!("{:<28}{:>10}{:>10}{:>10}", "", "AF_XDP", "kernel", "speed-up");
-    print_row("A download, Mbit/s", ours.goodput_mbps(), kernel.goodput_mbps());
+    let kernel = download.over_wire(STACKS[0])?;
+    let auto = download.over_wire(STACKS[1])?;
+    let xdp_only = download.over_wire(STACKS[2])?;
+    println!("{:<28}{:>10}{:>18}{:>18}", "", "kernel", "auto", "AF_XDP alone");
+    print_row("A download, Mbit/s", [&kernel, &auto, &xdp_only].map(Run::goodput_mbps));
     for (title, work) in ROWS {
         match rates(&work) {
-            Ok([ours, kernel]) => print_row(title, ours, kernel),
+            Ok(rates) => print_row(title, rates),
             Err(error) => println!("{title:<28}not measured: {error:#}"),
         }
     }
-    let percent = 100.0 * ours.client.usage.xdp_share;
+    let [by_xdp, by_trains] = Shares::cells(auto.server.shares());
+    let percent = 100.0 * xdp_only.server.xdp_share.min(xdp_only.client.usage.xdp_share);
     println!(
-        "\nIn each download all {FILE_MIB} MiB match, and in the first {percent:.1}% of packets \
-         took AF_XDP.\n\
-         One run each, with a core for each end. Both columns come from one quick build, which is\n\
+        "\nIn each download all {FILE_MIB} MiB match. In the last, {percent:.1}% of packets took AF_XDP.\n\
+         Under `auto`, the default, {by_xdp} of the server's packets took AF_XDP, and {by_trains} left in\n\
+         long trains through the kernel, which it chooses where they cost less.\n\
+         One run each, with a core for each end. All columns come from one quick build, which is\n\
          optimised less than a release. `cargo xtask bench report` measures properly."
     );
     Ok(())
@@ -60,18 +65,19 @@ fn try_attaching() -> Result<()> {
     Ok(())
 }
 
-fn print_row(title: &str, ours: f64, kernel: f64) {
-    println!("{title:<28}{ours:>10.0}{kernel:>10.0}{:>9.2}x", ours / kernel);
+fn print_row(title: &str, [kernel, auto, xdp_only]: [f64; 3]) {
+    let cell = |rate: f64| format!("{rate:>11.0}{:>6.2}x", rate / kernel);
+    println!("{title:<28}{kernel:>10.0}{}{}", cell(auto), cell(xdp_only));
 }
 
 /// The figures of one run on each of the [`STACKS`].
-fn rates(work: &Work) -> Result<[f64; 2]> {
+fn rates(work: &Work) -> Result<[f64; 3]> {
     let hosts = Hosts::default();
     let rate = |flags| {
         let run = work.run(&Testbed::new(&hosts, work.link, 1)?, flags, RUN_MILLISECONDS)?;
         anyhow::Ok((work.value)(&run))
     };
-    Ok([rate(STACKS[0])?, rate(STACKS[1])?])
+    Ok([rate(STACKS[0])?, rate(STACKS[1])?, rate(STACKS[2])?])
 }
 
 /// A file to serve, in a folder that also takes its copy.

@@ -48,7 +48,7 @@ enum Command {
     #[cfg(feature = "full")]
     #[command(flatten)]
     Full(FullCommand),
-    /// Run a download, requests and datagrams once each, on AF_XDP and on the kernel
+    /// Run a download, requests and datagrams once each, on the kernel and on this stack
     Demo,
     Server(role::server::Options),
     Client(role::client::Options),
@@ -70,6 +70,7 @@ enum FullCommand {
     Napi(role::napi::Options),
     Flood(role::flood::Options),
     Stall(role::stall::Options),
+    Viewers(role::viewers::Options),
 }
 
 fn main() -> ExitCode {
@@ -105,6 +106,7 @@ fn run(command: Command) -> Result<()> {
             FullCommand::Napi(options) => role::napi::run(&options),
             FullCommand::Flood(options) => role::flood::run(&options),
             FullCommand::Stall(options) => role::stall::run(&options),
+            FullCommand::Viewers(options) => role::viewers::run(&options),
         },
     }
 }

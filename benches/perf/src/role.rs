@@ -49,3 +49,5 @@ pub(crate) mod population;
 pub(crate) mod stall;
 #[cfg(feature = "full")]
 mod stock;
+#[cfg(feature = "full")]
+pub(crate) mod viewers;

@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use quinn_xdp::Interface;
+use quinn_xdp::{Interface, XdpMode};
 use qxdp_h3::{Client, Identity, Limits, Server, Site, Trust};
 use qxdp_lab::{Host, Lab};
 use tokio::{task::JoinSet, time::sleep};
@@ -61,8 +61,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 }
 
 async fn soak(lab: &Lab, duration: Duration, progress: &Arc<Progress>) -> Result<()> {
+    // The server may send trains, and the client keeps to its rings.
     let server_nic = lab.server.within(|| Interface::open("eth0"))?;
-    let client_nic = lab.client.within(|| Interface::open("eth0"))?;
+    let client_nic =
+        lab.client.within(|| Interface::builder("eth0").mode(XdpMode::Native).open())?;
     let folder = tempfile::tempdir()?;
     let server = Server::new(Site::open(&folder)?.synthetic(true), Limits::default());
     let identity = Identity::self_signed(["192.0.2.1", "2001:db8::1"])?;
@@ -117,11 +119,15 @@ async fn soak(lab: &Lab, duration: Duration, progress: &Arc<Progress>) -> Result
         let stats = nic.stats();
         let percent = 100.0 * stats.xdp_share();
         println!(
-            "{name}: {percent:.1}% of packets on AF_XDP; {} frames, {} lost, {} still sending",
-            stats.frames, stats.frames_lost, stats.frames_sending
+            "{name}: {percent:.1}% of packets on AF_XDP and {:.1}% in trains; {} frames, {} lost, \
+             {} still sending",
+            100.0 * stats.train_share(),
+            stats.frames,
+            stats.frames_lost,
+            stats.frames_sending
         );
         ensure!(stats.frames_lost == 0, "the {name} lost frames");
-        ensure!(percent > 90.0, "the {name} left the fast path");
+        ensure!(stats.fallback_share() < 0.1, "the {name} left the fast path");
     }
     ensure!(is_settled()?, "descriptors or frames did not come back");
     ensure!(memory[3] <= memory[1] * MEMORY_SLACK, "memory grew");

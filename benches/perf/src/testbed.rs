@@ -24,6 +24,8 @@ pub(crate) use run::Run;
 
 /// The server's address in a lab.
 pub(crate) const TARGET: SocketAddr = SocketAddr::new(qxdp_lab::SERVER_V4, 4433);
+/// The flags of a role that keeps to AF_XDP, and so sends no trains.
+pub(crate) const XDP_ONLY: &str = "--stack xdp --xdp-mode native";
 
 /// The setting of one run. Each run gets new namespaces, so none inherits another's state.
 pub(crate) struct Testbed<'a> {
@@ -58,6 +60,11 @@ impl<'a> Testbed<'a> {
         };
         if let Some(lab) = testbed.wire() {
             lab.send_packets_singly()?;
+            if link == Link::Segmenting {
+                for host in [&lab.server, &lab.client] {
+                    host.try_run("ethtool -K eth0 tx-udp-segmentation on")?;
+                }
+            }
         }
         if link == Link::Loopback {
             // Both ends run on the server's host, so the client needs a second device there.
@@ -99,6 +106,10 @@ impl<'a> Testbed<'a> {
         };
         let interface =
             if is_loopback && end == End::Client { "eth1" } else { self.hosts.interface(end) };
+        let mut line = line.to_owned();
+        if self.hosts.zero_copy {
+            line = line.replace(XDP_ONLY, "--stack xdp --xdp-mode zero-copy");
+        }
         command.args(line.split_whitespace()).arg(address);
         command.arg(format!("--interface={interface}"));
         command.arg(format!("--cores={}", self.cores[end as usize]));
@@ -167,7 +178,7 @@ impl<'a> Testbed<'a> {
 
     /// The namespaces, if there are any and they stand for hosts on a cable.
     fn wire(&self) -> Option<&Lab> {
-        self.lab.as_ref().filter(|_| self.link == Link::Wire)
+        self.lab.as_ref().filter(|_| matches!(self.link, Link::Wire | Link::Segmenting))
     }
 
     /// Gives a lab's link the MTU that a role's flags expect. Real hosts must already have it.
@@ -189,6 +200,8 @@ impl<'a> Testbed<'a> {
 pub(crate) enum Link {
     /// Two hosts and a cable: packets cross one by one, and each end pays for its own receiving.
     Wire,
+    /// `Wire` with NICs that segment UDP: a GSO batch crosses as one packet.
+    Segmenting,
     /// Two containers: a GSO batch crosses as one packet, and the sender's core receives it.
     Veth,
     /// One host. Each end has an interface of its own to attach to, which carries nothing.

@@ -55,9 +55,20 @@ pub(crate) struct Work {
 impl Work {
     /// Runs once, with a contestant's `flags` at both ends.
     pub(crate) fn run(&self, testbed: &Testbed<'_>, flags: &str, milliseconds: u64) -> Result<Run> {
+        self.run_ends(testbed, flags, flags, milliseconds)
+    }
+
+    /// Runs once, with other flags for the client than for the server.
+    pub(crate) fn run_ends(
+        &self,
+        testbed: &Testbed<'_>,
+        server_flags: &str,
+        client_flags: &str,
+        milliseconds: u64,
+    ) -> Result<Run> {
         testbed.measure(
-            &format!("{} {flags}", self.server),
-            &format!("{} {flags} --milliseconds {milliseconds}", self.client),
+            &format!("{} {server_flags}", self.server),
+            &format!("{} {client_flags} --milliseconds {milliseconds}", self.client),
         )
     }
 

@@ -149,8 +149,8 @@ fn a_million_peers_get_echoes_while_routes_change() {
 fn behind_ufw_both_works_are_compared_with_an_open_host() {
     let report = in_a_lab(&["firewall"]);
     assert_positive(&report["ratios"], &["open", "open-100000-flows"]);
-    let share = |name: &str| report["results"][name]["xdp_share"]["median"].as_f64().unwrap();
-    assert!(share("ufw") > 0.99 && share("ufw") < share("open"), "{report}");
+    let share = |name: &str| report["results"][name]["shares"]["fallback"].as_f64().unwrap();
+    assert!(share("ufw") < 0.01 && share("ufw") > share("open"), "{report}");
 }
 
 #[test]
@@ -264,8 +264,11 @@ fn another_build_plays_both_ends_of_its_own_turn() {
 #[ignore = "needs root"]
 fn the_demo_compares_three_works_and_checks_its_downloads() {
     let output = Process::run(Command::new(PERF).arg("demo")).success().stdout;
-    assert_eq!(output.lines().filter(|line| line.ends_with('x')).count(), 3, "{output}");
-    assert!(output.contains("512 MiB match") && output.contains("took AF_XDP"), "{output}");
+    let rows = output.lines().filter(|line| line.ends_with('x') && line.contains("x "));
+    assert_eq!(rows.count(), 3, "{output}");
+    assert!(output.contains("512 MiB match") && output.contains("AF_XDP alone"), "{output}");
+    let (_, last) = output.split_once("In the last, ").unwrap();
+    assert!(last.split('%').next().unwrap().parse::<f64>().unwrap() >= 99.0, "{output}");
 }
 
 #[test]
@@ -291,6 +294,33 @@ fn every_message_between_a_hub_and_its_spokes_arrives() {
         let outcome = run_client(&lab, &spokes);
         assert!(outcome["traffic"]["sent"] == 300 && outcome["requests"] == 300, "{outcome}");
     }
+}
+
+/// Whether paths stay full depends on the machine, so this runs the roles of `viewers` alone.
+#[test]
+#[ignore = "needs root"]
+fn viewers_keep_to_their_paths_and_ignore_the_request_for_fewer_acks() {
+    let lab = Lab::pair();
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("file");
+    qxdp_lab::write_random_file(&file, 16 << 20).unwrap();
+    let server = format!("server --stack kernel --listen {SERVER} --file-mib 16");
+    let _server = Server::start(&lab, &server);
+    let viewers = format!(
+        "viewers --target {SERVER} --viewers 4 --milliseconds 2000 --file {}",
+        file.display()
+    );
+    let viewing = run_client(&lab, &viewers);
+
+    let number = |value: &Value| value.as_f64().unwrap();
+    for bytes in viewing["bytes"].as_array().unwrap() {
+        // The bytes that wait behind a loss at the start are counted late, so this leaves room.
+        let bits_per_second = 8.0 * number(bytes) / number(&viewing["seconds"]);
+        assert!(bits_per_second > 0.0 && bits_per_second < 4e6, "{viewing}");
+    }
+    // A viewer that obeyed the server would acknowledge each packet, a millisecond after it came.
+    let packets_per_ack = number(&viewing["received_packets"]) / number(&viewing["sent_packets"]);
+    assert!(packets_per_ack > 1.2 && packets_per_ack < 2.5, "{viewing}");
 }
 
 #[test]

@@ -15,7 +15,7 @@ use serde_json::json;
 use super::{
     options::Options,
     rounds::in_turns,
-    servers::{Server, check_took_xdp},
+    servers::{Server, counters},
     summary::{Report, Spread},
 };
 use crate::{
@@ -82,7 +82,7 @@ pub(super) fn run(options: &Options) -> Result<Report> {
 fn visit(browser: Browser, server: Server, site: &Site, page: &Page) -> Result<Visit> {
     let lab = Lab::try_pair(1)?;
     lab.send_packets_singly()?;
-    let _server = server.spawn(&lab.server, None, site)?;
+    let _server = server.spawn_metered(&lab.server, None, site)?;
     let relay = lab.client.within(|| Relay::over(TARGET, PATH))?;
     let profile = tempfile::tempdir()?;
     let mut command = browser.command(&lab.client, site, relay.address, profile.path())?;
@@ -93,8 +93,8 @@ fn visit(browser: Browser, server: Server, site: &Site, page: &Page) -> Result<V
     process.signal("TERM");
     process.finish();
     let visit = visit?;
-    if server == Server::Xdp {
-        check_took_xdp(&lab.server, relay.to_client().sent)?;
+    if let Some(mode) = server.mode() {
+        counters(&lab.server)?.check(mode)?;
     }
     Ok(visit)
 }

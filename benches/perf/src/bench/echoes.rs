@@ -143,7 +143,7 @@ fn measure(options: &Options, case: &Case) -> Result<EchoRun> {
     let warm_up = options.milliseconds;
     let window = 3 * options.milliseconds;
     let Population { peers, routes, gateways } = case.population;
-    let reflector = format!("reflect --stack xdp --sockets {}", case.sockets);
+    let reflector = format!("reflect --stack xdp --xdp-mode native --sockets {}", case.sockets);
     let generator = format!(
         "gateway --peers {peers} --routes {routes} --gateways {gateways} --ports {} \
          --warm-up {warm_up} --milliseconds {window}",

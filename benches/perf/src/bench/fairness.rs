@@ -8,7 +8,10 @@ use super::{
     rounds::in_turns,
     summary::{Report, Spread},
 };
-use crate::testbed::{Link, Run};
+use crate::{
+    counters::Shares,
+    testbed::{Link, Run},
+};
 
 const CAP_MBPS: u64 = 200;
 /// The cap counts IP packets, and the counters only their UDP payloads.
@@ -99,6 +102,7 @@ pub(super) fn shares(options: &Options) -> Result<Report> {
             "without_a_byte": starved,
             "server_core_share": server,
             "client_core_share": client,
+            "shares": Shares::median(runs.iter().map(|run| run.server.shares())),
         });
         report.json["runs"][name] = json!(runs);
     }
@@ -111,8 +115,9 @@ fn cap_flag() -> String {
 
 fn summarise_build(runs: &[Run]) -> Report {
     let total = Spread::of(runs, |Run { server, .. }| {
-        let headers = IPV4_AND_UDP_HEADER_BYTES * server.counter("tx_xdp_packets");
-        (server.counter("tx_xdp_bytes") + headers) as f64 * 8.0 / 1e6 / server.seconds
+        let packets = server.counter("tx_xdp_packets") + server.counter("tx_kernel_packets");
+        let bytes = server.counter("tx_xdp_bytes") + server.counter("tx_kernel_bytes");
+        (bytes + IPV4_AND_UDP_HEADER_BYTES * packets) as f64 * 8.0 / 1e6 / server.seconds
     });
     let goodput = Spread::of(runs, Run::goodput_mbps);
     let jain = Spread::of(runs, Run::jain_index);

@@ -11,6 +11,7 @@ use super::{
     summary::{Report, Spread},
 };
 use crate::{
+    counters::Shares,
     role::population::Population,
     testbed::{Link, Run, TARGET, Testbed},
 };
@@ -50,6 +51,7 @@ pub(super) fn run(options: &Options) -> Result<Report> {
                 "value": rate,
                 "cpu_us_per_request": cost,
                 "xdp_share": by_xdp,
+                "shares": Shares::median(runs.iter().map(|run| run.server.shares())),
                 "peak_resident_mib": memory,
             });
             report.json["runs"][name] = json!(runs);

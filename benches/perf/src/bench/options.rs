@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Args, ValueEnum, value_parser};
 
-use super::wan;
+use super::{viewers, wan};
 use crate::testbed::{Hosts, Link, Testbed};
 
 /// Run one benchmark
@@ -31,7 +31,7 @@ pub(crate) struct Options {
     #[arg(long)]
     pub(super) own_sockets: bool,
     /// Role flags for both ends, such as '--stack xdp --batch-size 8'. Give it twice or more to
-    /// replace the contestants of a comparison
+    /// replace the contestants of a comparison, of `threads`, or of `viewers` on `wire`
     #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
     pub(super) contestant: Vec<String>,
     /// Another build of qxdp-perf, to take turns with this one in a comparison or in `fairness`
@@ -40,6 +40,8 @@ pub(crate) struct Options {
     /// The folder for `report`
     #[arg(long, default_value = "report")]
     pub(super) output: PathBuf,
+    #[command(flatten)]
+    pub(super) viewers: viewers::Settings,
     #[command(flatten)]
     pub(super) wan: wan::Selection,
     #[command(flatten)]
@@ -80,9 +82,9 @@ pub(super) enum Name {
     Report,
     /// `kernel` against itself, which shows how far a ratio strays by chance
     Noise,
-    /// Goodput of one download, on `wire`
+    /// Goodput and server CPU for one download, on `wire`
     Bulk,
-    /// The same on a default veth pair
+    /// The same on a default veth pair, to a kernel socket and to this stack
     BulkVeth,
     /// The same on `wire` at an MTU of 9,000, against ourselves at 1,500 and `kernel` at 9,000
     BulkJumbo,
@@ -112,10 +114,16 @@ pub(super) enum Name {
     TcpFlood,
     /// Goodput of one download over loopback, with sockets of an attached interface and of none
     Loopback,
-    /// Goodput and server CPU for a file from `qxdp serve`, gtlsserver, TQUIC and caddy, on `wire`
+    /// Server CPU for a 256 MiB file, from `qxdp serve`, nginx and ngtcp2
     Peers,
-    /// Server CPU for a request for a 1 KiB file, from `qxdp serve`, gtlsserver and TQUIC, on `wire`
+    /// The same for a request for a 1 KiB file
     Files,
+    /// The same for a new connection with one request
+    Handshakes,
+    /// Instructions in a guest, and server CPU on `wire`, for many clients on paths of 2 Mbit/s
+    Viewers,
+    /// Server CPU and latency under the default wait, against the wait mode `block`
+    Waits,
     /// Goodput against batch size
     Batch,
     /// Goodput against ring size

@@ -9,37 +9,42 @@ use super::{
     rounds::in_turns,
     summary::{Report, Spread},
 };
-use crate::work::{self, Work};
+use crate::{
+    testbed::XDP_ONLY,
+    work::{self, Work},
+};
+
+const XDP: &str = "--stack xdp";
 
 pub(super) const BATCH: Sweep = Sweep {
     axis: "batch size",
     settings: &["1", "4", "16", "32", "64", "256", "1024"],
     flags: |size| format!("--batch-size {size} --tx-ring 1024"),
-    figures: &[GOODPUT],
+    figures: &[RING_GOODPUT],
 };
 pub(super) const RING: Sweep = Sweep {
     axis: "ring size",
     settings: &["64", "256", "1024", "4096"],
     flags: |size| format!("--rx-ring {size} --tx-ring {size}"),
-    figures: &[GOODPUT],
+    figures: &[RING_GOODPUT],
 };
 pub(super) const RX_RING: Sweep = Sweep {
     axis: "receive ring",
     settings: &["512", "2048", "4096", "8192"],
     flags: |size| format!("--rx-ring {size}"),
-    figures: &[GOODPUT, DATAGRAMS],
+    figures: &[RING_GOODPUT, DATAGRAMS],
 };
 pub(super) const FRAME: Sweep = Sweep {
     axis: "frame size",
     settings: &["2048", "4096"],
     flags: |size| format!("--frame-size {size}"),
-    figures: &[GOODPUT],
+    figures: &[RING_GOODPUT],
 };
 pub(super) const CHECKSUM: Sweep = Sweep {
     axis: "UDP checksums",
     settings: &["on", "off"],
     flags: |state| if state == "on" { "" } else { "--no-ipv4-checksum" }.into(),
-    figures: &[GOODPUT],
+    figures: &[RING_GOODPUT],
 };
 pub(super) const SPIN: Sweep = Sweep {
     axis: "spin time (us)",
@@ -61,17 +66,19 @@ pub(super) const WINDOW: Sweep = Sweep {
     figures: &[GOODPUT],
 };
 
-const GOODPUT: Figure = Figure { title: "Goodput, Mbit/s", stack: "xdp", work: work::BULK };
+const GOODPUT: Figure = Figure { title: "Goodput, Mbit/s", stack: XDP, work: work::BULK };
+/// Trains would pass by the rings whose settings are swept.
+const RING_GOODPUT: Figure = Figure { stack: XDP_ONLY, ..GOODPUT };
 const DATAGRAMS: Figure = Figure {
     title: "Thousands of datagrams a second",
-    stack: "xdp",
+    stack: XDP_ONLY,
     work: Work { value: |run| run.datagrams_per_second() / 1e3, ..work::DATAGRAMS },
 };
 const REQUEST_TIME: Figure =
-    Figure { title: "Median request time, us", stack: "xdp", work: work::LATENCY };
+    Figure { title: "Median request time, us", stack: XDP, work: work::LATENCY };
 const LIGHT_LOAD_CPU: Figure = Figure {
     title: "CPU at 1,000 packets a second, %",
-    stack: "xdp",
+    stack: XDP,
     work: Work {
         server: "reflect",
         client: "generate --pattern poisson --rate 1000",
@@ -82,7 +89,7 @@ const LIGHT_LOAD_CPU: Figure = Figure {
 /// This uses kernel sockets, because a flow so short would spend much of its life there anyway.
 const FIRST_FETCH: Figure = Figure {
     title: "A new connection's first 256 KiB, ms",
-    stack: "kernel",
+    stack: "--stack kernel",
     work: Work {
         client: "client --path /synthetic/256K --once",
         value: |run| run.latency().p50_us / 1e3,
@@ -102,6 +109,7 @@ pub(super) struct Sweep {
 struct Figure {
     /// The title has the unit, so the work's own is not shown.
     title: &'static str,
+    /// The flags that choose the stack.
     stack: &'static str,
     work: Work,
 }
@@ -111,7 +119,7 @@ impl Sweep {
         let mut report = Report::new(options, self.figures[0].work.link);
         for Figure { title, stack, work } in self.figures {
             let runs = in_turns(options, self.settings.len(), |index| {
-                let flags = format!("--stack {stack} {}", (self.flags)(self.settings[index]));
+                let flags = format!("{stack} {}", (self.flags)(self.settings[index]));
                 work.run(&options.testbed(work.link)?, &flags, options.milliseconds)
             })?;
 

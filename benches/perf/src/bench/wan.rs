@@ -13,9 +13,11 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
 use qxdp_lab::{cores, write_random_file};
+use serde_json::json;
 
 use super::{options::Options, summary::Report};
 use crate::{
+    counters::Shares,
     role::usage::idle_seconds,
     site::Site,
     testbed::{Link, Unavailable},
@@ -65,7 +67,14 @@ pub(super) fn run(options: &Options) -> Result<Report> {
         }
     }
     for contestant in &contestants {
-        contestant.check_took_xdp()?;
+        if let Some(shares) = contestant.checked_shares()? {
+            let [by_xdp, by_trains] = Shares::cells(Some(shares));
+            report
+                .lines
+                .push(format!("{by_xdp} by AF_XDP and {by_trains} by trains, {contestant}"));
+            let Contestant { scenario, client, .. } = contestant;
+            report.json["shares"][scenario.name][client.to_string()] = json!(shares);
+        }
     }
     results::add_to(&mut report, selection, &cases);
     Ok(report)

@@ -2,6 +2,8 @@
 
 use clap::ValueEnum;
 
+use crate::counters::ModeChoice;
+
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub(super) enum Case {
     /// Sending a real file on igb, to `qxdp get`
@@ -22,6 +24,8 @@ pub(super) enum Case {
     Virtio,
     /// The same with a NIC that segments UDP
     Segmenting,
+    /// Sending a real file on that NIC, to 40 clients on paths of 2 Mbit/s and 40 ms
+    Viewers,
     /// Echoing 64-byte datagrams on virtio-net in each wait mode, with its interrupts
     Waits,
 }
@@ -31,21 +35,26 @@ impl Case {
     pub(super) fn contestants(self) -> &'static [Contestant] {
         use Contestant::*;
         match self {
-            Self::File | Self::Gtlsclient | Self::Virtio | Self::Segmenting => {
-                &[Xdp, Kernel, Gtlsserver]
+            Self::File | Self::Segmenting | Self::Viewers => {
+                &[Xdp, Block, XdpOnly, Kernel, Gtlsserver]
             }
-            Self::Memory => &[Xdp, Kernel, KernelPlain],
-            Self::Receive | Self::Requests | Self::Udp => &[Xdp, Kernel],
-            Self::SmallFile => &[Xdp, Fallback, Gtlsserver],
+            Self::Gtlsclient | Self::Virtio => &[Xdp, XdpOnly, Kernel, Gtlsserver],
+            Self::Memory => &[Xdp, XdpOnly, Kernel, KernelPlain],
+            Self::Receive | Self::Requests | Self::Udp => &[XdpOnly, Kernel],
+            Self::SmallFile => &[XdpOnly, Fallback, Gtlsserver],
             Self::Waits => &[IrqSuspend, Adaptive, Block, Deferred],
         }
     }
 
     pub(super) fn nic(self) -> Nic {
         match self {
-            Self::Virtio | Self::Segmenting | Self::Waits => Nic::Virtio,
+            Self::Virtio | Self::Segmenting | Self::Viewers | Self::Waits => Nic::Virtio,
             _ => Nic::Igb,
         }
+    }
+
+    pub(super) fn has_segmenting_nic(self) -> bool {
+        matches!(self, Self::Segmenting | Self::Viewers)
     }
 
     /// What a count is divided by.
@@ -60,8 +69,10 @@ impl Case {
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub(super) enum Contestant {
-    /// This stack, in zero-copy mode
+    /// This stack with its defaults, so it may send trains
     Xdp,
+    /// This stack in the mode zero-copy, with the wait mode `block`
+    XdpOnly,
     /// The same server on quinn's own socket, with GSO and GRO
     Kernel,
     /// `kernel` with one datagram for each send call
@@ -74,15 +85,20 @@ pub(super) enum Contestant {
     IrqSuspend,
     /// The same with the default wait mode
     Adaptive,
-    /// The same with the wait mode `block`
+    /// The first contestant of its case, with the wait mode `block`
     Block,
     /// `block` on a device with the settings for `irq-suspend`, which only defer its interrupts
     Deferred,
 }
 
 impl Contestant {
-    pub(super) fn is_zero_copy(self) -> bool {
-        matches!(self, Self::Xdp | Self::IrqSuspend | Self::Adaptive | Self::Block | Self::Deferred)
+    /// `None` for a contestant without AF_XDP.
+    pub(super) fn mode(self, case: Case) -> Option<ModeChoice> {
+        match self {
+            Self::Kernel | Self::KernelPlain | Self::Fallback | Self::Gtlsserver => None,
+            Self::Xdp | Self::Block if case != Case::Waits => Some(ModeChoice::Auto),
+            _ => Some(ModeChoice::Named),
+        }
     }
 }
 

@@ -16,7 +16,7 @@ use qxdp_lab::{
 use tempfile::TempDir;
 
 use super::{cases::Nic, monitor::Monitor};
-use crate::testbed::TARGET;
+use crate::{counters::Shares, testbed::TARGET};
 
 /// Where a server in the guest listens.
 pub(super) const INSIDE: SocketAddr = TARGET;
@@ -165,6 +165,13 @@ impl Traffic {
             received_packets: self.received_packets - start.received_packets,
             kernel_datagrams: self.kernel_datagrams - start.kernel_datagrams,
         }
+    }
+
+    /// The paths of a contestant that names its mode, and so sends no trains.
+    pub(super) fn shares(self) -> Shares {
+        let all = self.sent_packets + self.received_packets;
+        let fallback = self.kernel_datagrams as f64 / all as f64;
+        Shares { xdp: 1.0 - fallback, trains: 0.0, fallback }
     }
 
     pub(super) fn check_took_xdp(self) -> Result<()> {

@@ -23,6 +23,9 @@ pub(crate) struct Options {
     /// Counts for each contestant, of which the median is reported
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=100))]
     pub(super) rounds: u32,
+    /// A third of the time for which `viewers` is counted
+    #[arg(long, default_value_t = 1000, value_parser = value_parser!(u64).range(100..=30_000))]
+    pub(super) milliseconds: u64,
     /// Measure this build of qxdp [default: the checkout's]
     #[arg(long, value_name = "PROGRAM")]
     pub(super) qxdp: Option<PathBuf>,
@@ -58,8 +61,8 @@ mod tests {
     fn flags_narrow_the_plan_and_may_not_empty_it() {
         let plan = |line: &str| Options::try_parse_from(format!("cost {line}").split(' '))?.plan();
         assert_eq!(
-            plan("--case udp,file --contestant xdp").unwrap(),
-            [(Case::File, Contestant::Xdp), (Case::Udp, Contestant::Xdp)]
+            plan("--case udp,file --contestant xdp-only").unwrap(),
+            [(Case::File, Contestant::XdpOnly), (Case::Udp, Contestant::XdpOnly)]
         );
         for line in ["--case udp --contestant gtlsserver", "--case nothing", "--rounds 0"] {
             assert!(plan(line).is_err(), "{line}");

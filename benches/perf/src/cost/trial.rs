@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    net::UdpSocket,
+    net::{SocketAddr, UdpSocket},
     process::Command,
     thread,
     time::{Duration, Instant},
@@ -17,7 +17,12 @@ use super::{
     echo,
     guest::{Guest, INSIDE, OUTSIDE, Traffic},
 };
-use crate::site::Site;
+use crate::{
+    counters::{Counters, ModeChoice, Shares},
+    role::viewers::Viewing,
+    site::Site,
+    testbed::Role,
+};
 
 pub(super) const FILE_MIB: u64 = 32;
 pub(super) const SMALL_FILE_BYTES: u64 = 1024;
@@ -27,6 +32,9 @@ const IDENTITY: &str = "--cert cert.pem --key key.pem";
 const GET: &str = "get --insecure --json --connect-timeout 60";
 const SMALL_REQUESTS: u64 = 5000;
 const ECHOES: u64 = 50_000;
+const VIEWERS: u32 = 40;
+/// Where a `qxdp serve` in the mode `auto` offers its counters, which tell a train from a fallback.
+const METRICS: SocketAddr = SocketAddr::new(INSIDE.ip(), 9100);
 
 /// The instructions that some work took.
 pub(super) struct Count {
@@ -35,11 +43,12 @@ pub(super) struct Count {
     work: u64,
     /// What else the case has measured, by name.
     pub(super) figures: Vec<(&'static str, f64)>,
+    pub(super) shares: Option<Shares>,
 }
 
 impl Count {
     pub(super) fn new(instructions: u64, work: u64) -> Self {
-        Self { instructions, work, figures: Vec::new() }
+        Self { instructions, work, figures: Vec::new(), shares: None }
     }
 
     pub(super) fn instructions_per_unit(&self) -> f64 {
@@ -52,31 +61,44 @@ pub(super) struct Trial<'a> {
     pub(super) site: &'a Site,
     pub(super) case: Case,
     pub(super) contestant: Contestant,
+    pub(super) milliseconds: u64,
 }
 
 impl Trial<'_> {
     pub(super) fn run(mut self) -> Result<Count> {
-        self.guest.connect(self.case.nic(), self.case == Case::Segmenting)?;
+        self.guest.connect(self.case.nic(), self.case.has_segmenting_nic())?;
         let before = self.guest.traffic()?;
-        let count = match self.case {
+        let mut count = match self.case {
             Case::Receive => self.receive(),
             Case::Requests => self.with_server(Self::requests),
             Case::SmallFile => self.with_server(Self::small_file),
             Case::Udp => self.with_server(Self::echoes),
+            Case::Viewers => self.with_server(Self::viewers),
             Case::Waits => self.with_server(Self::waits),
             _ => self.with_server(Self::download),
         }?;
-        if self.contestant.is_zero_copy() {
-            self.guest.traffic()?.since(before).check_took_xdp()?;
+        if self.mode() == Some(ModeChoice::Named) {
+            let traffic = self.guest.traffic()?.since(before);
+            traffic.check_took_xdp()?;
+            count.shares = Some(traffic.shares());
         }
         Ok(count)
+    }
+
+    fn mode(&self) -> Option<ModeChoice> {
+        self.contestant.mode(self.case)
     }
 
     fn with_server(&mut self, work: fn(&mut Self) -> Result<Count>) -> Result<Count> {
         let (ready, command) = self.server();
         self.guest.run(&format!("start_server '{ready}' {command} && age_files"))?;
-        let count = work(self)?;
-        if self.contestant.is_zero_copy() {
+        let mut count = work(self)?;
+        if self.mode() == Some(ModeChoice::Auto) {
+            let counters = self.guest.outside.within(|| Counters::scrape(METRICS))?;
+            counters.check(ModeChoice::Auto)?;
+            count.shares = counters.shares();
+        }
+        if self.mode().is_some() {
             // The guest's kernel says which mode the socket is in.
             let sockets = self.guest.run("inside ss --xdp --all --extended")?;
             ensure!(sockets.contains("zc:1"), "the run is void: no zero-copy socket in\n{sockets}");
@@ -88,28 +110,32 @@ impl Trial<'_> {
     /// What the server prints once it is ready, and its command.
     fn server(&self) -> (&'static str, String) {
         let role = |role: &str, flags: &str| {
-            let stack =
-                if self.contestant.is_zero_copy() { "xdp".into() } else { name(self.contestant) };
+            let stack = if self.mode().is_some() { "xdp".into() } else { name(self.contestant) };
             ("client_flags", format!("qxdp-perf {role} --listen {INSIDE} --stack {stack} {flags}"))
         };
         let serve = |flags: &str| {
-            let flags = format!("--listen {INSIDE} {IDENTITY} --synthetic --wait block {flags}");
+            let flags = format!("--listen {INSIDE} {IDENTITY} --synthetic {flags}");
             ("listening on", format!("qxdp serve www {flags}"))
         };
+        let auto = format!("--interface nic --metrics {METRICS}");
         match (self.contestant, self.case) {
             (Contestant::IrqSuspend, _) => role("reflect", &format!("{ZERO_COPY} --irq-suspend")),
             (Contestant::Adaptive, _) => role("reflect", ZERO_COPY),
-            (Contestant::Block | Contestant::Deferred, _) | (Contestant::Xdp, Case::Udp) => {
+            (Contestant::Block | Contestant::Deferred, Case::Waits)
+            | (Contestant::XdpOnly, Case::Udp) => {
                 role("reflect", &format!("{ZERO_COPY} --spin-time 0"))
             }
             (_, Case::Udp) => role("reflect", ""),
-            (Contestant::Xdp, _) => serve(ZERO_COPY),
-            (Contestant::Fallback, _) => serve(""),
+            (Contestant::Xdp, _) => serve(&auto),
+            (Contestant::Block, _) => serve(&format!("{auto} --wait block")),
+            (Contestant::XdpOnly, _) => serve(&format!("{ZERO_COPY} --wait block")),
+            (Contestant::Fallback, _) => serve("--wait block"),
             (Contestant::Gtlsserver, _) => {
                 let flags = format!("{} -d www {}", ngtcp2::SERVER_FLAGS, ngtcp2_address());
                 ("document root", format!("gtlsserver {flags} key.pem cert.pem"))
             }
             (_, Case::Memory | Case::Requests) => role("server", ""),
+            (_, Case::Viewers) => role("server", "--folder www"),
             // The role writes a file with the same contents as the disk's.
             _ => role("server", &format!("--file-mib {FILE_MIB}")),
         }
@@ -149,7 +175,7 @@ impl Trial<'_> {
         let mut server = Process::spawn(&mut self.outside("qxdp", &line));
         await_output(&mut server, |output| output.contains("listening on"))?;
 
-        let is_ours = self.contestant == Contestant::Xdp;
+        let is_ours = self.mode().is_some();
         let mut fetch = |mib: u64| {
             let path = format!("/synthetic/{mib}M");
             let command = if is_ours {
@@ -218,6 +244,26 @@ impl Trial<'_> {
             SMALL_REQUESTS * SMALL_FILE_BYTES,
         )?;
         Ok(Count::new(instructions, SMALL_REQUESTS))
+    }
+
+    fn viewers(&mut self) -> Result<Count> {
+        // The viewers start together, so what they will read must be in the page cache by then.
+        self.guest.run("cat /host/run/disk/www/file > /dev/null")?;
+        let line = format!(
+            "viewers --target {INSIDE} --file www/file --viewers {VIEWERS} --warm-up 3000 \
+             --milliseconds {}",
+            3 * self.milliseconds
+        );
+        let mut viewers = Role::start(&mut self.outside("qxdp-perf", &line))?;
+        viewers.go()?;
+        viewers.read::<Value>()?;
+        let (instructions, viewing) = self.count(|_| viewers.read::<Viewing>())?;
+        viewing.check_paths_were_full()?;
+        let figures = vec![
+            ("use_of_paths", viewing.mean_use()),
+            ("packets_per_ack", viewing.received_packets as f64 / viewing.sent_packets as f64),
+        ];
+        Ok(Count { figures, ..Count::new(instructions, viewing.total_bytes() >> 10) })
     }
 
     fn echoes(&mut self) -> Result<Count> {

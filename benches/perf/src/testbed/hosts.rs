@@ -25,6 +25,9 @@ pub(crate) struct Hosts {
     server_interface: Option<String>,
     #[arg(long, requires = "server_prefix")]
     client_interface: Option<String>,
+    /// Have the contestants that keep to AF_XDP name the mode zero-copy, and not native
+    #[arg(long, requires = "server_prefix")]
+    pub(super) zero_copy: bool,
     /// The path of qxdp-perf on both hosts [default: the same as here]
     #[arg(long)]
     pub(super) program: Option<PathBuf>,
@@ -50,6 +53,7 @@ impl Hosts {
         match link {
             _ if self.are_real() => "real hosts",
             Link::Wire => "wire",
+            Link::Segmenting => "segmenting",
             Link::Veth => "veth",
             Link::Loopback => "loopback",
         }

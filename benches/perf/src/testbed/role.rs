@@ -41,6 +41,11 @@ impl Role {
         Ok(role)
     }
 
+    /// The ID of the role's process, or of its prefix on a real host.
+    pub(crate) fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     /// Tells the role to take its next step.
     pub(crate) fn go(&mut self) -> Result<()> {
         Ok(self.child.stdin.as_mut().context("no pipe")?.write_all(b"\n")?)

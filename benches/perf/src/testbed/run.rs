@@ -22,6 +22,10 @@ impl Run {
         self.client.goodput_mbps()
     }
 
+    pub(crate) fn gib_per_second(&self) -> f64 {
+        self.client.total_bytes() / f64::from(1 << 30) / self.client.usage.seconds
+    }
+
     pub(crate) fn requests_per_second(&self) -> f64 {
         self.client.requests as f64 / self.client.usage.seconds
     }

@@ -3,7 +3,10 @@
 use std::{
     fmt,
     net::{Ipv4Addr, SocketAddr, SocketAddrV4},
-    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -17,7 +20,8 @@ use super::{
     matrix::{CUBIC, Client, Length, SHORT_FILE_BYTES, Scenario, Selection},
 };
 use crate::{
-    bench::servers::Server,
+    bench::servers::{Server, counters},
+    counters::{Counters, Shares},
     site::Site,
     sys::{cpu_seconds_of_process, run_queue_seconds},
     testbed::TARGET,
@@ -69,10 +73,8 @@ pub(super) struct Contestant {
     process: Process,
     _neighbour_server: Option<Process>,
     lab: Lab,
-    /// The server's packets in all runs so far.
-    packets: AtomicU64,
-    /// The datagrams that the kernel of the server's host handled during those runs.
-    kernel_datagrams: AtomicU64,
+    /// The counters of our server, once it had warmed up.
+    warm_counters: OnceLock<Counters>,
 }
 
 impl Contestant {
@@ -85,7 +87,7 @@ impl Contestant {
     ) -> Result<Self> {
         let lab = Lab::try_pair(1)?;
         lab.send_packets_singly()?;
-        let process = server.spawn(&lab.server, None, site)?;
+        let process = server.spawn_metered(&lab.server, None, site)?;
         let neighbour_server =
             scenario.is_shared.then(|| CUBIC.spawn_at(NEIGHBOUR, &lab.client, None, site));
         Ok(Self {
@@ -96,8 +98,7 @@ impl Contestant {
             process,
             _neighbour_server: neighbour_server.transpose()?,
             lab,
-            packets: AtomicU64::new(0),
-            kernel_datagrams: AtomicU64::new(0),
+            warm_counters: OnceLock::new(),
         })
     }
 
@@ -107,12 +108,15 @@ impl Contestant {
         let host = &self.lab.client;
         let mut download =
             Download::start(host, Client::Gtlsclient, relay.address, files.site, SHORT_FILE_BYTES)?;
-        download.read_until(Instant::now() + files.selection.time_limit())
+        download.read_until(Instant::now() + files.selection.time_limit())?;
+        if self.server.is_ours() {
+            _ = self.warm_counters.set(counters(&self.lab.server)?);
+        }
+        Ok(())
     }
 
     pub(super) fn run(&self, files: &Files<'_>, length: Length, round: u32) -> Result<Run> {
         let drops_before = self.socket_drops()?;
-        let kernel_before = self.kernel_datagrams_so_far()?;
         let starved_before = run_queue_seconds(self.process.id())?;
         let cpu_before = cpu_seconds_of_process(self.process.id())?;
         let fetches = if self.scenario.is_shared {
@@ -135,8 +139,6 @@ impl Contestant {
             ..PathCounts::default()
         };
         let all_passed = passed(counts) + sum(|fetch| fetch.neighbour_passed);
-        self.packets.fetch_add(counts.sent, Relaxed);
-        self.kernel_datagrams.fetch_add(self.kernel_datagrams_so_far()? - kernel_before, Relaxed);
         Ok(Run {
             seconds: seconds / fetches.len() as f64,
             goodput_mbps: sum(|fetch| fetch.bytes) as f64 * 8.0 / 1e6 / seconds,
@@ -154,15 +156,14 @@ impl Contestant {
         })
     }
 
-    /// Fails if our server left its packets to the kernel.
-    pub(super) fn check_took_xdp(&self) -> Result<()> {
-        let packets = self.packets.load(Relaxed);
-        let by_kernel = self.kernel_datagrams.load(Relaxed);
-        ensure!(
-            self.server != Server::Xdp || 100 * by_kernel <= packets,
-            "the runs {self} are void: {by_kernel} packets went through the kernel"
-        );
-        Ok(())
+    /// The paths that our server's packets took in all its runs. Fails if too many fell back.
+    pub(super) fn checked_shares(&self) -> Result<Option<Shares>> {
+        let Some((start, mode)) = self.warm_counters.get().zip(self.server.mode()) else {
+            return Ok(None);
+        };
+        let counters = counters(&self.lab.server)?.since(start);
+        counters.check(mode).with_context(|| format!("cannot use the downloads {self}"))?;
+        Ok(counters.shares())
     }
 
     /// Makes the downloads of one run, each on a new connection.
@@ -269,11 +270,6 @@ impl Contestant {
             read.flatten().context("the other flow failed")?;
             measured
         })
-    }
-
-    fn kernel_datagrams_so_far(&self) -> Result<u64> {
-        let host = &self.lab.server;
-        Ok(host.udp_counter("InDatagrams")? + host.udp_counter("OutDatagrams")?)
     }
 
     fn socket_drops(&self) -> Result<u64> {
