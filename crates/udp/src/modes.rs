@@ -8,6 +8,9 @@ use std::fmt;
 pub enum XdpMode {
     /// Zero-copy if it works, or else native mode, or else kernel sockets. In the last case the log
     /// and [`kernel_reason`](crate::Interface::kernel_reason) say what native mode would need.
+    ///
+    /// A QUIC socket sends bulk through the kernel, in long GSO trains, wherever that costs less
+    /// than the rings. The other modes send all that they may by the rings.
     #[default]
     Auto,
     /// The device reads and writes our frames itself.

@@ -29,8 +29,7 @@ use crate::{
     task::Requeue,
 };
 
-/// The trains that a socket can hold for each thread of its runtime. Each needs under 100 KiB at
-/// an MTU of 1,500, from its first use.
+/// The trains that a socket can hold for each thread of its runtime.
 const SLOTS_PER_THREAD: usize = 8;
 
 pub(super) struct Trains {
