@@ -21,7 +21,7 @@ const STALL: Duration = Duration::from_secs(20);
 #[ignore = "needs root"]
 async fn the_queues_of_a_worker_that_ends_are_still_read() {
     for panics in [false, true] {
-        outlive_a_worker(Departure { mode: XdpMode::Auto, panics, endpoint_held: false }).await;
+        outlive_a_worker(Departure { mode: XdpMode::Native, panics, endpoint_held: false }).await;
     }
 }
 
@@ -29,7 +29,7 @@ async fn the_queues_of_a_worker_that_ends_are_still_read() {
 #[ignore = "needs root"]
 async fn the_queues_of_a_worker_that_ends_are_still_read_while_its_endpoint_is_held() {
     for panics in [false, true] {
-        outlive_a_worker(Departure { mode: XdpMode::Auto, panics, endpoint_held: true }).await;
+        outlive_a_worker(Departure { mode: XdpMode::Native, panics, endpoint_held: true }).await;
     }
 }
 

@@ -17,7 +17,7 @@ fn dropped_blocked(nic: &Interface) -> u64 {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn a_refused_transmit_that_nobody_waits_to_retry_is_counted() {
-    for mode in [XdpMode::Auto, XdpMode::Off] {
+    for mode in [XdpMode::Native, XdpMode::Off] {
         let lab = Lab::pair();
         let nic = lab.server.within(|| eth0().mode(mode).max_rate(1_000_000).open()).unwrap();
         let socket = lab.server.within(|| XdpSocket::bind(&nic, V4)).unwrap();
@@ -54,7 +54,7 @@ async fn a_refused_transmit_that_nobody_waits_to_retry_is_counted() {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn a_refused_transmit_that_quinn_retries_is_not_counted_as_dropped() {
-    for mode in [XdpMode::Auto, XdpMode::Off] {
+    for mode in [XdpMode::Native, XdpMode::Off] {
         let lab = Lab::pair();
         let server = End::server(&lab.server, eth0().mode(mode).max_rate(20_000_000));
         exchange(&connect(&stock_client(&lab.client), V4).await, MIB).await;

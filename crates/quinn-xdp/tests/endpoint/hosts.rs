@@ -72,7 +72,7 @@ async fn a_default_drop_firewall_costs_a_handshake_no_packet() {
 #[ignore = "needs root"]
 async fn under_bindv6only_our_endpoints_reach_what_quinns_own_do() {
     let any = |port| SocketAddr::new("::".parse().unwrap(), port);
-    for mode in [XdpMode::Auto, XdpMode::Off] {
+    for mode in [XdpMode::Native, XdpMode::Off] {
         let lab = Lab::pair();
         let _peer = End::server(&lab.server, eth0());
         let dialler = stock_client(&lab.server);
@@ -81,7 +81,7 @@ async fn under_bindv6only_our_endpoints_reach_what_quinns_own_do() {
         for client in [&stock_client(&lab.client), &ours.endpoint] {
             exchange(&connect(client, V4).await, 4 * MIB).await;
         }
-        if mode == XdpMode::Auto {
+        if mode == XdpMode::Native {
             exchange_fast(&[&ours.nic], &ours.connect(V4).await, 4 * MIB).await;
         }
 

@@ -17,7 +17,7 @@ fn raise_mtu(lab: &Lab, mtu: u16) {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn packets_grow_to_the_links_mtu_on_af_xdp_and_on_a_kernel_socket() {
-    for mode in [XdpMode::Auto, XdpMode::Off] {
+    for mode in [XdpMode::Native, XdpMode::Off] {
         let lab = Lab::pair();
         raise_mtu(&lab, 9000);
         let server = End::jumbo(&lab.server, eth0());

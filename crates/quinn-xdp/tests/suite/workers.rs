@@ -72,7 +72,7 @@ impl Drop for Fleet {
 #[ignore = "needs root"]
 async fn clients_spread_over_the_workers_at_any_ratio_to_queues() {
     for (queues, workers, mode) in
-        [(4, 2, XdpMode::Auto), (1, 2, XdpMode::Auto), (2, 3, XdpMode::Auto), (1, 2, XdpMode::Off)]
+        [(4, 2, XdpMode::Native), (1, 2, XdpMode::Auto), (2, 3, XdpMode::Auto), (1, 2, XdpMode::Off)]
     {
         let lab = Lab::with_queues(queues);
         let fleet = Fleet::start(
@@ -112,7 +112,7 @@ async fn clients_spread_over_the_workers_at_any_ratio_to_queues() {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn a_client_that_changes_its_port_twenty_times_keeps_its_connection_through_new_keys() {
-    for mode in [XdpMode::Auto, XdpMode::Off] {
+    for mode in [XdpMode::Native, XdpMode::Off] {
         let lab = Lab::with_queues(4);
         let fleet = Fleet::start(
             &lab.server,
