@@ -1,6 +1,7 @@
 //! The server: the limits, the counters and the shutdown that its endpoints and listeners share.
 
 mod access;
+mod cached_head;
 mod connection;
 mod cost;
 mod exchange;
@@ -35,7 +36,7 @@ use crate::{
     tls::Resumption,
 };
 pub use access::Access;
-use exchange::EncodedHead;
+use cached_head::CachedHead;
 use limits::CLOSE_TIMEOUT;
 pub use limits::Limits;
 pub use listener::Listener;
@@ -56,7 +57,7 @@ type ChooseConfig = Box<dyn Fn(&Incoming) -> Option<Arc<ServerConfig>> + Send + 
 
 struct Shared {
     site: Site,
-    cache: Cache<EncodedHead>,
+    cache: Cache<CachedHead>,
     limits: Limits,
     log: OnceLock<Log>,
     choose_config: OnceLock<ChooseConfig>,

@@ -32,6 +32,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Request, uri::Authority};
 pub(crate) use body::Body;
 pub(crate) use cache::Cache;
 pub(crate) use conditions::date_now;
+pub(crate) use evidence::Moment;
 use response::authority;
 pub(crate) use response::{redirect_to_https, too_many_requests, unavailable};
 use root::Root;

@@ -155,7 +155,9 @@ impl Account {
             return None;
         }
         self.memory.fetch_add(amount.memory, SeqCst);
-        self.descriptors.fetch_add(amount.descriptors, Relaxed);
+        if amount.descriptors > 0 {
+            self.descriptors.fetch_add(amount.descriptors, Relaxed);
+        }
         Some(Charge { account: self.clone(), amount, is_response: false })
     }
 
@@ -234,8 +236,13 @@ impl Account {
     }
 
     fn give_back(&self, amount: Amount) {
+        // Most amounts lack a part or are empty, and a test is cheaper than an atomic write.
+        if amount.descriptors > 0 {
+            self.descriptors.fetch_sub(amount.descriptors, Relaxed);
+        } else if amount.memory == 0 {
+            return;
+        }
         let before = self.memory.fetch_sub(amount.memory, SeqCst);
-        self.descriptors.fetch_sub(amount.descriptors, Relaxed);
         self.budget.give_back(amount);
         if before >= LITTLE_MEMORY_BYTES && before - amount.memory < LITTLE_MEMORY_BYTES {
             self.ceiling_changes.wake_all();

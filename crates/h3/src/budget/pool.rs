@@ -2,7 +2,10 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use super::{Ceiling, wait_queue::WaitQueue};
+use super::{
+    Ceiling,
+    wait_queue::{Counted, WaitQueue},
+};
 
 /// The lowest ceiling, in eighths, under which a task may wait.
 const LOWEST_CEILING: usize = Ceiling::UNPROVEN.memory;
@@ -10,6 +13,8 @@ const LOWEST_CEILING: usize = Ceiling::UNPROVEN.memory;
 pub(crate) struct Pool {
     pub(crate) limit: usize,
     used: AtomicUsize,
+    /// The tasks in all of the queues. Nearly always there is none, and no queue need be looked at.
+    waiters: AtomicUsize,
     /// A queue for each ceiling from [`LOWEST_CEILING`] up. A single queue would put a modest
     /// connection behind every greedy one.
     queues: [WaitQueue; 8 - LOWEST_CEILING + 1],
@@ -17,7 +22,12 @@ pub(crate) struct Pool {
 
 impl Pool {
     pub(super) fn new(limit: usize) -> Self {
-        Self { limit, used: AtomicUsize::new(0), queues: Default::default() }
+        Self {
+            limit,
+            used: AtomicUsize::new(0),
+            waiters: AtomicUsize::new(0),
+            queues: Default::default(),
+        }
     }
 
     pub(crate) fn used(&self) -> usize {
@@ -43,6 +53,7 @@ impl Pool {
     pub(super) async fn room_for(&self, amount: usize, eighths: usize) {
         let has_room = || self.used() + amount <= self.level(eighths);
         if amount > 0 {
+            let _waiter = Counted::add(&self.waiters, 1);
             self.queues[eighths - LOWEST_CEILING].wait_until(has_room).await;
         }
     }
@@ -52,6 +63,9 @@ impl Pool {
             return;
         }
         let used = self.used.fetch_sub(amount, SeqCst) - amount;
+        if self.waiters.load(SeqCst) == 0 {
+            return;
+        }
         // Thousands of responses may wait, so only the first of each queue is woken. That task
         // wakes the next if it finds room. The highest ceiling goes first.
         for (index, queue) in self.queues.iter().enumerate().rev() {

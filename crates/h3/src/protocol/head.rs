@@ -9,7 +9,7 @@ use http::{
 use super::{
     code::{Code, Violation},
     frames::HEADERS,
-    qpack::{self, Decoder, TOO_LONG},
+    qpack::{self, Decoder, Literals, TOO_LONG},
 };
 
 /// A `HEADERS` frame's kind, and its length in four bytes. With a length of fixed size, the fields
@@ -149,7 +149,8 @@ pub(crate) fn emit_request(request: &Request<()>) -> Result<Vec<u8>, &'static st
     // `CONNECT` has neither a scheme nor a path (RFC 9114, section 4.4).
     let pseudo = if method == Method::CONNECT { &pseudo[..2] } else { &pseudo };
     let headers = request.headers().iter();
-    let frame = emit(pseudo, headers.filter(|(name, value)| !is_connection_specific(name, value)));
+    let headers = headers.filter(|(name, value)| !is_connection_specific(name, value));
+    let frame = emit(pseudo, headers, Literals::Plain);
     if frame.len() >= 1 << 30 {
         return Err("the request's headers are too long");
     }
@@ -158,12 +159,30 @@ pub(crate) fn emit_request(request: &Request<()>) -> Result<Vec<u8>, &'static st
 
 /// A `HEADERS` frame.
 pub(crate) fn emit_response(status: StatusCode, headers: &HeaderMap) -> Vec<u8> {
-    emit(&[(":status", status.as_str().as_bytes())], headers)
+    emit(&[(":status", status.as_str().as_bytes())], headers, Literals::Plain)
 }
 
-/// Adds a field to a frame that was emitted here.
-pub(crate) fn append_field(frame: &mut Vec<u8>, name: &HeaderName, value: &HeaderValue) {
-    qpack::emit_field(frame, name.as_str(), value.as_bytes(), value.is_sensitive());
+/// Like [`emit_response`], but shorter and slower, for a frame that is sent many times.
+pub(crate) fn compress_response(status: StatusCode, headers: &HeaderMap) -> Vec<u8> {
+    emit(&[(":status", status.as_str().as_bytes())], headers, Literals::Shortest)
+}
+
+/// One field, for [`append_field`].
+pub(crate) fn compress_field(name: &HeaderName, value: &HeaderValue) -> Vec<u8> {
+    let mut field = Vec::new();
+    qpack::emit_field(
+        &mut field,
+        name.as_str(),
+        value.as_bytes(),
+        value.is_sensitive(),
+        Literals::Shortest,
+    );
+    field
+}
+
+/// Adds an encoded field to a frame that was emitted here.
+pub(crate) fn append_field(frame: &mut Vec<u8>, field: &[u8]) {
+    frame.extend_from_slice(field);
     set_length(frame);
 }
 
@@ -282,15 +301,22 @@ fn is_connection_specific(name: &HeaderName, value: &HeaderValue) -> bool {
 fn emit<'a>(
     pseudo: &[(&str, &[u8])],
     headers: impl IntoIterator<Item = (&'a HeaderName, &'a HeaderValue)>,
+    literals: Literals,
 ) -> Vec<u8> {
     let mut frame = Vec::with_capacity(256);
     frame.resize(FRAME_HEADER_BYTES, HEADERS as u8);
     qpack::emit_prefix(&mut frame);
     for (name, value) in pseudo {
-        qpack::emit_field(&mut frame, name, value, false);
+        qpack::emit_field(&mut frame, name, value, false, literals);
     }
     for (name, value) in headers {
-        qpack::emit_field(&mut frame, name.as_str(), value.as_bytes(), value.is_sensitive());
+        qpack::emit_field(
+            &mut frame,
+            name.as_str(),
+            value.as_bytes(),
+            value.is_sensitive(),
+            literals,
+        );
     }
     set_length(&mut frame);
     frame

@@ -1,4 +1,4 @@
-//! Decodes the Huffman code of header fields (RFC 7541, appendix B).
+//! The Huffman code of header fields (RFC 7541, appendix B).
 //!
 //! The code is canonical: sorted by length and then by symbol, its words count up. So the lengths
 //! are all that defines it.
@@ -21,6 +21,8 @@ const LENGTHS: [u8; 257] = [
 const LONGEST_BITS: usize = 30;
 
 struct Tables {
+    /// Each symbol's word, in the low bits.
+    words: [u32; 257],
     /// The symbols in the order of their words.
     symbols: [u16; 257],
     /// For each length, its first word and that word's index in `symbols`.
@@ -30,8 +32,12 @@ struct Tables {
 }
 
 static TABLES: Tables = {
-    let mut tables =
-        Tables { symbols: [0; 257], first: [(0, 0); LONGEST_BITS + 2], short: [(0, 0); 256] };
+    let mut tables = Tables {
+        words: [0; 257],
+        symbols: [0; 257],
+        first: [(0, 0); LONGEST_BITS + 2],
+        short: [(0, 0); 256],
+    };
     let mut word = 0u32;
     let mut index = 0;
     let mut len = 1;
@@ -40,6 +46,7 @@ static TABLES: Tables = {
         let mut symbol = 0;
         while symbol < LENGTHS.len() {
             if LENGTHS[symbol] as usize == len {
+                tables.words[symbol] = word;
                 tables.symbols[index] = symbol as u16;
                 let mut tail = 0;
                 while len <= 8 && tail < 1 << (8 - len) {
@@ -91,6 +98,28 @@ pub(super) fn decode(mut input: &[u8], output: &mut BytesMut) -> Option<()> {
     }
 }
 
+pub(super) fn encoded_len(text: &[u8]) -> usize {
+    text.iter().map(|&byte| usize::from(LENGTHS[usize::from(byte)])).sum::<usize>().div_ceil(8)
+}
+
+pub(super) fn encode(text: &[u8], output: &mut Vec<u8>) {
+    // The unwritten bits are the lowest `count` bits of `bits`.
+    let mut bits = 0u64;
+    let mut count = 0;
+    for &byte in text {
+        let len = LENGTHS[usize::from(byte)];
+        bits = bits << len | u64::from(TABLES.words[usize::from(byte)]);
+        count += len;
+        while count >= 8 {
+            count -= 8;
+            output.push((bits >> count) as u8);
+        }
+    }
+    if count > 0 {
+        output.push((bits << (8 - count)) as u8 | 0xff >> count);
+    }
+}
+
 /// The symbol and the length of a word of more than 8 bits, at the top of `bits`.
 ///
 /// Returns `None` for the end-of-string symbol, which a string must not hold.
@@ -121,8 +150,26 @@ mod tests {
         decode(&input, &mut output).map(|()| output.to_vec())
     }
 
+    fn encoded(text: &[u8]) -> String {
+        let mut output = Vec::new();
+        encode(text, &mut output);
+        assert_eq!(output.len(), encoded_len(text));
+        data_encoding::HEXLOWER.encode(&output)
+    }
+
     #[test]
-    fn the_examples_of_rfc_7541_decode() {
+    fn every_byte_comes_back_with_any_padding() {
+        for byte in 0..=255 {
+            // The word for `0` has five bits, so these prefixes end at each bit of a byte.
+            for prefix_len in 0..8 {
+                let text = [vec![b'0'; prefix_len], vec![byte]].concat();
+                assert_eq!(decoded(&encoded(&text)), Some(text));
+            }
+        }
+    }
+
+    #[test]
+    fn the_examples_of_rfc_7541_decode_and_encode() {
         for (hex, text) in [
             ("", ""),
             ("f1e3c2e5f23a6ba0ab90f4ff", "www.example.com"),
@@ -131,6 +178,7 @@ mod tests {
             ("ffc7", "\0"),
         ] {
             assert_eq!(decoded(hex).as_deref(), Some(text.as_bytes()));
+            assert_eq!(encoded(text.as_bytes()), hex);
         }
     }
 

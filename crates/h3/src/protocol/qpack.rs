@@ -99,15 +99,30 @@ impl<'a> Decoder<'a> {
     }
 }
 
+/// How a field's value is written.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Literals {
+    /// As it is, which costs a few bytes and saves both ends the work.
+    Plain,
+    /// In the Huffman code where that is shorter, for a field that is sent many times.
+    Shortest,
+}
+
 /// Begins a section that needs no dynamic table.
 pub(super) fn emit_prefix(output: &mut Vec<u8>) {
     output.extend_from_slice(&[0, 0]);
 }
 
-/// Appends a field. Its text is left uncoded, which costs a few bytes and saves both ends the work.
+/// Appends a field.
 ///
 /// A proxy must not put a `sensitive` field in a table of its own.
-pub(super) fn emit_field(output: &mut Vec<u8>, name: &str, value: &[u8], sensitive: bool) {
+pub(super) fn emit_field(
+    output: &mut Vec<u8>,
+    name: &str,
+    value: &[u8],
+    sensitive: bool,
+    literals: Literals,
+) {
     let never_indexed = u8::from(sensitive);
     match static_table::find(name, value) {
         Some(Match::Field(index)) if !sensitive => {
@@ -122,8 +137,16 @@ pub(super) fn emit_field(output: &mut Vec<u8>, name: &str, value: &[u8], sensiti
             output.extend_from_slice(name.as_bytes());
         }
     }
-    emit_integer(output, 0, 7, value.len());
-    output.extend_from_slice(value);
+    if literals == Literals::Shortest
+        && let coded_len = huffman::encoded_len(value)
+        && coded_len < value.len()
+    {
+        emit_integer(output, 0x80, 7, coded_len);
+        huffman::encode(value, output);
+    } else {
+        emit_integer(output, 0, 7, value.len());
+        output.extend_from_slice(value);
+    }
 }
 
 fn emit_integer(output: &mut Vec<u8>, flags: u8, prefix_bits: u32, value: usize) {
@@ -154,11 +177,13 @@ mod tests {
         let mut fields = ENTRIES.to_vec();
         fields.extend(ENTRIES.map(|(name, _)| (name, "other")));
         fields.extend(lengths.map(|len| (&long[..len], &long[..len])));
-        for sensitive in [false, true] {
+        for (sensitive, literals) in
+            [(false, Literals::Plain), (true, Literals::Plain), (false, Literals::Shortest)]
+        {
             let mut section = Vec::new();
             emit_prefix(&mut section);
             for (name, value) in &fields {
-                emit_field(&mut section, name, value.as_bytes(), sensitive);
+                emit_field(&mut section, name, value.as_bytes(), sensitive, literals);
             }
             let size = fields.iter().map(|(name, value)| name.len() + value.len() + 32).sum();
             let decoded = decode(&section, size).unwrap();

@@ -3,14 +3,14 @@
 use std::{
     pin::pin,
     sync::{
-        Arc, OnceLock,
+        Arc, Mutex,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     task::{Context, Poll, Waker},
 };
 
 use bytes::Bytes;
-use http::{Request, StatusCode, header};
+use http::{Request, StatusCode};
 use quinn::{ConnectionError, RecvStream, SendStream, StoppedError, VarInt, WriteError};
 
 use super::{
@@ -25,20 +25,14 @@ use super::{
 use crate::{
     budget::{Account, Charge, Heads, Reservation},
     latch::latched,
+    lock,
     protocol::{Code, Priority, Violation, frames, head},
-    site::{Body, date_now},
+    site::{Body, Moment},
 };
 
 /// Past this many responses, even a small one takes its turn if it has a priority. Together they
 /// would delay an urgent response that follows them.
 const MAX_UNSCHEDULED_RESPONSES: usize = 16;
-/// Room after cached headers for the date and the start of a `DATA` frame.
-const HEAD_SUFFIX_BYTES: usize = 48;
-
-/// The `HEADERS` frame of a plain `GET` for a cached file, without the date.
-///
-/// The frame is kept beside the file in the cache, so it expires with the file.
-pub(super) type EncodedHead = OnceLock<Box<[u8]>>;
 
 /// Why a response was cut short.
 enum Cut {
@@ -60,6 +54,12 @@ impl From<Violation> for Cut {
     }
 }
 
+/// A moment by which quinn had received a number of a connection's `STREAM` frames.
+struct Arrival {
+    stream_frames: u64,
+    moment: Moment,
+}
+
 /// What the requests of one connection share.
 pub(super) struct QuicClient {
     pub(super) server: Server,
@@ -72,6 +72,7 @@ pub(super) struct QuicClient {
     /// The number of requests that were malformed or abandoned, or whose files failed. quinn keeps
     /// a few bytes for each until the connection ends.
     pub(super) broken_requests: AtomicUsize,
+    latest_arrival: Mutex<Option<Arrival>>,
 }
 
 impl QuicClient {
@@ -86,6 +87,7 @@ impl QuicClient {
             stream_limit,
             ended: EndedStreams::default(),
             broken_requests: AtomicUsize::new(0),
+            latest_arrival: Mutex::new(None),
         }
     }
 
@@ -220,21 +222,22 @@ impl QuicClient {
     }
 
     /// The `HEADERS` frame and the body for a plain `GET` of a cached file.
-    ///
-    /// Making and encoding the headers is much of a small request's cost, so only the first such
-    /// request for a cached file does it.
     fn respond_from_cache(&self, request: &Request<()>) -> Option<(Vec<u8>, Body)> {
         let Shared { site, cache, .. } = &*self.server.0;
-        let hit = site.plain_hit(request, &self.account, cache)?;
-        let head = hit.attachment().get_or_init(|| {
-            let mut headers = site.headers_for(request, &hit);
-            headers.remove(header::DATE);
-            head::emit_response(StatusCode::OK, &headers).into()
-        });
-        let mut frame = Vec::with_capacity(head.len() + HEAD_SUFFIX_BYTES);
-        frame.extend_from_slice(head);
-        head::append_field(&mut frame, &header::DATE, &date_now());
+        let hit = site.plain_hit(request, || self.arrival(), &self.account, cache)?;
+        let frame = hit.attachment().frame(|| site.headers_for(request, &hit));
         Some((frame, hit.into_body()))
+    }
+
+    /// A moment by which every request that has been read so far had arrived.
+    ///
+    /// The moment stays the same until quinn receives more of any stream. So the requests that came
+    /// together share it, and one check of a file serves them all.
+    fn arrival(&self) -> Moment {
+        let stream_frames = self.quic.stats().frame_rx.stream;
+        let mut latest = lock(&self.latest_arrival);
+        latest.take_if(|latest| latest.stream_frames != stream_frames);
+        latest.get_or_insert_with(|| Arrival { stream_frames, moment: Moment::now() }).moment
     }
 
     /// Whether a small body can go with its head, ahead of whatever the scheduler orders.

@@ -13,6 +13,7 @@ use super::{
     body::Body,
     cache::{Cache, Entry, Key},
     coding::Codings,
+    evidence::Moment,
     file::{Representation, SMALL_FILE_BYTES},
     folder::{Found, Lookup},
     listing::{self, Listing},
@@ -61,9 +62,12 @@ impl Site {
     ///
     /// Every such request for one entry gets the status 200, and but for the date the same headers.
     /// So a caller may keep what it makes of [`headers_for`](Self::headers_for) in the attachment.
+    ///
+    /// `arrival` gives a moment by which the request had arrived.
     pub(crate) fn plain_hit<A: Default>(
         &self,
         request: &Request<()>,
+        arrival: impl FnOnce() -> Moment,
         account: &Arc<Account>,
         cache: &Cache<A>,
     ) -> Option<Hit<A>> {
@@ -75,7 +79,7 @@ impl Site {
         {
             return None;
         }
-        self.cached(request, self.codings(request), account, cache)
+        self.cached(request, self.codings(request), arrival, account, cache)
     }
 
     /// The headers of the response to `request`, which gave `hit`.
@@ -115,7 +119,7 @@ impl Site {
             return Ok(select(request, len, None, media_type, Body::synthetic));
         }
         let codings = self.codings(request);
-        match self.cached(request, codings, account, cache) {
+        match self.cached(request, codings, Moment::now, account, cache) {
             Some(hit) => Ok(self.send(request, &hit.entry.file, Some(hit.charge))),
             // Finding a file takes a large future, which a stalled response should not keep.
             None => Box::pin(self.find(request, codings, account, cache)).await,
@@ -134,6 +138,7 @@ impl Site {
         &self,
         request: &Request<()>,
         codings: Codings,
+        arrival: impl FnOnce() -> Moment,
         account: &Arc<Account>,
         cache: &Cache<A>,
     ) -> Option<Hit<A>> {
@@ -143,7 +148,7 @@ impl Site {
         let entry = cache.get(key, now)?;
         // The response may hold the contents for longer than the cache does, so it pays for them.
         let charge = account.take_spare(entry.file.len as usize)?;
-        entry.evidence.holds(&folder.dir).then_some(Hit { entry, charge })
+        entry.evidence.held_after(arrival(), &folder.dir).then_some(Hit { entry, charge })
     }
 
     async fn find<A: Default>(

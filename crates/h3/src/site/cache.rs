@@ -1,8 +1,8 @@
 //! Small files that were served within the last second.
 //!
-//! A hit is checked against the file system, with one `stat` for each name that its look-up tried,
-//! so the cache is as fresh as opening the file. The kernel has just had those names in hand, and
-//! will not need the disk for them.
+//! A hit is checked against the file system after its request has arrived, with one `stat` for each
+//! name that its look-up tried. So the cache is as fresh as opening the file. The kernel has just
+//! had those names in hand, and will not need the disk for them.
 
 use std::{
     hash::BuildHasher,

@@ -9,6 +9,7 @@ use std::{
         unix::{ffi::OsStrExt, fs::MetadataExt},
     },
     path::Path,
+    sync::atomic::{AtomicU64, Ordering::SeqCst},
     time::{Duration, UNIX_EPOCH},
 };
 
@@ -22,12 +23,25 @@ use rustix::{
 const FINE_TICK: Duration = Duration::from_millis(100);
 const COARSE_TICK: Duration = Duration::from_secs(2);
 
+/// A point in time. Unlike two readings of a clock, two of these never tie.
+#[derive(Clone, Copy)]
+pub(crate) struct Moment(u64);
+
+impl Moment {
+    pub(crate) fn now() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        Self(NEXT.fetch_add(1, SeqCst))
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Evidence {
     /// Each name that was tried, with the version that it led to, or `None` if it led nowhere.
     names: Vec<(CString, Option<Version>)>,
     /// Whether something was seen that a `stat` cannot vouch for.
     is_incomplete: bool,
+    /// The latest [`Moment`] after which a check began and succeeded, or 0.
+    confirmed_after: AtomicU64,
 }
 
 /// Every write, rename and change of permissions moves the change time.
@@ -71,8 +85,27 @@ impl Evidence {
         !self.is_incomplete
     }
 
+    /// Whether the evidence has held at some time after `arrival`.
+    ///
+    /// A client can know only of changes that were made before it sent its request. So a check that
+    /// began after the request arrived is as good as one of the request's own.
+    pub(super) fn held_after(&self, arrival: Moment, folder: impl AsFd) -> bool {
+        if self.confirmed_after.load(SeqCst) >= arrival.0 {
+            return true;
+        }
+        let holds = self.holds(folder);
+        if holds {
+            self.confirmed_after.fetch_max(arrival.0, SeqCst);
+        }
+        holds
+    }
+
+    pub(super) fn memory(&self) -> usize {
+        self.names.iter().map(|(name, _)| name.count_bytes()).sum()
+    }
+
     /// Whether each name beneath `folder` leads to what it did.
-    pub(super) fn holds(&self, folder: impl AsFd) -> bool {
+    fn holds(&self, folder: impl AsFd) -> bool {
         self.names.iter().all(|(name, version)| {
             match (statat(&folder, name, AtFlags::NO_AUTOMOUNT), version) {
                 (Ok(now), Some(Version { device, inode, len, changed })) => {
@@ -84,10 +117,6 @@ impl Evidence {
             }
         })
     }
-
-    pub(super) fn memory(&self) -> usize {
-        self.names.iter().map(|(name, _)| name.count_bytes()).sum()
-    }
 }
 
 /// Whether the file's latest change is so old that another change would move its change time.
@@ -95,4 +124,30 @@ fn has_settled(file: &Metadata) -> bool {
     let tick = if file.ctime_nsec() == 0 { COARSE_TICK } else { FINE_TICK };
     let changed = Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32);
     UNIX_EPOCH.elapsed().is_ok_and(|now| now >= changed.saturating_add(tick))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{self, File};
+
+    use super::*;
+
+    #[test]
+    fn one_check_serves_the_requests_that_arrived_before_it_and_no_other() {
+        let folder = tempfile::tempdir().unwrap();
+        let dir = File::open(&folder).unwrap();
+        let mut evidence = Evidence::default();
+        evidence.note("new".as_ref(), Err(&io::ErrorKind::NotFound.into()));
+        let earlier = Moment::now();
+        let checked = Moment::now();
+        assert!(evidence.held_after(checked, &dir));
+
+        fs::write(folder.path().join("new"), "").unwrap();
+        let later = Moment::now();
+        for _ in 0..2 {
+            assert!(evidence.held_after(earlier, &dir));
+            assert!(evidence.held_after(checked, &dir));
+            assert!(!evidence.held_after(later, &dir));
+        }
+    }
 }

@@ -7,9 +7,10 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
+use quinn::{RecvStream, TransportConfig};
 use tokio::{task::JoinSet, time::sleep};
 
-use crate::rig::Rig;
+use crate::{peer::Peer, rig::Rig, script::get};
 
 /// Every version has the same date and the same size, so that neither betrays a change.
 fn write(path: impl AsRef<Path>, contents: &str) {
@@ -77,6 +78,46 @@ async fn the_request_after_any_change_sees_it() {
         }
     }
     running.join_all().await;
+}
+
+/// Requests that arrive together share one check of their file, which must serve no later request.
+#[tokio::test]
+async fn a_change_between_two_bursts_on_one_connection_is_seen_by_all_of_the_second() {
+    let rig = Rig::new();
+    let peer = Peer::connect(&rig, rig.address, TransportConfig::default()).await;
+    for (hot, changed) in [("one", "two"), ("six", "ten")] {
+        write(rig.path("file"), hot);
+        sleep(Duration::from_millis(200)).await;
+        // This request begins before the change, and is completed only after it.
+        let head = get("/file", &[]);
+        let (start, rest) = head.split_at(head.len() - 1);
+        let (mut straddling, straddling_response) = peer.quic.open_bi().await.unwrap();
+        straddling.write_all(start).await.unwrap();
+        for _ in 0..2 {
+            assert_all_end_with(burst(&peer).await, hot).await;
+        }
+
+        write(rig.path("file"), changed);
+        straddling.write_all(rest).await.unwrap();
+        straddling.finish().unwrap();
+        assert_all_end_with(vec![straddling_response], changed).await;
+        assert_all_end_with(burst(&peer).await, changed).await;
+    }
+}
+
+async fn burst(peer: &Peer) -> Vec<RecvStream> {
+    let mut responses = Vec::new();
+    for _ in 0..20 {
+        responses.push(peer.ask("/file", "").await);
+    }
+    responses
+}
+
+async fn assert_all_end_with(responses: Vec<RecvStream>, body: &str) {
+    for mut response in responses {
+        let frames = response.read_to_end(1000).await.unwrap();
+        assert!(frames.ends_with(body.as_bytes()), "{body}: {}", frames.escape_ascii());
+    }
 }
 
 #[tokio::test]
