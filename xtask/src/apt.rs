@@ -16,7 +16,7 @@ const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 pub(crate) struct Apt(PathBuf);
 
 impl Apt {
-    /// Sets up `state` for the system's Debian mirror. A source is a kind, such as `deb`, and a suite.
+    /// Fetches lists from the system's Debian mirror. A source is `deb` or `deb-src`, and a suite.
     pub(crate) fn new(state: &Path, sources: &[(&str, &str)]) -> Result<Self> {
         update_lists();
         let mirrors = Command::new("apt-get")

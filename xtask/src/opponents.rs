@@ -181,7 +181,7 @@ impl Program {
             .run_aside()
     }
 
-    /// One of the suite's compilers, in the source's folder. It runs as this user, under `chroot`.
+    /// One of the suite's compilers, run as this user in the source's folder, with `root` as `/`.
     fn tool(&self, root: &Path, name: &str) -> Command {
         let user = rustix::process::geteuid().as_raw();
         let group = rustix::process::getegid().as_raw();

@@ -49,9 +49,11 @@ pub(crate) fn run() -> Result<()> {
     let [by_xdp, by_trains] = Shares::cells(auto.server.shares());
     let percent = 100.0 * xdp_only.server.xdp_share.min(xdp_only.client.usage.xdp_share);
     println!(
-        "\nIn each download all {FILE_MIB} MiB match. In the last, {percent:.1}% of packets took AF_XDP.\n\
-         Under `auto`, the default, {by_xdp} of the server's packets took AF_XDP, and {by_trains} left in\n\
-         long trains through the kernel, which it chooses where they cost less.\n\
+        "\nIn each download all {FILE_MIB} MiB match. In the last, {percent:.1}% of packets took \
+         AF_XDP.\n\
+         Under `auto`, the default, {by_xdp} of the server's packets took AF_XDP, and {by_trains} \
+         left in long\n\
+         trains through the kernel, which it chooses where they cost less.\n\
          One run each, with a core for each end. All columns come from one quick build, which is\n\
          optimised less than a release. `cargo xtask bench report` measures properly."
     );

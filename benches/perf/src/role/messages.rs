@@ -134,7 +134,6 @@ async fn measure(options: &SpokesOptions, nic: &Interface) -> Result<Outcome> {
     let count = length.div_duration_f64(load.period()).ceil() as u32;
     let planned = load.period() * count;
 
-    // The connections outlive the work, so that closing them is no part of the measurement.
     let started = Instant::now();
     let work = match load.work {
         Work::FanOut => tokio::spawn(fan_out::spokes(connections.clone(), load, count)),
@@ -147,6 +146,7 @@ async fn measure(options: &SpokesOptions, nic: &Interface) -> Result<Outcome> {
     let arrived = finished.context("the run is void: not every message arrived")???;
     let rate_error = planned.div_duration_f64(started.elapsed()) - 1.0;
     let usage = Usage { packets: arrived, ..meter.stop() };
+    // Closing the connections would cost the hub time while its meter still runs.
     std::mem::forget(connections);
 
     let sent = u64::from(count) * u64::from(load.connections);

@@ -93,8 +93,8 @@ impl Viewing {
         let least = self.use_of(self.bytes.iter().copied().min().unwrap_or(0));
         ensure!(
             mean >= LEAST_MEAN_USE && least >= LEAST_SINGLE_USE,
-            "the run is void: the paths were {:.0}% full, and the emptiest {:.0}%, while the viewers \
-             took {:.0}% of a core",
+            "the run is void: the paths were {:.0}% full, and the emptiest {:.0}%, while the \
+             viewers took {:.0}% of a core",
             100.0 * mean,
             100.0 * least,
             100.0 * self.process_share

@@ -62,7 +62,8 @@ mod tests {
             load.check(&format!(
                 "requests: 2 total, 2 started, 2 done, {succeeded} succeeded, 0 failed, 0 errored\n\
                  status codes: {good} 2xx, 0 3xx, 0 4xx, 0 5xx\n\
-                 traffic: 3KB (3072) total, 1KB (1024) headers (space savings 1%), 2KB ({bytes}) data\n"
+                 traffic: 3KB (3072) total, 1KB (1024) headers (space savings 1%), \
+                 2KB ({bytes}) data\n"
             ))
         };
         check(2, 2, 2048).unwrap();
