@@ -21,9 +21,9 @@ const SERVERS: [Server; 5] =
 const SMALL_FILE_BYTES: u64 = 1024;
 const LARGE_FILE_BYTES: u64 = 256 << 20;
 const MANY_FILES: u64 = 10_000;
-/// `--milliseconds` scales the work, which takes about that long at these rates.
-const REQUESTS_A_MILLISECOND: u64 = 60;
-const HANDSHAKES_A_MILLISECOND: u64 = 1;
+/// `--milliseconds` scales the work by these rates, which h2load reaches on one core.
+const REQUESTS_A_SECOND: u64 = 40_000;
+const HANDSHAKES_A_SECOND: u64 = 400;
 /// With more unfinished handshakes than 64, `qxdp serve` would send a Retry.
 const CONNECTIONS_IN_A_WAVE: u64 = 50;
 
@@ -71,7 +71,7 @@ pub(super) fn files(options: &Options) -> Result<Report> {
         file_bytes: SMALL_FILE_BYTES,
         waves: 1,
         connections: 1,
-        requests: REQUESTS_A_MILLISECOND * options.milliseconds,
+        requests: REQUESTS_A_SECOND * options.milliseconds / 1000,
         streams: 100,
     };
     let mut cases = Vec::from(on_both_links(load));
@@ -95,7 +95,7 @@ pub(super) fn handshakes(options: &Options) -> Result<Report> {
     let load = Load {
         files: 1,
         file_bytes: SMALL_FILE_BYTES,
-        waves: (HANDSHAKES_A_MILLISECOND * options.milliseconds).div_ceil(CONNECTIONS_IN_A_WAVE),
+        waves: (HANDSHAKES_A_SECOND * options.milliseconds / 1000).div_ceil(CONNECTIONS_IN_A_WAVE),
         connections: CONNECTIONS_IN_A_WAVE,
         requests: CONNECTIONS_IN_A_WAVE,
         streams: 1,

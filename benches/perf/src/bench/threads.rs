@@ -26,17 +26,17 @@ const CASES: [Case; 3] = [
     Case {
         prefix: "fan-out-200/",
         title: "Fan-out of 200 B to 200 subscribers",
-        load: "--work fan-out --len 200 --connections 200 --rate 50",
+        load: "--work fan-out --len 200 --connections 200 --rate 25",
     },
     Case {
         prefix: "fan-out-4096/",
         title: "Fan-out of 4 KB to 200 subscribers",
-        load: "--work fan-out --len 4096 --connections 200 --rate 25",
+        load: "--work fan-out --len 4096 --connections 200 --rate 10",
     },
     Case {
         prefix: "ingest/",
         title: "Ingest of 100 B from 1,000 connections",
-        load: "--work ingest --len 100 --connections 1000 --rate 10",
+        load: "--work ingest --len 100 --connections 1000 --rate 5",
     },
 ];
 

@@ -35,7 +35,7 @@ pub(super) struct Settings {
     #[arg(long)]
     wire_only: bool,
     /// The viewers on `wire`, in `waits` too. They share one core, which must keep up
-    #[arg(long, default_value_t = 250, value_parser = value_parser!(u32).range(1..=10_000))]
+    #[arg(long, default_value_t = 150, value_parser = value_parser!(u32).range(1..=10_000))]
     pub(super) viewers: u32,
 }
 
