@@ -20,7 +20,7 @@ use qxdp_lab::{qemu::Machine, write_random_file};
 use crate::{site::Site, testbed::qxdp};
 use cases::name;
 use guest::Guest;
-pub(crate) use options::Options;
+pub(crate) use options::{Options, VIEWERS};
 use report::Report;
 use trial::{Count, FILE_MIB, SMALL_FILE_BYTES, Trial};
 
@@ -42,8 +42,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 }
 
 /// The guest's part of `bench viewers`.
-pub(crate) fn viewers(rounds: u32, milliseconds: u64) -> Result<Report> {
-    let line = format!("cost --case viewers --rounds {rounds} --milliseconds {milliseconds}");
+pub(crate) fn viewers(viewers: u32, rounds: u32, milliseconds: u64) -> Result<Report> {
+    let line = format!(
+        "cost --case viewers --viewers {viewers} --rounds {rounds} --milliseconds {milliseconds}"
+    );
     count(&Options::try_parse_from(line.split(' '))?, |lines| eprintln!("{lines}"))
 }
 
@@ -59,9 +61,8 @@ fn count(options: &Options, show: impl Fn(&str)) -> Result<Report> {
         let mut counts: Vec<Vec<Count>> = trials.iter().map(|_| Vec::new()).collect();
         for round in 1..=options.rounds {
             for (&(case, contestant), counts) in trials.iter().zip(&mut counts) {
-                let milliseconds = options.milliseconds;
                 let count =
-                    Trial { guest: &mut guest, site: &site, case, contestant, milliseconds }.run();
+                    Trial { guest: &mut guest, site: &site, case, contestant, options }.run();
                 counts.push(
                     count.with_context(|| format!("{} in {}", name(contestant), name(case)))?,
                 );

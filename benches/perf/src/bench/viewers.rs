@@ -37,13 +37,18 @@ pub(super) struct Settings {
     /// The viewers on `wire`, in `waits` too. They share one core, which must keep up
     #[arg(long, default_value_t = 150, value_parser = value_parser!(u32).range(1..=10_000))]
     pub(super) viewers: u32,
+    /// The viewers of the guest. The host must emulate it fast enough
+    #[arg(long, default_value_t = cost::VIEWERS, value_parser = value_parser!(u32).range(1..=1000))]
+    guest_viewers: u32,
 }
 
 pub(super) fn run(options: &Options) -> Result<Report> {
     let mut report = on_wire(options)?;
     if !options.viewers.wire_only {
         // A count varies less than a time, and takes longer.
-        let counts = cost::viewers(options.rounds.div_ceil(3), options.milliseconds)?;
+        let viewers = options.viewers.guest_viewers;
+        let counts = cost::viewers(viewers, options.rounds.div_ceil(3), options.milliseconds)?;
+        report.json["guest_viewers"] = json!(viewers);
         report.lines.push(counts.table());
         for (name, ratio) in counts.ratios() {
             report.add_ratio(name.trim_start_matches("viewers/"), *ratio);

@@ -7,6 +7,8 @@ use clap::{Parser, ValueEnum, value_parser};
 
 use super::cases::{Case, Contestant};
 
+pub(crate) const VIEWERS: u32 = 40;
+
 /// Count the instructions that a server runs in an emulated guest, with its kernel and NIC driver
 #[derive(Parser)]
 #[command(override_usage = "cargo xtask bench cost [OPTIONS]", args_override_self = true)]
@@ -26,6 +28,9 @@ pub(crate) struct Options {
     /// A third of the time for which `viewers` is counted
     #[arg(long, default_value_t = 1000, value_parser = value_parser!(u64).range(100..=30_000))]
     pub(super) milliseconds: u64,
+    /// The clients in `viewers`. A slow host cannot keep the default's paths full
+    #[arg(long, default_value_t = VIEWERS, value_parser = value_parser!(u32).range(1..=1000))]
+    pub(super) viewers: u32,
     /// Measure this build of qxdp [default: the checkout's]
     #[arg(long, value_name = "PROGRAM")]
     pub(super) qxdp: Option<PathBuf>,

@@ -13,6 +13,7 @@ use qxdp_lab::{Finished, Process, ngtcp2, same_contents};
 use serde_json::Value;
 
 use super::{
+    Options,
     cases::{Case, Contestant, name},
     echo,
     guest::{Guest, INSIDE, OUTSIDE, Traffic},
@@ -32,7 +33,6 @@ const IDENTITY: &str = "--cert cert.pem --key key.pem";
 const GET: &str = "get --insecure --json --connect-timeout 60";
 const SMALL_REQUESTS: u64 = 5000;
 const ECHOES: u64 = 50_000;
-const VIEWERS: u32 = 40;
 /// Where a `qxdp serve` in the mode `auto` offers its counters, which tell a train from a fallback.
 const METRICS: SocketAddr = SocketAddr::new(INSIDE.ip(), 9100);
 
@@ -61,7 +61,7 @@ pub(super) struct Trial<'a> {
     pub(super) site: &'a Site,
     pub(super) case: Case,
     pub(super) contestant: Contestant,
-    pub(super) milliseconds: u64,
+    pub(super) options: &'a Options,
 }
 
 impl Trial<'_> {
@@ -250,15 +250,16 @@ impl Trial<'_> {
         // The viewers start together, so what they will read must be in the page cache by then.
         self.guest.run("cat /host/run/disk/www/file > /dev/null")?;
         let line = format!(
-            "viewers --target {INSIDE} --file www/file --viewers {VIEWERS} --warm-up 3000 \
+            "viewers --target {INSIDE} --file www/file --viewers {} --warm-up 3000 \
              --milliseconds {}",
-            3 * self.milliseconds
+            self.options.viewers,
+            3 * self.options.milliseconds
         );
         let mut viewers = Role::start(&mut self.outside("qxdp-perf", &line))?;
         viewers.go()?;
         viewers.read::<Value>()?;
         let (instructions, viewing) = self.count(|_| viewers.read::<Viewing>())?;
-        viewing.check_paths_were_full()?;
+        viewing.check_paths_were_full().context("the emulator is too slow for so many viewers")?;
         let figures = vec![
             ("use_of_paths", viewing.mean_use()),
             ("packets_per_ack", viewing.received_packets as f64 / viewing.sent_packets as f64),
