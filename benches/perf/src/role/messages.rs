@@ -122,6 +122,9 @@ pub(crate) fn run_hub(options: &HubOptions) -> Result<()> {
 pub(crate) fn run_spokes(options: &SpokesOptions) -> Result<()> {
     pin(&options.setup.cores)?;
     raise_file_limit();
+    // Each endpoint has 3 MB of buffers that it hardly touches, and clearing huge pages for them
+    // would stall the spokes for seconds.
+    rustix::thread::disable_transparent_huge_pages(true)?;
     let nic = options.setup.builder()?.open()?;
     await_start();
     report(&runtime()?.block_on(measure(options, &nic))?)
