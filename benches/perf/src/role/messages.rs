@@ -122,6 +122,9 @@ pub(crate) fn run_hub(options: &HubOptions) -> Result<()> {
 pub(crate) fn run_spokes(options: &SpokesOptions) -> Result<()> {
     pin(&options.setup.cores)?;
     raise_file_limit();
+    // Each endpoint has 3 MB of buffers that it hardly touches, and clearing huge pages for them
+    // would stall the spokes for seconds.
+    rustix::thread::disable_transparent_huge_pages(true)?;
     let nic = options.setup.builder()?.open()?;
     await_start();
     report(&runtime()?.block_on(measure(options, &nic))?)
@@ -134,7 +137,6 @@ async fn measure(options: &SpokesOptions, nic: &Interface) -> Result<Outcome> {
     let count = length.div_duration_f64(load.period()).ceil() as u32;
     let planned = load.period() * count;
 
-    // The connections outlive the work, so that closing them is no part of the measurement.
     let started = Instant::now();
     let work = match load.work {
         Work::FanOut => tokio::spawn(fan_out::spokes(connections.clone(), load, count)),
@@ -147,6 +149,7 @@ async fn measure(options: &SpokesOptions, nic: &Interface) -> Result<Outcome> {
     let arrived = finished.context("the run is void: not every message arrived")???;
     let rate_error = planned.div_duration_f64(started.elapsed()) - 1.0;
     let usage = Usage { packets: arrived, ..meter.stop() };
+    // Closing the connections would cost the hub time while its meter still runs.
     std::mem::forget(connections);
 
     let sent = u64::from(count) * u64::from(load.connections);
