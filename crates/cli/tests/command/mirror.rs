@@ -22,7 +22,7 @@ fn two_names() -> Site {
 
 fn serve(site: &Site, lab: &Lab, flags: &str) -> Process {
     let line = format!(
-        "qxdp serve www --host b.example=b -i eth0 --cert a.pem --key a.key --cert b.pem --key b.key --cert b-rsa.pem --key b-rsa.key {flags}"
+        "qxdp serve www --host b.example=b -i eth0 --xdp-mode native --cert a.pem --key a.key --cert b.pem --key b.key --cert b-rsa.pem --key b-rsa.key {flags}"
     );
     let mut server = Process::spawn(&mut site.command(Some(&lab.server), &line));
     server.wait_for("through AF_XDP");

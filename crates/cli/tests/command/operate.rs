@@ -49,12 +49,15 @@ fn a_missing_capability_or_memory_limit_is_named_with_its_fix() {
 fn three_capabilities_and_8_mib_serve_on_any_number_of_queues() {
     let site = Site::new();
     let flags = "serve www --listen [::]:4433 -i eth0 --synthetic --cert cert.pem --key key.pem";
-    let start = |lab: &Lab, held: &[&str]| {
-        Process::spawn(&mut as_user(&site, &lab.server, new_user(), held, 8 << 20, flags))
+    let start = |lab: &Lab, held: &[&str], mode: &str| {
+        let flags = format!("{flags} --xdp-mode {mode}");
+        Process::spawn(&mut as_user(&site, &lab.server, new_user(), held, 8 << 20, &flags))
     };
-    for (queues, path) in [(63, "AF_XDP"), (128, "AF_XDP"), (256, "a kernel socket")] {
+    for (queues, mode, path) in
+        [(63, "native", "AF_XDP"), (128, "native", "AF_XDP"), (256, "auto", "a kernel socket")]
+    {
         let lab = Lab::with_queues(queues);
-        let mut server = start(&lab, &CAPABILITIES);
+        let mut server = start(&lab, &CAPABILITIES, mode);
         let warning = server.wait_for("cap_bpf,cap_ipc_lock+ep");
         assert!(warning.contains("RLIMIT_MEMLOCK is 8192 KiB"), "{warning}");
         server.wait_for(&format!("through {path}"));
@@ -66,7 +69,7 @@ fn three_capabilities_and_8_mib_serve_on_any_number_of_queues() {
     }
 
     let lab = Lab::with_queues(256);
-    let mut advised = start(&lab, &["net_raw", "net_admin", "bpf", "ipc_lock"]);
+    let mut advised = start(&lab, &["net_raw", "net_admin", "bpf", "ipc_lock"], "auto");
     advised.wait_for("through AF_XDP");
     assert!(!advised.output().contains("RLIMIT_MEMLOCK"), "{}", advised.output());
 }
@@ -157,7 +160,7 @@ fn an_ordinary_user_serves_with_no_capability_left_and_follows_changes() {
     let lab = Lab::routed();
     let site = Site::new();
     site.shell("touch deny; chmod a+r deny");
-    let flags = "serve www --listen [::]:4433 -i eth0 --synthetic --cert cert.pem --key key.pem --workers 2 --deny-file deny --access-log - --capture /dev/null";
+    let flags = "serve www --listen [::]:4433 -i eth0 --xdp-mode native --synthetic --cert cert.pem --key key.pem --workers 2 --deny-file deny --access-log - --capture /dev/null";
     let mut server =
         Process::spawn(&mut as_user(&site, &lab.server, new_user(), &CAPABILITIES, 8 << 20, flags));
     server.wait_for("through AF_XDP on eth0 in native mode");
@@ -224,7 +227,7 @@ fn tshark_decrypts_captures_of_both_directions() {
     let lab = Lab::pair();
     let site = Site::new();
     fs::write(site.path("www/note.txt"), "a secret sentence").unwrap();
-    let serve = "env SSLKEYLOGFILE=server.keys qxdp serve www --listen [::]:4433 -i eth0 --capture server.pcap";
+    let serve = "env SSLKEYLOGFILE=server.keys qxdp serve www --listen [::]:4433 -i eth0 --xdp-mode native --capture server.pcap";
     let mut server = Process::spawn(&mut site.command(Some(&lab.server), serve));
     server.wait_for("through AF_XDP");
     for (name, flags) in [("xdp", "-i eth0"), ("kernel", "")] {

@@ -74,7 +74,7 @@ fn chromium_downloads_from_us_with_the_flags_that_we_print() {
     .unwrap();
     let mut server = Process::spawn(&mut site.command(
         Some(&lab.server),
-        "qxdp serve www --listen 192.0.2.1:4433 -i eth0 --access-log - --drain-timeout 1",
+        "qxdp serve www --listen 192.0.2.1:4433 -i eth0 --xdp-mode native --access-log - --drain-timeout 1",
     ));
     server.wait_for("through AF_XDP");
     let advice = server.wait_for("chromium --").replace("$(mktemp -d)", "profile");

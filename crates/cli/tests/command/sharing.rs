@@ -119,10 +119,11 @@ fn the_owner_of_the_hook_calls_our_pinned_program_as_the_guide_shows() {
         let slow = metric(&lab.server, "rx_kernel_packets_total");
         let sent =
             || ["xdp", "kernel"].map(|way| metric(&lab.server, &format!("tx_{way}_packets_total")));
-        // A download takes the kernel for as long as the control thread waits for a core.
+        // A download takes the kernel for as long as the control thread waits for a core. The
+        // client has a kernel socket, since its attaching would change our link and void the route.
         eventually("a whole download is sent on AF_XDP", || {
             let [xdp, kernel] = sent();
-            site.get(&lab.client, URL);
+            site.run(Some(&lab.client), &format!("qxdp get -k --json {URL}")).success();
             let [xdp_after, kernel_after] = sent();
             xdp_after > xdp + 2000 && kernel_after == kernel
         });
@@ -151,7 +152,7 @@ fn two_users_own_a_queue_each_and_either_can_exit_first() {
     let users = [new_user(), new_user()];
     let start = |queue: u32| {
         let line = format!(
-            "serve www --listen [::]:443{queue} -i eth0 --queues {queue} --synthetic --metrics 127.0.0.1:910{queue}"
+            "serve www --listen [::]:443{queue} -i eth0 --xdp-mode native --queues {queue} --synthetic --metrics 127.0.0.1:910{queue}"
         );
         let mut command =
             as_user(&site, &lab.server, users[queue as usize], &CAPABILITIES, 8 << 20, &line);
@@ -237,7 +238,7 @@ fn following_devices_leaves_the_rights_with_one_thread() {
     let lab = Lab::pair();
     let site = Site::new();
     lab.server.run("ip route add default via 192.0.2.2");
-    let flags = "serve www --listen [::]:4433 -i auto --follow-devices --synthetic --cert cert.pem --key key.pem";
+    let flags = "serve www --listen [::]:4433 -i auto --xdp-mode native --follow-devices --synthetic --cert cert.pem --key key.pem";
     let rights = ["net_raw", "net_admin", "bpf", "chown"];
     let mut server =
         Process::spawn(&mut as_user(&site, &lab.server, new_user(), &rights, 8 << 20, flags));

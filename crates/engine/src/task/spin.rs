@@ -10,13 +10,15 @@ use crate::time::{MILLISECOND, Nanos};
 /// A sample lasts at least this many spin times, and has at least this many packets.
 const SAMPLE_SPIN_TIMES: Nanos = 4;
 const SAMPLE_PACKETS: u64 = 8;
-/// The samples of each way that are compared. Spinning must win with all of them, which random
-/// arrivals do by chance in under one trial of 20.
+/// The samples of each way that are compared. Spinning must win with all of them.
 const SAMPLES: usize = 3;
 /// Spinning must shorten the pace by one part in this many.
 const GAIN_DIVISOR: Nanos = 8;
-/// The way that won is kept four times as long after each win, up to this multiple of a trial.
+/// The way that wins is kept for a *run*, which grows to this multiple of a trial.
 const LONGEST_RUN: usize = 512;
+/// Where the load swings, spinning wins many a trial by luck. So its runs grow slowly, and only one
+/// of this length, which takes five wins in a row, makes the runs of sleeping short again.
+const PROVEN_RUN: usize = 16;
 /// Spinning could catch little of traffic whose pace is over this many spin times.
 const SPARSE_SPIN_TIMES: Nanos = 2;
 /// A sample this long holds a pause, and what follows a pause may be other traffic.
@@ -39,8 +41,10 @@ pub(super) struct Spin {
     paces_to_beat: Option<[Nanos; SAMPLES]>,
     /// The samples until the current run or trial ends.
     samples_left: usize,
-    /// The length of the latest run, as a multiple of a trial.
-    run: usize,
+    /// The lengths of the latest run of each way, as multiples of a trial. The first is 0 once
+    /// spinning has lost.
+    spinning_run: usize,
+    sleeping_run: usize,
 }
 
 impl Spin {
@@ -54,7 +58,8 @@ impl Spin {
             paces: [Nanos::MAX; SAMPLES],
             paces_to_beat: None,
             samples_left: SAMPLES,
-            run: 1,
+            spinning_run: 0,
+            sleeping_run: 1,
         }
     }
 
@@ -82,10 +87,11 @@ impl Spin {
         self.paces[0] = pace;
         let is_sparse = self.paces.iter().all(|&pace| pace > SPARSE_SPIN_TIMES * self.time);
         if elapsed >= PAUSE_TIME.max(2 * SAMPLE_SPIN_TIMES * self.time) {
-            return self.start_run(false, 1);
+            self.sleeping_run = 0;
+            return self.start_run(false);
         }
         if is_sparse && self.is_on && self.paces_to_beat.is_none() {
-            return self.start_run(false, 1);
+            return self.start_run(false);
         }
         self.samples_left = self.samples_left.saturating_sub(1);
         if self.samples_left > 0 {
@@ -107,14 +113,20 @@ impl Spin {
             if self.is_on { (self.paces, paces_to_beat) } else { (paces_to_beat, self.paces) };
         let beats_sleeping =
             |pace: &Nanos| sleeping.iter().all(|&slow| *pace < slow - slow / GAIN_DIVISOR);
-        let pays = spinning.iter().all(beats_sleeping);
-        let has_trial_won = pays == self.is_on;
-        self.start_run(pays, if has_trial_won { 1 } else { LONGEST_RUN.min(4 * self.run) });
+        self.start_run(spinning.iter().all(beats_sleeping));
     }
 
-    fn start_run(&mut self, is_on: bool, run: usize) {
+    fn start_run(&mut self, is_on: bool) {
+        let run = if is_on {
+            self.spinning_run = (2 * self.spinning_run).clamp(1, LONGEST_RUN);
+            self.spinning_run
+        } else {
+            let was_proven = std::mem::take(&mut self.spinning_run) >= PROVEN_RUN;
+            let longer = (4 * self.sleeping_run).clamp(1, LONGEST_RUN);
+            self.sleeping_run = if was_proven { 1 } else { longer };
+            self.sleeping_run
+        };
         self.is_on = is_on;
-        self.run = run;
         self.samples_left = run * SAMPLES;
         self.paces_to_beat = None;
     }
@@ -192,6 +204,26 @@ mod tests {
             let gap = |last, _| last + (-mean * (1.0 - random.f64()).ln()) as Nanos;
             let (spun, _) = Server::new().play(30 * SECOND, gap);
             assert!(spun < 0.005, "{mean} ns apart: {spun}");
+        }
+    }
+
+    /// The acknowledgements of downloads come like this. One sample then says much about the next,
+    /// so spinning wins many a trial by luck.
+    #[test]
+    fn arrivals_whose_rate_swings_are_seldom_spun_for() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for swing_time in [MILLISECOND, 3 * MILLISECOND, 10 * MILLISECOND] {
+            let mut gap = 0;
+            let mut changes_at = 0;
+            let next = |last, _| {
+                if last >= changes_at {
+                    gap = random.u64(20..200) * MICROSECOND;
+                    changes_at = last + random.u64(..2 * swing_time);
+                }
+                last + gap
+            };
+            let (spun, _) = Server::new().play(60 * SECOND, next);
+            assert!(spun < 0.002, "swings of {swing_time} ns: {spun}");
         }
     }
 
