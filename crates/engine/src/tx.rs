@@ -194,6 +194,7 @@ impl Egress {
             nic,
         };
 
+        self.choices.settle(&self.rings, now);
         let may_take_ring = self.rings.iter().any(Ring::is_usable)
             && !socket.needs_kernel
             && socket.claim.reaches(peer);

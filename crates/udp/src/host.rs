@@ -58,7 +58,7 @@ pub(crate) use policy::{
 pub use policy::{Ruling, Rulings, Treatment};
 pub(crate) use resolver::{Resolver, SocketOptions};
 pub(crate) use stack::{Carrier, carriers};
-pub(crate) use topology::{Named, RoutedDevice, Topology, addresses};
+pub(crate) use topology::{Gso, Named, RoutedDevice, Topology, addresses};
 pub(crate) use version::{Version, kernel_version, parse_version};
 
 /// Reads a number under `/proc/sys/net`, in this thread's network namespace.

@@ -2,6 +2,7 @@
 
 #[path = "../command/upgrade/chain.rs"]
 mod chain;
+#[allow(dead_code, reason = "these tests use a part")]
 #[path = "../command/upgrade/load.rs"]
 mod load;
 

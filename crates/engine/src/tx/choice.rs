@@ -13,6 +13,7 @@ use super::{
     fences::Fence,
     kick::{self, HOLD_TIME, Moment},
     ring::Ring,
+    rings::Rings,
     train::Train,
 };
 use crate::{
@@ -57,6 +58,12 @@ struct Slot {
 }
 
 impl Choices {
+    /// Ends a move whose fence has been passed. Call this before [`choose`](Self::choose).
+    #[inline]
+    pub(super) fn settle(&mut self, rings: &Rings, now: Nanos) {
+        self.leaving.take_if(|(_, fence)| fence.is_passed(rings, now));
+    }
+
     /// Scores a transmit that `ring` could take. `flow_hash` names its flow.
     #[inline]
     pub(super) fn choose(
@@ -77,7 +84,6 @@ impl Choices {
             self.slots = vec![Slot::default(); SLOTS];
         }
         let index = flow_hash() as usize % SLOTS;
-        self.leaving.take_if(|(_, fence)| fence.is_passed_by(ring, now));
         if let Some((_, fence)) = self.leaving.filter(|&(leaving, _)| leaving == index) {
             return Choice::TrainAfter(fence);
         }

@@ -131,6 +131,26 @@ fn a_flow_leaves_its_ring_only_behind_its_frames_and_holds_up_no_other_flow() {
 }
 
 #[test]
+fn a_flow_that_fails_over_while_it_leaves_its_ring_is_not_refused_for_ever() {
+    let mut rig = Rig::new(Some(4), None);
+    let fence = loop {
+        if let Verdict::Blocked(blocked) = rig.offer(2, 10).0 {
+            break blocked;
+        }
+    };
+    assert!(matches!(fence, Blocked::Fence(_)), "{fence:?}");
+    let (queue, _device) = qxdp_umem::Queue::simulated(Layout::default()).unwrap();
+    rig.egress.add_ring(1, String::new(), queue.tx);
+    rig.egress.tell(&Message::BreakEven(1, Some(4)), rig.now);
+    rig.egress.tell(&Message::Exits(vec![vec![1]]), rig.now);
+    rig.egress.remove_ring(0);
+
+    // quinn tries again at once for as long as it is told that it may, and yields to nobody.
+    assert_eq!(rig.egress.poll_unblocked(fence, Waker::noop(), 0, rig.now), Readiness::Ready);
+    assert_eq!(rig.offer(2, 10).0, CHOSEN);
+}
+
+#[test]
 fn a_flow_returns_to_its_ring_only_once_the_kernel_has_sent_its_trains() {
     let mut rig = Rig::new(Some(4), None);
     rig.trains_among(&[10], MICROSECOND);

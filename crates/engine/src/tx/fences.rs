@@ -31,13 +31,8 @@ impl Fence {
     }
 
     pub(super) fn is_passed(&self, rings: &Rings, now: Nanos) -> bool {
-        let ring = rings.iter().find(|ring| ring.nic == self.nic);
-        ring.is_none_or(|ring| self.is_passed_by(ring, now))
-    }
-
-    /// Another NIC's ring says nothing of the fence, which then counts as passed at its deadline.
-    pub(super) fn is_passed_by(&self, ring: &Ring, now: Nanos) -> bool {
-        now >= self.deadline || ring.nic == self.nic && ring.frames_done() >= self.frames
+        let holds_up = |ring: &Ring| ring.nic == self.nic && ring.frames_done() < self.frames;
+        now >= self.deadline || !rings.iter().any(holds_up)
     }
 }
 

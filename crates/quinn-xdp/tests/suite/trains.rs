@@ -89,6 +89,18 @@ async fn a_mode_that_is_named_keeps_bulk_on_its_rings() {
     traffic.assert_fast();
 }
 
+/// Linux 6.1 refuses GSO on such a device, so a train would take a call for each datagram.
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_device_without_checksum_offload_keeps_bulk_on_its_rings() {
+    let lab = lab_in_order();
+    lab.server.run("ethtool -K eth0 tx off");
+    let pair = Pair::new(&lab, auto()).await;
+    let traffic = warm_up(&[&pair.server.nic], &pair.connection).await;
+    pair.download(8 * MIB).await;
+    traffic.assert_fast();
+}
+
 #[tokio::test]
 #[ignore = "needs root"]
 async fn a_kernel_socket_joins_transmits_into_trains() {

@@ -76,6 +76,31 @@ pub(crate) struct StackedDevice {
     pub(crate) name: String,
 }
 
+/// What a device makes of a UDP packet that is to be cut into datagrams. The cheaper is the greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Gso {
+    /// It has no checksum offload, without which older kernels refuse the packet.
+    Unsupported,
+    /// The kernel cuts the packet up for it.
+    Software,
+    /// It cuts the packet up itself.
+    Offloaded,
+}
+
+impl Gso {
+    fn of(device: &Link) -> Self {
+        let features = features(device);
+        let has = |wanted: &str| features.iter().any(|name| name.starts_with(wanted));
+        if !has("tx-checksum-ip") {
+            Self::Unsupported
+        } else if has("tx-udp-segmentation") {
+            Self::Offloaded
+        } else {
+            Self::Software
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Topology {
     pub(crate) interfaces: Vec<Interface>,
@@ -87,8 +112,8 @@ pub(crate) struct Topology {
     pub(crate) local_prefixes: Vec<IpNet>,
     /// The carriers that take a VLAN's tag off before XDP can see it.
     pub(crate) stripping: Vec<u32>,
-    /// The carriers that cut a GSO packet into its datagrams themselves.
-    pub(crate) segmenting: Vec<u32>,
+    /// How each carrier sends a GSO packet.
+    pub(crate) gso: Vec<(u32, Gso)>,
     /// An interface or a VLAN on one has an address that is not link-local, whether up or down.
     pub(crate) has_address: bool,
     /// The host has more than one IPv6 address that a distant peer could be sent to from.
@@ -166,11 +191,9 @@ impl Topology {
         beneath.extend(own_tag.map(|(parent, _)| parent));
         beneath.extend(nics().map(|nic| nic.index));
 
-        // The kernel segments in software unless each device on the way down passes a GSO packet on.
-        let segments = |device: &Link| has_feature(device, "tx-udp-segmentation");
-        self.segmenting
-            .extend(nics().filter(|nic| segments(nic) && segments(link)).map(|nic| nic.index));
-        let stripping: Vec<_> = nics().filter(|nic| has_feature(nic, "rx-vlan-hw-parse")).collect();
+        // Each device on the way down must be able to pass a GSO packet on.
+        self.gso.extend(nics().map(|nic| (nic.index, Gso::of(nic).min(Gso::of(link)))));
+        let stripping: Vec<_> = nics().filter(|nic| strips_tags(nic)).collect();
         self.stripping.extend(stripping.iter().map(|nic| nic.index));
         // Every veth claims the offload, but its peer tags frames only to reach a VLAN here. A real
         // link can carry VLANs that this namespace knows nothing of.
@@ -245,9 +268,13 @@ impl Topology {
     }
 }
 
-fn has_feature(device: &Link, feature: &str) -> bool {
-    let features = Ethtool::new(&device.name).and_then(|ethtool| ethtool.features());
-    features.is_ok_and(|features| features.iter().any(|name| name == feature))
+fn strips_tags(nic: &Link) -> bool {
+    features(nic).iter().any(|name| name == "rx-vlan-hw-parse")
+}
+
+/// The offloads that are on. A device that has gone has none.
+fn features(device: &Link) -> Vec<String> {
+    Ethtool::new(&device.name).and_then(|ethtool| ethtool.features()).unwrap_or_default()
 }
 
 /// Each usable address, with its device.

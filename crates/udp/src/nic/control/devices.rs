@@ -6,7 +6,7 @@ use qxdp_engine::Message;
 
 use super::Announcer;
 use crate::{
-    host::{IpsecPolicies, Netlink, Topology},
+    host::{Gso, IpsecPolicies, Netlink, Topology},
     lock::lock,
     modes::{Datapath, XdpMode},
     nic::attached::Attached,
@@ -96,8 +96,8 @@ impl DeviceWatcher {
             .iter()
             .filter(|_| self.chooses_paths)
             .map(|nic| {
-                let segments = self.topology.segmenting.contains(&nic.index);
-                Message::BreakEven(nic.id, break_even(nic.datapath, segments))
+                let gso = self.topology.gso.iter().find(|&&(index, _)| index == nic.index);
+                Message::BreakEven(nic.id, gso.and_then(|&(_, gso)| break_even(nic.datapath, gso)))
             })
             .collect();
         drop(nics);
@@ -120,12 +120,12 @@ impl DeviceWatcher {
 ///
 /// A NIC that does not segment UDP leaves the kernel a buffer to make for each datagram, which is
 /// about what a copy mode costs, and more than zero-copy does. `docs/performance.md` has the figures.
-fn break_even(datapath: Datapath, segments: bool) -> Option<usize> {
-    match (datapath, segments) {
-        (Datapath::ZeroCopy, false) => None,
-        (Datapath::ZeroCopy, true) => Some(6),
-        (_, false) => Some(16),
-        (_, true) => Some(4),
+fn break_even(datapath: Datapath, gso: Gso) -> Option<usize> {
+    match (datapath, gso) {
+        (_, Gso::Unsupported) | (Datapath::ZeroCopy, Gso::Software) => None,
+        (Datapath::ZeroCopy, Gso::Offloaded) => Some(6),
+        (_, Gso::Software) => Some(16),
+        (_, Gso::Offloaded) => Some(4),
     }
 }
 
