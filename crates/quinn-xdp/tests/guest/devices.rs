@@ -3,13 +3,13 @@
 use quinn_xdp::{Datapath, Interface, XdpMode};
 use qxdp_lab::{Host, Lab, eventually};
 
-use crate::support::{End, MIB, V4, auto, both, connect, exchange_fast, stock_client};
+use crate::support::{End, MIB, V4, auto, both, connect, eth0, exchange_fast, stock_client};
 
 #[tokio::test]
 async fn a_vlan_takes_the_fast_path_whether_or_not_its_tag_is_visible() {
     let lab = Lab::pair();
     // The VLANs come after the socket, as an operator might add them.
-    let server = End::server(&lab.server, auto());
+    let server = End::server(&lab.server, eth0());
     for (host, number) in [(&lab.server, 1), (&lab.client, 2)] {
         host.run("ip link add link eth0 name tagged type vlan id 5");
         host.configure(
