@@ -64,8 +64,10 @@ impl Model {
     }
 
     /// The bytes that keep the path full through a stall, which the draft calls `extra_acked`.
+    ///
+    /// Other flows' queue keeps the path full too, and their bursts look like stalls.
     pub(super) fn extra_acked(&self) -> f64 {
-        self.bandwidth() * self.stall
+        self.bandwidth() * self.stall * (1.0 - self.foreign_share())
     }
 
     pub(super) fn note_rate(&mut self, rate: f64) {
