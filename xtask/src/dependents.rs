@@ -45,10 +45,26 @@ pub(crate) fn run() -> Result<()> {
     let snippet = readme.split("```rust\n").nth(1).and_then(|rest| rest.split("```").next());
     let program = PROGRAM.replace("// README\n", snippet.context("the README has no snippet")?);
 
+    forget_our_crates()?;
     let scratch = tempfile::tempdir()?;
     let scratch = scratch.path();
     check(&git_source(scratch)?, &scratch.join("git"), &program)?;
     check(&archive_source(scratch)?, &scratch.join("archives"), &program)
+}
+
+/// Has our crates built again. `cargo install --git` would take those of an earlier run for fresh,
+/// since the checkout that they were built from is still there and unchanged.
+fn forget_our_crates() -> Result<()> {
+    let fingerprints = workspace().join("target").join(TARGET_FOLDER).join("debug/.fingerprint");
+    let packages = published_packages()?;
+    for entry in fs::read_dir(fingerprints).into_iter().flatten() {
+        let path = entry?.path();
+        let name = path.file_name().and_then(|name| name.to_str()?.rsplit_once('-'));
+        if name.is_some_and(|(name, _hash)| packages.iter().any(|package| package == name)) {
+            fs::remove_dir_all(path)?;
+        }
+    }
+    Ok(())
 }
 
 /// Commits the working tree to a new repository, so that uncommitted changes count too.
