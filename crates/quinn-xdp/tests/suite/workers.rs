@@ -73,8 +73,8 @@ impl Drop for Fleet {
 async fn clients_spread_over_the_workers_at_any_ratio_to_queues() {
     for (queues, workers, mode) in [
         (4, 2, XdpMode::Native),
-        (1, 2, XdpMode::Auto),
-        (2, 3, XdpMode::Auto),
+        (1, 2, XdpMode::Native),
+        (2, 3, XdpMode::Native),
         (1, 2, XdpMode::Off),
     ] {
         let lab = Lab::with_queues(queues);
