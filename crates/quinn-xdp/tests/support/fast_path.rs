@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use qxdp_lab::Host;
-use qxdp_udp::{Builder, Interface, Stats};
+use qxdp_udp::{Builder, Interface, Stats, internal::probe};
 
 use super::{Connection, exchange, patiently};
 
@@ -22,8 +22,10 @@ pub(crate) fn open(host: &Host, builder: Builder) -> Interface {
 
 /// Uses a connection until a whole exchange has taken AF_XDP on each of `nics`, and starts to count.
 ///
-/// A new path uses the kernel until the control thread has had a core and an answer.
+/// A new path uses the kernel until the control thread has had a core and an answer, and so does
+/// a path after each change to the host that the interface has yet to apply.
 pub(crate) async fn warm_up<'a>(nics: &[&'a Interface], connection: &Connection) -> Traffic<'a> {
+    assert!(nics.iter().all(|nic| probe::catch_up(nic)), "an interface's threads did not answer");
     patiently(async {
         loop {
             let round = Traffic::from_now(nics);

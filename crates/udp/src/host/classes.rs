@@ -11,7 +11,8 @@
 use std::{io, sync::Arc};
 
 use ipnet::IpNet;
-use qxdp_engine::{Classes, Nanos, Question, Subject};
+use qxdp_engine::{Classes, Nanos, Question, SECOND, Subject};
+use rustix::time::{ClockId, clock_gettime};
 
 use super::{
     fib::{Fib, Rules},
@@ -21,7 +22,8 @@ use super::{
 };
 
 const RTM_DELNEXTHOP: u16 = 105;
-/// After work that took some time, the next like it waits this many times as long.
+/// After work that took some CPU time, the next like it waits this many times as long. Time that
+/// the thread spent waiting for a core does not count, or a busy host would be followed late.
 const REST_FACTOR: Nanos = 9;
 /// The factor after which the table is dumped again only to be rid of routes that may have gone.
 const LONG_REST_FACTOR: Nanos = 99;
@@ -37,7 +39,7 @@ pub(crate) struct Classifier {
     behind: bool,
     rules_changed: bool,
     routes_changed: bool,
-    /// When the last dump ended, and how long it took.
+    /// When the last dump ended, and the CPU time that it took.
     dumped_at: Nanos,
     dump_time: Nanos,
     /// The end of the rest that follows the last painting.
@@ -109,8 +111,9 @@ impl Classifier {
         std::mem::take(&mut self.behind)
     }
 
-    /// Ends the rest after the last painting.
+    /// Ends the rests after the last painting and the last dump.
     pub(crate) fn hurry(&mut self) {
+        self.dump_time = 0;
         self.paint_at = 0;
     }
 
@@ -161,7 +164,7 @@ impl Classifier {
     }
 
     fn dump(&mut self, now: impl Fn() -> Nanos) {
-        let started = now();
+        let started = cpu_time();
         let earlier = (!self.lost).then_some(&self.fib);
         let read = Fib::read(&mut self.netlink).map(|fib| fib.reconcile(earlier));
         self.lost = read.is_err();
@@ -169,11 +172,11 @@ impl Classifier {
         self.rules_changed = true;
         self.paint_at = 0;
         self.dumped_at = now();
-        self.dump_time = self.dumped_at - started;
+        self.dump_time = cpu_time() - started;
     }
 
     fn paint(&mut self, now: impl Fn() -> Nanos) -> Option<Arc<Classes>> {
-        let started = now();
+        let started = cpu_time();
         if self.rules_changed {
             let rules = Rules::read(&mut self.netlink).unwrap_or_else(|_| Rules::unreadable());
             self.fib.set_rules(rules, &self.protected);
@@ -181,8 +184,7 @@ impl Classifier {
         self.rules_changed = false;
         self.routes_changed = false;
         let classes = self.fib.classes().map(Arc::new);
-        let finished = now();
-        self.paint_at = finished + REST_FACTOR * (finished - started);
+        self.paint_at = now() + REST_FACTOR * (cpu_time() - started);
         classes
     }
 
@@ -197,4 +199,9 @@ impl Classifier {
             Nanos::MAX
         }
     }
+}
+
+fn cpu_time() -> Nanos {
+    let time = clock_gettime(ClockId::ThreadCPUTime);
+    time.tv_sec as Nanos * SECOND + time.tv_nsec as Nanos
 }

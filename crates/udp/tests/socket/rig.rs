@@ -47,7 +47,11 @@ impl Rig {
     }
 
     /// Echoes until both directions take AF_XDP, and returns the peer as we see it.
+    ///
+    /// A change that the interface has yet to apply would send one more datagram through the kernel.
     pub(crate) async fn warm(&self, address: SocketAddr) -> SocketAddr {
+        self.settle(address, Route::XDP).await;
+        catch_up(&self.nic);
         self.settle(address, Route::XDP).await
     }
 
