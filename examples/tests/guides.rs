@@ -137,9 +137,16 @@ async fn rules_from_a_file_drop_packets_and_both_registries_show_it() {
         denied.send_to(b"x", (SERVER_V4, 7000)).unwrap();
     }
 
+    let allowed = lab.client.within(|| UdpSocket::bind("192.0.2.2:0")).unwrap();
+    allowed.send_to(b"x", (SERVER_V4, 7000)).unwrap();
+    timeout(LONG, socket.recv(&mut [0])).await.unwrap().unwrap();
+
     let recorded = |name: &str| recorder.0.lock().unwrap()[&format!("{name} eth0")].load(Relaxed);
     let counted = async {
-        while recorded("qxdp_rx_dropped_denied_total") < 3 {
+        while recorded("qxdp_rx_dropped_denied_total") < 3
+            || recorded("qxdp_worker_rx_xdp_packets_total") < 1
+            || recorded("qxdp_queue_rx_frames_total") < 1
+        {
             sleep(Duration::from_millis(20)).await;
         }
     };
@@ -154,6 +161,12 @@ async fn rules_from_a_file_drop_packets_and_both_registries_show_it() {
         scrape().contains("\nqxdp_rx_dropped_denied_total 3\n")
             && scrape().contains("\nqxdp_queues 1\n")
     );
+    for series in [
+        r#"qxdp_worker_rx_xdp_packets_total{worker="0"} 1"#,
+        r#"qxdp_queue_rx_frames_total{device="eth0",queue="0",worker="0"} 1"#,
+    ] {
+        assert!(scrape().lines().any(|line| line == series), "{series} in {}", scrape());
+    }
     assert_eq!(lab.server.kernel_udp_datagrams().0, 0);
 
     drop((socket, nic));

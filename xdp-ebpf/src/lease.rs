@@ -10,7 +10,7 @@ use aya_ebpf::{helpers::bpf_xdp_store_bytes, macros::map, maps::Array, programs:
 use crate::{
     MMAPABLE,
     entry::{self, BUCKETS, Clock, Course, Entry, FlowHash, MARK, WAYS},
-    layout::{FlowId, LeaseTerms, flow_hash, shedding_order, shedding_slot},
+    layout::{FlowId, LeaseTerms, flow_hash, port_slot, shedding_order},
 };
 
 #[map]
@@ -21,17 +21,18 @@ pub(crate) static TERMS: Array<LeaseTerms<u64>> = Array::with_max_entries(1, MMA
 
 /// The course of a flow's packet, and the slot of its entry. A new flow asks for a lease.
 #[inline(always)]
-pub(crate) fn consult(flow: &FlowId, device: u32) -> Option<(Course, u32)> {
+pub(crate) fn consult(flow: &FlowId, device: u32, connection: u64) -> Option<(Course, u32)> {
     let terms = TERMS.get(0)?;
-    let hash = FlowHash(flow_hash(|index| terms.keys[index], flow, device));
+    let hash = FlowHash(flow_hash(|index| terms.keys[index], flow, device, connection));
     let words = LEASES.get_ptr_mut(hash.bucket() as u32)?.cast::<u64>();
     // SAFETY: the map's values are aligned and stay mapped, and user space writes whole words.
     let clock = Clock(unsafe { (&raw const terms.clock).read_volatile() });
     // SAFETY: as above, and every way is less than `WAYS`.
     let read = |way: usize| Entry(unsafe { words.add(way).read_volatile() });
 
+    let slot = |way: usize| (hash.bucket() * WAYS + way) as u32;
     let is_shed = || {
-        let order = terms.shedding.get(shedding_slot(flow.local_port));
+        let order = terms.shedding.get(port_slot(flow.local_port));
         flow.protocol == 0 && order == Some(&shedding_order(flow.local_port, clock.0))
     };
     let (way, course, entry) = match entry::find(hash, read) {
@@ -42,7 +43,7 @@ pub(crate) fn consult(flow: &FlowId, device: u32) -> Option<(Course, u32)> {
             }
             // A write would take the cache line from the other cores.
             if after.0 == before.0 {
-                return Some((course, 0));
+                return Some((course, slot(way)));
             }
             (way, course, after)
         }
@@ -51,7 +52,7 @@ pub(crate) fn consult(flow: &FlowId, device: u32) -> Option<(Course, u32)> {
     };
     // SAFETY: as above.
     unsafe { words.add(hide_range(way, terms) % WAYS).write_volatile(entry.0) };
-    Some((course, (hash.bucket() * WAYS + way) as u32))
+    Some((course, slot(way)))
 }
 
 /// Returns `index`, of which neither the compiler nor the verifier then knows anything.
@@ -67,14 +68,13 @@ fn hide_range(index: usize, terms: &LeaseTerms<u64>) -> usize {
 
 /// Replaces the frame's destination MAC address, which user space has no other use for.
 #[inline(always)]
-pub(crate) fn mark(ctx: &XdpContext, slot: u32) {
-    let [first, second] = MARK;
+pub(crate) fn mark(ctx: &XdpContext, flags: u8, slot: u32) {
     let [a, b, c, d] = slot.to_ne_bytes();
     let mut address = 0;
     // SAFETY: the pointer is to a local. The write is volatile so that it stays one whole stack slot,
     // for the same reason as the key in `filter::within_rate`.
     unsafe {
-        (&raw mut address).write_volatile(u64::from_ne_bytes([first, second, a, b, c, d, 0, 0]))
+        (&raw mut address).write_volatile(u64::from_ne_bytes([MARK, flags, a, b, c, d, 0, 0]))
     };
     // SAFETY: the pointer is the program's own context, and the buffer has the stated length.
     unsafe { bpf_xdp_store_bytes(ctx.ctx, 0, (&raw mut address).cast(), 6) };

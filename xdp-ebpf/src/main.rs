@@ -9,7 +9,8 @@
 //! 1. Its destination must be in `BINDINGS`, and it must meet that entry's [`Admission`].
 //! 2. If the host's policy judges the port's flows, its flow must have a [`lease`].
 //! 3. The [`filter`] must admit its source. This also holds for a packet that lacks a lease.
-//! 4. Its queue's [`Gate`] must have room. Otherwise the packet is dropped and counted.
+//! 4. Its queue's [`Gate`] must have room. Otherwise the packet [spills](spill) into the kernel, or is
+//!    dropped and counted.
 //!
 //! The code is shaped to pass the verifiers of Linux 6.1 to 7.3 without `CAP_PERFMON`. A comment says
 //! so wherever that makes it look odd.
@@ -31,6 +32,7 @@ mod filter_limits;
 mod layout;
 mod lease;
 mod packet;
+mod spill;
 
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 
@@ -41,10 +43,11 @@ use aya_ebpf::{
     programs::XdpContext,
 };
 
-use entry::Course;
+use entry::{AFTER_RENEWAL, Course, IS_PICKED};
 use layout::{
-    Admission, Binding, FlowId, Gate, MAX_BINDINGS, NEEDS_LEASE, NEXT_PROGRAM, ONLY_CONNECTED,
-    OTHER_DEVICE, RING_FULL, SHED, TCP_PORT, WILDCARD, address_bit, frames_for, slot_of_queue,
+    Admission, BY_CONNECTION, Binding, FlowId, Gate, MAX_BINDINGS, NEEDS_LEASE, NEXT_PROGRAM,
+    ONLY_CONNECTED, OTHER_DEVICE, PICKED, RING_FULL, SHED, SPILLED, SPILLS, TCP_PORT, WILDCARD,
+    address_bit, frames_for, slot_of_queue,
 };
 use packet::Packet;
 
@@ -68,7 +71,7 @@ static GATES: Array<Gate<u64>> = Array::with_max_entries(1, MMAPABLE);
 static CONNECTED: HashMap<FlowId, u8> = HashMap::with_max_entries(MAX_BINDINGS, NO_PREALLOC);
 
 #[map]
-static VERDICTS: PerCpuArray<u64> = PerCpuArray::with_max_entries(SHED + 1, 0);
+static VERDICTS: PerCpuArray<u64> = PerCpuArray::with_max_entries(SPILLED + 1, 0);
 
 /// The next program, and on a shared hook the program of each queue. User space sizes this.
 #[map]
@@ -125,7 +128,7 @@ fn steer(ctx: &XdpContext) -> Option<u32> {
     SOCKETS.get(queue)?;
     let (course, slot) = match admission.conditions {
         0 => (Course::Ring, 0),
-        _ => meet_conditions(&packet, admission).unwrap_or((Course::Kernel, 0)),
+        _ => meet_conditions(ctx, &packet, admission).unwrap_or((Course::Kernel, 0)),
     };
     let steered = matches!(course, Course::Ring | Course::MarkedRing);
     // Until the kernel has delivered it, a packet that matches a wildcard may be one to forward.
@@ -143,21 +146,32 @@ fn steer(ctx: &XdpContext) -> Option<u32> {
         return None;
     }
 
-    // A packet at a closed gate is dropped. Through the kernel it would overtake those on the ring.
     let gate = GATES.get_ptr_mut(queue)?;
     // SAFETY: the map's values are aligned and stay mapped, and user space writes whole words.
     unsafe {
         let redirected = &raw mut (*gate).redirected;
         let len = u64::from(packet.len) + u64::from(packet.link_header_len);
         let frames = frames_for(len, (&raw const (*gate).frame_bytes).read_volatile());
-        if redirected.read_volatile() + frames > (&raw const (*gate).limit).read_volatile() {
+        let is_full =
+            redirected.read_volatile() + frames > (&raw const (*gate).limit).read_volatile();
+        if admission.conditions & SPILLS != 0 && spill::takes(packet.destination.port, is_full) {
+            count(SPILLED);
+            return None;
+        }
+        // Outside a spill, a packet through the kernel would overtake those on the ring.
+        if is_full {
             count(RING_FULL);
+            atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(&raw mut (*gate).dropped, 1);
             return Some(XDP_DROP);
         }
         let verdict = SOCKETS.redirect(queue, XDP_PASS.into()).ok()?;
+        let mut flags = if admission.conditions & PICKED != 0 { IS_PICKED } else { 0 };
         // TCP puts its segments in order itself.
         if course == Course::MarkedRing && packet.destination.tag & TCP_PORT == 0 {
-            lease::mark(ctx, slot);
+            flags |= AFTER_RENEWAL;
+        }
+        if flags != 0 {
+            lease::mark(ctx, flags, slot);
         }
         // In generic mode, several cores can serve one queue.
         atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(redirected, frames);
@@ -190,7 +204,11 @@ fn find_binding(packet: &Packet) -> Option<&'static Admission> {
 
 /// The course of a packet whose binding has conditions, and the slot of its flow's lease.
 #[inline(always)]
-fn meet_conditions(packet: &Packet, admission: &Admission) -> Option<(Course, u32)> {
+fn meet_conditions(
+    ctx: &XdpContext,
+    packet: &Packet,
+    admission: &Admission,
+) -> Option<(Course, u32)> {
     let flow = FlowId {
         local: packet.destination.address,
         peer: packet.source,
@@ -204,7 +222,9 @@ fn meet_conditions(packet: &Packet, admission: &Admission) -> Option<(Course, u3
     if admission.conditions & NEEDS_LEASE == 0 {
         return Some((Course::Ring, 0));
     }
-    lease::consult(&flow, admission.device)
+    let connection =
+        if admission.conditions & BY_CONNECTION != 0 { packet.connection(ctx) } else { 0 };
+    lease::consult(&flow, admission.device, connection)
 }
 
 #[inline(always)]

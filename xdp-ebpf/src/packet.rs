@@ -7,7 +7,7 @@ use aya_ebpf::{
     programs::XdpContext,
 };
 
-use crate::layout::{Address, Binding, TCP_PORT};
+use crate::layout::{Address, Binding, TCP_PORT, connection_key};
 
 const ETHERNET_LEN: usize = 14;
 const VLAN_LEN: usize = 4;
@@ -46,6 +46,14 @@ impl Packet {
             true => Self::parse_link::<false>(ctx),
             false => Self::parse_link::<true>(ctx),
         }
+    }
+
+    /// The [`connection_key`] of a UDP packet, or 0 if it is too short for QUIC.
+    #[inline(always)]
+    pub(crate) fn connection(&self, ctx: &XdpContext) -> u64 {
+        let ip_len = if self.ipv4 { IPV4_LEN } else { IPV6_LEN };
+        let payload = usize::from(self.link_header_len) + ip_len + UDP_LEN;
+        read::<false, _>(ctx, payload).map_or(0, connection_key)
     }
 
     #[inline(always)]

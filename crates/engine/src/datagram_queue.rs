@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 
 /// The most datagrams in one queue, however small they are.
 const MAX_DATAGRAMS: usize = 4096;
+/// The kernel charges a socket's buffer more than this for each datagram, besides its payload.
+pub const LEAST_OVERHEAD_BYTES: usize = 512;
 
 /// Copies of payloads, oldest first, each with a header of type `H`.
 ///
@@ -20,8 +22,15 @@ pub struct DatagramQueue<H, const MAX_BYTES: usize = { 2 << 20 }> {
 impl<H, const MAX_BYTES: usize> DatagramQueue<H, MAX_BYTES> {
     /// Keeps a copy of `payload`, or returns false if the queue is full.
     pub fn push(&mut self, header: H, payload: &[u8]) -> bool {
+        self.push_within(header, payload, 0)
+    }
+
+    /// The same, but it goes past the queue's limits while a socket's buffer of `buffer_bytes`
+    /// would have room.
+    pub(crate) fn push_within(&mut self, header: H, payload: &[u8], buffer_bytes: usize) -> bool {
         let unread_bytes = self.bytes.len() - self.read_offset;
-        if unread_bytes + payload.len() > MAX_BYTES || self.headers.len() >= MAX_DATAGRAMS {
+        let is_full = unread_bytes + payload.len() > MAX_BYTES || self.len() >= MAX_DATAGRAMS;
+        if is_full && unread_bytes + self.len() * LEAST_OVERHEAD_BYTES >= buffer_bytes {
             return false;
         }
         // Unread bytes are moved to the front only once as many have been read, so each byte is

@@ -24,6 +24,7 @@
 //! datagram, the flow has its lease.
 
 pub(crate) mod entry;
+mod picks;
 #[cfg(test)]
 mod tests;
 
@@ -31,11 +32,18 @@ mod tests;
 use std::convert::identity as opaque;
 use std::sync::{
     Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
+    atomic::{
+        AtomicU64,
+        Ordering::{Relaxed, Release},
+    },
 };
 
-use crate::time::{MILLISECOND, Nanos};
+use crate::{
+    claim::SocketId,
+    time::{MILLISECOND, Nanos},
+};
 use entry::{BUCKETS, Clock, Entry, FlowHash, GRACE, LIFETIME, RENEWAL_AGE, State, WAYS};
+pub use picks::Picks;
 
 /// The unit in which leases age.
 pub const LEASE_TICK: Nanos = 100 * MILLISECOND;
@@ -84,18 +92,27 @@ impl LeaseTimer {
     }
 }
 
-/// Grants the lease that the XDP program has asked for, now that the kernel has delivered the packet.
+/// Grants the lease that the XDP program has asked for, now that the kernel has delivered the packet
+/// to `socket`.
 ///
 /// Returns whether the program had seen this flow lately. The lease counts from that moment, so a
 /// datagram that waited in its socket does not prolong it.
-pub fn grant_asked(table: &[LeaseBucket], hash: u64, clock: u64) -> bool {
+pub fn grant_asked(
+    table: &[LeaseBucket],
+    picks: &Picks,
+    socket: SocketId,
+    hash: u64,
+    clock: u64,
+) -> bool {
     let hash = FlowHash(hash);
     let bucket = &table[hash.bucket()];
     let Some((way, entry)) = entry::find(hash, |way| Entry(bucket[way].load(Relaxed))) else {
         return false;
     };
     if entry.state() != State::Granted {
-        bucket[way].store(entry.with_state(State::Granted).0, Relaxed);
+        // The pick comes first, since the program may redirect a frame as soon as it sees the lease.
+        picks.set(hash.bucket() * WAYS + way, socket);
+        bucket[way].store(entry.with_state(State::Granted).0, Release);
     }
     entry.age(Clock(clock)) < LIFETIME
 }

@@ -37,8 +37,10 @@ mod wait;
 
 pub use address::widen;
 pub use claim::{Claim, SocketId};
-pub use datagram_queue::DatagramQueue;
-pub use lease::{LEASE_BUCKETS, LEASE_TICK, LeaseBucket, LeaseTimer, grant_asked, is_renewing};
+pub use datagram_queue::{DatagramQueue, LEAST_OVERHEAD_BYTES};
+pub use lease::{
+    LEASE_BUCKETS, LEASE_TICK, LeaseBucket, LeaseTimer, Picks, grant_asked, is_renewing,
+};
 pub use message::{Message, NicId};
 pub use paths::{
     Class, Classes, FlowKey, Followup, Intervals, KernelSend, LeaseRequest, Neighbour, NextHop,
@@ -46,7 +48,7 @@ pub use paths::{
 };
 pub use rx::{Drained, Gate, GatedRx, Inbox, Ingress, Recipient, RxQueue, SocketEntry, Steer};
 pub use shard::{Halves, Shard, ShardConfig};
-pub use stats::{Counter, Counters, FrameCount, Metric, Stats};
+pub use stats::{Counter, Counters, FrameCount, Metric, QueueStats, Stats};
 pub use tap::{Direction, Tap};
 pub use task::{Plan, Signals, Task, TaskId};
 pub use time::{MICROSECOND, MILLISECOND, Nanos, SECOND};

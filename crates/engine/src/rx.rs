@@ -18,9 +18,10 @@ use std::task::Waker;
 use qxdp_wire::{Datagram, Verify};
 
 use crate::{
-    claim::SocketId, lease::entry::MARK, message::NicId, shard::ShardConfig, stats::FrameCount,
+    claim::SocketId, lease::entry::AFTER_RENEWAL, message::NicId, shard::ShardConfig,
+    stats::FrameCount,
 };
-use demux::{Demux, LocalSocket};
+use demux::{Demux, LocalSocket, marked_slot};
 pub use gated::{Gate, GatedRx};
 pub use inbox::Inbox;
 pub use table::{Recipient, SocketEntry, Steer};
@@ -204,6 +205,7 @@ impl Ingress {
                 inbox: Inbox::default(),
                 waker: waker.clone(),
                 verify: entry.claim.verify,
+                buffer_bytes: entry.buffer_bytes.clone(),
             });
         }
     }
@@ -304,7 +306,7 @@ impl Ingress {
                 };
                 packets += 1;
                 bytes += datagram.payload.len();
-                let after_renewal = renewal_before(frame);
+                let after_renewal = marked_slot(frame, AFTER_RENEWAL);
                 if after_renewal.is_some() {
                     // This datagram waits in its inbox, so the socket's later ones must go there too.
                     reader.take_if(|reader| reader.socket == to.socket);
@@ -336,12 +338,4 @@ impl Ingress {
         let awaits_renewal = had_reader && reader.is_none();
         Drained { delivered, more: frames_taken >= max || awaits_renewal }
     }
-}
-
-/// The slot of the lease, if the XDP program has marked the frame as the successor of a renewal.
-///
-/// The mark replaces the destination MAC address, which has served its purpose by then.
-#[inline]
-fn renewal_before(frame: &[u8]) -> Option<u32> {
-    Some(u32::from_ne_bytes(*frame.strip_prefix(&MARK)?.first_chunk()?))
 }

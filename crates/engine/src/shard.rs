@@ -3,6 +3,7 @@
 use std::sync::{Arc, atomic::AtomicU64};
 
 use crate::{
+    lease::Picks,
     rx::Ingress,
     stats::Counters,
     tap::Tap,
@@ -41,6 +42,8 @@ pub struct ShardConfig {
     pub seed: u64,
     /// The latest [`LeaseTimer::clock`](crate::LeaseTimer::clock).
     pub lease_clock: Arc<AtomicU64>,
+    /// The sockets that the kernel has picked for leased flows.
+    pub picks: Arc<Picks>,
 }
 
 /// Lends a shard's halves to its [`Task`](crate::Task), one at a time.

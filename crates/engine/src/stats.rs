@@ -29,18 +29,16 @@ macro_rules! stats {
         impl Stats {
             /// Every field with its name and meaning, for exporters.
             pub fn metrics(&self) -> impl Iterator<Item = Metric> + use<> {
-                let metric = |name, help: &'static str, is_gauge, value| Metric {
-                    name,
-                    help: help.trim(),
-                    is_gauge,
-                    value,
-                };
-                [
-                    $(metric(stringify!($counted), $counted_help, false, self.$counted),)*
-                    $(metric(stringify!($kernel), $kernel_help, false, self.$kernel),)*
-                    $(metric(stringify!($gauge), $gauge_help, true, self.$gauge),)*
-                ]
-                .into_iter()
+                self.worker_metrics().chain([
+                    $(Metric::new(stringify!($kernel), $kernel_help, false, self.$kernel),)*
+                    $(Metric::new(stringify!($gauge), $gauge_help, true, self.$gauge),)*
+                ])
+            }
+
+            /// Those of the [`metrics`](Self::metrics) that each worker counts for itself.
+            pub fn worker_metrics(&self) -> impl Iterator<Item = Metric> + use<> {
+                [$(Metric::new(stringify!($counted), $counted_help, false, self.$counted),)*]
+                    .into_iter()
             }
         }
 
@@ -145,6 +143,8 @@ stats! {
         rx_dropped_undelivered,
         /// Packets left to the kernel because they arrived by a device beneath the interface.
         rx_other_device,
+        /// Packets that overflowed a ring, and went to a socket's larger buffer in the kernel.
+        rx_spilled,
         /// Times that the kernel found a fill ring empty.
         ring_fill_empty,
         /// Invalid receive descriptors that the kernel saw.
@@ -203,7 +203,49 @@ impl Stats {
     }
 }
 
-/// One field of [`Stats`].
+/// The counters of one receive queue of a NIC, since it was bound.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QueueStats {
+    /// The NIC's name.
+    pub device: String,
+    /// The queue's number there.
+    pub queue: u32,
+    /// The worker that reads it.
+    pub worker: usize,
+    /// Frames that the XDP program gave it. A jumbo packet has several.
+    pub rx_frames: u64,
+    /// Its part of [`Stats::rx_dropped_ring_full`].
+    pub rx_dropped_ring_full: u64,
+    /// Its part of [`Stats::rx_dropped_no_frame`].
+    pub rx_dropped_no_frame: u64,
+    /// Its part of [`Stats::ring_fill_empty`].
+    pub ring_fill_empty: u64,
+}
+
+impl QueueStats {
+    /// Every counter with its name and meaning, for exporters.
+    pub fn metrics(&self) -> impl Iterator<Item = Metric> + use<> {
+        [
+            ("rx_frames", "Frames that the XDP program gave the queue.", self.rx_frames),
+            (
+                "rx_dropped_ring_full",
+                "Packets dropped at its full ring.",
+                self.rx_dropped_ring_full,
+            ),
+            (
+                "rx_dropped_no_frame",
+                "Packets dropped for want of a frame.",
+                self.rx_dropped_no_frame,
+            ),
+            ("ring_fill_empty", "Times that its fill ring was empty.", self.ring_fill_empty),
+        ]
+        .into_iter()
+        .map(|(name, help, value)| Metric::new(name, help, false, value))
+    }
+}
+
+/// One field of [`Stats`] or [`QueueStats`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Metric {
@@ -215,6 +257,12 @@ pub struct Metric {
     pub is_gauge: bool,
     /// The value.
     pub value: u64,
+}
+
+impl Metric {
+    fn new(name: &'static str, help: &'static str, is_gauge: bool, value: u64) -> Self {
+        Self { name, help: help.trim(), is_gauge, value }
+    }
 }
 
 impl Counters {

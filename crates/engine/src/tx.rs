@@ -77,6 +77,8 @@ pub struct Egress {
 pub struct SendingSocket<'a> {
     /// The socket.
     pub id: SocketId,
+    /// Counts the changes to its options. Routes and leases from before a change are not used.
+    pub revision: u16,
     /// Its addresses.
     pub claim: &'a Claim,
     /// The transmit must take the kernel, whatever its route.
@@ -98,6 +100,7 @@ impl<'a> SendingSocket<'a> {
     pub fn new(id: SocketId, claim: &'a Claim) -> Self {
         Self {
             id,
+            revision: 0,
             claim,
             needs_kernel: false,
             kernel_arrival: 0,
@@ -515,6 +518,7 @@ fn flow_key(socket: SendingSocket<'_>, transmit: &Transmit<'_>) -> FlowKey {
         destination: widen(transmit.destination.ip()),
         source: widen(source.unwrap_or(socket.claim.local.ip())),
         socket: socket.id,
+        revision: socket.revision,
         scope: match transmit.destination {
             SocketAddr::V4(_) => 0,
             SocketAddr::V6(peer) => peer.scope_id(),

@@ -8,6 +8,7 @@
 //! |---|---|
 //! | Which NICs carry an interface's frames, and which addresses are ours? | [`Topology`], from [`Link`]s |
 //! | What does a driver offer? | [`Netdev`] |
+//! | Which of a socket's options bear on sending? | [`SocketOptions`] |
 //! | How would the kernel send this flow? | [`Resolver`], which asks the kernel |
 //! | Which other destinations would get the same answer? | [`Classifier`], less the [`Exceptions`] |
 //! | What is the next hop's MAC address? | [`Neighbours`] |
@@ -37,6 +38,7 @@ mod netdev;
 mod netlink;
 mod policy;
 mod resolver;
+mod socket_options;
 mod stack;
 mod topology;
 mod version;
@@ -53,10 +55,11 @@ pub(crate) use netdev::Netdev;
 pub use netdev::{Offers, Suspension};
 pub(crate) use netlink::Netlink;
 pub(crate) use policy::{
-    AdoptedSocket, Assessment, Firewall, HostPolicy, PolicySources, SocketPolicy, survey_policy,
+    Assessment, Firewall, HostPolicy, PolicySources, SocketPolicy, survey_policy,
 };
 pub use policy::{Ruling, Rulings, Treatment};
-pub(crate) use resolver::{Resolver, SocketOptions};
+pub(crate) use resolver::Resolver;
+pub(crate) use socket_options::SocketOptions;
 pub(crate) use stack::{Carrier, carriers};
 pub(crate) use topology::{Gso, Named, RoutedDevice, Topology, addresses};
 pub(crate) use version::{Version, kernel_version, parse_version};

@@ -5,6 +5,8 @@ mod closing;
 mod export_metrics;
 #[cfg(feature = "prometheus-client")]
 mod export_prometheus;
+#[cfg(any(feature = "metrics", feature = "prometheus-client"))]
+mod samples;
 mod state;
 
 #[cfg(unix)]
@@ -16,7 +18,7 @@ use std::{
     thread,
 };
 
-use qxdp_engine::{Stats, Wait};
+use qxdp_engine::{QueueStats, Stats, Wait};
 pub(crate) use state::InterfaceState;
 use tokio::sync::oneshot;
 use tracing::dispatcher;
@@ -89,9 +91,10 @@ impl Interface {
 
     /// Moves a kernel socket's traffic to AF_XDP, and keeps the socket as the companion.
     ///
-    /// Its mark, device, traffic class, hop limit and peer are read now and honoured. So are its
-    /// socket filter and its cgroup's programs, which keep its traffic in the kernel. Sockets that
-    /// share a port by `SO_REUSEPORT` divide its flows among them, so adopt all of them or none.
+    /// Its options hold, whether they were set before or are set later. Each is applied on the
+    /// rings, or keeps the traffic concerned in the kernel, and [`UdpSocket::kernel_reason`] then
+    /// names it. Where sockets share a port, the kernel picks the one for each flow, so a
+    /// reuse-port program works as before.
     ///
     /// # Errors
     ///
@@ -147,6 +150,12 @@ impl Interface {
         self.state.kernel_reason()
     }
 
+    /// Like [`UdpSocket::kernel_reason`], for the sockets on a UDP port. It suits a caller that
+    /// holds only an endpoint.
+    pub fn kernel_reason_for(&self, port: u16) -> Option<String> {
+        self.state.port_reason(port, None)
+    }
+
     /// The wait mode in effect. Busy polling becomes spinning once the driver proves unable, and
     /// [`Wait::IrqSuspend`] is adaptive while the device lacks its settings.
     pub fn wait(&self) -> Wait {
@@ -159,6 +168,19 @@ impl Interface {
     /// While a ring is in use, its part of the `frames` gauges is that of an earlier look.
     pub fn stats(&self) -> Stats {
         self.state.stats()
+    }
+
+    /// Each worker's part of the [`stats`](Self::stats), in the workers' order.
+    ///
+    /// The fields outside [`Stats::worker_metrics`] are 0, apart from the `frames` gauges. Workers that
+    /// share a queue count its packets at the one that has its ring.
+    pub fn worker_stats(&self) -> Vec<Stats> {
+        self.state.shards.stats_of_each().collect()
+    }
+
+    /// The counters of each receive queue that is bound now.
+    pub fn queue_stats(&self) -> Vec<QueueStats> {
+        self.state.queue_stats()
     }
 
     /// Replaces the filter's rules in one step. On an error, the old rules stay.

@@ -64,12 +64,13 @@ mod socket;
 #[allow(unsafe_code)]
 mod sys;
 mod task;
+mod watched;
 
 pub use error::Error;
 pub use interface::Interface;
 pub use modes::{Datapath, Device, XdpMode};
 pub use options::Builder;
-pub use qxdp_engine::{Direction, Metric, Stats, Transmit, UnknownWait, Wait};
+pub use qxdp_engine::{Direction, Metric, QueueStats, Stats, Transmit, UnknownWait, Wait};
 pub use qxdp_wire::{Datagram, Ecn};
 pub use rules::{Rules, RulesError};
 #[cfg(feature = "segments")]

@@ -106,6 +106,9 @@ options! {
     flag: Flag::word("xdp-mode", XdpMode::NAMES.split_at(4).0, "How to attach");
 
     /// Use kernel sockets, and log why, if AF_XDP cannot be had. Off by default.
+    ///
+    /// If another user of this library has the queues, as in a rolling restart, they are taken once it
+    /// has gone. One thread, which handles no packets, keeps the capabilities for that until then.
     fallback(fallback: bool) -> bool = false,
     text: text::switch,
     flag: Flag::on("fallback", "Use a kernel socket if AF_XDP cannot be had");

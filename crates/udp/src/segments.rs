@@ -106,10 +106,11 @@ impl SegmentSocket {
         let readers = Arc::<Readers>::default();
         let waker = Waker::from(readers.clone());
         let on_shutdown = Box::new(move || waker.wake());
+        let options = Arc::new(options.into());
         let member =
             Membership::new(state.clone(), worker, options, readers, &runtime, on_shutdown);
         let member = member.map_err(failed)?;
-        member.join(claim, None);
+        member.join(claim, None, Arc::default());
         attached.claim(member.id, claim, None);
         Ok(Self { member, claim, has_warned_of_ipsec: AtomicBool::new(false) })
     }
@@ -193,7 +194,8 @@ impl SegmentSocket {
         let datagram =
             Datagram::from_tcp(source, destination, segment).map_err(count_error).ok()?;
         if let Some(attached) = interface.attached() {
-            attached.leases.grant(Protocol::Tcp, datagram.destination, datagram.source, device);
+            let Datagram { source, destination, .. } = datagram;
+            attached.leases.grant(self.member.id, Protocol::Tcp, destination, source, device, None);
         }
         counters.rx_kernel_packets.add(1);
         counters.rx_kernel_bytes.add(segment.len());
@@ -261,7 +263,7 @@ fn describe(
 ) -> io::Result<(Claim, SocketOptions)> {
     let local = holder.local_addr()?;
     let holder = SockRef::from(holder);
-    let options = SocketOptions::read(&holder, local)?;
+    let options = SocketOptions::read(&holder, local, false)?;
     let claim = Claim {
         protocol: Protocol::Tcp,
         peer,

@@ -9,7 +9,7 @@
 //! 3. One shard's ingress. It is let go before another shard's is taken.
 //! 4. One shard's egress, since a socket may send from inside `recv_in_place`.
 //! 5. Leaves, under which nothing is taken: the lists of wakers, the filter, the blocked tasks, a
-//!    socket's claim and merge state, the frame counts, and the NICs' inventory.
+//!    socket's claim, options and merge state, the frame counts, and the NICs' inventory.
 //!
 //! A train's lock comes between the last two: senders only try it while they hold an egress.
 //!
@@ -175,16 +175,23 @@ impl Shards {
 
     /// What the shards have counted.
     pub(crate) fn stats(&self) -> Stats {
-        let mut stats = Stats::default();
-        for shard in &self.all {
-            shard.blocked_tasks.expire(self.now());
-            stats += shard.counters.snapshot();
-            let frames = shard.count_frames();
-            stats.frames += frames.total as u64;
-            stats.frames_sending += frames.sending as u64;
-            stats.frames_lost += frames.lost as u64;
+        let mut total = Stats::default();
+        for stats in self.stats_of_each() {
+            total += stats;
         }
-        stats
+        total
+    }
+
+    pub(crate) fn stats_of_each(&self) -> impl Iterator<Item = Stats> {
+        self.all.iter().map(|shard| {
+            shard.blocked_tasks.expire(self.now());
+            let mut stats = shard.counters.snapshot();
+            let frames = shard.count_frames();
+            stats.frames = frames.total as u64;
+            stats.frames_sending = frames.sending as u64;
+            stats.frames_lost = frames.lost as u64;
+            stats
+        })
     }
 
     pub(crate) fn traffic(&self) -> Traffic {

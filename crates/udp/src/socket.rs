@@ -15,10 +15,15 @@ mod recv_meta;
 mod send;
 mod sender;
 mod sink;
+mod spill;
 mod state;
 mod trains;
 pub(crate) mod waiters;
 
+#[cfg(unix)]
+use std::os::fd::{AsFd, BorrowedFd};
+#[cfg(windows)]
+use std::os::windows::io::{AsSocket, BorrowedSocket};
 use std::{fmt, io, net::SocketAddr, sync::Arc};
 
 pub use builder::SocketBuilder;
@@ -68,11 +73,39 @@ impl UdpSocket {
         self.state.claim().peer.map_or_else(|| self.state.companion.peer_addr(), Ok)
     }
 
+    /// Why this socket's traffic is not on the rings, in either direction. It completes a sentence
+    /// that ends in "because", and the wording may change.
+    ///
+    /// The cause may be the interface, the host's policy, one of the socket's options, or where its
+    /// latest datagrams came from or went. Bulk that leaves in trains by choice is not counted.
+    pub fn kernel_reason(&self) -> Option<String> {
+        self.state.kernel_reason()
+    }
+
     /// Leaves the socket's traffic to the kernel from now on. The socket keeps working.
     ///
     /// Call it before a copy of an adopted socket takes over, which otherwise receives nothing.
     pub fn release(&self) {
         self.state.release();
+    }
+}
+
+/// The kernel socket, for its options. Datagrams on the rings cannot be read through it.
+///
+/// An option for sending holds from the next send, and one for receiving within a second.
+#[cfg(unix)]
+impl AsFd for UdpSocket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.state.watched.lend();
+        self.state.watched.socket.as_fd()
+    }
+}
+
+/// The kernel socket, for its options.
+#[cfg(windows)]
+impl AsSocket for UdpSocket {
+    fn as_socket(&self) -> BorrowedSocket<'_> {
+        self.state.watched.socket.as_socket()
     }
 }
 

@@ -34,6 +34,8 @@ pub struct Flow {
     pub hop_limit: u8,
     /// The differentiated services code point, below 64.
     pub dscp: u8,
+    /// Gives IPv6 packets a flow label, which is a hash of this seed, the addresses and UDP's ports.
+    pub label_seed: Option<u32>,
     /// Whether to compute UDP checksums. IPv6 and TCP always have them.
     pub checksum: bool,
     /// For TCP, each payload is a segment with its own ports and a checksum of zero.
@@ -51,6 +53,7 @@ impl Flow {
             vlan: None,
             hop_limit: 64,
             dscp: 0,
+            label_seed: None,
             checksum: true,
             protocol: Protocol::Udp,
         }
@@ -76,6 +79,7 @@ pub struct Template {
     pseudo_sum: u16,
     /// The sum of the ports in a UDP header.
     port_sum: u16,
+    label_seed: Option<u32>,
 }
 
 impl Template {
@@ -95,6 +99,7 @@ impl Template {
             ip_sum: 0,
             pseudo_sum: 0,
             port_sum: 0,
+            label_seed: flow.label_seed.filter(|_| !ipv4),
         };
         template.push_link(flow)?;
         template.ip_offset = template.len;
@@ -110,6 +115,7 @@ impl Template {
             };
             template.port_sum = template.push(&udp.to_bytes()).fold();
         }
+        template.write_flow_label();
         Some(template)
     }
 
@@ -171,6 +177,7 @@ impl Template {
             let port = self.replace(transport + 2, destination.port().to_be_bytes());
             self.port_sum = (Sum::word(self.port_sum) + port).fold();
         }
+        self.write_flow_label();
         true
     }
 
@@ -252,6 +259,22 @@ impl Template {
         }
         target.copy_from_slice(source);
         Sum::default()
+    }
+
+    /// The sums already cover the addresses and ports, so they stand in for those in the hash.
+    #[inline]
+    fn write_flow_label(&mut self) {
+        let Some(seed) = self.label_seed else {
+            return;
+        };
+        let sums = u32::from(self.pseudo_sum) << 16 | u32::from(self.port_sum);
+        // A label of 0 would mean that there is none (RFC 6437, 2).
+        let label = ((sums ^ seed).wrapping_mul(0x9e37_79b9) >> 12).max(1);
+        let [_, high, middle, low] = label.to_be_bytes();
+        let header = &mut self.bytes[usize::from(self.ip_offset)..];
+        header[1] = header[1] & 0xf0 | high;
+        header[2] = middle;
+        header[3] = low;
     }
 
     /// Overwrites a field, and returns what that adds to a sum which covers it.

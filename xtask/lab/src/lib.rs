@@ -29,6 +29,7 @@ mod path;
 mod process;
 pub mod qemu;
 mod relay;
+mod sockets;
 #[allow(unsafe_code)]
 mod sys;
 mod user;
@@ -54,6 +55,7 @@ pub use napi::set_napi;
 pub use path::{Arrival, Bottleneck, Path, PathCounts, Queue};
 pub use process::{Finished, Process};
 pub use relay::Relay;
+pub use sockets::{set_socket_option, steer_by_byte};
 pub use user::new_user;
 
 /// The server's IPv4 address in every [`Lab`].

@@ -1,10 +1,10 @@
-//! Making and entering namespaces and cgroups, and attaching BPF programs.
+//! Making and entering namespaces and cgroups, attaching BPF programs, and setting socket options.
 
 use std::{
     fs::File,
     io,
     os::{
-        fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
         unix::process::CommandExt,
     },
     process::Command,
@@ -72,6 +72,21 @@ pub(crate) fn join_cgroup(command: &mut Command, members: OwnedFd) {
     let join = move || Ok(rustix::io::write(&members, b"0").map(drop)?);
     // SAFETY: the closure only makes a system call. It neither allocates nor locks.
     unsafe { command.pre_exec(join) };
+}
+
+pub(crate) fn set_option<T: ?Sized>(
+    socket: BorrowedFd<'_>,
+    level: i32,
+    name: i32,
+    value: &T,
+) -> io::Result<()> {
+    let len = size_of_val(value) as libc::socklen_t;
+    let pointer = std::ptr::from_ref(value).cast();
+    // SAFETY: the pointer is valid for the length stated, and the kernel only reads through it.
+    match unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, len) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 /// Loads a program and links it to `target`, which is a cgroup's descriptor or a device's index.

@@ -200,7 +200,12 @@ pub(crate) fn on_arrival(entry: Entry, clock: Clock) -> (Course, Entry) {
     }
 }
 
-/// The first word of the destination MAC address of a marked frame. The rest holds its slot.
+/// The first byte of the destination MAC address of a marked frame. The second holds
+/// [`AFTER_RENEWAL`] and [`IS_PICKED`], and the rest the slot of the frame's lease.
 ///
-/// It is a group address, and the program redirects no other frame that has one.
-pub(crate) const MARK: [u8; 2] = [1, 0];
+/// It makes a group address, and the program redirects no other frame that has one.
+pub(crate) const MARK: u8 = 1;
+/// The packet before this one went to the kernel, to renew the lease.
+pub(crate) const AFTER_RENEWAL: u8 = 1;
+/// The frame is for the socket that the kernel picked when it admitted the flow.
+pub(crate) const IS_PICKED: u8 = 2;

@@ -27,7 +27,7 @@ impl Receiving {
         let (course, entry) = entry::on_arrival(entry, clock);
         bucket[way].store(entry.0, Relaxed);
         if course == Course::Kernel && allowed {
-            assert!(grant_asked(&self.table, hash, clock.0));
+            assert!(grant_asked(&self.table, &Picks::default(), 0, hash, clock.0));
         }
         course
     }
@@ -85,14 +85,14 @@ fn only_the_packet_after_a_pending_renewal_is_marked() {
     assert_eq!(courses, [Course::Kernel, Course::MarkedRing, Course::Ring]);
     let renewing = |leases: &Receiving| (0..8).any(|slot| is_renewing(&leases.table, slot));
     assert!(renewing(&leases));
-    grant_asked(&leases.table, hash, leases.timer.clock(due));
+    grant_asked(&leases.table, &Picks::default(), 0, hash, leases.timer.clock(due));
     assert!(!renewing(&leases));
 }
 
 #[test]
 fn a_datagram_that_the_program_never_saw_earns_no_lease() {
     let mut leases = Receiving::new();
-    assert!(!grant_asked(&leases.table, 7 << 30, leases.timer.clock(0)));
+    assert!(!grant_asked(&leases.table, &Picks::default(), 0, 7 << 30, leases.timer.clock(0)));
     assert_eq!(leases.arrive(7 << 30, false, 0), Course::Kernel);
     assert_eq!(leases.arrive(7 << 30, false, 1), Course::Kernel);
 }

@@ -232,6 +232,7 @@ mod tests {
             destination: peer.into(),
             source: Ipv6Addr::UNSPECIFIED,
             socket: 0,
+            revision: 0,
             scope: 0,
             port: 1,
         }

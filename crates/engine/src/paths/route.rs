@@ -14,8 +14,10 @@ pub struct FlowKey {
     pub destination: Ipv6Addr,
     /// Our address. If it is unspecified, the kernel picks one.
     pub source: Ipv6Addr,
-    /// Stands for the socket's port and options.
+    /// Stands for the socket's port, and with `revision` for its options.
     pub socket: SocketId,
+    /// As in [`SendingSocket`](crate::SendingSocket).
+    pub revision: u16,
     /// The device of a link-local peer.
     pub scope: u32,
     /// The peer's port.

@@ -17,7 +17,7 @@ fn classes(upper: Class) -> Option<Arc<Classes>> {
 
 fn key(peer: u32, port: u16) -> FlowKey {
     let destination = std::net::Ipv4Addr::from_bits(PEERS + peer).to_ipv6_mapped();
-    FlowKey { destination, source: Ipv6Addr::UNSPECIFIED, socket: 0, scope: 0, port }
+    FlowKey { destination, source: Ipv6Addr::UNSPECIFIED, socket: 0, revision: 0, scope: 0, port }
 }
 
 /// The hop limit of the flow's route, and what was asked.
@@ -64,6 +64,7 @@ fn a_flow_that_the_kernel_could_tell_apart_does_not_get_the_shared_answer() {
     for (key, kernel_arrival, why) in [
         (key(1 << 16, 1), 0, "another class"),
         (key(1, 1000), 0, "another range of ports"),
+        (FlowKey { revision: 1, ..key(1, 1) }, 0, "other options"),
         (FlowKey { socket: 1, ..key(1, 1) }, 0, "another socket"),
         (FlowKey { source: Ipv6Addr::LOCALHOST, ..key(1, 1) }, 0, "another source"),
         (key(5, 1), 0, "a path MTU of its own"),

@@ -1,6 +1,12 @@
 //! Finds the socket of each frame, and keeps the datagrams that cannot be lent in place.
 
-use std::{sync::Arc, task::Waker};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    task::Waker,
+};
 
 use foldhash::HashMap;
 use qxdp_wire::{Datagram, ParseError, Protocol, Verify};
@@ -11,6 +17,10 @@ use super::{
 };
 use crate::{
     claim::SocketId,
+    lease::{
+        Picks,
+        entry::{IS_PICKED, MARK},
+    },
     shard::ShardConfig,
     stats::Counters,
     tap::{Direction, Tap},
@@ -24,6 +34,7 @@ pub(super) struct Demux {
     pub(super) sockets: HashMap<SocketId, LocalSocket>,
     pub(super) outbox: Inbox,
     pub(super) counters: Arc<Counters>,
+    picks: Arc<Picks>,
     tap: Option<Tap>,
 }
 
@@ -31,6 +42,8 @@ pub(super) struct LocalSocket {
     pub(super) inbox: Inbox,
     pub(super) waker: Waker,
     pub(super) verify: Verify,
+    /// As in [`SocketEntry`](super::SocketEntry).
+    pub(super) buffer_bytes: Arc<AtomicUsize>,
 }
 
 impl Demux {
@@ -41,6 +54,7 @@ impl Demux {
             sockets: HashMap::default(),
             outbox: Inbox::default(),
             counters: config.counters.clone(),
+            picks: config.picks.clone(),
             tap: config.tap.clone(),
         }
     }
@@ -70,7 +84,8 @@ impl Demux {
         };
         let mut datagram = parsed.map_err(count_error).ok()?;
 
-        let Some((to, claim)) = self.table.find(protocol, &datagram, device) else {
+        let picked = marked_slot(frame, IS_PICKED).and_then(|slot| self.picks.get(slot));
+        let Some((to, claim)) = self.table.find(protocol, &datagram, device, picked) else {
             counters.rx_dropped_no_socket.add(1);
             return None;
         };
@@ -92,22 +107,34 @@ impl Demux {
     ) {
         let counters = &self.counters;
         if to.home != self.shard {
-            if self.outbox.push(to, datagram, after_renewal) {
+            if self.outbox.push(to, datagram, after_renewal, 0) {
                 counters.rx_handed_over.add(1);
             } else {
                 counters.rx_dropped_inbox_full.add(1);
             }
             return;
         }
-        let Some(LocalSocket { inbox, waker, .. }) = self.sockets.get_mut(&to.socket) else {
+        let Some(LocalSocket { inbox, waker, buffer_bytes, .. }) = self.sockets.get_mut(&to.socket)
+        else {
             counters.rx_dropped_no_socket.add(1);
             return;
         };
-        if !inbox.push(to, datagram, after_renewal) {
+        if !inbox.push(to, datagram, after_renewal, buffer_bytes.load(Ordering::Relaxed)) {
             counters.rx_dropped_inbox_full.add(1);
         } else if inbox.len() == 1 {
             // A reader does not sleep until it has emptied its inbox, so one wake-up is enough.
             waker.wake_by_ref();
         }
+    }
+}
+
+/// The slot of the frame's lease, if the XDP program has marked the frame with `flag`.
+///
+/// The mark replaces the destination MAC address, which has served its purpose by then.
+#[inline]
+pub(super) fn marked_slot(frame: &[u8], flag: u8) -> Option<u32> {
+    match *frame.first_chunk()? {
+        [MARK, flags, a, b, c, d] if flags & flag != 0 => Some(u32::from_ne_bytes([a, b, c, d])),
+        _ => None,
     }
 }

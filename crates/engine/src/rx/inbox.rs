@@ -59,15 +59,18 @@ impl Inbox {
         self.0.front_mut()?.after_renewal.take()
     }
 
-    /// Keeps a copy, or returns false if the inbox is full.
+    /// Keeps a copy, or returns false if the inbox is full and a socket's buffer of `buffer_bytes`
+    /// would be too.
     pub(crate) fn push(
         &mut self,
         to: Recipient,
         datagram: &Datagram<'_>,
         after_renewal: Option<u32>,
+        buffer_bytes: usize,
     ) -> bool {
         let Datagram { source, destination, ecn, payload, .. } = *datagram;
-        self.0.push(Header { to, source, destination, ecn, after_renewal }, payload)
+        let header = Header { to, source, destination, ecn, after_renewal };
+        self.0.push_within(header, payload, buffer_bytes)
     }
 
     pub(crate) fn len(&self) -> usize {

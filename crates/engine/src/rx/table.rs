@@ -1,9 +1,14 @@
 //! Finds a datagram's socket as the kernel does, at a cost that does not grow with their number.
 //!
 //! A connected socket comes before one that is bound to the address, and that before a wildcard.
-//! The sockets of a reuse-port group divide the flows among them.
+//! The sockets of a reuse-port group divide the flows among them, as the kernel has
+//! [picked](crate::Picks) or else by a hash.
 
-use std::{hash::BuildHasher, net::Ipv6Addr};
+use std::{
+    hash::BuildHasher,
+    net::Ipv6Addr,
+    sync::{Arc, atomic::AtomicUsize},
+};
 
 use foldhash::{HashMap, fast::FixedState};
 use qxdp_wire::{Datagram, Protocol};
@@ -30,6 +35,15 @@ pub struct SocketEntry {
     pub claim: Claim,
     /// Overrides the choice within its reuse-port group.
     pub steer: Option<Box<dyn Steer>>,
+    /// The size of a kernel socket's buffer, which its inbox must at least match.
+    pub buffer_bytes: Arc<AtomicUsize>,
+}
+
+impl SocketEntry {
+    /// A socket that does not steer, and whose inbox has the usual limits.
+    pub fn new(recipient: Recipient, claim: Claim) -> Self {
+        Self { recipient, claim, steer: None, buffer_bytes: Arc::default() }
+    }
 }
 
 /// Reads from a payload which member of a reuse-port group should have it.
@@ -56,7 +70,7 @@ pub(super) struct Table {
     connected: HashMap<(u16, Ipv6Addr, u16), Vec<Group>>,
     bound: HashMap<(u16, Ipv6Addr), Vec<Group>>,
     wildcard: HashMap<u16, Vec<Group>>,
-    claims: HashMap<SocketId, Claim>,
+    sockets: HashMap<SocketId, (Recipient, Claim)>,
     /// The exclusive or of all sockets' IDs, which is the ID itself while there is only one socket.
     all_ids: SocketId,
     shard: usize,
@@ -80,7 +94,7 @@ impl Table {
             connected: HashMap::default(),
             bound: HashMap::default(),
             wildcard: HashMap::default(),
-            claims: HashMap::default(),
+            sockets: HashMap::default(),
             all_ids: 0,
             shard,
             receiving_shards: 1,
@@ -98,7 +112,7 @@ impl Table {
 
     #[inline]
     pub(super) fn len(&self) -> usize {
-        self.claims.len()
+        self.sockets.len()
     }
 
     #[inline]
@@ -107,8 +121,8 @@ impl Table {
     }
 
     pub(super) fn insert(&mut self, entry: &SocketEntry) {
-        let SocketEntry { recipient, claim, ref steer } = *entry;
-        self.claims.insert(recipient.socket, claim);
+        let SocketEntry { recipient, claim, ref steer, .. } = *entry;
+        self.sockets.insert(recipient.socket, (recipient, claim));
         self.all_ids ^= recipient.socket;
 
         let Self { shard, receiving_shards, .. } = *self;
@@ -133,7 +147,7 @@ impl Table {
     }
 
     pub(super) fn remove(&mut self, socket: SocketId) {
-        let Some(claim) = self.claims.remove(&socket) else {
+        let Some((_, claim)) = self.sockets.remove(&socket) else {
             return;
         };
         self.all_ids ^= socket;
@@ -154,12 +168,14 @@ impl Table {
         }
     }
 
+    /// `picked` is the socket that the kernel gave the flow's latest packet.
     #[inline]
     pub(super) fn find(
         &mut self,
         protocol: Protocol,
         datagram: &Datagram<'_>,
         device: u32,
+        picked: Option<SocketId>,
     ) -> Option<(Recipient, &Claim)> {
         let Datagram { source, destination, .. } = *datagram;
         let port = destination.port();
@@ -172,6 +188,14 @@ impl Table {
         if !self.connected.is_empty() {
             let groups = self.connected.get_mut(&(port, widen(source.ip()), source.port()));
             group = groups.and_then(|groups| groups.iter_mut().find(takes));
+        }
+        // A socket may have connected since the kernel's pick, which is then out of date.
+        if group.is_none()
+            && let Some((recipient, claim)) = picked.and_then(|socket| self.sockets.get(&socket))
+            && claim.peer.is_none()
+            && claim.accepts(destination)
+        {
+            return Some((*recipient, claim));
         }
         if group.is_none() && !self.bound.is_empty() {
             let groups = self.bound.get_mut(&(port, widen(destination.ip())));
@@ -195,7 +219,7 @@ impl Table {
     }
 
     pub(super) fn group_of(&mut self, socket: SocketId) -> Option<&mut Group> {
-        let claim = *self.claims.get(&socket)?;
+        let (_, claim) = *self.sockets.get(&socket)?;
         self.groups(&claim).iter_mut().find(|group| group.claim == claim)
     }
 

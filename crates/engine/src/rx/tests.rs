@@ -28,7 +28,7 @@ impl Rig {
     fn join(&mut self, socket: SocketId, claim: Claim) -> Arc<Wakes> {
         let (wakes, waker) = Wakes::new();
         let recipient = Recipient { socket, home: 0 };
-        self.ingress.join(&SocketEntry { recipient, claim, steer: None }, &waker);
+        self.ingress.join(&SocketEntry::new(recipient, claim), &waker);
         wakes
     }
 
@@ -155,7 +155,10 @@ fn a_payload_can_name_another_worker_whose_datagram_goes_to_the_outbox() {
     for home in 0..2 {
         let steer = Box::new(|payload: &[u8]| payload.first().map(|&worker| usize::from(worker)));
         let recipient = Recipient { socket: home as SocketId, home };
-        rig.ingress.join(&SocketEntry { recipient, claim, steer: Some(steer) }, Waker::noop());
+        rig.ingress.join(
+            &SocketEntry { steer: Some(steer), ..SocketEntry::new(recipient, claim) },
+            Waker::noop(),
+        );
     }
     for (port, payload) in [(1, &[0][..]), (2, &[1]), (3, &[200]), (4, &[])] {
         rig.arrive(port, 1, payload);
@@ -188,7 +191,7 @@ fn a_marked_frame_and_those_behind_it_wait_for_the_renewal() {
     rig.bind(1, "0.0.0.0:1");
     rig.arrive(1, 1, b"");
     let mut flow = Flow::new(address("192.0.2.2:2"), address("192.0.2.1:1"));
-    flow.destination_mac[..2].copy_from_slice(&MARK);
+    flow.destination_mac[..2].copy_from_slice(&[crate::lease::entry::MARK, AFTER_RENEWAL]);
     flow.destination_mac[2..].copy_from_slice(&77u32.to_ne_bytes());
     let mut frame = [0; 42];
     Template::new(&flow).unwrap().emit(&mut frame, b"", Ecn::NotEct).unwrap();

@@ -187,8 +187,7 @@ impl World {
             latest: 0,
             writers: Default::default(),
         };
-        let member =
-            SocketEntry { recipient: Recipient { socket: socket.id, home: 0 }, claim, steer: None };
+        let member = SocketEntry::new(Recipient { socket: socket.id, home: 0 }, claim);
         self.shard.ingress.join(&member, &socket.reader.waker());
         self.sockets.push(socket);
     }

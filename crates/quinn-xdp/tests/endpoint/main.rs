@@ -12,6 +12,7 @@ mod jumbo_ends;
 mod leases;
 #[path = "../support/quinn.rs"]
 mod library;
+mod reuse_port;
 mod rotation;
 mod runtime;
 #[path = "../suite/mod.rs"]

@@ -8,7 +8,7 @@
 //! | nftables, and iptables on top of it | [`netfilter`] | Its events |
 //! | iptables-legacy | [`netfilter`] | Polling |
 //! | Qdiscs, tc filters, tcx programs, `rp_filter`, VLAN offloads, IPVS, and `sk_lookup` and netfilter programs | [`devices`] | Polling |
-//! | cgroup programs and socket filters | [`cgroups`] and [`sockets`] | Polling |
+//! | cgroup programs, and a socket's own options | [`cgroups`] and [`sockets`] | Polling |
 //!
 //! [`HostPolicy`] holds the latest reading of them all.
 //!
@@ -35,7 +35,7 @@ pub(super) use netfilter::parse_as_rules;
 pub(crate) use netfilter::{Assessment, Firewall};
 pub(super) use reader::Reader;
 pub(crate) use snapshot::HostPolicy;
-pub(crate) use sockets::{AdoptedSocket, SocketPolicy};
+pub(crate) use sockets::SocketPolicy;
 pub(crate) use sources::{PolicySources, survey_policy};
 
 /// How packets get past the host's policy. The stricter is the greater.

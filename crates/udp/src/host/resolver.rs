@@ -2,20 +2,20 @@
 
 use std::{
     collections::HashMap,
+    hash::{BuildHasher, RandomState},
     io,
     net::{IpAddr, SocketAddr},
 };
 
 use qxdp_engine::{FlowKey, Nanos, Question, Route, Subject};
 use qxdp_wire::{Flow, Protocol, Template};
-use socket2::{Domain, Socket, Type};
 
 use super::{
     net_setting,
     netlink::{Attributes, Netlink, RouteHeader, encode_ip, ip_from},
+    socket_options::SocketOptions,
     topology::Topology,
 };
-use crate::sys;
 
 /// Asks for the route that matched, and not for what it means for one destination.
 const RTM_F_FIB_MATCH: u32 = 0x2000;
@@ -28,73 +28,18 @@ const RTA_DPORT: u16 = 29;
 const RTAX_MTU: u16 = 2;
 const RTAX_HOPLIMIT: u16 = 10;
 
-/// The options of a socket that bear on its routes and headers.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct SocketOptions {
-    pub(crate) protocol: Protocol,
-    pub(crate) port: u16,
-    uid: u32,
-    pub(crate) mark: u32,
-    /// From `SO_BINDTODEVICE`.
-    pub(crate) device: Option<u32>,
-    v4: FamilyOptions,
-    v6: FamilyOptions,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-struct FamilyOptions {
-    /// The type of service or traffic class, without its ECN bits.
-    class: u8,
-    hop_limit: Option<u8>,
-}
-
-impl SocketOptions {
-    /// Reads the options of a socket that is bound to `local`.
-    pub(crate) fn read(socket: &Socket, local: SocketAddr) -> io::Result<Self> {
-        const SO_BINDTOIFINDEX: i32 = 62;
-        let read = |socket: &Socket, level, name| {
-            sys::option(socket, level, name).map_or(0, u32::from_ne_bytes)
-        };
-        // The kernel reports its default for a hop limit that was never set.
-        let fresh = Socket::new(Domain::for_address(local), Type::DGRAM, None)?;
-        let family = |level, class, hops| FamilyOptions {
-            class: read(socket, level, class) as u8 & !0b11,
-            hop_limit: Some(read(socket, level, hops))
-                .filter(|&limit| limit != read(&fresh, level, hops))
-                .map(|limit| limit as u8),
-        };
-        let device = read(socket, libc::SOL_SOCKET, SO_BINDTOIFINDEX);
-        Ok(Self {
-            protocol: if socket.r#type()? == Type::STREAM { Protocol::Tcp } else { Protocol::Udp },
-            port: local.port(),
-            uid: rustix::fs::fstat(socket)?.st_uid,
-            mark: socket.mark()?,
-            device: Some(device).filter(|&index| index != 0),
-            v4: family(libc::IPPROTO_IP, libc::IP_TOS, libc::IP_TTL),
-            v6: family(libc::IPPROTO_IPV6, libc::IPV6_TCLASS, libc::IPV6_UNICAST_HOPS),
-        })
-    }
-
-    /// The type of service or traffic class for a peer, without its ECN bits.
-    pub(crate) fn traffic_class(&self, peer: IpAddr) -> u8 {
-        self.for_peer(peer).class
-    }
-
-    fn for_peer(&self, peer: IpAddr) -> FamilyOptions {
-        if peer.to_canonical().is_ipv4() { self.v4 } else { self.v6 }
-    }
-}
-
 pub(crate) struct Resolver {
     netlink: Netlink,
     /// Settings under `/proc/sys/net`, which change without an event.
     settings: HashMap<String, Option<u32>>,
     ipv4_checksum: bool,
+    label_seed: u32,
 }
 
 impl Resolver {
     pub(crate) fn open(ipv4_checksum: bool) -> io::Result<Self> {
-        Ok(Self { netlink: Netlink::route()?, settings: HashMap::new(), ipv4_checksum })
+        let label_seed = RandomState::new().hash_one(()) as u32;
+        Ok(Self { netlink: Netlink::route()?, settings: HashMap::new(), ipv4_checksum, label_seed })
     }
 
     /// The route, and the flow's two ends. `None` if no route of ours would do the same.
@@ -110,6 +55,10 @@ impl Resolver {
         let key = &question.flow;
         let peer = SocketAddr::new(key.destination.to_canonical(), key.port);
         let source = Some(key.source.to_canonical()).filter(|ip| !ip.is_unspecified());
+        let family = options.for_peer(peer.ip());
+        if family.obstacle.is_some() {
+            return None;
+        }
         let reply = self.ask(key, options, 0)?;
         let route = Attributes::after(RouteHeader::LEN, &reply);
         // The kernel itself must send to a local or a broadcast address, and into a tunnel.
@@ -154,7 +103,6 @@ impl Resolver {
                 self.setting(format!("ipv6/conf/{}/mtu", routed.name)),
             ),
         };
-        let family = options.for_peer(peer.ip());
         let hops =
             metrics.u32(RTAX_HOPLIMIT).or(default_hops).and_then(|hops| hops.try_into().ok());
         let mut flow = Flow::new(local, peer);
@@ -162,9 +110,13 @@ impl Resolver {
         flow.source_mac = routed.mac;
         flow.vlan = routed.vlan;
         // The socket's own hop limit comes before the route's, and that before the host's default.
-        flow.hop_limit = family.hop_limit.or(hops).unwrap_or(flow.hop_limit);
-        flow.dscp = family.class >> 2;
-        flow.checksum = self.ipv4_checksum;
+        // A socket that has none reports the default, which may have changed since it was adopted.
+        let own_hops = family.hop_limit.filter(|&hops| Some(hops.into()) != default_hops);
+        flow.hop_limit = own_hops.or(hops).unwrap_or(flow.hop_limit);
+        flow.dscp = family.routed_class() >> 2;
+        flow.checksum = self.ipv4_checksum && !options.omits_ipv4_checksum;
+        flow.label_seed =
+            (peer.is_ipv6() && self.has_flow_labels(options)).then_some(self.label_seed);
         let template = Template::new(&flow)?;
 
         // A payload must fit both the path's MTU and our frames.
@@ -209,7 +161,7 @@ impl Resolver {
             family,
             destination_len: 8 * destination.len() as u8,
             source_len: 8 * source.len() as u8,
-            tos: options.for_peer(peer.ip()).class,
+            tos: options.for_peer(peer.ip()).routed_class(),
             flags,
             ..RouteHeader::default()
         };
@@ -226,6 +178,19 @@ impl Resolver {
         // Without `RTA_SRC`, which comes last, the kernel picks the source.
         let used = attributes.len() - usize::from(source.is_empty());
         self.netlink.get(libc::RTM_GETROUTE, &header.to_bytes(), &attributes[..used]).ok()
+    }
+
+    /// Two values of the host's setting overrule the socket.
+    fn has_flow_labels(&mut self, options: &SocketOptions) -> bool {
+        const NEVER: u32 = 0;
+        const ALWAYS: u32 = 3;
+        match self.setting("ipv6/auto_flowlabels".into()) {
+            // A TCP template has no ports to hash.
+            _ if options.protocol == Protocol::Tcp => false,
+            Some(NEVER) => false,
+            Some(ALWAYS) => true,
+            _ => options.has_flow_labels,
+        }
     }
 
     fn setting(&mut self, path: String) -> Option<u32> {

@@ -12,10 +12,13 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::{Interface, InterfaceState};
+use qxdp_engine::Metric;
+
+use super::{Interface, InterfaceState, samples::Sample};
 
 impl Interface {
-    /// Puts each field of [`Stats`](crate::Stats) in `registry`, with the prefix `qxdp_`.
+    /// Puts each field of [`Stats`](crate::Stats) in `registry`, with the prefix `qxdp_`. Each
+    /// worker's counters have the prefix `qxdp_worker_`, and each queue's `qxdp_queue_`.
     ///
     /// They are read at each scrape, and vanish once the interface has closed: the registry does
     /// not keep it open. Give a second interface a sub-registry with a prefix of its own.
@@ -30,13 +33,21 @@ struct StatsCollector(Weak<InterfaceState>);
 
 impl Collector for StatsCollector {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        for metric in self.0.upgrade().iter().flat_map(|state| state.stats().metrics()) {
-            let kind = if metric.is_gauge { MetricType::Gauge } else { MetricType::Counter };
-            let mut encoder = encoder.encode_descriptor(metric.name, metric.help, None, kind)?;
-            if metric.is_gauge {
-                encoder.encode_gauge(&(metric.value as i64))?;
-            } else {
-                encoder.encode_counter::<NoLabelSet, _, u64>(&metric.value, None)?;
+        let samples = self.0.upgrade().map(|state| state.samples()).unwrap_or_default();
+        for family in samples.chunk_by(|one, next| one.name() == next.name()) {
+            let name = family[0].name();
+            let Metric { help, is_gauge, .. } = family[0].metric;
+            let kind = if is_gauge { MetricType::Gauge } else { MetricType::Counter };
+            let mut encoder = encoder.encode_descriptor(&name, help, None, kind)?;
+            for Sample { labels, metric, .. } in family {
+                if is_gauge {
+                    encoder.encode_gauge(&(metric.value as i64))?;
+                } else if labels.is_empty() {
+                    encoder.encode_counter::<NoLabelSet, _, u64>(&metric.value, None)?;
+                } else {
+                    let mut encoder = encoder.encode_family(labels)?;
+                    encoder.encode_counter::<NoLabelSet, _, u64>(&metric.value, None)?;
+                }
             }
         }
         Ok(())

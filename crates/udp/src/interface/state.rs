@@ -1,12 +1,13 @@
 //! What an interface's handles and sockets share.
 
 use std::{
+    collections::HashSet,
     hash::{BuildHasher, RandomState},
     sync::{Arc, Mutex},
     time::Instant,
 };
 
-use qxdp_engine::{RateCap, ShardConfig, Stats};
+use qxdp_engine::{QueueStats, RateCap, ShardConfig, SocketId, Stats};
 use socket2::Socket;
 
 use super::closing;
@@ -31,6 +32,8 @@ pub(crate) struct InterfaceState {
     /// Where workers share one kernel socket, this is held from a read until its datagrams are in
     /// their inboxes, which keeps each flow in order.
     pub(crate) reading_shared_socket: Mutex<()>,
+    /// The [identities](sys::identity_of) of the kernel sockets that we have bound in groups.
+    pub(crate) group_members: Mutex<HashSet<u64>>,
     pub(crate) capture: Option<Capture>,
     /// Every transmit must pass an egress, since there are rings or a rate cap.
     pub(crate) is_scheduled: bool,
@@ -118,6 +121,18 @@ impl InterfaceState {
         }
     }
 
+    /// Why a UDP port's traffic stays off the rings, or that of `only` one of its sockets.
+    pub(crate) fn port_reason(&self, port: u16, only: Option<SocketId>) -> Option<String> {
+        match &self.backend {
+            Backend::Xdp(running) => running.attached().port_reason(port, only),
+            Backend::Kernel { reason, .. } => Some(reason.clone()),
+        }
+    }
+
+    pub(super) fn queue_stats(&self) -> Vec<QueueStats> {
+        self.attached().map(Attached::queue_stats).unwrap_or_default()
+    }
+
     pub(super) fn stats(&self) -> Stats {
         let mut stats = self.shards.stats();
         match &self.backend {
@@ -161,7 +176,8 @@ impl InterfaceState {
     /// Why no NIC is bound, if none ever will be. `auto` declines a NIC without native XDP.
     fn why_never_bound(&self, builder: &Builder) -> Option<String> {
         let attached = self.attached()?;
-        if builder.options.keeps_rights() || !attached.devices().is_empty() {
+        let may_bind_later = builder.options.keeps_rights() || attached.awaits_predecessor();
+        if may_bind_later || !attached.devices().is_empty() {
             return None;
         }
         let (reason, _) = attached.kernel_reason(Traffic::default()).unwrap_or_default();
@@ -186,6 +202,7 @@ impl InterfaceState {
             filter: Filter::default(),
             setting_rules: Mutex::new(()),
             reading_shared_socket: Mutex::new(()),
+            group_members: Mutex::default(),
             capture: builder.capture.clone(),
             is_scheduled: matches!(backend, Backend::Xdp(_)) || builder.options.max_rate.is_some(),
             shards: tasks.shards().clone(),
@@ -219,6 +236,10 @@ fn new_registry(
         tap: builder.capture.as_ref().map(|capture| capture.tap.clone()),
         seed: RandomState::new().hash_one(()),
         lease_clock: attached.as_ref().map(|attached| attached.leases.clock()).unwrap_or_default(),
+        picks: attached
+            .as_ref()
+            .map(|attached| attached.leases.picks().clone())
+            .unwrap_or_default(),
         ..ShardConfig::default()
     };
     let shards = Arc::new(Shards::new(options.workers, &config, epoch));

@@ -10,7 +10,7 @@ use std::{
     time::Instant,
 };
 
-use qxdp_engine::{Claim, Nanos, Question, SocketId, Stats};
+use qxdp_engine::{Claim, Nanos, Question, QueueStats, SocketId, Stats};
 use qxdp_wire::Protocol;
 
 use super::{
@@ -18,16 +18,17 @@ use super::{
     inventory::{Inventory, Nic},
     program::{KernelFilter, Leases, Verdicts, layout},
     queues::ShardQueues,
-    reason::KernelReason,
+    reason::{ALL_DEAF, KernelReason},
     steering::Steering,
 };
 use crate::{
     error::Error,
-    host::{AdoptedSocket, Named, PolicySources, SocketOptions},
+    host::{Named, PolicySources, SocketOptions},
     lock::lock,
     modes::Device,
     rules::Rules,
     shards::Traffic,
+    watched::Watched,
 };
 
 /// An open interface, as its sockets see it. The fields are for the interface's own threads.
@@ -55,26 +56,36 @@ pub(crate) struct Attached {
     pub(super) watcher: Mailbox,
 }
 
-/// What the control thread has found, for any thread to read.
+/// What the interface's threads have found, for any thread to read.
 #[derive(Default)]
 pub(super) struct Status {
     pub(super) is_running: AtomicBool,
     pub(super) can_suspend: AtomicBool,
+    pub(super) awaits_predecessor: AtomicBool,
     pub(super) kernel_reason: Mutex<Option<KernelReason>>,
 }
 
 impl Attached {
     /// Steers a socket's traffic to the rings, as far as the host's policy allows.
     ///
-    /// A socket that is not `adopted` was made by this thread.
-    pub(crate) fn claim(&self, socket: SocketId, claim: Claim, adopted: Option<AdoptedSocket>) {
-        let policy = self.policy.read_socket(&claim, adopted);
+    /// A socket that is not adopted was made by this thread.
+    pub(crate) fn claim(&self, socket: SocketId, claim: Claim, watched: Option<Arc<Watched>>) {
+        let policy = self.policy.read_socket(&claim, watched);
         lock(&self.steering).claim(socket, claim, Some(policy));
     }
 
     /// Changes which traffic is a socket's.
     pub(crate) fn change_claim(&self, socket: SocketId, claim: Claim) {
         lock(&self.steering).claim(socket, claim, None);
+    }
+
+    /// Applies a change of a socket's options now, and not at the watcher's next look.
+    pub(crate) fn read_options_of(&self, socket: SocketId) {
+        let has_changed = lock(&self.steering).read_options_of(socket);
+        if has_changed {
+            self.leases.end_all();
+            self.control.policy_changed(true);
+        }
     }
 
     /// The part of the host's policy that only the kernel's own TCP can honour for a port, if any.
@@ -129,6 +140,27 @@ impl Attached {
         Some((reason.text().into(), !reason.is_partial()))
     }
 
+    /// Why the traffic of a UDP port stays off the rings, or that of `only` one of its sockets.
+    pub(crate) fn port_reason(&self, port: u16, only: Option<SocketId>) -> Option<String> {
+        let unbound = lock(&self.inventory).why_unbound();
+        if let Some(reason) = unbound {
+            return Some(reason.text().into());
+        }
+        let reason = lock(&self.steering).port_reason(port, only);
+        reason.or_else(|| self.are_all_deaf().then(|| ALL_DEAF.into()))
+    }
+
+    /// Whether a NIC will be bound once another process has given it up.
+    pub(crate) fn awaits_predecessor(&self) -> bool {
+        self.status.awaits_predecessor.load(Ordering::Relaxed)
+    }
+
+    /// The counters of the queues that are bound now.
+    pub(crate) fn queue_stats(&self) -> Vec<QueueStats> {
+        let nics = self.nics();
+        nics.iter().flat_map(|nic| nic.queues.iter().map(|queue| nic.queue_stats(queue))).collect()
+    }
+
     /// The NICs whose queues are bound now.
     pub(crate) fn devices(&self) -> Vec<Device> {
         let summary = |nic: Arc<Nic>| Device {
@@ -166,6 +198,7 @@ impl Attached {
         stats.rx_dropped_ring_full += self.verdicts.total(layout::RING_FULL);
         stats.rx_dropped_companion = self.verdicts.total(layout::SHED);
         stats.rx_other_device = self.verdicts.total(layout::OTHER_DEVICE);
+        stats.rx_spilled = self.verdicts.total(layout::SPILLED);
         stats.link_up = self.is_running().into();
         for nic in nics {
             nic.add_counters(&mut stats);
@@ -177,6 +210,12 @@ impl Attached {
     /// A queue stays bound while its NIC is held, so let go of them soon.
     pub(super) fn nics(&self) -> Vec<Arc<Nic>> {
         lock(&self.inventory).nics.clone()
+    }
+
+    pub(super) fn are_all_deaf(&self) -> bool {
+        let is_deaf =
+            |nic: &Nic| nic.deaf_queues.load(Ordering::Relaxed) == nic.queues.len() as u64;
+        self.nics().iter().all(|nic| is_deaf(nic))
     }
 
     pub(super) fn named(&self) -> Vec<Named> {

@@ -3,7 +3,8 @@
 //! The binder is *active* from [`take`](Binder::take) until [`release`](Binder::release). Whenever
 //! the control thread reports a change of devices, it takes a *look*: it compares the NICs beneath
 //! the named interfaces with its bindings. Giving a NIC up needs no capability, so a look always
-//! does that. Binding is done on opening, on taking over, and in a look where devices are followed.
+//! does that. Binding is done on opening, on taking over, and in a look where devices are followed
+//! or a [predecessor](predecessors) has gone.
 //!
 //! The order of steps keeps packets from being lost. A new NIC's rings reach the shards before
 //! anything is steered to them. An old NIC stops being steered to, and stops being an exit, before
@@ -12,14 +13,21 @@
 mod binding;
 mod inheritance;
 mod port_resets;
+mod predecessors;
 mod retries;
 mod thread;
 
-use std::{collections::HashMap, io, os::fd::OwnedFd, sync::Arc};
+use std::{
+    collections::HashMap,
+    io,
+    os::fd::OwnedFd,
+    sync::{Arc, atomic::Ordering},
+};
 
 use binding::Binding;
 use inheritance::Inheritance;
 use port_resets::{PortResets, is_active_port};
+use predecessors::Predecessors;
 use qxdp_engine::NicId;
 use retries::Retries;
 pub(super) use thread::Remote;
@@ -59,6 +67,7 @@ pub(super) struct Binder {
     tasks: Arc<TaskRegistry>,
     bindings: Vec<Binding>,
     retries: Retries,
+    predecessors: Predecessors,
     resets: PortResets,
     /// The queues have been taken, and not released since.
     is_active: bool,
@@ -71,6 +80,7 @@ type Priors = HashMap<u32, Prior>;
 impl Binder {
     pub(super) fn new(setup: Setup, tasks: Arc<TaskRegistry>) -> Self {
         Self {
+            predecessors: Predecessors::new(setup.options.queues.as_deref()),
             setup,
             tasks,
             bindings: Vec::new(),
@@ -101,6 +111,7 @@ impl Binder {
     pub(super) fn release(&mut self, why: &'static str) {
         self.is_active = false;
         self.retries = Retries::default();
+        self.predecessors.retain(|_| false);
         self.set_unbound(KernelReason::Intended(why));
         let all = std::mem::take(&mut self.bindings);
         self.withdraw(&all);
@@ -128,7 +139,14 @@ impl Binder {
         let follows = self.setup.options.follow_devices;
         let has_changed =
             |binding: &Binding| binding.danger().is_some() || follows && binding.has_other_queues();
-        self.bindings.iter().any(has_changed) || follows && self.retries.is_any_due()
+        self.bindings.iter().any(has_changed)
+            || follows && self.retries.is_any_due()
+            || self.predecessors.awaits_any()
+    }
+
+    /// Whether queues may be bound from now on.
+    fn needs_rights(&self) -> bool {
+        self.setup.options.keeps_rights() || self.predecessors.awaits_any()
     }
 
     fn look(&mut self) -> Result<(), Error> {
@@ -171,7 +189,7 @@ impl Binder {
             let index = binding.nic.index;
             priors.extend(binding.vacate().map(|prior| (index, prior)));
         });
-        if follows { self.bind_missing(&links, priors, false) } else { Ok(()) }
+        self.bind_missing(&links, priors, false)
     }
 
     /// Gives each binding to `work`, which may reset its NIC. The ports of a bond take turns.
@@ -247,6 +265,15 @@ impl Binder {
             let is_ready = waits || carrier.link.up || priors.contains_key(&carrier.link.index);
             is_ready && !self.is_bound(carrier)
         });
+        // A NIC that a predecessor holds is not tried, so it has no pause to sit out once it is free.
+        missing.retain(|carrier| {
+            let index = carrier.link.index;
+            match self.predecessors.awaits(index) {
+                _ if waits => true,
+                true => !self.predecessors.note_if_held(index),
+                false => self.setup.options.follow_devices,
+            }
+        });
         self.retries.retain(|index| missing.iter().any(|carrier| carrier.link.index == index));
         missing.retain(|carrier| self.retries.is_worth_trying(&carrier.link));
         missing.sort_by_key(|carrier| is_active_port(links, carrier.link.index));
@@ -256,7 +283,7 @@ impl Binder {
         for (at, carrier) in missing.iter().enumerate() {
             let index = carrier.link.index;
             let others = missing.len() - at - 1;
-            let failure = match self.bind(links, carrier, priors.remove(&index), others) {
+            let mut failure = match self.bind(links, carrier, priors.remove(&index), others) {
                 Ok(nic) => {
                     self.retries.retain(|other| other != index);
                     if !waits {
@@ -269,17 +296,35 @@ impl Binder {
                 Err(failure) => failure,
             };
             let is_occupied = matches!(failure, Failure::Error(Error::Occupied { .. }));
-            let why = self.tolerate(failure, links, waits)?;
+            let is_taken =
+                is_occupied || matches!(failure, Failure::Error(Error::QueueBusy { .. }));
+            let has_predecessor = is_taken && self.predecessors.note_if_held(index);
+            if has_predecessor
+                && let Failure::Error(Error::Occupied { advice, .. }) = &mut failure
+                && !self.setup.options.fallback
+            {
+                *advice += "; or, for a rolling restart, turn on the fallback (--fallback)";
+            }
+            let mut why = self.tolerate(failure, links, waits)?;
+            if has_predecessor {
+                why += ". That is a process of ours, and the queues are taken once it has gone";
+            }
             let occupant = carrier.link.xdp_program.filter(|_| is_occupied);
             let is_news = self.retries.note_failure(index, &why, occupant);
             // A caller that is left with no NIC at all says so itself.
-            let caller_explains = waits && missing.len() == 1 && !self.setup.options.keeps_rights();
+            let caller_explains = waits && missing.len() == 1 && !self.needs_rights();
             if is_news && !caller_explains {
                 self.explain(&carrier.link.name, why);
             } else {
                 self.set_unbound(KernelReason::Declined(why));
             }
         }
+        self.predecessors.retain(|index| {
+            let is_bound = self.bindings.iter().any(|binding| binding.nic.index == index);
+            !is_bound && links.iter().any(|link| link.index == index)
+        });
+        let status = &self.setup.attached.status;
+        status.awaits_predecessor.store(self.predecessors.awaits_any(), Ordering::Relaxed);
         Ok(())
     }
 
@@ -351,8 +396,10 @@ impl Binder {
         let attachment = attempt.run(prior)?;
         let id = self.next_id;
         self.next_id += 1;
-        let (binding, rings, steered) = Binding::new(id, carrier, attachment, options.workers)
-            .map_err(Error::system("give the XDP program its sockets"))?;
+        let announcement = self.predecessors.announce(carrier.link.index);
+        let (binding, rings, steered) =
+            Binding::new(id, carrier, attachment, options.workers, announcement)
+                .map_err(Error::system("give the XDP program its sockets"))?;
         let nic = binding.nic.clone();
 
         // Nothing is steered before there is somebody to read it.

@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use qxdp_engine::{NicId, Stats};
+use qxdp_engine::{Gate as _, NicId, QueueStats, Stats};
 use qxdp_umem::Socket;
 
 use super::{
@@ -90,6 +90,21 @@ impl Nic {
             stats.ring_tx_invalid += kernel.tx_invalid_descs;
             stats.ring_tx_empty += kernel.tx_ring_empty;
         }
+    }
+
+    pub(super) fn queue_stats(&self, queue: &BoundQueue) -> QueueStats {
+        let mut stats = QueueStats::default();
+        stats.device.clone_from(&self.name);
+        stats.queue = queue.number;
+        stats.worker = queue.shard;
+        stats.rx_frames = queue.gate.redirected();
+        stats.rx_dropped_ring_full = queue.gate.dropped();
+        if let Ok(kernel) = queue.socket.stats() {
+            stats.rx_dropped_ring_full += kernel.rx_ring_full;
+            stats.rx_dropped_no_frame = kernel.rx_dropped;
+            stats.ring_fill_empty = kernel.rx_fill_ring_empty;
+        }
+        stats
     }
 
     pub(super) fn add_gauges(&self, stats: &mut Stats) {

@@ -8,7 +8,7 @@
 //! | `BINDINGS`, `CONNECTED` | The addresses, ports and flows that are steered | [`Bindings`], [`ConnectedFlows`] |
 //! | `SOCKETS` | Each queue's AF_XDP socket | [`Sockets`] |
 //! | `GATES` | How many frames each queue may still take | [`Gate`], in shared memory |
-//! | `LEASES`, `TERMS` | The flows that may skip the kernel, and their clock | [`Leases`], in shared memory |
+//! | `LEASES`, `TERMS` | The flows that may skip the kernel, their clock, and the ports that spill | [`Leases`], in shared memory |
 //! | `FILTER`, `RULES`, `SOURCES` | The filter's rules, and each source's rate | [`KernelFilter`] |
 //! | `PROGRAMS` | The programs that ours calls | [`Slots`] |
 //! | `VERDICTS` | Counters | [`Verdicts`] |
@@ -143,7 +143,13 @@ impl Gate {
     /// Starts counting afresh, for a queue that has no socket now.
     pub(super) fn reset(&self) {
         self.words().redirected.store(0, Ordering::Release);
+        self.words().dropped.store(0, Ordering::Release);
         self.set_frame_bytes(0);
+    }
+
+    /// The packets that the program has dropped because the gate was closed.
+    pub(super) fn dropped(&self) -> u64 {
+        self.words().dropped.load(Ordering::Relaxed)
     }
 
     /// Has the program count one frame for every `bytes` of a packet.

@@ -2,10 +2,11 @@
 
 use crate::shards::Traffic;
 
-const NOT_RECEIVING: &str = "datagrams arrive only through the kernel: they may come by another \
+pub(super) const ALL_DEAF: &str = "none of its queues delivers to our sockets";
+pub(super) const NOT_RECEIVING: &str = "datagrams arrive only through the kernel: they may come by another \
     device or another process's queue, skip the XDP hook (as behind Cilium's bpf_redirect_peer), \
     need NAT, IPsec or reassembly, or belong to flows that end before they earn a lease";
-const NOT_SENDING: &str = "datagrams leave only through the kernel: their routes may name another \
+pub(super) const NOT_SENDING: &str = "datagrams leave only through the kernel: their routes may name another \
     device, or they need NAT, IPsec or fragments, or belong to flows that end before they earn a \
     lease";
 

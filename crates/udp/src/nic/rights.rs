@@ -64,18 +64,20 @@ pub(super) fn spawn(
 ) -> io::Result<JoinHandle<()>> {
     let (dropped, has_dropped) = mpsc::channel();
     let thread = thread::Builder::new().name(name.into()).spawn(move || {
-        let inheritable = CapabilitySet::empty();
-        _ = set_no_new_privs(true);
-        _ = set_capabilities(
-            None,
-            CapabilitySets { effective: kept, permitted: kept, inheritable },
-        );
+        keep_only(kept);
         drop(dropped);
         work();
     })?;
     // Nothing is ever sent: the wait ends when the thread drops its end.
     let _: Result<(), _> = has_dropped.recv();
     Ok(thread)
+}
+
+/// Gives up this thread's other capabilities for good.
+pub(super) fn keep_only(kept: CapabilitySet) {
+    let inheritable = CapabilitySet::empty();
+    _ = set_no_new_privs(true);
+    _ = set_capabilities(None, CapabilitySets { effective: kept, permitted: kept, inheritable });
 }
 
 fn held() -> CapabilitySet {

@@ -38,6 +38,8 @@ pub(super) struct SteeredNic {
     pub(super) bindings: Bindings,
     /// The longest IP packet that is steered.
     pub(super) max_packet: usize,
+    /// The entries in each of its receive rings.
+    pub(super) rx_ring: usize,
 }
 
 type PortId = (Protocol, u16);
@@ -88,7 +90,8 @@ impl Steering {
         let mut changed_ports = vec![claim.port()];
         changed_ports.extend(earlier.as_ref().map(|socket| socket.claim.port()));
         changed_ports.dedup();
-        let policy = policy.or(earlier.map(|socket| socket.policy)).unwrap_or_default();
+        let mut policy = policy.or(earlier.map(|socket| socket.policy)).unwrap_or_default();
+        policy.read_options(&claim);
 
         let port = self.ports.entry(port_id).or_insert_with(|| Port {
             netfilter: self.policy.assess(claim.protocol, claim.port()),
@@ -121,11 +124,26 @@ impl Steering {
         Some(Assessment { rulings, ..port.netfilter })
     }
 
-    /// Returns whether any socket has gained or lost a socket filter, which no event announces.
-    pub(super) fn look_for_socket_filters(&mut self) -> bool {
+    /// Returns whether any socket's options call for anything new, which no event announces.
+    pub(super) fn read_socket_options(&mut self) -> bool {
         let mut has_changed = false;
         for socket in self.ports.values_mut().flat_map(|port| port.sockets.values_mut()) {
-            has_changed |= socket.policy.look_for_filter();
+            has_changed |= socket.policy.read_options(&socket.claim);
+        }
+        has_changed
+    }
+
+    /// Reads one socket's options and applies them. Returns whether they call for anything new.
+    pub(super) fn read_options_of(&mut self, id: SocketId) -> bool {
+        let port = self.port_of_socket.get(&id).and_then(|port_id| self.ports.get_mut(port_id));
+        let Some(ClaimedSocket { claim, policy }) = port.and_then(|port| port.sockets.get_mut(&id))
+        else {
+            return false;
+        };
+        let claim = *claim;
+        let has_changed = policy.read_options(&claim);
+        if has_changed {
+            self.claim(id, claim, None);
         }
         has_changed
     }
@@ -175,6 +193,9 @@ impl Steering {
             let Some(port) = self.ports.get_mut(&port_id) else {
                 continue;
             };
+            if port.sockets.values().any(|socket| socket.policy.options.is_picked) {
+                self.leases.picks().enable();
+            }
             port.is_steered = false;
             for entries in &mut all {
                 port.is_steered |= entries.add_port(port, &mut connected);

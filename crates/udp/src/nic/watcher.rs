@@ -6,7 +6,7 @@ use std::{os::fd::AsFd, sync::Arc};
 
 use qxdp_engine::{LEASE_TICK, MILLISECOND, Nanos};
 
-use super::attached::Attached;
+use super::{attached::Attached, layout};
 use crate::{
     host::{Firewall, Netlink, SocketIpsec},
     lock::lock,
@@ -28,6 +28,8 @@ pub(super) struct Watcher {
     is_outdated: bool,
     rest_until: Nanos,
     next_poll: Nanos,
+    /// The packets that had been dropped at full rings by the last poll.
+    ring_drops: u64,
 }
 
 impl Watcher {
@@ -41,6 +43,7 @@ impl Watcher {
             is_outdated: true,
             rest_until: 0,
             next_poll: 0,
+            ring_drops: 0,
             attached,
         };
         watcher.turn();
@@ -84,7 +87,9 @@ impl Watcher {
             self.next_poll = now + POLL_PERIOD;
             self.is_outdated |= self.firewall.is_outdated();
             self.firewall.read_legacy(self.attached.policy.reader());
-            sockets_or_devices_changed = self.poll_sockets_and_devices();
+            sockets_or_devices_changed = lock(&self.attached.steering).read_socket_options();
+            sockets_or_devices_changed |= self.poll_host();
+            self.allow_spills_once_calm();
         }
         let reads_nftables = self.is_outdated && now >= self.rest_until;
         if reads_nftables {
@@ -120,8 +125,15 @@ impl Watcher {
         has_any || read.lost
     }
 
+    fn allow_spills_once_calm(&mut self) {
+        let ring_drops = self.attached.verdicts.total(layout::RING_FULL);
+        if std::mem::replace(&mut self.ring_drops, ring_drops) == ring_drops {
+            self.attached.leases.allow_spills();
+        }
+    }
+
     /// Returns whether anything has changed.
-    fn poll_sockets_and_devices(&mut self) -> bool {
+    fn poll_host(&mut self) -> bool {
         let attached = &self.attached;
         if attached.policy.is_bypassed() {
             return false;
@@ -135,7 +147,6 @@ impl Watcher {
         let mut steering = lock(&attached.steering);
         has_changed |= steering.policy.devices != devices;
         has_changed |= steering.policy.some_socket_has_ipsec != some_socket_has_ipsec;
-        has_changed |= steering.look_for_socket_filters();
         steering.policy.devices = devices;
         steering.policy.some_socket_has_ipsec = some_socket_has_ipsec;
         has_changed

@@ -10,11 +10,8 @@ use qxdp_engine::Steer;
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::runtime::Handle;
 
-use super::{
-    UdpSocket,
-    state::{Role, SocketState},
-};
-use crate::{error::Error, interface::InterfaceState, lock::lock, sys};
+use super::{UdpSocket, state::SocketState};
+use crate::{error::Error, interface::InterfaceState, lock::lock, sys, watched::Role};
 
 /// Options for a [`UdpSocket`], from [`Interface::socket`](crate::Interface::socket).
 ///
@@ -51,8 +48,9 @@ impl SocketBuilder {
 
     /// Makes it the socket of one of the interface's [workers](crate::Builder::workers).
     ///
-    /// In a reuse-port group, it then gets the flows of that worker's queues. If a worker ends,
-    /// the others get its flows.
+    /// In a group from [`bind_group`](Self::bind_group), it then gets the flows of that worker's
+    /// queues. In a group that the caller has bound, the kernel picks as it always did. If a worker
+    /// ends, the others get its flows.
     pub fn worker(mut self, worker: usize) -> Self {
         self.role.worker = Some(worker);
         self
@@ -72,7 +70,11 @@ impl SocketBuilder {
     /// On `None`, or if that worker has no socket, the flow decides. `steer` is cloned for each
     /// worker. It runs for each datagram under the receive lock, so it must be quick and must not
     /// panic. Give every socket of the group the same one.
-    pub fn steer(self, steer: impl FnMut(&[u8]) -> Option<usize> + Clone + Send + 'static) -> Self {
+    pub fn steer(
+        mut self,
+        steer: impl FnMut(&[u8]) -> Option<usize> + Clone + Send + 'static,
+    ) -> Self {
+        self.role.steers = true;
         *lock(&self.steer) = Some(Box::new(steer));
         self
     }
@@ -100,6 +102,7 @@ impl SocketBuilder {
         while group.len() < self.interface.shards.count() {
             group.push(bind_in_group(&group[0]).map_err(failed)?);
         }
+        lock(&self.interface.group_members).extend(group.iter().filter_map(sys::identity_of));
         Ok(group.into_iter().map(Socket::into).collect())
     }
 
@@ -121,10 +124,16 @@ impl SocketBuilder {
     /// # Errors
     ///
     /// [`Error::NoRuntime`] outside a tokio runtime. [`Error::Invalid`] for a worker that the
-    /// interface lacks, or for a socket of another network namespace.
+    /// interface lacks, or for a socket that is not UDP's or is of another network namespace.
     pub fn adopt(mut self, socket: net::UdpSocket) -> Result<UdpSocket, Error> {
+        let socket = Socket::from(socket);
+        make_ready(&socket)?;
+        let members = &self.interface.group_members;
+        let is_member = sys::identity_of(&socket).is_some_and(|id| lock(members).contains(&id));
+        let is_dealt = self.role.worker.is_some() || self.role.steers;
         self.role.is_adopted = true;
-        self.start(socket.into())
+        self.role.is_foreign = !(self.role.is_shared || is_member && is_dealt);
+        self.start(socket)
     }
 
     pub(crate) fn new(interface: Arc<InterfaceState>) -> Self {
@@ -144,6 +153,18 @@ impl fmt::Debug for SocketBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "SocketBuilder(on {:?})", self.interface.name)
     }
+}
+
+/// Refuses a socket that is not UDP's, and gives an unbound one a port, as its first send would.
+fn make_ready(socket: &Socket) -> Result<(), Error> {
+    let local = socket.local_addr().ok().and_then(|local| local.as_socket());
+    let Some(address) = local.filter(|_| sys::is_udp(socket)) else {
+        return Err(Error::Invalid("this is not a UDP socket: adopt one that is".into()));
+    };
+    if address.port() == 0 {
+        socket.bind(&address.into()).map_err(|error| Error::Bind { address, error })?;
+    }
+    Ok(())
 }
 
 fn bind_alone(address: SocketAddr, only_v6: Option<bool>) -> io::Result<Socket> {

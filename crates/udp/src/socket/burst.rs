@@ -12,7 +12,7 @@ use qxdp_engine::{
 };
 
 use super::membership::Membership;
-use crate::{shards::current_task, sys};
+use crate::{lock::lock, shards::current_task, sys};
 
 /// The longest UDP payload, which only IPv6 reaches.
 const MAX_PAYLOAD_BYTES: usize = 65_527;
@@ -204,7 +204,8 @@ impl Burst<'_> {
             member.shards.egress_for(member.home).left_through_kernel(&followup);
         }
         for question in followup.class.into_iter().chain(followup.flow) {
-            if attached.ask(member.shard().sends_by(), question, member.options) {
+            let options = *lock(&member.options);
+            if attached.ask(member.shard().sends_by(), question, options) {
                 member.counters().path_lookups.add(1);
             } else {
                 member.counters().path_lookups_deferred.add(1);

@@ -15,7 +15,7 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use qxdp_engine::{Claim, Counters, Transmit, widen};
+use qxdp_engine::{Claim, Counters, Nanos, Transmit, widen};
 use qxdp_wire::{Ecn, Protocol, Verify};
 use socket2::{SockRef, Socket};
 use tokio::{io::Interest, net::UdpSocket};
@@ -28,6 +28,7 @@ use crate::{
     lock::lock,
     nic::SocketOptions,
     sys::{self, Received, UdpCalls},
+    watched::{Role, Watched},
 };
 
 /// No message is longer than this, whether it is one datagram or many.
@@ -36,16 +37,16 @@ pub(super) const MAX_MESSAGE_BYTES: usize = 65_535;
 pub(super) struct Companion {
     socket: Arc<UdpSocket>,
     pub(super) calls: UdpCalls,
-    pub(super) options: SocketOptions,
+    pub(super) watched: Arc<Watched>,
     /// The address that it was bound to. Connecting can make that more specific.
     local: SocketAddr,
-    quic: bool,
     is_workers: bool,
     readable: Arc<Readable>,
     readable_waker: Waker,
     pub(super) writers: Arc<Writers>,
     writers_waker: Waker,
-    /// Signals `readable` when ICMP reports an error, which only a connected socket hears of.
+    /// Signals `readable` when ICMP reports an error, which a socket hears of only if it
+    /// is connected or has asked to.
     error_watch: Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>,
     /// The kernel's count of drops, as of the latest read.
     drops: AtomicU32,
@@ -55,7 +56,7 @@ impl Companion {
     /// `is_workers` says that the socket is one of several workers'.
     pub(super) fn new(
         socket: Socket,
-        quic: bool,
+        role: Role,
         is_workers: bool,
         readers: Arc<Readers>,
     ) -> io::Result<Self> {
@@ -63,12 +64,14 @@ impl Companion {
         socket.set_nonblocking(true)?;
         let readable = Arc::new(Readable::new(readers));
         let writers = Arc::<Writers>::default();
+        let calls = UdpCalls::configure(&socket, local, role.quic)?;
+        let options = SocketOptions::read(&socket, local, role.quic)?;
+        let socket = Arc::new(UdpSocket::from_std(socket.into())?);
         let companion = Self {
-            calls: UdpCalls::configure(&socket, local, quic)?,
-            options: SocketOptions::read(&socket, local)?,
-            socket: Arc::new(UdpSocket::from_std(socket.into())?),
+            calls,
+            watched: Arc::new(Watched::new(socket.clone(), role, options)),
+            socket,
             local,
-            quic,
             is_workers,
             readable_waker: readable.clone().into(),
             readable,
@@ -77,7 +80,7 @@ impl Companion {
             error_watch: Mutex::new(None),
             drops: AtomicU32::new(0),
         };
-        if companion.peer_addr().is_ok() {
+        if companion.peer_addr().is_ok() || options.reports_errors {
             companion.watch_errors();
         }
         Ok(companion)
@@ -93,13 +96,22 @@ impl Companion {
             peer: self.peer_addr().ok(),
             dual_stack: local.is_ipv6() && !socket.only_v6()?,
             reuse_port: sys::is_in_group(&socket, self.is_workers)?,
-            device: self.options.device,
-            verify: if self.quic { Verify::Headers } else { Verify::All },
+            device: lock(&self.watched.options).device,
+            verify: if self.watched.role.quic { Verify::Headers } else { Verify::All },
         })
     }
 
-    pub(super) fn share(&self) -> Arc<UdpSocket> {
-        self.socket.clone()
+    /// The revision of the options for sending, which are read again first if that is due.
+    #[inline]
+    pub(super) fn follow_options(&self, now: Nanos) -> u16 {
+        if self.watched.is_due(now)
+            && let Some((before, after)) = self.watched.read_options(now)
+            && after.reports_errors
+            && !before.reports_errors
+        {
+            self.watch_errors();
+        }
+        self.watched.revision()
     }
 
     pub(super) fn peer_addr(&self) -> io::Result<SocketAddr> {
@@ -115,7 +127,7 @@ impl Companion {
     /// Sends with GSO where the route allows it. Returns the datagrams sent before any error.
     pub(super) fn send(&self, transmit: &Transmit<'_>) -> (usize, io::Result<()>) {
         let (count, size) = transmit.segments();
-        let traffic_class = self.options.traffic_class(transmit.destination.ip());
+        let traffic_class = lock(&self.watched.options).traffic_class(transmit.destination.ip());
         let mut per_call = Transmit::segments_per_call(size).min(self.calls.max_segments());
         let mut sent = 0;
         while sent < count {
@@ -199,7 +211,9 @@ impl Companion {
         }
         match outcome {
             // QUIC ignores what ICMP claims.
-            Err(error) if !self.quic && error.kind() != ErrorKind::Interrupted => Err(error),
+            Err(error) if !self.watched.role.quic && error.kind() != ErrorKind::Interrupted => {
+                Err(error)
+            }
             _ => Ok(()),
         }
     }

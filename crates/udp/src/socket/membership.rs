@@ -3,8 +3,8 @@
 use std::{
     io,
     sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
+        Arc, Mutex,
+        atomic::{AtomicU64, AtomicUsize, Ordering},
     },
     task::Waker,
 };
@@ -26,7 +26,7 @@ pub(crate) struct Membership {
     /// The shard that has its inbox.
     pub(crate) home: usize,
     /// What the control thread needs in order to look up the socket's routes.
-    pub(crate) options: SocketOptions,
+    pub(crate) options: Arc<Mutex<SocketOptions>>,
     pub(crate) readers: Arc<Readers>,
     /// The task of its home shard, on its own runtime.
     pub(crate) task: Arc<TaskHandle>,
@@ -40,7 +40,7 @@ impl Membership {
     pub(crate) fn new(
         interface: Arc<InterfaceState>,
         worker: Option<usize>,
-        options: SocketOptions,
+        options: Arc<Mutex<SocketOptions>>,
         readers: Arc<Readers>,
         runtime: &Handle,
         on_shutdown: OnShutdown,
@@ -62,10 +62,15 @@ impl Membership {
         &self.shard().counters
     }
 
-    /// Tells every shard which datagrams are the socket's.
-    pub(crate) fn join(&self, claim: Claim, steer: Option<Box<dyn Steer>>) {
+    /// Tells every shard which datagrams are the socket's. Its inbox holds at least `buffer_bytes`.
+    pub(crate) fn join(
+        &self,
+        claim: Claim,
+        steer: Option<Box<dyn Steer>>,
+        buffer_bytes: Arc<AtomicUsize>,
+    ) {
         let recipient = Recipient { socket: self.id, home: self.home };
-        let entry = SocketEntry { recipient, claim, steer };
+        let entry = SocketEntry { recipient, claim, steer, buffer_bytes };
         let waker = Waker::from(self.readers.clone());
         // Its home comes first, so that the inbox is there for what the other shards hand over.
         self.shards.ingress(self.home).join(&entry, &waker);

@@ -197,7 +197,10 @@ impl SocketState {
     #[inline]
     fn receive(&self, sink: &mut impl Sink) -> io::Result<Drained> {
         let mut order = [Source::Shard, Source::Companion];
-        if self.reads_kernel_first.load(Ordering::Relaxed) {
+        if self.reads_kernel_first.load(Ordering::Relaxed)
+            && self.companion.may_be_readable()
+            && !self.is_spilling()
+        {
             order.reverse();
         }
         let mut more = false;
@@ -247,6 +250,7 @@ impl SocketState {
 
         if drained.delivered > 0 {
             member.task.note_traffic();
+            self.watched.inbound.end();
         } else if let Some(slot) = awaited_renewal {
             self.await_renewal(slot);
         }

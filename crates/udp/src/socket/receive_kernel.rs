@@ -16,6 +16,8 @@ use crate::{lock::lock, sys};
 
 /// The most messages that one call reads, so that a flood of filtered ones cannot hold it up.
 const MAX_READS: usize = 64;
+/// Enough of a QUIC packet to tell its connection from the flow's others.
+const QUIC_HEAD_BYTES: usize = 14;
 
 /// One message from the companion, for a reader whose own buffers are not large enough.
 #[derive(Default)]
@@ -50,6 +52,7 @@ impl SocketState {
         let delivered = direct.unwrap_or_else(|| self.read_through_buffer(&mut message, sink))?;
         drop(message);
         self.companion_was_read(delivered);
+        self.follow_spill(delivered);
         Ok(Drained { delivered, more: self.companion.may_be_readable() })
     }
 
@@ -141,11 +144,15 @@ impl SocketState {
         }
         counters.rx_kernel_packets.add(admitted);
         counters.rx_kernel_bytes.add(message.len);
+        self.watched.inbound.extend(admitted);
+        // Dealing moves the datagrams. As in the kernel, the first of a message stands for all.
+        let head: Option<[u8; QUIC_HEAD_BYTES]> =
+            buffer[..message.len].first_chunk().copied().filter(|_| self.role.quic);
         if self.deals_datagrams {
             has_any = self.deal(buffer, message);
         }
         // This comes last, since another worker may take the lease to mean that it has the datagram.
-        self.note_delivery(message, device, now);
+        self.note_delivery(message, device, head.as_ref().map(|head| &head[..]), now);
         has_any
     }
 
@@ -170,12 +177,13 @@ impl SocketState {
     }
 
     /// The kernel has delivered a message, so its flow has earned a lease if it asked for one.
-    fn note_delivery(&self, message: &RecvMeta, device: u32, now: Nanos) {
+    fn note_delivery(&self, message: &RecvMeta, device: u32, quic: Option<&[u8]>, now: Nanos) {
         let Some(attached) = self.member.interface.attached() else {
             return;
         };
         let local = SocketAddr::new(message.destination_ip, self.claim().port());
-        if attached.leases.grant(Protocol::Udp, local, message.source, device) {
+        if attached.leases.grant(self.member.id, Protocol::Udp, local, message.source, device, quic)
+        {
             self.has_leases.store(true, Ordering::Relaxed);
         } else if !message.source.ip().to_canonical().is_loopback() {
             // The XDP program did not see this flow, so NAT may have translated it. Replies must

@@ -195,6 +195,7 @@ impl SocketState {
         let now = burst.now();
         let socket = SendingSocket {
             id: self.member.id,
+            revision: self.companion.follow_options(now),
             claim: &self.claim(),
             needs_kernel: self.is_released.load(Ordering::Relaxed),
             kernel_arrival: self.kernel_arrival(transmit.destination).load(Ordering::Relaxed),
@@ -202,10 +203,21 @@ impl SocketState {
             has_train: self.has_train(transmit.destination, now),
             is_kernel_drained: &|| self.companion.is_drained(),
         };
-        burst.send(socket, transmit, fill, &mut |transmit, verdict| match verdict {
-            Verdict::Train { is_chosen } => self.send_by_train(transmit, is_chosen, now),
-            _ => self.send_behind_train(transmit),
-        })
+        let mut fallbacks = 0;
+        burst.send(socket, transmit, fill, &mut |transmit, verdict| {
+            if verdict != (Verdict::Train { is_chosen: true }) {
+                fallbacks += transmit.segments().0;
+            }
+            match verdict {
+                Verdict::Train { is_chosen } => self.send_by_train(transmit, is_chosen, now),
+                _ => self.send_behind_train(transmit),
+            }
+        })?;
+        match fallbacks {
+            0 => self.watched.outbound.end(),
+            _ => self.watched.outbound.extend(fallbacks),
+        }
+        Ok(())
     }
 
     /// Should the companion fill up part of the way through, the rest are dropped and counted.

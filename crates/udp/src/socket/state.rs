@@ -5,7 +5,7 @@ use std::{
     net::SocketAddr,
     sync::{
         Arc, Mutex, OnceLock, Weak,
-        atomic::{AtomicBool, AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
     },
 };
 
@@ -17,21 +17,16 @@ use super::{
     companion::Companion, membership::Membership, merge::Merge, receive_kernel::MessageBuffer,
     trains::Trains, waiters::Readers,
 };
-use crate::{interface::InterfaceState, lock::lock, sys};
+use crate::{
+    interface::InterfaceState,
+    lock::lock,
+    sys,
+    watched::{Role, Watched},
+};
 
 /// Peers share this many records of a kernel arrival. A collision costs the other peer only a
 /// route lookup of its own.
 const KERNEL_ARRIVAL_SLOTS: usize = 64;
-
-/// What a socket is for, as its [`SocketBuilder`](super::SocketBuilder) has been told.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Role {
-    pub(super) quic: bool,
-    pub(super) worker: Option<usize>,
-    pub(super) is_shared: bool,
-    /// The caller made the kernel socket, so it may have a filter or a cgroup of its own.
-    pub(super) is_adopted: bool,
-}
 
 pub(super) struct SocketState {
     // This is declared first, so that steering ends before the companion gives up the port.
@@ -39,6 +34,7 @@ pub(super) struct SocketState {
     pub(super) companion: Companion,
     pub(super) trains: Trains,
     pub(super) role: Role,
+    pub(super) watched: Arc<Watched>,
     /// The claim as it was when the socket was made. Reading it takes no lock.
     first_claim: Claim,
     /// The claim since the latest `connect`, if `has_reconnected`.
@@ -53,6 +49,8 @@ pub(super) struct SocketState {
     /// Some flow has earned a lease for receiving, so the two sources must be merged in order.
     pub(super) has_leases: AtomicBool,
     pub(super) merge: Mutex<Merge>,
+    /// The datagrams that have been read from the companion in the present spill.
+    pub(super) spill_read: AtomicUsize,
     pub(super) message_buffer: Mutex<MessageBuffer>,
     /// When the companion last received what NAT may have translated, by the peer's port.
     kernel_arrivals: [AtomicU64; KERNEL_ARRIVAL_SLOTS],
@@ -68,7 +66,7 @@ impl SocketState {
     ) -> io::Result<Arc<Self>> {
         let readers = Arc::<Readers>::default();
         let is_workers = role.worker.is_some() && interface.shards.count() > 1;
-        let companion = Companion::new(socket, role.quic, is_workers, readers.clone())?;
+        let companion = Companion::new(socket, role, is_workers, readers.clone())?;
         let claim = companion.claim()?;
 
         // The task is registered before the socket exists, so its callback finds the socket here.
@@ -81,12 +79,12 @@ impl SocketState {
                 }
             }
         });
-        let options = companion.options;
+        let watched = companion.watched.clone();
         let socket = Arc::new(Self {
             member: Membership::new(
                 interface,
                 role.worker,
-                options,
+                watched.options.clone(),
                 readers,
                 runtime,
                 on_shutdown,
@@ -94,6 +92,7 @@ impl SocketState {
             companion,
             trains: Trains::new(role.quic, runtime),
             role,
+            watched: watched.clone(),
             first_claim: claim,
             later_claim: Mutex::new(claim),
             has_reconnected: AtomicBool::new(false),
@@ -102,6 +101,7 @@ impl SocketState {
             reads_kernel_first: AtomicBool::new(false),
             has_leases: AtomicBool::new(false),
             merge: Mutex::default(),
+            spill_read: AtomicUsize::new(0),
             message_buffer: Mutex::default(),
             kernel_arrivals: [const { AtomicU64::new(0) }; _],
         });
@@ -109,10 +109,9 @@ impl SocketState {
         Trains::start_dispatcher(&socket, runtime);
 
         // The shards learn of the socket before the XDP program steers anything to it.
-        socket.member.join(claim, steer);
+        socket.member.join(claim, steer, watched.buffer_bytes.clone());
         if let Some(attached) = socket.member.interface.attached() {
-            let adopted = role.is_adopted.then(|| socket.companion.share() as _);
-            attached.claim(socket.member.id, claim, adopted);
+            attached.claim(socket.member.id, claim, Some(watched));
         }
         Ok(socket)
     }
@@ -137,12 +136,25 @@ impl SocketState {
         *lock(&self.later_claim) = claim;
         self.has_reconnected.store(true, Ordering::Release);
         if !self.is_released.load(Ordering::Relaxed) {
-            self.member.join(claim, None);
+            self.member.join(claim, None, self.watched.buffer_bytes.clone());
             if let Some(attached) = self.member.interface.attached() {
                 attached.change_claim(self.member.id, claim);
             }
         }
         Ok(())
+    }
+
+    pub(super) fn kernel_reason(&self) -> Option<String> {
+        if self.is_released.load(Ordering::Relaxed) {
+            return Some("the socket has been released".into());
+        }
+        let interface = &self.member.interface;
+        // The answer must allow for an option that the caller has only just set.
+        if let Some(attached) = interface.attached() {
+            self.companion.follow_options(self.member.shards.now());
+            attached.read_options_of(self.member.id);
+        }
+        interface.port_reason(self.claim().port(), Some(self.member.id))
     }
 
     /// Leaves the socket's traffic to the kernel, or to the rest of its group.

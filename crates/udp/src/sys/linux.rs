@@ -18,7 +18,7 @@ pub(crate) use bpf::{
 pub(crate) use device::{Channels, Ethtool};
 pub(crate) use process::Child;
 pub(crate) use query::{Query, has_socket_filter};
-pub(crate) use socket::{namespace_of, option, prefer_busy_poll, wait_an_instant};
+pub(crate) use socket::{has_option, namespace_of, option, prefer_busy_poll, wait_an_instant};
 pub(crate) use timer::{Signal, Timer};
 pub(crate) use udp::*;
 

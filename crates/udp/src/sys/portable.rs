@@ -62,6 +62,15 @@ pub(crate) fn join_group(member: &Socket, _new: Socket) -> io::Result<Socket> {
     member.try_clone()
 }
 
+pub(crate) fn is_udp(socket: &Socket) -> bool {
+    socket.r#type().is_ok_and(|kind| kind == socket2::Type::DGRAM)
+}
+
+/// Nothing here depends on who made a socket.
+pub(crate) fn identity_of(_: &Socket) -> Option<u64> {
+    None
+}
+
 pub(crate) fn is_in_group(_: &Socket, is_workers: bool) -> io::Result<bool> {
     Ok(is_workers)
 }

@@ -3,6 +3,7 @@
 #![cfg(all(target_os = "linux", not(quinn_xdp_kernel_only)))]
 
 mod blocking;
+mod buffers;
 mod callbacks;
 mod calls;
 mod capture;
@@ -11,10 +12,12 @@ mod differential;
 mod filter;
 mod following;
 mod frames;
+mod groups;
 mod jumbo;
 mod leases;
 mod netfilter;
 mod offload;
+mod options;
 mod overload;
 mod packets;
 mod paths;

@@ -18,6 +18,7 @@ async fn a_full_ring_drops_and_counts_only_our_packets_and_is_not_taken_for_deaf
         let mut bystanders = Bystanders::connect(&rig.lab);
         rig.lab.flood(V4, 1000);
         until(|| rig.nic.stats().rx_dropped_ring_full == 1000 - 64).await;
+        assert_eq!(rig.nic.queue_stats()[0].rx_dropped_ring_full, 1000 - 64);
         bystanders.assert_served(&rig.lab, "while the ring is full");
         tokio::time::sleep(std::time::Duration::from_secs(1)).await;
 

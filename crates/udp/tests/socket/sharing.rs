@@ -47,7 +47,9 @@ async fn sockets_that_share_a_port_divide_its_flows_whoever_reads() {
         let busy: HashSet<_> = owners.values().collect();
         assert_eq!(busy.len(), members.len(), "only sockets {busy:?} got any flow");
     }
-    assert_eq!(nic.stats().rx_xdp_packets, 2 * 4 * 64);
+    // The kernel picks the socket for the first datagram of each flow, and for each renewal.
+    let stats = nic.stats();
+    assert!(stats.rx_kernel_packets >= 2 * 64 && stats.rx_xdp_packets >= 2 * 2 * 64, "{stats:?}");
 }
 
 #[tokio::test]
@@ -64,13 +66,13 @@ async fn a_wildcard_socket_leaves_a_connected_socket_its_datagrams() {
             [wildcard, connected].map(|socket| lab.server.within(|| nic.adopt(socket)).unwrap());
         let [own_peer, stranger] = [own_peer, "[::]:10"].map(|at| large_socket(&lab.client, at));
         let port_of = async |socket: &UdpSocket| socket.recv_from(&mut [0]).await.unwrap().1.port();
-        for _ in 0..10 {
+        // Each flow starts in the kernel, since the port is shared.
+        while nic.stats().rx_xdp_packets < 20 {
             own_peer.send_to(b"x", address).unwrap();
             stranger.send_to(b"x", address).unwrap();
             assert_eq!(patiently(port_of(&wildcard)).await, 10, "the wildcard socket took it");
             assert_eq!(patiently(port_of(&connected)).await, 9);
         }
-        assert_eq!(nic.stats().rx_xdp_packets, 20);
 
         drop(connected);
         own_peer.send_to(b"x", address).unwrap();
@@ -164,6 +166,10 @@ async fn a_socket_hears_every_queue_though_an_earlier_sockets_runtime_is_idle() 
             .await;
     }
     assert_eq!(nic.stats().rx_xdp_packets, 64);
+    // Each queue has a worker of its own, and the flows spread over them.
+    let by_queue: Vec<_> = nic.queue_stats().iter().map(|queue| queue.rx_frames).collect();
+    let by_worker: Vec<_> = nic.worker_stats().iter().map(|worker| worker.rx_xdp_packets).collect();
+    assert!(by_queue == by_worker && !by_queue.contains(&0), "{by_queue:?} {by_worker:?}");
     drop(earlier);
     idle.shutdown_background();
 }

@@ -11,9 +11,12 @@ use super::{
     devices::Devices,
     netfilter::{Conntrack, Firewall},
     reader::Reader,
-    sockets::{AdoptedSocket, SocketPolicy},
+    sockets::SocketPolicy,
 };
-use crate::host::{Topology, Translations};
+use crate::{
+    host::{Topology, Translations},
+    watched::Watched,
+};
 
 /// An interface's way to read the policy after it has dropped its capabilities.
 pub(crate) struct PolicySources {
@@ -42,16 +45,10 @@ impl PolicySources {
         (!self.is_bypassed).then(|| Devices::read(&self.reader, topology))
     }
 
-    /// A socket that is not `adopted` must have been made by this thread.
-    pub(crate) fn read_socket(
-        &self,
-        claim: &Claim,
-        adopted: Option<AdoptedSocket>,
-    ) -> SocketPolicy {
-        if self.is_bypassed {
-            return SocketPolicy::default();
-        }
-        SocketPolicy::read(&self.cgroups, claim, adopted)
+    /// A socket that is not adopted must have been made by this thread.
+    pub(crate) fn read_socket(&self, claim: &Claim, watched: Option<Arc<Watched>>) -> SocketPolicy {
+        // A socket's own options are the caller's wish and not the host's, so they are never bypassed.
+        SocketPolicy::read((!self.is_bypassed).then_some(&self.cgroups), claim, watched)
     }
 
     /// Reads the programs of our sockets' cgroups, and returns whether any ruling has changed.

@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    os::unix::net::UnixDatagram,
     sync::{Arc, Mutex, atomic::AtomicU64},
 };
 
@@ -39,6 +40,8 @@ pub(super) struct Binding {
     largest_safe_ring: Option<u32>,
     /// The driver would accept a larger MTU, and then drop every program's large packets.
     largest_safe_mtu: u32,
+    /// Shows a successor that the NIC is held by a process of ours.
+    _announcement: Option<UnixDatagram>,
 }
 
 impl Binding {
@@ -48,6 +51,7 @@ impl Binding {
         carrier: &Carrier,
         attachment: Attachment,
         workers: usize,
+        announcement: Option<UnixDatagram>,
     ) -> io::Result<(Self, Vec<Rings>, SteeredNic)> {
         let Attachment { program, queues, datapath, device, hold } = attachment;
         let plan = queues.plan;
@@ -106,8 +110,10 @@ impl Binding {
             rx_queues: device.rx_queues,
             largest_safe_ring: device.largest_safe_ring(&plan),
             largest_safe_mtu: device.largest_safe_mtu(datapath, &plan),
+            _announcement: announcement,
         };
-        Ok((binding, rings, SteeredNic { index: device.index, bindings, max_packet }))
+        let rx_ring = plan.layout(0).rx_ring as usize;
+        Ok((binding, rings, SteeredNic { index: device.index, bindings, max_packet, rx_ring }))
     }
 
     /// Takes in the NIC's present state, and returns why it must be given up, if it must.

@@ -69,11 +69,8 @@ impl Remote {
 
 impl Binder {
     pub(crate) fn spawn(mut self, orders: Orders) -> io::Result<JoinHandle<()>> {
-        let kept = if self.setup.options.keeps_rights() {
-            rights::for_attaching()
-        } else {
-            CapabilitySet::empty()
-        };
+        let kept =
+            if self.needs_rights() { rights::for_attaching() } else { CapabilitySet::empty() };
         rights::spawn("qxdp-binder", kept, move || self.obey(&orders))
     }
 
@@ -97,6 +94,9 @@ impl Binder {
             }
             failed =
                 self.look().inspect_err(|error| tracing::warn!("{error}; will retry")).is_err();
+            if !self.needs_rights() {
+                rights::keep_only(CapabilitySet::empty());
+            }
         }
     }
 }

@@ -59,7 +59,7 @@ impl Mlx5 {
         });
         let recipient = Recipient { socket: 0, home: 0 };
         let claim = Claim::new(([0; 4], 1).into());
-        ingress.join(&SocketEntry { recipient, claim, steer: None }, Waker::noop());
+        ingress.join(&SocketEntry::new(recipient, claim), Waker::noop());
         Self { tx: near.tx, ingress, passed }
     }
 

@@ -3,19 +3,20 @@
 use std::{
     collections::HashSet,
     mem::{self, Discriminant},
-    sync::atomic::Ordering,
 };
 
 use qxdp_engine::{Nanos, SECOND};
 
 use crate::{
     lock::lock,
-    nic::{attached::Attached, reason::KernelReason},
+    nic::{
+        attached::Attached,
+        reason::{ALL_DEAF, KernelReason},
+    },
     shards::{PathCounts, Traffic},
+    watched::TELLING_DATAGRAMS,
 };
 
-/// After this many datagrams through the kernel and none through AF_XDP, it is no accident.
-const TELLING_DATAGRAMS: u64 = 32;
 const ALL_ELSEWHERE: &str = "all datagrams so far have passed other devices (such as loopback, a \
     tunnel or a macvlan), have skipped the XDP hook, or have needed the kernel for NAT, IPsec or \
     fragments";
@@ -55,16 +56,13 @@ impl Diagnosis {
             return unbound;
         }
 
-        let all_are_deaf = attached
-            .nics()
-            .iter()
-            .all(|nic| nic.deaf_queues.load(Ordering::Relaxed) == nic.queues.len() as u64);
-        let is_telling = total.kernel >= self.before_binding + TELLING_DATAGRAMS;
+        let all_are_deaf = attached.are_all_deaf();
+        let is_telling = total.kernel >= self.before_binding + TELLING_DATAGRAMS as u64;
         let steering = lock(&attached.steering);
         if let Some(obstacle) = steering.obstacle() {
             Some(KernelReason::Certain(obstacle))
         } else if all_are_deaf {
-            Some(KernelReason::Certain("none of its queues delivers to our sockets".into()))
+            Some(KernelReason::Certain(ALL_DEAF.into()))
         } else if let Some(restriction) = steering.restriction() {
             Some(KernelReason::Restricted(restriction))
         } else if total.xdp == 0
@@ -137,6 +135,6 @@ impl KernelStreak {
         }
         // A burst of new flows takes the kernel for a moment, so the streak must last a second.
         let first_at = *self.first_at.get_or_insert(now);
-        now >= first_at + SECOND && datagrams >= TELLING_DATAGRAMS
+        now >= first_at + SECOND && datagrams >= TELLING_DATAGRAMS as u64
     }
 }

@@ -36,7 +36,7 @@ pub(crate) struct Admission {
     pub(crate) ifindex: u32,
     /// The device that the kernel would say the packet came by, such as a VLAN or a bond.
     pub(crate) device: u32,
-    /// Any of [`NEEDS_LEASE`], [`ONLY_CONNECTED`] and [`WILDCARD`].
+    /// Any of the flags from [`NEEDS_LEASE`] to [`SPILLS`].
     pub(crate) conditions: u32,
     /// 1 if link-local sources are steered. User space cannot tell which VLAN one is scoped to.
     pub(crate) link_local: u32,
@@ -48,6 +48,12 @@ pub(crate) const NEEDS_LEASE: u32 = 1;
 pub(crate) const ONLY_CONNECTED: u32 = 2;
 /// The binding has the unspecified address, and stands for any that the kernel takes to be local.
 pub(crate) const WILDCARD: u32 = 4;
+/// The kernel picks each lease's socket, so every frame is marked with the slot of its lease.
+pub(crate) const PICKED: u32 = 8;
+/// A lease is for one QUIC connection of a flow, since a reuse-port program may tell them apart.
+pub(crate) const BY_CONNECTION: u32 = 16;
+/// A socket's buffer holds more than the ring, so what overflows the ring goes to the kernel.
+pub(crate) const SPILLS: u32 = 32;
 
 /// A flow, as the program sees it arrive. It is the key of `CONNECTED`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,16 +78,28 @@ pub(crate) struct LeaseTerms<Word> {
     /// 1 if some binding is a [`WILDCARD`]. Otherwise other programs' packets are spared a lookup.
     pub(crate) has_wildcards: Word,
     /// The UDP ports whose new flows are dropped, each as a [`shedding_order`] at its
-    /// [`shedding_slot`].
-    pub(crate) shedding: [Word; 16],
+    /// [`port_slot`].
+    pub(crate) shedding: [Word; PORT_SLOTS],
+    /// [`MAY_SPILL`], [`SPILLING`] or [`SPILL_BARRED`], for the ports of each [`port_slot`].
+    pub(crate) spills: [Word; PORT_SLOTS],
     /// The secret of [`flow_hash`].
-    pub(crate) keys: [Word; 22],
+    pub(crate) keys: [Word; 26],
 }
 
-/// The place of a port, which is in network byte order, in [`LeaseTerms::shedding`].
+const PORT_SLOTS: usize = 16;
+
+/// A full ring starts a spill.
+pub(crate) const MAY_SPILL: u64 = 0;
+/// Packets go to the kernel until its buffer has been read, so that none overtakes those in it.
+pub(crate) const SPILLING: u64 = 1;
+/// The reader cannot keep up, and the rings at least drop the excess cheaply.
+#[allow(dead_code, reason = "only user space names this state")]
+pub(crate) const SPILL_BARRED: u64 = 2;
+
+/// The place of a port, which is in network byte order, in the arrays of [`LeaseTerms`].
 #[inline(always)]
-pub(crate) fn shedding_slot(port: u16) -> usize {
-    usize::from(port ^ port >> 8) % 16
+pub(crate) fn port_slot(port: u16) -> usize {
+    usize::from(port ^ port >> 8) % PORT_SLOTS
 }
 
 /// An order holds for the tick of the `clock` that it was given at, so a reader that stops cannot
@@ -91,17 +109,35 @@ pub(crate) fn shedding_order(port: u16, clock: u64) -> u64 {
     clock << 32 | u64::from(port)
 }
 
-/// Hashes a flow and the device that it came by. `key` reads [`LeaseTerms::keys`].
+/// The first eight bytes of the destination connection ID, from the start of a QUIC packet.
+#[inline(always)]
+pub(crate) fn connection_key(head: [u16; 7]) -> u64 {
+    let word = |index: usize| u64::from(u16::from_le(head[index]));
+    // The ID follows the first byte in a short header, and the sixth in a long one (RFC 8999, 5).
+    if word(0) & 0x80 == 0 {
+        word(0) >> 8 | word(1) << 8 | word(2) << 24 | word(3) << 40 | word(4) << 56
+    } else {
+        word(3) | word(4) << 16 | word(5) << 32 | word(6) << 48
+    }
+}
+
+/// Hashes a flow, the device that it came by, and its [`connection_key`] or else 0. `key` reads
+/// [`LeaseTerms::keys`].
 ///
 /// A peer that could find two flows with one hash could borrow another's lease. So the halves come
 /// from two pair-multiply-shift hashes, each of which is strongly universal in its upper 32 bits.
 #[inline(always)]
-pub(crate) fn flow_hash(key: impl Fn(usize) -> u64, flow: &FlowId, device: u32) -> u64 {
+pub(crate) fn flow_hash(
+    key: impl Fn(usize) -> u64,
+    flow: &FlowId,
+    device: u32,
+    connection: u64,
+) -> u64 {
     let join = |low: u16, high: u16| u64::from(low) | u64::from(high) << 16;
     let pair = |address: &Address, at: usize| {
         (join(address[at], address[at + 1]), join(address[at + 2], address[at + 3]))
     };
-    let mut sums = (key(20), key(21));
+    let mut sums = (key(24), key(25));
     let mut add = |at: usize, (first, second): (u64, u64)| {
         let product =
             |at| key(at).wrapping_add(first).wrapping_mul(key(at + 1).wrapping_add(second));
@@ -113,6 +149,7 @@ pub(crate) fn flow_hash(key: impl Fn(usize) -> u64, flow: &FlowId, device: u32) 
     add(12, pair(&flow.peer, 4));
     // The index of a device has 31 bits, which leaves one for the protocol.
     add(16, (join(flow.local_port, flow.peer_port), u64::from(device | flow.protocol << 16)));
+    add(20, (connection & 0xffff_ffff, connection >> 32));
 
     // Consecutive addresses give evenly spaced sums, which can crowd a few buckets. This mixing is
     // one-to-one, so it adds no collision.
@@ -134,7 +171,9 @@ pub(crate) fn flow_hash(key: impl Fn(usize) -> u64, flow: &FlowId, device: u32) 
 pub(crate) struct Gate<Word> {
     /// The frames ever redirected, which the program counts.
     pub(crate) redirected: Word,
-    _first_line: [u64; 7],
+    /// The packets that the program has dropped because the gate was closed.
+    pub(crate) dropped: Word,
+    _first_line: [u64; 6],
     /// The frames that user space has ever given back, plus the size of the receive ring.
     pub(crate) limit: Word,
     /// The bytes that the kernel puts in each frame of a chain, or 0 if there are no chains.
@@ -186,6 +225,8 @@ pub(crate) const RING_FULL: u32 = 3;
 pub(crate) const OTHER_DEVICE: u32 = 4;
 /// Dropped as a new flow's, while the companion has a standing queue.
 pub(crate) const SHED: u32 = 5;
+/// Passed to the kernel in a spill.
+pub(crate) const SPILLED: u32 = 6;
 
 /// The slot of `PROGRAMS` whose program gets all that ours passes.
 pub(crate) const NEXT_PROGRAM: u32 = 0;

@@ -20,7 +20,9 @@ use std::{
     time::Instant,
 };
 
-use qxdp_engine::{LEASE_BUCKETS, LeaseBucket, LeaseTimer, Nanos, grant_asked, is_renewing};
+use qxdp_engine::{
+    LEASE_BUCKETS, LeaseBucket, LeaseTimer, Nanos, Picks, SocketId, grant_asked, is_renewing,
+};
 use qxdp_wire::Protocol;
 
 use super::layout::{self, FlowId, LeaseTerms};
@@ -32,6 +34,7 @@ pub(crate) struct Leases {
     terms: Mapping<LeaseTerms<AtomicU64>>,
     /// A copy of the clock in `terms`, for the senders.
     clock: Arc<AtomicU64>,
+    picks: Arc<Picks>,
     timer: Mutex<LeaseTimer>,
     epoch: Instant,
 }
@@ -46,6 +49,7 @@ impl Leases {
             table: Mapping::new(table, LEASE_BUCKETS)?,
             terms: Mapping::new(terms, 1)?,
             clock: Arc::default(),
+            picks: Arc::default(),
             timer: Mutex::default(),
             epoch,
         };
@@ -56,21 +60,34 @@ impl Leases {
         Ok(leases)
     }
 
-    /// Grants the lease that a flow has asked for, since the kernel has delivered its packet.
+    /// Grants the lease that a flow has asked for, since the kernel has delivered its packet to
+    /// `socket`.
     ///
-    /// `device` is the one that the kernel says it came by. Returns false if the program saw no such
-    /// packet, as when NAT has translated it.
+    /// `device` is the one that the kernel says it came by, and `quic` is the packet if it is QUIC's.
+    /// Returns false if the program saw no such packet, as when NAT has translated it.
     #[inline]
     pub(crate) fn grant(
         &self,
+        socket: SocketId,
         protocol: Protocol,
         local: SocketAddr,
         peer: SocketAddr,
         device: u32,
+        quic: Option<&[u8]>,
     ) -> bool {
-        let key = |index: usize| self.terms().keys[index].load(Relaxed);
-        let hash = layout::flow_hash(key, &FlowId::new(protocol, local, peer), device);
-        grant_asked(self.table.values(), hash, self.clock.load(Relaxed))
+        let flow = FlowId::new(protocol, local, peer);
+        let grant = |connection| {
+            let key = |index: usize| self.terms().keys[index].load(Relaxed);
+            let hash = layout::flow_hash(key, &flow, device, connection);
+            grant_asked(self.table.values(), &self.picks, socket, hash, self.clock.load(Relaxed))
+        };
+        // Which of the two the program has asked for depends on all of the port's sockets.
+        grant(0) || quic.and_then(connection_key).is_some_and(grant)
+    }
+
+    /// The sockets that the kernel has picked for leased flows.
+    pub(crate) fn picks(&self) -> &Arc<Picks> {
+        &self.picks
     }
 
     /// Whether the packet that is to renew the lease in this slot has yet to reach its socket.
@@ -82,7 +99,26 @@ impl Leases {
     pub(crate) fn shed_new_flows(&self, port: u16, sheds: bool) {
         let port = port.to_be();
         let order = if sheds { layout::shedding_order(port, self.clock.load(Relaxed)) } else { 0 };
-        self.terms().shedding[layout::shedding_slot(port)].store(order, Relaxed);
+        self.terms().shedding[layout::port_slot(port)].store(order, Relaxed);
+    }
+
+    /// Whether the program gives a UDP port's packets to the kernel, because a ring has overflowed.
+    #[inline]
+    pub(crate) fn is_spilling(&self, port: u16) -> bool {
+        self.terms().spills[layout::port_slot(port.to_be())].load(Relaxed) == layout::SPILLING
+    }
+
+    /// Returns a port's packets to the rings. Unless its reader `has_caught_up`, none spills again
+    /// until [`allow_spills`](Self::allow_spills).
+    pub(crate) fn end_spill(&self, port: u16, has_caught_up: bool) {
+        let state = if has_caught_up { layout::MAY_SPILL } else { layout::SPILL_BARRED };
+        self.terms().spills[layout::port_slot(port.to_be())].store(state, Relaxed);
+    }
+
+    pub(crate) fn allow_spills(&self) {
+        for state in &self.terms().spills {
+            _ = state.compare_exchange(layout::SPILL_BARRED, layout::MAY_SPILL, Relaxed, Relaxed);
+        }
     }
 
     /// The clock that leases for sending are read against.
@@ -117,4 +153,9 @@ impl Leases {
     fn terms(&self) -> &LeaseTerms<AtomicU64> {
         &self.terms.values()[0]
     }
+}
+
+fn connection_key(packet: &[u8]) -> Option<u64> {
+    let (words, _) = packet.as_chunks();
+    Some(layout::connection_key(words.first_chunk()?.map(u16::from_ne_bytes)))
 }

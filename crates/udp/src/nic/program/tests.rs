@@ -252,7 +252,7 @@ fn a_leased_port_steers_a_flow_only_after_the_kernel_has_delivered_it_and_not_fo
         let start = 10_000 * (step as u64 + 1);
         let grant = |protocol, device| {
             let peer = std::net::SocketAddr::new(peer.parse().unwrap(), 9);
-            rig.leases.grant(protocol, local.parse().unwrap(), peer, device)
+            rig.leases.grant(0, protocol, local.parse().unwrap(), peer, device, None)
         };
         set_time(start);
         assert!(!grant(Protocol::Udp, LOOPBACK), "the program has not seen the flow");

@@ -5,14 +5,20 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 
-use qxdp_engine::Claim;
+use qxdp_engine::{Claim, LEAST_OVERHEAD_BYTES};
 use qxdp_wire::Protocol;
 
 use super::{ClaimedSocket, Port, SteeredNic};
 use crate::{
     host::{HostPolicy, RoutedDevice, Treatment},
-    nic::layout::{Admission, Binding, FlowId, NEEDS_LEASE, ONLY_CONNECTED, WILDCARD},
+    nic::layout::{
+        Admission, BY_CONNECTION, Binding, FlowId, NEEDS_LEASE, ONLY_CONNECTED, PICKED, SPILLS,
+        WILDCARD,
+    },
 };
+
+/// Linux's own default buffer is below this. A ring that is smaller still was somebody's choice.
+const USUAL_BUFFER_BYTES: usize = 256 << 10;
 
 /// A wildcard socket becomes one entry for each address, so the program needs one exact lookup.
 pub(super) struct Entries<'a> {
@@ -20,6 +26,7 @@ pub(super) struct Entries<'a> {
     policy: &'a HostPolicy,
     nic_index: u32,
     max_packet: usize,
+    rx_ring: usize,
     /// The part of an admission that all of the NIC's entries share.
     common: Admission,
 }
@@ -35,6 +42,7 @@ impl<'a> Entries<'a> {
             policy,
             nic_index: nic.index,
             max_packet: nic.max_packet,
+            rx_ring: nic.rx_ring,
             common,
         }
     }
@@ -96,6 +104,7 @@ impl<'a> Entries<'a> {
                 if treatment == Treatment::Leased {
                     *conditions |= NEEDS_LEASE;
                 }
+                *conditions |= self.conditions_for_options(socket);
                 if local.ip().is_unspecified() {
                     *conditions |= WILDCARD | NEEDS_LEASE;
                 }
@@ -111,6 +120,21 @@ impl<'a> Entries<'a> {
             steered.remove(&address);
         }
         steered
+    }
+
+    fn conditions_for_options(&self, socket: &ClaimedSocket) -> u32 {
+        let options = socket.policy.options;
+        let mut conditions = 0;
+        if options.is_picked {
+            conditions |= PICKED;
+        }
+        if options.is_picked_by_connection {
+            conditions |= BY_CONNECTION;
+        }
+        if options.buffer_bytes > (self.rx_ring * LEAST_OVERHEAD_BYTES).max(USUAL_BUFFER_BYTES) {
+            conditions |= SPILLS;
+        }
+        conditions
     }
 
     /// A local route makes a whole prefix ours. A wildcard socket gets that through an entry for the

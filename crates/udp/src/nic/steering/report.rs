@@ -2,12 +2,16 @@
 
 use std::collections::HashMap;
 
+use qxdp_engine::SocketId;
 use qxdp_wire::Protocol;
 
 use super::{PortId, Steering};
 use crate::{
     host::{HostPolicy, Rulings, Treatment},
-    nic::device::quote,
+    nic::{
+        device::quote,
+        reason::{NOT_RECEIVING, NOT_SENDING},
+    },
 };
 
 /// A client may open any number of ports, so past this many they share one line in the log.
@@ -16,28 +20,9 @@ const MAX_LOGGED_PORTS: usize = 16;
 impl Steering {
     /// Why no packet can take AF_XDP though a NIC is attached, if none can.
     pub(crate) fn obstacle(&self) -> Option<String> {
-        let topology = &self.policy.topology;
-        if topology.interfaces.iter().all(|interface| interface.controller.is_some())
-            && let Some(last) = topology.interfaces.last()
-            && let Some(controller) = &last.controller
-        {
-            return Some(format!(
-                "it is a port of {controller}, which takes its packets: open {} instead",
-                quote(controller)
-            ));
+        if let Some(obstacle) = self.device_obstacle() {
+            return Some(obstacle);
         }
-
-        let active: Vec<_> = topology.carriers().filter(|carrier| carrier.active).collect();
-        let is_attached = |index| self.nics.values().any(|nic| nic.index == index);
-        if let Some(first) = active.first()
-            && !active.iter().any(|carrier| is_attached(carrier.link.index))
-        {
-            return Some(format!(
-                "its packets pass {}, which has none of our sockets: open it again, or follow devices",
-                first.link.name
-            ));
-        }
-
         let (_, first) = self.rulings_of_sockets().next()?;
         let all_are_in_kernel = self.rulings_of_sockets().all(|(_, rulings)| {
             rulings.inbound.treatment == Treatment::Kernel
@@ -53,6 +38,36 @@ impl Steering {
             .filter(|(_, rulings)| rulings.strictest().treatment == Treatment::Kernel)
             .min_by_key(|&((_, port), _)| port)?;
         Some(format!("on {protocol} port {port}, {rulings}"))
+    }
+
+    /// What keeps a UDP port in the kernel, or `only` one of its sockets.
+    pub(crate) fn port_reason(&self, number: u16, only: Option<SocketId>) -> Option<String> {
+        let Some(port) = self.ports.get(&(Protocol::Udp, number)) else {
+            return Some(format!("no socket of this interface has UDP port {number}"));
+        };
+        let is_meant = |id: &SocketId| only.is_none_or(|only| only == *id);
+        for (id, socket) in &port.sockets {
+            let rulings =
+                self.policy.strictest_rulings(&socket.claim, &socket.policy, &port.netfilter);
+            // The strictest socket on an address decides for all that receive there.
+            let ruling = if is_meant(id) { rulings.strictest() } else { rulings.inbound };
+            if ruling.treatment == Treatment::Kernel && (is_meant(id) || !port.is_steered) {
+                return Some(format!("on UDP port {number}, {rulings}"));
+            }
+        }
+        if let Some(obstacle) = self.device_obstacle() {
+            return Some(obstacle);
+        }
+        if !port.is_steered {
+            let reason =
+                "it is bound to another device or its address, or an IPsec policy covers it";
+            return Some(reason.into());
+        }
+        let meant = port.sockets.iter().filter(|(id, _)| is_meant(id));
+        meant.filter_map(|(_, socket)| socket.policy.watched.as_ref()).find_map(|watched| {
+            let inbound = watched.inbound.is_telling().then_some(NOT_RECEIVING);
+            inbound.or(watched.outbound.is_telling().then_some(NOT_SENDING)).map(String::from)
+        })
     }
 
     /// Why no packet is likely to take AF_XDP, though one could.
@@ -76,6 +91,31 @@ impl Steering {
                 (id, self.policy.strictest_rulings(&socket.claim, &socket.policy, &port.netfilter))
             })
         })
+    }
+
+    fn device_obstacle(&self) -> Option<String> {
+        let topology = &self.policy.topology;
+        if topology.interfaces.iter().all(|interface| interface.controller.is_some())
+            && let Some(last) = topology.interfaces.last()
+            && let Some(controller) = &last.controller
+        {
+            return Some(format!(
+                "it is a port of {controller}, which takes its packets: open {} instead",
+                quote(controller)
+            ));
+        }
+
+        let active: Vec<_> = topology.carriers().filter(|carrier| carrier.active).collect();
+        let is_attached = |index| self.nics.values().any(|nic| nic.index == index);
+        if let Some(first) = active.first()
+            && !active.iter().any(|carrier| is_attached(carrier.link.index))
+        {
+            return Some(format!(
+                "its packets pass {}, which has none of our sockets: open it again, or follow devices",
+                first.link.name
+            ));
+        }
+        None
     }
 }
 

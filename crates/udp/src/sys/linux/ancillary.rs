@@ -21,13 +21,15 @@ impl ControlBuffer {
     pub(crate) fn for_sending(
         destination: IpAddr,
         source: Option<IpAddr>,
-        traffic_class: u8,
+        traffic_class: Option<u8>,
         segment_size: Option<u16>,
     ) -> Self {
-        let (mut control, class) = (Self::EMPTY, c_int::from(traffic_class).to_ne_bytes());
-        match destination.to_canonical() {
-            IpAddr::V4(_) => control.push(libc::IPPROTO_IP, libc::IP_TOS, &[&class]),
-            IpAddr::V6(_) => control.push(libc::IPPROTO_IPV6, libc::IPV6_TCLASS, &[&class]),
+        let mut control = Self::EMPTY;
+        if let Some(class) = traffic_class.map(|class| c_int::from(class).to_ne_bytes()) {
+            match destination.to_canonical() {
+                IpAddr::V4(_) => control.push(libc::IPPROTO_IP, libc::IP_TOS, &[&class]),
+                IpAddr::V6(_) => control.push(libc::IPPROTO_IPV6, libc::IPV6_TCLASS, &[&class]),
+            }
         }
         match source.map(|source| source.to_canonical()) {
             Some(IpAddr::V4(ip)) => {
@@ -97,7 +99,7 @@ mod tests {
     #[test]
     fn messages_are_read_up_to_the_first_that_is_cut_short() {
         let ip: IpAddr = "2001:db8::1".parse().unwrap();
-        let mut control = ControlBuffer::for_sending(ip, Some(ip), 0xb9, Some(1200));
+        let mut control = ControlBuffer::for_sending(ip, Some(ip), Some(0xb9), Some(1200));
         control.push(libc::SOL_SOCKET, libc::SO_TIMESTAMP, &[&[9; 17]]);
         control.push(libc::IPPROTO_UDP, libc::UDP_GRO, &[&1200i32.to_ne_bytes()]);
         let before_last = control.len;

@@ -34,6 +34,16 @@ pub(crate) fn option<const N: usize>(
     Ok(value)
 }
 
+/// Whether a socket option of variable length holds anything.
+pub(crate) fn has_option(socket: impl AsFd, level: c_int, name: c_int) -> bool {
+    let mut first = 0u8;
+    let mut len = 1;
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: the pointer is valid for `len` bytes.
+    let status = unsafe { libc::getsockopt(fd, level, name, (&raw mut first).cast(), &mut len) };
+    status == 0 && len > 0
+}
+
 /// Identifies the network namespace that a socket was made in.
 pub(crate) fn namespace_of(socket: impl AsFd) -> Option<[u8; 8]> {
     const SO_NETNS_COOKIE: c_int = 71;

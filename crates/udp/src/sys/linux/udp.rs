@@ -9,10 +9,14 @@ use std::{
 };
 
 use qxdp_engine::Transmit;
+use qxdp_wire::Ecn;
 use socket2::{MsgHdr, SockAddr, SockAddrStorage, SockRef, Socket};
 use tokio::net::UdpSocket;
 
-use super::{ancillary::ControlBuffer, socket::set_option};
+use super::{
+    ancillary::ControlBuffer,
+    socket::{option, set_option},
+};
 use crate::sys::{Details, Received};
 
 /// The kernel divides a port's flows among the sockets of a reuse-port group.
@@ -27,12 +31,16 @@ pub(crate) const EPERM: i32 = libc::EPERM;
 /// Whole transfers can take the kernel. Without `CAP_NET_ADMIN`, `rmem_max` and `wmem_max` cap this.
 const BUFFER_BYTES: i32 = 8 << 20;
 
-/// Makes the buffers of a new socket as large as the host allows, up to [`BUFFER_BYTES`].
+/// Makes the buffers of a new socket as large as the host allows, up to [`BUFFER_BYTES`]. A host's
+/// default that is larger stays.
 pub(crate) fn enlarge_buffers(socket: &Socket) {
     for (forced, capped) in
         [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)]
     {
-        let set = |name| set_option(socket, libc::SOL_SOCKET, name, BUFFER_BYTES);
+        let size = || option(socket, libc::SOL_SOCKET, capped).map_or(0, i32::from_ne_bytes);
+        // The kernel reports twice the size that is set.
+        let bytes = BUFFER_BYTES.max(size() / 2);
+        let set = |name| set_option(socket, libc::SOL_SOCKET, name, bytes);
         _ = set(forced).or_else(|_| set(capped));
     }
 }
@@ -43,6 +51,15 @@ pub(crate) fn join_group(member: &Socket, new: Socket) -> io::Result<Socket> {
     new.set_reuse_port(true)?;
     new.bind(&member.local_addr()?)?;
     Ok(new)
+}
+
+pub(crate) fn is_udp(socket: &Socket) -> bool {
+    socket.protocol().is_ok_and(|protocol| protocol == Some(socket2::Protocol::UDP))
+}
+
+/// A number that a socket's copies have in common, and no other socket has.
+pub(crate) fn identity_of(socket: &Socket) -> Option<u64> {
+    socket.cookie().ok()
 }
 
 /// Whether a socket shares its port's flows with others.
@@ -96,17 +113,24 @@ impl UdpCalls {
         Transmit::MAX_SEGMENTS
     }
 
-    /// Makes one system call. `traffic_class` has no ECN bits.
+    /// Makes one system call. `traffic_class` is the socket's own.
     pub(crate) fn send(
         &self,
         socket: &UdpSocket,
         transmit: &Transmit<'_>,
         traffic_class: u8,
     ) -> io::Result<()> {
+        let with_ecn = match transmit.ecn {
+            Ecn::NotEct => traffic_class,
+            ecn => traffic_class & !0b11 | ecn as u8,
+        };
+        // A class in a control message would overrule the socket's `SO_PRIORITY`. QUIC needs one all
+        // the same, to clear ECN bits that the socket may have.
+        let is_plain = self.may_fragment && with_ecn == traffic_class;
         let control = ControlBuffer::for_sending(
             transmit.destination.ip(),
             transmit.source_ip,
-            traffic_class | transmit.ecn as u8,
+            (!is_plain).then_some(with_ecn),
             transmit.segment_size.map(|size| size as u16),
         );
         let address = SockAddr::from(transmit.destination);

@@ -11,13 +11,13 @@ use std::{
     time::Instant,
 };
 
-use qxdp_engine::{Claim, Question, SocketId, Stats};
+use qxdp_engine::{Claim, Picks, Question, QueueStats, SocketId, Stats};
 use qxdp_wire::Protocol;
 use socket2::Socket;
 
 use crate::{
     error::Error, modes::Device, options::Options, rules::Rules, shards::Traffic,
-    task::TaskRegistry,
+    task::TaskRegistry, watched::Watched,
 };
 
 /// Declares methods of a type that has no values.
@@ -69,14 +69,18 @@ pub(crate) struct Attached {
 
 impl Attached {
     unreachable_methods! {
-        fn claim(SocketId, Claim, Option<Arc<dyn Send + Sync>>);
+        fn claim(SocketId, Claim, Option<Arc<Watched>>);
         fn change_claim(SocketId, Claim);
+        fn read_options_of(SocketId);
         fn release(SocketId);
         fn ask(usize, Question, SocketOptions) -> bool;
         fn set_rules(&Rules) -> Result<(), Error>;
         fn is_running() -> bool;
         fn can_suspend() -> bool;
         fn kernel_reason(Traffic) -> Option<(String, bool)>;
+        fn port_reason(u16, Option<SocketId>) -> Option<String>;
+        fn awaits_predecessor() -> bool;
+        fn queue_stats() -> Vec<QueueStats>;
         fn devices() -> Vec<Device>;
         fn queues_of(usize) -> io::Result<ShardQueues>;
         fn shares_namespace(&Socket) -> bool;
@@ -92,7 +96,10 @@ pub(crate) struct Leases {
 
 impl Leases {
     unreachable_methods! {
-        fn grant(Protocol, SocketAddr, SocketAddr, u32) -> bool;
+        fn grant(SocketId, Protocol, SocketAddr, SocketAddr, u32, Option<&[u8]>) -> bool;
+        fn is_spilling(u16) -> bool;
+        fn end_spill(u16, bool);
+        fn picks() -> &Arc<Picks>;
         fn is_renewing(u32) -> bool;
         fn shed_new_flows(u16, bool);
         fn clock() -> Arc<AtomicU64>;
@@ -128,14 +135,20 @@ impl ShardQueues {
 }
 
 /// The options that bear on a socket's routes. The kernel applies them all itself here.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct SocketOptions {
     pub(crate) device: Option<u32>,
+    pub(crate) reports_errors: bool,
+    pub(crate) default_buffer_bytes: usize,
 }
 
 impl SocketOptions {
-    pub(crate) fn read(_: &Socket, _local: SocketAddr) -> io::Result<Self> {
-        Ok(Self { device: None })
+    pub(crate) fn read(_: &Socket, _local: SocketAddr, _is_quic: bool) -> io::Result<Self> {
+        Ok(Self::default())
+    }
+
+    pub(crate) fn read_again(self, _: &Socket) -> Self {
+        self
     }
 
     pub(crate) fn traffic_class(&self, _peer: IpAddr) -> u8 {
