@@ -4,39 +4,51 @@
 use std::time::Duration;
 
 use quinn::rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
-use quinn_xdp::{Handover, Interface, Phase};
+use quinn_xdp::{Generation, Handover, Interface, Phase};
+use tokio::signal::unix::{SignalKind, signal};
 
-fn main() -> anyhow::Result<()> {
+/// How long open connections may go on after SIGTERM.
+const DRAIN_TIME: Duration = Duration::from_secs(10);
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
     let [_, interface, address, cert, key, path] = &std::env::args().collect::<Vec<_>>()[..] else {
         anyhow::bail!("usage: upgrade INTERFACE ADDR:PORT CERT KEY SOCKET");
     };
     let chain = CertificateDer::pem_file_iter(cert)?.collect::<Result<_, _>>()?;
     let config = quinn::ServerConfig::with_single_cert(chain, PrivateKeyDer::from_pem_file(key)?)?;
 
-    // In standby, the queues stay with the old process until `take_over`.
-    let nic = Interface::builder(interface).standby(true).open()?;
-    let mut handover = Handover::connect(path)?;
-    let (sender, started) = std::sync::mpsc::channel();
-    let workers = handover.workers(&nic, &[address.parse()?])?;
-    let threads = workers.spawn(config, move |_, endpoint| {
-        _ = sender.send(endpoint.clone());
-        async move {
-            while let Some(incoming) = endpoint.accept().await {
-                tokio::spawn(echo(incoming));
-            }
-        }
-    })?;
-    let endpoints: Vec<quinn::Endpoint> = started.iter().take(threads.len()).collect();
-    let generation = handover.take_over()?;
+    // In standby, the queues stay with the old process until this one takes over.
+    let nic = Interface::builder(interface).standby(true).open_async().await?;
+    let mut handover = Handover::connect_async(path).await?;
+    let endpoint = handover.endpoint(&nic, address.parse()?, Default::default(), config)?;
+    let generation = handover.take_over_async().await?;
+    tokio::spawn(accept(endpoint.clone(), generation.clone()));
+
+    // Before this point SIGTERM ends the process at once, and the old one serves on.
+    let mut terminate = signal(SignalKind::terminate())?;
     println!("serving in {} mode", nic.datapath());
 
     // A real protocol would also ask its clients to reconnect, as HTTP/3 does with GOAWAY.
-    let is_busy = || endpoints.iter().any(|endpoint| endpoint.open_connections() > 0);
-    while generation.phase() == Phase::Serving || is_busy() {
-        std::thread::sleep(Duration::from_millis(200));
+    tokio::select! {
+        () = generation.until_finished(|| endpoint.wait_idle()) => {}
+        _ = terminate.recv() => generation.stop(),
     }
-    println!("a newer process has taken over, and the last connection has ended");
+    println!("finishing {} connections", endpoint.open_connections());
+    _ = tokio::time::timeout(DRAIN_TIME, endpoint.wait_idle()).await;
+    endpoint.close(0u32.into(), b"the server has stopped");
+    endpoint.wait_idle().await;
     Ok(())
+}
+
+async fn accept(endpoint: quinn::Endpoint, generation: Generation) {
+    while let Some(incoming) = endpoint.accept().await {
+        if generation.phase() == Phase::Stopping {
+            incoming.refuse();
+        } else {
+            tokio::spawn(echo(incoming));
+        }
+    }
 }
 
 async fn echo(incoming: quinn::Incoming) -> anyhow::Result<()> {

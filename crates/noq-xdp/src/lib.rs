@@ -15,7 +15,7 @@
 //! - [`Interface`] is the type that `quinn-xdp` and `qxdp-udp` have, so all three can share one.
 //! - [`XdpSocket`] is for an endpoint with its own `EndpointConfig`.
 //! - [`Workers`] runs one endpoint on each core.
-//! - [`Handover`] passes their ports to a new process, for an upgrade with no outage.
+//! - [`Handover`] passes the ports of one endpoint or of the workers to a new process, for an upgrade with no outage.
 //!
 //! The packages, capabilities and guides in `quinn-xdp`'s documentation apply here too. This crate
 //! builds on every platform, and turns on none of noq's crypto features.
@@ -64,18 +64,22 @@ pub use socket::XdpSocket;
 /// ```
 pub type Workers = qxdp_quic::Workers<Noq>;
 
+/// One of the [`Workers`], whose thread has yet to start. [`qxdp_quic::Worker`] has the methods.
+pub type Worker = qxdp_quic::Worker<Endpoint>;
+
 /// Replaces a running server with no outage, or starts the first one.
 ///
 /// [`qxdp_quic::Handover`] has the methods, and explains the steps.
 ///
 /// ```no_run
-/// # fn run(config: noq::ServerConfig) -> Result<(), Box<dyn std::error::Error>> {
-/// # async fn serve(_: usize, _: noq::Endpoint) {}
-/// let nic = noq_xdp::Interface::builder("eth0").standby(true).open()?;
-/// let mut handover = noq_xdp::Handover::connect("/run/example/handover")?;
-/// let threads = handover.workers(&nic, &["[::]:4433".parse()?])?.spawn(config, serve)?;
-/// let generation = handover.take_over()?;
-/// // Exit once `generation.phase()` is `Retired`, and the endpoints have no connections.
+/// # async fn run(config: noq::ServerConfig) -> Result<(), Box<dyn std::error::Error>> {
+/// # async fn serve(_: noq::Endpoint) {}
+/// let nic = noq_xdp::Interface::builder("eth0").standby(true).open_async().await?;
+/// let mut handover = noq_xdp::Handover::connect_async("/run/example/handover").await?;
+/// let endpoint = handover.endpoint(&nic, "[::]:4433".parse()?, Default::default(), config)?;
+/// let generation = handover.take_over_async().await?;
+/// tokio::spawn(serve(endpoint.clone()));
+/// generation.until_finished(|| endpoint.wait_idle()).await;
 /// # Ok(()) }
 /// ```
 pub type Handover = qxdp_quic::Handover<Noq>;

@@ -5,15 +5,15 @@ use std::{
     net::{self, SocketAddr},
     num::NonZeroUsize,
     pin::Pin,
-    task::{Context, Poll, Waker},
+    task::{Context, Poll},
 };
 
 use noq::{
     AsyncUdpSocket, UdpSender,
-    udp::{EcnCodepoint, RecvMeta, Transmit},
+    udp::{RecvMeta, Transmit},
 };
-use qxdp_quic::{QuicSender, QuicSocket};
-use qxdp_udp::{Ecn, Interface};
+use qxdp_quic::{QuicSocket, recv_meta_into, transmit_from};
+use qxdp_udp::Interface;
 
 /// A socket for `noq::Endpoint::new_with_abstract_socket` and `rebind_abstract`.
 ///
@@ -64,7 +64,7 @@ impl XdpSocket {
 
 impl AsyncUdpSocket for XdpSocket {
     fn create_sender(&self) -> Pin<Box<dyn UdpSender>> {
-        Box::pin(XdpSender(self.0.sender()))
+        Box::pin(XdpSender(self.0.clone()))
     }
 
     fn poll_recv(
@@ -73,15 +73,7 @@ impl AsyncUdpSocket for XdpSocket {
         buffers: &mut [IoSliceMut<'_>],
         meta: &mut [RecvMeta],
     ) -> Poll<io::Result<usize>> {
-        self.0.poll_recv(cx, buffers, meta, |ours| {
-            let mut meta = RecvMeta::default();
-            meta.addr = ours.source;
-            meta.len = ours.len;
-            meta.stride = ours.stride;
-            meta.ecn = EcnCodepoint::from_bits(ours.ecn as u8);
-            meta.dst_ip = Some(ours.destination_ip);
-            meta
-        })
+        self.0.poll_recv(cx, buffers, meta, recv_meta_into!(noq::udp))
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
@@ -98,7 +90,7 @@ impl AsyncUdpSocket for XdpSocket {
 }
 
 #[derive(Debug)]
-struct XdpSender(QuicSender);
+struct XdpSender(QuicSocket);
 
 impl UdpSender for XdpSender {
     fn poll_send(
@@ -106,30 +98,12 @@ impl UdpSender for XdpSender {
         transmit: &Transmit<'_>,
         cx: &mut Context<'_>,
     ) -> Poll<io::Result<()>> {
-        let mut ours = qxdp_udp::Transmit::new(transmit.destination, transmit.contents);
-        ours.source_ip = transmit.src_ip;
-        ours.segment_size = transmit.segment_size;
-        ours.ecn = Ecn::from_bits(transmit.ecn.map_or(0, |ecn| ecn as u8));
-        // noq polls a stateless reply once, and then forgets it. Waiting would take a turn for
-        // nobody, and the loss would go uncounted.
-        if wakes_no_task(cx.waker()) {
-            _ = self.0.socket().try_send(&ours);
-            return Poll::Ready(Ok(()));
-        }
-        self.0.poll_send(cx, &ours).map(Ok)
+        self.0.poll_send(cx, &transmit_from!(transmit))
     }
 
     fn max_transmit_segments(&self) -> NonZeroUsize {
-        self.0.socket().max_transmit_segments()
+        self.0.max_transmit_segments()
     }
-}
-
-/// Whether `waker` is the no-op one with which noq sends a stateless reply.
-///
-/// noq's trait has no other way to tell such a reply from a connection's transmit, and noq does not
-/// promise this one. The test below fails if a release of noq changes it.
-fn wakes_no_task(waker: &Waker) -> bool {
-    waker.data().is_null()
 }
 
 #[cfg(test)]
@@ -177,7 +151,8 @@ mod tests {
             _: &Transmit<'_>,
             cx: &mut Context<'_>,
         ) -> Poll<io::Result<()>> {
-            _ = self.reports.send(wakes_no_task(cx.waker()));
+            // This is how `QuicSocket::poll_send` recognises a stateless reply.
+            _ = self.reports.send(cx.waker().data().is_null());
             Poll::Ready(Ok(()))
         }
     }

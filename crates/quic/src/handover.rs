@@ -44,12 +44,17 @@ use rustix::{
 use crate::{
     Library, Workers, invalid_input,
     random::random,
-    workers::{Ports, bind_group, leaves_ipv4_to_another},
+    workers::{
+        Ports,
+        sockets::{Binder, SocketHook, adopted_groups, leaves_ipv4_to_another},
+    },
 };
 use channel::{ANSWER_TIMEOUT, Channel, Fault, MAX_LIST_MESSAGES};
 use demux::Demux;
 pub use generation::Generation;
 use generation::Status;
+#[cfg(any(feature = "metrics", feature = "prometheus-client"))]
+pub(crate) use generation::WeakGeneration;
 use incumbent::Incumbent;
 pub use listener::SharedListener;
 use message::Message;
@@ -67,8 +72,8 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 /// Replaces a running server with no outage, or starts the first one.
 ///
 /// The new process gets the old one's ports, queues and keys over a Unix socket. The old one
-/// finishes its connections through the kernel, and serves on if the new one fails. Every call
-/// here blocks. Each adapter has an alias of this type for its library, with an example.
+/// finishes its connections through the kernel, and serves on if the new one fails. A call
+/// here blocks unless it is `async`. Each adapter has an alias of this type for its library, with an example.
 ///
 /// # The steps
 ///
@@ -99,6 +104,9 @@ pub struct Handover<L> {
     offered: OfferedSockets,
     /// The ports that the caller has asked for. A UDP group is empty until it has been rebound.
     ports: OwnPorts,
+    before_bind: Option<SocketHook>,
+    /// The caller's own sockets, until it asks for their addresses.
+    adopted: Vec<UdpSocket>,
     handshake_key: [u8; 16],
     standby: Option<Standby>,
     library: PhantomData<fn() -> L>,
@@ -130,6 +138,26 @@ impl<L: Library> Handover<L> {
         self.predecessor.is_some()
     }
 
+    /// Sets the options of each UDP socket that this process binds, as [`Workers::bind_with`] does.
+    ///
+    /// Call it before [`workers`](Self::workers) or [`endpoint`](Self::endpoint). Of the old
+    /// process's options, a socket has only the sizes of its buffers and `IPV6_V6ONLY`.
+    pub fn before_bind(
+        &mut self,
+        hook: impl Fn(&UdpSocket) -> io::Result<()> + Send + Sync + 'static,
+    ) {
+        self.before_bind = Some(Arc::new(hook));
+    }
+
+    /// Uses bound sockets for their addresses, as [`Workers::adopt`] does, in place of binding any.
+    ///
+    /// This is for sockets that each process gets from elsewhere, as from systemd. Call it before
+    /// [`workers`](Self::workers) or [`endpoint`](Self::endpoint), and name their addresses there.
+    /// If the old process has bound sockets of its own over these, this one does so too.
+    pub fn adopt(&mut self, sockets: impl IntoIterator<Item = UdpSocket>) {
+        self.adopted.extend(sockets);
+    }
+
     /// Like [`Workers::bind`], also for addresses that the old process has.
     ///
     /// The endpoints send and receive nothing until [`take_over`](Self::take_over). A thread keeps
@@ -141,7 +169,8 @@ impl<L: Library> Handover<L> {
     /// # Errors
     ///
     /// Fails if a new address cannot be bound. Fails with `InvalidInput` on a second call, without
-    /// an address, or if the addresses would change whether `[::]` takes IPv4.
+    /// an address, if the addresses would change whether `[::]` takes IPv4, or if they leave out
+    /// that of an [adopted](Self::adopt) socket.
     pub fn workers(&mut self, nic: &Interface, addresses: &[SocketAddr]) -> io::Result<Workers<L>> {
         if self.standby.is_some() {
             let problem = "a handover has one set of workers: give it all addresses at once";
@@ -149,16 +178,29 @@ impl<L: Library> Handover<L> {
         }
         self.check_families(addresses)?;
 
+        let mut adopted = adopted_groups(self.adopted.drain(..), nic.workers())?;
+        if let Some((unused, _)) = adopted.iter().find(|(bound, _)| !addresses.contains(bound)) {
+            let problem = format!("a socket on {unused} was adopted: serve that address too");
+            return Err(invalid_input(problem));
+        }
+
+        let binder = Binder { nic: nic.clone(), before_bind: self.before_bind.clone() };
         let mut bound = Vec::new();
         let mut inherited = Vec::new();
         for (index, &address) in addresses.iter().enumerate() {
-            let mut group = Vec::new();
-            if let Some(old) = self.offered.take_udp(address) {
-                bound.push(old.group[0].local_addr()?);
-                inherited.push((index, old));
-            } else {
-                group = self.retry_after_death(|| bind_group(nic, address, addresses))?;
-                bound.push(group[0].local_addr()?);
+            let own = adopted.extract_if(.., |(bound, _)| *bound == address).next();
+            let group = match (own, self.offered.take_udp(address)) {
+                (Some((_, own)), None) => own,
+                (Some((_, own)), Some(old)) if old.has(&own[0])? => own,
+                (None, None) => self.retry_after_death(|| binder.bind_group(address, addresses))?,
+                (_, Some(old)) => {
+                    bound.push(old.group[0].local_addr()?);
+                    inherited.push((index, old));
+                    Vec::new()
+                }
+            };
+            if let Some(socket) = group.first() {
+                bound.push(socket.local_addr()?);
             }
             self.ports.udp.push(UdpPort { requested: address, group });
         }
@@ -167,9 +209,9 @@ impl<L: Library> Handover<L> {
         let generation = offer.map_or(0, |offer| offer.new_generation);
         let demux = Demux::new(generation, self.handshake_key, &bound, nic.workers());
         let shared = Arc::new(SharedPorts::new(demux, offer.map(|offer| offer.keys.clone())));
-        let rebinder = Rebinder::spawn(nic.clone(), inherited)?;
+        let rebinder = Rebinder::spawn(binder.clone(), inherited)?;
         self.standby = Some(Standby { nic: nic.clone(), shared: shared.clone(), rebinder });
-        Workers::new(nic, bound, Ports::Shared(shared))
+        Workers::new(binder, bound, Ports::Shared(shared))
     }
 
     /// A TCP listener for `address`, which passes to the next process too.
@@ -196,18 +238,20 @@ impl<L: Library> Handover<L> {
         Ok(listener)
     }
 
-    /// Takes the queues and the new clients, once the [workers](Self::workers) have been spawned.
+    /// Takes the queues and the new clients, once the endpoints have been made.
     ///
     /// It needs no capability. If this process falls silent for 5 seconds in here, the old one
     /// kills it.
     ///
     /// # Errors
     ///
-    /// Fails if the workers are not running, if the ports or the queues cannot be taken, or if the
+    /// Fails if there are no endpoints, if the ports or the queues cannot be taken, or if the
     /// old process refuses or does not answer. The old process then serves on, and this one should
     /// exit.
     pub fn take_over(mut self) -> io::Result<Generation> {
-        let unspawned = || invalid_input("spawn the handover's workers before taking over");
+        let unspawned = || {
+            invalid_input("make the handover's endpoint, or spawn its workers, before taking over")
+        };
         let Standby { nic, shared, rebinder } = self.standby.take().ok_or_else(unspawned)?;
         let keys = shared.settled_keys().ok_or_else(unspawned)?;
         let demux = shared.demux.clone();
@@ -278,6 +322,8 @@ impl<L: Library> Handover<L> {
             follows_a_death: false,
             offered: OfferedSockets::default(),
             ports: OwnPorts::default(),
+            before_bind: None,
+            adopted: Vec::new(),
             handshake_key,
             standby: None,
             library: PhantomData,

@@ -1,18 +1,17 @@
-//! All that `quinn-xdp` and `noq-xdp` share: the socket, workers, connection IDs and handovers.
+//! AF_XDP for any fork of quinn or noq: the socket, workers, connection IDs and handovers.
 //!
-//! Depend on one of those adapters, which re-export what a program needs. This crate imports no
-//! QUIC library, and its interface for adapters may change in any release.
+//! For quinn or noq as published, depend on `quinn-xdp` or `noq-xdp`, which are built on this crate.
+//! For a fork, depend on this crate alone. It imports no QUIC library, has the same features as
+//! those two, and is as stable as they are.
 //!
 //! # Writing an adapter
 //!
-//! An adapter wraps three types in its library's traits, and implements [`Library`] to say how an
-//! endpoint is made from them. [`Workers`] and [`Handover`] then work for that library.
+//! An adapter wraps a [`QuicSocket`] in its library's socket traits, with the help of
+//! [`transmit_from!`] and [`recv_meta_into!`]. That takes under 50 lines, which you can copy from
+//! the guide: `docs/adapters.md` in the repository, or `quinn_xdp::guide::adapters` in rustdoc.
 //!
-//! | Type | Becomes the library's |
-//! |---|---|
-//! | [`QuicSocket`], with a [`QuicSender`] for each connection | UDP socket |
-//! | [`Generator`] | Generator of connection IDs |
-//! | [`ResetKey`] | Key for stateless resets |
+//! For [`Workers`] and [`Handover`], it also wraps a [`Generator`] and a [`ResetKey`], and
+//! implements [`Library`] to say how an endpoint is made from the three.
 //!
 //! # How a packet finds its connection
 //!
@@ -34,8 +33,11 @@
 
 mod cipher;
 mod connection_ids;
+mod convert;
 mod counters;
 mod ecn;
+#[cfg(any(feature = "metrics", feature = "prometheus-client"))]
+mod export;
 mod generator;
 #[cfg_attr(not(all(target_os = "linux", not(quinn_xdp_kernel_only))), path = "no_handover.rs")]
 mod handover;
@@ -51,6 +53,7 @@ mod reset_key;
 mod router;
 mod socket;
 mod unroutable;
+mod upgrade;
 mod workers;
 
 pub use connection_ids::ConnectionIds;
@@ -60,9 +63,13 @@ pub use id::ConnectionId;
 pub use keyring::IdRotation;
 pub use library::{ExpiringIds, Library};
 pub use phase::{HandoverStats, Phase};
+pub use qxdp_udp::{
+    Builder, Datapath, Device, Direction, Ecn, Error, Interface, Metric, RecvMeta, Rules,
+    RulesError, Stats, Transmit, Wait, XdpMode,
+};
 pub use reset_key::ResetKey;
-pub use socket::{QuicSender, QuicSocket};
-pub use workers::Workers;
+pub use socket::QuicSocket;
+pub use workers::{Worker, Workers};
 // The fuzz target and the command use these.
 #[doc(hidden)]
 pub use {keyring::Keyring, router::Router, workers::check_cores};

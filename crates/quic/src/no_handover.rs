@@ -4,7 +4,7 @@ use std::{
     convert::Infallible,
     io::{self, IoSliceMut},
     marker::PhantomData,
-    net::{SocketAddr, TcpListener},
+    net::{self, SocketAddr, TcpListener},
     path::Path,
     task::{Context, Poll},
 };
@@ -60,6 +60,17 @@ impl<L: Library> Handover<L> {
         match self.0 {}
     }
 
+    pub fn before_bind(
+        &mut self,
+        _hook: impl Fn(&net::UdpSocket) -> io::Result<()> + Send + Sync + 'static,
+    ) {
+        match self.0 {}
+    }
+
+    pub fn adopt(&mut self, _sockets: impl IntoIterator<Item = net::UdpSocket>) {
+        match self.0 {}
+    }
+
     pub fn workers(
         &mut self,
         _nic: &Interface,
@@ -96,6 +107,19 @@ impl Generation {
     }
 
     pub fn stats(&self) -> HandoverStats {
+        match self.0 {}
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakGeneration {
+        match self.0 {}
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct WeakGeneration(Infallible);
+
+impl WeakGeneration {
+    pub(crate) fn stats(&self) -> Option<HandoverStats> {
         match self.0 {}
     }
 }

@@ -5,7 +5,7 @@ use std::{
     net::{self, SocketAddr},
     num::NonZeroUsize,
     sync::{Arc, OnceLock},
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
 };
 
 use qxdp_udp::{Interface, RecvMeta, Sender, Transmit, UdpSocket};
@@ -15,16 +15,21 @@ use crate::{ecn, handover::Sorter};
 /// The most buffers that one receive fills. quinn and noq offer no more.
 const MAX_RECEIVE_BUFFERS: usize = 32;
 
-/// The socket of one endpoint. A clone is the same socket.
+/// The socket of one endpoint.
+///
+/// A clone is the same socket, with a turn of its own when the socket pushes back. So give the
+/// library a new clone whenever it asks for a sender or a poller.
 ///
 /// No send fails, since an error would end the connection. A datagram that cannot be sent is
 /// counted in the interface's statistics, and QUIC sees a loss.
 ///
 /// A connection that has had to repeat its Initial packet is sent without ECN marks from then on,
 /// since its path may drop them.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct QuicSocket {
     pub(crate) state: Arc<SocketState>,
+    /// Made on first use, since a connection can begin before its process has taken over.
+    sender: Option<Sender>,
 }
 
 impl QuicSocket {
@@ -65,16 +70,31 @@ impl QuicSocket {
         }
     }
 
-    /// A handle through which one connection waits for its turn to send.
-    pub fn sender(&self) -> QuicSender {
-        QuicSender { socket: self.clone(), sender: None }
+    /// Sends all of a transmit, or none of it and waits. The result is never an error.
+    ///
+    /// Under a no-op waker, with which noq polls a stateless reply once, it does not wait. A reply
+    /// that finds no room is then dropped and counted.
+    #[inline]
+    pub fn poll_send(
+        &mut self,
+        cx: &mut Context<'_>,
+        transmit: &Transmit<'_>,
+    ) -> Poll<io::Result<()>> {
+        // Waiting would take a turn for nobody, and the loss would go uncounted.
+        if wakes_no_task(cx.waker()) {
+            _ = self.try_send(transmit);
+        } else if let Some(sender) = self.sender() {
+            let unmarked = ecn::without_doubtful_mark(transmit);
+            _ = ready!(sender.poll_send(cx, unmarked.as_ref().unwrap_or(transmit)));
+        }
+        Poll::Ready(Ok(()))
     }
 
     /// Sends a transmit without waiting.
     ///
     /// # Errors
     ///
-    /// Fails only with `WouldBlock`. [`QuicSender::poll_ready`] then says when to try again.
+    /// Fails only with `WouldBlock`. The same task then calls [`poll_writable`](Self::poll_writable).
     #[inline]
     pub fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
         let unmarked = ecn::without_doubtful_mark(transmit);
@@ -85,7 +105,20 @@ impl QuicSocket {
         }
     }
 
+    /// Waits until the transmit that [`try_send`](Self::try_send) last refused to this task is
+    /// worth trying again. Without one, it is ready at once.
+    ///
+    /// # Errors
+    ///
+    /// Fails if it must wait, and the socket's runtime has shut down.
+    #[inline]
+    pub fn poll_writable(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.sender().map_or(Poll::Ready(Ok(())), |sender| sender.poll_ready(cx))
+    }
+
     /// Fills some buffers, describes each in `meta` by way of `convert`, and returns how many.
+    ///
+    /// [`recv_meta_into!`](crate::recv_meta_into) makes `convert`.
     ///
     /// A buffer may be left empty, if all its datagrams were for another process.
     #[inline]
@@ -135,12 +168,21 @@ impl QuicSocket {
     pub(crate) fn new(udp: UdpSocket) -> Self {
         let state = SocketState { bound: OnceLock::new(), sorter: None };
         state.set_udp(udp);
-        Self { state: Arc::new(state) }
+        Self { state: Arc::new(state), sender: None }
     }
 
     /// A socket on a port that processes share. It gets its UDP socket as this process takes over.
     pub(crate) fn pending(sorter: Sorter) -> Self {
-        Self { state: Arc::new(SocketState { bound: OnceLock::new(), sorter: Some(sorter) }) }
+        let state = SocketState { bound: OnceLock::new(), sorter: Some(sorter) };
+        Self { state: Arc::new(state), sender: None }
+    }
+
+    #[inline]
+    fn sender(&mut self) -> Option<&mut Sender> {
+        if self.sender.is_none() {
+            self.sender = self.udp().map(UdpSocket::sender);
+        }
+        self.sender.as_mut()
     }
 
     #[inline]
@@ -149,43 +191,18 @@ impl QuicSocket {
     }
 }
 
-/// Sends for one connection, which waits for its own turn when the socket pushes back.
-#[derive(Debug)]
-pub struct QuicSender {
-    socket: QuicSocket,
-    /// Made on first use, since a connection can begin before its process has taken over.
-    sender: Option<Sender>,
+impl Clone for QuicSocket {
+    fn clone(&self) -> Self {
+        Self { state: self.state.clone(), sender: None }
+    }
 }
 
-impl QuicSender {
-    /// The socket that this sends on.
-    #[inline]
-    pub fn socket(&self) -> &QuicSocket {
-        &self.socket
-    }
-
-    /// Sends all of a transmit, or none of it and waits.
-    #[inline]
-    pub fn poll_send(&mut self, cx: &mut Context<'_>, transmit: &Transmit<'_>) -> Poll<()> {
-        let unmarked = ecn::without_doubtful_mark(transmit);
-        let transmit = unmarked.as_ref().unwrap_or(transmit);
-        self.sender().map_or(Poll::Ready(()), |sender| sender.poll_send(cx, transmit).map(drop))
-    }
-
-    /// Waits until the transmit that [`QuicSocket::try_send`] last refused to this task is worth
-    /// trying again.
-    #[inline]
-    pub fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.sender().map_or(Poll::Ready(Ok(())), |sender| sender.poll_ready(cx))
-    }
-
-    #[inline]
-    fn sender(&mut self) -> Option<&mut Sender> {
-        if self.sender.is_none() {
-            self.sender = self.socket.udp().map(UdpSocket::sender);
-        }
-        self.sender.as_mut()
-    }
+/// Whether `waker` is the no-op one with which noq sends a stateless reply.
+///
+/// noq's trait has no other way to tell such a reply from a connection's transmit, and noq does not
+/// promise this one. A test of `noq-xdp` fails if a release of noq changes it.
+fn wakes_no_task(waker: &Waker) -> bool {
+    waker.data().is_null()
 }
 
 #[derive(Debug)]

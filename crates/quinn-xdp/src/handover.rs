@@ -9,13 +9,14 @@ pub use qxdp_quic::{Generation, HandoverStats, Phase, SharedListener};
 /// [`qxdp_quic::Handover`] has the methods, and explains the steps.
 ///
 /// ```no_run
-/// # fn run(config: quinn::ServerConfig) -> Result<(), Box<dyn std::error::Error>> {
-/// # async fn serve(_: usize, _: quinn::Endpoint) {}
-/// let nic = quinn_xdp::Interface::builder("eth0").standby(true).open()?;
-/// let mut handover = quinn_xdp::Handover::connect("/run/example/handover")?;
-/// let threads = handover.workers(&nic, &["[::]:4433".parse()?])?.spawn(config, serve)?;
-/// let generation = handover.take_over()?;
-/// // Exit once `generation.phase()` is `Retired`, and the endpoints have no connections.
+/// # async fn run(config: quinn::ServerConfig) -> Result<(), Box<dyn std::error::Error>> {
+/// # async fn serve(_: quinn::Endpoint) {}
+/// let nic = quinn_xdp::Interface::builder("eth0").standby(true).open_async().await?;
+/// let mut handover = quinn_xdp::Handover::connect_async("/run/example/handover").await?;
+/// let endpoint = handover.endpoint(&nic, "[::]:4433".parse()?, Default::default(), config)?;
+/// let generation = handover.take_over_async().await?;
+/// tokio::spawn(serve(endpoint.clone()));
+/// generation.until_finished(|| endpoint.wait_idle()).await;
 /// # Ok(()) }
 /// ```
 pub type Handover = qxdp_quic::Handover<crate::Quinn>;

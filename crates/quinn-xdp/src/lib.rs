@@ -74,7 +74,8 @@
 //! | See what a NIC allows | [`Device`] | [Drivers](guide::drivers) |
 //! | Build for macOS or Windows | [`Builder::fallback`], [`XdpMode::Off`] | [Platforms](guide::platforms) |
 //!
-//! For plain UDP, depend on `qxdp-udp`, and for noq on `noq-xdp`. Both have the same [`Interface`].
+//! For plain UDP, depend on `qxdp-udp`, and for noq on `noq-xdp`. A fork of quinn or noq needs
+//! [a short adapter](guide::adapters). All have the same [`Interface`].
 //!
 //! # Features
 //!
@@ -135,6 +136,9 @@ pub use socket::XdpSocket;
 /// # Ok(()) }
 /// ```
 pub type Workers = qxdp_quic::Workers<Quinn>;
+
+/// One of the [`Workers`], whose thread has yet to start. [`qxdp_quic::Worker`] has the methods.
+pub type Worker = qxdp_quic::Worker<Endpoint>;
 
 /// Makes an endpoint that accepts connections, like `quinn::Endpoint::server`.
 ///

@@ -10,10 +10,10 @@ use std::{
 
 use quinn::{
     AsyncUdpSocket, UdpPoller,
-    udp::{EcnCodepoint, RecvMeta, Transmit},
+    udp::{RecvMeta, Transmit},
 };
-use qxdp_quic::{QuicSender, QuicSocket};
-use qxdp_udp::{Ecn, Interface};
+use qxdp_quic::{QuicSocket, recv_meta_into, transmit_from};
+use qxdp_udp::Interface;
 
 /// A socket for `quinn::Endpoint::new_with_abstract_socket` and `rebind_abstract`.
 ///
@@ -61,15 +61,11 @@ impl XdpSocket {
 
 impl AsyncUdpSocket for XdpSocket {
     fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn UdpPoller>> {
-        Box::pin(Poller(self.0.sender()))
+        Box::pin(Poller(self.0.clone()))
     }
 
     fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
-        let mut ours = qxdp_udp::Transmit::new(transmit.destination, transmit.contents);
-        ours.source_ip = transmit.src_ip;
-        ours.segment_size = transmit.segment_size;
-        ours.ecn = Ecn::from_bits(transmit.ecn.map_or(0, |ecn| ecn as u8));
-        self.0.try_send(&ours)
+        self.0.try_send(&transmit_from!(transmit))
     }
 
     fn poll_recv(
@@ -78,13 +74,7 @@ impl AsyncUdpSocket for XdpSocket {
         buffers: &mut [IoSliceMut<'_>],
         meta: &mut [RecvMeta],
     ) -> Poll<io::Result<usize>> {
-        self.0.poll_recv(cx, buffers, meta, |ours| RecvMeta {
-            addr: ours.source,
-            len: ours.len,
-            stride: ours.stride,
-            ecn: EcnCodepoint::from_bits(ours.ecn as u8),
-            dst_ip: Some(ours.destination_ip),
-        })
+        self.0.poll_recv(cx, buffers, meta, recv_meta_into!(quinn::udp))
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
@@ -105,10 +95,10 @@ impl AsyncUdpSocket for XdpSocket {
 }
 
 #[derive(Debug)]
-struct Poller(QuicSender);
+struct Poller(QuicSocket);
 
 impl UdpPoller for Poller {
     fn poll_writable(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.0.poll_ready(cx)
+        self.0.poll_writable(cx)
     }
 }

@@ -147,6 +147,9 @@ impl Metrics {
     pub(super) fn registry(self, requests: Requests) -> Registry {
         let mut all = Registry::default();
         self.nic.register_metrics(&mut all);
+        if let Some(generation) = &self.generation {
+            generation.register_metrics(&mut all);
+        }
         let registry = all.sub_registry_with_prefix("qxdp");
         registry.register("http_requests", "Responses that have ended", requests.count);
         registry.register(
@@ -202,22 +205,6 @@ impl Metrics {
         page.gauge("descriptor_limit", help, stats.descriptor_limit)
     }
 
-    fn encode_handovers(&self, page: &mut Page<'_>) -> fmt::Result {
-        let Some(stats) = self.generation.as_ref().map(Generation::stats) else {
-            return Ok(());
-        };
-        let help = "The number in this process's connection IDs.";
-        page.gauge("handover_generation", help, stats.generation.into())?;
-        let help = "Older processes that still have connections.";
-        page.gauge("handover_older_processes", help, stats.older_processes)?;
-        let help = "Datagrams that were passed to them.";
-        page.counter("handover_forwarded", help, stats.forwarded)?;
-        let help = "Datagrams for a process or worker with too many waiting.";
-        page.counter("handover_dropped", help, stats.dropped)?;
-        let help = "New processes that were refused, failed or died.";
-        page.counter("handover_failures", help, stats.failures)
-    }
-
     fn encode_certificates(&self, page: &mut Page<'_>) -> fmt::Result {
         let labels = &self.certificate_labels;
         let mut expiries = Vec::new();
@@ -242,7 +229,6 @@ impl Collector for Metrics {
             [("datapath", self.nic.datapath().to_string()), ("wait", self.nic.wait().to_string())];
         page.family(Kind::Gauge, "modes", "The modes in effect.", [(modes, 1)])?;
         self.encode_connections(&mut page)?;
-        self.encode_handovers(&mut page)?;
         self.encode_certificates(&mut page)?;
         let help = "Files that could not be taken in place of older ones.";
         page.counter("reload_failures", help, self.reload_failures.load(Relaxed))

@@ -6,23 +6,22 @@ use quinn_xdp::{Generation, Phase};
 use qxdp_h3::Server;
 use tokio::time::sleep;
 
-/// A retired server stays at least this long. A client that got a Retry from it has to come back
-/// to it, and a successor that fails tends to do so early.
-const MIN_RETIREMENT: Duration = Duration::from_secs(2);
 /// How often a retired server looks whether it still has a connection.
 const IDLE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Keeps `server` in step with the phase, and returns when the server should stop.
-pub(super) async fn follow(mut generation: Generation, server: Server) {
-    let mut phase = generation.phase();
-    while phase != Phase::Stopping {
-        let is_retired = phase == Phase::Retired;
-        server.set_retired(is_retired);
-        phase = tokio::select! {
-            biased;
-            phase = generation.changed() => phase,
-            () = until_idle(&server), if is_retired => return,
-        };
+pub(super) async fn follow(generation: Generation, server: Server) {
+    let mut changes = generation.clone();
+    let keep_in_step = async {
+        let mut phase = changes.phase();
+        while phase != Phase::Stopping {
+            server.set_retired(phase == Phase::Retired);
+            phase = changes.changed().await;
+        }
+    };
+    tokio::select! {
+        () = keep_in_step => {}
+        () = generation.until_finished(|| until_idle(&server)) => {}
     }
 }
 
@@ -37,7 +36,6 @@ pub(super) async fn until_phase(generation: &mut Option<Generation>, phase: Phas
 }
 
 async fn until_idle(server: &Server) {
-    sleep(MIN_RETIREMENT).await;
     loop {
         let stats = server.stats();
         if stats.quic.open == 0 && stats.tcp.open == 0 {

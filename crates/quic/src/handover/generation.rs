@@ -56,14 +56,12 @@ impl Generation {
 
     /// The counters, since this process took over.
     pub fn stats(&self) -> HandoverStats {
-        let Status { demux, failures, .. } = &*self.running.status;
-        HandoverStats {
-            generation: demux.generation,
-            older_processes: demux.older().len(),
-            forwarded: demux.forwarded.load(Relaxed),
-            dropped: demux.dropped.load(Relaxed),
-            failures: failures.load(Relaxed),
-        }
+        self.running.status.stats()
+    }
+
+    #[cfg(any(feature = "metrics", feature = "prometheus-client"))]
+    pub(crate) fn downgrade(&self) -> WeakGeneration {
+        WeakGeneration(Arc::downgrade(&self.running.status))
     }
 
     pub(super) fn start(incumbent: Incumbent) -> io::Result<Self> {
@@ -82,6 +80,18 @@ impl fmt::Debug for Generation {
     }
 }
 
+/// Reads the counters of a [`Generation`], and does not keep it.
+#[cfg(any(feature = "metrics", feature = "prometheus-client"))]
+#[derive(Debug)]
+pub(crate) struct WeakGeneration(std::sync::Weak<Status>);
+
+#[cfg(any(feature = "metrics", feature = "prometheus-client"))]
+impl WeakGeneration {
+    pub(crate) fn stats(&self) -> Option<HandoverStats> {
+        self.0.upgrade().map(|status| status.stats())
+    }
+}
+
 /// What a process is doing, as its threads and its caller see it. The phase is held only here.
 pub(super) struct Status {
     pub(super) demux: Arc<Demux>,
@@ -96,6 +106,17 @@ impl Status {
 
     pub(super) fn phase(&self) -> Phase {
         *self.phase.borrow()
+    }
+
+    fn stats(&self) -> HandoverStats {
+        let demux = &self.demux;
+        HandoverStats {
+            generation: demux.generation,
+            older_processes: demux.older().len(),
+            forwarded: demux.forwarded.load(Relaxed),
+            dropped: demux.dropped.load(Relaxed),
+            failures: self.failures.load(Relaxed),
+        }
     }
 
     /// Enters `next`, unless the process is stopping. Returns the phase before.

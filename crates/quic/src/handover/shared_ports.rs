@@ -13,7 +13,10 @@ use qxdp_udp::SocketBuilder;
 use tokio::runtime::Handle;
 
 use super::{demux::Demux, message::Keys, sorter::Sorter};
-use crate::{Keyring, QuicSocket, Router, random::random, socket::SocketState};
+use crate::{
+    Keyring, QuicSocket, Router, random::random, socket::SocketState,
+    workers::sockets::adopt_member,
+};
 
 pub(crate) struct SharedPorts {
     pub(super) demux: Arc<Demux>,
@@ -75,10 +78,10 @@ impl SharedPorts {
                 let problem = "an endpoint has ended: keep the workers running while taking over";
                 return Err(io::Error::other(problem));
             };
-            let kernel_socket = groups[pending.port][pending.worker].try_clone()?;
             let _runtime = pending.runtime.enter();
             // The next process is offered this socket, and may hold it after we end.
-            state.set_udp(pending.options.shared(true).adopt(kernel_socket)?);
+            let options = pending.options.shared(true);
+            state.set_udp(adopt_member(options, groups[pending.port], pending.worker)?);
         }
         Ok(())
     }

@@ -15,10 +15,10 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use qxdp_udp::Interface;
 use rustix::net::{self, sockopt};
 
 use super::twin::{cannot_bind, twin};
+use crate::workers::sockets::{Binder, is_same_socket};
 
 /// The sockets of one address, one for each worker.
 pub(super) struct UdpPort {
@@ -28,6 +28,16 @@ pub(super) struct UdpPort {
 }
 
 impl UdpPort {
+    /// Whether `socket` is a copy of one in the group.
+    pub(super) fn has(&self, socket: &UdpSocket) -> io::Result<bool> {
+        for member in &self.group {
+            if is_same_socket(member, socket)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// Keeps any other socket from being bound over this group.
     pub(super) fn make_exclusive(&self) {
         for socket in &self.group {
@@ -46,11 +56,11 @@ pub(super) struct Rebinder {
 
 impl Rebinder {
     /// `inherited` holds the predecessor's groups, each with the index of its address.
-    pub(super) fn spawn(nic: Interface, inherited: Vec<(usize, UdpPort)>) -> io::Result<Self> {
+    pub(super) fn spawn(binder: Binder, inherited: Vec<(usize, UdpPort)>) -> io::Result<Self> {
         let (start, started) = mpsc::channel();
         let thread = thread::Builder::new().name("qxdp-rebind".into()).spawn(move || {
             started.recv().map_err(io::Error::other)?;
-            inherited.into_iter().map(|(index, old)| Rebound::bind(&nic, index, old)).collect()
+            inherited.into_iter().map(|(index, old)| Rebound::bind(&binder, index, old)).collect()
         })?;
         Ok(Self { start, thread })
     }
@@ -74,10 +84,10 @@ pub(super) struct Rebound {
 }
 
 impl Rebound {
-    fn bind(nic: &Interface, index: usize, old: UdpPort) -> io::Result<Self> {
+    fn bind(binder: &Binder, index: usize, old: UdpPort) -> io::Result<Self> {
         let address = old.group[0].local_addr()?;
         let old_was_exclusive = !sockopt::socket_reuseaddr(&old.group[0])?;
-        let bound = bind_over(nic, &old.group, address);
+        let bound = bind_over(binder, &old.group, address);
         let mut rebound = Self { index, group: Vec::new(), old: Some(old), old_was_exclusive };
         rebound.group = bound.map_err(|error| cannot_bind(address, error))?;
         Ok(rebound)
@@ -106,11 +116,11 @@ impl Drop for Rebound {
 }
 
 fn bind_over(
-    nic: &Interface,
+    binder: &Binder,
     old: &[UdpSocket],
     address: SocketAddr,
 ) -> io::Result<Vec<UdpSocket>> {
-    let first = twin(&old[0], address)?;
+    let first = UdpSocket::from(twin(&old[0], address)?);
     // The kernel reports twice the size that was set.
     let receive = sockopt::socket_recv_buffer_size(&old[0])? / 2;
     let send = sockopt::socket_send_buffer_size(&old[0])? / 2;
@@ -118,15 +128,19 @@ fn bind_over(
         .or_else(|_| sockopt::set_socket_recv_buffer_size(&first, receive))?;
     sockopt::set_socket_send_buffer_size_force(&first, send)
         .or_else(|_| sockopt::set_socket_send_buffer_size(&first, send))?;
+    if let Some(hook) = &binder.before_bind {
+        hook(&first)?;
+    }
     for socket in old {
         sockopt::set_socket_reuseaddr(socket, true)?;
     }
     // Without `SO_REUSEPORT` the first socket starts a group of its own, which the others join.
+    sockopt::set_socket_reuseport(&first, false)?;
     net::bind(&first, &address)?;
     sockopt::set_socket_reuseaddr(&first, false)?;
-    let mut group = vec![UdpSocket::from(first)];
-    while group.len() < nic.workers() {
-        group.push(nic.socket().bind_beside(&group[0])?);
+    let mut group = vec![first];
+    while group.len() < binder.nic.workers() {
+        group.push(binder.options().bind_beside(&group[0])?);
     }
     Ok(group)
 }

@@ -2,6 +2,7 @@
 
 #![cfg(all(target_os = "linux", not(quinn_xdp_kernel_only)))]
 
+mod adapter;
 mod departures;
 mod drops;
 mod fallback;

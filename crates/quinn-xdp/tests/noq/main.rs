@@ -3,6 +3,7 @@
 #![cfg(all(target_os = "linux", not(quinn_xdp_kernel_only)))]
 #![allow(unused_mut, reason = "quinn needs `mut` where noq does not")]
 
+mod adapter;
 mod library;
 #[path = "../suite/loopback.rs"]
 mod loopback;

@@ -104,3 +104,26 @@ fn a_worker_runs_its_endpoints_together_and_returns_their_outputs_in_order() {
         assert_eq!(thread.join().unwrap(), addresses);
     }
 }
+
+#[tokio::test]
+async fn each_worker_owns_its_state_and_has_an_endpoint_on_each_adopted_socket() {
+    let nic = Interface::builder("").mode(XdpMode::Off).workers(3).open().unwrap();
+    let sockets = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
+    let addresses = sockets.each_ref().map(|socket| socket.local_addr().unwrap());
+    let mut workers = Workers::adopt(&nic, sockets).unwrap().build(server_config()).unwrap();
+    // One that is never spawned can be dropped inside a runtime.
+    drop(workers.pop());
+
+    for worker in workers {
+        let bound = worker.endpoints().iter().map(|endpoint| endpoint.local_addr().unwrap());
+        assert_eq!(bound.collect::<Vec<_>>(), addresses);
+        let index = worker.index();
+        let (sender, receiver) = tokio::sync::oneshot::channel();
+        let thread = worker.spawn(|| async {
+            let not_send = std::rc::Rc::new(10);
+            receiver.await.unwrap() + *not_send
+        });
+        sender.send(index).unwrap();
+        assert_eq!(thread.unwrap().join().unwrap(), index + 10);
+    }
+}

@@ -5,6 +5,8 @@ mod ecn;
 mod fairness;
 mod features;
 mod handover;
+mod one_endpoint;
 mod resets;
 mod trains;
+mod worker_sockets;
 pub(crate) mod workers;
