@@ -2,7 +2,7 @@
 
 use std::{env, fmt::Write, fs, path::Path};
 
-const GUIDES: [&str; 2] = ["migrating", "configuring"];
+const GUIDES: [&str; 3] = ["migrating", "configuring", "socket-options"];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut source = String::new();

@@ -53,7 +53,9 @@ async fn a_reuse_port_group_divides_its_clients_on_af_xdp() {
         echo(&connect(&lab, 4433).await).await;
     }
     assert!(endpoints.iter().all(|endpoint| endpoint.stats().accepted_handshakes > 0));
-    assert_eq!(lab.server.kernel_udp_datagrams().0, 0);
+    // The kernel picks the endpoint for each connection ID, so a connection's first packets go there.
+    let stats = nic.stats();
+    assert!(stats.rx_xdp_bytes > 32 * 50_000 && stats.tx_xdp_packets > 0, "{stats:?}");
 }
 
 #[tokio::test]
@@ -172,6 +174,19 @@ async fn rules_from_a_file_drop_packets_and_both_registries_show_it() {
     drop((socket, nic));
     assert_eq!(scrape(), "# EOF\n");
     eventually("the program is detached", || lab.server.xdp_program("eth0").is_none());
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn an_option_is_set_through_the_socket() {
+    let (lab, nic) = attached();
+    let socket = lab.server.within(|| quinn_xdp::XdpSocket::bind(&nic, (SERVER_V4, 4433).into()));
+    let socket = socket.unwrap();
+    mark_as_expedited(&socket).unwrap();
+    assert_eq!(socket2::SockRef::from(&socket).tos_v4().unwrap(), 0xb8);
+    assert_eq!(socket.kernel_reason(), None);
+    socket2::SockRef::from(&socket).set_priority(3).unwrap();
+    assert!(socket.kernel_reason().unwrap().contains("SO_PRIORITY"));
 }
 
 fn attached() -> (Lab, Interface) {

@@ -42,8 +42,8 @@ use qxdp_quic::{Library, QuicSocket, ResetKey};
 pub use library::Noq;
 pub use qxdp_quic::{ConnectionIds, Generation, HandoverStats, IdRotation, Phase, SharedListener};
 pub use qxdp_udp::{
-    Builder, Datapath, Device, Direction, Error, Interface, Metric, Rules, RulesError, Stats, Wait,
-    XdpMode,
+    Builder, Datapath, Device, Direction, Error, Interface, Metric, QueueStats, Rules, RulesError,
+    Stats, Wait, XdpMode,
 };
 pub use socket::XdpSocket;
 

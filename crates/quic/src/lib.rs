@@ -64,8 +64,8 @@ pub use keyring::IdRotation;
 pub use library::{ExpiringIds, Library};
 pub use phase::{HandoverStats, Phase};
 pub use qxdp_udp::{
-    Builder, Datapath, Device, Direction, Ecn, Error, Interface, Metric, RecvMeta, Rules,
-    RulesError, Stats, Transmit, Wait, XdpMode,
+    Builder, Datapath, Device, Direction, Ecn, Error, Interface, Metric, QueueStats, RecvMeta,
+    Rules, RulesError, Stats, Transmit, Wait, XdpMode,
 };
 pub use reset_key::ResetKey;
 pub use socket::QuicSocket;

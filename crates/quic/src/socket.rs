@@ -63,6 +63,14 @@ impl QuicSocket {
         Ok(Self::new(nic.socket().quic(true).adopt(socket)?))
     }
 
+    /// The socket beneath, for its options and its [`kernel_reason`](UdpSocket::kernel_reason).
+    ///
+    /// It is `None` only for the socket of a handover, until its process has taken over.
+    #[inline]
+    pub fn udp(&self) -> Option<&UdpSocket> {
+        self.state.bound.get().map(|bound| &bound.udp)
+    }
+
     /// Leaves the socket's traffic to the kernel from now on.
     pub fn release(&self) {
         if let Some(udp) = self.udp() {
@@ -183,11 +191,6 @@ impl QuicSocket {
             self.sender = self.udp().map(UdpSocket::sender);
         }
         self.sender.as_mut()
-    }
-
-    #[inline]
-    fn udp(&self) -> Option<&UdpSocket> {
-        self.state.bound.get().map(|bound| &bound.udp)
     }
 }
 

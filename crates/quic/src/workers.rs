@@ -301,7 +301,7 @@ impl<L: Library> Workers<L> {
         // A NIC picks the queue by address and port, so a client that migrates arrives at another
         // worker, whose endpoint does not know the connection.
         let mut router = Router::new(&self.keyring);
-        let options = self.binder.nic.socket().quic(true).worker(worker);
+        let options = self.binder.options().quic(true).worker(worker);
         let options = options.steer(move |datagram| router.worker(datagram));
         match &self.ports {
             Ports::Bound(groups) => {

@@ -63,6 +63,7 @@
 //! | To | Use | Guide |
 //! |---|---|---|
 //! | Keep your own `EndpointConfig`, socket or runtime | [`XdpSocket`], [`XdpRuntime`] | [Migrating](guide::migrating) |
+//! | Keep a socket's options, or a reuse-port group | [`XdpSocket`] | [Socket options](guide::socket_options) |
 //! | Set options, and export counters | [`Builder`], [`Stats`] | [Configuring](guide::configuring) |
 //! | Go faster on lossy or distant paths, on any socket | [`transport_preset`], [`BbrConfig`] | [Congestion control](guide::congestion) |
 //! | Use an MTU of 9,000 | [`JumboPreset`] | [Operating](guide::operating) |
@@ -114,8 +115,8 @@ pub use jumbo::JumboPreset;
 pub use library::Quinn;
 pub use qxdp_quic::{ConnectionIds, IdRotation};
 pub use qxdp_udp::{
-    Builder, Datapath, Device, Direction, Error, Interface, Metric, Rules, RulesError, Stats, Wait,
-    XdpMode,
+    Builder, Datapath, Device, Direction, Error, Interface, Metric, QueueStats, Rules, RulesError,
+    Stats, Wait, XdpMode,
 };
 pub use runtime::XdpRuntime;
 pub use socket::XdpSocket;

@@ -1,5 +1,9 @@
 //! quinn's `AsyncUdpSocket`.
 
+#[cfg(unix)]
+use std::os::fd::{AsFd, BorrowedFd};
+#[cfg(windows)]
+use std::os::windows::io::{AsSocket, BorrowedSocket};
 use std::{
     io::{self, IoSliceMut},
     net::{self, SocketAddr},
@@ -50,12 +54,38 @@ impl XdpSocket {
         QuicSocket::adopt(nic, socket).map(Self)
     }
 
+    /// Why this socket's traffic is not on the rings, if it is not. It completes a sentence that
+    /// ends in "because". [`Interface::kernel_reason_for`] says the same for an endpoint's port.
+    pub fn kernel_reason(&self) -> Option<String> {
+        self.udp().kernel_reason()
+    }
+
     /// Leaves the socket's traffic to the kernel from now on.
     ///
     /// Call it when an endpoint rebinds to a copy of the adopted socket. quinn keeps its previous
     /// socket until the new one receives, which would otherwise be never.
     pub fn release(&self) {
         self.0.release();
+    }
+
+    fn udp(&self) -> &qxdp_udp::UdpSocket {
+        self.0.udp().expect("a handover gives its sockets only to endpoints")
+    }
+}
+
+/// The kernel socket, for its options.
+#[cfg(unix)]
+impl AsFd for XdpSocket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.udp().as_fd()
+    }
+}
+
+/// The kernel socket, for its options.
+#[cfg(windows)]
+impl AsSocket for XdpSocket {
+    fn as_socket(&self) -> BorrowedSocket<'_> {
+        self.udp().as_socket()
     }
 }
 

@@ -13,7 +13,7 @@ use qxdp_engine::{MILLISECOND, Nanos};
 use socket2::SockRef;
 use tokio::net::UdpSocket;
 
-use crate::{lock::lock, nic::SocketOptions};
+use crate::{lock::lock, nic::SocketOptions, sys};
 
 /// A socket that keeps sending reads its options this often.
 const READ_PERIOD: Nanos = 500 * MILLISECOND;
@@ -26,6 +26,10 @@ pub(crate) struct Role {
     pub(crate) quic: bool,
     pub(crate) worker: Option<usize>,
     pub(crate) is_shared: bool,
+    /// Every worker reads a copy of the same kernel socket.
+    pub(crate) is_common: bool,
+    /// We made the kernel socket, and the caller's hook has set its options.
+    pub(crate) has_hook: bool,
     /// The caller gave us the kernel socket, and may have kept a copy.
     pub(crate) is_adopted: bool,
     /// The caller made the kernel socket too. So its buffer is the caller's choice, and we cannot know
@@ -33,6 +37,13 @@ pub(crate) struct Role {
     pub(crate) is_foreign: bool,
     /// The caller's closure picks the member of its group.
     pub(crate) steers: bool,
+}
+
+impl Role {
+    /// Whether the kernel chooses among the sockets of this one's group.
+    pub(crate) fn has_kernel_group(self) -> bool {
+        sys::HAS_REUSE_PORT_GROUPS && !self.is_common
+    }
 }
 
 pub(crate) struct Watched {
@@ -78,7 +89,7 @@ impl Watched {
         self.role.is_adopted || self.is_lent.load(Ordering::Relaxed)
     }
 
-    /// Whether the caller has chosen the socket's buffer, and how its port is shared.
+    /// Whether it is the caller who decides how the socket's port is shared.
     pub(crate) fn is_callers(&self) -> bool {
         // Our own groups have `SO_REUSEPORT` set, and lending one of them does not change who is in it.
         let is_in_own_group = self.role.is_adopted && !self.role.is_foreign;
@@ -113,7 +124,7 @@ impl Watched {
     /// We enlarge the buffer of a socket that we make, for when whole transfers take the kernel. Its
     /// caller expects no more than the host's default of it.
     pub(crate) fn read_buffer_size(&self) -> usize {
-        if (self.role.is_foreign || self.is_lent.load(Ordering::Relaxed))
+        if (self.role.is_foreign || self.role.has_hook || self.is_lent.load(Ordering::Relaxed))
             && let Ok(bytes) = SockRef::from(&*self.socket).recv_buffer_size()
         {
             self.buffer_bytes.store(bytes, Ordering::Relaxed);

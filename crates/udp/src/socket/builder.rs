@@ -25,9 +25,12 @@ pub struct SocketBuilder {
     interface: Arc<InterfaceState>,
     role: Role,
     only_v6: Option<bool>,
+    before_bind: Option<Box<SocketHook>>,
     /// The lock only makes the builder `Sync`.
     steer: Mutex<Option<Box<dyn Steer>>>,
 }
+
+type SocketHook = dyn Fn(&net::UdpSocket) -> io::Result<()> + Send + Sync;
 
 impl SocketBuilder {
     /// Suits the socket to a protocol that finds the path's MTU and authenticates its payloads.
@@ -43,6 +46,24 @@ impl SocketBuilder {
     /// `net.ipv6.bindv6only`.
     pub fn only_v6(mut self, only_v6: bool) -> Self {
         self.only_v6 = Some(only_v6);
+        self
+    }
+
+    /// Calls `hook` on each kernel socket that is made here, just before it is bound.
+    #[doc(hidden)]
+    pub fn before_bind(
+        mut self,
+        hook: impl Fn(&net::UdpSocket) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.role.has_hook = true;
+        self.before_bind = Some(Box::new(hook));
+        self
+    }
+
+    /// Says that every worker adopts a copy of the same kernel socket.
+    #[doc(hidden)]
+    pub fn common_to_workers(mut self, common: bool) -> Self {
+        self.role.is_common = common;
         self
     }
 
@@ -85,7 +106,7 @@ impl SocketBuilder {
     ///
     /// [`Error::Bind`] if the kernel refuses the address, and as for [`adopt`](Self::adopt).
     pub fn bind(self, address: SocketAddr) -> Result<UdpSocket, Error> {
-        let socket = bind_alone(address, self.only_v6);
+        let socket = self.bind_alone(address);
         self.start(socket.map_err(|error| Error::Bind { address, error })?)
     }
 
@@ -98,11 +119,15 @@ impl SocketBuilder {
     pub fn bind_group(&self, address: SocketAddr) -> Result<Vec<net::UdpSocket>, Error> {
         let failed = |error| Error::Bind { address, error };
         // The first is bound without `SO_REUSEPORT`, so that a port in use is noticed.
-        let mut group = vec![bind_alone(address, self.only_v6).map_err(failed)?];
+        let mut group = vec![self.bind_alone(address).map_err(failed)?];
+        // If the caller's hook has opened the port to others, the group is not ours alone.
+        let is_ours = !sys::is_reusable(&group[0]);
         while group.len() < self.interface.shards.count() {
-            group.push(bind_in_group(&group[0]).map_err(failed)?);
+            group.push(self.bind_in_group(&group[0]).map_err(failed)?);
         }
-        lock(&self.interface.group_members).extend(group.iter().filter_map(sys::identity_of));
+        if is_ours {
+            lock(&self.interface.group_members).extend(group.iter().filter_map(sys::identity_of));
+        }
         Ok(group.into_iter().map(Socket::into).collect())
     }
 
@@ -114,7 +139,7 @@ impl SocketBuilder {
     #[doc(hidden)]
     pub fn bind_beside(self, member: &net::UdpSocket) -> Result<net::UdpSocket, Error> {
         let address = member.local_addr().map_err(Error::system("read a socket's address"))?;
-        let socket = bind_in_group(&SockRef::from(member));
+        let socket = self.bind_in_group(&SockRef::from(member));
         socket.map(Socket::into).map_err(|error| Error::Bind { address, error })
     }
 
@@ -137,7 +162,13 @@ impl SocketBuilder {
     }
 
     pub(crate) fn new(interface: Arc<InterfaceState>) -> Self {
-        Self { interface, role: Role::default(), only_v6: None, steer: Mutex::new(None) }
+        Self {
+            interface,
+            role: Role::default(),
+            only_v6: None,
+            before_bind: None,
+            steer: Mutex::new(None),
+        }
     }
 
     fn start(self, socket: Socket) -> Result<UdpSocket, Error> {
@@ -146,6 +177,24 @@ impl SocketBuilder {
         let steer = lock(&self.steer).take();
         let state = SocketState::new(self.interface, socket, self.role, steer, &runtime);
         Ok(UdpSocket { state: state.map_err(Error::system("set up a socket"))? })
+    }
+
+    fn bind_alone(&self, address: SocketAddr) -> io::Result<Socket> {
+        let socket = self.new_socket(address, self.only_v6)?;
+        socket.bind(&address.into())?;
+        Ok(socket)
+    }
+
+    fn bind_in_group(&self, member: &Socket) -> io::Result<Socket> {
+        let address = member.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
+        let only_v6 = address.is_ipv6() && member.only_v6()?;
+        sys::join_group(member, self.new_socket(address, Some(only_v6))?)
+    }
+
+    fn new_socket(&self, address: SocketAddr, only_v6: Option<bool>) -> io::Result<Socket> {
+        let socket = new_socket(address, only_v6)?.into();
+        self.before_bind.as_ref().map_or(Ok(()), |hook| hook(&socket))?;
+        Ok(socket.into())
     }
 }
 
@@ -165,18 +214,6 @@ fn make_ready(socket: &Socket) -> Result<(), Error> {
         socket.bind(&address.into()).map_err(|error| Error::Bind { address, error })?;
     }
     Ok(())
-}
-
-fn bind_alone(address: SocketAddr, only_v6: Option<bool>) -> io::Result<Socket> {
-    let socket = new_socket(address, only_v6)?;
-    socket.bind(&address.into())?;
-    Ok(socket)
-}
-
-fn bind_in_group(member: &Socket) -> io::Result<Socket> {
-    let address = member.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
-    let only_v6 = address.is_ipv6() && member.only_v6()?;
-    sys::join_group(member, new_socket(address, Some(only_v6))?)
 }
 
 fn new_socket(address: SocketAddr, only_v6: Option<bool>) -> io::Result<Socket> {

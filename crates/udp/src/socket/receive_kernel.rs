@@ -12,7 +12,7 @@ use qxdp_engine::{Direction, Drained, Nanos};
 use qxdp_wire::{Datagram, Protocol};
 
 use super::{RecvMeta, companion::MAX_MESSAGE_BYTES, sink::Sink, state::SocketState};
-use crate::{lock::lock, sys};
+use crate::lock::lock;
 
 /// The most messages that one call reads, so that a flood of filtered ones cannot hold it up.
 const MAX_READS: usize = 64;
@@ -101,7 +101,7 @@ impl SocketState {
         buffers: &mut [IoSliceMut<'_>],
         meta: &mut [RecvMeta],
     ) -> io::Result<usize> {
-        let is_shared = self.deals_datagrams && !sys::HAS_REUSE_PORT_GROUPS;
+        let is_shared = self.deals_datagrams && !self.role.has_kernel_group();
         let _in_order = is_shared.then(|| lock(&self.member.interface.reading_shared_socket));
         let slots = buffers.len().min(meta.len());
         let mut used = 0;
@@ -162,7 +162,7 @@ impl SocketState {
         let mut ingress = self.member.shards.ingress(self.member.home);
         retain(buffer, message, |message, payload| {
             let datagram = self.datagram(message, payload);
-            let recipient = if sys::HAS_REUSE_PORT_GROUPS {
+            let recipient = if self.role.has_kernel_group() {
                 // The kernel has chosen by flow, and only the payload can overrule that.
                 ingress.member_named_by(id, payload).filter(|recipient| recipient.socket != id)
             } else {

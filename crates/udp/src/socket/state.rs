@@ -20,7 +20,6 @@ use super::{
 use crate::{
     interface::InterfaceState,
     lock::lock,
-    sys,
     watched::{Role, Watched},
 };
 
@@ -67,7 +66,8 @@ impl SocketState {
         let readers = Arc::<Readers>::default();
         let is_workers = role.worker.is_some() && interface.shards.count() > 1;
         let companion = Companion::new(socket, role, is_workers, readers.clone())?;
-        let claim = companion.claim()?;
+        let mut claim = companion.claim()?;
+        claim.reuse_port |= role.is_common;
 
         // The task is registered before the socket exists, so its callback finds the socket here.
         let made = Arc::new(OnceLock::<Weak<Self>>::new());
@@ -97,7 +97,7 @@ impl SocketState {
             later_claim: Mutex::new(claim),
             has_reconnected: AtomicBool::new(false),
             is_released: AtomicBool::new(false),
-            deals_datagrams: claim.reuse_port && (steer.is_some() || !sys::HAS_REUSE_PORT_GROUPS),
+            deals_datagrams: claim.reuse_port && (steer.is_some() || !role.has_kernel_group()),
             reads_kernel_first: AtomicBool::new(false),
             has_leases: AtomicBool::new(false),
             merge: Mutex::default(),
@@ -171,7 +171,7 @@ impl SocketState {
         }
         // The kernel passes over a connected member of a group. A kernel socket that another
         // process or worker also reads must stay as it is.
-        let is_only_reader = !self.role.is_shared && sys::HAS_REUSE_PORT_GROUPS;
+        let is_only_reader = !self.role.is_shared && self.role.has_kernel_group();
         if claim.reuse_port && self.role.worker.is_some() && is_only_reader {
             _ = self.companion.connect(claim.local);
         }

@@ -66,6 +66,10 @@ pub(crate) fn is_udp(socket: &Socket) -> bool {
     socket.r#type().is_ok_and(|kind| kind == socket2::Type::DGRAM)
 }
 
+pub(crate) fn is_reusable(socket: &Socket) -> bool {
+    socket.reuse_address().unwrap_or(false)
+}
+
 /// Nothing here depends on who made a socket.
 pub(crate) fn identity_of(_: &Socket) -> Option<u64> {
     None

@@ -57,6 +57,11 @@ pub(crate) fn is_udp(socket: &Socket) -> bool {
     socket.protocol().is_ok_and(|protocol| protocol == Some(socket2::Protocol::UDP))
 }
 
+/// Whether another socket may bind the same address and port.
+pub(crate) fn is_reusable(socket: &Socket) -> bool {
+    socket.reuse_port().unwrap_or(false) || socket.reuse_address().unwrap_or(false)
+}
+
 /// A number that a socket's copies have in common, and no other socket has.
 pub(crate) fn identity_of(socket: &Socket) -> Option<u64> {
     socket.cookie().ok()
