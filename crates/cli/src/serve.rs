@@ -1,12 +1,14 @@
 //! `qxdp serve`.
 //!
-//! The order of the start matters. Whatever can be refused comes before attaching, which may reset
-//! the link. Whatever needs a capability comes before the workers' threads, which must have none.
-//! Taking over from an older process comes last, so that any failure leaves that one serving.
+//! The order of the start matters. Signals and limits come first, since reading the inputs can take
+//! long. Whatever can be refused comes before attaching, which may reset the link. Whatever needs a
+//! capability comes before the workers' threads, which must have none. Taking over from an older
+//! process comes last, so that any failure leaves that one serving.
 
 mod access_log;
 mod balancer;
 mod certificate;
+mod cores;
 mod filter;
 mod folders;
 mod input_file;
@@ -17,6 +19,7 @@ mod options;
 mod ports;
 mod reload;
 mod running;
+mod signals;
 mod state;
 mod supervisor;
 mod systemd;
@@ -40,15 +43,17 @@ use metrics::Requests;
 pub(crate) use options::Options;
 use ports::Ports;
 use reload::{Reloadable, Reloader};
-use running::{Running, Signals};
+use running::Running;
+use signals::StartupWatch;
 use state::Keys;
 use workers::WorkerKeys;
 
 pub(crate) fn run(options: Options) -> Result<()> {
+    let startup = StartupWatch::begin().context("cannot watch for signals")?;
+    raise_descriptor_limit();
     let Inputs { site, certificates, filter, rules, balancer, keys, access_log } =
         Inputs::read(&options)?;
     let _flush_log = access_log.as_ref().map(|log| FlushOnDrop(log.records().clone()));
-    raise_descriptor_limit();
 
     // Bind the ports, and attach unless an older process has the queues.
     let mut handover = options.handover.as_deref().map(Handover::connect).transpose()?;
@@ -57,7 +62,6 @@ pub(crate) fn run(options: Options) -> Result<()> {
         None => None,
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let signals = runtime.block_on(async { Signals::new() })?;
     let Ports { nic, capture: _capture, workers, listeners } =
         Ports::open(&options, rules, handover.as_mut())?;
     let has_predecessor = handover.as_ref().is_some_and(Handover::has_predecessor);
@@ -88,6 +92,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
     let server = record_responses(server, access_log.clone(), requests);
     let threads = workers::spawn(workers, &nic, &server, &identities, options.congestion)?;
     let generation = handover.map(Handover::take_over).transpose()?;
+    let signals = startup.end().context("cannot watch for signals")?;
     let _certificate_file =
         self_signed.and_then(|identity| certificate::explain(&identity, addresses[0]));
 
@@ -124,7 +129,7 @@ impl Inputs {
         let site = privileges::without_any(|| options.site.open())
             .context("cannot drop capabilities")?
             .context("after dropping its capabilities, even root needs permission")?;
-        qxdp_quic::check_cores(&options.cores)?;
+        qxdp_quic::check_cores(&cores::expand(&options.cores))?;
         let certificates = Certificates::obtain(options)?;
         let mut filter = options.filter.source();
         let rules = filter.rules()?;

@@ -3,7 +3,8 @@
 //! This file is the new process's side, and `incumbent` is the old one's. They meet at a Unix socket
 //! (`rendezvous`), and exchange `message`s over a `channel`. `udp_ports` and `tcp_port` put the new
 //! process's sockets on the old one's ports. From then on, `demux` gets each datagram to the
-//! process that owns its connection, by way of that process's `mailbox`.
+//! process that owns its connection, by way of that process's `mailbox`. It does so on the
+//! `leftover` ports too, which this process has dropped.
 
 mod channel;
 mod demux;
@@ -11,6 +12,7 @@ mod generation;
 mod handshakes;
 mod inbox;
 mod incumbent;
+mod leftover;
 mod listener;
 mod mailbox;
 mod message;
@@ -50,19 +52,20 @@ use crate::{
     },
 };
 use channel::{ANSWER_TIMEOUT, Channel, Fault, MAX_LIST_MESSAGES};
-use demux::Demux;
+use demux::{Demux, Port};
 pub use generation::Generation;
 use generation::Status;
-#[cfg(any(feature = "metrics", feature = "prometheus-client"))]
+#[cfg(feature = "prometheus-client")]
 pub(crate) use generation::WeakGeneration;
 use incumbent::Incumbent;
+use leftover::LeftoverPort;
 pub use listener::SharedListener;
 use message::Message;
 use offer::{Offer, OfferedSockets, OwnPorts};
 use rendezvous::Rendezvous;
 pub(crate) use shared_ports::SharedPorts;
 pub(crate) use sorter::Sorter;
-use tcp_port::TcpPort;
+use tcp_port::{TcpPort, shut_down};
 use udp_ports::{Rebinder, Rebound, UdpPort};
 
 /// How many times to connect, if each process that answers dies before it has made its offer.
@@ -207,7 +210,15 @@ impl<L: Library> Handover<L> {
 
         let offer = self.predecessor.as_ref().map(|predecessor| &predecessor.offer);
         let generation = offer.map_or(0, |offer| offer.new_generation);
-        let demux = Demux::new(generation, self.handshake_key, &bound, nic.workers());
+        let mut ports: Vec<_> =
+            bound.iter().map(|&address| Port::new(address, nic.workers(), None)).collect();
+        for old in self.offered.udp.drain(..) {
+            let left_to = offer.map(|offer| offer.old_generation);
+            let port = Port::new(old.group[0].local_addr()?, old.group.len(), left_to);
+            self.ports.leftover.push(LeftoverPort::new(ports.len(), old));
+            ports.push(port);
+        }
+        let demux = Demux::new(generation, self.handshake_key, ports);
         let shared = Arc::new(SharedPorts::new(demux, offer.map(|offer| offer.keys.clone())));
         let rebinder = Rebinder::spawn(binder.clone(), inherited)?;
         self.standby = Some(Standby { nic: nic.clone(), shared: shared.clone(), rebinder });
@@ -218,7 +229,8 @@ impl<L: Library> Handover<L> {
     ///
     /// `bind` makes it if the old process has none. Otherwise it is a new socket on the old one's
     /// port, and of the old one's options it has only `IPV6_V6ONLY`. Accept from it only while
-    /// [`Phase::Serving`](crate::Phase::Serving).
+    /// [`Phase::Serving`](crate::Phase::Serving). The old process's ports that are not asked for
+    /// close in the takeover.
     ///
     /// # Errors
     ///
@@ -229,11 +241,10 @@ impl<L: Library> Handover<L> {
         address: SocketAddr,
         bind: impl FnMut() -> io::Result<TcpListener>,
     ) -> io::Result<SharedListener> {
-        let port = match self.offered.take_tcp(address) {
+        let (port, listener) = match self.offered.take_tcp(address) {
             Some(listeners) => TcpPort::beside(address, listeners)?,
             None => TcpPort::first(address, self.retry_after_death(bind)?)?,
         };
-        let listener = port.shared_listener()?;
         self.ports.tcp.push(port);
         Ok(listener)
     }
@@ -254,7 +265,11 @@ impl<L: Library> Handover<L> {
         };
         let Standby { nic, shared, rebinder } = self.standby.take().ok_or_else(unspawned)?;
         let keys = shared.settled_keys().ok_or_else(unspawned)?;
+        let runtime = shared.first_runtime().ok_or_else(unspawned)?;
         let demux = shared.demux.clone();
+        for port in &mut self.ports.leftover {
+            port.start(&nic, &demux, &keys.keyring, &runtime)?;
+        }
         let closing = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
 
         if let Some(Predecessor { channel, offer }) = self.predecessor.take() {
@@ -362,6 +377,9 @@ impl<L: Library> Handover<L> {
         }
 
         self.open_tcp()?;
+        for (_, dropped) in self.offered.tcp.drain(..) {
+            shut_down(&dropped);
+        }
         for port in rebound {
             let index = port.index;
             self.ports.udp[index].group = port.keep();
@@ -406,7 +424,12 @@ impl<L: Library> Handover<L> {
         let deadline = Instant::now() + ANSWER_TIMEOUT;
         loop {
             let outcome = attempt();
-            if outcome.is_ok() || !self.follows_a_death || Instant::now() >= deadline {
+            // An older process that is just ending may hold a port that its successors dropped.
+            let may_pass = outcome.as_ref().is_err_and(|error| {
+                self.follows_a_death
+                    || self.has_predecessor() && error.kind() == io::ErrorKind::AddrInUse
+            });
+            if !may_pass || Instant::now() >= deadline {
                 return outcome;
             }
             thread::sleep(RETRY_INTERVAL);

@@ -21,6 +21,8 @@ use crate::{
 
 /// The key in use, and those before it whose IDs are still understood.
 const KEPT_KEYS: usize = 4;
+/// The same while older processes run. Those cannot follow a rotation, and each may have its own key.
+const KEPT_KEYS_WITH_OLDER: usize = 256;
 /// A short header does not state the length of its ID, so all kept keys must agree on it.
 const LENGTH_CHANGED: &str = "connection IDs cannot change their length while an endpoint runs";
 
@@ -64,6 +66,7 @@ impl Keyring {
         let state = State {
             keys: RwLock::new([Key { codec, nonces: Nonces::new(0) }].into()),
             version: AtomicU64::new(0),
+            kept_keys: AtomicUsize::new(KEPT_KEYS),
             workers: AtomicUsize::new(0),
             secrets: OnceLock::new(),
             generation: OnceLock::new(),
@@ -85,7 +88,7 @@ impl Keyring {
         }
         match &mut *frozen {
             Some(frozen) => frozen.next = Some(codec),
-            None => self.install(&mut keys, codec, KEPT_KEYS),
+            None => self.install(&mut keys, codec),
         }
         Ok(())
     }
@@ -93,7 +96,8 @@ impl Keyring {
     /// Replaces all keys with `codec`, of any length. Call this before any ID has been made.
     pub(crate) fn start_with(&self, codec: ConnectionIds) {
         let mut keys = self.write_keys();
-        self.install(&mut keys, codec, 1);
+        self.install(&mut keys, codec);
+        *keys = keys[..1].into();
     }
 
     /// The bytes in each connection ID.
@@ -181,16 +185,18 @@ impl Keyring {
         self.state.frozen.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Makes `codec` the newest of at most `kept` keys.
-    fn install(&self, keys: &mut Arc<[Key]>, codec: ConnectionIds, kept: usize) {
+    /// Makes `codec` the newest key, and forgets the oldest if there are too many.
+    fn install(&self, keys: &mut Arc<[Key]>, codec: ConnectionIds) {
         // The caller holds the write lock, so a router that sees this version waits for the keys.
         let version = self.state.version.fetch_add(1, Ordering::AcqRel).wrapping_add(1);
         let nonces = match keys.iter().find(|key| key.codec.shares_nonces_with(&codec)) {
             Some(same) => same.nonces.clone(),
             None => Nonces::new(version),
         };
-        let newest = Key { codec, nonces };
-        *keys = [newest].into_iter().chain(keys.iter().cloned()).take(kept).collect();
+        let others = keys.iter().filter(|key| key.codec != codec).cloned();
+        let newest = Key { codec: codec.clone(), nonces };
+        let kept = self.state.kept_keys.load(Ordering::Relaxed);
+        *keys = [newest].into_iter().chain(others).take(kept).collect();
     }
 }
 
@@ -203,6 +209,8 @@ impl fmt::Debug for Keyring {
 struct State {
     keys: RwLock<Arc<[Key]>>,
     version: AtomicU64,
+    /// The most keys to keep. It changes only under the write lock of `keys`.
+    kept_keys: AtomicUsize,
     /// One more than the highest worker that has a generator.
     workers: AtomicUsize,
     secrets: OnceLock<Arc<Secrets>>,

@@ -23,7 +23,8 @@ pub struct HandoverStats {
     pub older_processes: usize,
     /// Datagrams that were passed to older processes.
     pub forwarded: u64,
-    /// Datagrams that were dropped, because too many were waiting for their process or worker.
+    /// Datagrams that were dropped, because too many were waiting for their process or worker, or
+    /// because they were for a dropped address and no older process's connection.
     pub dropped: u64,
     /// New processes that were refused, failed to take over, or died afterwards.
     pub failures: u64,

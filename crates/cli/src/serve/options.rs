@@ -84,9 +84,9 @@ pub(crate) struct Options {
     /// Endpoints to run, each on a thread of its own
     #[arg(long, value_name = "N", default_value_t = 1)]
     pub(super) workers: usize,
-    /// The cores to pin the workers to, such as 2,3 [default: all in turn, for several workers]
-    #[arg(long, value_name = "LIST", value_delimiter = ',')]
-    pub(super) cores: Vec<usize>,
+    /// The cores to pin the workers to, such as 2,3 or 0-7 [default: all in turn, for several workers]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = super::cores::parse_range)]
+    pub(super) cores: Vec<std::ops::RangeInclusive<usize>>,
     /// The congestion controller for HTTP/3
     #[arg(long, value_enum, value_name = "NAME", default_value = "bbr")]
     pub(super) congestion: Congestion,

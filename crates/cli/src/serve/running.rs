@@ -1,20 +1,18 @@
 //! A server that has started: its metrics, its signals and its end.
 
-use std::{io, pin::pin, sync::Arc};
+use std::{pin::pin, sync::Arc};
 
 use anyhow::Result;
 use quinn_xdp::{Datapath, Generation, Interface};
 use qxdp_h3::{Identities, Server};
-use tokio::{
-    signal::unix::{Signal, SignalKind, signal},
-    task::{JoinSet, spawn_blocking},
-};
+use tokio::task::{JoinSet, spawn_blocking};
 
 use super::{
     access_log::AccessLog,
     listener::Bound,
     metrics::{self, Metrics, Requests},
     reload::Reloader,
+    signals::{Request, Signals},
     upgrade,
     workers::Threads,
 };
@@ -130,35 +128,4 @@ impl Running {
             );
         }
     }
-}
-
-/// The signals that the server acts on. One that arrives during the start waits here.
-pub(super) struct Signals {
-    terminate: Signal,
-    interrupt: Signal,
-    hangup: Signal,
-}
-
-impl Signals {
-    pub(super) fn new() -> io::Result<Self> {
-        Ok(Self {
-            terminate: signal(SignalKind::terminate())?,
-            interrupt: signal(SignalKind::interrupt())?,
-            hangup: signal(SignalKind::hangup())?,
-        })
-    }
-
-    async fn next(&mut self) -> Request {
-        tokio::select! {
-            _ = self.terminate.recv() => Request::Stop,
-            _ = self.interrupt.recv() => Request::Stop,
-            _ = self.hangup.recv() => Request::Reload,
-        }
-    }
-}
-
-/// What a signal asks of the server.
-enum Request {
-    Reload,
-    Stop,
 }

@@ -8,7 +8,7 @@ use quinn::congestion::{ControllerFactory, CubicConfig};
 use quinn_xdp::{BbrConfig, ConnectionIds, Interface, JumboPreset, Workers};
 use qxdp_h3::{Identities, Server};
 
-use super::{Options, balancer::Balancer, supervisor::Supervisor};
+use super::{Options, balancer::Balancer, cores, supervisor::Supervisor};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(super) enum Congestion {
@@ -59,7 +59,7 @@ pub(super) fn configure(
     }
     // A lone worker is pinned only if --cores asks for it.
     if !options.cores.is_empty() || options.workers == 1 {
-        workers = workers.cores(options.cores.iter().copied());
+        workers = workers.cores(cores::expand(&options.cores));
     }
     workers
 }

@@ -24,6 +24,7 @@ fn whatever_can_be_refused_is_refused_before_attaching() {
         ("www --listen 192.0.2.9:4433", "cannot bind"),
         ("www --listen 0.0.0.0:4433 --listen 192.0.2.1:4433", "cannot bind"),
         ("www --listen [::]:4433 --cores 1000", "may not run on core 1000"),
+        ("www --listen [::]:4433 --cores 1000-1001,2000", "may not run on core 1000"),
         ("private --listen [::]:4433", "even root needs permission"),
     ] {
         // veth has no zero-copy, so a server that got as far as attaching would say that instead.

@@ -5,6 +5,9 @@ mod chain;
 mod load;
 mod refusals;
 mod relay;
+mod rollbacks;
+mod service;
+mod walk;
 
 use std::time::Duration;
 

@@ -37,6 +37,7 @@ const SORTING_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct Demux {
     pub(super) generation: u8,
+    /// The ports that this process serves, and then the leftover ones.
     pub(super) ports: Vec<Port>,
     pub(super) handshakes: Handshakes,
     /// The generation that answers new clients.
@@ -54,10 +55,18 @@ pub(super) struct Port {
     pub(super) address: SocketAddr,
     /// Whether this process reads the port.
     pub(super) is_read: AtomicBool,
+    /// The generation that answers new clients, if this process has no endpoint on the port.
+    left_to: Option<u8>,
     slots: Vec<WorkerSlot>,
 }
 
 impl Port {
+    /// A port that `readers` endpoints or tasks will read.
+    pub(super) fn new(address: SocketAddr, readers: usize, left_to: Option<u8>) -> Self {
+        let slots = (0..readers).map(|_| WorkerSlot::default()).collect();
+        Self { address, is_read: AtomicBool::new(false), left_to, slots }
+    }
+
     /// The slot that serves `worker`. An ID from another process can name a worker that we lack.
     pub(super) fn slot(&self, worker: u8) -> &WorkerSlot {
         &self.slots[usize::from(worker) % self.slots.len()]
@@ -75,20 +84,10 @@ pub(super) struct WorkerSlot {
 
 impl Demux {
     /// No port is read until [`start_reading`](Self::start_reading).
-    pub(super) fn new(
-        generation: u8,
-        key: [u8; 16],
-        addresses: &[SocketAddr],
-        workers: usize,
-    ) -> Self {
-        let port = |&address| Port {
-            address,
-            is_read: AtomicBool::new(false),
-            slots: (0..workers).map(|_| WorkerSlot::default()).collect(),
-        };
+    pub(super) fn new(generation: u8, key: [u8; 16], ports: Vec<Port>) -> Self {
         Self {
             generation,
-            ports: addresses.iter().map(port).collect(),
+            ports,
             handshakes: Handshakes::new(key),
             acceptor: generation.into(),
             older: RwLock::default(),
@@ -167,7 +166,8 @@ impl Demux {
             (Some(owner), _) => owner,
             // The client chose this ID, so the first to see it claims the handshake.
             (None, Some(id)) if is_long => {
-                let claimant = Owner { generation: self.acceptor.load(Relaxed), worker };
+                let generation = port.left_to.unwrap_or_else(|| self.acceptor.load(Relaxed));
+                let claimant = Owner { generation, worker };
                 self.handshakes.claim(id, claimant, monotonic_seconds())
             }
             (None, _) => return true,

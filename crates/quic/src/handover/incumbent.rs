@@ -1,9 +1,9 @@
 //! The old process's side of a handover: a thread that hands on to a successor, and stands by for it.
 
 use std::{
-    io,
+    io, mem,
     net::SocketAddr,
-    os::fd::OwnedFd,
+    os::fd::{AsFd, OwnedFd},
     sync::{Arc, atomic::Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
@@ -33,8 +33,8 @@ use crate::{Phase, owner::GENERATIONS};
 /// How long a successor may take from the offer until its workers run. We serve meanwhile.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(30);
 const HANDSHAKES_PER_MESSAGE: usize = 4096;
-/// How many times to ask for the queues back. A successor that is dying may still have them.
-const MAX_QUEUE_ATTEMPTS: usize = 3;
+/// How many times to ask for the queues or a port back. A successor that is dying may still have them.
+const MAX_ATTEMPTS: usize = 3;
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a listener that gets no new connections is kept for its unfinished handshakes. It
 /// allows for a SYN-ACK that is lost twice.
@@ -82,31 +82,49 @@ impl Incumbent {
 
     /// Waits for a successor, and returns `None` if this process ends first.
     ///
-    /// Meanwhile it forgets the older processes that end, and closes their TCP listeners once the
-    /// last of them has gone.
+    /// Only the newest process is in here, and no successor holds its ports. So this is the place
+    /// to forget the older processes that end, and to close ports.
     fn accept(&mut self) -> Option<OwnedFd> {
         let demux = self.status.demux.clone();
-        let mut close_former_at = None;
+        let mut alone_since = None;
+        let mut has_let_go = false;
         loop {
             let older = demux.older();
-            if older.is_empty() && self.ports.tcp.iter().any(TcpPort::has_former) {
-                let now = Instant::now();
-                if now >= *close_former_at.get_or_insert(now + TCP_HANDSHAKE_TIME) {
-                    self.close_former_listeners();
-                    close_former_at = None;
+            let mut deadline = None;
+            if older.is_empty() && !has_let_go {
+                let due = *alone_since.get_or_insert_with(Instant::now) + TCP_HANDSHAKE_TIME;
+                has_let_go = Instant::now() >= due;
+                if has_let_go {
+                    self.let_go_of_older_processes();
+                } else {
+                    deadline = Some(due);
                 }
             }
 
-            // A mailbox is watched for no event, since poll reports a hang-up in any case.
-            let mut watched = vec![PollFd::new(&self.listener, PollFlags::IN)];
-            watched
-                .extend(older.iter().map(|(_, mailbox)| PollFd::new(mailbox, PollFlags::empty())));
-            if self.wait(&mut watched, close_former_at) == Wake::Closing {
+            // These are watched for no event, since poll reports a hang-up in any case.
+            let mailboxes = older.iter().map(|(_, mailbox)| mailbox.as_fd());
+            let users = self.ports.tcp.iter().map(|port| port.in_use.as_fd());
+            let hang_up = |end| PollFd::from_borrowed_fd(end, PollFlags::empty());
+            let mut watched: Vec<_> = mailboxes.chain(users).map(hang_up).collect();
+            watched.push(PollFd::new(&self.listener, PollFlags::IN));
+            if self.wait(&mut watched, deadline) == Wake::Closing {
+                // The older processes are stopping too, so none will accept in our place.
+                if self.status.phase() == Phase::Stopping {
+                    self.close_tcp_ports();
+                }
                 return None;
             }
-            for ((generation, _), mailbox) in older.iter().zip(&watched[1..]) {
-                if !mailbox.revents().is_empty() {
-                    demux.change_older(|older| drop(older.remove(generation)));
+
+            let has_hung_up: Vec<_> = watched.iter().map(|end| !end.revents().is_empty()).collect();
+            let (ended, unused) = has_hung_up.split_at(older.len());
+            for ((generation, _), _) in older.iter().zip(ended).filter(|(_, ended)| **ended) {
+                demux.change_older(|older| drop(older.remove(generation)));
+            }
+            for (port, &is_unused) in mem::take(&mut self.ports.tcp).into_iter().zip(unused) {
+                if is_unused {
+                    port.close();
+                } else {
+                    self.ports.tcp.push(port);
                 }
             }
 
@@ -116,6 +134,19 @@ impl Incumbent {
                 // The process is most likely out of descriptors, and retrying at once would spin.
                 Err(_) => thread::sleep(RETRY_INTERVAL),
             }
+        }
+    }
+
+    /// Drops the keys, the UDP ports and the TCP listeners that only older processes needed.
+    fn let_go_of_older_processes(&mut self) {
+        self.keys.keyring.forget_older_processes();
+        self.ports.leftover.clear();
+        self.close_former_listeners();
+    }
+
+    fn close_tcp_ports(&mut self) {
+        for port in self.ports.tcp.drain(..) {
+            port.close();
         }
     }
 
@@ -207,7 +238,10 @@ impl Incumbent {
     }
 
     /// Stands by until every newer process has ended, or this one does.
-    fn retire(&self, progress: &mut Progress) -> Wake {
+    fn retire(&mut self, progress: &mut Progress) -> Wake {
+        for port in &mut self.ports.tcp {
+            port.leave_to_successor();
+        }
         self.status.enter(Phase::Retired);
         tracing::info!("a new process has taken over; finishing the open connections");
         let Some(mailbox) = progress.mailbox.take() else {
@@ -241,16 +275,24 @@ impl Incumbent {
     }
 
     /// Undoes a handover, however far it had come.
-    fn resume(&self, progress: Progress) {
-        let demux = &self.status.demux;
+    fn resume(&mut self, progress: Progress) {
+        let demux = self.status.demux.clone();
         self.keys.keyring.thaw();
-        for port in &self.ports.udp {
+        for port in self.ports.all_udp() {
             port.make_exclusive();
         }
-        for port in &self.ports.tcp {
-            port.take_connections();
-        }
         demux.start_reading(demux.generation);
+        if self.status.phase() == Phase::Stopping {
+            self.close_tcp_ports();
+        }
+        for port in &mut self.ports.tcp {
+            if let Err(error) = retry(|| port.reopen()) {
+                let address = port.requested;
+                tracing::warn!(
+                    "cannot listen on TCP {address} again until the next upgrade: {error}"
+                );
+            }
+        }
         _ = rendezvous::listen(&self.listener);
 
         let is_stopping = self.status.enter(Phase::Serving) == Phase::Stopping;
@@ -266,17 +308,10 @@ impl Incumbent {
     }
 
     fn take_queues_back(&self, hooks: &[OwnedFd]) -> io::Result<()> {
-        let attempt = || {
+        retry(|| {
             let hooks = hooks.iter().map(OwnedFd::try_clone).collect::<io::Result<_>>()?;
             Ok(self.nic.take_queues(hooks)?)
-        };
-        for _ in 1..MAX_QUEUE_ATTEMPTS {
-            if attempt().is_ok() {
-                return Ok(());
-            }
-            thread::sleep(RETRY_INTERVAL);
-        }
-        attempt()
+        })
     }
 
     /// Waits for any of `watched`, for `deadline`, or for the end of this process.
@@ -289,6 +324,16 @@ impl Incumbent {
         let is_closing = watched.pop().is_some_and(|closing| !closing.revents().is_empty());
         if is_closing { Wake::Closing } else { Wake::Event }
     }
+}
+
+fn retry(mut attempt: impl FnMut() -> io::Result<()>) -> io::Result<()> {
+    for _ in 1..MAX_ATTEMPTS {
+        if attempt().is_ok() {
+            return Ok(());
+        }
+        thread::sleep(RETRY_INTERVAL);
+    }
+    attempt()
 }
 
 /// What a handover has done so far, and its failure must undo.

@@ -3,7 +3,7 @@
 use std::{
     fmt,
     future::poll_fn,
-    io,
+    io::{self, PipeWriter},
     net::{self, SocketAddr},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     task::{Context, Poll, Waker},
@@ -15,10 +15,14 @@ use tokio::net::{TcpListener, TcpStream};
 ///
 /// It has connections from when the process takes over until its [`Generation`](crate::Generation)
 /// is dropped. It lives on the tokio runtime that accepts from it.
+///
+/// Dropping it in the newest process closes the port, so that new clients are refused.
 pub struct SharedListener {
     address: SocketAddr,
     feed: Feed,
     registered: Vec<TcpListener>,
+    /// Closing this tells the handover's thread that nobody accepts any more.
+    _in_use: PipeWriter,
 }
 
 impl SharedListener {
@@ -36,7 +40,6 @@ impl SharedListener {
         &mut self,
         cx: &mut Context<'_>,
     ) -> Poll<io::Result<(TcpStream, SocketAddr)>> {
-        // The lock is held throughout, so that no socket is shut down while it is being asked.
         let mut state = self.feed.lock();
         state.waker = Some(cx.waker().clone());
         if let Some(listeners) = &state.update {
@@ -47,8 +50,11 @@ impl SharedListener {
         }
         // The process's own listener comes last, since it may never run dry.
         for listener in self.registered.iter().rev() {
-            if let Poll::Ready(accepted) = listener.poll_accept(cx) {
-                return Poll::Ready(accepted);
+            match listener.poll_accept(cx) {
+                // The listener has been shut down. If it listens again, the feed will say so.
+                Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::InvalidInput => {}
+                Poll::Ready(accepted) => return Poll::Ready(accepted),
+                Poll::Pending => {}
             }
         }
         Poll::Pending
@@ -63,8 +69,8 @@ impl SharedListener {
         Ok(self.address)
     }
 
-    pub(super) fn new(address: SocketAddr, feed: Feed) -> Self {
-        Self { address, feed, registered: Vec::new() }
+    pub(super) fn new(address: SocketAddr, feed: Feed, in_use: PipeWriter) -> Self {
+        Self { address, feed, registered: Vec::new(), _in_use: in_use }
     }
 }
 

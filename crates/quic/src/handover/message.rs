@@ -30,13 +30,8 @@ pub(super) enum Message {
     Listener,
     /// Carries a socket of the port with this index, and the address that was asked for.
     Udp { port: u16, address: SocketAddr },
-    /// Carries a listener: the sender's own, and then the oldest other one of its port.
+    /// Carries a listener: the sender's own, and then the others of its port from the oldest on.
     Tcp(SocketAddr),
-    /// Carries each further listener of that port.
-    ///
-    /// A receiver must hold these open, or the kernel renumbers the group and gives connections to
-    /// a listener that nobody accepts from. A version that would close them refuses this kind.
-    FurtherTcp(SocketAddr),
     /// Carries a link that holds an XDP hook.
     Hook,
     /// Carries the socket that takes the packets of this generation.
@@ -100,7 +95,6 @@ impl Message {
                 (16, [&addresses[..], &[*worker, meta.ecn as u8], payload].concat())
             }
             Self::Stop => (17, vec![]),
-            Self::FurtherTcp(address) => (18, emit_address(*address)),
         };
         [&MAGIC[..], &VERSION.to_be_bytes(), &[kind], &body].concat()
     }
@@ -172,7 +166,7 @@ impl<'a> Reader<'a> {
             2 => Message::Keys(self.keys()?),
             3 => Message::Listener,
             4 => Message::Udp { port: u16::from_be_bytes(self.take()?), address: self.address()? },
-            5 => Message::Tcp(self.address()?),
+            5 | 18 => Message::Tcp(self.address()?),
             6 => Message::Hook,
             7 => Message::Mailbox(self.generation()?),
             8 => Message::Offered { old: self.generation()?, new: self.generation()? },
@@ -185,7 +179,6 @@ impl<'a> Reader<'a> {
             15 => Message::Done,
             16 => self.datagram()?,
             17 => Message::Stop,
-            18 => Message::FurtherTcp(self.address()?),
             _ => return None,
         })
     }
@@ -269,7 +262,7 @@ mod tests {
             Message::Keys(Keys { reset_secret: [1; 64], handshake_key: [2; 16], ids }),
             Message::Udp { port: 300, address: v6 },
             Message::Tcp(v4),
-            Message::FurtherTcp(v6),
+            Message::Tcp(v6),
             Message::Offered { old: 127, new: 0 },
             Message::Handshakes(vec![1, u64::MAX]),
             Message::Datagram { port: v6, worker: 3, meta, payload: vec![1, 2, 3] },

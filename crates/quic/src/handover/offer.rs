@@ -9,8 +9,9 @@ use std::{
 
 use super::{
     channel::{ANSWER_TIMEOUT, Channel, Fault, MAX_LIST_MESSAGES},
+    leftover::LeftoverPort,
     message::{Keys, Message},
-    tcp_port::TcpPort,
+    tcp_port::{TcpPort, is_listening},
     udp_ports::UdpPort,
 };
 
@@ -45,11 +46,19 @@ impl OfferedSockets {
     }
 }
 
-/// The ports that a process serves, and will offer.
+/// The ports that a process has, and will offer.
 #[derive(Default)]
 pub(super) struct OwnPorts {
     pub(super) udp: Vec<UdpPort>,
+    /// The UDP ports that it only reads for older processes.
+    pub(super) leftover: Vec<LeftoverPort>,
     pub(super) tcp: Vec<TcpPort>,
+}
+
+impl OwnPorts {
+    pub(super) fn all_udp(&self) -> impl Iterator<Item = &UdpPort> {
+        self.udp.iter().chain(self.leftover.iter().map(|leftover| &leftover.port))
+    }
 }
 
 /// An offer, apart from its sockets.
@@ -72,15 +81,14 @@ impl Offer {
     ) -> Result<(), Fault> {
         channel.send(&Message::Keys(self.keys.clone()))?;
         channel.pass(&Message::Listener, listener)?;
-        for (port, UdpPort { requested, group }) in (0..=u16::MAX).zip(&ports.udp) {
+        for (port, UdpPort { requested, group }) in (0..=u16::MAX).zip(ports.all_udp()) {
             for socket in group {
                 channel.pass(&Message::Udp { port, address: *requested }, socket)?;
             }
         }
         for port in &ports.tcp {
-            for (index, listener) in port.listeners().enumerate() {
-                let kind = if index < 2 { Message::Tcp } else { Message::FurtherTcp };
-                channel.pass(&kind(port.requested), listener)?;
+            for listener in port.listeners() {
+                channel.pass(&Message::Tcp(port.requested), listener)?;
             }
         }
         for hook in &self.hooks {
@@ -113,8 +121,11 @@ impl Offer {
                             .push(UdpPort { requested: address, group: vec![socket.into()] }),
                     }
                 }
-                (Message::Tcp(address) | Message::FurtherTcp(address), Some(socket)) => {
-                    sockets.tcp.push((address, socket.into()))
+                (Message::Tcp(address), Some(socket)) => {
+                    // A listener is no longer in its port's group if a process that has died closed it.
+                    if is_listening(&socket) {
+                        sockets.tcp.push((address, socket.into()));
+                    }
                 }
                 (Message::Hook, Some(hook)) => hooks.push(hook),
                 (Message::Mailbox(generation), Some(mailbox)) => {

@@ -71,6 +71,12 @@ impl SharedPorts {
         self.settled.get().cloned()
     }
 
+    /// The first worker's runtime, from when its endpoints are made until they get their sockets.
+    pub(super) fn first_runtime(&self) -> Option<Handle> {
+        let pending = self.pending.lock().unwrap_or_else(PoisonError::into_inner);
+        pending.first().map(|pending| pending.runtime.clone())
+    }
+
     /// Gives each endpoint its kernel socket. `groups` has, for each address, one for each worker.
     pub(super) fn adopt(&self, groups: &[&[UdpSocket]]) -> io::Result<()> {
         for pending in self.pending.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {

@@ -9,7 +9,9 @@ use std::{
     sync::{Arc, atomic::Ordering},
 };
 
-use super::{Frozen, KEPT_KEYS, Key, Keyring, LENGTH_CHANGED, Nonces, Secrets};
+use super::{
+    Frozen, KEPT_KEYS, KEPT_KEYS_WITH_OLDER, Key, Keyring, LENGTH_CHANGED, Nonces, Secrets,
+};
 use crate::{connection_ids::ConnectionIds, invalid_input, owner::GENERATIONS};
 
 /// The unroutable IDs that a successor skips, for its predecessor to use.
@@ -82,14 +84,15 @@ impl Keyring {
             key.nonces.limit.store(u64::MAX, Ordering::Release);
         }
         if let Some(Frozen { next: Some(codec) }) = frozen.take() {
-            self.install(&mut keys, codec, KEPT_KEYS);
+            self.install(&mut keys, codec);
         }
     }
 
     /// Takes a predecessor's keys, before any ID has been made. The first call must also come
     /// before any generator.
     ///
-    /// With `keep_own`, the key in use stays so, as if the predecessor had rotated to it.
+    /// With `keep_own`, the key in use stays so, as if the predecessor had rotated to it. The
+    /// other keys are kept until [`forget_older_processes`](Self::forget_older_processes).
     pub(crate) fn inherit(&self, inheritance: &Inheritance, keep_own: bool) -> io::Result<()> {
         let mut keys = self.write_keys();
         let own = keep_own.then(|| keys[0].codec.clone());
@@ -104,7 +107,9 @@ impl Keyring {
         secrets.unroutable.counters.raise(inheritance.unroutable);
 
         let mut inherited: Vec<Key> = Vec::new();
-        for InheritedKey { codec, label, count } in inheritance.keys.iter().take(KEPT_KEYS) {
+        for InheritedKey { codec, label, count } in
+            inheritance.keys.iter().take(KEPT_KEYS_WITH_OLDER)
+        {
             let same = inherited.iter().find(|key| key.codec.shares_nonces_with(codec));
             let nonces = same.map_or_else(|| Nonces::new(*label), |same| same.nonces.clone());
             nonces.counters.raise(*count);
@@ -112,11 +117,22 @@ impl Keyring {
             inherited.push(Key { codec: codec.clone(), nonces });
         }
         *keys = Arc::from(inherited);
+        self.state.kept_keys.store(KEPT_KEYS_WITH_OLDER, Ordering::Relaxed);
         self.state.version.fetch_add(1, Ordering::AcqRel);
         if let Some(own) = own.filter(|own| *own != keys[0].codec) {
-            self.install(&mut keys, own, KEPT_KEYS);
+            self.install(&mut keys, own);
         }
         Ok(())
+    }
+
+    /// Goes back to the usual number of keys, once the last older process has ended.
+    pub(crate) fn forget_older_processes(&self) {
+        let mut keys = self.write_keys();
+        self.state.kept_keys.store(KEPT_KEYS, Ordering::Relaxed);
+        if keys.len() > KEPT_KEYS {
+            self.state.version.fetch_add(1, Ordering::AcqRel);
+            *keys = keys[..KEPT_KEYS].into();
+        }
     }
 
     /// The count from which a successor goes on. The gap before it is for this process to use.
@@ -178,14 +194,20 @@ mod tests {
     }
 
     #[test]
-    fn only_a_successor_with_another_key_counts_as_a_rotation() {
+    fn every_key_is_kept_until_no_older_process_is_left() {
         let mut newest = process(0, 0, None);
         let first = newest.generate();
         for (generation, key) in (1..).zip([0, 0, 0, 0, 1, 1, 2, 3, 4]) {
             newest = process(generation, key, newest.keyring.freeze());
             assert_eq!(codec(key).decode(&newest.generate()), Some((vec![1, 2], 3)));
-            assert_eq!(owner(&newest, &first).is_some(), key < 4);
+            assert!(owner(&newest, &first).is_some());
+            assert_eq!(newest.keyring.keys().len(), usize::from(key) + 1);
         }
+        newest.keyring.rotate(codec(5)).unwrap();
+        assert!(owner(&newest, &first).is_some());
+        newest.keyring.forget_older_processes();
+        assert!(owner(&newest, &first).is_none() && newest.keyring.keys().len() == KEPT_KEYS);
+
         let longer = Keyring::new(codec(0).nonce_len(5).unwrap());
         let inheritance = newest.keyring.inheritance().unwrap();
         let error = longer.inherit(&inheritance, true).unwrap_err();

@@ -7,10 +7,11 @@ use qxdp_lab::{Host, Lab, eventually};
 use crate::{
     library::{
         quic::Endpoint,
-        xdp::{Datapath, Generation, Handover, Interface, Phase},
+        xdp::{Datapath, Generation, Handover, Interface, Phase, XdpMode},
     },
     support::{
-        Download, MIB, V4, connect, eth0, exchange_fast, open, serve, server_config, stock_client,
+        Download, MIB, V4, client_config, connect, eth0, exchange, exchange_fast, open, serve,
+        server_config, stock_client,
     },
 };
 
@@ -80,4 +81,28 @@ async fn a_successor_takes_the_queues_and_passes_on_a_download_that_migrates() {
 
     new.generation.stop();
     eventually("the old server stops too", || old.generation.phase() == Phase::Stopping);
+}
+
+#[tokio::test]
+async fn a_successor_with_more_workers_gets_no_traffic_before_it_takes_over() {
+    let folder = tempfile::tempdir().unwrap();
+    let prepare = |workers| {
+        let nic = Interface::builder("").mode(XdpMode::Off).workers(workers).open().unwrap();
+        let mut handover = Handover::connect(folder.path().join("socket")).unwrap();
+        let workers = handover.workers(&nic, &["127.0.0.1:0".parse().unwrap()]).unwrap();
+        let address = workers.local_addrs()[0];
+        for endpoint in workers.endpoints(server_config()).unwrap() {
+            tokio::spawn(serve(endpoint));
+        }
+        (handover, address)
+    };
+    let (first, address) = prepare(1);
+    let _generation = first.take_over().unwrap();
+    let (_stalled, same_address) = prepare(4);
+    assert_eq!(address, same_address);
+    for _ in 0..16 {
+        let mut client = Endpoint::client("127.0.0.1:0".parse().unwrap()).unwrap();
+        client.set_default_client_config(client_config());
+        exchange(&connect(&client, address).await, 1000).await;
+    }
 }
