@@ -254,7 +254,7 @@ impl Interface {
     /// Binds the queues, unless they are bound. This blocks.
     ///
     /// Our program replaces the one in each of a predecessor's [`hooks`](Self::hooks) in one step,
-    /// and is attached afresh where there is none. It needs [`Builder::standby`].
+    /// and is attached afresh where there is none. A hook that it cannot use is emptied. It needs [`Builder::standby`].
     ///
     /// # Errors
     ///
@@ -263,7 +263,11 @@ impl Interface {
     pub fn take_queues(&self, hooks: Vec<OwnedFd>) -> Result<(), Error> {
         let running = self.state.standing_by()?;
         closing::finish();
-        running.map_or(Ok(()), |running| running.take_queues(hooks))
+        let Some(running) = running else {
+            crate::nic::vacate_hooks(&hooks);
+            return Ok(());
+        };
+        running.take_queues(hooks)
     }
 }
 

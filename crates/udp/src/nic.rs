@@ -49,6 +49,7 @@ mod suspended;
 mod watcher;
 
 pub(crate) use attached::Attached;
+pub(crate) use binder::vacate_hooks;
 pub(crate) use open::{Prepared, Running};
 pub(crate) use program::layout;
 pub(crate) use queues::ShardQueues;

@@ -26,6 +26,7 @@ use std::{
 
 use binding::Binding;
 use inheritance::Inheritance;
+pub(crate) use inheritance::vacate_hooks;
 use port_resets::{PortResets, is_active_port};
 use predecessors::Predecessors;
 use qxdp_engine::NicId;

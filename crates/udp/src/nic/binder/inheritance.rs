@@ -20,7 +20,7 @@ pub(super) struct Inheritance {
 }
 
 impl Inheritance {
-    /// Keeps the links that we can use, and empties the hooks that stand in our way.
+    /// Keeps the links that we can use, and empties the hooks that we cannot.
     ///
     /// The predecessor holds its links until it exits, so closing our copies would not be enough.
     /// If it has to take its queues back, it attaches afresh.
@@ -36,10 +36,13 @@ impl Inheritance {
                 inheritance.others.push(hook);
                 continue;
             };
+            // A link that we do not keep would be in the way, ours or that of a later process.
+            let is_wanted = wanted.iter().any(|carrier| carrier.link.index == device.index);
             let blocks_a_port = wanted.iter().any(|carrier| {
                 carrier.receiver == device.index && carrier.link.index != device.index
             });
-            let is_in_the_way = blocks_a_port || device.xdp_generic && mode == XdpMode::Auto;
+            let changes_hook = device.xdp_generic != (mode == XdpMode::Generic);
+            let is_in_the_way = !is_wanted || blocks_a_port || changes_hook;
             // Other processes still serve through a hook that is shared.
             if is_in_the_way && !is_shared(device.index) {
                 sys::detach_link(hook.as_fd())
@@ -49,6 +52,17 @@ impl Inheritance {
             }
         }
         Ok(inheritance)
+    }
+}
+
+/// Empties a predecessor's hooks for a process that attaches nothing, so that a later one can attach.
+pub(crate) fn vacate_hooks(hooks: &[OwnedFd]) {
+    for hook in hooks {
+        if sys::describe_link(hook.as_fd()).is_ok_and(|(_, device)| !is_shared(device))
+            && let Err(error) = sys::detach_link(hook.as_fd())
+        {
+            tracing::warn!(%error, "the previous process's XDP program stays until it exits");
+        }
     }
 }
 

@@ -155,3 +155,6 @@ impl SocketOptions {
         0
     }
 }
+
+#[cfg(unix)]
+pub(crate) fn vacate_hooks(_: &[std::os::fd::OwnedFd]) {}
