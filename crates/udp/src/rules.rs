@@ -5,11 +5,12 @@ mod filter;
 mod limits;
 mod list;
 
-use std::{collections::HashMap, net::IpAddr};
+use std::{collections::HashMap, io::Read, net::IpAddr};
 
 pub use error::RulesError;
 pub(crate) use filter::Filter;
 use ipnet::IpNet;
+use list::Action;
 use qxdp_engine::{Nanos, SECOND};
 
 /// Which sources may reach our ports, and how fast.
@@ -81,20 +82,19 @@ impl Rules {
         self.insert(address.to_canonical().into(), false)
     }
 
-    /// Denies each entry of a list, one to a line. On an error, nothing is added.
+    /// Denies each entry of a list. On an error, nothing is added.
     ///
-    /// An entry is an address, a prefix, a range such as `192.0.2.0-192.0.2.255`, or a JSON object
-    /// with one of those as its `cidr`. Counts may follow in further columns. A line whose other
-    /// columns or fields could change its meaning is refused.
+    /// A line has an address, a prefix or a range such as `192.0.2.0-192.0.2.255`. It may be a row
+    /// of a table, or nginx's `deny 192.0.2.0/24;`. A line whose other columns could change its
+    /// meaning is refused. Comments start with `#` or `;`, and may be in any encoding.
     ///
-    /// Comments start with `#` or `;`, and may be in any encoding. Blank lines, any line ending
-    /// and a byte order mark, for UTF-8 or UTF-16, are fine.
+    /// JSON, quoted cells and UTF-16 need the feature `list-formats`.
     ///
     /// # Errors
     ///
     /// Names the first line that cannot be read, or says that there are too many prefixes.
     pub fn deny_list(&mut self, list: &[u8]) -> Result<&mut Self, RulesError> {
-        self.insert_list(list, false)
+        self.merge(&Self::from_deny_list(list)?)
     }
 
     /// Lets in each entry of a list, which is read as by [`deny_list`](Self::deny_list).
@@ -103,7 +103,50 @@ impl Rules {
     ///
     /// Names the first line that cannot be read, or says that there are too many prefixes.
     pub fn allow_list(&mut self, list: &[u8]) -> Result<&mut Self, RulesError> {
-        self.insert_list(list, true)
+        self.merge(&Self::from_allow_list(list)?)
+    }
+
+    /// Reads a list as [`deny_list`](Self::deny_list) does, without holding all of its text.
+    ///
+    /// ```no_run
+    /// # use std::fs::File;
+    /// # use qxdp_udp::Rules;
+    /// let mut rules = Rules::from_deny_list(File::open("scanners.txt")?)?;
+    /// rules.merge(&Rules::from_allow_list(File::open("partners.txt")?)?)?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As `deny_list`, and if reading fails.
+    pub fn from_deny_list(list: impl Read) -> Result<Self, RulesError> {
+        list::read(list, Action::Deny)
+    }
+
+    /// Reads a list as [`allow_list`](Self::allow_list) does, without holding all of its text.
+    ///
+    /// # Errors
+    ///
+    /// As `allow_list`, and if reading fails.
+    pub fn from_allow_list(list: impl Read) -> Result<Self, RulesError> {
+        list::read(list, Action::Allow)
+    }
+
+    /// Adds the prefixes of `other`, but not its rate. On an error, nothing is added.
+    ///
+    /// # Errors
+    ///
+    /// If there would be more than [`MAX_PREFIXES`](Self::MAX_PREFIXES).
+    pub fn merge(&mut self, other: &Self) -> Result<&mut Self, RulesError> {
+        let added = other.prefixes.keys().filter(|net| !self.prefixes.contains_key(net)).count();
+        if self.prefixes.len() + added > Self::MAX_PREFIXES {
+            return Err(RulesError::TooMany);
+        }
+        self.prefixes.reserve(added);
+        for (net, allow) in other.prefixes() {
+            self.insert(net, allow)?;
+        }
+        Ok(self)
     }
 
     /// Denies every source that no prefix matches, which makes the rules an allow list.
@@ -163,13 +206,6 @@ impl Rules {
         covering.find_map(|net| self.prefixes.get(&net.trunc())).copied()
     }
 
-    fn insert_list(&mut self, list: &[u8], allow: bool) -> Result<&mut Self, RulesError> {
-        let mut rules = self.clone();
-        list::read(list, |net| rules.insert(net, allow).map(drop))?;
-        *self = rules;
-        Ok(self)
-    }
-
     fn insert(&mut self, net: IpNet, allow: bool) -> Result<&mut Self, RulesError> {
         if self.prefixes.len() >= Self::MAX_PREFIXES && !self.prefixes.contains_key(&net) {
             return Err(RulesError::TooMany);
@@ -213,6 +249,13 @@ mod tests {
         let latin1 = [text.as_bytes(), b" # caf\xe9\n"].concat();
         for list in [text.as_bytes(), &utf16, &latin1] {
             let mut rules = Rules::new();
+            if list == utf16 && cfg!(not(feature = "list-formats")) {
+                assert_eq!(
+                    rules.deny_list(list).unwrap_err(),
+                    RulesError::NeedsFeature { line: 1 }
+                );
+                continue;
+            }
             rules.deny_list(list).unwrap();
             assert_eq!(rules.prefix_count(), 3);
             assert!(!admits(&rules, "192.0.2.1") && admits(&rules, "192.0.2.2"));
@@ -236,5 +279,7 @@ mod tests {
         let mut rules = Rules::new();
         rules.deny_list(list.as_bytes()).unwrap();
         assert_eq!(rules.deny("192.0.2.1").unwrap_err(), RulesError::TooMany);
+        assert_eq!(rules.deny_list(b"192.0.2.1").unwrap_err(), RulesError::TooMany);
+        assert_eq!(rules.prefix_count(), Rules::MAX_PREFIXES);
     }
 }

@@ -1,6 +1,7 @@
 //! The flags and the files that make the filter's rules.
 
 use std::{
+    borrow::Cow,
     fs::File,
     io::Read,
     net::IpAddr,
@@ -61,13 +62,17 @@ struct List {
     path: PathBuf,
     allow: bool,
     /// What came from a pipe, which cannot be read twice.
-    piped: Option<Vec<u8>>,
+    piped: Option<Rules>,
 }
 
 impl Filter {
     /// `None` if nothing is to be filtered, now or later.
     pub(super) fn rules(&mut self) -> Result<Option<Rules>> {
-        self.read(false).map(|(rules, _)| rules)
+        let (rules, empty) = self.read(false)?;
+        for path in empty {
+            tracing::warn!("{path:?} has no entries: check that it was fetched whole");
+        }
+        Ok(rules)
     }
 
     pub(super) fn reload(&mut self, nic: &Interface, server: &Server) -> Result<()> {
@@ -105,10 +110,10 @@ impl Filter {
         }
         for list in &mut self.lists {
             let path = list.path.clone();
-            if !list
-                .add_to(&mut rules, is_reload)
-                .with_context(|| format!("cannot use {path:?}"))?
-            {
+            let context = || format!("cannot use {path:?}");
+            let entries = list.read(is_reload).with_context(context)?;
+            rules.merge(&entries).with_context(context)?;
+            if entries.prefix_count() == 0 {
                 empty.push(path);
             }
         }
@@ -141,29 +146,26 @@ impl SourceFilter for TcpFilter {
 }
 
 impl List {
-    /// Adds the list's entries to `rules`, and returns whether there are any.
-    fn add_to(&mut self, rules: &mut Rules, is_reload: bool) -> Result<bool> {
-        let mut fresh = Vec::new();
+    fn read(&mut self, is_reload: bool) -> Result<Cow<'_, Rules>> {
         if self.piped.is_none() {
-            let is_file = can_be_read_again(&self.path);
-            ensure!(is_file || !is_reload, "it is no longer a regular file");
-            File::open(&self.path)?.take(MAX_LIST_BYTES + 1).read_to_end(&mut fresh)?;
-            ensure!(
-                fresh.len() as u64 <= MAX_LIST_BYTES,
-                "it is over 64 MiB: remove comments or entries"
-            );
-            if !is_file {
-                self.piped = Some(std::mem::take(&mut fresh));
+            if can_be_read_again(&self.path) {
+                return self.parse().map(Cow::Owned);
             }
+            ensure!(!is_reload, "it is no longer a regular file");
+            self.piped = Some(self.parse()?);
         }
-        let list = self.piped.as_ref().unwrap_or(&fresh);
-        let before = rules.prefix_count();
-        if self.allow {
-            rules.allow_list(list)?;
-        } else {
-            rules.deny_list(list)?;
-        }
-        // A list that added nothing may still have entries, if other lists have them all too.
-        Ok(rules.prefix_count() > before || Rules::new().deny_list(list)?.prefix_count() > 0)
+        Ok(self.piped.as_ref().map(Cow::Borrowed).unwrap_or_default())
+    }
+
+    fn parse(&self) -> Result<Rules> {
+        const TOO_LONG: &str = "it is over 64 MiB: remove comments or entries";
+        let file = File::open(&self.path)?;
+        ensure!(file.metadata()?.len() <= MAX_LIST_BYTES, TOO_LONG);
+        // A pipe has no length, and a file may grow.
+        let mut text = file.take(MAX_LIST_BYTES + 1);
+        let parse = if self.allow { Rules::from_allow_list } else { Rules::from_deny_list };
+        let rules = parse(&mut text);
+        ensure!(text.limit() > 0, TOO_LONG);
+        Ok(rules?)
     }
 }

@@ -19,8 +19,8 @@ pub enum RulesError {
     },
     /// A line of a list has more columns or fields, which could change what it means.
     #[error(
-        "line {line}: {text:?} has more than one address, prefix or range, and the rest could \
-         change its meaning: write it like 192.0.2.0/24, and put anything else after a #"
+        "line {line}: {text:?} has another address, a size or an action, which could \
+         change what its entry means: write it like 192.0.2.0/24, and put anything else after a #"
     )]
     #[non_exhaustive]
     Ambiguous {
@@ -29,18 +29,44 @@ pub enum RulesError {
         /// The start of the text.
         text: String,
     },
-    /// A line of a list starts as JSON does, and is not one whole object.
-    #[error(
-        "line {line}: {text:?} is not one JSON object: put each on a line of its own, as \
-         `jq -c '.[]'` does"
-    )]
+    /// A list has JSON that is malformed or cut short.
+    #[error("line {line}: the JSON that starts here is broken ({text}): fetch the list again")]
     #[non_exhaustive]
     Json {
-        /// The line, from 1.
+        /// The line where the value starts, from 1.
         line: usize,
-        /// The start of the text.
+        /// What is wrong, and where.
         text: String,
     },
+    /// A list's JSON reports an error, or is about something else.
+    #[error("line {line}: {text:?} is a message, and not a list: fetch the list again")]
+    #[non_exhaustive]
+    NotAList {
+        /// The line, from 1.
+        line: usize,
+        /// The start of the message.
+        text: String,
+    },
+    /// A line of a list is over 64 KiB, or one JSON value is over 8 MiB.
+    #[error(
+        "line {line} is too long, since a line may have 64 KiB and a JSON value 8 MiB: put each \
+         entry on a line of its own, as `jq -c '.[]'` does"
+    )]
+    #[non_exhaustive]
+    TooLong {
+        /// The line, from 1.
+        line: usize,
+    },
+    /// A list has JSON, quoted cells or UTF-16, and the feature `list-formats` is off.
+    #[error("line {line} has JSON, quotes or UTF-16: turn on the Cargo feature `list-formats`")]
+    #[non_exhaustive]
+    NeedsFeature {
+        /// The line, from 1.
+        line: usize,
+    },
+    /// The reader of a list has failed, with this message.
+    #[error("{0}")]
+    Read(String),
     /// There are more than [`Rules::MAX_PREFIXES`](crate::Rules::MAX_PREFIXES).
     #[error("there are more than {} prefixes: merge or remove some", super::Rules::MAX_PREFIXES)]
     TooMany,
