@@ -18,6 +18,7 @@ mod platforms;
 mod shell;
 mod system;
 mod test;
+mod versions;
 mod vm;
 
 use std::process::ExitCode;
@@ -33,6 +34,7 @@ usage: cargo xtask COMMAND
   test-own-rings         the socket tests without the feature xsk-rs
   test-dependents        build and run crates that depend on this project
   test-platforms         test without AF_XDP; check musl, Windows, macOS and the oldest Rust
+  test-versions          check the lowest versions of dependencies, tokio's LTS and libbpf-rs
   bench NAME [--json]    one benchmark; `bench --help` lists them
   bench cost [--json]    count a server's instructions on real drivers, under QEMU
   soak [--seconds N]     transfers under churn, link flaps and loss (600 s by default)
@@ -62,6 +64,7 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["test-own-rings"] => own_rings::test_sockets(),
         ["test-dependents"] => dependents::run(),
         ["test-platforms"] => platforms::run(),
+        ["test-versions"] => versions::run(),
         ["bench", "cost", flags @ ..] => measure::cost(flags),
         ["bench", "--json", "cost", flags @ ..] => measure::cost(&[&["--json"], flags].concat()),
         ["bench" | "soak", ..] => measure::bench(arguments),

@@ -15,9 +15,9 @@ use crate::{
     system,
 };
 
-const OLDEST_RUST: &str = env!("CARGO_PKG_RUST_VERSION");
+pub(crate) const OLDEST_RUST: &str = env!("CARGO_PKG_RUST_VERSION");
 /// The crates that users name on any platform. Checking them covers the crates beneath.
-const PORTABLE: [&str; 3] = ["qxdp-udp", "quinn-xdp", "noq-xdp"];
+pub(crate) const PORTABLE: [&str; 3] = ["qxdp-udp", "quinn-xdp", "noq-xdp"];
 /// The crates that have a test program called `portable`.
 const TESTED: [&str; 2] = ["qxdp-udp", "quinn-xdp"];
 const FOREIGN_TARGETS: [&str; 2] = ["x86_64-pc-windows-msvc", "x86_64-apple-darwin"];
@@ -25,10 +25,18 @@ const MUSL: &str = "x86_64-unknown-linux-musl";
 /// A build script compiles C, or finds a C library, through one of these crates.
 const C_TOOLS: [&str; 4] = ["bindgen", "cc", "cmake", "pkg-config"];
 
-/// The mode is chosen at run time, so that the linker must resolve all of the AF_XDP code.
+/// The mode is chosen at run time, so that the linker must resolve all of the AF_XDP code. Lists are
+/// tried here since every test in the workspace has the feature `list-formats`.
 const MUSL_PROGRAM: &str = r#"fn main() {
     let mode = std::hint::black_box(quinn_xdp::XdpMode::Off);
     quinn_xdp::Interface::builder("").mode(mode).open().unwrap();
+
+    let mut rules = quinn_xdp::Rules::new();
+    rules.deny_list(b"\xef\xbb\xbfip,note\r\n192.0.2.0/24,a\n::1 # caf\xe9").unwrap();
+    assert_eq!(rules.prefix_count(), 2);
+    for list in [&b"[]"[..], b"\"::1\",a", b"\xff\xfe:\0:\0"] {
+        assert!(rules.deny_list(list).unwrap_err().to_string().contains("`list-formats`"));
+    }
 }
 "#;
 
@@ -105,21 +113,28 @@ fn install_musl_target() -> Result<()> {
 fn check_on_oldest_rust() -> Result<()> {
     let sysroot = oldest_sysroot()?;
     for target in FOREIGN_TARGETS.into_iter().chain(["x86_64-unknown-linux-gnu"]) {
-        unoptimised("oldest")
+        oldest_cargo(&sysroot)
             .args(["check", "--quiet", "--locked", "--all-features", "--target", target])
             .args(select(&PORTABLE))
-            .env("RUSTC", sysroot.join("bin/rustc"))
-            .env("RUSTFLAGS", "-D warnings")
-            // conda-forge's rustc has another linker by default, for build scripts too.
-            .env("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER", "cc")
             .run()?;
         println!("the libraries pass `cargo check` for {target} on Rust {OLDEST_RUST}");
     }
     Ok(())
 }
 
+/// Cargo with the oldest Rust's compiler, in a target folder of its own.
+pub(crate) fn oldest_cargo(sysroot: &Path) -> Command {
+    let mut command = unoptimised("oldest");
+    command
+        .env("RUSTC", sysroot.join("bin/rustc"))
+        .env("RUSTFLAGS", "-D warnings")
+        // conda-forge's rustc has another linker by default, for build scripts too.
+        .env("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER", "cc");
+    command
+}
+
 /// The oldest Rust with the foreign targets: from rustup if possible, and else from conda-forge.
-fn oldest_sysroot() -> Result<PathBuf> {
+pub(crate) fn oldest_sysroot() -> Result<PathBuf> {
     let mut install = Command::new("rustup");
     install.args(["toolchain", "install", OLDEST_RUST, "--no-self-update", "--profile=minimal"]);
     if succeeds(install.args(["--target", &FOREIGN_TARGETS.join(",")])) {

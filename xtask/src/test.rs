@@ -15,7 +15,7 @@ use crate::{
     cargo::{cargo, unoptimised},
     dependents, dist, ebpf, harness, own_rings, platforms,
     shell::{Run, root_prefix, workspace},
-    system, vm,
+    system, versions, vm,
 };
 
 const FUZZ_MANIFEST: &str = "fuzz/Cargo.toml";
@@ -34,11 +34,12 @@ const TESTS: [Step; 5] = [
 ];
 /// These steps mostly compile, so they run beside the tests and use the time that those spend
 /// waiting. None of them locks the tests' target folder.
-const BUILDS: [Step; 4] = [
+const BUILDS: [Step; 5] = [
     ("the XDP object", ebpf::check),
     ("other platforms", platforms::run),
     ("the fuzz targets", lint_fuzz_targets),
     ("dependent crates", dependents::run),
+    ("other versions of dependencies", versions::run),
 ];
 
 pub(crate) fn run() -> Result<()> {
