@@ -13,6 +13,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             let (language, text) = block.split_once('\n').unwrap_or_default();
             match language.trim() {
                 "rust" => source += text,
+                // These need large crates, which the workspace does not compile.
+                "rust,ignore" | "diff" => {}
                 // A constant that no test reads fails the build too.
                 other => writeln!(source, "const {}: &str = {text:?};", other.to_uppercase())?,
             }

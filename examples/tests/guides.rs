@@ -96,6 +96,39 @@ async fn the_nic_is_given_back_while_the_endpoint_serves_on() {
 
 #[tokio::test]
 #[ignore = "needs root"]
+async fn dscp_stays_on_our_packets_and_not_on_those_of_quinns_socket() {
+    let (lab, nic) = attached();
+    lab.client.run(
+        "nft 'add table ip seen; add counter ip seen marked; add counter ip seen unmarked; \
+         add chain ip seen input { type filter hook input priority 0; }; \
+         add rule ip seen input udp sport 4433 ip dscp ef counter name marked; \
+         add rule ip seen input udp sport 4433 ip dscp != ef counter name unmarked'",
+    );
+    let take_count = |name: &str| -> u64 {
+        let counter = lab.client.run(&format!("nft reset counter ip seen {name}"));
+        let mut words = counter.split_whitespace().skip_while(|&word| word != "packets");
+        words.nth(1).unwrap().parse().unwrap()
+    };
+    let socket = lab.server.within(|| expedited(SocketAddr::new(SERVER_V4, 4433))).unwrap();
+    let copy = socket.try_clone().unwrap();
+    let runtime = Arc::new(XdpRuntime::new(&nic));
+    let endpoint = Endpoint::new(Default::default(), Some(config()), socket, runtime.clone());
+    let endpoint = endpoint.unwrap();
+    serve(&endpoint);
+    let connection = connect(&lab, 4433).await;
+    // The first packets go through the kernel, and later ones take the rings.
+    while nic.stats().tx_xdp_packets == 0 {
+        echo(&connection).await;
+    }
+    assert!(take_count("marked") > 0 && take_count("unmarked") == 0);
+
+    give_back(&endpoint, copy, &runtime).unwrap();
+    echo(&connection).await;
+    assert!(take_count("unmarked") > 0);
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
 async fn noq_accepts_a_client_through_af_xdp() {
     let (lab, nic) = attached();
     let config =
