@@ -5,6 +5,7 @@ mod fetch;
 mod headers;
 mod output;
 mod partial;
+mod proxy;
 mod replace;
 mod report;
 mod resume;
@@ -15,22 +16,23 @@ mod target;
 use std::{
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     path::PathBuf,
+    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use clap::{Args, value_parser};
-use quinn::Endpoint;
-use quinn_xdp::{Interface, JumboPreset};
-use qxdp_h3::{Client, ClientError, Trust};
+use clap::{ArgGroup, Args, value_parser};
+use quinn::{Endpoint, TokioRuntime};
+use quinn_xdp::{Interface, JumboPreset, XdpSocket};
+use qxdp_h3::{Client, ClientError, IpVersion, Trust};
 use tokio::time::timeout;
 
 use crate::{datapath, failure::BadFlags, log, units};
 use exit::Exit;
 pub(crate) use exit::{exit_code, failure_kind};
 use fetch::Fetcher;
-use headers::Headers;
+use headers::{HeaderFlag, Headers};
 use output::Destination;
 use report::Report;
 pub(crate) use sample::{Sample, sample};
@@ -44,8 +46,10 @@ const OUT_OF_TIME: &str = "--max-time is over: raise it, or resume with --contin
 ///
 /// Redirects are followed, up to 10. A file gets its name only once it is whole.
 #[derive(Args)]
+#[command(group(ArgGroup::new("destination").args(["output", "remote_name"])))]
 #[command(after_help = "Example:
   qxdp get https://example.com/big.iso -o big.iso --interface eth0 --continue
+  qxdp get -sSLO4 https://example.com/big.iso -H @headers.txt
   qxdp get https://example.com/big.iso -o big.iso --retry 5 -H 'Authorization: Bearer TOKEN'
   qxdp get https://example.com/big.iso -o big.iso --interface auto --queues 7
 
@@ -59,17 +63,36 @@ pub(crate) struct Options {
     /// Where the body goes [default: standard output, or nowhere with --json or --repeat]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// Save the body in the current folder, under the last name in the URL's path
+    #[arg(long, short = 'O')]
+    remote_name: bool,
     #[command(flatten)]
     trust: TrustFlags,
     /// Resume an interrupted download, if the file has not changed since
-    #[arg(long = "continue", short = 'c', requires = "output")]
+    #[arg(long = "continue", short = 'c', requires = "destination")]
     resume: bool,
+    /// The same, as curl spells it
+    #[arg(long, short = 'C', value_name = "-", value_parser = ["-"], requires = "destination")]
+    continue_at: Option<String>,
     /// After a passing failure, try again up to this many times, from where the download stopped
     #[arg(long, value_name = "N", default_value_t = 0)]
     retry: u32,
-    /// Send this header, or with no value leave ours out. Repeatable
-    #[arg(long, short = 'H', value_name = "'K: V'", value_parser = units::header)]
-    header: Vec<(http::HeaderName, String)>,
+    /// Send this header, or with no value leave ours out. @FILE has one on each line, and @- is
+    /// standard input. Repeatable
+    #[arg(long, short = 'H', value_name = "'K: V'", value_parser = HeaderFlag::parse)]
+    header: Vec<HeaderFlag>,
+    /// Use only IPv4
+    #[arg(long, short = '4', overrides_with = "ipv6")]
+    ipv4: bool,
+    /// Use only IPv6
+    #[arg(long, short = '6')]
+    ipv6: bool,
+    /// Print nothing to standard error: no progress, no log and no error
+    #[arg(long, short)]
+    silent: bool,
+    /// With --silent, still print why the download has failed
+    #[arg(long, short = 'S')]
+    show_error: bool,
     /// Fetch this many times in turn, and report the mean and deviation
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=1_000_000))]
     repeat: u32,
@@ -86,10 +109,43 @@ pub(crate) struct Options {
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = units::seconds)]
     timeout: Duration,
     /// Give up after this long in all
-    #[arg(long, value_name = "SECONDS", value_parser = units::seconds)]
+    #[arg(long, short, value_name = "SECONDS", value_parser = units::seconds)]
     max_time: Option<Duration>,
     #[command(flatten)]
+    _always: AlwaysFlags,
+    #[command(flatten)]
     datapath: datapath::Flags,
+}
+
+impl Options {
+    fn resumes(&self) -> bool {
+        self.resume || self.continue_at.is_some()
+    }
+
+    fn ip_version(&self) -> Option<IpVersion> {
+        self.ipv4.then_some(IpVersion::V4).or(self.ipv6.then_some(IpVersion::V6))
+    }
+
+    fn destination(&self) -> Result<Destination> {
+        if self.remote_name {
+            return Destination::new(Some(&self.url.remote_name()?), false);
+        }
+        Destination::new(self.output.as_deref(), self.json || self.repeat > 1)
+    }
+}
+
+/// Flags with which curl is asked for what this command always does.
+#[derive(Args)]
+struct AlwaysFlags {
+    /// Follow redirects, as it always does
+    #[arg(long, short = 'L')]
+    location: bool,
+    /// Fail on an HTTP error, as it always does
+    #[arg(long, short)]
+    fail: bool,
+    /// Use HTTP/3, as it always does
+    #[arg(long, alias = "http3")]
+    http3_only: bool,
 }
 
 #[derive(Args)]
@@ -113,6 +169,9 @@ impl TrustFlags {
 }
 
 pub(crate) fn run(options: Options) -> Result<()> {
+    if options.silent {
+        log::silence(options.show_error);
+    }
     let deadline = options.max_time.map(|time| Instant::now() + time);
     if let Some(time) = options.max_time {
         start_watchdog(time + WATCHDOG_DELAY)?;
@@ -120,12 +179,10 @@ pub(crate) fn run(options: Options) -> Result<()> {
     let trust = options.trust.get()?;
     let headers = Headers::new(&options.header)?;
     ensure!(
-        !(options.resume && headers.has_range()),
+        !(options.resumes() && headers.has_range()),
         BadFlags("--continue chooses the range itself: leave out one of them".into())
     );
-    let is_measuring = options.json || options.repeat > 1;
-    let destination =
-        Destination::new(options.output.as_deref(), is_measuring).context(Exit::Write)?;
+    let destination = options.destination().context(Exit::Write)?;
     ensure!(
         !(options.json && matches!(destination, Destination::Stdout)),
         BadFlags("--json needs standard output: give -o a file".into())
@@ -134,11 +191,11 @@ pub(crate) fn run(options: Options) -> Result<()> {
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (endpoint, client) = runtime.block_on(async { open_client(&nic, &trust) })?;
-    let client = client.connect_timeout(options.connect_timeout);
+    let client = client.connect_timeout(options.connect_timeout).ip_version(options.ip_version());
     tracing::info!("fetching through {}", options.datapath.describe(&nic));
 
     let json = options.json;
-    let fetcher = Fetcher::new(client, options.timeout, options.repeat == 1)
+    let fetcher = Fetcher::new(client, options.timeout, options.repeat == 1 && !options.silent)
         .headers(headers)
         .retries(options.retry);
     // tokio polls the future of `block_on` only when its tasks pause, so the download is a task.
@@ -171,17 +228,21 @@ fn start_watchdog(time: Duration) -> Result<()> {
 }
 
 fn open_client(nic: &Interface, trust: &Trust) -> Result<(Endpoint, Client)> {
-    let preset = JumboPreset::of(nic);
-    let bind = |any| preset.client(nic, SocketAddr::new(any, 0));
-    let endpoint =
+    // The kernel's socket is bound first, so that the client can have a copy to read errors from.
+    let bind = |any| nic.socket().only_v6(false).bind_group(SocketAddr::new(any, 0));
+    let mut group =
         bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into()))?;
+    let socket = group.swap_remove(0);
+    let ours = Arc::new(XdpSocket::adopt(nic, socket.try_clone()?)?);
+    let config = JumboPreset::of(nic).endpoint_config()?;
+    let endpoint = Endpoint::new_with_abstract_socket(config, None, ours, Arc::new(TokioRuntime))?;
     // The endpoint accepts jumbo packets. A client sends only small ones, so it need not probe.
     let mut transport = quinn_xdp::transport_preset();
     // Silence is timed by --timeout, and a slow consumer must not let the connection lapse. A
     // server that has restarted can say so only in answer to a packet.
     transport.max_idle_timeout(None).keep_alive_interval(Some(Duration::from_millis(500)));
-    let client = Client::new(endpoint.clone(), trust, transport)?.check_routes(true);
-    Ok((endpoint, client))
+    let client = Client::new(endpoint.clone(), trust, transport)?;
+    Ok((endpoint, client.check_routes(true).watch_icmp(socket)))
 }
 
 /// Waits only for the close to be sent. Waiting out QUIC's draining period would gain nothing.
@@ -202,7 +263,7 @@ async fn fetch_all(
         if options.reconnect {
             fetcher.disconnect();
         }
-        fetcher.fetch(&options.url, destination, options.resume).await?;
+        fetcher.fetch(&options.url, destination, options.resumes()).await?;
     }
     Ok(fetcher.into_report())
 }

@@ -7,6 +7,8 @@ use tracing_subscriber::{filter::Targets, prelude::*};
 use crate::background::Records;
 
 static STDERR: OnceLock<Records> = OnceLock::new();
+/// Set once the log is silenced, to whether the error that ends the process is still shown.
+static SILENCED: OnceLock<bool> = OnceLock::new();
 
 pub(crate) fn start() -> io::Result<()> {
     let records = Records::to_stream("the log", io::stderr())?;
@@ -15,16 +17,21 @@ pub(crate) fn start() -> io::Result<()> {
     let chosen = std::env::var("RUST_LOG").ok().filter(|targets| !targets.is_empty());
     let targets: Targets = chosen.and_then(|targets| targets.parse().ok()).unwrap_or_else(default);
     let log = tracing_subscriber::fmt::layer()
-        .with_writer(|| records.clone())
+        .with_writer((|| records.clone()).with_filter(|_| SILENCED.get().is_none()))
         .with_target(false)
         .log_internal_errors(false);
     tracing_subscriber::registry().with(log).with(targets).init();
     Ok(())
 }
 
+/// Drops the log's lines, and unless `shows_error` what is [printed](print) too.
+pub(crate) fn silence(shows_error: bool) {
+    _ = SILENCED.set(shows_error);
+}
+
 /// Writes text as it is, in order with the log's lines.
 pub(crate) fn print(text: &str) {
-    if let Some(records) = STDERR.get() {
+    if let Some(records) = STDERR.get().filter(|_| SILENCED.get() != Some(&false)) {
         records.push(&[text.as_bytes()]);
     }
 }

@@ -2,6 +2,7 @@
 
 mod connection;
 mod error;
+mod icmp;
 mod request;
 mod response;
 
@@ -13,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-use quinn::{Endpoint, TransportConfig, VarInt, crypto::rustls::QuicClientConfig};
+use quinn::{Connecting, Endpoint, TransportConfig, VarInt, crypto::rustls::QuicClientConfig};
 use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
@@ -22,6 +23,7 @@ use tokio::{
 use crate::{MAX_UNI_STREAMS, TlsError, Trust};
 pub use connection::Connection;
 pub use error::ClientError;
+use icmp::{ErrorQueue, Watch};
 pub use response::Response;
 
 /// The head start that each address has over the next (RFC 8305).
@@ -48,6 +50,17 @@ pub struct Client {
     config: quinn::ClientConfig,
     connect_timeout: Duration,
     check_routes: bool,
+    ip_version: Option<IpVersion>,
+    icmp: Option<Arc<ErrorQueue>>,
+}
+
+/// The addresses that a [`Client`] [keeps to](Client::ip_version).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IpVersion {
+    /// Only those of IPv4.
+    V4,
+    /// Only those of IPv6.
+    V6,
 }
 
 impl Client {
@@ -71,7 +84,14 @@ impl Client {
         let crypto = QuicClientConfig::try_from(trust.client_config()?).map_err(TlsError::other)?;
         let mut config = quinn::ClientConfig::new(Arc::new(crypto));
         config.transport_config(Arc::new(transport));
-        Ok(Self { endpoint, config, connect_timeout: Duration::from_secs(10), check_routes: false })
+        Ok(Self {
+            endpoint,
+            config,
+            connect_timeout: Duration::from_secs(10),
+            check_routes: false,
+            ip_version: None,
+            icmp: None,
+        })
     }
 
     /// The time that [`connect`](Self::connect) may take. 10 seconds by default.
@@ -92,6 +112,36 @@ impl Client {
         self
     }
 
+    /// Tries only a host's addresses of this version. By default, and with `None`, it tries all.
+    #[must_use]
+    pub fn ip_version(mut self, version: Option<IpVersion>) -> Self {
+        self.ip_version = version;
+        self
+    }
+
+    /// Gives up on an address as soon as ICMP says that it is unreachable, or that its port is
+    /// closed, rather than wait for the time-out.
+    ///
+    /// `socket` is a copy of the endpoint's kernel socket. It has `IP_RECVERR` on only while a
+    /// handshake waits for its first answer, so ICMP cannot end a connection.
+    ///
+    /// ```no_run
+    /// # use qxdp_h3::{Client, IpVersion, Trust};
+    /// # fn run() -> Result<(), Box<dyn std::error::Error>> {
+    /// let socket = std::net::UdpSocket::bind("0.0.0.0:0")?;
+    /// let runtime = std::sync::Arc::new(quinn::TokioRuntime);
+    /// let endpoint = quinn::Endpoint::new(Default::default(), None, socket.try_clone()?, runtime)?;
+    /// let client = Client::new(endpoint, &Trust::system(), Default::default())?
+    ///     .ip_version(Some(IpVersion::V4))
+    ///     .watch_icmp(socket);
+    /// # Ok(()) }
+    /// ```
+    #[must_use]
+    pub fn watch_icmp(mut self, socket: UdpSocket) -> Self {
+        self.icmp = Some(ErrorQueue::new(socket));
+        self
+    }
+
     /// Connects to a host name or address. All of a name's addresses are tried, and the first wins.
     ///
     /// An IPv6 address may have a zone, as in `fe80::1%eth0`.
@@ -108,12 +158,18 @@ impl Client {
             let addresses = tokio::net::lookup_host((name, port)).await;
             let addresses =
                 addresses.map_err(|error| ClientError::Resolve(format!("{host:?} ({error})")))?;
+            let addresses = addresses.filter(|address| self.may_try(address));
             // A certificate names the address without its zone.
             let name = name.split('%').next().unwrap_or(name);
             Connection::new(self.race(name, interleave(addresses)).await?).await
         };
         let timed_out = |_| ClientError::TimedOut(format!("connecting to {host}:{port}"));
         timeout(self.connect_timeout, connect).await.map_err(timed_out)?
+    }
+
+    fn may_try(&self, address: &SocketAddr) -> bool {
+        let is_ipv4 = address.ip().to_canonical().is_ipv4();
+        self.ip_version.is_none_or(|version| is_ipv4 == (version == IpVersion::V4))
     }
 
     /// Starts a handshake with each address in turn, and returns the first that succeeds.
@@ -126,7 +182,12 @@ impl Client {
         mut waiting: VecDeque<SocketAddr>,
     ) -> Result<quinn::Connection, ClientError> {
         let mut attempts = JoinSet::new();
-        let mut failure = ClientError::Resolve(format!("{name:?} (it has no address)"));
+        let wanted = match self.ip_version {
+            Some(IpVersion::V4) => "IPv4 address",
+            Some(IpVersion::V6) => "IPv6 address",
+            None => "address",
+        };
+        let mut failure = ClientError::Resolve(format!("{name:?} (it has no {wanted})"));
         while !waiting.is_empty() || !attempts.is_empty() {
             if let Some(address) = waiting.pop_front() {
                 if self.check_routes
@@ -139,9 +200,11 @@ impl Client {
                     }
                     continue;
                 }
+                // The watch begins before the first packet leaves. Without one, the time-out serves.
+                let watch = self.icmp.as_ref().and_then(|queue| queue.watch().ok());
                 match self.endpoint.connect_with(self.config.clone(), address, name) {
                     Ok(connecting) => {
-                        attempts.spawn(async move { (address, connecting.await) });
+                        attempts.spawn(handshake(connecting, address, watch));
                     }
                     Err(error) => {
                         failure = ClientError::Connect(format!("{address} ({error})"));
@@ -153,10 +216,10 @@ impl Client {
             // They most likely lead to the same server, and a time-out would hide the cause.
             let is_distrusted = matches!(failure, ClientError::Certificate(_));
             tokio::select! {
-                Some(Ok((address, outcome))) = attempts.join_next() => {
+                Some(Ok(outcome)) = attempts.join_next() => {
                     let error = match outcome {
                         Ok(connection) => return Ok(connection),
-                        Err(error) => ClientError::handshake(address, error),
+                        Err(error) => error,
                     };
                     if matches!(error, ClientError::Certificate(_)) && waiting.is_empty() {
                         return Err(error);
@@ -175,6 +238,26 @@ impl Client {
         }
         Err(failure)
     }
+}
+
+async fn handshake(
+    mut connecting: Connecting,
+    address: SocketAddr,
+    watch: Option<Watch>,
+) -> Result<quinn::Connection, ClientError> {
+    if let Some(watch) = watch {
+        tokio::select! {
+            biased;
+            // This is ready once the server has answered, or the handshake has failed.
+            _ = connecting.handshake_data() => {}
+            Some(error) = watch.unreachable(address) => {
+                return Err(ClientError::Connect(format!(
+                    "{address} ({error}): check that a server listens for HTTP/3 on that UDP port"
+                )));
+            }
+        }
+    }
+    connecting.await.map_err(|error| ClientError::handshake(address, error))
 }
 
 /// Connecting a UDP socket sends nothing, but does look up the route.

@@ -164,7 +164,7 @@ mod tls;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use client::{Client, ClientError, Connection, Response};
+pub use client::{Client, ClientError, Connection, IpVersion, Response};
 use quinn::VarInt;
 pub use server::{Access, ConnectionStats, Limits, Listener, Server, SourceFilter, Stats};
 pub use site::Site;

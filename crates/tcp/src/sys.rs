@@ -91,8 +91,9 @@ impl Buffers {
 
 /// Watches a copy of `socket` on the current runtime.
 pub(crate) fn register(socket: &Socket, interest: Interest) -> io::Result<AsyncFd<Socket>> {
-    // SAFETY: the copy owns its descriptor, and is never borrowed mutably to replace it.
-    Ok(unsafe { AsyncFd::register_with_interest(socket.try_clone()?, interest) }?)
+    // tokio 1.52 lacks the replacement. This call is sound because the clone owns its descriptor.
+    #[allow(deprecated)]
+    AsyncFd::with_interest(socket.try_clone()?, interest)
 }
 
 /// A range of addresses, which is unmapped on drop.

@@ -65,6 +65,8 @@ impl Host {
         let mut command = Command::new(program);
         let path = std::env::var("PATH").unwrap_or_default();
         command.env("PATH", format!("{path}:/usr/sbin:/sbin"));
+        // The namespace has no way to the machine's proxy.
+        command.env("no_proxy", "*");
         sys::confine(&mut command, self.0.clone());
         command
     }

@@ -18,6 +18,7 @@ use super::{
     Exit, Target,
     headers::Headers,
     output::{Destination, Output},
+    proxy,
     report::Report,
     resume::{Resumable, Source},
     retry::{self, Refusal},
@@ -29,9 +30,21 @@ const MAX_REDIRECTS: usize = 10;
 const MAX_REJECTIONS: usize = 5;
 /// How often in each `--timeout` a body is checked for progress.
 const CHECKS_PER_TIMEOUT: u32 = 8;
+const WAITING_FOR_BODY: &str = "waiting for the rest of the body";
 
 /// A host and a port.
 type Address = (String, u16);
+
+/// A response that is to be saved.
+struct Body {
+    response: Response,
+    /// Where its first new byte belongs in the output.
+    offset: u64,
+    /// The length of the whole output, if that is known.
+    total_len: Option<u64>,
+    /// New bytes that have been read from the response already.
+    start: Vec<u8>,
+}
 
 pub(super) struct Fetcher {
     client: Client,
@@ -135,8 +148,8 @@ impl Fetcher {
         output: &mut Output,
         earlier: Option<Resumable>,
     ) -> Result<()> {
-        let (response, offset) = self.request_body(target, earlier).await?;
-        if offset == 0 && !output.can_start_over() {
+        let body = self.request_body(target, earlier).await?;
+        if body.offset == 0 && !output.can_start_over() {
             let problem = "the server no longer has the rest of what was written, and only a file \
                            can start over: give -o one";
             return Err(anyhow!(problem).context(Exit::ShortBody));
@@ -146,27 +159,31 @@ impl Fetcher {
         }
         // A range that the user asked for is not the whole file, so it cannot be resumed.
         let source =
-            if self.headers.has_range() { None } else { Source::of(&target.url, &response) };
-        output.begin(offset, source).context(Exit::Write)?;
-        self.receive(response, offset, output).await
+            if self.headers.has_range() { None } else { Source::of(&target.url, &body.response) };
+        output.begin(body.offset, source).context(Exit::Write)?;
+        self.receive(body, output).await
     }
 
-    /// Gets a response with a body to save, and returns it with that body's offset in the output.
+    /// Gets a response with a body to save.
     async fn request_body(
         &mut self,
         target: &Target,
         mut earlier: Option<Resumable>,
-    ) -> Result<(Response, u64)> {
+    ) -> Result<Body> {
         loop {
-            let (response, location) = self.follow(target, earlier.as_ref()).await?;
+            let (mut response, location) = self.follow(target, earlier.as_ref()).await?;
             let status = response.status();
             let is_part = status == StatusCode::PARTIAL_CONTENT;
             if let Some(resumable) = &earlier {
-                if resumable.is_continued_by(&response) {
-                    return Ok((response, resumable.offset));
+                if resumable.is_continued_by(&response)
+                    && let Some(start) = self.skip_overlap(&mut response, resumable).await?
+                {
+                    let total_len = Some(resumable.source.length);
+                    return Ok(Body { response, offset: resumable.offset, total_len, start });
                 }
                 if is_part || status == StatusCode::RANGE_NOT_SATISFIABLE {
                     // The range is of no use, so the next request asks for the whole file.
+                    tracing::info!("the server's range does not fit the part, so starting over");
                     earlier = None;
                     continue;
                 }
@@ -179,8 +196,26 @@ impl Fetcher {
                     "the file has changed or the server cannot resume, so starting over"
                 );
             }
-            return Ok((response, 0));
+            let total_len = response.content_length();
+            return Ok(Body { response, offset: 0, total_len, start: Vec::new() });
         }
+    }
+
+    /// Reads the overlap, and returns the new bytes that came with it. `None` if it is not the part's.
+    async fn skip_overlap(
+        &self,
+        response: &mut Response,
+        earlier: &Resumable,
+    ) -> Result<Option<Vec<u8>>> {
+        let mut received = Vec::new();
+        while received.len() < earlier.overlap.len() {
+            let Ok(chunk) = timeout(self.timeout, response.chunk()).await else {
+                return Err(ClientError::TimedOut(WAITING_FOR_BODY.into()).into());
+            };
+            let Some(chunk) = chunk? else { break };
+            received.extend_from_slice(&chunk);
+        }
+        Ok(received.strip_prefix(&earlier.overlap[..]).map(Vec::from))
     }
 
     /// Follows redirects, and returns the last response with the place that gave it.
@@ -216,7 +251,10 @@ impl Fetcher {
             let is_reused = reused.is_some();
             let mut connection = match reused {
                 Some(connection) => connection,
-                None => self.connect(&address).await?,
+                None => {
+                    proxy::ensure_direct(&target.url)?;
+                    self.connect(&address).await?
+                }
             };
             let Ok(outcome) = timeout(self.timeout, connection.send(request.clone())).await else {
                 return Err(ClientError::TimedOut("waiting for the response".into()).into());
@@ -250,13 +288,12 @@ impl Fetcher {
         Ok(connection)
     }
 
-    async fn receive(
-        &mut self,
-        mut response: Response,
-        offset: u64,
-        output: &mut Output,
-    ) -> Result<()> {
-        let progress = self.show_progress.then(|| progress_bar(offset, response.content_length()));
+    async fn receive(&mut self, body: Body, output: &mut Output) -> Result<()> {
+        let Body { mut response, offset, total_len, start } = body;
+        self.report.bytes += start.len() as u64;
+        output.write(&start).await.context(Exit::Write)?;
+        let position = offset + start.len() as u64;
+        let progress = self.show_progress.then(|| progress_bar(position, total_len));
         let progress = progress.filter(|progress| !progress.is_hidden());
         // One timer that fires a few times in each time-out costs less than a timer for each chunk.
         let check_period = self.timeout / CHECKS_PER_TIMEOUT;
@@ -269,8 +306,7 @@ impl Fetcher {
                 () = &mut check => {
                     quiet_checks += 1;
                     if quiet_checks > CHECKS_PER_TIMEOUT {
-                        let doing = "waiting for the rest of the body";
-                        return Err(ClientError::TimedOut(doing.into()).into());
+                        return Err(ClientError::TimedOut(WAITING_FOR_BODY.into()).into());
                     }
                     check.set(sleep(check_period));
                     continue;
@@ -298,19 +334,18 @@ fn redirect_location(response: &Response) -> Option<String> {
 }
 
 /// A bar that is hidden unless standard error is a terminal.
-fn progress_bar(offset: u64, len: Option<u64>) -> ProgressBar {
-    let (bar, template) = match len {
-        Some(len) => (
-            ProgressBar::new(offset + len),
-            "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}",
-        ),
+fn progress_bar(position: u64, total_len: Option<u64>) -> ProgressBar {
+    let (bar, template) = match total_len {
+        Some(len) => {
+            (ProgressBar::new(len), "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")
+        }
         None => (ProgressBar::no_length(), "{bytes} {bytes_per_sec}"),
     };
     let style =
         ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
     let bar = bar.with_style(style).with_finish(ProgressFinish::Abandon);
     // What an earlier run fetched must not count towards the rate.
-    bar.set_position(offset);
+    bar.set_position(position);
     bar.reset_eta();
     bar
 }

@@ -1,12 +1,19 @@
 //! The headers of a request: ours, and those of `-H`.
 
-use anyhow::{Context, Result, bail};
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri, header, uri::Authority};
 use url::Url;
 
-use crate::failure::BadFlags;
+use crate::{failure::BadFlags, units};
 
 const AGENT: &str = concat!("qxdp/", env!("CARGO_PKG_VERSION"));
+const MAX_FILE_BYTES: u64 = 64 << 10;
 /// The headers that HTTP/3 forbids, and the one that promises a body.
 const FORBIDDEN: [&str; 6] = [
     "connection",
@@ -16,6 +23,23 @@ const FORBIDDEN: [&str; 6] = [
     "transfer-encoding",
     "upgrade",
 ];
+
+/// The value of one `-H`.
+#[derive(Clone)]
+pub(super) enum HeaderFlag {
+    Field(HeaderName, String),
+    /// This is read only once `--max-time` runs, since it may be a pipe that never opens.
+    File(PathBuf),
+}
+
+impl HeaderFlag {
+    pub(super) fn parse(text: &str) -> Result<Self, &'static str> {
+        match text.strip_prefix('@') {
+            Some(path) => Ok(Self::File(path.into())),
+            None => units::header(text).map(|(name, value)| Self::Field(name, value)),
+        }
+    }
+}
 
 pub(super) struct Headers {
     fields: HeaderMap,
@@ -33,10 +57,18 @@ impl Default for Headers {
 }
 
 impl Headers {
-    pub(super) fn new(chosen: &[(HeaderName, String)]) -> Result<Self> {
+    pub(super) fn new(flags: &[HeaderFlag]) -> Result<Self> {
+        let mut chosen = Vec::new();
+        for flag in flags {
+            match flag {
+                HeaderFlag::Field(name, value) => chosen.push((name.clone(), value.clone())),
+                HeaderFlag::File(path) => chosen
+                    .extend(read_file(path).context(BadFlags("cannot use the file of -H".into()))?),
+            }
+        }
         let mut this = Self::default();
         // A header of the user's takes the place of ours, and an empty one only removes ours.
-        for (name, _) in chosen {
+        for (name, _) in &chosen {
             this.fields.remove(name);
         }
         for (name, value) in chosen.iter().filter(|(_, value)| !value.is_empty()) {
@@ -77,4 +109,35 @@ impl Headers {
         *request.uri_mut() = Uri::from_parts(uri)?;
         Ok(request)
     }
+}
+
+/// Reads a header from each line that is not blank or a comment.
+fn read_file(path: &Path) -> Result<Vec<(HeaderName, String)>> {
+    let mut bytes = Vec::new();
+    let mut read = |file: &mut dyn Read| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes);
+    let len = if path == Path::new("-") {
+        read(&mut io::stdin())
+    } else {
+        File::open(path).and_then(|mut file| read(&mut file))
+    };
+    let len = len.with_context(|| format!("cannot read {path:?}"))?;
+    ensure!(len as u64 <= MAX_FILE_BYTES, "{path:?} is over 64 KiB: remove some headers");
+
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    let text = text.replace("\r\n", "\n");
+    let mut fields = Vec::new();
+    for (line, number) in text.split(['\n', '\r']).zip(1..) {
+        // Joining two files leaves the second one's byte order mark at the start of a line.
+        let line = line.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+        if line.is_empty() || line.starts_with('#') {
+            continue;
+        }
+        // The line may hold a token, so an error does not show it.
+        let refusal = |advice| anyhow!("line {number} of {path:?} is no header: {advice}");
+        if is_malformed && line.contains(char::REPLACEMENT_CHARACTER) {
+            return Err(refusal("save the file as UTF-8"));
+        }
+        fields.push(units::header(line).map_err(refusal)?);
+    }
+    Ok(fields)
 }

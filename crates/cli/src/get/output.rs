@@ -119,10 +119,11 @@ impl Output {
     /// What could be continued. Call [`flush`](Self::flush) first.
     pub(super) fn resumable(&self, url: &Url) -> Option<Resumable> {
         match &self.partial {
-            Some(partial) => partial.resumable(url.as_str()),
+            Some(partial) => partial.resumable(url),
             None => {
                 let (offset, source) = self.position.zip(self.source.clone())?;
-                (0 < offset && offset < source.length).then_some(Resumable { offset, source })
+                let is_unfinished = 0 < offset && offset < source.length;
+                is_unfinished.then_some(Resumable { offset, source, overlap: Vec::new() })
             }
         }
     }

@@ -6,7 +6,7 @@ use std::{
     io::{self, Read, Seek, SeekFrom, Write},
     os::unix::{
         ffi::{OsStrExt, OsStringExt},
-        fs::{MetadataExt, OpenOptionsExt},
+        fs::{FileExt, MetadataExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
 };
@@ -14,6 +14,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use rustix::fs::OFlags;
 use tempfile::TempDir;
+use url::Url;
 
 use super::{
     replace,
@@ -77,14 +78,20 @@ impl Partial {
         self.file.try_clone()
     }
 
-    pub(super) fn resumable(&self, url: &str) -> Option<Resumable> {
+    pub(super) fn resumable(&self, url: &Url) -> Option<Resumable> {
         let record = options().read(true).open(&self.record).ok()?;
         let text = io::read_to_string(record.take(MAX_RECORD_BYTES)).ok()?;
-        let source = Source::parse(&text).filter(|source| source.url == url)?;
+        let source = Source::parse(&text)?;
         // Even a part that is whole fetches its last byte again, to learn if the file has changed.
         let held = self.file.metadata().ok()?.len();
         let offset = held.min(source.length.checked_sub(1)?);
-        (offset > 0 && held <= source.length).then_some(Resumable { offset, source })
+        if offset == 0 || held > source.length {
+            return None;
+        }
+        let overlap_len = source.overlap_for(url, offset)?;
+        let mut overlap = vec![0; overlap_len as usize];
+        self.file.read_exact_at(&mut overlap, offset - overlap_len).ok()?;
+        Some(Resumable { offset, source, overlap })
     }
 
     pub(super) fn begin(&mut self, offset: u64, source: Option<&Source>) -> io::Result<()> {

@@ -10,13 +10,15 @@ use url::Url;
 
 /// The version of the resume file's format. A file of an unknown version restarts the download.
 const VERSION: u64 = 1;
+/// How much of a part is fetched again and compared, if the URL's query has changed.
+const OVERLAP_BYTES: u64 = 64 << 10;
 /// The start of 1981. Nix, OSTree and zip give every version of a file one date, in 1970 or 1980.
 const END_OF_PLACEHOLDER_DATES: Duration = Duration::from_secs(347_155_200);
 
 /// One version of the file at a URL.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Source {
-    pub(super) url: String,
+    url: String,
     /// A strong entity tag, or else a date of modification.
     validator: String,
     pub(super) length: u64,
@@ -30,6 +32,17 @@ impl Source {
             validator: strong_validator(response.headers())?.into(),
             length: response.content_length()?,
         })
+    }
+
+    /// How many of the bytes before `offset` must be compared before `url` may continue this file.
+    /// `None` if `url` names another file.
+    ///
+    /// A query may be a signature that has been renewed, but it may also choose the file. A validator
+    /// holds only for one URL, and some servers make theirs from no more than a date and a length.
+    pub(super) fn overlap_for(&self, url: &Url, offset: u64) -> Option<u64> {
+        let begun = Url::parse(&self.url).ok()?;
+        let is_same_place = begun.origin() == url.origin() && begun.path() == url.path();
+        is_same_place.then(|| if begun == *url { 0 } else { offset.min(OVERLAP_BYTES) })
     }
 
     /// Reads a resume file.
@@ -63,28 +76,35 @@ pub(super) struct Resumable {
     /// Above 0, and below the source's length.
     pub(super) offset: u64,
     pub(super) source: Source,
+    /// The bytes just before `offset`, if the response must repeat them.
+    pub(super) overlap: Vec<u8>,
 }
 
 impl Resumable {
+    /// The first byte to ask for.
+    fn start(&self) -> u64 {
+        self.offset - self.overlap.len() as u64
+    }
+
     /// Makes a request ask for the rest, provided that the file is unchanged.
     pub(super) fn ask_for_rest(&self, headers: &mut HeaderMap) -> Result<()> {
-        headers.insert(header::RANGE, format!("bytes={}-", self.offset).try_into()?);
+        headers.insert(header::RANGE, format!("bytes={}-", self.start()).try_into()?);
         headers.insert(header::IF_RANGE, self.source.validator.as_str().try_into()?);
         Ok(())
     }
 
-    /// Whether `response` is the rest of the very file that was begun.
+    /// Whether the headers of `response` say that it is the rest of the very file that was begun.
     pub(super) fn is_continued_by(&self, response: &Response) -> bool {
         let Source { length, validator, .. } = &self.source;
         let headers = response.headers();
-        let range = format!("bytes {}-{}/{length}", self.offset, length - 1);
+        let range = format!("bytes {}-{}/{length}", self.start(), length - 1);
         // A server may honour Range and ignore If-Range, so the validator is compared here too.
         let is_same_version = text(headers, header::ETAG) == Some(validator)
             || text(headers, header::LAST_MODIFIED) == Some(validator);
         is_same_version
             && response.status() == StatusCode::PARTIAL_CONTENT
             && text(headers, header::CONTENT_RANGE) == Some(&range)
-            && response.content_length() == Some(length - self.offset)
+            && response.content_length() == Some(length - self.start())
     }
 }
 

@@ -1,6 +1,8 @@
 //! The URL to fetch.
 
-use anyhow::{Result, ensure};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
 use url::Url;
 
 /// A URL, and the zone of its IPv6 address, for which `Url` has no place.
@@ -29,6 +31,13 @@ impl Target {
     pub(super) fn join(&self, location: &str) -> Result<Self> {
         let url = checked(self.url.join(location)?)?;
         Ok(Self { zone: self.zone.clone().filter(|_| url.host() == self.url.host()), url })
+    }
+
+    /// The file for `-O`. As in curl, the name is not decoded, so it cannot leave the folder.
+    pub(super) fn remote_name(&self) -> Result<PathBuf> {
+        let name = self.url.path().rsplit('/').find(|segment| !segment.is_empty());
+        // The folder keeps a name such as `-` from meaning standard output.
+        Ok(Path::new(".").join(name.context("the URL names no file: give -o FILE in place of -O")?))
     }
 
     /// The host and the port to connect to.

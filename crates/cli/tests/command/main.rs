@@ -2,6 +2,7 @@
 
 mod certificates;
 mod congestion;
+mod curl;
 mod deploys;
 mod doctor;
 mod download;
@@ -9,6 +10,7 @@ mod ecn;
 mod exit_codes;
 mod firewalls;
 mod get;
+mod lists;
 mod logs;
 mod mirror;
 mod mock;
@@ -19,8 +21,10 @@ mod reload;
 mod resets;
 mod returning;
 mod sharing;
+mod signed_urls;
 mod site;
 mod startup;
 mod tcp_filter;
 mod units;
+mod unreachable;
 mod upgrade;

@@ -50,7 +50,9 @@ impl Site {
     }
 
     pub(crate) fn shell(&self, script: &str) -> String {
-        Process::run(Command::new("sh").args(["-ec", script]).current_dir(&self.0)).success().stdout
+        let mut shell = Command::new("sh");
+        shell.args(["-ec", script]).current_dir(&self.0).env("no_proxy", "*");
+        Process::run(&mut shell).success().stdout
     }
 
     /// `line` is split at spaces. Without a host, the command may use only loopback.
@@ -63,6 +65,7 @@ impl Site {
             .args(words)
             .current_dir(&self.0)
             .env_remove("RUST_LOG")
+            .env("no_proxy", "*")
             .env("TMPDIR", self.0.path());
         command
     }

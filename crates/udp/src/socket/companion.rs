@@ -118,6 +118,9 @@ impl Companion {
         let traffic_class = self.options.traffic_class(transmit.destination.ip());
         let mut per_call = Transmit::segments_per_call(size).min(self.calls.max_segments());
         let mut sent = 0;
+        // Under `IP_RECVERR`, a call can fail with what ICMP has said of an earlier packet, which
+        // may have been another peer's. That clears the error, and QUIC ignores what ICMP claims.
+        let mut may_retry = self.quic;
         while sent < count {
             let datagrams = per_call.min(count - sent);
             let mut part = *transmit;
@@ -130,6 +133,7 @@ impl Companion {
                     return (sent, Err(error));
                 }
                 Err(error) if datagrams > 1 && sys::may_be_gso_failure(&error) => per_call = 1,
+                Err(_) if may_retry => may_retry = false,
                 Err(error) => return (sent, Err(error)),
             }
         }

@@ -18,8 +18,9 @@ pub(crate) struct Signal(AsyncFd<OwnedFd>);
 impl Signal {
     /// Registers a descriptor with the current tokio runtime.
     pub(crate) fn register(fd: OwnedFd) -> io::Result<Self> {
-        // SAFETY: `fd` owns its descriptor, and `Signal` never lends it mutably to be replaced.
-        Ok(Self(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?))
+        // tokio 1.52 lacks the replacement. This call is sound because `fd` owns its descriptor.
+        #[allow(deprecated)]
+        AsyncFd::with_interest(fd, Interest::READABLE).map(Self)
     }
 
     /// Whether it has signalled since the last call. Registers for its next signal.
