@@ -9,7 +9,13 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::shell::{Run, as_root, cached, has_program, is_root};
+use crate::{
+    apt::Apt,
+    shell::{Run, as_root, cache, cached, has_program, is_root, workspace},
+};
+
+/// The program that downloads with Go's standard client and with quic-go.
+const GO_CLIENT: &str = "crates/cli/tests/command/draining/go_client";
 
 /// A Debian package, and a program or an absolute path that shows it to be there.
 pub(crate) type Package = (&'static str, &'static str);
@@ -62,6 +68,7 @@ pub(crate) const TEST: &[Package] = &[
     ("git", "git"),
     ("shellcheck", "shellcheck"),
     ("tshark", "tshark"),
+    ("zsync", "zsync"),
 ];
 
 /// Installs the missing packages of these groups through apt, or else fails with their names.
@@ -108,6 +115,35 @@ pub(crate) fn firewalls() -> Result<PathBuf> {
         let mut download = Command::new("apt-get");
         unpack(download.args(["-qq", "download"]).args(qxdp_lab::firewalls::PACKAGES), folder)
     })
+}
+
+/// A folder with Debian 13's curl, its libraries and its Go. Debian 12's curl has no HTTP/3, and
+/// its Go is too old for quic-go.
+pub(crate) fn newer_clients() -> Result<PathBuf> {
+    cached("clients", |folder| {
+        let state = tempfile::tempdir()?;
+        let apt = Apt::new(state.path(), &[("deb", "trixie")])?;
+        // apt must take nothing for installed, so that its plan has every library.
+        let packages =
+            apt.plan(&["-o", "Dir::State::status=/dev/null", "curl", "golang-1.24-go"])?;
+        unpack(apt.command("apt-get").args(["-qq", "download"]).args(packages), folder)
+    })
+}
+
+/// `go` or `gofmt`, to be run in the folder of the Go client.
+pub(crate) fn go_tool(name: &str) -> Result<Command> {
+    let root = newer_clients()?.join("usr/lib/go-1.24");
+    let mut command = Command::new(root.join("bin").join(name));
+    command.current_dir(workspace().join(GO_CLIENT));
+    command.env("GOROOT", root).env("GOTOOLCHAIN", "local").env("CGO_ENABLED", "0");
+    Ok(command)
+}
+
+/// Builds the Go client into the cache.
+pub(crate) fn go_client() -> Result<PathBuf> {
+    let program = cache()?.join("go-client");
+    go_tool("go")?.args(["build", "-buildvcs=false", "-o"]).arg(&program).run_aside()?;
+    Ok(program)
 }
 
 /// The `bin` folder of a Python environment with aioquic, ruff, and deno for JavaScript.

@@ -9,7 +9,7 @@ use std::{
     time::Instant,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::{
     cargo::{cargo, unoptimised},
@@ -111,9 +111,12 @@ fn lint() -> Result<()> {
             .env("DENO_NO_UPDATE_CHECK", "1")
             .args([subcommand, "examples/webtransport_echo.js"])
             .arg("benches/perf/src/bench/browsers/page.js")
+            .arg("crates/cli/tests/command/draining/page.js")
             .run()?;
     }
-    Ok(())
+    let unformatted = system::go_tool("gofmt")?.args(["-l", "."]).read()?;
+    ensure!(unformatted.is_empty(), "run `gofmt -w` on {unformatted}");
+    system::go_tool("go")?.arg("vet").run()
 }
 
 /// The dependent crates need the same C libraries, so this shares their target folder.
@@ -146,6 +149,8 @@ fn test_with_root() -> Result<()> {
     let mut variables = vec![
         ("QXDP_PYTHON", system::python()?.join("python").into()),
         ("QXDP_CADDY", system::caddy()?.into()),
+        ("QXDP_CURL_ROOT", system::newer_clients()?.into()),
+        ("QXDP_GO_CLIENT", system::go_client()?.into()),
         ("QXDP_FIREWALLS", system::firewalls()?.into()),
     ];
     variables.extend(harness::limit_variable());

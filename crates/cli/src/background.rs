@@ -12,7 +12,11 @@ use std::{
         unix::fs::{FileTypeExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
-    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc},
+    sync::{
+        Arc, Condvar, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+        mpsc,
+    },
     thread,
     time::Duration,
 };
@@ -22,13 +26,18 @@ use rustix::{fs::OFlags, io::Errno};
 use crate::privileges;
 
 /// The bytes that may wait, beside as many that are being written. More are dropped and counted.
-const MAX_QUEUED_BYTES: usize = 16 << 20;
+static MAX_QUEUED_BYTES: AtomicUsize = AtomicUsize::new(16 << 20);
 /// How long stopping waits for what is queued.
 const FLUSH_TIME: Duration = Duration::from_secs(1);
 /// The pause after a failed write, and between tries to open a pipe that has no reader.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(200);
 /// The pause after a write that would have waited.
 const PAUSE_WHILE_FULL: Duration = Duration::from_millis(2);
+
+/// Lowers the bytes that may wait in each queue.
+pub(crate) fn limit_queues(bytes: usize) {
+    MAX_QUEUED_BYTES.fetch_min(bytes, Relaxed);
+}
 
 /// A queue of records for one file.
 #[derive(Clone)]
@@ -86,7 +95,7 @@ impl Records {
         let len: usize = parts.iter().map(|part| part.len()).sum();
         let state = &mut *self.0.lock();
         let Batch { bytes, ends } = &mut state.queued;
-        if bytes.len() + len > MAX_QUEUED_BYTES {
+        if bytes.len() + len > MAX_QUEUED_BYTES.load(Relaxed) {
             state.lost += 1;
             return;
         }

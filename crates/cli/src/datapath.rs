@@ -42,6 +42,15 @@ impl Flags {
         Ok((configure(builder).open()?, capture))
     }
 
+    /// Stands in for `--memory-budget`, unless that is given or the mode is named as zero-copy,
+    /// whose driver decides what it needs.
+    pub(crate) fn set_default_memory_budget(&mut self, bytes: usize) {
+        let options = &mut self.options.0;
+        if !options.iter().any(|(name, text)| *name == "memory_budget" || text == "zero-copy") {
+            options.push(("memory_budget", format!("{bytes}B")));
+        }
+    }
+
     /// Says which path is in use.
     pub(crate) fn describe(&self, nic: &Interface) -> String {
         match nic.datapath() {

@@ -12,6 +12,7 @@ mod folders;
 mod input_file;
 mod listener;
 mod listeners;
+mod memory;
 mod metrics;
 mod options;
 mod ports;
@@ -36,6 +37,7 @@ use balancer::Balancer;
 use certificate::Certificates;
 use filter::{Filter, TcpFilter};
 use listener::Bound;
+use memory::Memory;
 use metrics::Requests;
 pub(crate) use options::Options;
 use ports::Ports;
@@ -44,7 +46,8 @@ use running::{Running, Signals};
 use state::Keys;
 use workers::WorkerKeys;
 
-pub(crate) fn run(options: Options) -> Result<()> {
+pub(crate) fn run(mut options: Options) -> Result<()> {
+    let memory = Memory::apportion(&mut options);
     let Inputs { site, certificates, filter, rules, balancer, keys, access_log } =
         Inputs::read(&options)?;
     let _flush_log = access_log.as_ref().map(|log| FlushOnDrop(log.records().clone()));
@@ -70,7 +73,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
     let self_signed = certificates.self_signed();
     let nic = Arc::new(nic);
     let server =
-        Server::new(site, options.limits.get()).source_filter(TcpFilter(Arc::downgrade(&nic)));
+        Server::new(site, memory.limits(&options)).source_filter(TcpFilter(Arc::downgrade(&nic)));
     let reloader = Reloader::start(Reloadable {
         certificates,
         filter,
@@ -93,6 +96,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
 
     let running = Running { nic, server, identities, generation, reloader, access_log };
     runtime.block_on(async {
+        tokio::spawn(memory::release_forever());
         let tcp_tasks = listeners.serve(&running.server, &running.identities)?;
         if let Some((listener, requests)) = metrics {
             running.serve_metrics(listener, requests, certificate_labels)?;

@@ -167,7 +167,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use client::{Client, ClientError, Connection, Response};
 use quinn::VarInt;
 pub use server::{Access, ConnectionStats, Limits, Listener, Server, SourceFilter, Stats};
-pub use site::Site;
+pub use site::{Etag, Site};
 pub use tls::{Identities, Identity, TlsError, Trust};
 
 /// The protocol name of HTTP/3 in TLS.

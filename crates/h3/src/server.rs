@@ -37,15 +37,12 @@ use crate::{
 };
 pub use access::Access;
 use cached_head::CachedHead;
-use limits::CLOSE_TIMEOUT;
 pub use limits::Limits;
+use limits::{CLOSE_TIMEOUT, MIN_RESPONSE_MEMORY_BYTES};
 pub use listener::Listener;
 pub use source_filter::SourceFilter;
 pub use stats::{ConnectionStats, Stats};
 use stats::{Counters, Gauge, GaugeGuard};
-
-/// Smaller budgets are raised to this, so that a listing fits.
-const MIN_MEMORY_BYTES: usize = 16 << 20;
 
 /// Serves a [`Site`] on any number of endpoints. Clones share their limits, their shutdown, and
 /// the sessions that clients resume.
@@ -76,7 +73,7 @@ struct Shared {
 impl Server {
     /// Makes a server that is not yet listening.
     pub fn new(site: Site, limits: Limits) -> Self {
-        let memory = limits.response_memory.max(MIN_MEMORY_BYTES);
+        let memory = limits.response_memory.max(MIN_RESPONSE_MEMORY_BYTES);
         let cache_memory = memory / 16;
         Self(Arc::new(Shared {
             cache: Cache::new(cache_memory, cost::of_headers(site.extra_headers())),
@@ -89,7 +86,7 @@ impl Server {
             stopping: watch::Sender::new(false),
             retired: watch::Sender::new(false),
             budget: Arc::new(Budget::new(memory - cache_memory)),
-            resumption: Resumption::default(),
+            resumption: Resumption::new(limits.sessions),
             handshakes: Gauge::default(),
             quic: Counters::default(),
             tcp: Counters::default(),
@@ -135,6 +132,9 @@ impl Server {
     }
 
     /// Refuses new connections, sends `GOAWAY` on the open ones, and lets their responses finish.
+    ///
+    /// A client that has had a response is left to close its connection, since it may still be
+    /// reading. [`Limits::drain_timeout`] bounds the wait.
     pub fn shutdown(&self) {
         self.0.stopping.send_replace(true);
     }

@@ -1,6 +1,7 @@
 //! TLS: loading certificates and keys as people have them, saying what is wrong with them, and
 //! resuming sessions.
 
+mod choice;
 mod identities;
 mod identity;
 mod key_log;

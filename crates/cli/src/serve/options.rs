@@ -25,6 +25,10 @@ A mirror with two names, behind a router that forwards 443 to 4433 and 80 to 808
     --deny-file drop.json --deny-file local.txt --allow-file friends.txt --response-memory 1024 \\
     --access-log access.log --access-log-format json --congestion cubic
 
+A single-page app on several replicas, whose files a page from another origin may read:
+  qxdp serve /srv/app --listen '[::]:443' --cert cert.pem --key key.pem --tcp --etag date \\
+    --fallback-page /srv/app/index.html --not-found-page /srv/app/404.html --cors https://example.com
+
 Upgrade with no outage, by running the same command again:
   qxdp serve /srv/www --listen '[::]:443' --interface eth0 --cert cert.pem --key key.pem \\
     --handover /run/qxdp.sock
@@ -109,8 +113,9 @@ pub(crate) struct Options {
 #[command(next_help_heading = "Limits")]
 pub(super) struct LimitFlags {
     /// Open connections. Past it, a stalled reader is cut off, or else the newcomer is refused
-    #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = value_parser!(u32).range(1..))]
-    max_connections: u32,
+    /// [default: 10000, or as many as fit into memory]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    max_connections: Option<u32>,
     /// Unfinished handshakes, past which clients get a Retry. 0 means always
     #[arg(long, value_name = "N", default_value_t = 64)]
     max_handshakes: u32,
@@ -123,24 +128,29 @@ pub(super) struct LimitFlags {
     /// Close a connection after this long without a request or a packet
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = units::seconds)]
     idle_timeout: Duration,
-    /// How long open requests may take to finish after SIGTERM
+    /// How long clients have to finish their downloads and close after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = units::seconds)]
     drain_timeout: Duration,
     /// Memory for all responses together. When it runs short, stalled readers are cut off first
-    #[arg(long, value_name = "MIB", default_value_t = 512, value_parser = value_parser!(u32).range(16..=1 << 20))]
-    response_memory: u32,
+    /// [default: 512, or half of the memory that is left]
+    #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(16..=1 << 20))]
+    response_memory: Option<u32>,
 }
 
 impl LimitFlags {
-    pub(super) fn get(&self) -> Limits {
-        let mut limits = Limits::default();
-        limits.connections = self.max_connections as usize;
+    /// Lays the flags over the defaults in `limits`.
+    pub(super) fn over(&self, mut limits: Limits) -> Limits {
+        if let Some(connections) = self.max_connections {
+            limits.connections = connections as usize;
+        }
         limits.handshakes = self.max_handshakes as usize;
         limits.streams = self.max_streams;
         limits.header_bytes = self.max_header_size;
         limits.idle_timeout = self.idle_timeout;
         limits.drain_timeout = self.drain_timeout;
-        limits.response_memory = (self.response_memory as usize) << 20;
+        if let Some(mebibytes) = self.response_memory {
+            limits.response_memory = (mebibytes as usize) << 20;
+        }
         limits
     }
 }

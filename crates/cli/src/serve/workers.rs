@@ -96,6 +96,7 @@ pub(super) fn spawn(
         move |worker, endpoint| {
             let server = server.clone();
             let supervisor = supervisor.clone();
+            tokio::spawn(super::memory::release_forever());
             // As a task, the accept loop takes its turn among the connections. The supervisor hears
             // of a panic in it.
             let task = tokio::spawn(async move {

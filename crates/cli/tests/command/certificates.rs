@@ -210,3 +210,40 @@ fn a_plain_openssl_certificate_is_trusted_for_its_own_name_only() {
         "\"k\" holds no usable certificate",
     );
 }
+
+#[test]
+fn a_chain_that_no_client_would_take_is_refused() {
+    let site = Site::new();
+    let chain = site.read("cert.pem").repeat(400);
+    fs::write(site.path("bundle"), chain).unwrap();
+    let line = "qxdp serve www --listen 127.0.0.1:0 --cert bundle --key key.pem";
+    assert_fails(&site.run(None, line), 1, "\"bundle\" holds over 100 KiB of certificates");
+}
+
+#[test]
+fn each_client_gets_a_certificate_that_it_can_use_with_a_name_or_without() {
+    let site = Site::new();
+    site.shell(
+        "new() { openssl req -x509 -newkey $3 -nodes -keyout $1.key -out $1.pem -subj /CN=$1 -addext subjectAltName=DNS:$2
+                 cat $1.key >> $1.pem; }
+         new p384 A.example 'ec -pkeyopt ec_paramgen_curve:P-384'; new other other.test ed25519
+         new rsa a.example rsa:2048; new wild '*.example' ed25519",
+    );
+    let (_server, origin) =
+        site.serve_locally("--tcp --cert p384.pem --cert other.pem --cert rsa.pem --cert wild.pem");
+    let address = &origin["https://".len()..];
+    for (flags, expected) in [
+        ("-servername a.example", "p384"),
+        ("-servername a.example -sigalgs rsa_pss_rsae_sha256", "rsa"),
+        ("-servername a.example -sigalgs ed25519", "wild"),
+        ("-servername a.example -tls1_2 -groups X25519:P-256", "rsa"),
+        ("-servername B.example", "wild"),
+        ("-servername b.b.example", "p384"),
+        ("-servername unknown.test -sigalgs ed25519:rsa_pss_rsae_sha256", "rsa"),
+        ("-noservername -sigalgs rsa_pss_rsae_sha256", "rsa"),
+    ] {
+        let seen = site.shell(&format!("openssl s_client -connect {address} {flags} 2>&1 || true"));
+        let subject = seen.lines().find(|line| line.starts_with("subject="));
+        assert!(subject.is_some_and(|subject| subject.ends_with(expected)), "{flags}: {seen}");
+    }
+}

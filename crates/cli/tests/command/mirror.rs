@@ -146,20 +146,22 @@ fn plain_http_is_redirected_to_the_public_port_but_for_acme_proofs() {
 fn curl_and_chromium_decode_a_sibling_and_chromium_follows_the_redirect_to_http_2() {
     let lab = Lab::pair();
     let site = Site::new();
-    site.shell(
-        "echo plain > www/index.html; echo '<p>from the sibling' | gzip > www/index.html.gz",
-    );
+    site.shell("echo '<p>from the sibling' > www/index.html; gzip --keep www/index.html");
     let mut server =
         site.serve(&lab.server, "--tcp --redirect [::]:80 --precompressed --access-log -");
-    let curl = |flags| {
+    let curl = |flags: String| {
         site.run(Some(&lab.client), &format!("{CURL} --insecure {flags} https://192.0.2.1:4433/"))
             .success()
             .stdout
     };
-    assert_eq!([curl(""), curl("--compressed")], ["plain\n", "<p>from the sibling\n"]);
+    let page = "<p>from the sibling\n";
+    let coding = "--write-out %header{content-encoding}";
+    assert_eq!(curl(coding.into()), page);
+    eventually("curl decodes the sibling", || {
+        curl(format!("--compressed {coding}")) == format!("{page}gzip")
+    });
 
-    let hash = site
-        .shell("openssl pkey -in key.pem -pubout -outform DER | openssl sha256 -binary | base64");
+    let hash = site.key_hash();
     for (flags, logged) in [
         ("--disable-quic http://192.0.2.1/?tcp", "GET /?tcp HTTP/2.0\" 200"),
         (
@@ -173,7 +175,7 @@ fn curl_and_chromium_decode_a_sibling_and_chromium_follows_the_redirect_to_http_
         );
         let page = Process::run(site.command(Some(&lab.client), &line).env("HOME", site.path("")));
         assert!(page.stdout.contains("<p>from the sibling"), "{page:?}");
-        server.wait_for(logged);
+        server.wait_for(&format!("{logged} {} ", site.read("www/index.html.gz").len()));
     }
 }
 

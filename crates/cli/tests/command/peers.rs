@@ -4,16 +4,9 @@ use std::fs;
 
 use qxdp_lab::{Host, Lab, Process, eventually};
 
-use crate::site::{Site, stop_fast};
+use crate::site::{Site, provided, stop_fast};
 
 const SIZE: usize = 24 << 20;
-
-/// A program that `cargo xtask test` unpacks into its cache.
-fn provided(variable: &str) -> String {
-    std::env::var(variable).unwrap_or_else(|_| {
-        panic!("set {variable} to the program's path, or run `cargo xtask test`")
-    })
-}
 
 fn wait_for_port(host: &Host) {
     eventually("the server listens", || !host.run("ss -Huln sport = 4433").is_empty());

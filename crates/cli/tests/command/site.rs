@@ -53,6 +53,15 @@ impl Site {
         Process::run(Command::new("sh").args(["-ec", script]).current_dir(&self.0)).success().stdout
     }
 
+    /// The hash by which Chromium can be told to trust `key.pem`.
+    pub(crate) fn key_hash(&self) -> String {
+        self.shell(
+            "openssl pkey -in key.pem -pubout -outform DER | openssl sha256 -binary | base64",
+        )
+        .trim()
+        .into()
+    }
+
     /// `line` is split at spaces. Without a host, the command may use only loopback.
     pub(crate) fn command(&self, host: Option<&Host>, line: &str) -> Command {
         let mut words =
@@ -87,9 +96,8 @@ impl Site {
         let mut server = Process::spawn(
             &mut self.command(None, &format!("qxdp serve www --listen 127.0.0.1:0 {flags}")),
         );
-        let line = server.wait_for("through a kernel socket");
-        let address = line.split(' ').find(|word| word.starts_with("127.0.0.1:")).unwrap();
-        (server, format!("https://{address}"))
+        let origin = origin_of(&mut server);
+        (server, origin)
     }
 
     /// Fetches through AF_XDP, checks that it did, and returns the report.
@@ -111,6 +119,30 @@ impl Site {
         assert!(took_af_xdp([all, received, sent]), "{report}");
         (report, finished)
     }
+}
+
+/// A program that `cargo xtask test` unpacks into its cache.
+pub(crate) fn provided(variable: &str) -> String {
+    std::env::var(variable).unwrap_or_else(|_| {
+        panic!("set {variable} to the program's path, or run `cargo xtask test`")
+    })
+}
+
+/// The start of a command line for a curl that has HTTP/3, and runs on libraries of its own.
+pub(crate) fn curl_with_http_3() -> String {
+    let root = provided("QXDP_CURL_ROOT");
+    let libraries = format!("{root}/usr/lib/x86_64-linux-gnu");
+    format!(
+        "{libraries}/ld-linux-x86-64.so.2 --library-path {libraries} {root}/usr/bin/curl \
+         --silent --show-error --insecure --noproxy *"
+    )
+}
+
+/// Waits for a server on loopback to start.
+pub(crate) fn origin_of(server: &mut Process) -> String {
+    let line = server.wait_for("through a kernel socket");
+    let address = line.split(' ').find(|word| word.starts_with("127.0.0.1:")).unwrap();
+    format!("https://{address}")
 }
 
 /// Adds a mode to flags that have none, since only a named mode keeps bulk on its rings.

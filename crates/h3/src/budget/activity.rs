@@ -2,7 +2,7 @@
 
 use std::{
     sync::atomic::{
-        AtomicU64, AtomicUsize,
+        AtomicBool, AtomicU64, AtomicUsize,
         Ordering::{Relaxed, SeqCst},
     },
     time::{Duration, Instant},
@@ -20,6 +20,9 @@ const PROGRESS_BYTES: usize = 1 << 10;
 /// Tells an idle connection, and a stalled reader, from one that is at work or that we hold up.
 pub(crate) struct Activity {
     responses: AtomicUsize,
+    has_responded: AtomicBool,
+    /// Whether the connection is open only for its client to read what it has been sent.
+    is_lingering: AtomicBool,
     /// The chunks that the transport holds.
     chunks: AtomicUsize,
     /// The responses that wait for memory or for the disk.
@@ -37,6 +40,8 @@ impl Activity {
     pub(super) fn new(opened: Instant) -> Self {
         Self {
             responses: AtomicUsize::new(0),
+            has_responded: AtomicBool::new(false),
+            is_lingering: AtomicBool::new(false),
             chunks: AtomicUsize::new(0),
             delayed: AtomicUsize::new(0),
             queued_bytes: AtomicUsize::new(0),
@@ -74,10 +79,27 @@ impl Activity {
         }
     }
 
+    /// Whether the connection has ever had a response.
+    pub(crate) fn has_responded(&self) -> bool {
+        self.has_responded.load(Relaxed)
+    }
+
+    /// Like [`idle_for`](Self::idle_for), for a connection that takes no more requests. From now
+    /// on, the connection gives way to a new one if places run short.
+    pub(crate) async fn linger_for(&self, time: Duration) {
+        self.is_lingering.store(true, Relaxed);
+        self.idle_for(time).await;
+    }
+
+    pub(super) fn is_lingering(&self) -> bool {
+        self.is_lingering.load(Relaxed)
+    }
+
     /// Returns the number of responses, this one included.
     pub(super) fn begin_response(&self) -> usize {
         let responses = self.responses.fetch_add(1, SeqCst) + 1;
         if responses == 1 {
+            self.has_responded.store(true, Relaxed);
             self.note_progress();
         }
         responses

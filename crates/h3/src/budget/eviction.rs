@@ -48,7 +48,7 @@ impl Evictor {
         while let Some(candidate) = candidates.accounts.pop() {
             // The search may be a little old, and the reader may have made progress since.
             if let Some(account) = candidate.upgrade()
-                && account.activity.responses() > 0
+                && (account.activity.responses() > 0 || account.activity.is_lingering())
                 && may_evict(&account)
             {
                 self.evict(&account);

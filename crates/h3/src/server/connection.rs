@@ -1,8 +1,10 @@
 //! One HTTP/3 connection: taking its requests, and closing it.
 //!
 //! A connection accepts requests until it is idle, or the server stops or retires. Then it drains:
-//! it sends `GOAWAY`, rejects later requests, and closes once the client has every response.
-//! Eviction, and the end of the server's time to drain, close it from either phase.
+//! it sends `GOAWAY`, rejects later requests, and waits until the client has every response. Last,
+//! it waits for the client to close, since a client such as quic-go discards what its caller has
+//! not read when the server closes. Eviction, and the end of the server's time to drain, close it
+//! from any phase.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -13,7 +15,7 @@ use std::{
 use tokio::{
     sync::watch,
     task::JoinSet,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{
@@ -71,10 +73,12 @@ pub(super) async fn serve(
             quic.close(Code::H3_EXCESSIVE_LOAD.into(), reason);
         }
         true = latched(async { cut.wait_for(|cut| *cut).await.is_ok() }) => {
+            let is_delivered = requests.tasks.is_empty() && ended.are_acknowledged();
+            let code = if is_delivered { Code::H3_NO_ERROR } else { Code::H3_REQUEST_CANCELLED };
             requests.tasks.shutdown().await;
             ended.reset(Code::H3_REQUEST_CANCELLED);
             until_acknowledged(&client).await;
-            quic.close(Code::H3_REQUEST_CANCELLED.into(), b"shutting down");
+            quic.close(code.into(), b"shutting down");
         }
         () = requests.run(&client) => {}
     }
@@ -119,7 +123,13 @@ impl Requests {
             // Few connections come here, so the box keeps this future out of the others' tasks.
             Box::pin(self.give_notice()).await;
         }
+        let crossed_by = Instant::now() + self.crossing_time();
         self.drain().await;
+        if client.account.activity.has_responded()
+            && client.broken_requests.load(Relaxed) <= MAX_BROKEN_REQUESTS
+        {
+            Box::pin(self.linger(crossed_by)).await;
+        }
     }
 
     /// Starts requests until the connection closes, too many were broken, or `last` has come.
@@ -153,7 +163,11 @@ impl Requests {
         // A client that is sent away before its first request may report a failure.
         _ = timeout(RETIREMENT_GRACE, self.accept(0)).await;
         _ = timeout(CLOSE_TIMEOUT, self.control.go_away(LAST_STREAM)).await;
-        _ = timeout(CROSSING_TIME + 3 * self.client.quic.rtt(), self.accept(LAST_STREAM)).await;
+        _ = timeout(self.crossing_time(), self.accept(LAST_STREAM)).await;
+    }
+
+    fn crossing_time(&self) -> Duration {
+        CROSSING_TIME + 3 * self.client.quic.rtt()
     }
 
     /// Sends `GOAWAY`, and waits until the client has every response, or has gone.
@@ -171,12 +185,7 @@ impl Requests {
                 () = until_unresponsive(&self.client.account) => {}
             }
         };
-        let reject_until_closed = async {
-            while let Ok((mut send, mut recv)) = quic.accept_bi().await {
-                _ = send.reset(Code::H3_REQUEST_REJECTED.into());
-                _ = recv.stop(Code::H3_REQUEST_REJECTED.into());
-            }
-        };
+        let reject_until_closed = async { while reject_next(quic).await {} };
         tokio::select! {
             biased;
             () = reject_until_closed => {}
@@ -185,6 +194,35 @@ impl Requests {
         // The connection has closed. Each response works out for itself whether it was delivered.
         _ = timeout(LOG_TIMEOUT, join_all(&mut self.tasks)).await;
     }
+
+    /// Waits for the client to close. Requests that crossed the `GOAWAY` come before `crossed_by`.
+    async fn linger(&self, crossed_by: Instant) {
+        let QuicClient { server, quic, account, .. } = &*self.client;
+        // A client that ignores `GOAWAY` makes a new connection only once this one has closed.
+        let until_ignored = async {
+            while reject_next(quic).await {
+                if Instant::now() > crossed_by {
+                    // Closing discards what is unsent, so the rejection needs a moment to leave.
+                    sleep(quic.rtt()).await;
+                    return;
+                }
+            }
+        };
+        tokio::select! {
+            () = until_ignored => {}
+            () = account.activity.linger_for(server.0.limits.reading_time()) => {}
+        }
+    }
+}
+
+/// Rejects the next request, or returns `false` once the connection has closed.
+async fn reject_next(quic: &quinn::Connection) -> bool {
+    let Ok((mut send, mut recv)) = quic.accept_bi().await else {
+        return false;
+    };
+    _ = send.reset(Code::H3_REQUEST_REJECTED.into());
+    _ = recv.stop(Code::H3_REQUEST_REJECTED.into());
+    true
 }
 
 async fn until_ending(client: &QuicClient) -> Ending {

@@ -5,26 +5,32 @@
 
 use std::sync::Arc;
 
-use http::{HeaderMap, Request};
+use http::{HeaderMap, Method, Request};
 
 use crate::{
     Site,
     budget::{Charge, Reservation},
-    site::Body,
+    site::{self, Body},
 };
 
 /// The memory of a response apart from its headers and data: its task and its stream's state.
 const RESPONSE_OVERHEAD_BYTES: usize = 6 << 10;
 /// The memory of a header field apart from its text.
 const FIELD_OVERHEAD_BYTES: usize = 128;
-/// The memory of the headers that the server sets itself: at most 12, of about 64 bytes each.
-const OWN_HEADERS_BYTES: usize = 12 * (FIELD_OVERHEAD_BYTES + 64);
+/// The memory of the headers that the server sets itself: at most 14, of about 64 bytes each.
+const OWN_HEADERS_BYTES: usize = 14 * (FIELD_OVERHEAD_BYTES + 64);
 
 /// The most memory that the response to `request` can take before its body starts.
 pub(super) fn of_admission(site: &Site, request: &Request<()>) -> usize {
     // A redirect repeats the target, and percent-encoding may triple it.
     let location = 3 * target_len(request);
-    of_request(request) + OWN_HEADERS_BYTES + location + of_headers(site.extra_headers())
+    let headers = request.headers();
+    // A preflight's answer repeats some of the request's headers.
+    let echo = if request.method() == Method::OPTIONS { of_headers(headers) } else { 0 };
+    let parts =
+        if site::has_several_ranges(headers) { site::MAX_MULTIPART_MEMORY_BYTES } else { 0 };
+    let own = OWN_HEADERS_BYTES + location + echo + parts;
+    of_request(request) + own + of_headers(site.extra_headers())
 }
 
 /// Lowers a response's charge to what the response holds. Its headers take `head_bytes`.

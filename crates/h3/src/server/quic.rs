@@ -3,11 +3,15 @@
 use std::{
     pin::pin,
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use quinn::{Endpoint, Incoming, ServerConfig, TransportConfig, VarInt};
-use tokio::{sync::watch, task::JoinSet, time::timeout};
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{interval, timeout},
+};
 
 use super::{Server, Shared, handshake, join_all};
 use crate::{ALPN, Identities, MAX_UNI_STREAMS, TlsError, protocol::Code};
@@ -16,6 +20,8 @@ use crate::{ALPN, Identities, MAX_UNI_STREAMS, TlsError, protocol::Code};
 const RESET_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long the endpoint may take to send the closes of its last connections.
 const ENDPOINT_CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
+/// How often the cache is emptied of what has expired, in case no request comes to do that.
+const CACHE_SWEEP_PERIOD: Duration = Duration::from_secs(10);
 
 impl Server {
     /// The configuration for an endpoint: `transport`, with this server's limits laid over it.
@@ -24,8 +30,8 @@ impl Server {
     /// are several or that change. TLS secrets are written to `SSLKEYLOGFILE`, if that is set.
     ///
     /// All of a server's configurations share their sessions and their address tokens, so a client
-    /// can return to any endpoint and send its requests in 0-RTT. The server remembers up to
-    /// 131,072 clients, for a day each.
+    /// can return to any endpoint and send its requests in 0-RTT. The server remembers
+    /// [`Limits::sessions`](crate::Limits::sessions) clients, for a day each.
     ///
     /// # Errors
     ///
@@ -61,8 +67,10 @@ impl Server {
         let mut connections = JoinSet::new();
         let mut stopped = pin!(self.until_stopped());
         let cut = watch::Sender::new(false);
+        let mut sweeps = interval(CACHE_SWEEP_PERIOD);
         loop {
             tokio::select! {
+                _ = sweeps.tick() => self.0.cache.expire(Instant::now()),
                 incoming = endpoint.accept() => match incoming {
                     Some(incoming) => self.admit(incoming, &mut connections, &cut),
                     None => break,

@@ -11,7 +11,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderValue, Request, Response, Version, header};
+use http::{HeaderValue, Request, Response, StatusCode, Version, header};
 use hyper::{
     body::{Frame, Incoming},
     server::conn::{http1, http2},
@@ -20,7 +20,7 @@ use hyper::{
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use socket2::SockRef;
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, copy, sink},
     net::TcpStream,
     task::JoinSet,
     time::{sleep, timeout},
@@ -46,6 +46,8 @@ const HTTP_2: &[u8] = b"h2";
 const MAX_UNSENT_BYTES: usize = 64 << 10;
 /// hyper accepts no smaller buffer for HTTP/1.
 const MIN_BUFFER_BYTES: usize = 8 << 10;
+/// The most that is read and discarded while a client is left to close.
+const MAX_DISCARDED_BYTES: u64 = 1 << 20;
 /// The pause after `accept` has failed.
 const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// Where an ACME client puts its proofs, which the authority fetches over plain HTTP.
@@ -165,19 +167,51 @@ impl TcpClient {
 
     async fn negotiate_and_serve(&self, stream: &mut TcpStream) {
         let Role::Https { acceptor, .. } = &self.role else {
-            self.serve_http_1(stream).await;
+            self.serve_http_1(&mut *stream).await;
+            self.linger(stream).await;
             return;
         };
         let handshake = timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await;
         let tls = handshake.ok().and_then(Result::ok);
         self.server.0.tcp.count_handshake(tls.is_some());
-        let Some(tls) = tls else {
+        let Some(mut tls) = tls else {
             return;
         };
         if tls.get_ref().1.alpn_protocol() == Some(HTTP_2) {
-            self.serve_http_2(tls).await;
+            self.serve_http_2(&mut tls).await;
         } else {
-            self.serve_http_1(tls).await;
+            self.serve_http_1(&mut tls).await;
+        }
+        self.linger(&mut tls).await;
+    }
+
+    /// Ends our half of the connection, and waits for the client to end its own.
+    ///
+    /// The kernel answers anything that reaches a closed socket with a reset, and drops what it has
+    /// yet to send. An HTTP/2 client sends `WINDOW_UPDATE` frames for as long as it reads, and an
+    /// HTTP/1.1 client may have sent its next request.
+    async fn linger(&self, stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) {
+        if !self.account.activity.has_responded() {
+            return;
+        }
+        let until_closed = async {
+            stream.shutdown().await?;
+            copy(&mut stream.take(MAX_DISCARDED_BYTES), &mut sink()).await
+        };
+        tokio::select! {
+            _ = until_closed => {}
+            () = self.until_read() => {}
+        }
+    }
+
+    /// Ends once a client that was asked to close has had its time to read every response.
+    async fn until_read(&self) {
+        let activity = &self.account.activity;
+        if !activity.has_responded() {
+            until_unresponsive(&self.account).await;
+        }
+        if activity.has_responded() {
+            activity.linger_for(self.server.0.limits.reading_time()).await;
         }
     }
 
@@ -225,7 +259,7 @@ impl TcpClient {
         // hyper waits for an HTTP/2 client to answer the shutdown, which the client need never do.
         tokio::select! {
             _ = connection => {}
-            () = until_unresponsive(&self.account) => {}
+            () = self.until_read() => {}
         }
     }
 
@@ -240,9 +274,9 @@ impl TcpClient {
         let mut entry = LogEntry::new(server, || *peer, request);
         let request = &entry.request;
         let mut response = if !passes_filter {
-            site::too_many_requests(request)
+            server.0.site.refuse(request, StatusCode::TOO_MANY_REQUESTS)
         } else if charge.is_none() {
-            site::unavailable(request)
+            server.0.site.refuse(request, StatusCode::SERVICE_UNAVAILABLE)
         } else {
             self.respond(request).await
         };

@@ -1,10 +1,6 @@
 //! Answering a request: from the cache, from the kernel's caches, or from the disk.
 
-use std::{
-    io,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Instant};
 
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, header};
 
@@ -12,7 +8,9 @@ use super::{
     Site,
     body::Body,
     cache::{Cache, Entry, Key},
+    caching,
     coding::Codings,
+    conditions::has_several_ranges,
     evidence::Moment,
     file::{Representation, SMALL_FILE_BYTES},
     folder::{Found, Lookup},
@@ -21,12 +19,10 @@ use super::{
     reach::Reach,
     response::{finish, plain, redirect, select, status_of, typed},
     root::Root,
+    search::search,
     target::{self, Target},
 };
 use crate::budget::{Account, Charge, disk};
-
-/// How long a request waits for a file that is being written.
-const WRITER_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A cached file that is still what its path leads to, with the charge for sending it.
 pub(crate) struct Hit<A> {
@@ -54,8 +50,17 @@ impl Site {
         account: &Arc<Account>,
         cache: &Cache<A>,
     ) -> Response<Body> {
-        let response = self.get(request, account, cache).await.unwrap_or_else(plain);
-        self.complete(request, response)
+        match self.get(request, account, cache).await {
+            Err(StatusCode::NOT_FOUND) if self.has_pages() => {
+                Box::pin(self.respond_for_missing(request, account, cache)).await
+            }
+            outcome => self.complete(request, outcome.unwrap_or_else(plain)),
+        }
+    }
+
+    /// The response to a request that the server turns away with `status`.
+    pub(crate) fn refuse(&self, request: &Request<()>, status: StatusCode) -> Response<Body> {
+        self.complete(request, plain(status))
     }
 
     /// The cached file for a `GET` that has no range and no condition.
@@ -76,10 +81,11 @@ impl Site {
         if request.method() != Method::GET
             || request.headers().keys().any(is_special)
             || self.synthetic_size(request).is_some()
+            || self.cors.depends_on(request)
         {
             return None;
         }
-        self.cached(request, self.codings(request), arrival, account, cache)
+        self.cached(self.root_for(request), request, arrival, account, cache)
     }
 
     /// The headers of the response to `request`, which gave `hit`.
@@ -89,13 +95,26 @@ impl Site {
     }
 
     /// Adds the headers that every response has.
-    fn complete(&self, request: &Request<()>, mut response: Response<Body>) -> Response<Body> {
+    pub(super) fn complete(
+        &self,
+        request: &Request<()>,
+        mut response: Response<Body>,
+    ) -> Response<Body> {
+        let status = response.status();
         let headers = response.headers_mut();
-        for name in self.headers.keys().filter(|&name| name != header::VARY) {
+        self.cors.write(request, headers);
+        // The type of a multipart body holds its boundary, so nothing may replace it.
+        let is_multipart =
+            status == StatusCode::PARTIAL_CONTENT && !headers.contains_key(header::CONTENT_RANGE);
+        let applies = |name: &HeaderName| !(is_multipart && name == header::CONTENT_TYPE);
+        for name in self.headers.keys().filter(|&name| name != header::VARY && applies(name)) {
             headers.remove(name);
         }
-        for (name, value) in &self.headers {
+        for (name, value) in self.headers.iter().filter(|(name, _)| applies(name)) {
             headers.append(name, value.clone());
+        }
+        if !caching::may_be_kept(status) {
+            caching::remove_lifetime(headers);
         }
         finish(request, response)
     }
@@ -108,7 +127,11 @@ impl Site {
     ) -> Result<Response<Body>, StatusCode> {
         match request.method().as_str() {
             "GET" | "HEAD" => {}
-            "POST" | "PUT" | "PATCH" | "DELETE" | "CONNECT" | "OPTIONS" | "TRACE" => {
+            "OPTIONS" => {
+                let preflight = self.cors.preflight(request, &self.headers);
+                return preflight.ok_or(StatusCode::METHOD_NOT_ALLOWED);
+            }
+            "POST" | "PUT" | "PATCH" | "DELETE" | "CONNECT" | "TRACE" => {
                 return Err(StatusCode::METHOD_NOT_ALLOWED);
             }
             _ => return Err(StatusCode::NOT_IMPLEMENTED),
@@ -118,12 +141,25 @@ impl Site {
             let media_type = const { HeaderValue::from_static(media_type::UNKNOWN) };
             return Ok(select(request, len, None, media_type, Body::synthetic));
         }
-        let codings = self.codings(request);
-        match self.cached(request, codings, Moment::now, account, cache) {
-            Some(hit) => Ok(self.send(request, &hit.entry.file, Some(hit.charge))),
-            // Finding a file takes a large future, which a stalled response should not keep.
-            None => Box::pin(self.find(request, codings, account, cache)).await,
+        self.fetch(self.root_for(request), request, self.hide_dotfiles, account, cache).await
+    }
+
+    /// The response for what the request's path names beneath `root`.
+    pub(super) async fn fetch<A: Default>(
+        &self,
+        root: &Arc<Root>,
+        request: &Request<()>,
+        hides_dotfiles: bool,
+        account: &Arc<Account>,
+        cache: &Cache<A>,
+    ) -> Result<Response<Body>, StatusCode> {
+        if !has_several_ranges(request.headers())
+            && let Some(hit) = self.cached(root, request, Moment::now, account, cache)
+        {
+            return Ok(self.send(request, &hit.entry.file, Some(hit.charge)));
         }
+        // Finding a file takes a large future, which a stalled response should not keep.
+        Box::pin(self.find(root, request, hides_dotfiles, account, cache)).await
     }
 
     fn synthetic_size<'a>(&self, request: &'a Request<()>) -> Option<&'a str> {
@@ -131,84 +167,92 @@ impl Site {
     }
 
     fn codings(&self, request: &Request<()>) -> Codings {
-        if self.precompressed { Codings::accepted(request.headers()) } else { Codings::default() }
+        let headers = request.headers();
+        // A client would take a coding to be that of the whole multipart body.
+        if self.precompressed && !has_several_ranges(headers) {
+            Codings::accepted(headers)
+        } else {
+            Codings::default()
+        }
     }
 
     fn cached<A: Default>(
         &self,
+        root: &Root,
         request: &Request<()>,
-        codings: Codings,
         arrival: impl FnOnce() -> Moment,
         account: &Arc<Account>,
         cache: &Cache<A>,
     ) -> Option<Hit<A>> {
         let now = Instant::now();
-        let folder = self.root_for(request).folder(now, Reach::Memory).ok()?;
-        let key = Key { folder: folder.id, codings, path: request.uri().path() };
+        let folder = root.folder(now, Reach::Memory).ok()?;
+        let key =
+            Key { folder: folder.id, codings: self.codings(request), path: request.uri().path() };
         let entry = cache.get(key, now)?;
         // The response may hold the contents for longer than the cache does, so it pays for them.
         let charge = account.take_spare(entry.file.len as usize)?;
-        entry.evidence.held_after(arrival(), &folder.dir).then_some(Hit { entry, charge })
+        entry.evidence.held_after(arrival(), &folder, now).then_some(Hit { entry, charge })
     }
 
     async fn find<A: Default>(
         &self,
+        root: &Arc<Root>,
         request: &Request<()>,
-        codings: Codings,
+        hides_dotfiles: bool,
         account: &Arc<Account>,
         cache: &Cache<A>,
     ) -> Result<Response<Body>, StatusCode> {
         let target = Target::parse(request.uri().path()).ok_or(StatusCode::BAD_REQUEST)?;
-        if self.hide_dotfiles && target.is_hidden() {
+        if hides_dotfiles && target.is_hidden() {
             return Err(StatusCode::NOT_FOUND);
         }
         let headers = request.headers();
         let revalidates = headers.contains_key(header::IF_NONE_MATCH)
             || headers.contains_key(header::IF_MODIFIED_SINCE);
         let sends_body = request.method() == Method::GET;
-        // A revalidation is likely to need none of the file, so its file is not read ahead.
-        let charge =
-            if sends_body && !revalidates { account.take_spare(SMALL_FILE_BYTES) } else { None };
-        let lookup = Arc::new(Lookup {
+        // A revalidation is likely to need none of the file, and parts are read from an open one.
+        let reads_ahead = sends_body && !revalidates && !has_several_ranges(headers);
+        let charge = if reads_ahead { account.take_spare(SMALL_FILE_BYTES) } else { None };
+        let continues_a_copy = headers.contains_key(header::RANGE)
+            && [header::IF_RANGE, header::IF_MATCH, header::IF_UNMODIFIED_SINCE]
+                .iter()
+                .any(|name| headers.contains_key(name));
+        let mut lookup = Arc::new(Lookup {
             target,
-            codings,
+            codings: self.codings(request),
             listings: self.listings,
             sends_body,
             reads_at_once: charge.is_some(),
+            continues_a_copy,
+            takes_growing_log: false,
+            etag: self.etag,
         });
 
-        let root = self.root_for(request);
         let started = Instant::now();
-        loop {
-            match look_up(root, &lookup, account).await.map_err(status_of)? {
-                Found::File { file, evidence } => {
-                    if let Some((folder, evidence)) = evidence {
-                        let key = Key { folder, codings, path: request.uri().path() };
-                        cache.insert(key, &file, evidence, started);
-                    }
-                    return Ok(self.send(request, &file, charge));
+        match search(root, &mut lookup, account).await.map_err(status_of)? {
+            Found::File { file, evidence } => {
+                if let Some((folder, evidence)) = evidence {
+                    let key = Key { folder, codings: lookup.codings, path: request.uri().path() };
+                    cache.insert(key, &file, evidence, started);
                 }
-                Found::Unsettled(pause) if started.elapsed() < WRITER_TIMEOUT => {
-                    tokio::time::sleep(pause).await;
+                Ok(self.send(request, &file, charge))
+            }
+            Found::Unsettled(..) | Found::UncomparedSibling => Err(StatusCode::SERVICE_UNAVAILABLE),
+            Found::FolderWithoutSlash => {
+                let mut location = lookup.target.folder_url();
+                if let Some(query) = request.uri().query() {
+                    location = format!("{location}?{query}");
                 }
-                Found::Unsettled(_) => return Err(StatusCode::SERVICE_UNAVAILABLE),
-                Found::FolderWithoutSlash => {
-                    let mut location = lookup.target.folder_url();
-                    if let Some(query) = request.uri().query() {
-                        location = format!("{location}?{query}");
-                    }
-                    return redirect(StatusCode::MOVED_PERMANENTLY, location);
-                }
-                Found::Folder(folder) => {
-                    let hide_dotfiles = self.hide_dotfiles;
-                    let read =
-                        move |charge| Listing::read(&folder, &lookup.target, hide_dotfiles, charge);
-                    let listing = disk::list(account, listing::MAX_MEMORY_BYTES, read)
-                        .await
-                        .map_err(status_of)?;
-                    let media_type = HeaderValue::from_static("text/html; charset=utf-8");
-                    return Ok(typed(Body::listing(listing), media_type));
-                }
+                redirect(StatusCode::MOVED_PERMANENTLY, location)
+            }
+            Found::Folder(folder) => {
+                drop(charge);
+                let read =
+                    move |charge| Listing::read(&folder, &lookup.target, hides_dotfiles, charge);
+                let listing = disk::list(account, listing::MAX_MEMORY_BYTES, read)
+                    .await
+                    .map_err(status_of)?;
+                Ok(typed(Body::listing(listing), HeaderValue::from_static(media_type::HTML)))
             }
         }
     }
@@ -232,17 +276,5 @@ impl Site {
             headers.insert(header::VARY, HeaderValue::from_static("accept-encoding"));
         }
         response
-    }
-}
-
-/// Looks on this thread if the kernel has everything cached, and otherwise on a disk thread.
-async fn look_up(root: &Arc<Root>, lookup: &Arc<Lookup>, account: &Account) -> io::Result<Found> {
-    match root.find(lookup, Reach::Memory) {
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-            let root = root.clone();
-            let lookup = lookup.clone();
-            disk::run(account, move || root.find(&lookup, Reach::Disk)).await
-        }
-        found => found,
     }
 }

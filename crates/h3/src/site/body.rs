@@ -7,12 +7,8 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{
-    buffer::{self, Buffer},
-    file::{Contents, OpenFile},
-    listing::Listing,
-};
-use crate::budget::{Account, Amount, Charge, Reservation, disk};
+use super::{buffer, file::Contents, listing::Listing, multipart::Multipart, reader::Reader};
+use crate::budget::{Account, Amount, Charge, Reservation};
 
 /// The bounds of a chunk, which is what a response holds while its reader is slow.
 const MIN_CHUNK_BYTES: u64 = 4 << 10;
@@ -25,8 +21,13 @@ static PATTERN: LazyLock<Vec<u8>> =
 
 pub(crate) struct Body {
     source: Source,
-    start: u64,
+    /// The place in the source of the next chunk.
     position: u64,
+    /// What is left of the range that is being sent.
+    range_left: u64,
+    /// The further ranges, and the text around them.
+    parts: Option<Box<Multipart>>,
+    sent: u64,
     left: u64,
 }
 
@@ -34,7 +35,7 @@ enum Source {
     /// Bytes in memory. Those of a small file come with the charge for the whole file.
     Bytes(Bytes, Option<Charge>),
     Synthetic,
-    File(Arc<OpenFile>),
+    File(Box<Reader>),
     Listing(Box<Listing>),
 }
 
@@ -67,13 +68,19 @@ impl Body {
                 }
                 Source::Bytes(all.slice(start as usize..(start + len) as usize), charge)
             }
-            Contents::Open(file) => Source::File(file.clone()),
+            Contents::Open(file) => Source::File(Box::new(Reader::new(file.clone(), len))),
         };
         Self::new(start, len, source)
     }
 
     pub(super) fn listing(listing: Listing) -> Self {
         Self::new(0, listing.len(), Source::Listing(Box::new(listing)))
+    }
+
+    /// Makes this body send the ranges of `parts`. It must be synthetic or of an open file, and have
+    /// been made with the length of their contents.
+    pub(super) fn into_parts(self, parts: Multipart) -> Self {
+        Self { range_left: 0, left: parts.len(), parts: Some(Box::new(parts)), ..self }
     }
 
     /// The bytes still to come.
@@ -83,23 +90,25 @@ impl Body {
 
     /// What the body holds and has no charge of its own for.
     pub(crate) fn uncharged(&self) -> Amount {
-        match &self.source {
+        let mut amount = match &self.source {
             Source::Bytes(bytes, None) => Amount::of_memory(bytes.len()),
             Source::File(_) => Amount::ONE_DESCRIPTOR,
             Source::Bytes(..) | Source::Synthetic | Source::Listing(_) => Amount::default(),
-        }
+        };
+        amount.memory += self.parts.as_ref().map_or(0, |parts| parts.memory());
+        amount
     }
 
     /// The rest of the body as one chunk, if that takes no waiting.
     pub(crate) fn take_ready(&mut self, reservation: &Arc<Reservation>) -> Option<Bytes> {
         let chunk = match &mut self.source {
             Source::Bytes(bytes, charge) => reservation.chunk(std::mem::take(bytes), charge.take()),
-            Source::Synthetic if self.left <= MAX_CHUNK_BYTES => {
+            Source::Synthetic if self.left <= MAX_CHUNK_BYTES && self.parts.is_none() => {
                 reservation.chunk(pattern(self.position, self.left), None)
             }
             _ => return None,
         };
-        self.position += std::mem::take(&mut self.left);
+        self.left = 0;
         Some(chunk)
     }
 
@@ -111,27 +120,42 @@ impl Body {
         if self.left == 0 {
             return Ok(None);
         }
+        let chunk = match &mut self.parts {
+            Some(parts) if self.range_left == 0 => {
+                let (text, range) = parts.next();
+                self.position = range.start;
+                self.range_left = range.end - range.start;
+                reservation.chunk(text, None)
+            }
+            _ => {
+                let chunk = self.next_of_range(reservation).await?;
+                self.position += chunk.len() as u64;
+                self.range_left -= chunk.len() as u64;
+                chunk
+            }
+        };
+        self.sent += chunk.len() as u64;
+        self.left -= chunk.len() as u64;
+        Ok(Some(chunk))
+    }
+
+    async fn next_of_range(&mut self, reservation: &Arc<Reservation>) -> io::Result<Bytes> {
         let account = reservation.account();
         let size = self.chunk_size(account);
-        let chunk = match &mut self.source {
-            Source::Bytes(..) => return Ok(self.take_ready(reservation)),
+        Ok(match &mut self.source {
+            Source::Bytes(bytes, charge) => reservation.chunk(std::mem::take(bytes), charge.take()),
             // The pattern is shared, so its chunks cost no memory and may be larger.
             Source::Synthetic => {
-                reservation.chunk(pattern(self.position, self.left.min(4 * size)), None)
+                reservation.chunk(pattern(self.position, self.range_left.min(4 * size)), None)
             }
             Source::Listing(listing) => {
                 let charge = account.take_buffer(size as usize).await;
                 reservation.chunk(listing.render(size as usize), Some(charge))
             }
-            Source::File(file) => {
-                let len = size.min(self.left) as usize;
-                let (buffer, charge) = read(file, self.position, len, account).await?;
-                reservation.chunk(buffer, Some(charge))
+            Source::File(reader) => {
+                reader.read(self.position, size.min(self.range_left) as usize, reservation).await?
             }
-        };
-        self.position += chunk.len() as u64;
-        self.left -= chunk.len() as u64;
-        Ok(Some(chunk))
+        })
     }
 
     /// A connection's responses share four full chunks, and get the smallest when memory is short.
@@ -139,36 +163,13 @@ impl Body {
     fn chunk_size(&self, account: &Account) -> u64 {
         let responses = account.activity.responses().max(1) as u64;
         let share = if account.is_short_of_memory() { 0 } else { 4 * MAX_CHUNK_BYTES / responses };
-        let earned = (self.position - self.start) / 4;
+        let earned = self.sent / 4;
         share.max(earned).clamp(MIN_CHUNK_BYTES, MAX_CHUNK_BYTES)
     }
 
     fn new(start: u64, len: u64, source: Source) -> Self {
-        Self { source, start, position: start, left: len }
+        Self { source, position: start, range_left: len, parts: None, sent: 0, left: len }
     }
-}
-
-/// Reads up to `len` bytes: on this thread from the page cache, or else on a disk thread.
-async fn read(
-    file: &Arc<OpenFile>,
-    position: u64,
-    len: usize,
-    account: &Arc<Account>,
-) -> io::Result<(Buffer, Charge)> {
-    let charge = account.take_buffer(len).await;
-    let mut buffer = Buffer::new(len);
-    if let Some(read) = file.read_cached(&mut buffer, position)? {
-        buffer.truncate(read);
-        return Ok((buffer, charge));
-    }
-    let file = file.clone();
-    // The charge goes along with the buffer, which outlives a request that is cancelled.
-    let read_from_disk = move || {
-        let read = file.read(&mut buffer, position)?;
-        buffer.truncate(read);
-        Ok((buffer, charge))
-    };
-    disk::run(account, read_from_disk).await
 }
 
 fn pattern(position: u64, len: u64) -> &'static [u8] {

@@ -1,8 +1,8 @@
 //! Small files that were served within the last second.
 //!
-//! A hit is checked against the file system after its request has arrived, with one `stat` for each
-//! name that its look-up tried. So the cache is as fresh as opening the file. The kernel has just
-//! had those names in hand, and will not need the disk for them.
+//! A hit is checked against the file system after its request has arrived, by its `evidence`. So the
+//! cache is as fresh as opening the file. The kernel has just had that file in hand, and will not
+//! need the disk for it.
 
 use std::{
     hash::BuildHasher,
@@ -15,8 +15,7 @@ use foldhash::{HashMap, fast::RandomState};
 use super::{coding::Codings, evidence::Evidence, file::Representation};
 use crate::lock;
 
-/// Each shard is emptied this often. That is all the eviction there is, and it also bounds how long
-/// a write through a mapping, which may leave a file's times alone, can go unseen.
+/// Each shard is emptied this often, which is all the eviction there is.
 const LIFETIME: Duration = Duration::from_secs(1);
 const SHARDS: usize = 8;
 /// The memory of an entry apart from its paths, its contents and the site's extra headers.
@@ -103,6 +102,13 @@ impl<A: Default> Cache<A> {
         }
     }
 
+    /// Frees what has expired, which otherwise happens only when a request comes.
+    pub(crate) fn expire(&self, now: Instant) {
+        for shard in &self.shards {
+            lock(shard).expire(now);
+        }
+    }
+
     fn locate(&self, key: Key<&str>) -> (u64, &Mutex<Shard<A>>) {
         let hash = self.hasher.hash_one(key);
         (hash, &self.shards[hash as usize % SHARDS])
@@ -123,13 +129,16 @@ mod tests {
     use http::HeaderValue;
 
     use super::*;
-    use crate::site::{conditions::Validators, file::Contents};
+    use crate::site::{
+        conditions::{Etag, Validators},
+        file::Contents,
+    };
 
     #[test]
     fn it_keeps_to_its_memory_and_forgets_after_a_second() {
         let metadata = std::env::temp_dir().metadata().unwrap();
         let file = Arc::new(Representation {
-            validators: Validators::new(&metadata, std::time::UNIX_EPOCH, None, true),
+            validators: Validators::new(&metadata, std::time::UNIX_EPOCH, None, true, Etag::Inode),
             media_type: HeaderValue::from_static("text/plain"),
             coding: None,
             len: 10_000,
@@ -144,7 +153,7 @@ mod tests {
         for now in [start, start + LIFETIME] {
             assert_eq!(hits(now), 0);
             for key in keys.clone() {
-                cache.insert(key, &file, Evidence::default(), now);
+                cache.insert(key, &file, Evidence::new(), now);
             }
             assert!((80..=104).contains(&hits(now + LIFETIME / 2)));
             assert!(keys.clone().all(|key| cache.get(Key { folder: 2, ..key }, now).is_none()));

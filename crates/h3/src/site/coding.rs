@@ -1,14 +1,35 @@
 //! Which precompressed siblings a client accepts (RFC 9110, section 12.5.3).
 
-use std::{fs::Metadata, os::unix::fs::MetadataExt};
-
 use http::{HeaderMap, header};
 
-/// Each coding with its file name extension, in the order that breaks a tie.
-const CODINGS: [(&str, &str); 3] = [("br", "br"), ("zstd", "zst"), ("gzip", "gz")];
-/// How much older than its file's a sibling's times may be, since a copy writes one of them first.
-const MODIFIED_SLACK_NS: i128 = 20_000_000;
-const CHANGED_SLACK_SECONDS: i64 = 2;
+/// A content coding.
+#[derive(Clone, Copy, Hash)]
+pub(super) enum Coding {
+    Brotli,
+    Zstd,
+    Gzip,
+}
+
+/// Every coding, in the order that breaks a tie.
+const CODINGS: [Coding; 3] = [Coding::Brotli, Coding::Zstd, Coding::Gzip];
+
+impl Coding {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Brotli => "br",
+            Self::Zstd => "zstd",
+            Self::Gzip => "gzip",
+        }
+    }
+
+    pub(super) fn extension(self) -> &'static str {
+        match self {
+            Self::Brotli => "br",
+            Self::Zstd => "zst",
+            Self::Gzip => "gz",
+        }
+    }
+}
 
 /// The weight of each of [`CODINGS`], in thousandths. A coding of weight 0 must not be used.
 #[derive(Clone, Copy, Default, Hash, PartialEq, Eq)]
@@ -30,26 +51,12 @@ impl Codings {
         self.0 == [0; 3]
     }
 
-    /// The name and the extension of each coding that is accepted, best first.
-    pub(super) fn iter(self) -> impl Iterator<Item = (&'static str, &'static str)> {
+    /// Each coding that is accepted, best first.
+    pub(super) fn iter(self) -> impl Iterator<Item = Coding> {
         let mut order = [0, 1, 2];
         order.sort_by_key(|&index| std::cmp::Reverse(self.0[index]));
         order.into_iter().filter(move |&index| self.0[index] > 0).map(|index| CODINGS[index])
     }
-}
-
-/// Whether a compressed `sibling` was made from `file` as it is now.
-pub(super) fn is_current(sibling: &Metadata, file: &Metadata) -> bool {
-    let nanoseconds = |seconds, rest| i128::from(seconds) * 1_000_000_000 + i128::from(rest);
-    let modified = |of: &Metadata| nanoseconds(of.mtime(), of.mtime_nsec());
-    // Compressors copy the file's date, and some of them only to the second.
-    let has_same_date = modified(sibling) == modified(file)
-        || sibling.mtime() == file.mtime() && sibling.mtime_nsec() == 0;
-    // Otherwise the sibling must be newer, give or take the order in which a tool copies a folder.
-    // A rollback gives the file an old date, which only its change time betrays.
-    let is_newer = modified(sibling) + MODIFIED_SLACK_NS >= modified(file)
-        && sibling.ctime() + CHANGED_SLACK_SECONDS >= file.ctime();
-    has_same_date || is_newer
 }
 
 /// The weight of the first item of `Accept-Encoding` that has one of `names`.
@@ -88,7 +95,7 @@ mod tests {
             ("", ""),
         ] {
             let headers = HeaderMap::from_iter([(header::ACCEPT_ENCODING, value.parse().unwrap())]);
-            let names: Vec<_> = Codings::accepted(&headers).iter().map(|(name, _)| name).collect();
+            let names: Vec<_> = Codings::accepted(&headers).iter().map(Coding::name).collect();
             assert_eq!(names.join(" "), expected, "{value}");
         }
     }

@@ -15,18 +15,22 @@ use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
 use rustix::fs::{OFlags, ResolveFlags};
 
 use super::{
-    coding::{self, Codings},
-    conditions::Validators,
+    coding::{Coding, Codings},
+    conditions::{Etag, Validators},
     evidence::Evidence,
     file::{Contents, OpenFile, Opened, Representation},
+    growth::{Growth, Kind},
     media_type,
     reach::{self, Reach},
+    sibling,
     target::Target,
+    version::Version,
 };
 
 const INDEX: &str = "index.html";
 
 /// What a request asks of a folder.
+#[derive(Clone)]
 pub(super) struct Lookup {
     pub(super) target: Target,
     pub(super) codings: Codings,
@@ -34,6 +38,11 @@ pub(super) struct Lookup {
     pub(super) sends_body: bool,
     /// Whether the budget has room for the whole of a small file.
     pub(super) reads_at_once: bool,
+    /// Whether the client asks for more of a version of which it has a part.
+    pub(super) continues_a_copy: bool,
+    /// Whether the file has been seen to be a log, and is taken without waiting for it to settle.
+    pub(super) takes_growing_log: bool,
+    pub(super) etag: Etag,
 }
 
 pub(super) enum Found {
@@ -43,7 +52,9 @@ pub(super) enum Found {
         evidence: Option<(u64, Evidence)>,
     },
     /// The file may still be being written, so ask again after this time.
-    Unsettled(Duration),
+    Unsettled(Duration, Growth),
+    /// A sibling has yet to be compared with its file, which takes [`Reach::Decoder`].
+    UncomparedSibling,
     FolderWithoutSlash,
     /// A folder to list.
     Folder(Subfolder),
@@ -84,7 +95,7 @@ impl Folder {
     }
 
     pub(super) fn find(self: &Arc<Self>, lookup: &Lookup, reach: Reach) -> io::Result<Found> {
-        let mut evidence = Evidence::default();
+        let mut evidence = Evidence::new();
         let mut path = lookup.target.path();
         let (mut file, mut metadata) = self.open_and_note(&path, reach, &mut evidence)?;
         if metadata.is_dir() {
@@ -109,41 +120,47 @@ impl Folder {
         }
 
         let mut coding = None;
-        for (name, extension) in lookup.codings.iter() {
-            let mut sibling_path = path.clone().into_os_string();
-            sibling_path.push(".");
-            sibling_path.push(extension);
-            match self.open_and_note(sibling_path.as_ref(), reach, &mut evidence) {
-                Ok((sibling, sibling_metadata))
-                    if sibling_metadata.is_file()
-                        && coding::is_current(&sibling_metadata, &metadata) =>
-                {
-                    file = sibling;
-                    metadata = sibling_metadata;
-                    coding = Some(name);
-                    break;
-                }
+        for accepted in lookup.codings.iter() {
+            let sibling_path = with_extension(&path, accepted);
+            let sibling = match self.open_and_note(&sibling_path, reach, &mut evidence) {
+                Ok((sibling, metadata)) if metadata.is_file() => (sibling, metadata),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Err(error),
-                // A sibling that is missing, stale or unreadable is passed over.
-                _ => {}
+                // A sibling that is missing or unreadable is passed over.
+                _ => continue,
+            };
+            let pair = sibling::Pair::new((&file, &metadata), (&sibling.0, &sibling.1), accepted);
+            let is_equal = match pair.known_verdict() {
+                Some(is_equal) => is_equal,
+                None if reach == Reach::Decoder => pair.compare(&self.path, &sibling_path),
+                None => return Ok(Found::UncomparedSibling),
+            };
+            if is_equal {
+                (file, metadata) = sibling;
+                coding = Some(accepted.name());
+                break;
             }
         }
 
-        let opened = OpenFile::open(file, metadata, lookup.sends_body, lookup.reads_at_once, reach);
-        let (metadata, contents) = match opened? {
-            Opened::Settled(metadata, contents) => (metadata, contents),
-            Opened::Unsettled(pause) => return Ok(Found::Unsettled(pause)),
+        let media_type = media_type::of(&path);
+        let kind = if coding.is_some() { Kind::Document } else { Kind::of(&media_type) };
+        let (metadata, contents) = match OpenFile::open(file, metadata, kind, lookup, reach)? {
+            Opened::Settled { metadata, contents, is_volatile } => {
+                if is_volatile && let Contents::Read(bytes) = &contents {
+                    evidence.note_volatile(Version::of(&metadata), bytes.clone());
+                }
+                (metadata, contents)
+            }
+            Opened::Unsettled(pause, growth) => return Ok(Found::Unsettled(pause, growth)),
         };
-        let may_be_cached = matches!(contents, Contents::Read(_)) && evidence.is_complete();
         // One date can stand for a file and for each of its siblings.
         let is_sole = lookup.codings.is_empty();
-        let file = Arc::new(Representation {
-            validators: Validators::new(&metadata, self.served_since, coding, is_sole),
-            media_type: media_type::of(&path),
-            coding,
-            len: metadata.len(),
-            contents,
-        });
+        let validators =
+            Validators::new(&metadata, self.served_since, coding, is_sole, lookup.etag);
+        let may_be_cached = matches!(contents, Contents::Read(_))
+            && evidence.is_complete()
+            && validators.provisional_for.is_none();
+        let len = metadata.len();
+        let file = Arc::new(Representation { validators, media_type, coding, len, contents });
         Ok(Found::File { file, evidence: may_be_cached.then_some((self.id, evidence)) })
     }
 
@@ -157,7 +174,7 @@ impl Folder {
         let opened = self.open_entry(path, reach);
         // A worker checks the evidence on its own thread, where it must not wait for a file server.
         // Only a look-up on a disk thread can have crossed into another mount.
-        let is_remote = |(file, _): &(File, _)| reach == Reach::Disk && !reach::is_local(file);
+        let is_remote = |(file, _): &(File, _)| reach != Reach::Memory && !reach::is_local(file);
         if !self.is_local || opened.as_ref().is_ok_and(is_remote) {
             evidence.give_up();
         }
@@ -165,7 +182,7 @@ impl Folder {
         opened
     }
 
-    fn open_entry(&self, path: &Path, reach: Reach) -> io::Result<(File, Metadata)> {
+    pub(super) fn open_entry(&self, path: &Path, reach: Reach) -> io::Result<(File, Metadata)> {
         // Without these flags, opening a pipe would wait for a writer.
         let flags = OFlags::NONBLOCK | OFlags::NOCTTY;
         let file = match reach {
@@ -175,7 +192,7 @@ impl Folder {
                 let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_XDEV;
                 reach::open_cached(&self.dir, path, flags, resolve)?
             }
-            Reach::Disk => {
+            Reach::Disk | Reach::Decoder => {
                 let mut options = OpenOptions::new();
                 options.read(true).custom_flags(flags.bits() as i32);
                 self.confined(path, |path| self.dir.open_with(path, &options))?.into_std()
@@ -209,6 +226,13 @@ impl Folder {
             outcome => outcome,
         }
     }
+}
+
+fn with_extension(path: &Path, coding: Coding) -> PathBuf {
+    let mut path = path.as_os_str().to_owned();
+    path.push(".");
+    path.push(coding.extension());
+    path.into()
 }
 
 /// A folder beneath a root.

@@ -24,13 +24,15 @@ pub(crate) fn check_target(text: &str) {
     assert!(!url.starts_with("//"));
 }
 
-/// A range that is selected lies within a file of `len` bytes.
+/// The ranges that are selected lie within a file of `len` bytes, and add up to no more.
 pub(crate) fn check_range(range: &[u8], len: u64) {
     let request = Request::get("/").header(header::RANGE, [b"bytes=", range].concat());
     if let Ok(request) = request.body(())
-        && let Selection::Part { start, last } = conditions::select(&request, len, None)
+        && let Selection::Parts(ranges) = conditions::select(&request, len, None)
     {
-        assert!(start <= last && last < len);
+        assert!((1..=conditions::MAX_RANGES).contains(&ranges.len()));
+        assert!(ranges.iter().all(|range| range.start < range.end && range.end <= len));
+        assert!(ranges.iter().map(|range| range.end - range.start).sum::<u64>() <= len);
     }
 }
 

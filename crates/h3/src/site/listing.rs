@@ -1,6 +1,6 @@
 //! The page that lists a folder. It is written as it is sent, from names that take far less room.
 
-use std::{fmt::Write, io, os::unix::ffi::OsStringExt};
+use std::{fmt::Write, io, ops::Range};
 
 use cap_std::fs::MetadataExt;
 use time::OffsetDateTime;
@@ -13,20 +13,24 @@ use crate::budget::{Amount, Charge};
 
 /// The most names on one page.
 const MAX_ENTRIES: usize = 10_000;
+const MAX_NAME_BYTES: usize = 255;
 /// The memory for a full page of the longest names, with the longest title.
-pub(super) const MAX_MEMORY_BYTES: usize = MAX_ENTRIES * (size_of::<Entry>() + 256) + (64 << 10);
+pub(super) const MAX_MEMORY_BYTES: usize =
+    with_slack(MAX_ENTRIES * (size_of::<Entry>() + MAX_NAME_BYTES)) + (64 << 10);
 
-/// The order of the fields sorts folders first, and then by name.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone)]
 struct Entry {
     is_file: bool,
-    name: Box<[u8]>,
+    /// Where the name lies in the listing's names.
+    name: Range<u32>,
     /// The size and the Unix time of modification, unless it is a link that leads nowhere.
     details: Option<(u64, i64)>,
 }
 
 pub(super) struct Listing {
-    entries: Vec<Entry>,
+    entries: Box<[Entry]>,
+    /// All names, end to end. An allocation for each would take memory that no charge shows.
+    names: Box<[u8]>,
     /// The next entry to write. One past the last stands for the end of the page.
     next: usize,
     /// Text that has been written and not yet taken.
@@ -45,6 +49,7 @@ impl Listing {
         mut charge: Charge,
     ) -> io::Result<Self> {
         let mut entries = Vec::new();
+        let mut names = Vec::new();
         for entry in folder.dir.entries()? {
             let entry = entry?;
             let name = entry.file_name();
@@ -55,28 +60,31 @@ impl Listing {
                 if own.is_symlink() { folder.follow(name.as_ref()) } else { Ok(own) }
             };
             let metadata = entry.metadata().and_then(follow).ok();
+            let start = names.len() as u32;
+            names.extend_from_slice(name.as_encoded_bytes());
             entries.push(Entry {
                 is_file: !metadata.as_ref().is_some_and(|metadata| metadata.is_dir()),
-                name: name.into_vec().into(),
+                name: start..names.len() as u32,
                 details: metadata.map(|metadata| (metadata.len(), metadata.mtime())),
             });
             if entries.len() > MAX_ENTRIES {
                 break;
             }
         }
-        entries.sort();
+        entries.sort_unstable_by_key(|entry| (entry.is_file, entry.name(&names)));
         let is_cut = entries.len() > MAX_ENTRIES;
         entries.truncate(MAX_ENTRIES);
-        entries.shrink_to_fit();
+        // A copy has the exact size, where an allocator may shrink a buffer only in name.
+        let entries: Box<[Entry]> = entries[..].into();
+        let names: Box<[u8]> = names[..].into();
 
         let head = head(target);
-        let names: usize = entries.iter().map(|entry| entry.name.len().next_multiple_of(16)).sum();
         // The last term is for the row that is pending.
-        let memory = size_of_val(&entries[..]) + names + head.len() + (4 << 10);
+        let memory = with_slack(size_of_val(&*entries) + names.len()) + head.len() + (4 << 10);
         charge.shrink_to(Amount::of_memory(memory));
-        let rows: usize = entries.iter().map(|entry| entry.row().len()).sum();
+        let rows: usize = entries.iter().map(|entry| entry.row(&names).len()).sum();
         let len = (head.len() + rows + foot(is_cut).len()) as u64;
-        Ok(Self { entries, next: 0, pending: head.into(), is_cut, len, _charge: charge })
+        Ok(Self { entries, names, next: 0, pending: head.into(), is_cut, len, _charge: charge })
     }
 
     /// The length of the whole page.
@@ -94,7 +102,7 @@ impl Listing {
                 return chunk;
             }
             let text = match self.entries.get(self.next) {
-                Some(entry) => entry.row(),
+                Some(entry) => entry.row(&self.names),
                 None => foot(self.is_cut),
             };
             self.pending = text.into();
@@ -104,13 +112,15 @@ impl Listing {
 }
 
 impl Entry {
-    fn row(&self) -> String {
+    fn name<'a>(&self, names: &'a [u8]) -> &'a [u8] {
+        &names[self.name.start as usize..self.name.end as usize]
+    }
+
+    fn row(&self, names: &[u8]) -> String {
+        let name = self.name(names);
         let slash = if self.is_file { "" } else { "/" };
-        let mut row = format!(
-            "<tr><td><a href=\"{}{slash}\">{}{slash}</a><td>",
-            encode(&self.name),
-            escape(&self.name)
-        );
+        let mut row =
+            format!("<tr><td><a href=\"{}{slash}\">{}{slash}</a><td>", encode(name), escape(name));
         if let Some((size, modified)) = self.details {
             if let Ok(time) = OffsetDateTime::from_unix_timestamp(modified) {
                 _ = write!(row, "{} {:02}:{:02}", time.date(), time.hour(), time.minute());
@@ -121,6 +131,11 @@ impl Entry {
         }
         row + "\n"
     }
+}
+
+/// An allocator rounds a large buffer up by as much as a quarter.
+const fn with_slack(bytes: usize) -> usize {
+    bytes + bytes / 4
 }
 
 fn head(target: &Target) -> String {

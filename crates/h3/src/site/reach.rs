@@ -7,13 +7,15 @@ use rustix::{
     io::Errno,
 };
 
+const TMPFS: u32 = 0x0102_1994;
+const RAMFS: u32 = 0x8584_58f6;
 /// The magic numbers of local file systems. On others, such as NFS and FUSE, opening a file or
 /// asking for its size may wait for a server.
 const LOCAL: [u32; 10] = [
     0x0000_ef53, // ext4
     0x5846_5342, // XFS
     0x9123_683e, // Btrfs
-    0x0102_1994, // tmpfs
+    TMPFS,
     0x794c_7630, // overlayfs
     0xf2f5_2010, // F2FS
     0x2fc1_2fc1, // ZFS
@@ -28,10 +30,17 @@ pub(super) enum Reach {
     /// Only to the kernel's caches. Anything else fails with `WouldBlock`.
     Memory,
     Disk,
+    /// To the disk, and as far as decompressing a sibling to compare it with its file.
+    Decoder,
 }
 
 pub(super) fn is_local(folder: impl AsFd) -> bool {
     fstatfs(folder).is_ok_and(|system| LOCAL.contains(&(system.f_type as u32)))
+}
+
+/// Whether the file system has no disk, and so never cleans a page.
+pub(super) fn is_in_memory(file: impl AsFd) -> bool {
+    fstatfs(file).is_ok_and(|system| [TMPFS, RAMFS].contains(&(system.f_type as u32)))
 }
 
 /// Opens a path whose every name the kernel has cached.

@@ -9,6 +9,7 @@ use rustix::io::Errno;
 use super::{
     body::Body,
     conditions::{self, Selection, Validators},
+    multipart::Multipart,
 };
 
 /// The host and port that a request is for.
@@ -33,16 +34,6 @@ pub(crate) fn redirect_to_https(request: &Request<()>, port: u16) -> Response<Bo
     finish(request, to_https().unwrap_or_else(plain))
 }
 
-/// Asks the client to come back in a second.
-pub(crate) fn unavailable(request: &Request<()>) -> Response<Body> {
-    finish(request, plain(StatusCode::SERVICE_UNAVAILABLE))
-}
-
-/// Tells a client that is over its rate to come back in a second.
-pub(crate) fn too_many_requests(request: &Request<()>) -> Response<Body> {
-    finish(request, plain(StatusCode::TOO_MANY_REQUESTS))
-}
-
 /// Adds the headers that follow from the status and the body, and then drops the body of a HEAD.
 pub(super) fn finish(request: &Request<()>, mut response: Response<Body>) -> Response<Body> {
     let status = response.status();
@@ -57,7 +48,7 @@ pub(super) fn finish(request: &Request<()>, mut response: Response<Body>) -> Res
         }
         _ => {}
     }
-    if status != StatusCode::NOT_MODIFIED {
+    if status != StatusCode::NOT_MODIFIED && status != StatusCode::NO_CONTENT {
         headers.insert(header::CONTENT_LENGTH, len.into());
     }
     headers.insert(header::DATE, conditions::date_now());
@@ -77,18 +68,21 @@ pub(super) fn select(
 ) -> Response<Body> {
     let mut response = match conditions::select(request, len, validators) {
         Selection::Whole => typed(body(0, len), media_type),
-        Selection::Part { start, last } => {
-            let mut response = typed(body(start, last - start + 1), media_type);
+        Selection::Parts(ranges) => {
+            let mut response = if let [range] = &ranges[..] {
+                let mut response = typed(body(range.start, range.end - range.start), media_type);
+                let range = ContentRange::bytes(range.clone(), len);
+                response.headers_mut().typed_insert(range.expect("the range is not empty"));
+                response
+            } else {
+                let parts = Multipart::new(ranges, len, media_type);
+                let media_type = parts.media_type();
+                typed(body(0, parts.content_len()).into_parts(parts), media_type)
+            };
             *response.status_mut() = StatusCode::PARTIAL_CONTENT;
-            let range = ContentRange::bytes(start..=last, len);
-            response.headers_mut().typed_insert(range.expect("the range lies within the file"));
             response
         }
-        Selection::NotModified => {
-            let mut response = Response::new(Body::empty());
-            *response.status_mut() = StatusCode::NOT_MODIFIED;
-            response
-        }
+        Selection::NotModified => empty(StatusCode::NOT_MODIFIED),
         Selection::PreconditionFailed => return plain(StatusCode::PRECONDITION_FAILED),
         Selection::Unsatisfiable => {
             let mut response = plain(StatusCode::RANGE_NOT_SATISFIABLE);
@@ -115,6 +109,12 @@ pub(super) fn typed(body: Body, media_type: HeaderValue) -> Response<Body> {
     // This is enough for all of a file's headers, so the map never has to grow.
     response.headers_mut().reserve(8);
     response.headers_mut().insert(header::CONTENT_TYPE, media_type);
+    response
+}
+
+pub(super) fn empty(status: StatusCode) -> Response<Body> {
+    let mut response = Response::new(Body::empty());
+    *response.status_mut() = status;
     response
 }
 

@@ -69,7 +69,7 @@ impl Root {
 
     /// Follows the path again. From memory, that can only confirm the current folder.
     fn follow(&self, reach: Reach) -> io::Result<Arc<Folder>> {
-        if reach == Reach::Disk {
+        if reach != Reach::Memory {
             return Ok(self.reopen());
         }
         let now = Instant::now();

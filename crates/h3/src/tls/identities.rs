@@ -1,26 +1,22 @@
 //! A server's certificates, chosen by name and replaced while it runs.
 
-use std::{
-    sync::{Arc, Mutex},
-    time::SystemTime,
-};
+use std::sync::{Arc, Mutex};
 
 use rustls::{
     SupportedProtocolVersion,
-    client::verify_server_name,
-    pki_types::ServerName,
-    server::{ClientHello, ParsedCertificate, ResolvesServerCert},
+    server::{ClientHello, ResolvesServerCert},
     sign::CertifiedKey,
 };
 
-use super::{Identity, TlsError, provider};
+use super::{Identity, TlsError, choice::Catalogue, provider};
 use crate::lock;
 
 /// One or more [`Identity`]s. Clones share them, so a change reaches every endpoint and listener.
 ///
 /// A client gets the first identity that is for the name it asks for, whose kind of key it
-/// supports, and that has not expired. If no identity is for that name, or the client names none,
-/// it gets the identity at index 0.
+/// supports, and that is valid at the time. If no identity is for that name, or the client names
+/// none, the choice is among the identity at index 0 and the others for its first name. Choosing
+/// costs the same however many names there are.
 ///
 /// ```
 /// use qxdp_h3::{Identities, Identity};
@@ -31,28 +27,23 @@ use crate::lock;
 /// # Ok::<(), qxdp_h3::TlsError>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct Identities(Arc<Mutex<Arc<Vec<Identity>>>>);
+pub struct Identities(Arc<Mutex<Catalogue>>);
 
 impl Identities {
     /// Starts with the identity at index 0.
     pub fn new(first: Identity) -> Self {
-        Self(Arc::new(Mutex::new(Arc::new(vec![first]))))
+        Self(Arc::new(Mutex::new(Catalogue::new(first))))
     }
 
     /// Replaces the identity at `index`, or appends `identity` if `index` is past the end. Open
     /// connections go on.
     pub fn set(&self, index: usize, identity: Identity) {
-        let mut shared = lock(&self.0);
-        let all = Arc::make_mut(&mut shared);
-        match all.get_mut(index) {
-            Some(old) => *old = identity,
-            None => all.push(identity),
-        }
+        lock(&self.0).set(index, identity);
     }
 
     /// The identities that are in use.
     pub fn all(&self) -> Vec<Identity> {
-        lock(&self.0).to_vec()
+        lock(&self.0).all().to_vec()
     }
 
     pub(crate) fn server_config(
@@ -101,27 +92,8 @@ struct Resolver(Identities);
 
 impl ResolvesServerCert for Resolver {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let all = lock(&self.0.0).clone();
-        // With one identity there is no choice, and so no need to parse its certificate.
-        let named = if all.len() > 1 { best_for(&hello, &all) } else { None };
-        named.or(all.first()).map(|identity| identity.certified.clone())
+        Some(lock(&self.0.0).choose(&hello).certified.clone())
     }
-}
-
-/// The best of the identities that are for the name in `hello`.
-fn best_for<'a>(hello: &ClientHello<'_>, all: &'a [Identity]) -> Option<&'a Identity> {
-    let name = ServerName::try_from(hello.server_name()?).ok()?;
-    let has_name = |identity: &&Identity| {
-        ParsedCertificate::try_from(&identity.certified.cert[0])
-            .is_ok_and(|leaf| verify_server_name(&leaf, &name).is_ok())
-    };
-    // A key that the client cannot use is a worse flaw than an expired certificate.
-    let flaws = |identity: &&Identity| {
-        let scheme = identity.certified.key.choose_scheme(hello.signature_schemes());
-        let has_expired = identity.expiry().is_some_and(|expiry| expiry < SystemTime::now());
-        (scheme.is_none(), has_expired)
-    };
-    all.iter().filter(has_name).min_by_key(flaws)
 }
 
 #[cfg(test)]

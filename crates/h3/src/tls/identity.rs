@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    ops::Range,
     path::Path,
     sync::Arc,
     time::{Duration, SystemTime},
@@ -13,11 +14,14 @@ use rustls::{
     sign::{CertifiedKey, SigningKey},
 };
 use sha2::{Digest, Sha256};
+use webpki::EndEntityCert;
 use x509_cert::{Certificate, der::Decode};
 
 use super::{TlsError, pem::Contents, provider};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+/// OpenSSL and Chromium refuse a longer chain, and each handshake holds a copy of it.
+const MAX_CHAIN_BYTES: usize = 100 << 10;
 
 /// A certificate chain with its private key.
 ///
@@ -29,7 +33,9 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 #[derive(Clone)]
 pub struct Identity {
     pub(super) certified: Arc<CertifiedKey>,
-    expiry: Option<SystemTime>,
+    /// The certificate's host names and wildcards, in lower case.
+    pub(super) names: Arc<[Box<str>]>,
+    validity: Option<Range<SystemTime>>,
 }
 
 impl Identity {
@@ -40,8 +46,9 @@ impl Identity {
     ///
     /// # Errors
     ///
-    /// Fails if a file cannot be read or is in another form, or if the key is not the
-    /// certificate's. An expired certificate is only warned of.
+    /// Fails if a file cannot be read or is in another form, if a file is over 4 MiB or the chain
+    /// over 100 KiB, or if the key is not the certificate's. An expired certificate is only warned
+    /// of.
     pub fn load(certificate: impl AsRef<Path>, key: impl AsRef<Path>) -> Result<Self, TlsError> {
         let chain_path = certificate.as_ref();
         let key_path = key.as_ref();
@@ -57,6 +64,12 @@ impl Identity {
             } else {
                 format!("holds no certificate, but {key_path:?} does: swap the two files")
             };
+            return Err(TlsError::at(chain_path, problem));
+        }
+        let chain_bytes: usize = chain_file.certificates.iter().map(|der| der.len()).sum();
+        if chain_bytes > MAX_CHAIN_BYTES {
+            let problem = "holds over 100 KiB of certificates, which clients refuse: keep only the \
+                           server's own and its intermediates";
             return Err(TlsError::at(chain_path, problem));
         }
         let key = signing_key(key_file, key_path)?;
@@ -83,7 +96,7 @@ impl Identity {
         chain[..=leaf].rotate_right(1);
 
         let identity = Self::new(CertifiedKey::new(chain, key));
-        if let Some(expiry) = identity.expiry.filter(|&expiry| expiry < SystemTime::now()) {
+        if let Some(expiry) = identity.expiry().filter(|&expiry| expiry < SystemTime::now()) {
             tracing::warn!(
                 "the certificate in {chain_path:?} expired on {}, so clients will refuse it: renew it",
                 time::OffsetDateTime::from(expiry).date()
@@ -130,7 +143,11 @@ impl Identity {
 
     /// When the server's own certificate expires, if its date can be read.
     pub fn expiry(&self) -> Option<SystemTime> {
-        self.expiry
+        self.validity.as_ref().map(|validity| validity.end)
+    }
+
+    pub(super) fn is_valid_at(&self, time: SystemTime) -> bool {
+        self.validity.as_ref().is_none_or(|validity| validity.contains(&time))
     }
 
     pub(crate) fn certificate(&self) -> CertificateDer<'static> {
@@ -138,9 +155,15 @@ impl Identity {
     }
 
     fn new(certified: CertifiedKey) -> Self {
-        let leaf = Certificate::from_der(&certified.cert[0]).ok();
-        let expiry = leaf.map(|leaf| leaf.tbs_certificate.validity.not_after.to_system_time());
-        Self { certified: Arc::new(certified), expiry }
+        let leaf = &certified.cert[0];
+        let validity = Certificate::from_der(leaf).ok().map(|leaf| {
+            let validity = leaf.tbs_certificate.validity;
+            validity.not_before.to_system_time()..validity.not_after.to_system_time()
+        });
+        let parsed = EndEntityCert::try_from(leaf);
+        let names = parsed.iter().flat_map(|leaf| leaf.valid_dns_names());
+        let names = names.map(|name| name.to_ascii_lowercase().into()).collect();
+        Self { certified: Arc::new(certified), names, validity }
     }
 }
 

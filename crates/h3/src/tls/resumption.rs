@@ -11,7 +11,6 @@ use super::{TlsError, sessions::Sessions};
 ///
 /// A client in 0-RTT keeps to the limits that came with its ticket, so servers must not share this.
 /// rustls resumes a session only under the server name that it began with.
-#[derive(Default)]
 pub(crate) struct Resumption {
     quic_sessions: Arc<Sessions>,
     /// The first QUIC configuration. Cloning it is the one way to share quinn's key for address
@@ -23,6 +22,16 @@ pub(crate) struct Resumption {
 }
 
 impl Resumption {
+    /// Each of the two stores holds up to `sessions`.
+    pub(crate) fn new(sessions: usize) -> Self {
+        Self {
+            quic_sessions: Arc::new(Sessions::new(sessions)),
+            first_quic_config: OnceLock::new(),
+            tcp_sessions: Arc::new(Sessions::new(sessions)),
+            tcp_tickets: OnceLock::new(),
+        }
+    }
+
     /// Makes a QUIC configuration that resumes this server's sessions, and accepts early data.
     pub(crate) fn for_quic(&self, mut tls: ServerConfig) -> Result<quinn::ServerConfig, TlsError> {
         tls.session_storage = self.quic_sessions.clone();

@@ -11,15 +11,13 @@ use rustls::server::StoresServerSessions;
 
 use crate::lock;
 
-/// The most sessions in a store. Past it, the oldest is forgotten.
-const MAX_SESSIONS: usize = 1 << 17;
 /// rustls tells clients that a ticket lasts this long, but leaves it to the store to refuse one.
 const LIFETIME: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// rustls makes both tickets and session IDs of this many random bytes.
 type Id = [u8; 32];
 
-/// A store of sessions, which grows with its use up to [`MAX_SESSIONS`].
+/// A store of sessions, which grows with its use up to its capacity.
 ///
 /// rustls takes a TLS 1.3 session out of the store to resume it. So of all the copies of a first
 /// flight, only one can have its early data accepted (RFC 8446, section 8.1). A client that returns
@@ -29,9 +27,10 @@ pub(crate) struct Sessions {
     entries: Mutex<Entries>,
 }
 
-impl Default for Sessions {
-    fn default() -> Self {
-        Self { epoch: Instant::now(), entries: Mutex::default() }
+impl Sessions {
+    /// Past `capacity` sessions, the oldest is forgotten.
+    pub(crate) fn new(capacity: usize) -> Self {
+        Self { epoch: Instant::now(), entries: Mutex::new(Entries::new(capacity)) }
     }
 }
 
@@ -66,8 +65,8 @@ impl fmt::Debug for Sessions {
 }
 
 /// These are trees, since a hash table would hold up every worker's handshakes while it grew.
-#[derive(Default)]
 struct Entries {
+    capacity: usize,
     by_id: BTreeMap<Id, Entry>,
     by_expiry: BTreeMap<u64, Id>,
 }
@@ -79,12 +78,16 @@ struct Entry {
 }
 
 impl Entries {
+    fn new(capacity: usize) -> Self {
+        Self { capacity, by_id: BTreeMap::new(), by_expiry: BTreeMap::new() }
+    }
+
     fn insert(&mut self, id: Id, session: Box<[u8]>, now: Duration) {
         self.take(&id, now);
         // Two go for each that comes, so that expired sessions leave without a long pause.
         for _ in 0..2 {
             if let Some(oldest) = self.by_expiry.first_entry()
-                && (*oldest.key() <= nanoseconds(now) || self.by_id.len() >= MAX_SESSIONS)
+                && (*oldest.key() <= nanoseconds(now) || self.by_id.len() >= self.capacity)
             {
                 self.by_id.remove(&oldest.remove());
             }
@@ -115,6 +118,8 @@ fn nanoseconds(time: Duration) -> u64 {
 mod tests {
     use super::*;
 
+    const MAX_SESSIONS: usize = 1 << 17;
+
     fn id(number: usize) -> Id {
         let mut id = [0; 32];
         id[..8].copy_from_slice(&(number as u64).to_le_bytes());
@@ -123,7 +128,7 @@ mod tests {
 
     #[test]
     fn the_oldest_session_gives_way_to_a_new_client_but_not_to_one_that_returns() {
-        let sessions = Sessions::default();
+        let sessions = Sessions::new(MAX_SESSIONS);
         let put = |number| assert!(sessions.put(id(number).into(), id(number).into()));
         for number in 0..MAX_SESSIONS {
             put(number);
@@ -143,7 +148,7 @@ mod tests {
 
     #[test]
     fn a_session_is_taken_once_and_only_by_its_whole_id() {
-        let sessions = Sessions::default();
+        let sessions = Sessions::new(MAX_SESSIONS);
         assert!(!sessions.put(vec![0; 31], vec![7]));
         assert!(sessions.put(id(0).into(), vec![7]));
         for len in [0, 31, 33, 65_535] {
@@ -155,7 +160,7 @@ mod tests {
 
     #[test]
     fn a_session_expires_after_a_day_and_then_leaves_the_store() {
-        let mut entries = Entries::default();
+        let mut entries = Entries::new(MAX_SESSIONS);
         for number in 0..5 {
             entries.insert(id(number), [7].into(), Duration::ZERO);
         }

@@ -47,7 +47,7 @@ async fn methods_types_and_ranges() {
         ("2-4", 206, "bytes 2-4/10", "234"),
         ("7-", 206, "bytes 7-9/10", "789"),
         ("-2", 206, "bytes 8-9/10", "89"),
-        ("0-1,3-4", 200, "", "0123456789"),
+        ("4-3", 200, "", "0123456789"),
     ] {
         let answer = rig.ask("GET", "/a", &[("range", &format!("bytes={range}"))]).await;
         assert_eq!(
@@ -207,7 +207,7 @@ async fn a_file_that_changes_mid_read_never_looks_complete() {
     let changes: [(Change, bool); 8] = [
         (|file, _| file.set_len(LEN / 2).unwrap(), false),
         (|file, _| file.write_all_at(b"new", LEN - 3).unwrap(), false),
-        (|file, _| file.set_len(2 * LEN).unwrap(), false),
+        (|file, _| file.set_len(2 * LEN).unwrap(), true),
         (|file, _| overwrite_keeping_date(file), false),
         (
             |file, path| {

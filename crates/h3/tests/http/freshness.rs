@@ -10,12 +10,17 @@ use std::{
 use quinn::{RecvStream, TransportConfig};
 use tokio::{task::JoinSet, time::sleep};
 
-use crate::{peer::Peer, rig::Rig, script::get};
+use crate::{
+    peer::Peer,
+    rig::Rig,
+    script::get,
+    siblings::{compress, get_encoded},
+};
 
 /// Every version has the same date and the same size, so that neither betrays a change.
-fn write(path: impl AsRef<Path>, contents: &str) {
+fn write(path: impl AsRef<Path>, contents: impl AsRef<[u8]>) {
     let file = File::options().write(true).create(true).truncate(false).open(path).unwrap();
-    file.write_all_at(contents.as_bytes(), 0).unwrap();
+    file.write_all_at(contents.as_ref(), 0).unwrap();
     file.set_modified(UNIX_EPOCH + Duration::from_secs(1_000_000_000)).unwrap();
 }
 
@@ -44,9 +49,9 @@ async fn the_request_after_any_change_sees_it() {
             },
             "new",
         ),
-        ("/a/file", |www| write(www.join("a/file.gz"), "new"), "new"),
-        ("/a/packed", |www| write(www.join("a/packed.br"), "new"), "new"),
-        ("/a/packed", |www| write(www.join("a/packed.gz"), "new"), "new"),
+        ("/a/file", |www| write(www.join("a/file.gz"), compress("gz", "old")), "gzip"),
+        ("/a/packed", |www| write(www.join("a/packed.br"), compress("br", "raw")), "br"),
+        ("/a/packed", |www| write(www.join("a/packed.gz"), compress("gz", "new")), "raw"),
         ("/a/packed", |www| fs::remove_file(www.join("a/packed.gz")).unwrap(), "raw"),
     ];
     let mut running = JoinSet::new();
@@ -56,19 +61,27 @@ async fn the_request_after_any_change_sees_it() {
             for folder in ["a", "b"] {
                 fs::create_dir(rig.path(folder)).unwrap();
             }
-            for name in ["a/file", "a/index.html", "a/packed.gz"] {
+            for name in ["a/file", "a/index.html"] {
                 write(rig.path(name), "old");
             }
             write(rig.path("a/packed"), "raw");
+            write(rig.path("a/packed.gz"), compress("gz", "raw"));
             write(rig.path("b/file"), "new");
             symlink("a", rig.path("current")).unwrap();
             sleep(Duration::from_millis(200)).await;
             let get = async || {
                 let answer = rig.ask("GET", path, &[("accept-encoding", "br, gzip")]).await;
-                String::from_utf8(answer.body).unwrap()[..3].to_string()
+                match answer.header("content-encoding") {
+                    "" => String::from_utf8_lossy(&answer.body[..3]).into_owned(),
+                    coding => coding.into(),
+                }
             };
+            let before = if path == "/a/packed" { "gzip" } else { "old" };
+            if before == "gzip" {
+                get_encoded(&rig, path, "gzip", "gzip").await;
+            }
             for _ in 0..3 {
-                assert_eq!(get().await, "old", "case {index}");
+                assert_eq!(get().await, before, "case {index}");
             }
             change(&rig.path(""));
             assert_eq!(get().await, expected, "case {index}");
@@ -128,7 +141,7 @@ async fn a_hot_file_is_told_apart_by_host_and_coding_and_keeps_its_conditions() 
     };
     let rig = Rig::with_site(configure, |_| {});
     write(rig.path("file"), "plain");
-    write(rig.path("file.gz"), "packed");
+    write(rig.path("file.gz"), compress("gz", "plain"));
     write(other.path().join("file"), "other");
     sleep(Duration::from_millis(200)).await;
     let mut first = rig.get("/file").await.headers;
@@ -137,7 +150,7 @@ async fn a_hot_file_is_told_apart_by_host_and_coding_and_keeps_its_conditions() 
         let mut plain = rig.get("/file").await;
         assert!(plain.headers.remove("date").is_some());
         assert_eq!((&plain.body[..], &plain.headers), (&b"plain"[..], &first));
-        assert_eq!(rig.ask("GET", "/file", &[("accept-encoding", "gzip")]).await.body, b"packed");
+        assert_eq!(get_encoded(&rig, "/file", "gzip", "gzip").await.body, compress("gz", "plain"));
         assert_eq!(rig.ask("GET", "/file", &[("range", "bytes=1-2")]).await.body, b"la");
         let revalidated = rig.ask("GET", "/file", &[("if-none-match", plain.header("etag"))]).await;
         assert_eq!(revalidated.status, 304);

@@ -216,6 +216,7 @@ async fn shutdown_sends_goaway_and_finishes_open_responses() {
     assert!(error.to_string().contains("closing"), "{error}");
 
     assert_eq!(read(&mut response).await.unwrap().len(), 64 << 20);
+    drop((response, busy));
     timeout(LONG, rig.serving).await.unwrap().unwrap();
 }
 

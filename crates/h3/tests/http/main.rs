@@ -1,5 +1,7 @@
 //! The server and the client, on loopback.
 
+mod browsers;
+mod closing;
 mod congestion;
 mod crowds;
 mod files;
@@ -11,7 +13,10 @@ mod mirror;
 mod peer;
 mod priorities;
 mod progress;
+mod ranges;
 mod requests;
 mod returning;
 mod rig;
 mod script;
+mod siblings;
+mod versions;

@@ -1,4 +1,4 @@
-//! What a mirror needs: names, siblings, dates, listings and deploys.
+//! What a mirror needs: names, dates, listings and deploys.
 
 use std::{
     fs::{self, File},
@@ -8,6 +8,7 @@ use std::{
 };
 
 use http::Request;
+use qxdp_h3::Etag;
 
 use crate::rig::{Rig, read};
 
@@ -91,25 +92,6 @@ async fn a_new_release_is_served_within_a_second_however_it_is_put_in_place() {
 }
 
 #[tokio::test]
-async fn a_sibling_of_another_version_is_not_sent() {
-    let rig = Rig::with_site(|site, _| site.precompressed(true), |_| {});
-    let write = |name: &str, milliseconds: u64| {
-        fs::write(rig.path(name), name).unwrap();
-        let date = UNIX_EPOCH + Duration::from_millis(1_000_000_000_000 + milliseconds);
-        File::open(rig.path(name)).unwrap().set_modified(date).unwrap();
-    };
-    let sent = async || rig.ask("GET", "/a", &[("accept-encoding", "gzip")]).await.body;
-    write("a", 100);
-    write("a.gz", 200);
-    assert_eq!(sent().await, b"a.gz");
-    write("a", 900);
-    assert_eq!(sent().await, b"a", "changed within the second");
-    tokio::time::sleep(Duration::from_secs(3)).await;
-    write("a", 50);
-    assert_eq!(sent().await, b"a", "rolled back");
-}
-
-#[tokio::test]
 async fn a_rollback_to_an_older_folder_gets_no_304() {
     let rig = Rig::new();
     let www = rig.path("../www").canonicalize().unwrap();
@@ -122,68 +104,6 @@ async fn a_rollback_to_an_older_folder_gets_no_304() {
     fs::remove_dir_all(&www).unwrap();
     symlink(&older, &www).unwrap();
     assert_eq!(rig.ask("GET", "/a", &[("if-modified-since", &held)]).await.body, b"old");
-}
-
-#[tokio::test]
-async fn a_sibling_is_sent_with_validators_and_ranges_of_its_own() {
-    const DATE: &str = "Sun, 09 Sep 2001 01:46:40 GMT";
-    let rig = Rig::with_site(
-        |site, _| site.precompressed(true).header("vary", "origin").unwrap(),
-        |_| {},
-    );
-    for (name, contents, seconds) in [
-        ("a.js", "plain", 0),
-        ("a.js.gz", "gzipped", 0),
-        ("a.js.zst", "zstandard", 9),
-        ("orphan.gz", "", 0),
-    ] {
-        write_dated(rig.path(name), contents, 1_000_000_000 + seconds);
-    }
-    write_dated(rig.path("a.js.br"), "stale", 999_999_999);
-
-    let mut tags = Vec::new();
-    for (accepted, coding, body) in
-        [("br", "", "plain"), ("br, gzip", "gzip", "gzipped"), ("gzip, zstd", "zstd", "zstandard")]
-    {
-        let ask = async |more: &[(&str, &str)]| {
-            let answer =
-                rig.ask("GET", "/a.js", &[&[("accept-encoding", accepted)], more].concat()).await;
-            assert_eq!(
-                answer.headers.get_all("vary").iter().collect::<Vec<_>>(),
-                ["accept-encoding", "origin"]
-            );
-            answer
-        };
-        let whole = ask(&[]).await;
-        assert_eq!((whole.header("content-encoding"), &whole.body[..]), (coding, body.as_bytes()));
-        assert!(whole.header("content-type").contains("javascript"));
-        let tag = whole.header("etag");
-        let range = ("range", "bytes=1-");
-        let part = ask(&[range, ("if-range", tag)]).await;
-        assert_eq!(
-            (part.status, part.header("content-encoding"), &part.body[..]),
-            (206, coding, &body.as_bytes()[1..])
-        );
-        assert_eq!(ask(&[("if-none-match", tag)]).await.status, 304);
-        let beyond = ask(&[("range", "bytes=99-")]).await;
-        assert_eq!(
-            (beyond.header("content-range"), beyond.header("content-encoding")),
-            (&*format!("bytes */{}", body.len()), "")
-        );
-        for other in tags.iter().map(String::as_str).chain([DATE]) {
-            assert_eq!(
-                ask(&[range, ("if-range", other)]).await.status,
-                200,
-                "{other} is not {accepted}'s"
-            );
-        }
-        tags.push(tag.to_owned());
-    }
-    assert_eq!(rig.ask("GET", "/orphan", &[("accept-encoding", "gzip")]).await.status, 404);
-    assert_eq!(
-        rig.ask("GET", "/a.js.gz", &[("accept-encoding", "gzip")]).await.header("content-encoding"),
-        ""
-    );
 }
 
 #[tokio::test]
@@ -270,4 +190,21 @@ async fn listings_have_sizes_and_dates_and_dotfiles_can_be_hidden() {
     }
     assert_eq!(rig.get("/a.rpm").await.header("content-type"), "application/x-rpm");
     assert_eq!(rig.ask("BREW", "/a.rpm", &[]).await.status, 501);
+}
+
+#[tokio::test]
+async fn with_tags_of_dates_a_download_resumes_on_a_replica() {
+    let replicas = [(); 2].map(|()| Rig::with_site(|site, _| site.etag(Etag::Date), |_| {}));
+    let now = UNIX_EPOCH.elapsed().unwrap().as_secs();
+    // A placeholder date says nothing of the contents.
+    for (seconds, status) in [(1_000_000_000, 206), (now, 206), (1, 200)] {
+        for replica in &replicas {
+            write_dated(replica.path("a"), "first", seconds);
+        }
+        let first = replicas[0].get("/a").await;
+        let resume = [("range", "bytes=1-"), ("if-range", first.header("etag"))];
+        assert_eq!(replicas[1].ask("GET", "/a", &resume).await.status, status, "{seconds}");
+        write_dated(replicas[1].path("a"), "other", seconds - 1);
+        assert_eq!(replicas[1].ask("GET", "/a", &resume).await.status, 200);
+    }
 }
