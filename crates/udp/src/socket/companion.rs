@@ -132,7 +132,7 @@ impl Companion {
         let mut sent = 0;
         // Under `IP_RECVERR`, a call can fail with what ICMP has said of an earlier packet, which
         // may have been another peer's. That clears the error, and QUIC ignores what ICMP claims.
-        let mut may_retry = self.quic;
+        let mut may_retry = self.watched.role.quic;
         while sent < count {
             let datagrams = per_call.min(count - sent);
             let mut part = *transmit;
