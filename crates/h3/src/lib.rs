@@ -27,6 +27,9 @@
 //! # Ok(()) }
 //! ```
 //!
+//! [`Site`] also has CORS, pages for missing files, and a choice of [`Etag`]. [`Limits::within`]
+//! fits the limits into a container's memory.
+//!
 //! To use several cores, give a clone of the server to each worker's endpoint.
 //! [`Server::shutdown`] makes every `serve` call drain and return. [`Server::set_retired`] instead
 //! moves the clients to another process that has taken over the ports.

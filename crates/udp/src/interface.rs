@@ -254,7 +254,8 @@ impl Interface {
     /// Binds the queues, unless they are bound. This blocks.
     ///
     /// Our program replaces the one in each of a predecessor's [`hooks`](Self::hooks) in one step,
-    /// and is attached afresh where there is none. A hook that it cannot use is emptied. It needs [`Builder::standby`].
+    /// and is attached afresh where there is none. A hook that it cannot use is emptied. This
+    /// needs [`Builder::standby`].
     ///
     /// # Errors
     ///

@@ -12,6 +12,7 @@ mod overload;
 mod receive;
 mod receive_kernel;
 mod recv_meta;
+mod remainders;
 mod send;
 mod sender;
 mod sink;

@@ -27,6 +27,9 @@ const HANDSHAKES_A_SECOND: u64 = 400;
 /// With more unfinished handshakes than 64, `qxdp serve` would send a Retry.
 const CONNECTIONS_IN_A_WAVE: u64 = 50;
 
+/// The prefix of a case that runs at once, where the others wait for their files to age.
+const FRESH: &str = "fresh/";
+
 struct Case {
     /// What the names of its results start with.
     prefix: &'static str,
@@ -61,7 +64,10 @@ pub(super) fn peers(options: &Options) -> Result<Report> {
         cpu_factor: f64::from(1 << 30) / LARGE_FILE_BYTES as f64,
         rate_factor: 8.0 * LARGE_FILE_BYTES as f64 / 1e6,
     };
-    compare(options, &site, &units, &on_both_links(load))
+    let title = "A file that was just written, on `segmenting`";
+    let mut cases = vec![Case { prefix: FRESH, title, link: Link::Segmenting, load }];
+    cases.extend(on_both_links(load));
+    compare(options, &site, &units, &cases)
 }
 
 /// Requests for small files, on one connection.
@@ -136,6 +142,9 @@ fn compare(options: &Options, site: &Site, units: &Units, cases: &[Case]) -> Res
     let mut costs = Costs::new(report, units.cpu, units.rate);
     let names = SERVERS.map(Server::name);
     for case in cases {
+        if case.prefix != FRESH {
+            site.wait_until_no_longer_fresh();
+        }
         let label = |index: usize| format!("{}{}", case.prefix, names[index]);
         // A server stays for all the rounds, so that no round pays for filling its caches.
         let mut contestants = Vec::new();

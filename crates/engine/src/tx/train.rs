@@ -55,6 +55,11 @@ impl Train {
         self.head.is_none()
     }
 
+    /// The number of datagrams that wait.
+    pub fn datagrams(&self) -> usize {
+        self.all().map_or(0, |all| all.segments().0)
+    }
+
     /// Whether a transmit can go behind the datagrams that wait. None can while some are due.
     pub fn can_take(&self, transmit: &Transmit<'_>) -> bool {
         let Some(head) = self.head else {

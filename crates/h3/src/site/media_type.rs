@@ -10,7 +10,8 @@ pub(super) const HTML: &str = "text/html; charset=utf-8";
 pub(super) fn of(path: &Path) -> HeaderValue {
     let extension =
         path.extension().and_then(OsStr::to_str).unwrap_or_default().to_ascii_lowercase();
-    // mime_guess lacks these files of mirrors, streams and web apps, or takes them for formats that are long gone.
+    // mime_guess lacks these files of mirrors, streams and web apps, or takes them for formats that
+    // are long gone.
     let known = match extension.as_str() {
         "rpm" | "drpm" => Some("application/x-rpm"),
         "deb" | "udeb" | "ddeb" => Some("application/vnd.debian.binary-package"),

@@ -123,7 +123,7 @@ impl UdpSocket {
 
     /// The most datagrams for one transmit, up to [`Transmit::MAX_SEGMENTS`].
     ///
-    /// More would take the kernel several calls, and the rest are lost if its buffer fills between.
+    /// More would take the kernel several calls.
     pub fn max_transmit_segments(&self) -> usize {
         let interface = &self.state.member.interface;
         let max_segments = self.state.companion.calls.max_segments();
@@ -192,6 +192,7 @@ impl SocketState {
         transmit: &Transmit<'_>,
         fill: Option<&mut Fill<'_>>,
     ) -> Result<(), SendError> {
+        self.send_remainders()?;
         let now = burst.now();
         let socket = SendingSocket {
             id: self.member.id,
@@ -220,7 +221,6 @@ impl SocketState {
         Ok(())
     }
 
-    /// Should the companion fill up part of the way through, the rest are dropped and counted.
     pub(super) fn send_through_companion(
         &self,
         transmit: &Transmit<'_>,
@@ -240,9 +240,8 @@ impl SocketState {
                 counters.tx_blocked.add(1);
                 Err(SendError::Blocked(Blocked::KernelBuffer(room_signals)))
             }
-            // A retry would send the first datagrams twice.
             Err(_) => {
-                counters.tx_dropped_other.add(count - sent);
+                self.keep_remainder(transmit, sent, is_chosen);
                 Ok(())
             }
         }

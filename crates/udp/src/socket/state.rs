@@ -15,7 +15,7 @@ use tokio::runtime::Handle;
 
 use super::{
     companion::Companion, membership::Membership, merge::Merge, receive_kernel::MessageBuffer,
-    trains::Trains, waiters::Readers,
+    remainders::Remainders, trains::Trains, waiters::Readers,
 };
 use crate::{
     interface::InterfaceState,
@@ -32,6 +32,7 @@ pub(super) struct SocketState {
     pub(super) member: Membership,
     pub(super) companion: Companion,
     pub(super) trains: Trains,
+    pub(super) remainders: Remainders,
     pub(super) role: Role,
     pub(super) watched: Arc<Watched>,
     /// The claim as it was when the socket was made. Reading it takes no lock.
@@ -91,6 +92,7 @@ impl SocketState {
             )?,
             companion,
             trains: Trains::new(role.quic, runtime),
+            remainders: Remainders::default(),
             role,
             watched: watched.clone(),
             first_claim: claim,

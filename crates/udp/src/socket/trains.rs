@@ -2,7 +2,8 @@
 //!
 //! A train leaves when it is full, when a short datagram ends it, or when its flow has stopped
 //! adding to it. Nothing marks the end of quinn's bursts, so a task of the socket, the *dispatcher*,
-//! sends each train that has not grown while the other ready tasks had their turns.
+//! sends each train that has not grown while the other ready tasks had their turns. It also sends
+//! the socket's `remainders`, once the kernel has room.
 //!
 //! Each train has a lock of its own, which is held during its system call. That keeps a flow in
 //! order, and no sender waits for another flow's call.
@@ -40,7 +41,7 @@ pub(super) struct Trains {
     occupied: AtomicUsize,
     /// When a sender next looks for trains that have stopped growing.
     sweep_at: AtomicU64,
-    /// Wakes the dispatcher when a train starts.
+    /// Wakes the dispatcher when a train starts, or a remainder is kept.
     started: Arc<Notify>,
     dispatcher: OnceLock<AbortHandle>,
 }
@@ -87,11 +88,12 @@ impl Trains {
 
     pub(super) fn start_dispatcher(socket: &Arc<SocketState>, runtime: &Handle) {
         let trains = &socket.trains;
-        if !trains.slots.is_empty() {
-            let task =
-                dispatch(Arc::downgrade(socket), trains.started.clone(), Requeue::on(runtime));
-            _ = trains.dispatcher.set(runtime.spawn(task).abort_handle());
-        }
+        let task = dispatch(Arc::downgrade(socket), trains.started.clone(), Requeue::on(runtime));
+        _ = trains.dispatcher.set(runtime.spawn(task).abort_handle());
+    }
+
+    pub(super) fn wake_dispatcher(&self) {
+        self.started.notify_one();
     }
 
     #[inline]
@@ -173,7 +175,7 @@ impl SocketState {
             }
             slot.peer.store(hash, Ordering::Release);
             self.trains.occupied.fetch_add(1, Ordering::AcqRel);
-            self.trains.started.notify_one();
+            self.trains.wake_dispatcher();
         }
         waiting.train.push(transmit);
         waiting.grew_at = now;
@@ -186,13 +188,15 @@ impl SocketState {
     /// Sends what the trains hold as the socket closes, and counts what finds no room.
     pub(super) fn send_last_trains(&self) {
         self.send_trains_idle_since(Nanos::MAX);
-        for slot in &self.trains.slots {
-            let unsent = lock(&slot.waiting).train.all().map_or(0, |rest| rest.segments().0);
-            self.member.counters().tx_dropped_other.add(unsent);
-        }
+        let in_trains = self.trains.slots.iter().map(|slot| lock(&slot.waiting).train.datagrams());
+        let unsent = self.remainders.datagrams() + in_trains.sum::<usize>();
+        self.member.counters().tx_dropped_other.add(unsent);
     }
 
     fn send_trains_idle_since(&self, time: Nanos) -> Left {
+        if let Err(SendError::Blocked(Blocked::KernelBuffer(seen))) = self.send_remainders() {
+            return Left::Blocked(seen);
+        }
         let mut left = Left::Nothing;
         for slot in &self.trains.slots {
             if slot.peer.load(Ordering::Acquire) == 0 {
@@ -212,36 +216,48 @@ impl SocketState {
         left
     }
 
-    /// Sends `part` of a train. It fails only for want of room, and then keeps what was not sent.
+    /// Sends `part` of a slot's train, and frees the slot if that was all.
     fn send_train(
         &self,
         slot: &Slot,
         waiting: &mut Waiting,
         part: fn(&Train) -> Option<Transmit<'_>>,
     ) -> Result<(), SendError> {
-        let Some(transmit) = part(&waiting.train) else {
+        let was_occupied = !waiting.train.is_empty();
+        let outcome = self.send_part(&mut waiting.train, part, waiting.is_chosen);
+        if was_occupied && waiting.train.is_empty() {
+            slot.peer.store(0, Ordering::Release);
+            self.trains.occupied.fetch_sub(1, Ordering::AcqRel);
+        }
+        outcome
+    }
+
+    /// Sends `part` of a train. It fails only for want of room, and then keeps what was not sent.
+    pub(super) fn send_part(
+        &self,
+        train: &mut Train,
+        part: fn(&Train) -> Option<Transmit<'_>>,
+        is_chosen: bool,
+    ) -> Result<(), SendError> {
+        let Some(transmit) = part(train) else {
             return Ok(());
         };
         let counters = self.member.counters();
         let (count, _) = transmit.segments();
         let room_signals = self.companion.writers.signals();
-        let (sent, outcome) = self.send_and_count(&transmit, waiting.is_chosen);
+        let (sent, outcome) = self.send_and_count(&transmit, is_chosen);
         counters.tx_trains.add((sent > 0).into());
         match outcome {
             Ok(()) => {}
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 counters.tx_blocked.add(1);
-                waiting.train.remove(sent);
+                train.remove(sent);
                 return Err(SendError::Blocked(Blocked::KernelBuffer(room_signals)));
             }
             // The senders of these datagrams have gone on, and QUIC will see a loss.
             Err(error) => _ = SendError::count_failure(counters, error, count - sent),
         }
-        waiting.train.remove(count);
-        if waiting.train.is_empty() {
-            slot.peer.store(0, Ordering::Release);
-            self.trains.occupied.fetch_sub(1, Ordering::AcqRel);
-        }
+        train.remove(count);
         Ok(())
     }
 }

@@ -15,7 +15,7 @@ struct Rig {
 }
 
 impl Rig {
-    fn new(lab: &Lab, send_buffer_bytes: usize) -> Self {
+    fn new(lab: &Lab, send_buffer_bytes: usize, is_quic: bool) -> Self {
         let peer = lab.client.within(|| net::UdpSocket::bind("192.0.2.2:7000")).unwrap();
         peer.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
         rustix::net::sockopt::set_socket_recv_buffer_size_force(&peer, 32 << 20).unwrap();
@@ -25,7 +25,7 @@ impl Rig {
             let nic = Interface::builder("").mode(XdpMode::Off).open().unwrap();
             let kernel = net::UdpSocket::bind("192.0.2.1:0").unwrap();
             SockRef::from(&kernel).set_send_buffer_size(send_buffer_bytes).unwrap();
-            Self { socket: nic.socket().quic(true).adopt(kernel).unwrap(), nic, peer }
+            Self { socket: nic.socket().quic(is_quic).adopt(kernel).unwrap(), nic, peer }
         })
     }
 }
@@ -51,7 +51,7 @@ fn assert_received_in_order(peer: &net::UdpSocket, count: u32) {
 #[ignore = "needs root"]
 async fn a_short_transmit_leaves_at_once_and_a_long_one_when_its_sender_pauses() {
     let lab = Lab::pair();
-    let rig = Rig::new(&lab, 1 << 20);
+    let rig = Rig::new(&lab, 1 << 20, true);
     let sent = || rig.nic.stats().tx_kernel_packets;
     let mut sender = rig.socket.sender();
     send(&mut sender, 0, 1).await;
@@ -80,7 +80,7 @@ async fn a_short_transmit_leaves_at_once_and_a_long_one_when_its_sender_pauses()
 async fn a_train_that_finds_the_kernel_full_waits_and_loses_nothing() {
     let lab = Lab::pair();
     lab.server.run("tc qdisc add dev eth0 root tbf rate 100mbit burst 100k limit 10m");
-    let rig = Rig::new(&lab, 20_000);
+    let rig = Rig::new(&lab, 20_000, true);
     let mut sender = rig.socket.sender();
     let mut count = 0;
     for length in [10, 10, 10, 1, 10, 60, 10, 10, 3, 10].repeat(30) {
@@ -91,4 +91,21 @@ async fn a_train_that_finds_the_kernel_full_waits_and_loses_nothing() {
     assert_received_in_order(&rig.peer, count);
     let stats = rig.nic.stats();
     assert!(stats.tx_blocked > 0 && stats.tx_dropped_other == 0, "{stats:?}");
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_transmit_that_fills_the_kernel_between_two_calls_loses_nothing() {
+    let lab = Lab::pair();
+    lab.server.run("tc qdisc add dev eth0 root tbf rate 100mbit burst 100k limit 10m");
+    let rig = Rig::new(&lab, 20_000, false);
+    let mut sender = rig.socket.sender();
+    // One call takes 54 of these datagrams, which are more than the buffer holds.
+    for first in (0..640).step_by(64) {
+        send(&mut sender, first, 64).await;
+    }
+    let peer = rig.peer;
+    let stats = rig.nic.stats();
+    assert!(stats.tx_blocked > 0 && stats.tx_dropped_other == 0, "{stats:?}");
+    tokio::task::spawn_blocking(move || assert_received_in_order(&peer, 640)).await.unwrap();
 }
