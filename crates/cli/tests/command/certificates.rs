@@ -226,19 +226,19 @@ fn each_client_gets_a_certificate_that_it_can_use_with_a_name_or_without() {
     site.shell(
         "new() { openssl req -x509 -newkey $3 -nodes -keyout $1.key -out $1.pem -subj /CN=$1 -addext subjectAltName=DNS:$2
                  cat $1.key >> $1.pem; }
-         new p384 A.example 'ec -pkeyopt ec_paramgen_curve:P-384'; new other other.test ed25519
-         new rsa a.example rsa:2048; new wild '*.example' ed25519",
+         new p384 A.example.com 'ec -pkeyopt ec_paramgen_curve:P-384'; new other other.test ed25519
+         new rsa a.example.com rsa:2048; new wild '*.example.com' ed25519",
     );
     let (_server, origin) =
         site.serve_locally("--tcp --cert p384.pem --cert other.pem --cert rsa.pem --cert wild.pem");
     let address = &origin["https://".len()..];
     for (flags, expected) in [
-        ("-servername a.example", "p384"),
-        ("-servername a.example -sigalgs rsa_pss_rsae_sha256", "rsa"),
-        ("-servername a.example -sigalgs ed25519", "wild"),
-        ("-servername a.example -tls1_2 -groups X25519:P-256", "rsa"),
-        ("-servername B.example", "wild"),
-        ("-servername b.b.example", "p384"),
+        ("-servername a.example.com", "p384"),
+        ("-servername a.example.com -sigalgs rsa_pss_rsae_sha256", "rsa"),
+        ("-servername a.example.com -sigalgs ed25519", "wild"),
+        ("-servername a.example.com -tls1_2 -groups X25519:P-256", "rsa"),
+        ("-servername B.example.com", "wild"),
+        ("-servername b.b.example.com", "p384"),
         ("-servername unknown.test -sigalgs ed25519:rsa_pss_rsae_sha256", "rsa"),
         ("-noservername -sigalgs rsa_pss_rsae_sha256", "rsa"),
     ] {
