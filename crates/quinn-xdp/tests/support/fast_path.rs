@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use qxdp_lab::Host;
-use qxdp_udp::{Builder, Interface, Stats, internal::probe};
+use qxdp_udp::{Builder, Interface, Stats};
 
 use super::{Connection, exchange, patiently};
 
@@ -25,7 +25,10 @@ pub(crate) fn open(host: &Host, builder: Builder) -> Interface {
 /// A new path uses the kernel until the control thread has had a core and an answer, and so does
 /// a path after each change to the host that the interface has yet to apply.
 pub(crate) async fn warm_up<'a>(nics: &[&'a Interface], connection: &Connection) -> Traffic<'a> {
-    assert!(nics.iter().all(|nic| probe::catch_up(nic)), "an interface's threads did not answer");
+    #[cfg(all(target_os = "linux", not(quinn_xdp_kernel_only)))]
+    for nic in nics {
+        assert!(qxdp_udp::internal::probe::catch_up(nic), "an interface's threads did not answer");
+    }
     patiently(async {
         loop {
             let round = Traffic::from_now(nics);
