@@ -31,6 +31,7 @@ usage: cargo xtask COMMAND
   demo                   a download, requests and datagrams, on the kernel and on this stack
   test                   format check, linters and tests, with a sample of those under QEMU
   test-vm [GUEST..]      all tests that need real drivers or other kernels, under QEMU
+  test-vm --sample       those of them that `test` runs
   test-own-rings         the socket tests without the feature xsk-rs
   test-dependents        build and run crates that depend on this project
   test-platforms         test without AF_XDP; check musl, Windows, macOS and the oldest Rust
@@ -60,6 +61,7 @@ fn run(arguments: &[&str]) -> Result<()> {
     match arguments {
         ["demo"] => measure::demo(),
         ["test"] => test::run(),
+        ["test-vm", "--sample"] => vm::run_sample(),
         ["test-vm", guests @ ..] => vm::run(guests),
         ["test-own-rings"] => own_rings::test_sockets(),
         ["test-dependents"] => dependents::run(),

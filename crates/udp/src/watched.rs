@@ -32,9 +32,11 @@ pub(crate) struct Role {
     pub(crate) has_hook: bool,
     /// The caller gave us the kernel socket, and may have kept a copy.
     pub(crate) is_adopted: bool,
-    /// The caller made the kernel socket too. So its buffer is the caller's choice, and we cannot know
-    /// who else shares its port, or by what rule.
+    /// The caller made the kernel socket too, so we cannot know who else shares its port, or by what
+    /// rule.
     pub(crate) is_foreign: bool,
+    /// The receive buffer that we gave the kernel socket, if it is from one of our groups.
+    pub(crate) own_buffer_bytes: Option<usize>,
     /// The caller's closure picks the member of its group.
     pub(crate) steers: bool,
 }
@@ -117,15 +119,23 @@ impl Watched {
         if *options == before {
             return None;
         }
-        self.revision.fetch_add(1, Ordering::Release);
+        // Hearing of errors changes no packet, so the flows keep their paths and their leases.
+        let mut comparable = before;
+        comparable.reports_errors = options.reports_errors;
+        if *options != comparable {
+            self.revision.fetch_add(1, Ordering::Release);
+        }
         Some((before, *options))
     }
 
     /// We enlarge the buffer of a socket that we make, for when whole transfers take the kernel. Its
     /// caller expects no more than the host's default of it.
     pub(crate) fn read_buffer_size(&self) -> usize {
-        if (self.role.is_foreign || self.role.has_hook || self.is_lent.load(Ordering::Relaxed))
+        let Role { is_foreign, has_hook, own_buffer_bytes, .. } = self.role;
+        let is_chosen = has_hook || self.is_lent.load(Ordering::Relaxed);
+        if (is_chosen || is_foreign || own_buffer_bytes.is_some())
             && let Ok(bytes) = SockRef::from(&*self.socket).recv_buffer_size()
+            && (is_chosen || own_buffer_bytes != Some(bytes))
         {
             self.buffer_bytes.store(bytes, Ordering::Relaxed);
         }

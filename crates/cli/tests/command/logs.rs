@@ -35,6 +35,7 @@ fn no_pipe_that_nobody_reads_holds_up_serving_or_stopping() {
         );
         let script = if flags.contains("2>&1") { script } else { script.replace("trace", "info") };
         let mut server = Process::spawn(site.command(Some(&lab.server), "sh -fec").arg(script));
+        eventually("the server listens", || !lab.server.run("ss -Huln sport = 4433").is_empty());
         let url = format!("192.0.2.1:4433/synthetic/1?{}", "x".repeat(1000));
         site.run(Some(&lab.client), &format!("qxdp get -k {url} --repeat 300 --max-time 60"))
             .success();

@@ -61,7 +61,9 @@ async fn serve_marked(make: impl Fn(&Interface) -> Workers) {
         for _ in 0..32 {
             let client = stock_client(&lab.client);
             let connection = connect(&client, V4).await;
-            let download = Download::start(&connection, 100_000).await;
+            let mut download = Download::start(&connection, 100_000).await;
+            // A client must not migrate before the server has its handshake (RFC 9000, section 9).
+            download.advance(1).await;
             client.rebind(lab.client.within(|| UdpSocket::bind("[::]:0")).unwrap()).unwrap();
             assert_eq!(download.finish().await, 100_000);
             exchange(&connection, 1000).await;

@@ -1,7 +1,7 @@
 //! What an interface's handles and sockets share.
 
 use std::{
-    collections::HashSet,
+    collections::HashMap,
     hash::{BuildHasher, RandomState},
     sync::{Arc, Mutex},
     time::Instant,
@@ -32,8 +32,9 @@ pub(crate) struct InterfaceState {
     /// Where workers share one kernel socket, this is held from a read until its datagrams are in
     /// their inboxes, which keeps each flow in order.
     pub(crate) reading_shared_socket: Mutex<()>,
-    /// The [identities](sys::identity_of) of the kernel sockets that we have bound in groups.
-    pub(crate) group_members: Mutex<HashSet<u64>>,
+    /// The [identities](sys::identity_of) of the kernel sockets that we have bound in groups, each
+    /// with the size that we gave its receive buffer.
+    pub(crate) group_members: Mutex<HashMap<u64, usize>>,
     pub(crate) capture: Option<Capture>,
     /// Every transmit must pass an egress, since there are rings or a rate cap.
     pub(crate) is_scheduled: bool,

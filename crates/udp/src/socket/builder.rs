@@ -126,7 +126,9 @@ impl SocketBuilder {
             group.push(self.bind_in_group(&group[0]).map_err(failed)?);
         }
         if is_ours {
-            lock(&self.interface.group_members).extend(group.iter().filter_map(sys::identity_of));
+            let record =
+                |socket: &Socket| sys::identity_of(socket).zip(socket.recv_buffer_size().ok());
+            lock(&self.interface.group_members).extend(group.iter().filter_map(record));
         }
         Ok(group.into_iter().map(Socket::into).collect())
     }
@@ -154,7 +156,9 @@ impl SocketBuilder {
         let socket = Socket::from(socket);
         make_ready(&socket)?;
         let members = &self.interface.group_members;
-        let is_member = sys::identity_of(&socket).is_some_and(|id| lock(members).contains(&id));
+        self.role.own_buffer_bytes =
+            sys::identity_of(&socket).and_then(|id| lock(members).get(&id).copied());
+        let is_member = self.role.own_buffer_bytes.is_some();
         let is_dealt = self.role.worker.is_some() || self.role.steers;
         self.role.is_adopted = true;
         self.role.is_foreign = !(self.role.is_shared || is_member && is_dealt);
