@@ -111,11 +111,21 @@ impl Process {
 
     /// The most bytes that the process has had resident.
     pub fn peak_resident(&mut self) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap_or_default();
-        let field = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
-        let kib = field.and_then(|field| field.split_whitespace().next()?.parse::<u64>().ok());
-        self.peak_resident = self.peak_resident.max(kib.unwrap_or(0) * 1024);
+        self.peak_resident = self.peak_resident.max(self.status_bytes("VmHWM:"));
         self.peak_resident
+    }
+
+    /// The bytes that the process has resident now.
+    pub fn resident(&self) -> u64 {
+        self.status_bytes("VmRSS:")
+    }
+
+    /// A size in the process's status file, or 0 once the process has ended.
+    fn status_bytes(&self, label: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap_or_default();
+        let field = status.lines().find_map(|line| line.strip_prefix(label));
+        let kib = field.and_then(|field| field.split_whitespace().next()?.parse::<u64>().ok());
+        kib.unwrap_or(0) * 1024
     }
 
     /// Waits up to five minutes for the end.

@@ -1,6 +1,6 @@
 //! What crowds of clients cost `qxdp serve`: clients that all fetch at once, and that read nothing.
 
-use std::time::Duration;
+use std::{thread, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use qxdp_lab::{Process, Relay, write_random_file};
@@ -19,7 +19,10 @@ use crate::{
     testbed::{End, Link, TARGET, Testbed, qxdp},
 };
 
+const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
+/// How long after its clients have gone the server's memory is read again.
+const RECOVERY_TIME: Duration = Duration::from_secs(15);
 /// The ordinary client of `stalls` is this far away.
 const ROUND_TRIP: Duration = Duration::from_millis(50);
 /// The ordinary client's downloads in a row, which together give one goodput.
@@ -50,15 +53,20 @@ struct StallRun {
     cut_off: f64,
 }
 
-/// The server's memory when each of many clients fetches 1 MiB.
+/// The server's memory before, while and after each of many clients fetches a file.
 pub(super) fn clients(options: &Options) -> Result<Report> {
-    let site = Site::new(|www| write_random_file(&www.join("file"), MIB))?;
+    let site = Site::new(|www| {
+        [KIB, MIB]
+            .into_iter()
+            .try_for_each(|len| write_random_file(&www.join(len.to_string()), len))
+    })?;
     let mut report = Report::default();
-    for count in [1, 100, 1000] {
+    for (count, len) in [(1, MIB), (100, MIB), (1000, MIB), (10_000, KIB)] {
         let testbed = options.testbed(Link::Wire)?;
         let mut server = Server::Xdp.spawn(&testbed.lab()?.server, None, &site)?;
+        let idle = resident_mib(&server);
         let line = format!(
-            "client --stack kernel --path /file --once --own-sockets --connections {count} \
+            "client --stack kernel --path /{len} --once --own-sockets --connections {count} \
              --milliseconds 120000"
         );
         let mut client = testbed.start(End::Client, &line)?;
@@ -66,15 +74,22 @@ pub(super) fn clients(options: &Options) -> Result<Report> {
         client.read::<Value>()?;
         let outcome: Outcome = client.read()?;
 
-        let finished = outcome.bytes.iter().filter(|&&bytes| bytes == MIB).count();
+        let finished = outcome.bytes.iter().filter(|&&bytes| bytes == len).count();
         let seconds = outcome.usage.seconds;
         let peak = peak_resident_mib(&mut server);
+        thread::sleep(RECOVERY_TIME);
+        let after = resident_mib(&server);
         report.lines.push(format!(
-            "{count:>4} clients: {finished} finished in {seconds:.2} s, and the server peaked at \
-             {peak:.0} MiB"
+            "{count:>5} clients: {finished} finished in {seconds:.2} s. The server had {idle:.0} MiB \
+             before, {peak:.0} at its peak and {after:.0} afterwards"
         ));
-        report.json["results"][count.to_string()] =
-            json!({ "finished": finished, "seconds": seconds, "peak_resident_mib": peak });
+        report.json["results"][count.to_string()] = json!({
+            "finished": finished,
+            "seconds": seconds,
+            "idle_resident_mib": idle,
+            "peak_resident_mib": peak,
+            "later_resident_mib": after,
+        });
     }
     Ok(report)
 }
@@ -146,4 +161,8 @@ fn ordinary_goodput(testbed: &Testbed<'_>) -> Result<f64> {
 
 fn peak_resident_mib(server: &mut Process) -> f64 {
     server.peak_resident() as f64 / MIB as f64
+}
+
+fn resident_mib(server: &Process) -> f64 {
+    server.resident() as f64 / MIB as f64
 }

@@ -1,7 +1,5 @@
 //! The server keeps to its cgroup's limit, and gives memory back.
 
-use std::fs;
-
 use qxdp_h3::{Client, Trust};
 use qxdp_lab::{Process, eventually};
 use tokio::task::JoinSet;
@@ -9,12 +7,6 @@ use tokio::task::JoinSet;
 use crate::site::{QXDP, Site, origin_of};
 
 const MIB: u64 = 1 << 20;
-
-fn resident(server: &Process) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", server.id())).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
-    line.split_whitespace().next().unwrap().parse::<u64>().unwrap() << 10
-}
 
 /// The server sees the files of a cgroup with this limit. Nothing enforces it, so the test can
 /// measure how far the server goes.
@@ -78,9 +70,9 @@ fn most_of_a_crowds_memory_returns_after_it_has_left() {
     let site = Site::new();
     site.add("file", 100_000);
     let (mut server, origin) = site.serve_locally("");
-    let before = resident(&server);
+    let before = server.resident();
     crowd(&format!("{origin}/file"), 100, 15);
     let taken = server.peak_resident() - before;
     assert!(taken > 20 * MIB, "the crowd took only {} MiB", taken / MIB);
-    eventually("the memory has returned", || resident(&server) < before + taken / 2);
+    eventually("the memory has returned", || server.resident() < before + taken / 2);
 }

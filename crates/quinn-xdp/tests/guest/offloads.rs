@@ -49,7 +49,7 @@ async fn suspended_interrupts_come_back_for_a_lone_packet() {
     const TIMEOUT: Duration = Duration::from_secs(4);
     // QEMU's igb goes on interrupting while its driver polls.
     let lab = VIRTIO.lab_with_queues(4);
-    let server = End::server(&lab.server, auto().wait(Wait::IrqSuspend));
+    let server = End::server(&lab.server, auto().mode(XdpMode::ZeroCopy).wait(Wait::IrqSuspend));
     lab.wait_for_carrier().unwrap();
     let set = |settings, wait| {
         lab.server.within(|| set_napi("eth0", settings)).unwrap();
