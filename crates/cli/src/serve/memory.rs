@@ -1,6 +1,6 @@
 //! Fitting the server into the memory that it may use, and giving back what it has freed.
 
-use std::{fs, path::Path, time::Duration};
+use std::{ffi::c_long, fs, path::Path, time::Duration};
 
 use qxdp_h3::Limits;
 use tokio::time::sleep;
@@ -21,6 +21,9 @@ const DEFAULT_FRAME_BYTES: usize = 64 * MIB;
 const DECODER_BYTES: usize = 16 * MIB;
 /// How often each thread gives the memory that it has freed back to the system.
 const RELEASE_PERIOD: Duration = Duration::from_secs(2);
+/// The least that is given back at a time. mimalloc would wait for a whole huge page to be free, and
+/// a few lasting allocations then keep a third of a crowd's memory.
+const MIN_RELEASE_KIB: c_long = 64;
 
 /// The most memory that this process can have.
 #[derive(Clone, Copy)]
@@ -35,6 +38,7 @@ impl Memory {
         if limit < MIN_BYTES_FOR_HUGE_PAGES {
             _ = rustix::thread::disable_transparent_huge_pages(true);
         }
+        mimalloc::option_set(mimalloc::sys::mi_option_arena_purge_min_size, MIN_RELEASE_KIB);
         background::limit_queues(limit / 128);
         if limit / 4 < DEFAULT_FRAME_BYTES {
             options.datapath.set_default_memory_budget(limit / 4);

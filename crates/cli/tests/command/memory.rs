@@ -74,5 +74,5 @@ fn most_of_a_crowds_memory_returns_after_it_has_left() {
     crowd(&format!("{origin}/file"), 100, 15);
     let taken = server.peak_resident() - before;
     assert!(taken > 20 * MIB, "the crowd took only {} MiB", taken / MIB);
-    eventually("the memory has returned", || server.resident() < before + taken / 2);
+    eventually("the memory has returned", || server.resident() < before + taken / 4);
 }
