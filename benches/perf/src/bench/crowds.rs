@@ -19,7 +19,6 @@ use crate::{
     testbed::{End, Link, TARGET, Testbed, qxdp},
 };
 
-const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 /// How long after its clients have gone the server's memory is read again.
 const RECOVERY_TIME: Duration = Duration::from_secs(15);
@@ -53,20 +52,16 @@ struct StallRun {
     cut_off: f64,
 }
 
-/// The server's memory before, while and after each of many clients fetches a file.
+/// The server's memory before, while and after each of many clients fetches 1 MiB.
 pub(super) fn clients(options: &Options) -> Result<Report> {
-    let site = Site::new(|www| {
-        [KIB, MIB]
-            .into_iter()
-            .try_for_each(|len| write_random_file(&www.join(len.to_string()), len))
-    })?;
+    let site = Site::new(|www| write_random_file(&www.join("file"), MIB))?;
     let mut report = Report::default();
-    for (count, len) in [(1, MIB), (100, MIB), (1000, MIB), (10_000, KIB)] {
+    for count in [1, 100, 1000] {
         let testbed = options.testbed(Link::Wire)?;
         let mut server = Server::Xdp.spawn(&testbed.lab()?.server, None, &site)?;
         let idle = resident_mib(&server);
         let line = format!(
-            "client --stack kernel --path /{len} --once --own-sockets --connections {count} \
+            "client --stack kernel --path /file --once --own-sockets --connections {count} \
              --milliseconds 120000"
         );
         let mut client = testbed.start(End::Client, &line)?;
@@ -74,13 +69,13 @@ pub(super) fn clients(options: &Options) -> Result<Report> {
         client.read::<Value>()?;
         let outcome: Outcome = client.read()?;
 
-        let finished = outcome.bytes.iter().filter(|&&bytes| bytes == len).count();
+        let finished = outcome.bytes.iter().filter(|&&bytes| bytes == MIB).count();
         let seconds = outcome.usage.seconds;
         let peak = peak_resident_mib(&mut server);
         thread::sleep(RECOVERY_TIME);
         let after = resident_mib(&server);
         report.lines.push(format!(
-            "{count:>5} clients: {finished} finished in {seconds:.2} s. The server had {idle:.0} MiB \
+            "{count:>4} clients: {finished} finished in {seconds:.2} s. The server had {idle:.0} MiB \
              before, {peak:.0} at its peak and {after:.0} afterwards"
         ));
         report.json["results"][count.to_string()] = json!({

@@ -158,7 +158,7 @@ pub(super) enum Name {
     Workers,
     /// Server CPU for fan-out and ingest, with one endpoint on tokio's multi-threaded runtime
     Threads,
-    /// The memory of `qxdp serve` before, while and after up to 10,000 clients fetch at once
+    /// The memory of `qxdp serve` before, while and after up to 1,000 clients fetch 1 MiB at once
     Clients,
     /// Goodput 50 ms away, and memory, beside up to 10,000 connections with 100 unread downloads each
     Stalls,
