@@ -42,7 +42,7 @@ impl<'a> Datagram<'a> {
     /// # Errors
     ///
     /// The frame is cut short, is not plain UDP, or fails a checksum that `verify` names.
-    #[inline]
+    #[inline(always)]
     pub fn parse(frame: &'a [u8], verify: Verify) -> Result<Self, ParseError> {
         let ip = Packet::parse(frame, Protocol::Udp)?;
         let udp = UdpHeaderSlice::from_slice(ip.payload).map_err(malformed)?;

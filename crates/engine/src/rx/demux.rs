@@ -63,7 +63,7 @@ impl Demux {
     ///
     /// Which checksums matter depends on the socket, which is known only after parsing. So the frame
     /// is parsed as `reader_verify` says, which suits the socket that probably owns it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn classify<'a>(
         &mut self,
         frame: &'a [u8],
@@ -92,7 +92,7 @@ impl Demux {
         if protocol == Protocol::Udp && claim.verify == Verify::All && reader_verify != Verify::All
         {
             // The frame is for another socket than the reader, and that one is stricter.
-            Datagram::parse(frame, strictest).map_err(count_error).ok()?;
+            check(frame, strictest).map_err(count_error).ok()?;
         }
         datagram.source = claim.present(datagram.source, device);
         datagram.destination = claim.present(datagram.destination, device);
@@ -126,6 +126,12 @@ impl Demux {
             waker.wake_by_ref();
         }
     }
+}
+
+/// This is kept out of line, so that the packet path holds only one copy of the parser.
+#[inline(never)]
+fn check(frame: &[u8], verify: Verify) -> Result<(), ParseError> {
+    Datagram::parse(frame, verify).map(drop)
 }
 
 /// The slot of the frame's lease, if the XDP program has marked the frame with `flag`.

@@ -71,8 +71,8 @@ pub(super) struct Table {
     bound: HashMap<(u16, Ipv6Addr), Vec<Group>>,
     wildcard: HashMap<u16, Vec<Group>>,
     sockets: HashMap<SocketId, (Recipient, Claim)>,
-    /// The exclusive or of all sockets' IDs, which is the ID itself while there is only one socket.
-    all_ids: SocketId,
+    /// The only entry of `sockets`, while there is just one. Finding it takes no hash.
+    lone: Option<(Recipient, Claim)>,
     shard: usize,
     receiving_shards: usize,
     hasher: FixedState,
@@ -95,7 +95,7 @@ impl Table {
             bound: HashMap::default(),
             wildcard: HashMap::default(),
             sockets: HashMap::default(),
-            all_ids: 0,
+            lone: None,
             shard,
             receiving_shards: 1,
             hasher: FixedState::with_seed(seed),
@@ -117,13 +117,13 @@ impl Table {
 
     #[inline]
     pub(super) fn lone(&self) -> Option<SocketId> {
-        (self.len() == 1).then_some(self.all_ids)
+        self.lone.as_ref().map(|(recipient, _)| recipient.socket)
     }
 
     pub(super) fn insert(&mut self, entry: &SocketEntry) {
         let SocketEntry { recipient, claim, ref steer, .. } = *entry;
         self.sockets.insert(recipient.socket, (recipient, claim));
-        self.all_ids ^= recipient.socket;
+        self.note_lone();
 
         let Self { shard, receiving_shards, .. } = *self;
         let groups = self.groups(&claim);
@@ -150,7 +150,7 @@ impl Table {
         let Some((_, claim)) = self.sockets.remove(&socket) else {
             return;
         };
-        self.all_ids ^= socket;
+        self.note_lone();
 
         let Self { shard, receiving_shards, .. } = *self;
         let groups = self.groups(&claim);
@@ -169,7 +169,7 @@ impl Table {
     }
 
     /// `picked` is the socket that the kernel gave the flow's latest packet.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(
         &mut self,
         protocol: Protocol,
@@ -179,11 +179,17 @@ impl Table {
     ) -> Option<(Recipient, &Claim)> {
         let Datagram { source, destination, .. } = *datagram;
         let port = destination.port();
-        let takes = |group: &&mut Group| {
-            group.claim.protocol == protocol
-                && group.claim.accepts(destination)
-                && group.claim.device.is_none_or(|own| own == device)
+        let fits = |claim: &Claim| {
+            claim.protocol == protocol
+                && claim.accepts(destination)
+                && claim.device.is_none_or(|own| own == device)
         };
+        if let Some((recipient, claim)) = &self.lone
+            && claim.peer.is_none()
+        {
+            return fits(claim).then_some((*recipient, claim));
+        }
+        let takes = |group: &&mut Group| fits(&group.claim);
         let mut group = None;
         if !self.connected.is_empty() {
             let groups = self.connected.get_mut(&(port, widen(source.ip()), source.port()));
@@ -221,6 +227,10 @@ impl Table {
     pub(super) fn group_of(&mut self, socket: SocketId) -> Option<&mut Group> {
         let (_, claim) = *self.sockets.get(&socket)?;
         self.groups(&claim).iter_mut().find(|group| group.claim == claim)
+    }
+
+    fn note_lone(&mut self) {
+        self.lone = if self.len() == 1 { self.sockets.values().next().copied() } else { None };
     }
 
     fn groups(&mut self, claim: &Claim) -> &mut Vec<Group> {

@@ -93,7 +93,7 @@ impl Burst<'_> {
 
     /// Takes all of a transmit or none. If it takes no ring, `kernel` gets it, with its contents
     /// and the verdict.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send(
         &mut self,
         socket: SendingSocket<'_>,
