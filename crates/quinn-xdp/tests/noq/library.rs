@@ -26,6 +26,12 @@ pub(crate) fn path_stats(connection: &Connection) -> PathStats {
     connection.path_stats(PathId::ZERO).unwrap()
 }
 
+/// A client leaves its source address to the socket until its handshake is confirmed, which a lost
+/// packet can put off. It then names the address.
+pub(crate) fn is_source_settled(connection: &Connection) -> bool {
+    connection.path(PathId::ZERO).unwrap().local_ip().unwrap().is_some()
+}
+
 pub(crate) fn peer(connection: &Connection) -> SocketAddr {
     connection.path(PathId::ZERO).unwrap().remote_address().unwrap()
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use qxdp_lab::Host;
 use qxdp_udp::{Builder, Interface, Stats};
 
-use super::{Connection, exchange, patiently};
+use super::{Connection, exchange, is_source_settled, patiently};
 
 /// A flow renews its lease when the lease is this old.
 const LEASE_TIME: Duration = Duration::from_millis(1700);
@@ -23,7 +23,8 @@ pub(crate) fn open(host: &Host, builder: Builder) -> Interface {
 /// Uses a connection until a whole exchange has taken AF_XDP on each of `nics`, and starts to count.
 ///
 /// A new path uses the kernel until the control thread has had a core and an answer, and so does
-/// a path after each change to the host that the interface has yet to apply.
+/// a path after each change to the host that the interface has yet to apply. A transmit that names
+/// its source address has another path than one that does not.
 pub(crate) async fn warm_up<'a>(nics: &[&'a Interface], connection: &Connection) -> Traffic<'a> {
     #[cfg(all(target_os = "linux", not(quinn_xdp_kernel_only)))]
     for nic in nics {
@@ -31,9 +32,10 @@ pub(crate) async fn warm_up<'a>(nics: &[&'a Interface], connection: &Connection)
     }
     patiently(async {
         loop {
+            let is_last_path = is_source_settled(connection);
             let round = Traffic::from_now(nics);
             exchange(connection, 4000).await;
-            if round.directions().iter().all(Packets::is_fast) {
+            if is_last_path && round.directions().iter().all(Packets::is_fast) {
                 return Traffic::from_now(nics);
             }
         }

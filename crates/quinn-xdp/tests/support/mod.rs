@@ -17,6 +17,7 @@ use qxdp_lab::{Host, Lab};
 use rustls::{RootCertStore, pki_types::PrivatePkcs8KeyDer};
 
 use super::library::{
+    is_source_settled,
     quic::{self, ClientConfig, Connection, Endpoint, RecvStream, SendStream, ServerConfig},
     read_chunk,
     xdp::{self, Builder, Interface},

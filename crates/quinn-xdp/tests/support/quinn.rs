@@ -27,6 +27,11 @@ pub(crate) fn path_stats(connection: &Connection) -> PathStats {
     connection.stats().path
 }
 
+/// A client always leaves its source address to the socket.
+pub(crate) fn is_source_settled(_: &Connection) -> bool {
+    true
+}
+
 pub(crate) fn peer(connection: &Connection) -> SocketAddr {
     connection.remote_address()
 }
