@@ -228,6 +228,9 @@ async fn connect() -> (Endpoint, Connection) {
     // A small window keeps the server sending for as long as the client reads.
     let mut transport = TransportConfig::default();
     transport.stream_receive_window(50_000u32.into());
+    // quinn keeps a handshake's back-off until something is acknowledged. After an outage at the end
+    // of a handshake, it could otherwise wait half a minute to send a lost request again.
+    transport.keep_alive_interval(Some(Duration::from_secs(1)));
     let client = Client::new(endpoint.clone(), &Trust::insecure(), transport).unwrap();
     (endpoint, client.connect_timeout(CLIENT_TIMEOUT).connect("192.0.2.1", 4433).await.unwrap())
 }
