@@ -54,8 +54,8 @@ impl Memory {
         let has_huge_pages = self.limit >= MIN_BYTES_FOR_HUGE_PAGES;
         let worker = if has_huge_pages { WORKER_BYTES_WITH_HUGE_PAGES } else { WORKER_BYTES };
         let decoder = if options.site.precompressed { DECODER_BYTES } else { 0 };
-        // The eighth is for the logs' queues, the kernel's buffers and the gaps in the heap.
-        let set_aside = self.limit / 8 + resident + options.workers * worker + decoder;
+        // The quarter is for the logs' queues, the kernel's buffers and the gaps in the heap.
+        let set_aside = self.limit / 4 + resident + options.workers * worker + decoder;
         let mut room = self.limit.saturating_sub(set_aside);
         // The next process may share the cgroup, and frames are made only at the takeover.
         if options.handover.is_some() {

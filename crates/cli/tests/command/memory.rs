@@ -65,6 +65,26 @@ fn the_defaults_fit_a_small_container() {
     assert!(server.wait_for("100 MiB for responses do not fit").contains("WARN"));
 }
 
+/// Only a fast crowd and a release build fill the heap that far, so this checks the guide's sum.
+#[test]
+#[ignore = "needs root"]
+fn the_defaults_leave_room_for_the_gaps_in_a_busy_heap() {
+    let site = Site::new();
+    for limit in [128 * MIB, 256 * MIB, 1024 * MIB] {
+        let (mut server, _) = serve_within(&site, limit, "");
+        let line = server.wait_for("so the limits are");
+        let value_of = |flag| -> u64 {
+            let mut words = line.split_whitespace().skip_while(|word| *word != flag);
+            words.nth(1).unwrap().parse().unwrap()
+        };
+        let responses = value_of("--response-memory") * MIB;
+        let connections = value_of("--max-connections") * (100 << 10);
+        let gaps = 25 * MIB + responses / 4;
+        let sum = server.resident() + responses + connections + gaps;
+        assert!(sum <= limit, "{} MiB: {line}", sum / MIB);
+    }
+}
+
 #[test]
 fn most_of_a_crowds_memory_returns_after_it_has_left() {
     let site = Site::new();
