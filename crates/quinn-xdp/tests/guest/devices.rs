@@ -3,7 +3,9 @@
 use quinn_xdp::{Datapath, Interface, XdpMode};
 use qxdp_lab::{Host, Lab, eventually};
 
-use crate::support::{End, MIB, V4, auto, both, connect, eth0, exchange_fast, stock_client};
+use crate::support::{
+    End, MIB, V4, auto, both, connect, eth0, exchange, exchange_fast, stock_client, warm_up,
+};
 
 #[tokio::test]
 async fn a_vlan_takes_the_fast_path_whether_or_not_its_tag_is_visible() {
@@ -23,7 +25,10 @@ async fn a_vlan_takes_the_fast_path_whether_or_not_its_tag_is_visible() {
         lab.client.run(&format!("ethtool -K eth0 txvlan {offload}"));
         for address in ["198.51.100.1:4433", "[2001:db8:5::1]:4433"] {
             let connection = connect(&stock_client(&lab.client), address.parse().unwrap()).await;
-            exchange_fast(&[&server.nic], &connection, MIB).await;
+            // Our end may be handed tags that way, so its flows are leased.
+            let traffic = warm_up(&[&server.nic], &connection).await;
+            exchange(&connection, MIB).await;
+            traffic.assert_fast_between_renewals();
         }
     }
 }
@@ -41,6 +46,8 @@ async fn a_bond_whose_port_is_taken_is_left_to_the_kernel_and_a_new_port_is_foll
     let reason = declined.kernel_reason().unwrap();
     assert!(reason.contains("first already runs") && reason.contains("stop process"), "{reason}");
 
+    // In generic mode the bond counts as the NIC, and flows on one that strips tags are leased.
+    lab.server.run("ethtool -K eth0 rxvlan off");
     let server = End::server(&lab.server, auto().mode(XdpMode::Generic));
     assert_eq!(
         (server.nic.datapath(), &*server.nic.devices()[0].name),
